@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
+
+.PHONY: setup demo test test-gpu lint bench
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
+	touch $@
+
+# make demo MODEL=path/to/model.safetensors, or MODEL=some/hub-id
+demo: setup
+	$(TORCHRUN) --nproc-per-node 4 examples/reshard_model.py $(if $(MODEL),"$(MODEL)")
+
+test: setup
+	$(BIN)/pytest
+
+test-gpu: setup
+	$(BIN)/pytest -m accelerator
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench ONLY="reshard planning"
+bench: setup
+	$(BIN)/python -m benchmarks $(ONLY)

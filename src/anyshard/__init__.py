@@ -1,0 +1,59 @@
+"""Keep tensors sharded over a mesh of ranks, and move them from any layout to any other.
+
+Names load on first use, so that meshes, shardings and plans need no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from anyshard.comm.device_mesh import DeviceMesh as DeviceMesh
+    from anyshard.comm.device_mesh import init_device_mesh as init_device_mesh
+    from anyshard.comm.world import LOCAL as LOCAL
+    from anyshard.errors import AnyshardError as AnyshardError
+    from anyshard.errors import MismatchError as MismatchError
+    from anyshard.errors import PeerError as PeerError
+    from anyshard.errors import PeerTimeoutError as PeerTimeoutError
+    from anyshard.geometry.mesh import Mesh as Mesh
+    from anyshard.geometry.placements import Flat as Flat
+    from anyshard.geometry.placements import Partial as Partial
+    from anyshard.geometry.placements import Replicate as Replicate
+    from anyshard.geometry.placements import Shard as Shard
+    from anyshard.geometry.sharding import Sharding as Sharding
+    from anyshard.planner.plan import plan as plan
+    from anyshard.tensor.construct import distribute_tensor as distribute_tensor
+    from anyshard.tensor.fingerprint import fingerprint as fingerprint
+    from anyshard.tensor.reshard import reshard as reshard
+    from anyshard.tensor.sharded import ShardedTensor as ShardedTensor
+    from anyshard.tensor.transfer import full_state_dict as full_state_dict
+    from anyshard.tensor.transfer import transfer as transfer
+
+_EXPORTS = {
+    "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),
+    "comm.world": ("LOCAL",),
+    "errors": ("AnyshardError", "MismatchError", "PeerError", "PeerTimeoutError"),
+    "geometry.mesh": ("Mesh",),
+    "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
+    "geometry.sharding": ("Sharding",),
+    "planner.plan": ("plan",),
+    "tensor.construct": ("distribute_tensor",),
+    "tensor.fingerprint": ("fingerprint",),
+    "tensor.reshard": ("reshard",),
+    "tensor.sharded": ("ShardedTensor",),
+    "tensor.transfer": ("full_state_dict", "transfer"),
+}
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anyshard' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"anyshard.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Device meshes, groups, agreement between ranks, and the transports."""

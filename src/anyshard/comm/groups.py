@@ -1,0 +1,67 @@
+"""The c10d groups that meshes hand to users. None of our own data moves on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+import xxhash
+
+from anyshard.comm import devices, private
+from anyshard.comm.c10d import watched
+from anyshard.comm.call import Call, Ranks
+from anyshard.comm.world import default_backends, world
+from anyshard.errors import InvalidValueError
+
+
+class Backend(NamedTuple):
+    """A mesh axis's choice of backend. None stands for the default."""
+
+    name: str | None = None
+    options: Any = None
+
+    @staticmethod
+    def read(choice: Any) -> Backend:
+        """From PyTorch's forms: a name, options, or both in a tuple."""
+        if isinstance(choice, Sequence) and not isinstance(choice, str):
+            return Backend(*choice)
+        return Backend(choice) if isinstance(choice, str) else Backend(None, choice)
+
+
+_made: dict[tuple[Ranks, str, Any], dist.ProcessGroup] = {}
+
+
+def group_of(ranks: Ranks, device_type: str, backend: Backend) -> dist.ProcessGroup:
+    """The group of `ranks`, numbered in that order. Collective among them the first time."""
+    peers, default = world(), dist.get_backend()
+    if not (name := backend.name):
+        name = (
+            default if device_type in default_backends() else devices.default_backend(device_type)
+        )
+    if ranks == peers.everyone and name == default and backend.options is None:
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD
+    key = ranks, name, backend.options
+    if key not in _made or not private.is_registered(_made[key]):
+        if ":" not in name and not dist.is_backend_available(name):
+            raise InvalidValueError(f"the backend {name!r} is not available in this PyTorch")
+        _made[key] = _create(ranks, name, backend.options)
+    return _made[key]
+
+
+def _create(ranks: Ranks, backend: str, options: Any) -> dist.ProcessGroup:
+    # Members of a group have made equally many of the same ranks, whatever else each has made.
+    twins = sum(key[0] == ranks and private.is_registered(group) for key, group in _made.items())
+    name = f"anyshard:{xxhash.xxh3_64_hexdigest(repr((ranks, backend)).encode())}:{twins}"
+    if len(ranks) == 1 or dist.get_backend() == "fake":
+        return private.registered_group(ranks, backend, options, dist.HashStore(), name)
+
+    def connect(call: Call) -> dist.ProcessGroup:
+        call.agree({"order of ranks": str(ranks), "backend": backend})
+        links, store = world().meeting_place(call)
+        return watched(
+            links, ranks, lambda: private.registered_group(ranks, backend, options, store, name)
+        )
+
+    return world().run(tuple(sorted(ranks)), "the creation of a mesh's group", connect)

@@ -1,0 +1,66 @@
+"""Host memory: new tensors on huge pages, and segments that two processes can share."""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, without the page faults that would take most of the time to fill it."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    prefer_huge_pages(tensor)
+    return tensor
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """Asks for huge pages under a new, contiguous tensor. The kernel is free to decline."""
+    if _MADV_HUGEPAGE is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skip, tensor.nbytes - skip, _MADV_HUGEPAGE)
+
+
+class Segment:
+    """Shared memory with no name: only a process that is handed `fd` can reach it.
+
+    It is a memfd, so the size of /dev/shm doesn't limit it, and it goes with its last user.
+    """
+
+    def __init__(self, fd: int) -> None:
+        """Maps a segment, and takes over its file descriptor."""
+        self.fd = fd
+        weakref.finalize(self, os.close, fd)
+        memory = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        memory.madvise(mmap.MADV_DONTFORK)
+        self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+
+    @staticmethod
+    def create(nbytes: int) -> Segment:
+        fd = os.memfd_create("anyshard", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.fchmod(fd, 0o600)
+            os.posix_fallocate(fd, 0, nbytes)  # a shortage is an error here, not a SIGBUS later
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        except BaseException:
+            os.close(fd)
+            raise
+        return Segment(fd)
+
+    @staticmethod
+    def available() -> bool:
+        try:
+            Segment.create(mmap.PAGESIZE)
+        except (OSError, AttributeError):  # forbidden, or not Linux
+            return False
+        return True

@@ -1,0 +1,227 @@
+"""`Peers`: this process's way to the other processes of a job. It needs a store and no more."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent import futures
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from anyshard.comm import devices, settings
+from anyshard.comm.c10d import Accelerator, C10d, Gloo
+from anyshard.comm.call import Call, Ranks
+from anyshard.comm.links import Kind, Links
+from anyshard.comm.shm import SharedMemory
+from anyshard.comm.transport import Split, Transport
+from anyshard.comm.work import Work
+from anyshard.errors import InvalidValueError, PeerError, UnsupportedError, name_ranks
+
+T = TypeVar("T")
+
+_PARTLY_WRITTEN = "The targets may be partly written"
+
+
+@dataclass
+class _Team:
+    """The c10d transports of one set of ranks, which a failed move (a new epoch) retires."""
+
+    epoch: int
+    transports: dict[
+        str, C10d | None
+    ]  # None where the ranks found that they need, or can have, none
+
+
+class Peers:
+    """Runs collective calls, one at a time and in the order in which they were made.
+
+    Args:
+        store: shared by the job's processes, under a prefix that nothing else uses. With None,
+            only calls that involve no other rank work.
+        backends: the c10d backend for each accelerator type, such as `{"cuda": "nccl"}`. Other
+            accelerators' tensors are staged through the CPU.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store | None,
+        rank: int,
+        size: int,
+        backends: Mapping[str, str] | None = None,
+    ) -> None:
+        self.rank, self.size = rank, size
+        self.everyone = tuple(range(size))
+        self.plans: dict[Any, Any] = {}  # what the layers above keep for this job
+        self._store: Any = store
+        self._backends = dict(backends or {})
+        # A store's connection serves one request at a time, so each use that may block has a clone.
+        self._links = Links(self._store.clone(), rank) if store is not None and size > 1 else None
+        self._shared = None if self._links is None else SharedMemory(self._links)
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._teams: dict[Ranks, _Team] = {}
+        self._epoch = 0
+        self._lock = threading.RLock()
+        self._worker = futures.ThreadPoolExecutor(1, "anyshard")
+        self._last: futures.Future[object] | None = None
+
+    def run(self, ranks: Ranks, label: str, body: Callable[[Call], T]) -> T:
+        """Runs `body` as a call among `ranks`, which are sorted and include this rank."""
+        if len(ranks) > 1 and self._last is not None and not self._last.done():
+            futures.wait([self._last])
+        return self._run(ranks, label, body)
+
+    def submit(
+        self,
+        ranks: Ranks,
+        label: str,
+        body: Callable[[Call], T],
+        device: torch.device | None = None,
+    ) -> Work[T]:
+        """As `run`, in the background: on a side stream of `device`, if that is an accelerator."""
+        stream = devices.side_stream(device)
+
+        def job() -> T:
+            with stream():
+                return self._run(ranks, label, body)
+
+        self._last = future = self._worker.submit(job)  # type: ignore[assignment]
+        return Work(future)
+
+    def launch(
+        self,
+        ranks: Ranks,
+        label: str,
+        body: Callable[[Call], T],
+        async_op: bool,
+        device: torch.device | None = None,
+    ) -> T | Work[T]:
+        return self.submit(ranks, label, body, device) if async_op else self.run(ranks, label, body)
+
+    def refuse(
+        self, ranks: Ranks, label: str, error: Exception, async_op: bool = False
+    ) -> Work[Any]:
+        """Joins a call only to make it raise on every rank: here at once, or from `wait`."""
+        outcome = self.launch(ranks, label, lambda call: call.gather(None, error), async_op)
+        assert isinstance(outcome, Work)
+        return outcome
+
+    def check(self, ranks: Ranks) -> None:
+        if ranks[-1] >= self.size:
+            strangers = name_ranks(rank for rank in ranks if rank >= self.size)
+            raise InvalidValueError(
+                f"the job has {self.size} rank(s), so it has no {strangers}. "
+                "Start it with torchrun and call init_device_mesh first, or use a smaller mesh"
+            )
+
+    def _run(self, ranks: Ranks, label: str, body: Callable[[Call], T]) -> T:
+        if ranks == (self.rank,):
+            return body(Call(None, self.rank, ranks, label, 0))
+        self.check(ranks)
+        if (links := self._links) is None:
+            raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
+        with self._lock:
+            links.begin(ranks, label, settings.timeout())
+            call = Call(links, self.rank, ranks, label, self._epoch)
+            try:
+                return body(call)
+            except BaseException as error:
+                links.abandon(error)
+                raise
+            finally:
+                self._epoch = max(self._epoch, call.epoch)
+
+    def meeting_place(self, call: Call) -> tuple[Links, dist.Store]:
+        """For connecting a c10d group: the links to watch, and a store new to all. Collective."""
+        assert self._links is not None
+        nonce = call.gather(secrets.token_hex(8) if call.rank == call.ranks[0] else None)[0].value
+        return self._links, dist.PrefixStore(nonce, self._store.clone())
+
+    def accelerator(self, call: Call, device: torch.device) -> C10d | None:
+        """The transport between the ranks' accelerators, if they can have one. Collective."""
+        if self._links is None or len(call.ranks) == 1:
+            return None
+        transports = self._team(call).transports
+        if "device" not in transports:
+            backend = self._backends.get(device.type)
+            with self._guard(call):
+                answers = call.gather([backend, backend and devices.identity(device)])
+            # Two ranks of one NCCL communicator cannot share a GPU.
+            usable = len(answers) == len(call.ranks) and all(a.value[0] == backend for a in answers)
+            transports["device"] = None
+            if backend and usable:
+                with self._guard(call):
+                    place = self.meeting_place(call)
+                    transports["device"] = Accelerator(*place, call.ranks, backend, device)
+        return transports["device"]
+
+    @contextmanager
+    def transport(
+        self, call: Call, partners: Collection[int], accelerator: C10d | None = None
+    ) -> Iterator[Transport | None]:
+        """The way to exchange data with `partners`. Every rank of the call enters, after a gather.
+
+        A rank that is alone gets None.
+        """
+        if (links := self._links) is None or len(call.ranks) == 1:
+            yield None
+            return
+        with self._guard(call):
+            near: set[int] = set()
+            if (far := accelerator) is None:
+                far = self._gloo(call, links)
+                if not call.is_direct:
+                    links.exchange(partners, Kind.MEET)
+                near = {peer for peer in partners if links.is_local(peer)}
+            # c10d cannot be woken, so wait here for a peer that has not come this far.
+            links.exchange([peer for peer in partners if peer not in near], Kind.MEET)
+            assert self._shared is not None
+            try:
+                if far is None or len(near) == len(partners):
+                    yield self._shared
+                else:
+                    yield Split(near, self._shared, far) if near else far
+            except PeerError as error:
+                error.args = (f"{error}. {_PARTLY_WRITTEN}",)
+                raise
+
+    def _gloo(self, call: Call, links: Links) -> C10d | None:
+        transports = self._team(call).transports
+        if "host" not in transports:
+            others = [rank for rank in call.ranks if rank != self.rank]
+            is_local = call.is_direct and all(map(links.is_local, others))
+            if all(answer.value for answer in call.gather(is_local)):
+                transports["host"] = None
+            else:
+                transports["host"] = Gloo(*self.meeting_place(call), call.ranks, self._buffers)
+        return transports["host"]
+
+    def _team(self, call: Call) -> _Team:
+        team = self._teams.get(call.ranks)
+        if team is None or team.epoch != call.epoch:
+            team = self._teams[call.ranks] = _Team(call.epoch, {})
+        return team
+
+    @contextmanager
+    def _guard(self, call: Call) -> Iterator[None]:
+        """After a failure, wakes the peers and makes everyone start afresh next time."""
+        try:
+            yield
+        except BaseException:
+            self._epoch = call.epoch + 1
+            if self._shared is not None:
+                self._shared.forget()
+            for transport in self._teams.pop(call.ranks, _Team(0, {})).transports.values():
+                if transport is not None:
+                    transport.abort()
+            raise
+
+    def close(self) -> None:
+        self._worker.shutdown()
+        self._teams.clear()
+        if self._links is not None:
+            self._links.close()

@@ -1,0 +1,30 @@
+"""The environment variables."""
+
+import math
+import os
+
+from anyshard.errors import InvalidValueError
+
+DEFAULT_TIMEOUT = 600.0
+
+
+def timeout() -> float:
+    """How many seconds a rank waits for another: `ANYSHARD_TIMEOUT`."""
+    text = os.environ.get("ANYSHARD_TIMEOUT", "").strip()
+    try:
+        seconds = float(text or DEFAULT_TIMEOUT)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e7:
+        raise InvalidValueError(
+            f"ANYSHARD_TIMEOUT must be seconds, above 0 and up to 1e7: got {text!r}"
+        )
+    return seconds
+
+
+def shared_memory_allowed() -> bool:
+    """False under `ANYSHARD_TRANSPORT=c10d`."""
+    choice = os.environ.get("ANYSHARD_TRANSPORT", "").strip().lower() or "auto"
+    if choice not in ("auto", "c10d"):
+        raise InvalidValueError(f"ANYSHARD_TRANSPORT must be auto or c10d: got {choice!r}")
+    return choice == "auto"

@@ -1,0 +1,95 @@
+"""The job that this process belongs to: PyTorch's default process group, if there is one."""
+
+from __future__ import annotations
+
+import enum
+import os
+import threading
+from typing import Any
+
+import torch.distributed as dist
+
+from anyshard.comm import devices, private
+from anyshard.comm.call import Ranks
+from anyshard.comm.peers import Peers
+from anyshard.errors import InvalidTypeError, InvalidValueError, name_ranks
+from anyshard.geometry.foreign import as_mesh
+
+
+class _Local(enum.Enum):
+    LOCAL = "this process alone"
+
+
+LOCAL = _Local.LOCAL
+
+_lock = threading.Lock()
+_channels: dict[str, tuple[object, Peers]] = {}
+
+
+def world(channel: str = "main") -> Peers:
+    """The default group's ranks. Never waits for them. With no group, a job of one.
+
+    Each channel has connections of its own, so calls on one may run beside calls on another.
+    """
+    group = dist.group.WORLD
+    with _lock:
+        owner, peers = _channels.get(channel, (None, None))
+        if peers is None or owner is not group:
+            if peers is not None:
+                peers.close()
+            peers = _join(channel)
+            _channels[channel] = group, peers
+    return peers
+
+
+def _join(channel: str) -> Peers:
+    if not dist.is_initialized():
+        return Peers(None, 0, 1)
+    store = dist.PrefixStore(f"anyshard/{channel}", private.default_store())
+    backends = {d: b for d, b in default_backends().items() if b in ("nccl", "xccl") and d != "cpu"}
+    is_fake = dist.get_backend() == "fake"
+    return Peers(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
+
+
+def default_backends() -> dict[str, str]:
+    """The default group's backend for each device type."""
+    return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+
+
+def start(device_type: str) -> Peers:
+    """Starts the default group if need be: from torchrun's variables, or as a world of one."""
+    if not dist.is_initialized():
+        backend = "gloo"
+        if device_type != "cpu" and (own := devices.default_backend(device_type)) != "gloo":
+            backend = f"cpu:gloo,{device_type}:{own}"
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1 and "MASTER_PORT" not in os.environ:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group(backend)
+    peers = world()
+    devices.claim_device(device_type, peers.rank)
+    return peers
+
+
+def group_ranks(group: Any) -> Ranks:
+    """The ranks that `group=` stands for, sorted. This rank must be among them."""
+    peers = world()
+    if group is None:
+        return peers.everyone
+    if group is LOCAL:
+        return (peers.rank,)
+    if isinstance(group, dist.ProcessGroup):
+        ranks = dist.get_process_group_ranks(group)
+    else:
+        try:
+            ranks = list(as_mesh(group).ranks)
+        except InvalidTypeError:
+            raise InvalidTypeError(
+                "group must be a mesh, a process group that this rank is in, anyshard.LOCAL or "
+                f"None, not {group!r}"
+            ) from None
+    if peers.rank not in ranks:
+        raise InvalidValueError(
+            f"rank {peers.rank} is not in the group ({name_ranks(ranks)}), so it must not call"
+        )
+    return tuple(sorted(ranks))

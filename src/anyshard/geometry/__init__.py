@@ -1,0 +1,1 @@
+"""Layouts, meshes, boxes and shardings: who holds what. No torch."""

@@ -1,0 +1,110 @@
+"""Placements: what one mesh axis does to a tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from anyshard.errors import InvalidValueError
+from anyshard.geometry.box import as_int, as_sizes
+
+REDUCTIONS = ("sum", "avg", "max", "min")
+
+
+class Placement:
+    """The base of `Replicate`, `Shard`, `Flat` and `Partial`."""
+
+    def is_replicate(self) -> bool:
+        return isinstance(self, Replicate)
+
+    def is_shard(self, dim: int | None = None) -> bool:
+        return isinstance(self, Shard) and dim in (None, self.dim)
+
+    def is_partial(self, reduce_op: str | None = None) -> bool:
+        return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
+
+
+@dataclass(frozen=True)
+class Replicate(Placement):
+    """Every rank along the axis holds the same values."""
+
+
+@dataclass(frozen=True)
+class Partial(Placement):
+    """The values are the sum, avg, max or min of what the ranks along the axis hold."""
+
+    reduce_op: str = "sum"
+
+    def __post_init__(self) -> None:
+        if self.reduce_op not in REDUCTIONS:
+            raise InvalidValueError(f"Partial takes one of {REDUCTIONS}, not {self.reduce_op!r}")
+
+    def __repr__(self) -> str:
+        return f"Partial({self.reduce_op!r})"
+
+
+@dataclass(frozen=True)
+class Shard(Placement):
+    """One dim is split along the axis, by default into `torch.chunk`'s sizes.
+
+    Args:
+        sizes: each rank's length along the dim.
+        multiple_of: cut only between blocks of this length, such as attention heads.
+        sections: the lengths of fused parts, such as q, k and v. Each is split on its own, and a
+            rank holds its share of each, joined along the dim.
+    """
+
+    dim: int
+    sizes: Sequence[int] | None = field(default=None, kw_only=True)
+    multiple_of: int = field(default=1, kw_only=True)
+    sections: Sequence[int] | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in ("dim", "multiple_of"):
+            object.__setattr__(self, name, as_int(getattr(self, name), f"Shard's {name}"))
+        for name in ("sizes", "sections"):
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, as_sizes(values, f"Shard's {name}"))
+        if self.multiple_of < 1:
+            raise InvalidValueError(f"{self}: multiple_of must be at least 1")
+        if self.sizes is not None and self.sections is not None:
+            raise InvalidValueError(f"{self}: give sizes or sections, not both")
+        cuts = list(itertools.accumulate(self.sizes or ()))
+        if any(cut % self.multiple_of and cut < cuts[-1] for cut in cuts):
+            raise InvalidValueError(f"{self}: the sizes cut a block of {self.multiple_of}")
+
+    def __repr__(self) -> str:
+        options = {
+            "sizes": None if self.sizes is None else list(self.sizes),
+            "multiple_of": None if self.multiple_of == 1 else self.multiple_of,
+            "sections": None if self.sections is None else list(self.sections),
+        }
+        given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+        return f"Shard({self.dim}{given})"
+
+
+@dataclass(frozen=True)
+class Flat(Placement):
+    """The flattened tensor is split into ranges: even ones, or ones that start at `offsets`."""
+
+    offsets: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.offsets is None:
+            return
+        offsets = as_sizes(self.offsets, "Flat's offsets")
+        object.__setattr__(self, "offsets", offsets)
+        if offsets[:1] != (0,) or list(offsets) != sorted(offsets):
+            raise InvalidValueError(f"{self}: the offsets must start at 0 and never decrease")
+
+    def __repr__(self) -> str:
+        return "Flat()" if self.offsets is None else f"Flat(offsets={list(self.offsets)})"
+
+
+@lru_cache(maxsize=1024)
+def even_cuts(length: int, count: int, multiple_of: int = 1) -> tuple[int, ...]:
+    """The `count + 1` positions at which `torch.chunk` would cut `length`, in whole blocks."""
+    step = -(-length // (count * multiple_of)) * multiple_of
+    return tuple(min(i * step, length) for i in range(count + 1))

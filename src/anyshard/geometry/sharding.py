@@ -1,0 +1,224 @@
+"""`Sharding`: how a tensor is spread over ranks, as a pure value."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError, name_ranks
+from anyshard.geometry.box import Box, Shape, as_int, as_sizes
+from anyshard.geometry.foreign import as_mesh, as_placement, strided_order
+from anyshard.geometry.mesh import Axis, Mesh
+from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard
+from anyshard.geometry.tiling import Tiling
+
+_PLACEMENTS = {kind.__name__: kind for kind in (Replicate, Shard, Flat, Partial)}
+
+
+class Sharding:
+    """One placement for each axis of a mesh, or explicit boxes (see `from_boxes`).
+
+    Placements apply from left to right, each to what the ones before it left on a rank.
+    `order` lists the axes in another order: with `order=("tp", "dp")`, dp splits tp's shards.
+    """
+
+    def __init__(
+        self, mesh: Any, placements: Sequence[Any], *, order: Sequence[Axis] | None = None
+    ) -> None:
+        self._mesh = as_mesh(mesh)
+        if not isinstance(placements, Sequence):
+            raise InvalidTypeError(f"placements come in a list, one per axis: got {placements!r}")
+        self._placements = tuple(map(as_placement, placements))
+        if len(placements) != self._mesh.ndim:
+            raise InvalidValueError(
+                f"a mesh of shape {self._mesh.shape} needs {self._mesh.ndim} placement(s), "
+                f"one per axis: got {list(placements)}"
+            )
+        if order is None and (order := strided_order(self._mesh, placements)) is None:
+            raise UnsupportedError(
+                f"the split factors in {list(placements)} fit no order of the mesh's axes; "
+                "use Shard(dim, sections=...)"
+            )
+        axes = [self._mesh.axis(axis) for axis in order]
+        if sorted(axes) != list(range(self._mesh.ndim)):
+            raise InvalidValueError(f"order must list each axis of the mesh once: got {order}")
+        self._order = tuple(a for a in axes if isinstance(self._placements[a], Shard | Flat))
+        self._check()
+
+    def _check(self) -> None:
+        for placement, count in zip(self._placements, self._mesh.shape, strict=True):
+            listed = getattr(placement, "sizes", getattr(placement, "offsets", None))
+            if listed is not None and len(listed) != count:
+                raise InvalidValueError(
+                    f"{placement} lists {len(listed)} ranks, but its mesh axis has {count}"
+                )
+        flat = [isinstance(self._placements[axis], Flat) for axis in self._order]
+        if flat != sorted(flat):
+            raise InvalidValueError(
+                f"{list(self._placements)}: a flat range has no dims left to shard. "
+                "Apply Flat last, with Sharding(..., order=...) if need be"
+            )
+        kinds = {p.reduce_op for p in self._placements if isinstance(p, Partial)}
+        if len(kinds) > 1 and kinds != {"sum", "avg"}:
+            raise InvalidValueError(
+                f"{list(self._placements)}: the result would depend on the order of "
+                f"{sorted(kinds)}; reduce one of them first"
+            )
+
+    @staticmethod
+    def from_boxes(
+        boxes: Iterable[tuple[int, Sequence[int], Sequence[int]]], mesh: Any = None
+    ) -> Sharding:
+        """The sharding in which each `(rank, offsets, sizes)` gives a box to a rank.
+
+        A rank may hold several boxes, and ranks that hold the same box are replicas. `mesh`
+        names the ranks that take part, if some of them hold nothing, and their device.
+        """
+        return BoxSharding(boxes, mesh)
+
+    @staticmethod
+    def replicated(ranks: Iterable[int]) -> Sharding:
+        """The whole tensor on each of `ranks`."""
+        return Sharding(Mesh(list(ranks)), [Replicate()])
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """One placement per mesh axis. Explicit boxes have none."""
+        return self._placements
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes that split the tensor, in the order in which they do."""
+        return self._order
+
+    @cached_property
+    def is_partial(self) -> bool:
+        return any(isinstance(placement, Partial) for placement in self._placements)
+
+    def with_placements(self, placements: Sequence[Placement]) -> Sharding:
+        """Other placements on this mesh. Axes that did not split before split last."""
+        rest = [axis for axis in range(self._mesh.ndim) if axis not in self._order]
+        return Sharding(self._mesh, placements, order=[*self._order, *rest])
+
+    def reduced(self) -> Sharding:
+        """This sharding with `Replicate` in place of every `Partial`."""
+        if not self.is_partial:
+            return self
+        return self.with_placements([Replicate() if p.is_partial() else p for p in self.placements])
+
+    def to_data(self) -> list[Any]:
+        """Lists, strings and integers from which `from_data` rebuilds an equal sharding."""
+        return [self._mesh.tolist(), self._mesh.names, *self._layout_data()]
+
+    def _layout_data(self) -> list[Any]:
+        placements: list[Any] = list(self._placements)
+        return [[[type(p).__name__, dataclasses.asdict(p)] for p in placements], self._order]
+
+    @staticmethod
+    def from_data(data: Sequence[Any]) -> Sharding:
+        mesh = Mesh(data[0], data[1])
+        if len(data) == 3:
+            return BoxSharding(data[2], mesh)
+        placements = [_PLACEMENTS[kind](**fields) for kind, fields in data[2]]
+        rest = [axis for axis in range(mesh.ndim) if axis not in data[3]]
+        return Sharding(mesh, placements, order=[*data[3], *rest])
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal, in any process, for equal shardings. Axis names and devices don't count."""
+        return xxhash.xxh3_128_hexdigest(f"{self._mesh.digest}{self._layout_data()}".encode())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sharding) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Sharding:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding.from_data, (self.to_data(),)
+
+    def __str__(self) -> str:
+        order = "" if list(self._order) == sorted(self._order) else f" in order {self._order}"
+        return f"{list(self._placements)}{order} on {self._mesh.describe_ranks()}"
+
+    def __repr__(self) -> str:
+        return f"Sharding({self})"
+
+
+class BoxSharding(Sharding):
+    """Explicit boxes. `Sharding.from_boxes` makes these."""
+
+    def __init__(
+        self, boxes: Iterable[tuple[int, Sequence[int], Sequence[int]]], mesh: Any = None
+    ) -> None:
+        self._placements, self._order = (), ()
+        self.held: dict[int, list[Box]] = {}
+        self.holders: dict[Box, list[int]] = {}
+        for rank, box in sorted(map(_read_box, boxes), key=lambda entry: entry[0]):
+            if box.numel and rank in self.holders.setdefault(box, [])[-1:]:
+                raise InvalidValueError(f"rank {rank} is given the box {box} twice")
+            self.held.setdefault(rank, []).append(box)
+            if box.numel:
+                self.holders[box].append(rank)
+        if mesh is None and not self.held:
+            raise InvalidValueError("a sharding needs at least one box, or a mesh")
+        self._mesh = Mesh(list(self.held)) if mesh is None else as_mesh(mesh)
+        if strangers := [rank for rank in self.held if rank not in self._mesh]:
+            raise InvalidValueError(f"boxes are given to {name_ranks(strangers)}, outside {mesh}")
+        ndims = {len(box.sizes) for held in self.held.values() for box in held}
+        if len(ndims) > 1:
+            raise InvalidValueError(f"the boxes have different numbers of dims: {sorted(ndims)}")
+        self.tiling = Tiling(list(self.holders), max(ndims, default=0))
+        if pair := self.tiling.overlap():
+            a, b = (self.tiling.boxes[index] for index in pair)
+            raise InvalidValueError(
+                f"the boxes {a} of {name_ranks(self.holders[a])} and {b} of "
+                f"{name_ranks(self.holders[b])} overlap in {a.intersect(b)}; "
+                "boxes must be equal (replicas) or disjoint"
+            )
+        if self.holders:
+            self._check_covers(tuple(map(max, zip(*(b.ends for b in self.holders), strict=True))))
+
+    def check_shape(self, shape: Shape) -> None:
+        for rank, boxes in self.held.items():
+            for box in boxes:
+                if len(box.sizes) != len(shape) or any(map(int.__gt__, box.ends, shape)):
+                    raise InvalidValueError(
+                        f"the box {box} of rank {rank} reaches outside a tensor of shape {shape}"
+                    )
+        self._check_covers(shape)
+
+    def _check_covers(self, shape: Shape) -> None:
+        whole = Box.whole(shape)
+        if whole.numel and (gap := self.tiling.gap(whole) if self.holders else whole):
+            raise InvalidValueError(
+                f"the boxes leave a gap: no rank holds {gap} of {whole}; add a box for it"
+            )
+
+    def _layout_data(self) -> list[Any]:
+        return [[[rank, *box] for rank, boxes in self.held.items() for box in boxes]]
+
+    def __str__(self) -> str:
+        boxes = [f"{rank}: {box}" for rank, held in self.held.items() for box in held]
+        more = [f"... {len(boxes)} in all, {self.digest[:8]}"] if len(boxes) > 16 else []
+        return f"boxes {{{', '.join(boxes[:16] + more)}}} on {self._mesh.describe_ranks()}"
+
+
+def _read_box(entry: Any) -> tuple[int, Box]:
+    if not isinstance(entry, Sequence) or len(entry) != 3:
+        raise InvalidTypeError(f"a box is given as (rank, offsets, sizes), not {entry!r}")
+    box = Box(as_sizes(entry[1], "a box's offsets"), as_sizes(entry[2], "a box's sizes"))
+    if len(box.offsets) != len(box.sizes):
+        raise InvalidValueError(f"a box needs one offset for each size: got {entry!r}")
+    return as_int(entry[0], "a box's rank"), box

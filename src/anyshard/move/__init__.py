@@ -1,0 +1,1 @@
+"""Runs a schedule on plain local tensors: pack, exchange, reduce, unpack."""

@@ -1,0 +1,39 @@
+"""`Shards`: a rank's plain local tensors for one global tensor, and views of boxes in them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from anyshard.comm import memory
+from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.layout import row_major_strides
+from anyshard.geometry.partition import Holding
+from anyshard.planner.schedule import Spot
+
+
+class Shards(NamedTuple):
+    parts: Sequence[torch.Tensor]
+    holding: Holding
+
+    @staticmethod
+    def empty(holding: Holding, dtype: torch.dtype, device: torch.device) -> Shards:
+        return Shards([memory.empty(shape, dtype, device) for shape in holding.shapes], holding)
+
+    def view(self, spot: Spot, sizes: Shape) -> torch.Tensor:
+        """The box of `sizes` at `spot`, whatever the local tensor's strides."""
+        part, index = spot
+        tensor, frame = self.parts[part], self.holding.frame
+        strides, offset = tensor.stride(), tensor.storage_offset()
+        if frame is not None:
+            offset -= self.holding.start * strides[0]
+            strides = tuple(stride * strides[0] for stride in row_major_strides(frame))
+        return tensor.as_strided(sizes, strides, offset + sum(map(operator.mul, index, strides)))
+
+    def boxes(self) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Each box that this rank holds, with a view of its elements."""
+        for box, part, shift in self.holding.pieces:
+            yield box, self.view((part, box.shifted(shift).offsets), box.sizes)

@@ -1,0 +1,192 @@
+"""Makes ShardedTensors from plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anyshard.comm import devices
+from anyshard.comm.call import Call, Ranks
+from anyshard.comm.device_mesh import device_of
+from anyshard.comm.world import group_ranks, world
+from anyshard.errors import (
+    AnyshardError,
+    InvalidTypeError,
+    InvalidValueError,
+    MismatchError,
+    list_problems,
+    name_ranks,
+)
+from anyshard.geometry.box import Shape, as_int, as_sizes
+from anyshard.geometry.foreign import as_mesh
+from anyshard.geometry.infer import infer
+from anyshard.geometry.mesh import Mesh
+from anyshard.geometry.sharding import Sharding
+from anyshard.move.dtypes import as_bits, check_reducible, dtype_name, named_dtype
+from anyshard.move.shards import Shards
+from anyshard.tensor import gradients
+from anyshard.tensor.held import check_dense, held
+from anyshard.tensor.reshard import single_move
+from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
+
+
+def distribute_tensor(
+    tensor: torch.Tensor,
+    device_mesh: Any,
+    placements: Sequence[Any] | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> ShardedTensor:
+    """Shards a whole tensor into a new leaf tensor. A `Sharding` may stand for mesh and placements.
+
+    The values come from the mesh's rank at position `src_data_rank`, and the call is collective
+    among the mesh's ranks. The others' tensors give only the shape and dtype, and may be on the
+    meta device. With `src_data_rank=None`, each rank slices its own tensor and waits for nobody.
+    """
+    peers, mesh = world(), _mesh_of(device_mesh)
+    is_collective = src_data_rank is not None and peers.rank in mesh
+    ranks = _ranks(mesh) if is_collective else (peers.rank,)
+    try:
+        check_dense(tensor, "the tensor to distribute")
+        wanted, root = as_sharding(device_mesh, placements), _root(mesh, src_data_rank)
+    except AnyshardError as error:
+        peers.refuse(ranks, "distribute_tensor", error)
+        raise
+    shape, dtype = tuple(tensor.shape), tensor.dtype
+    is_source = not is_collective or root == peers.rank
+    device = device_of(mesh, devices.CPU if tensor.is_meta else tensor.device)
+
+    def body(call: Call) -> ShardedTensor:
+        terms = {"shape": shape, "dtype": dtype, "sharding": wanted, "src_data_rank": src_data_rank}
+        own = is_source and tensor.is_meta, devices.is_accelerator(device)
+        votes = [vote for vote, _ in call.agree({k: str(v) for k, v in terms.items()}, own)]
+        sharding, holding = fit(wanted, shape)
+        check_reducible(sharding, dtype)
+        is_meta = any(is_meta for is_meta, _ in votes)
+        shards = Shards.empty(holding, dtype, torch.device("meta") if is_meta else device)
+        if is_meta:
+            return ShardedTensor(shape, sharding, shards)
+        if root is None or not is_collective:
+            _slice(tensor, sharding, shards)
+        else:
+            program = single_move(shape, Sharding.replicated([root]), sharding, dtype, dtype)
+            source = held(tensor, "the tensor").shards if is_source else None
+            wire = device if all(on_device for _, on_device in votes) else None
+            program.run(peers, call, [source], [shards], device=wire)
+        return ShardedTensor(shape, sharding, shards)
+
+    result = peers.run(ranks, "distribute_tensor", body)
+    result.requires_grad_(tensor.requires_grad)
+    return result
+
+
+def _root(mesh: Mesh, src_data_rank: int | None) -> int | None:
+    if src_data_rank is None:
+        return None
+    if not 0 <= as_int(src_data_rank, "src_data_rank") < mesh.size():
+        raise InvalidValueError(
+            f"src_data_rank is a position in the mesh, from 0 to {mesh.size() - 1}, or None: "
+            f"got {src_data_rank}"
+        )
+    return mesh.ranks[src_data_rank]
+
+
+def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
+    place = sharding.mesh.coordinate(world().rank) or ()
+    is_blank = any(
+        i and p.is_partial("sum") for i, p in zip(place, sharding.placements, strict=False)
+    )
+    with torch.no_grad():
+        for box, view in shards.boxes():
+            if is_blank:  # the first term of the sum has the values
+                view.zero_()
+            else:
+                as_bits(view).copy_(as_bits(whole)[box.slices])
+
+
+def from_local(
+    local: torch.Tensor, device_mesh: Any, placements: Sequence[Any] | None, shape: Any
+) -> ShardedTensor:
+    peers, mesh = world(), _mesh_of(device_mesh)
+    ranks = _ranks(mesh) if shape is None and peers.rank in mesh else (peers.rank,)
+    try:
+        check_dense(local, "the local tensor")
+        sharding = as_sharding(device_mesh, placements)
+        if shape is None and peers.rank not in mesh:
+            raise InvalidValueError(f"rank {peers.rank} is not in {mesh}, so it must pass shape=")
+    except AnyshardError as error:
+        peers.refuse(ranks, "from_local", error)
+        raise
+    if shape is None:
+        terms = {"dtype": str(local.dtype), "dims": str(local.ndim), "sharding": str(sharding)}
+        answers = peers.run(ranks, "from_local", lambda call: call.agree(terms, tuple(local.shape)))
+        shape, sharding = infer(sharding, {r: tuple(s) for s, by in answers for r in by})
+    shape = as_sizes(shape, "shape")
+    sharding, holding = fit(sharding, shape)
+    check_reducible(sharding, local.dtype)
+    if holding.shapes != (local.shape,):
+        if peers.rank in mesh and (holding.pieces or local.numel()):
+            raise InvalidValueError(
+                f"under {sharding}, rank {peers.rank} holds {', '.join(map(str, holding.shapes))} "
+                f"of a tensor of shape {shape}, but it passed {tuple(local.shape)}. Drop shape= to "
+                "keep each rank's size, or use from_local_shards"
+            )
+        local = local.flatten()[:0].reshape(holding.shapes[0])
+    local = local.to(device_of(mesh, local.device))
+    return gradients.wrap(shape, sharding, Shards([local], holding))
+
+
+def from_local_shards(
+    shards: Sequence[tuple[Sequence[int], torch.Tensor]], shape: Sequence[int], group: Any
+) -> ShardedTensor:
+    peers, ranks = world(), group_ranks(group)
+    try:
+        sizes, boxes = as_sizes(shape, "shape"), [_read_shard(shard) for shard in shards]
+        parts = [tensor for _, tensor in shards]
+        if len({part.device for part in parts}) > 1:
+            raise InvalidValueError(f"a rank's shards need one device: {[p.device for p in parts]}")
+    except AnyshardError as error:
+        peers.refuse(ranks, "from_local_shards", error)
+        raise
+    own = (
+        boxes,
+        [dtype_name(part.dtype) for part in parts],
+        [part.device.type for part in parts[:1]],
+    )
+    answers = peers.run(ranks, "from_local_shards", lambda c: c.agree({"shape": str(sizes)}, own))
+    dtypes: dict[str, set[int]] = {}
+    for value, passed_by in answers:
+        for name in value[1]:
+            dtypes.setdefault(name, set()).update(passed_by)
+    if len(dtypes) > 1:
+        lines = [f"{name_ranks(passed_by)}: {name}" for name, passed_by in dtypes.items()]
+        raise MismatchError(list_problems("the shards of one tensor need one dtype:", lines))
+    everyones: list[Any] = [
+        (rank, *box) for value, by in answers for rank in by for box in value[0]
+    ]
+    sharding, holding = fit(Sharding.from_boxes(everyones, Mesh(list(ranks))), sizes)
+    if not parts:
+        dtype = next(map(named_dtype, dtypes), torch.get_default_dtype())
+        kind = next((kind for value, _ in answers for kind in value[2]), "cpu")
+        usable = kind in ("meta", devices.default_device_type())
+        parts = [
+            torch.empty(0, dtype=dtype, device=devices.current_device(kind if usable else "cpu"))
+        ]
+    return gradients.wrap(sizes, sharding, Shards(parts, holding))
+
+
+def _read_shard(shard: Any) -> tuple[Shape, Shape]:
+    if not isinstance(shard, Sequence) or len(shard) != 2:
+        raise InvalidTypeError(f"a shard is given as (offsets, tensor), not {type(shard).__name__}")
+    check_dense(shard[1], f"the shard at {shard[0]}")
+    return as_sizes(shard[0], "a shard's offsets"), tuple(shard[1].shape)
+
+
+def _mesh_of(device_mesh: Any) -> Mesh:
+    return device_mesh.mesh if isinstance(device_mesh, Sharding) else as_mesh(device_mesh)
+
+
+def _ranks(mesh: Mesh) -> Ranks:
+    return tuple(sorted(mesh.ranks))

@@ -1,0 +1,96 @@
+"""Conversion to and from PyTorch's DTensor. Nothing here copies or communicates."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from anyshard.comm import private, world
+from anyshard.comm.device_mesh import as_device_mesh
+from anyshard.errors import InvalidValueError, UnsupportedError
+from anyshard.geometry.box import Shape
+from anyshard.geometry.foreign import as_mesh, strided_order
+from anyshard.geometry.layout import row_major_strides
+from anyshard.geometry.partition import partition
+from anyshard.geometry.placements import Partial, Replicate, Shard, even_cuts
+from anyshard.geometry.sharding import BoxSharding, Sharding
+from anyshard.move.shards import Shards
+from anyshard.tensor.sharded import ShardedTensor
+
+
+def is_dtensor(value: object) -> bool:
+    # The module takes half a second to import, and nobody has a DTensor without it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
+    shape, mesh = tuple(dtensor.shape), dtensor.device_mesh
+    sharding = _sharding(id(mesh), mesh, tuple(dtensor.placements), shape)
+    local = private.dtensor_local(dtensor)
+    if hasattr(local, "wait"):  # the result of a collective that is still running
+        local = local.wait()
+    holding = partition(sharding, shape).holding(world.world().rank)
+    if local.shape != holding.shapes[0]:
+        if local.numel() or holding.pieces:
+            raise InvalidValueError(
+                f"a DTensor of shape {shape} with {sharding} should hold {holding.shapes[0]} on "
+                f"rank {world.world().rank}, but holds {tuple(local.shape)}. For uneven parts, "
+                "use ShardedTensor.from_local"
+            )
+        local = local.new_empty(holding.shapes[0])
+    return sharding, Shards([local], holding)
+
+
+@lru_cache(maxsize=4096)
+def _sharding(_: int, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Sharding:
+    """The first argument keeps apart meshes that are equal but have different groups."""
+    ours, converted = as_mesh(mesh), list(placements)
+    if strided_order(ours, placements) is None:  # then a split factor counts sections
+        for axis, placement in enumerate(placements):
+            if hasattr(placement, "split_factor"):
+                if any(getattr(p, "dim", None) == placement.dim for p in placements[:axis]):
+                    break
+                cuts = even_cuts(shape[placement.dim], placement.split_factor)
+                sections = [stop - start for start, stop in itertools.pairwise(cuts)]
+                converted[axis] = Shard(placement.dim, sections=sections)
+    return Sharding(ours, converted)
+
+
+def wrap(x: ShardedTensor) -> Any:
+    from torch.distributed import tensor as theirs
+
+    sharding, mesh = x.sharding, x.sharding.mesh
+    placements: list[Any] = []
+    for axis, placement in enumerate(sharding.placements):
+        if isinstance(placement, Replicate):
+            placements.append(theirs.Replicate())
+        elif isinstance(placement, Partial):
+            placements.append(theirs.Partial(placement.reduce_op))
+        elif isinstance(placement, Shard) and placement == Shard(placement.dim):
+            before = sharding.order[: sharding.order.index(axis)]
+            jumped = [a for a in before if a > axis and sharding.placements[a] == placement]
+            factor = math.prod(mesh.shape[a] for a in jumped)
+            dim = placement.dim
+            placements.append(
+                private.strided_shard(dim, factor) if factor > 1 else theirs.Shard(dim)
+            )
+    if isinstance(sharding, BoxSharding) or len(placements) < mesh.ndim:
+        raise UnsupportedError(
+            f"a DTensor cannot express {sharding}; redistribute() to plain Shard(dim), "
+            "Replicate() or Partial() first"
+        )
+    torch_mesh = as_device_mesh(mesh, x.device.type.replace("meta", "cpu")).to_torch()
+    with torch.no_grad():
+        return theirs.DTensor.from_local(
+            x._shards.parts[0],
+            torch_mesh,
+            placements,
+            shape=x.shape,
+            stride=row_major_strides(x.shape),
+        )

@@ -1,0 +1,132 @@
+"""`fingerprint`: a short digest of a tensor that is the same under every sharding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from anyshard.comm.call import Answer, Call
+from anyshard.comm.world import group_ranks, world
+from anyshard.errors import (
+    AnyshardError,
+    InvalidValueError,
+    MismatchError,
+    list_problems,
+    name_ranks,
+)
+from anyshard.geometry.box import Box, Shape
+from anyshard.move.dtypes import dtype_name
+from anyshard.tensor import residues
+from anyshard.tensor.catalog import Catalog, Inventory
+from anyshard.tensor.held import Held, check_readable
+from anyshard.tensor.residues import Residues
+from anyshard.tensor.state import flatten, name_key
+
+
+def fingerprint(value: Any, *, group: Any = None) -> Any:
+    """A digest of a tensor's shape, dtype and bits; a dict of them for a module or a state dict.
+
+    It never depends on the sharding, and gathers no data. It raises if replicas differ or values
+    are partial. It catches accidents, but is not cryptographic.
+
+    A sharded tensor's is collective among the ranks of its mesh, and a plain tensor's is this
+    rank's own. With `group`, every rank of it calls, and gets the fingerprints of all the tensors
+    that any of them passes, plain ones being replicas.
+    """
+    peers = world()
+    ranks = None if group is None else group_ranks(group)
+    try:
+        inventory = Inventory(flatten(value))
+        if not isinstance(value, Mapping | list | tuple | torch.nn.Module):
+            inventory.require_tensors("value to fingerprint")
+    except AnyshardError as error:
+        peers.refuse(ranks or (peers.rank,), "fingerprint", error)
+        raise
+    teams: dict[tuple[int, ...], dict[str, Any]] = {ranks: {}} if ranks else {}
+    for key, tensor in inventory.tensors.items():
+        own = (
+            (peers.rank,) if tensor.sharding is None else tuple(sorted(tensor.sharding.mesh.ranks))
+        )
+        teams.setdefault(ranks or own, {})[key] = inventory.leaves[key]
+    found: dict[str, str] = {}
+    for team, leaves in sorted(teams.items()):  # one order, whatever else each rank passes
+        if peers.rank in team:
+            body = functools.partial(_fingerprints, Inventory(leaves))
+            found |= peers.run(team, "fingerprint", body)
+    for key in inventory.tensors.keys() - found.keys():
+        raise InvalidValueError(
+            f"rank {peers.rank} is outside the mesh of {name_key(key)}. Call fingerprint on its "
+            "ranks alone, or on more of them with group="
+        )
+    if "" in found and not isinstance(value, Mapping):
+        return found[""]
+    return {key: found[key] for key in (*inventory.tensors, *found)}
+
+
+def _fingerprints(inventory: Inventory, call: Call) -> dict[str, str]:
+    catalog = Catalog(call.gather(inventory.manifest()), call.ranks, "state", reading=True)
+    if catalog.problems:
+        raise MismatchError(list_problems("cannot fingerprint:", catalog.problems))
+    for key, entry in catalog.entries.items():
+        if entry.sharding.is_partial:
+            raise InvalidValueError(
+                f"{name_key(key)} has partial values ({entry.sharding}), whose bits depend on how "
+                "they are reduced; reshard() it first"
+            )
+    mine = {
+        key: tensor
+        for key, tensor in inventory.tensors.items()
+        if catalog.entries[key].owner == key and call.rank in catalog.entries[key].sharding.mesh
+    }
+    totals = gather_residues(call, mine)
+    return {
+        key: digest(entry.shape, entry.dtype, totals.get(entry.owner, residues.ZERO))
+        for key, entry in catalog.entries.items()
+    }
+
+
+def digest(shape: Shape, dtype: torch.dtype, total: Residues) -> str:
+    text = f"{dtype_name(dtype)} {list(shape)} {list(total)}"
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def gather_residues(
+    call: Call, tensors: Mapping[str, Held], advice: str = ""
+) -> dict[str, Residues]:
+    """Each tensor's residues, from all ranks' boxes. Raises on all ranks if replicas differ."""
+    shares, error = {}, None
+    try:
+        with torch.inference_mode():
+            for key, tensor in tensors.items():
+                check_readable(tensor, name_key(key))
+                boxes = tensor.shards.boxes()
+                shares[key] = [
+                    (b, residues.residues(view, b, tuple(tensor.shape))) for b, view in boxes
+                ]
+    except AnyshardError as refusal:
+        error = refusal
+    return _combine(call.gather(shares, error), advice)
+
+
+def _combine(answers: Iterable[Answer], advice: str) -> dict[str, Residues]:
+    versions: dict[tuple[str, Box], dict[Residues, list[int]]] = {}
+    for shares, ranks in answers:
+        for key, boxes in shares.items():
+            for box, share in boxes:
+                seen = versions.setdefault((key, Box(*map(tuple, box))), {})
+                seen.setdefault(tuple(share), []).extend(ranks)
+    totals: dict[str, Residues] = {}
+    problems = []
+    for (key, box), seen in versions.items():
+        totals[key] = residues.add(totals.get(key, residues.ZERO), next(iter(seen)))
+        if len(seen) > 1:
+            problems.append(
+                f"{name_key(key)} at {box} - {' against '.join(map(name_ranks, seen.values()))}"
+            )
+    if problems:
+        raise MismatchError(list_problems(f"replicas differ{advice}:", problems))
+    return totals

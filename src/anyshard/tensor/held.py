@@ -1,0 +1,78 @@
+"""`Held`: one form for plain tensors, ShardedTensors and DTensors, as this rank holds them."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.partition import Holding, Piece
+from anyshard.geometry.sharding import Sharding
+from anyshard.move import aliases
+from anyshard.move.shards import Shards
+from anyshard.tensor import dtensor
+from anyshard.tensor.sharded import ShardedTensor
+
+
+class Held(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    sharding: Sharding | None  # None for a plain tensor
+    shards: Shards
+
+    @property
+    def device(self) -> torch.device:
+        return self.shards.parts[0].device
+
+
+def held(value: Any, what: str) -> Held:
+    """`what` names the value in errors."""
+    if isinstance(value, ShardedTensor):
+        return Held(value.shape, value.dtype, value._sharding, value._shards)
+    if dtensor.is_dtensor(value):
+        try:
+            sharding, shards = dtensor.unwrap(value)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"{what}: {error}") from None
+        check_dense(shards.parts[0], what)
+        return Held(value.shape, value.dtype, sharding, shards)
+    check_dense(value, what)
+    return Held(value.shape, value.dtype, None, Shards((value,), _whole(value.shape)))
+
+
+@lru_cache(maxsize=4096)
+def _whole(shape: Shape) -> Holding:
+    box = Box.whole(shape)
+    return Holding((box.sizes,), (Piece(box, 0, box.offsets),) if box.numel else ())
+
+
+def check_dense(value: Any, what: str) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise InvalidTypeError(f"{what} must be a tensor, not {type(value).__name__}")
+    is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or value.layout != torch.strided or value.is_quantized or value.is_nested:
+        raise InvalidTypeError(
+            f"{what} must be a dense, ordinary tensor, not a {type(value).__name__} with layout "
+            f"{value.layout} and dtype {value.dtype}; convert it first"
+        )
+
+
+def check_readable(tensor: Held, what: str) -> None:
+    for part in tensor.shards.parts if tensor.shards.holding.pieces else ():
+        if part.is_meta:
+            raise InvalidValueError(
+                f"{what} is on the meta device and has no memory; allocate it with to_empty()"
+            )
+        if not part.data_ptr() and part.numel():
+            raise InvalidValueError(f"the memory of {what} has been freed")
+
+
+def check_writable(tensor: Held, what: str) -> None:
+    check_readable(tensor, what)
+    if any(map(aliases.overlaps_itself, tensor.shards.parts)):
+        raise InvalidValueError(
+            f"{what} has elements that share memory, as after expand(); use contiguous()"
+        )

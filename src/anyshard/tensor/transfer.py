@@ -1,0 +1,249 @@
+"""Moves of whole state dicts, among the ranks of a group."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from anyshard.comm import devices, memory
+from anyshard.comm.call import Answer, Call
+from anyshard.comm.peers import Peers
+from anyshard.comm.world import group_ranks, world
+from anyshard.errors import (
+    AnyshardError,
+    InvalidValueError,
+    MismatchError,
+    list_problems,
+    name_ranks,
+)
+from anyshard.geometry.box import as_int
+from anyshard.geometry.sharding import Sharding
+from anyshard.move import aliases
+from anyshard.move.dtypes import make_move
+from anyshard.move.program import Program, Traffic, accelerator_of
+from anyshard.move.shards import Shards
+from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
+from anyshard.tensor.catalog import Catalog, Entry, Inventory
+from anyshard.tensor.fingerprint import gather_residues
+from anyshard.tensor.held import check_readable, check_writable, held
+from anyshard.tensor.state import flatten, name_key, rebuild
+
+_CACHED_PLANS = 32
+
+
+class _Plan(NamedTuple):
+    identity: str  # equal on ranks that planned from the same manifests
+    keys: list[str]  # of each move
+    program: Program
+
+
+def transfer(
+    src: Any,
+    into: Any,
+    *,
+    group: Any = None,
+    max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    async_op: bool = False,
+) -> Any:
+    """Copies `src` into the tensors of `into`, whatever their shardings, dtypes and strides.
+
+    Both are tensors, modules, or nested dicts and lists of them; a rank with no part in one side
+    passes None. Every target needs a source of the same key and shape; other sources are ignored.
+    A plain tensor is the same on every rank that passes it. The plan is made once and cached.
+
+    Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
+    It returns this rank's `bytes_sent` and `bytes_received`, or with `async_op=True` a handle
+    whose `wait()` does.
+    """
+    peers, ranks = world(), group_ranks(group)
+    try:
+        cap, sources, targets = check_cap(max_buffer_bytes), _inventory(src), _inventory(into)
+        targets.require_tensors("target")
+        written = []
+        for key, tensor in targets.tensors.items():
+            check_writable(tensor, f"the target {key!r}" if key else "the target")
+            if not _is_its_own_source(key, sources, targets):
+                written.append(tensor.shards)
+        reading = {key: tensor.shards for key, tensor in sources.tensors.items()}
+        set_aside = aliases.protect(reading, written, cap // 2)
+    except AnyshardError as error:
+        return peers.refuse(ranks, "transfer", error, async_op)
+    reading |= set_aside
+    writing = {key: tensor.shards for key, tensor in targets.tensors.items()}
+    device = accelerator_of(reading.values(), writing.values())
+
+    def body(call: Call) -> Traffic:
+        signature = (ranks, sources.signature(), targets.signature())
+        plan: _Plan | None = peers.plans.pop(signature, None)
+        if plan is not None:
+            peers.plans[signature] = plan
+        own = plan and plan.identity, device is not None, bool(set_aside)
+        votes = [vote for vote, _ in call.agree({"max_buffer_bytes": str(cap)}, own)]
+        if plan is None or any(vote[0] != plan.identity for vote in votes):
+            plan = _remember(peers, signature, _plan(call, sources, targets))
+        _agree_readable(call, sources, plan.keys)
+        torch.autograd.graph.increment_version([leaf.value for leaf in targets.leaves.values()])
+        return plan.program.run(
+            peers,
+            call,
+            [reading.get(key) for key in plan.keys],
+            [writing.get(key) for key in plan.keys],
+            cap // 2 if any(vote[2] for vote in votes) else cap,
+            device if all(vote[1] for vote in votes) else None,
+        )
+
+    return peers.launch(ranks, "transfer", body, async_op, device)
+
+
+def _inventory(state: Any) -> Inventory:
+    return Inventory(flatten(state))
+
+
+def _is_its_own_source(key: str, sources: Inventory, targets: Inventory) -> bool:
+    source, target = sources.tensors.get(key), targets.tensors[key]
+    if source is None or source.shards.parts[0].data_ptr() != target.shards.parts[0].data_ptr():
+        return False
+    return source[:3] == target[:3] and aliases.identity(source.shards) == aliases.identity(
+        target.shards
+    )
+
+
+def _agree_readable(call: Call, sources: Inventory, keys: Sequence[str]) -> None:
+    """Refuses sources with no memory. Only those that a plan reads matter."""
+    error = None
+    try:
+        for key in keys:
+            if key in sources.tensors:
+                check_readable(sources.tensors[key], f"the source {key!r}" if key else "the source")
+    except AnyshardError as refusal:
+        error = refusal
+    call.gather(None, error)
+
+
+def _remember(peers: Peers, signature: Hashable, plan: _Plan) -> _Plan:
+    if len(peers.plans) >= _CACHED_PLANS:
+        del peers.plans[next(iter(peers.plans))]
+    peers.plans[signature] = plan
+    return plan
+
+
+def _plan(call: Call, sources: Inventory, targets: Inventory) -> _Plan:
+    answers = call.gather([sources.manifest(), targets.manifest()])
+    have, want = (
+        Catalog([Answer(a.value[side], a.ranks) for a in answers], call.ranks, role, side == 0)
+        for side, role in enumerate(("source", "target"))
+    )
+    if problems := have.problems + want.problems:
+        raise MismatchError(list_problems("ranks disagree about transfer:", problems))
+    keys = _keys_to_move(have.entries, want.entries, call)
+    moves = []
+    for key in keys:
+        source, target = have.entries[key], want.entries[key]
+        try:
+            moves.append(
+                make_move(
+                    source.shape, source.sharding, target.sharding, source.dtype, target.dtype
+                )
+            )
+        except AnyshardError as error:
+            raise type(error)(f"{name_key(key)}: {error}") from None
+    # Separate meshes that each fill a target of their own need not hold the same values.
+    apart = {
+        key
+        for key in keys
+        if have.entries[key].sharding.mesh.ndim > 1
+        and want.entries[key].is_presumed
+        and have.entries[key].sharding.mesh == want.entries[key].sharding.mesh
+    }
+    _check_replicas(call, sources, {k: have.entries[k] for k in keys if k not in apart})
+    identity = xxhash.xxh3_128_hexdigest(repr(answers).encode())
+    return _Plan(identity, keys, Program(moves))
+
+
+def _keys_to_move(have: Mapping[str, Entry], want: Mapping[str, Entry], call: Call) -> list[str]:
+    """Of a tied target's keys, the last with a source wins, as in load_state_dict."""
+    chosen = {entry.owner: key for key, entry in want.items() if key in have}
+    problems: list[str] = []
+    for key, entry in want.items():
+        if entry.owner not in chosen:
+            near = (
+                difflib.get_close_matches(key, have.keys() - want.keys(), 1)
+                if len(problems) < 20
+                else []
+            )
+            hint = f" (is it {near[0]!r}?)" if near else ""
+            ranks = name_ranks(entry.sharding.mesh.ranks)
+            problems.append(f"{name_key(key)}, a target on {ranks}, has no source{hint}")
+        elif key in have and have[key].shape != entry.shape:
+            problems.append(
+                f"{name_key(key)} has shape {have[key].shape} in the source, "
+                f"but {entry.shape} in the target"
+            )
+    if problems:
+        raise MismatchError(list_problems(f"{call.label} cannot fill every target:", problems))
+    return list(chosen.values())
+
+
+def _check_replicas(call: Call, sources: Inventory, entries: Mapping[str, Entry]) -> None:
+    """Makes sure that what the ranks only presume to be replicas has equal bits."""
+    if presumed := [key for key, entry in entries.items() if entry.is_presumed]:
+        advice = ", though a plain tensor means the same on every rank that passes it"
+        gather_residues(
+            call, {k: sources.tensors[k] for k in presumed if k in sources.tensors}, advice
+        )
+
+
+def full_state_dict(
+    state: Any,
+    rank: int | None = 0,
+    *,
+    group: Any = None,
+    max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+) -> Any:
+    """A module's or a state dict's tensors, whole, as new plain CPU tensors.
+
+    They go to `rank` of the job, and the other ranks get an empty dict; with `rank=None`, to all.
+    The result has the keys that any rank passes, nested as they were. Ties are kept, and values
+    that are not tensors are this rank's own. Collective over `group`, as `transfer` is.
+    """
+    peers, ranks = world(), group_ranks(group)
+    try:
+        cap, sources = check_cap(max_buffer_bytes), _inventory(state)
+        if rank is not None and as_int(rank, "rank") not in ranks:
+            raise InvalidValueError(f"rank {rank} is not in the group ({name_ranks(ranks)})")
+    except AnyshardError as error:
+        return peers.refuse(ranks, "full_state_dict", error)
+    destination = Sharding.replicated(ranks if rank is None else [rank])
+    device = accelerator_of(tensor.shards for tensor in sources.tensors.values())
+
+    def body(call: Call) -> Any:
+        terms = {"rank": str(rank), "max_buffer_bytes": str(cap)}
+        votes = call.agree(terms, device is not None)
+        catalog = Catalog(call.gather(sources.manifest()), ranks, "state", reading=True)
+        if catalog.problems:
+            raise MismatchError(list_problems("ranks disagree about the state:", catalog.problems))
+        entries = {key: entry for key, entry in catalog.entries.items() if entry.owner == key}
+        _agree_readable(call, sources, list(entries))
+        _check_replicas(call, sources, entries)
+        wholes: dict[str, Shards] = {}
+        if call.rank in destination.mesh:
+            wholes = {
+                key: held(memory.empty(entry.shape, entry.dtype, devices.CPU), key).shards
+                for key, entry in entries.items()
+            }
+        moves = [
+            make_move(e.shape, e.sharding, destination, e.dtype, e.dtype) for e in entries.values()
+        ]
+        reading = [t.shards if (t := sources.tensors.get(key)) else None for key in entries]
+        wire = device if all(vote.value for vote in votes) else None
+        Program(moves).run(peers, call, reading, [wholes.get(key) for key in entries], cap, wire)
+        if call.rank not in destination.mesh:
+            return {}
+        values = {entry.path: wholes[entry.owner].parts[0] for entry in catalog.entries.values()}
+        return rebuild({} if state is None else state, values)
+
+    return peers.run(ranks, "full_state_dict", body)

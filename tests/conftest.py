@@ -1,0 +1,19 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.jobs import close_shared_jobs
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("accelerator") and not torch.accelerator.is_available():
+        pytest.skip("no accelerator")
+
+
+def pytest_sessionfinish():
+    close_shared_jobs()

@@ -1,0 +1,157 @@
+"""Real processes for tests.
+
+`@on_ranks(n)` runs a test's body on every rank of a job that is reused from test to test. `Job`
+is for tests that kill ranks or need an environment of their own. Processes are forked from a
+server that has imported torch already, so a new job takes a fraction of a second.
+"""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import os
+import shutil
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TRANSPORTS = ("auto", "c10d")
+DIED = "the rank died"
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch.distributed.tensor", "torch._dynamo", "pytest"])
+
+
+class RankFailure(Exception):
+    """A traceback from a rank."""
+
+
+def _serve(pipe, rank, size, store_path, backend, env):
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    if backend:
+        store = dist.FileStore(store_path, size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    while True:
+        try:
+            module, name, args, kwargs = pipe.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            function = getattr(importlib.import_module(module), name)
+            pipe.send(getattr(function, "body", function)(rank, *args, **kwargs))
+        except BaseException:
+            pipe.send(RankFailure(f"on rank {rank}:\n{traceback.format_exc()}"))
+
+
+class Job:
+    """`size` processes, in one process group unless `backend` is None.
+
+    `env` is a dict of environment variables, or a function from the rank to one.
+    """
+
+    def __init__(self, size, transport="auto", backend="gloo", env=None):
+        self._folder = tempfile.mkdtemp(prefix="anyshard-test-")
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            variables = {
+                "ANYSHARD_TRANSPORT": transport,
+                "ANYSHARD_TIMEOUT": "60",
+                "GLOO_SOCKET_IFNAME": "lo",
+                "NCCL_SOCKET_IFNAME": "lo",
+                **(env(rank) if callable(env) else env or {}),
+            }
+            ours, theirs = _context.Pipe()
+            args = (theirs, rank, size, f"{self._folder}/store", backend, variables)
+            process = _context.Process(target=_serve, args=args)
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def start(self, function, *args, ranks=None, **kwargs):
+        """Starts `function(rank, *args, **kwargs)`, which is at the top level of a module."""
+        self._running = list(range(len(self.pipes)) if ranks is None else ranks)
+        for rank in self._running:
+            self.pipes[rank].send((function.__module__, function.__name__, args, kwargs))
+
+    def finish(self, ranks=None, timeout=100, may_die=False):
+        """What each rank returned, or DIED. Raises the first traceback."""
+        ranks = self._running if ranks is None else ranks
+        pending, results = {self.pipes[rank]: rank for rank in ranks}, {}
+        deadline = time.monotonic() + timeout
+        while pending and (ready := wait(list(pending), max(deadline - time.monotonic(), 0))):
+            for pipe in ready:
+                rank = pending.pop(pipe)
+                try:
+                    results[rank] = pipe.recv()
+                except (EOFError, ConnectionError):
+                    results[rank] = DIED if may_die else RankFailure(f"rank {rank} died")
+                if isinstance(results[rank], RankFailure):
+                    deadline = min(deadline, time.monotonic() + 2)
+        if failures := [str(r) for r in results.values() if isinstance(r, RankFailure)]:
+            raise RankFailure("\n".join(failures))
+        if pending:
+            raise RankFailure(f"ranks {sorted(pending.values())} hung")
+        return [results[rank] for rank in ranks]
+
+    def run(self, function, *args, ranks=None, may_die=False, **kwargs):
+        self.start(function, *args, ranks=ranks, **kwargs)
+        return self.finish(may_die=may_die)
+
+    def close(self):
+        for process, pipe in zip(self.processes, self.pipes, strict=True):
+            process.kill()
+            process.join()
+            pipe.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+_shared = {}
+
+
+def run_on_shared_job(size, transport, function, /, *args, **kwargs):
+    if (size, transport) not in _shared:
+        _shared[size, transport] = Job(size, transport)
+    try:
+        return _shared[size, transport].run(function, *args, **kwargs)
+    except BaseException:
+        _shared.pop((size, transport)).close()  # its ranks may be out of step
+        raise
+
+
+def close_shared_jobs():
+    while _shared:
+        _shared.popitem()[1].close()
+
+
+def on_ranks(*sizes, transports=TRANSPORTS):
+    """Makes `def test_x(rank, ...)` a test that runs at each of these sizes, on each transport.
+
+    Its other arguments are pytest's parameters and fixtures, which must be picklable.
+    """
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(job, **kwargs):
+            run_on_shared_job(*job, body, **kwargs)
+
+        _, *rest = inspect.signature(body).parameters.values()
+        first = inspect.Parameter("job", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([first, *rest])
+        test.body = body
+        jobs = [(n, t) for n in sizes for t in (transports if n > 1 else transports[:1])]
+        return pytest.mark.parametrize("job", jobs, ids=[f"{n}-{t}" for n, t in jobs])(test)
+
+    return decorate
