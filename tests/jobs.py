@@ -155,3 +155,21 @@ def on_ranks(*sizes, transports=TRANSPORTS):
         return pytest.mark.parametrize("job", jobs, ids=[f"{n}-{t}" for n, t in jobs])(test)
 
     return decorate
+
+
+def accelerator_job(size, env=None):
+    """A job on the accelerator's own backend.
+
+    With too few GPUs, ranks share them and each claims a host of its own, so that NCCL accepts
+    them and talks over loopback.
+    """
+    kind, count = torch.accelerator.current_accelerator().type, torch.accelerator.device_count()
+    if count < size and kind != "cuda":
+        pytest.skip(f"needs {size} accelerators")
+
+    def variables(rank):
+        shared = {"NCCL_HOSTID": f"host{rank}", "NCCL_IB_DISABLE": "1"} if count < size else {}
+        return {"LOCAL_RANK": str(rank), **shared, **(env or {})}
+
+    backend = dist.Backend.default_device_backend_map[kind]
+    return Job(size, backend=f"cpu:gloo,{kind}:{backend}", env=variables)

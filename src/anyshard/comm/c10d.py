@@ -73,7 +73,7 @@ class C10d(Transport):
         return self._groups[ranks]
 
     def _connect(self, store: dist.Store, ranks: Ranks) -> Any:
-        # Our own deadline comes first. The backend's only backs it up, and NCCL's ends the process.
+        # Our own deadline comes first. The backend's only backs it up.
         timeout = timedelta(seconds=2 * self._links.timeout + 60)
         own = ranks.index(self._links.rank)
         return private.standalone_group(self.name, self.device, store, own, len(ranks), timeout)

@@ -153,7 +153,7 @@ class Links:
         A rank that we waited for may itself be waiting for a third. So everyone says whom they
         were waiting for, and the blame goes to those who are waited for and say nothing.
         """
-        report, told = _Report({self.rank: sorted(awaited)}), b""
+        report, told = _Report({self.rank: sorted(awaited)}), 0
         deadline = time.monotonic() + _GRACE
         while True:
             for peer in [p for p in self._alarms if p in self._members]:
@@ -164,8 +164,8 @@ class Links:
                     report.failed[peer] = frame.payload.decode(errors="replace")
                 elif self._is_dead(peer):
                     report.dead.add(peer)
-            if (news := msgspec.msgpack.encode(report, order="sorted")) != told:
-                self._tell_all(Kind.GAVE_UP, told := news)
+            if told < (told := len(report.waits) + len(report.dead) + len(report.failed)):
+                self._tell_all(Kind.GAVE_UP, msgspec.msgpack.encode(report))
             known = report.failed or report.dead & report.silent
             if known or time.monotonic() > deadline:
                 raise self._verdict(report, cause) from cause
@@ -189,8 +189,9 @@ class Links:
         late = {rank for ranks in report.waits.values() for rank in ranks}
         if cause is not None:
             return PeerError(f"the link to {name_ranks(late)} failed {during}: {cause}", late)
-        others = name_ranks(report.waits.keys() - late or report.waits)
-        text = f"{others} stopped waiting for {name_ranks(late)} {during}"
+        late = {self.rank} & late or late
+        others = [rank for rank, ranks in report.waits.items() if late.intersection(ranks)]
+        text = f"{name_ranks(others)} stopped waiting for {name_ranks(late)} {during}"
         return PeerTimeoutError(f"{text}. {advice}", late)
 
     def abandon(self, error: BaseException) -> None:

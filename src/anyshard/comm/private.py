@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -73,12 +75,27 @@ def standalone_group(
     else:
         options = made_by.Options()
         options._timeout = timeout
-        engine = made_by(store, rank, size, options)
+        # This setting, read only here, makes a failure an exception from `wait`. Without it, NCCL's
+        # watchdog thread would end the process.
+        with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
+            engine = made_by(store, rank, size, options)
     kind = dist.Backend.backend_type_map[backend]
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, engine)
     return group
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def batched(group: Any, device: torch.device, launch: Callable[[], object]) -> Any:

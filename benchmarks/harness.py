@@ -1,0 +1,90 @@
+"""Starts ranks, times work beside its peer, and prints tables."""
+
+import os
+import re
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+MIB = 1 << 20
+
+
+def _rank(rank, size, folder, env, function, args):
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **env})
+    torch.set_num_threads(1)
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    result = function(*args)
+    dist.barrier()
+    if rank == 0:
+        torch.save(result, f"{folder}/result")
+    dist.destroy_process_group()
+
+
+def on_ranks(size, function, *args, **env):
+    """What `function(*args)` returns on rank 0 of a new Gloo job, with one thread a rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (size, folder, env, function, args), nprocs=size)
+        return torch.load(f"{folder}/result")
+
+
+def slowest(value):
+    """The largest `value` over the ranks."""
+    if not dist.is_initialized():
+        return value
+    dist.all_reduce(largest := torch.tensor(value, dtype=torch.float64), dist.ReduceOp.MAX)
+    return largest.item()
+
+
+def seconds(function):
+    """How long one call takes on the slowest rank, all of them starting together."""
+    if dist.is_initialized():
+        dist.barrier()
+    start = time.perf_counter()
+    function()
+    return slowest(time.perf_counter() - start)
+
+
+def medians(functions, repeats=15, warmups=2):
+    """Median seconds of each function. They take turns, so that noise falls on all alike."""
+    rounds = [[seconds(function) for function in functions] for _ in range(warmups + repeats)]
+    return [statistics.median(column) for column in zip(*rounds[warmups:], strict=True)]
+
+
+def status_bytes(field):
+    """A memory figure of this process, such as VmRSS or VmHWM."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_bytes(function):
+    """How far resident memory, shared pages included, rises during a call on any rank."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_bytes("VmRSS")
+    function()
+    return slowest(status_bytes("VmHWM") - before)
+
+
+def ms(value):
+    return f"{value * 1e3:,.1f} ms"
+
+
+def mib(value):
+    return f"{value / MIB:,.0f} MiB"
+
+
+def verdict(is_met):
+    return "met" if is_met else "MISSED"
+
+
+def show(title, header, rows):
+    table = Table(*header, title=title, box=box.MARKDOWN, title_justify="left")
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(width=140, markup=False).print(table)

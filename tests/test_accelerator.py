@@ -1,0 +1,86 @@
+"""Moves on an accelerator. `make test-gpu` runs these."""
+
+import logging
+import os
+import signal
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyshard as ash
+from anyshard.comm import c10d
+from anyshard.move.cargo import Cargo
+from tests.jobs import Job, accelerator_job
+from tests.tensors import bits, ramp, random_moves, sliced
+
+pytestmark = pytest.mark.accelerator
+
+
+def everything(rank):
+    mesh = ash.init_device_mesh(None, (dist.get_world_size(),))
+    device, full = mesh.device_type, ramp(301, 70)
+    x = ash.distribute_tensor(full, mesh, [ash.Shard(0)])
+    assert x.device.type == device != "cpu" and ash.fingerprint(x) == ash.fingerprint(full)
+    with mock.patch.object(logging.getLogger("anyshard"), "debug") as debug:
+        assert torch.equal(x.full_tensor().cpu(), full)
+    random_moves(seed=0, count=80, device=device)
+    assert torch.equal(ash.full_state_dict({"x": x}, rank=None)["x"], full)
+    for dtype in (torch.float8_e4m3fn, torch.int16, torch.uint32, torch.bool, torch.complex64):
+        y = sliced(full.to(dtype), mesh, ash.Shard(1)).redistribute(mesh, [ash.Flat()])
+        assert bits(y.full_tensor().cpu()) == bits(full.to(dtype))
+        assert ash.fingerprint(y) == ash.fingerprint(full.to(dtype))
+    # A move sees what the current stream has been given, however long that takes.
+    with torch.Stream(device):
+        busy = torch.ones(4096, 4096, device=device)
+        for _ in range(20):
+            busy = busy @ busy / 4096
+        x.to_local().mul_(busy[0, 0] * 2)
+        work = x.redistribute(mesh, [ash.Replicate()], async_op=True)
+        assert torch.equal(work.wait().to_local().cpu(), 2 * full)
+    torch.accelerator.synchronize()
+    return debug.call_args.args[-1]
+
+
+@pytest.mark.parametrize(("transport", "name"), [("auto", "shared memory"), ("c10d", "gloo")])
+def test_tensors_are_staged_through_the_cpu_on_gloo(transport, name):
+    with Job(2, transport) as job:
+        assert job.run(everything) == [name] * 2
+
+
+def collectives(rank):
+    mesh = ash.init_device_mesh(None, (2, dist.get_world_size() // 2), mesh_dim_names=("a", "b"))
+    dist.all_reduce(count := torch.ones((), device=mesh.device_type), group=mesh.get_group("a"))
+    assert count == 2
+    x = ash.ShardedTensor.from_local(ramp(7, 5), mesh["a"], [ash.Partial()])
+    with mock.patch.object(c10d.Accelerator, "_launch", side_effect=AssertionError):
+        assert torch.equal(x.full_tensor().cpu(), 2 * ramp(7, 5))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_accelerators_own_backend(size):
+    with accelerator_job(size) as job:
+        assert set(job.run(everything)) <= {"nccl", "xccl"}
+        job.run(collectives)
+
+
+def test_ranks_on_one_accelerator_go_through_the_cpu():
+    with accelerator_job(2, env={"LOCAL_RANK": "0", "NCCL_HOSTID": "one"}) as job:
+        assert job.run(everything) == ["shared memory"] * 2
+
+
+def killed_in_mid_move(rank):
+    x = sliced(ramp(512, 512), ash.init_device_mesh(None, (2,)), ash.Shard(0))
+    x.redistribute(x.device_mesh, [ash.Shard(1)])
+    if rank == 1:
+        mock.patch.object(Cargo, "pack", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
+    with pytest.raises(ash.PeerError, match="rank 1 died"):
+        x.redistribute(x.device_mesh, [ash.Shard(1)])
+    return torch.ones(1, device=x.device).item()
+
+
+def test_a_death_is_an_error_and_the_accelerator_stays_usable():
+    with accelerator_job(2) as job:
+        job.start(killed_in_mid_move)
+        assert job.finish(ranks=[0], timeout=50) == [1]
