@@ -15,8 +15,8 @@ import anyshard as ash
 from anyshard.comm import call, settings
 from anyshard.comm.peers import Peers
 from anyshard.comm.world import world
-from anyshard.move.cargo import Cargo
 from anyshard.geometry.partition import partition
+from anyshard.move.cargo import Cargo
 from anyshard.move.shards import Shards
 from anyshard.tensor.reshard import single_move
 from tests.jobs import DIED, TRANSPORTS, Job

@@ -31,15 +31,25 @@ if TYPE_CHECKING:
     from anyshard.tensor.transfer import transfer as transfer
 
 _EXPORTS = {
+    "checkpoint": ("PerRank", "async_save", "export", "load", "save"),
     "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),
     "comm.world": ("LOCAL",),
     "errors": ("AnyshardError", "MismatchError", "PeerError", "PeerTimeoutError"),
+    "fsdp": (
+        "CPUOffloadPolicy",
+        "FSDPModule",
+        "MixedPrecisionPolicy",
+        "OffloadPolicy",
+        "fully_shard",
+        "register_fsdp_forward_method",
+    ),
     "geometry.mesh": ("Mesh",),
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
     "planner.plan": ("plan",),
     "tensor.construct": ("distribute_tensor",),
     "tensor.fingerprint": ("fingerprint",),
+    "tensor.materialize": ("materialize",),
     "tensor.reshard": ("reshard",),
     "tensor.sharded": ("ShardedTensor",),
     "tensor.transfer": ("full_state_dict", "transfer"),

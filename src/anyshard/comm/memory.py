@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import gc
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
+_MADV_POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -27,8 +30,27 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
     """Asks for huge pages under a new, contiguous tensor. The kernel is free to decline."""
     if _MADV_HUGEPAGE is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        _madvise(tensor.data_ptr() + skip, tensor.nbytes - skip, _MADV_HUGEPAGE)
+        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+        stop = tensor.data_ptr() + tensor.nbytes
+        _madvise(start, stop - start, _MADV_HUGEPAGE)
+        # No huge page fits at the ends. One call maps their small pages faster than faults do.
+        _madvise(start, -start % _HUGE_PAGE, _MADV_POPULATE_WRITE)
+        _madvise(stop - stop % _HUGE_PAGE, stop % _HUGE_PAGE, _MADV_POPULATE_WRITE)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Holds off Python's cycle collector.
+
+    Thousands of short-lived views set off full collections, which can cost more than the move.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Segment:

@@ -23,7 +23,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.planner.routes import Cell, Ranks, Router, Routes, routers
 
 DEFAULT_BUFFER_BYTES = 256 << 20
-HOST_MESSAGE_BYTES = 2 << 20  # small enough to be unpacked from the cache that packing filled
+HOST_MESSAGE_BYTES = 4 << 20  # small enough to be unpacked from the cache that packing filled
 DEVICE_MESSAGE_BYTES = 64 << 20
 ALIGNMENT = 16  # of a message in a buffer: the widest element
 

@@ -24,7 +24,7 @@ ZERO: Residues = (0,) * len(PRIMES)
 
 _MODULI = np.array(PRIMES, np.int64)[:, None]
 _ROW = 1024  # digits of 16 bits, times weights of 27 bits, times this many, stay below 2**53
-_HOST_DIGITS = 1 << 17  # at a time, to stay in the cache
+_HOST_DIGITS = 1 << 18  # at a time, to stay in the cache
 _DEVICE_DIGITS = 1 << 24
 
 
@@ -38,7 +38,7 @@ def residues(view: torch.Tensor, box: Box, shape: Shape) -> Residues:
     on_host = view.device.type in ("cpu", "mps")  # which has no float64
     digits = _HOST_DIGITS if on_host else _DEVICE_DIGITS
     total = ZERO
-    for block in Box.whole(box.sizes).cut(digits // max(view.itemsize // 2, 1)):
+    for block in Box.whole(box.sizes).cut(2 * digits // view.itemsize):
         values = as_bits(view[block.slices]).resolve_conj().resolve_neg()
         share = _block_share(values.cpu() if on_host else values, strides)
         position = sum(map(operator.mul, block.shifted(box.offsets).offsets, strides))

@@ -21,23 +21,26 @@ class Leaf(NamedTuple):
 def flatten(state: Any) -> dict[str, Leaf]:
     """Everything in `state` but None, by its path joined with dots. A bare tensor's key is ""."""
     leaves: dict[str, Leaf] = {}
-
-    def visit(key: str, path: Path, value: Any, buffers: set[int]) -> None:
-        if isinstance(value, torch.Tensor) or (children := _children(value)) is None:
-            if key in leaves:
-                raise InvalidValueError(f"{leaves[key].path} and {path} are both called {key!r}")
-            if value is not None:
-                leaves[key] = Leaf(path, value, id(value) in buffers)
-            return
-        if isinstance(value, torch.nn.Module):
-            buffers = set(map(id, value.buffers()))
-        prefix = f"{key}." if path else ""
-        for name, child in children.items():
-            step = name if isinstance(name, str | int) else str(name)
-            visit(f"{prefix}{name}", (*path, step), child, buffers)
-
-    visit("", (), state, set())
+    _visit(leaves, "", (), state, set())
     return leaves
+
+
+def _visit(leaves: dict[str, Leaf], key: str, path: Path, value: Any, buffers: set[int]) -> None:
+    if isinstance(value, torch.Tensor) or (children := _children(value)) is None:
+        if key in leaves:
+            raise InvalidValueError(f"{leaves[key].path} and {path} are both called {key!r}")
+        if value is not None:
+            leaves[key] = Leaf(path, value, id(value) in buffers)
+        return
+    if isinstance(value, torch.nn.Module):
+        buffers = set(map(id, value.buffers()))
+    prefix = f"{key}." if path else ""
+    for name, child in children.items():
+        _visit(leaves, f"{prefix}{name}", (*path, _step(name)), child, buffers)
+
+
+def _step(name: Any) -> str | int:
+    return name if isinstance(name, (str, int)) else str(name)
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
@@ -61,8 +64,7 @@ def rebuild(template: Any, values: Mapping[Path, Any]) -> Any:
     for path, value in values.items():
         below.setdefault(path[0], {})[path[1:]] = value
     built = {
-        name: rebuild(child, below.pop(name if isinstance(name, str | int) else str(name), {}))
-        for name, child in (children or {}).items()
+        name: rebuild(child, below.pop(_step(name), {})) for name, child in (children or {}).items()
     }
     built |= {name: rebuild(None, rest) for name, rest in below.items()}
     if isinstance(template, list | tuple) and list(built) == list(range(len(built))):

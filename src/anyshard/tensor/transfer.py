@@ -41,6 +41,7 @@ class _Plan(NamedTuple):
     program: Program
 
 
+@memory.collector_paused()
 def transfer(
     src: Any,
     into: Any,
@@ -76,6 +77,7 @@ def transfer(
     writing = {key: tensor.shards for key, tensor in targets.tensors.items()}
     device = accelerator_of(reading.values(), writing.values())
 
+    @memory.collector_paused()
     def body(call: Call) -> Traffic:
         signature = (ranks, sources.signature(), targets.signature())
         plan: _Plan | None = peers.plans.pop(signature, None)
@@ -197,6 +199,7 @@ def _check_replicas(call: Call, sources: Inventory, entries: Mapping[str, Entry]
         )
 
 
+@memory.collector_paused()
 def full_state_dict(
     state: Any,
     rank: int | None = 0,

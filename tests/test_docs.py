@@ -1,0 +1,44 @@
+"""Runs the Python examples of the README and the manual.
+
+The examples of a page run in order, as one script, on 4 ranks, in an empty folder. A page that
+wants another size says `<!-- ranks: 2 -->`. A block that needs more, such as a second job, is a
+listing from `examples/`, follows `<!-- from: examples/name.py -->`, and must be found there.
+"""
+
+import os
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.jobs import Job
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- from: (\S+) -->\n)?```python\n(.*?)```", re.DOTALL)
+
+
+def lines(code):
+    return [line.strip() for line in code.splitlines() if line.strip()]
+
+
+def run_script(rank, script, folder):
+    os.chdir(folder)
+    exec(compile(script, "<docs>", "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, tmp_path):
+    text, script = page.read_text(), ""
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for source, code in BLOCK.findall(text):
+        if source:
+            assert "\n".join(lines(code)) in "\n".join(lines((ROOT / source).read_text())), source
+        else:
+            script += textwrap.dedent(code)
+    if script:
+        size = re.search(r"<!-- ranks: (\d+) -->", text)
+        with Job(int(size[1]) if size else 4) as job:
+            job.run(run_script, script, str(tmp_path))
