@@ -195,7 +195,7 @@ def test_replicas_hold_equal_bits_after_a_reduction(rank):
         torch.testing.assert_close(
             total, terms.to(dtype).double().sum(0).to(dtype), atol=1e-3, rtol=1e-5
         )
-    with pytest.raises(TypeError, match="avg.*int64"):
+    with pytest.raises(TypeError, match=r"avg.*int64"):
         ShardedTensor.from_local(torch.arange(3), world_mesh(), [Partial("avg")])
 
 

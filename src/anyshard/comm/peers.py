@@ -59,8 +59,7 @@ class Peers:
         self.plans: dict[Any, Any] = {}  # what the layers above keep for this job
         self._store: Any = store
         self._backends = dict(backends or {})
-        # A store's connection serves one request at a time, so each use that may block has a clone.
-        self._links = Links(self._store.clone(), rank) if store is not None and size > 1 else None
+        self._links = None if store is None or size == 1 else Links(self._clone(), rank)
         self._shared = None if self._links is None else SharedMemory(self._links)
         self._buffers: dict[int, torch.Tensor] = {}
         self._teams: dict[Ranks, _Team] = {}
@@ -68,6 +67,11 @@ class Peers:
         self._lock = threading.RLock()
         self._worker = futures.ThreadPoolExecutor(1, "anyshard")
         self._last: futures.Future[object] | None = None
+
+    def _clone(self) -> dist.Store:
+        """A store's connection serves one request at a time, so each use gets its own."""
+        clone: dist.Store = self._store.clone()
+        return clone
 
     def run(self, ranks: Ranks, label: str, body: Callable[[Call], T]) -> T:
         """Runs `body` as a call among `ranks`, which are sorted and include this rank."""
@@ -139,7 +143,7 @@ class Peers:
         """For connecting a c10d group: the links to watch, and a store new to all. Collective."""
         assert self._links is not None
         nonce = call.gather(secrets.token_hex(8) if call.rank == call.ranks[0] else None)[0].value
-        return self._links, dist.PrefixStore(nonce, self._store.clone())
+        return self._links, dist.PrefixStore(nonce, self._clone())
 
     def accelerator(self, call: Call, device: torch.device) -> C10d | None:
         """The transport between the ranks' accelerators, if they can have one. Collective."""
