@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from anyshard import rules as rules
     from anyshard.comm.device_mesh import DeviceMesh as DeviceMesh
     from anyshard.comm.device_mesh import init_device_mesh as init_device_mesh
     from anyshard.comm.world import LOCAL as LOCAL
@@ -55,10 +56,13 @@ _EXPORTS = {
     "tensor.transfer": ("full_state_dict", "transfer"),
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
-__all__ = sorted(_HOMES)
+_MODULES = ("rpc", "rules")
+__all__ = sorted([*_HOMES, *_MODULES])
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"anyshard.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'anyshard' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"anyshard.{_HOMES[name]}"), name)

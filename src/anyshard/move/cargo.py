@@ -29,6 +29,7 @@ class Cargo:
         self.moves = moves
         self._sources: list[Any] = list(map(_copyable, sources))
         self._targets: list[Any] = list(map(_copyable, targets))
+        self._dims = [move.into and move.into[1].dims for move in moves]
 
     def second_leg(self) -> Cargo:
         """The cargo of a phase that moves reduced values from target to target."""
@@ -43,7 +44,7 @@ class Cargo:
         return [self._sources[c.move].view(c.source, c.sizes) for c in chunks]
 
     def targets(self, chunks: Iterable[Chunk]) -> list[torch.Tensor]:
-        return [self._targets[c.move].view(c.target, c.sizes) for c in chunks]
+        return [self._targets[c.move].view(c.target, c.sizes, self._dims[c.move]) for c in chunks]
 
     def slots(self, message: Message, buffer: torch.Tensor) -> list[torch.Tensor]:
         """A view of each chunk in a message's bytes."""

@@ -23,15 +23,18 @@ class Shards(NamedTuple):
     def empty(holding: Holding, dtype: torch.dtype, device: torch.device) -> Shards:
         return Shards([memory.empty(shape, dtype, device) for shape in holding.shapes], holding)
 
-    def view(self, spot: Spot, sizes: Shape) -> torch.Tensor:
-        """The box of `sizes` at `spot`, whatever the local tensor's strides."""
+    def view(self, spot: Spot, sizes: Shape, dims: Shape | None = None) -> torch.Tensor:
+        """The box at `spot`, whatever the strides, with `sizes` along `dims` or else all dims."""
         part, index = spot
         tensor, frame = self.parts[part], self.holding.frame
         strides, offset = tensor.stride(), tensor.storage_offset()
         if frame is not None:
             offset -= self.holding.start * strides[0]
             strides = tuple(stride * strides[0] for stride in row_major_strides(frame))
-        return tensor.as_strided(sizes, strides, offset + sum(map(operator.mul, index, strides)))
+        offset += sum(map(operator.mul, index, strides))
+        if dims is not None:
+            strides = tuple(strides[dim] for dim in dims)
+        return tensor.as_strided(sizes, strides, offset)
 
     def boxes(self) -> Iterator[tuple[Box, torch.Tensor]]:
         """Each box that this rank holds, with a view of its elements."""

@@ -13,6 +13,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.link import Link
 from anyshard.geometry.partition import BoxPartition, Partition, Piece, partition
 from anyshard.geometry.placements import Flat, Partial, Shard
 from anyshard.geometry.sharding import Sharding
@@ -47,10 +48,14 @@ class Router:
     - `spare`: the source is replicated along it, so the senders take turns.
     - `copied`: every rank of the target along it gets the same values.
     - `blank`: the target is a partial sum, so the first rank gets the values and the rest zeros.
+
+    With a `link`, only its box moves. Boxes are then counted in the source.
     """
 
-    def __init__(self, src: Partition, dst: Partition, cast: bool) -> None:
-        self.src, self.dst = src, dst
+    def __init__(
+        self, src: Partition, dst: Partition, cast: bool, link: Link | None = None
+    ) -> None:
+        self.src, self.dst, self.link = src, dst, link
         self.same_mesh = bool(
             src.placements and dst.placements and src.mesh.digest == dst.mesh.digest
         )
@@ -61,7 +66,7 @@ class Router:
         self.spare = [a for a in src_axes if src.placements[a].is_replicate()]
         self.blank = [a for a in dst_axes if dst.placements[a].is_partial("sum")]
         self.copied = [a for a in dst_axes if a not in (*dst.sharding.order, *self.blank)]
-        self.crossed = src_axes if self.same_mesh else None
+        self.crossed = src_axes if self.same_mesh and link is None else None
 
     def _free_axes(self, end: Partition) -> list[int]:
         axes = range(len(end.placements))
@@ -81,7 +86,7 @@ class Router:
             if keeps or src.mesh.shape[axis] == 1 or axis in self._in_place_terms:
                 pinned.append(axis)
         alike: list[int] = []
-        for axis in src.sharding.order:
+        for axis in src.sharding.order if self.link is None else ():
             if axis not in pinned and src.placements[axis] == dst.placements[axis]:
                 earlier = _earlier_cuts(src, axis)
                 if earlier == _earlier_cuts(dst, axis) and set(earlier) <= set(alike):
@@ -135,7 +140,8 @@ class Router:
         pins = {axis: place[axis] for axis in self.pinned}
         own = self.src.holding(rank).pieces
         for piece in self.dst.holding(rank).pieces:
-            for origin, shared in self.src.touching(piece.box, pins):
+            wanted = self.link.to_source(piece.box) if self.link else piece.box
+            for origin, shared in self.src.touching(wanted, pins) if wanted else ():
                 for box, senders in self._suppliers(origin, shared, rank):
                     source = (
                         next(p for p in own if p.box.intersect(box)) if rank in senders else None
@@ -152,12 +158,19 @@ class Router:
         for piece in self.src.holding(rank).pieces:
             if isinstance(self.src, BoxPartition):
                 place = next(self.src.touching(piece.box, {}))[0]
-            for destination, shared in self.dst.touching(piece.box, pins):
+            for destination, shared in self._wanting(piece.box, pins):
                 for receiver in _holders(self.dst, destination, self.copied):
                     for box, senders in self._suppliers(place, shared, receiver):
                         if rank in senders and receiver != rank:
                             found.setdefault(receiver, []).append(Cell(box, piece, None))
         return found
+
+    def _wanting(self, box: Box, pins: dict[int, int]) -> Iterable[tuple[Shape, Box]]:
+        """The places in the target that want parts of a box of the source, and those parts."""
+        if (link := self.link) is None:
+            return self.dst.touching(box, pins)
+        found = self.dst.touching(there, pins) if (there := link.to_target(box)) else ()
+        return [(place, part) for place, shared in found if (part := link.to_source(shared))]
 
     @cached_property
     def _everyone_has_it(self) -> bool:
@@ -241,12 +254,16 @@ def _earlier_cuts(end: Partition, axis: int) -> list[int]:
 
 
 @lru_cache(maxsize=4096)
-def routers(shape: Shape, src: Sharding, dst: Sharding, cast: bool) -> tuple[Router, ...]:
+def routers(
+    shape: Shape, src: Sharding, dst: Sharding, cast: bool, into: tuple[Shape, Link] | None = None
+) -> tuple[Router, ...]:
     """The one or two legs from `src` to `dst`.
 
     A reduction onto replicas takes two: each replica reduces a range of its own, in its target,
     and then they swap ranges. That moves less, and makes their bits equal by construction.
     """
+    if into is not None:  # replicas each reduce it, in the same order
+        return (Router(partition(src, shape), partition(dst, into[0]), cast, into[1]),)
     source, target = partition(src, shape), partition(dst, shape)
     direct = Router(source, target, cast)
     if not (direct.summed and direct.copied):

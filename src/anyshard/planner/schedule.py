@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape, as_int
+from anyshard.geometry.link import Link
 from anyshard.geometry.partition import Piece
 from anyshard.geometry.sharding import Sharding
 from anyshard.planner.routes import Cell, Ranks, Router, Routes, routers
@@ -41,6 +42,7 @@ class Move(NamedTuple):
     cast: bool = False
     scratch: int = 0  # bytes of working memory per element being reduced
     reduced_as: tuple[int, Any] | None = None  # the itemsize and dtype of the target, if cast
+    into: tuple[Shape, Link] | None = None  # the target's shape, if a box goes to another place
 
 
 def second_leg(move: Move) -> Move:
@@ -148,7 +150,7 @@ def schedule(
     known: dict[Router, tuple[_PhaseKey, bool]] = {}
     zeroed = []
     for index, move in enumerate(moves):
-        for leg, router in enumerate(routers(move.shape, move.src, move.dst, move.cast)):
+        for leg, router in enumerate(routers(move.shape, move.src, move.dst, move.cast, move.into)):
             if router not in known:
                 known[router] = _phase_key(router, leg == 1), router.starts_from_zeros(rank)
             key, zeros = known[router]
@@ -232,7 +234,7 @@ def _phase(
             receives[senders].extend((index, cell) for cell in cells)
     own = receives.pop((rank,), [])
     if not key.second_leg:  # there, what a rank has is already in its place
-        phase.copies = [_chunk(index, cell, cell.box, 0) for index, cell in own]
+        phase.copies = [_chunk(index, moves[index], cell, cell.box, 0) for index, cell in own]
 
     meshes = {end.mesh.digest: end.mesh for r in routes for end in (r.src, r.dst)}.values()
     if key.crossed:
@@ -278,14 +280,15 @@ def _pack(
             if chunks and offset + nbytes > size:
                 yield used, tuple(chunks)
                 chunks, offset = [], 0
-            chunks.append(_chunk(index, cell, box, offset))
+            chunks.append(_chunk(index, moves[index], cell, box, offset))
             used = offset + nbytes
     if chunks:
         yield used, tuple(chunks)
 
 
-def _chunk(index: int, cell: Cell, box: Box, offset: int) -> Chunk:
-    return Chunk(index, box.sizes, _spot(cell.source, box), _spot(cell.target, box), offset)
+def _chunk(index: int, move: Move, cell: Cell, box: Box, offset: int) -> Chunk:
+    landing = (move.into and move.into[1].to_target(box)) or box
+    return Chunk(index, box.sizes, _spot(cell.source, box), _spot(cell.target, landing), offset)
 
 
 def _spot(piece: Piece | None, box: Box) -> Spot | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,18 +25,21 @@ from anyshard.move import aliases
 from anyshard.move.dtypes import make_move
 from anyshard.move.program import Program, Traffic, accelerator_of
 from anyshard.move.shards import Shards
+from anyshard.planner.rules import Rule, Rules, as_rules
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.tensor.catalog import Catalog, Entry, Inventory
 from anyshard.tensor.fingerprint import gather_residues
 from anyshard.tensor.held import check_readable, check_writable, held
-from anyshard.tensor.state import flatten, name_key, rebuild
+from anyshard.tensor.pairing import pair
+from anyshard.tensor.state import flatten, rebuild
 
 _CACHED_PLANS = 32
 
 
 class _Plan(NamedTuple):
     identity: str  # equal on ranks that planned from the same manifests
-    keys: list[str]  # of each move
+    sources: list[str]  # the keys of each move
+    targets: list[str]
     program: Program
 
 
@@ -46,6 +48,7 @@ def transfer(
     src: Any,
     into: Any,
     *,
+    rules: Rules = None,
     group: Any = None,
     max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     async_op: bool = False,
@@ -54,6 +57,7 @@ def transfer(
 
     Both are tensors, modules, or nested dicts and lists of them; a rank with no part in one side
     passes None. Every target needs a source of the same key and shape; other sources are ignored.
+    `rules` rename, fuse, split, stack and transpose the sources on the way: see `anyshard.rules`.
     A plain tensor is the same on every rank that passes it. The plan is made once and cached.
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
@@ -64,10 +68,11 @@ def transfer(
     try:
         cap, sources, targets = check_cap(max_buffer_bytes), _inventory(src), _inventory(into)
         targets.require_tensors("target")
+        applied = as_rules(rules)
         written = []
         for key, tensor in targets.tensors.items():
             check_writable(tensor, f"the target {key!r}" if key else "the target")
-            if not _is_its_own_source(key, sources, targets):
+            if applied or not _is_its_own_source(key, sources, targets):
                 written.append(tensor.shards)
         reading = {key: tensor.shards for key, tensor in sources.tensors.items()}
         set_aside = aliases.protect(reading, written, cap // 2)
@@ -79,21 +84,22 @@ def transfer(
 
     @memory.collector_paused()
     def body(call: Call) -> Traffic:
-        signature = (ranks, sources.signature(), targets.signature())
+        signature = (ranks, applied, sources.signature(), targets.signature())
         plan: _Plan | None = peers.plans.pop(signature, None)
         if plan is not None:
             peers.plans[signature] = plan
         own = plan and plan.identity, device is not None, bool(set_aside)
-        votes = [vote for vote, _ in call.agree({"max_buffer_bytes": str(cap)}, own)]
+        terms = {"max_buffer_bytes": str(cap), "rules": str(list(applied))}
+        votes = [vote for vote, _ in call.agree(terms, own)]
         if plan is None or any(vote[0] != plan.identity for vote in votes):
-            plan = _remember(peers, signature, _plan(call, sources, targets))
-        _agree_readable(call, sources, plan.keys)
+            plan = _remember(peers, signature, _plan(call, sources, targets, applied))
+        _agree_readable(call, sources, plan.sources)
         torch.autograd.graph.increment_version([leaf.value for leaf in targets.leaves.values()])
         return plan.program.run(
             peers,
             call,
-            [reading.get(key) for key in plan.keys],
-            [writing.get(key) for key in plan.keys],
+            [reading.get(key) for key in plan.sources],
+            [writing.get(key) for key in plan.targets],
             cap // 2 if any(vote[2] for vote in votes) else cap,
             device if all(vote[1] for vote in votes) else None,
         )
@@ -133,7 +139,7 @@ def _remember(peers: Peers, signature: Hashable, plan: _Plan) -> _Plan:
     return plan
 
 
-def _plan(call: Call, sources: Inventory, targets: Inventory) -> _Plan:
+def _plan(call: Call, sources: Inventory, targets: Inventory, rules: Sequence[Rule]) -> _Plan:
     answers = call.gather([sources.manifest(), targets.manifest()])
     have, want = (
         Catalog([Answer(a.value[side], a.ranks) for a in answers], call.ranks, role, side == 0)
@@ -141,53 +147,22 @@ def _plan(call: Call, sources: Inventory, targets: Inventory) -> _Plan:
     )
     if problems := have.problems + want.problems:
         raise MismatchError(list_problems("ranks disagree about transfer:", problems))
-    keys = _keys_to_move(have.entries, want.entries, call)
-    moves = []
-    for key in keys:
-        source, target = have.entries[key], want.entries[key]
-        try:
-            moves.append(
-                make_move(
-                    source.shape, source.sharding, target.sharding, source.dtype, target.dtype
-                )
-            )
-        except AnyshardError as error:
-            raise type(error)(f"{name_key(key)}: {error}") from None
+    pairs, _ = pair(have.entries, want.entries, rules)
     # Separate meshes that each fill a target of their own need not hold the same values.
-    apart = {
-        key
-        for key in keys
-        if have.entries[key].sharding.mesh.ndim > 1
-        and want.entries[key].is_presumed
-        and have.entries[key].sharding.mesh == want.entries[key].sharding.mesh
+    shared = {
+        source: have.entries[source]
+        for source, target, move in pairs
+        if move.src.mesh.ndim == 1
+        or not want.entries[target].is_presumed
+        or move.src.mesh != move.dst.mesh
     }
-    _check_replicas(call, sources, {k: have.entries[k] for k in keys if k not in apart})
-    identity = xxhash.xxh3_128_hexdigest(repr(answers).encode())
-    return _Plan(identity, keys, Program(moves))
-
-
-def _keys_to_move(have: Mapping[str, Entry], want: Mapping[str, Entry], call: Call) -> list[str]:
-    """Of a tied target's keys, the last with a source wins, as in load_state_dict."""
-    chosen = {entry.owner: key for key, entry in want.items() if key in have}
-    problems: list[str] = []
-    for key, entry in want.items():
-        if entry.owner not in chosen:
-            near = (
-                difflib.get_close_matches(key, have.keys() - want.keys(), 1)
-                if len(problems) < 20
-                else []
-            )
-            hint = f" (is it {near[0]!r}?)" if near else ""
-            ranks = name_ranks(entry.sharding.mesh.ranks)
-            problems.append(f"{name_key(key)}, a target on {ranks}, has no source{hint}")
-        elif key in have and have[key].shape != entry.shape:
-            problems.append(
-                f"{name_key(key)} has shape {have[key].shape} in the source, "
-                f"but {entry.shape} in the target"
-            )
-    if problems:
-        raise MismatchError(list_problems(f"{call.label} cannot fill every target:", problems))
-    return list(chosen.values())
+    _check_replicas(call, sources, shared)
+    return _Plan(
+        xxhash.xxh3_128_hexdigest(repr(answers).encode()),
+        [source for source, _, _ in pairs],
+        [target for _, target, _ in pairs],
+        Program([move for _, _, move in pairs]),
+    )
 
 
 def _check_replicas(call: Call, sources: Inventory, entries: Mapping[str, Entry]) -> None:

@@ -1,0 +1,191 @@
+"""The six kinds of rule."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.geometry.box import Shape, as_int, as_sizes
+from anyshard.planner.rules.patterns import pattern
+from anyshard.planner.rules.views import View
+
+Views = Mapping[str, View]
+Shapes = Mapping[str, Shape]
+
+
+class Rule(ABC):
+    @abstractmethod
+    def groups(self, views: Views) -> list[list[str]]:
+        """The keys that this rule takes, in the sets from which it makes something."""
+
+    @abstractmethod
+    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+        """What takes the place of one group."""
+
+
+@dataclass(frozen=True)
+class _OnEachKey(Rule):
+    source: str
+
+    def __post_init__(self) -> None:
+        pattern(self.source)
+
+    def groups(self, views: Views) -> list[list[str]]:
+        return [[key] for key in views if pattern(self.source).match(key) is not None]
+
+
+@dataclass(frozen=True)
+class Ignore(_OnEachKey):
+    """Sources that match are dropped, and targets that match need no source."""
+
+    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+        return iter(())
+
+
+@dataclass(frozen=True)
+class Rename(_OnEachKey):
+    """`Rename("transformer.*", "*")`"""
+
+    to: str
+
+    def __post_init__(self) -> None:
+        _check_blanks(self, self.source, [self.to])
+
+    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+        yield _renamed(keys[0], self.source, self.to), views[keys[0]]
+
+
+@dataclass(frozen=True)
+class Transpose(_OnEachKey):
+    """Swaps two dims. It must match something: a square matrix would not show that it didn't."""
+
+    dims: Sequence[int] = (-2, -1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.dims, Sequence) or len(self.dims) != 2:
+            raise InvalidValueError(f"{self}: dims must be the two dims to swap")
+        object.__setattr__(self, "dims", tuple(as_int(dim, "a dim") for dim in self.dims))
+
+    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+        yield keys[0], views[keys[0]].transposed(*self.dims)
+
+
+@dataclass(frozen=True)
+class Split(_OnEachKey):
+    """`Split("*.qkv", ["*.q", "*.k", "*.v"])`
+
+    The lengths along `dim` are `sizes`, or else those of the targets, or else equal.
+    """
+
+    to: Sequence[str]
+    dim: int = 0
+    sizes: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "to", _several(self, self.to))
+        _check_blanks(self, self.source, self.to, self.dim)
+        if self.sizes is not None:
+            object.__setattr__(self, "sizes", as_sizes(self.sizes, "Split's sizes"))
+            if len(self.sizes) != len(self.to):
+                raise InvalidValueError(f"{self}: give one size for each part")
+
+    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+        view, names = views[keys[0]], [_renamed(keys[0], self.source, to) for to in self.to]
+        dim = view.dim(self.dim)
+        sizes = self.sizes or [view.shape[dim] // len(names)] * len(names)
+        known = [wanted[n][dim] for n in names if n in wanted and len(wanted[n]) == len(view.shape)]
+        if self.sizes is None and len(known) == len(names) and sum(known) == view.shape[dim]:
+            sizes = known
+        if sum(sizes) != view.shape[dim]:
+            raise InvalidValueError(
+                f"parts of {list(sizes)} don't make {view.shape[dim]}: set sizes"
+            )
+        for name, stop, size in zip(names, itertools.accumulate(sizes), sizes, strict=True):
+            yield name, view.narrowed(dim, stop - size, stop)
+
+
+@dataclass(frozen=True)
+class Fuse(Rule):
+    """`Fuse(["*.q", "*.k", "*.v"], "*.qkv")` joins them along `dim`."""
+
+    source: Sequence[str]
+    to: str
+    dim: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", _several(self, self.source))
+        for source in self.source:
+            _check_blanks(self, source, [*self.source, self.to], self.dim)
+
+    def groups(self, views: Views) -> list[list[str]]:
+        patterns = list(map(pattern, self.source))
+        matches = (p.match(key) for key in views for p in patterns)
+        found = (
+            tuple(p.fill(values) for p in patterns) for values in matches if values is not None
+        )
+        return list(map(list, dict.fromkeys(found)))
+
+    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+        if absent := [key for key in keys if key not in views]:
+            raise InvalidValueError(f"there is no {absent[0]!r}")
+        fused = View.joined([views[key] for key in keys], self.dim)
+        yield _renamed(keys[0], self.source[0], self.to), fused
+
+
+@dataclass(frozen=True)
+class Stack(Rule):
+    """`Stack("*.experts.{e}.w", "*.experts.w")` stacks them along a new `dim`.
+
+    The one blank that `to` lacks numbers them, from 0 and with no gaps.
+    """
+
+    source: str
+    to: str
+    dim: int = 0
+
+    def __post_init__(self) -> None:
+        _check_blanks(self, self.source, [self.to], self.dim)
+        if len(set(pattern(self.source).blanks) - set(pattern(self.to).blanks)) != 1:
+            raise InvalidValueError(f"{self}: `to` must lack exactly one blank, the number")
+
+    def groups(self, views: Views) -> list[list[str]]:
+        source, to = pattern(self.source), pattern(self.to)
+        found: dict[str, list[str]] = {}
+        for key in views:
+            if (values := source.match(key)) is not None and self._number(key) is not None:
+                found.setdefault(to.fill(values), []).append(key)
+        return list(found.values())
+
+    def _number(self, key: str) -> int | None:
+        values = pattern(self.source).match(key) or {}
+        (text,) = (v for blank, v in values.items() if blank not in pattern(self.to).blanks)
+        return int(text) if text.isdecimal() else None
+
+    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+        numbered = {self._number(key): views[key] for key in keys}
+        if absent := [number for number in range(len(keys)) if number not in numbered]:
+            raise InvalidValueError(f"there is no number {absent[0]}")
+        layers = [numbered[number].unsqueezed(self.dim) for number in range(len(keys))]
+        yield _renamed(keys[0], self.source, self.to), View.joined(layers, self.dim)
+
+
+def _renamed(key: str, source: str, to: str) -> str:
+    return pattern(to).fill(pattern(source).match(key) or {})
+
+
+def _several(rule: Rule, patterns: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(patterns, str) or not isinstance(patterns, Sequence) or not patterns:
+        raise InvalidTypeError(f"{rule}: expected a list of patterns, not {patterns!r}")
+    return tuple(patterns)
+
+
+def _check_blanks(rule: Rule, source: str, results: Sequence[str], dim: int = 0) -> None:
+    as_int(dim, "a rule's dim")
+    known = set(pattern(source).blanks)
+    for result in results:
+        if not known.issuperset(pattern(result).blanks):
+            raise InvalidValueError(f"{rule}: {result!r} has a blank that {source!r} lacks")

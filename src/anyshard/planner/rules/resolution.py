@@ -1,0 +1,88 @@
+"""Applies rules to a set of names and shapes, and compares the result with what is wanted."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from anyshard.errors import InvalidValueError
+from anyshard.geometry.box import Shape
+from anyshard.planner.rules.kinds import Ignore, Rule, Transpose
+from anyshard.planner.rules.patterns import pattern
+from anyshard.planner.rules.views import View
+
+
+@dataclass
+class Resolution:
+    views: dict[str, View] = field(default_factory=dict)  # the targets that are wholly covered
+    missing: list[str] = field(default_factory=list)  # targets with no source, and not ignored
+    unexpected: list[str] = field(default_factory=list)  # what the rules left that nobody wants
+    problems: list[str] = field(default_factory=list)  # wrong shapes, and rules that cannot apply
+    idle: list[Rule] = field(default_factory=list)  # rules that matched nothing
+
+    def hint(self, key: str) -> str:
+        """For a message about a missing key: the unexpected key that it nearly is, if any."""
+        return near_miss(key, self.unexpected)
+
+
+def near_miss(key: str, others: Collection[str]) -> str:
+    """Text to follow `key` in a message. One that only adds or lacks a prefix is likeliest."""
+    near = [other for other in others if other.endswith(f".{key}") or key.endswith(f".{other}")]
+    near = near or difflib.get_close_matches(key, list(others)[:2000], 1)
+    return f" (is it {near[0]!r}?)" if near else ""
+
+
+def resolve(
+    rules: Sequence[Rule], sources: Mapping[str, Shape], targets: Mapping[str, Shape] | None = None
+) -> Resolution:
+    """Says which boxes of `sources` make each target. No `targets` means all there is."""
+    result = Resolution()
+    views = {key: View.of(key, tuple(shape)) for key, shape in sources.items()}
+    for rule in rules:
+        views = _apply(rule, views, targets or {}, result)
+    if targets is None:
+        result.views = views
+        return result
+    ignored = [pattern(rule.source) for rule in rules if isinstance(rule, Ignore)]
+    for key, shape in targets.items():
+        if key not in views:
+            if all(each.match(key) is None for each in ignored):
+                result.missing.append(key)
+        elif views[key].shape == tuple(shape):
+            result.views[key] = views[key]
+        else:
+            result.problems.append(
+                f"{repr(key) if key else 'the tensor'} has shape {views[key].shape} in the source, "
+                f"but {tuple(shape)} in the target"
+            )
+    result.unexpected = [key for key in views if key not in targets]
+    return result
+
+
+def _apply(
+    rule: Rule, views: dict[str, View], wanted: Mapping[str, Shape], result: Resolution
+) -> dict[str, View]:
+    groups = rule.groups(views)
+    if not groups:
+        result.idle.append(rule)
+        if isinstance(rule, Transpose):
+            result.problems.append(f"{rule} matches no name that the rules before it leave")
+    group_of = {key: group for group in groups for key in group}
+    after: dict[str, View] = {}
+    done: set[int] = set()
+    for key, view in views.items():
+        made = [(key, view)]
+        if (group := group_of.get(key)) is not None:
+            if id(group) in done:
+                continue
+            done.add(id(group))
+            try:
+                made = list(rule.make(group, views, wanted))
+            except InvalidValueError as error:
+                result.problems.append(f"{rule} cannot apply to {key!r}: {error}")
+                continue
+        for name, new in made:
+            if after.setdefault(name, new) is not new:
+                result.problems.append(f"{rule} gives a second tensor the name {name!r}")
+    return after
