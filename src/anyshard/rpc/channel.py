@@ -1,0 +1,484 @@
+"""Byte messages between processes that share a secret, over ZeroMQ with CURVE.
+
+    inbox = queue.SimpleQueue()
+    server = Channel(lambda peer, data: inbox.put((peer, data)), on_gone=print, secret="...")
+    address = server.listen("tcp://127.0.0.1:0")    # with the real port
+
+    client = Channel(lambda peer, data: print(bytes(data)), secret="...")
+    client.connect(address, timeout=60).send(b"ping")
+
+    peer, data = inbox.get()
+    peer.send(b"pong")
+    client.close()                                  # the server's on_gone(peer) is called
+
+A `Peer` is one connection, and can be a dict key. Its messages arrive whole and in order, and then
+`on_gone` is called, once. It never comes back: whoever connects again is a new `Peer`. A listener
+first hears of a peer through its first message. Both callbacks run on the channel's own thread, and
+must not wait. They may send and close. If `on_message` raises, that peer is dropped.
+
+A killed peer is noticed at once, and a frozen process or lost host after `SILENCE` seconds.
+ZeroMQ's own thread answers the heartbeats, so a peer that is busy, even with the GIL held, stays.
+Channels share no state, and nothing here is collective.
+"""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import selectors
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.rpc.addresses import Address
+from anyshard.rpc.keys import Keys
+
+MAX_MESSAGE_BYTES = 1 << 30
+SILENCE = 10.0
+FRAME_BYTES = 120 << 10  # longer messages are cut up, so that heartbeats pass between the pieces
+WINDOW = 2048  # with this many frames that the peer hasn't read, `send` waits
+
+Bytes = bytes | bytearray | memoryview
+
+# A frame's first byte. An empty frame says nothing.
+_HELLO, _WHOLE, _FIRST, _NEXT, _READ, _BYE = (bytes([kind]) for kind in range(6))
+_GREETING = _HELLO + b"anyshard channel 1"
+_SIZE = struct.Struct("<Q")
+_READ_EVERY = 256
+_LINGER_MS = 2000
+_EVENTS, _POLLIN, _NOW = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
+_MORE = int(zmq.SNDMORE | zmq.NOBLOCK)
+
+_log = logging.getLogger("anyshard.rpc")
+
+
+class AuthenticationError(PeerError, PermissionError):
+    """The other side has a different secret."""
+
+
+class _Socket:
+    """A ZeroMQ socket that threads take turns at."""
+
+    def __init__(self, raw: zmq.Socket[bytes], monitor: _Socket | None = None) -> None:
+        self.raw, self.monitor, self.lock = raw, monitor, threading.RLock()
+        self.fd: int = raw.getsockopt(zmq.FD)  # type: ignore[assignment]
+        self.peers: dict[bytes, Peer] = {}  # by routing id, which is empty on the calling side
+        self.handle: Callable[[list[bytes]], object] = lambda frames: None
+
+    def has_input(self) -> bool:
+        return bool(self.raw.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def close(self, linger_ms: int) -> None:
+        with self.lock:
+            if self.monitor is not None and not self.raw.closed:
+                self.raw.monitor(None, 0)  # first, or ZeroMQ blocks on its next event
+                self.monitor.close(0)
+            self.raw.close(linger_ms)
+
+
+class Peer:
+    """The other end of one connection. `gone` is None, or says why the connection ended."""
+
+    def __init__(self, channel: Channel, sock: _Socket, route: bytes, name: str) -> None:
+        self.name = name  # how errors refer to it; the owner may change that
+        self.gone: str | None = None
+        self._channel, self._socket, self._route = channel, sock, route
+        self._sent = self._read = self._received = 0  # frames; `_read` is what the peer has read
+        self._room = threading.Condition()
+        self._one_long_message = threading.Lock()
+        self._buffer, self._filled = memoryview(b""), 0
+
+    def __repr__(self) -> str:
+        return f"<Peer {self.name}>"
+
+    def send(self, *parts: Bytes, timeout: float = 60.0) -> None:
+        """Queues one message, the parts joined. Any thread may call it, and reuse the parts after.
+
+        Raises PeerError if the peer has gone, and PeerTimeoutError, with nothing sent, if its
+        queue stays full. A memoryview must be of single bytes.
+        """
+        size, limit = sum(map(len, parts)), self._channel.max_message_bytes
+        if size > limit:
+            raise InvalidValueError(
+                f"a message of {size:,} bytes to {self.name} is over the limit of {limit:,}"
+            )
+        if self._sent - self._read >= WINDOW and not self._channel.is_own_thread():
+            self._await_room(timeout)
+        if size <= FRAME_BYTES:
+            self._put(b"".join((_WHOLE, *parts)))
+        else:
+            with self._one_long_message:
+                self._put(_FIRST + _SIZE.pack(size))
+                for frame in _cut(parts):
+                    self._put(frame)
+
+    def close(self, reason: str = "it was closed on this side") -> None:
+        """Ends the connection, after what was sent already. `on_gone` follows on both sides."""
+        with suppress(PeerError):
+            self._put(_BYE)
+        self._end(reason)
+
+    def _await_room(self, timeout: float) -> None:
+        with self._room:
+            if not self._room.wait_for(
+                lambda: self.gone or self._sent - self._read < WINDOW,
+                min(timeout, threading.TIMEOUT_MAX),
+            ):
+                raise PeerTimeoutError(
+                    f"{self.name} has read nothing for {timeout:g} s, and its queue is full"
+                )
+
+    def _put(self, frame: bytes) -> None:
+        sock = self._socket
+        with sock.lock:
+            if self.gone is not None or sock.raw.closed:
+                raise PeerError(f"{self.name} has gone: {self.gone or 'the channel is closed'}")
+            try:
+                if self._route:
+                    sock.raw.send(self._route, _MORE)
+                sock.raw.send(frame, _NOW)
+                self._sent += 1
+            except zmq.ZMQError:
+                self._channel._soon(partial(self._channel._lose, self))
+                raise PeerError(f"{self.name} has gone: the connection was lost") from None
+            except BaseException:  # Ctrl-C: the next message must not be taken for this one's end
+                with suppress(zmq.ZMQError):
+                    sock.raw.send(b"", _NOW)
+                raise
+            finally:
+                if sock.has_input():  # sending can swallow the signal that would have said so
+                    self._channel._soon(partial(self._channel._drain, sock))
+
+    def _take(self, frame: bytes) -> memoryview | None:
+        """The message that this frame completes, if any. Raises ValueError if it is malformed."""
+        self._received += 1
+        if self._received % _READ_EVERY == 0:
+            with suppress(PeerError):
+                self._put(_READ + _SIZE.pack(self._received))
+        kind, body = frame[:1], memoryview(frame)[1:]
+        if kind == _WHOLE and len(body) <= self._channel.max_message_bytes:
+            return body
+        if kind == _NEXT and 0 < len(body) <= len(self._buffer) - self._filled:
+            self._buffer[self._filled : self._filled + len(body)] = body
+            self._filled += len(body)
+            if self._filled == len(self._buffer):
+                whole, self._buffer, self._filled = self._buffer, memoryview(b""), 0
+                return whole
+        elif kind == _FIRST and len(body) == _SIZE.size:
+            if (size := _SIZE.unpack(body)[0]) > self._channel.max_message_bytes:
+                raise ValueError(f"a message of {size:,} bytes is over the limit")
+            self._buffer, self._filled = np.empty(size, np.uint8).data, 0
+        elif kind == _READ and len(body) == _SIZE.size:
+            with self._room:
+                self._read = _SIZE.unpack(body)[0]
+                self._room.notify_all()
+        elif kind == _BYE:
+            self._end("it closed the connection")
+        elif frame and frame != _GREETING:
+            raise ValueError("a frame is malformed, or over the size limit")
+        return None
+
+    def _end(self, reason: str) -> None:
+        with self._room:
+            if self.gone is None:
+                self.gone = reason
+                self._room.notify_all()
+                self._channel._soon(partial(self._channel._forget, self))
+
+
+def _cut(parts: Sequence[Bytes]) -> Iterator[bytes]:
+    pieces: list[Bytes] = [_NEXT]
+    room = FRAME_BYTES
+    for part in parts:
+        rest = memoryview(part)
+        while len(rest) >= room:
+            yield b"".join((*pieces, rest[:room]))
+            rest, pieces, room = rest[room:], [_NEXT], FRAME_BYTES
+        pieces.append(rest)
+        room -= len(rest)
+    if room < FRAME_BYTES:
+        yield b"".join(pieces)
+
+
+class Channel:
+    """Any number of listening addresses and connections, served by one thread."""
+
+    def __init__(
+        self,
+        on_message: Callable[[Peer, memoryview], object],
+        on_gone: Callable[[Peer], object] = lambda peer: None,
+        *,
+        secret: str | bytes | None = None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> None:
+        self.keys, self.max_message_bytes = Keys(secret), max_message_bytes
+        self._on_message, self._on_gone = on_message, on_gone
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._sockets: set[_Socket] = set()
+        self._tasks: list[Callable[[], object]] = []
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._ringer = socket.socketpair()
+        self._ringer.setblocking(False)
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._probe_at, self._probe_every = 0.0, 1.0
+        self._is_closed, self._closing = False, threading.RLock()
+
+        gate = _Socket(self._context.socket(zmq.REP))
+        gate.raw.bind("inproc://zeromq.zap.01")  # where ZeroMQ asks whether to let a caller in
+        gate.handle = lambda request: gate.raw.send_multipart(self._verdict(request))
+        self._watch(gate)
+        self._thread = threading.Thread(target=self._run, name="anyshard-channel", daemon=True)
+        self._thread.start()
+
+    def listen(self, address: str) -> str:
+        """Accepts peers at "tcp://host:port". Returns the numeric address, with its real port."""
+        try:
+            where = self._permitted(Address.parse(address), "listen on")
+        except OSError as error:
+            raise InvalidValueError(f"can't listen on {address}: {error}") from None
+        sock = self._open(zmq.ROUTER, where, zmq.EVENT_DISCONNECTED)
+        sock.raw.curve_server, sock.raw.curve_secretkey = True, self.keys.listener_secret
+        sock.raw.zap_domain, sock.raw.router_mandatory = b"anyshard", True
+        sock.raw.backlog = socket.SOMAXCONN
+        try:
+            sock.raw.bind(str(where))
+        except zmq.ZMQError as error:
+            sock.close(0)
+            raise InvalidValueError(
+                f"can't listen on {address}: {zmq.strerror(error.errno or 0)}. "
+                "Choose a free port on one of this machine's addresses"
+            ) from None
+        bound = sock.raw.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._adopt(sock, partial(self._from_caller, sock, bound), self._probe_soon)
+        return bound
+
+    def connect(self, address: str, timeout: float = 60.0) -> Peer:
+        """Waits for a listener at `address`. Raises PeerTimeoutError or AuthenticationError."""
+        deadline, target = time.monotonic() + timeout, Address.parse(address)
+        refusals, pause = 0, 0.01
+        while True:
+            try:
+                where = self._permitted(target, "connect to")
+                _knock(where, min(max(deadline - time.monotonic(), 1), 5))
+                if sock := self._shake_hands(where, max(deadline - time.monotonic(), 1)):
+                    break
+                refusals, problem = refusals + 1, "it refused us; is the secret the same?"
+            except OSError as error:
+                refusals, problem = 0, str(error)
+            if refusals == 3:  # once could be a listener that was just closing
+                raise AuthenticationError(
+                    f"{address} refused this process's secret, which came from "
+                    f"{self.keys.source}. Give both sides the same secret= or ANYSHARD_SECRET"
+                )
+            if self._is_closed:
+                raise PeerError(f"the channel was closed while connecting to {address}")
+            if not refusals and time.monotonic() >= deadline:
+                raise PeerTimeoutError(
+                    f"nobody answered at {address} within {timeout:g} s ({problem})"
+                )
+            time.sleep(pause := min(2 * pause, 0.1))
+        peer = sock.peers[b""] = Peer(self, sock, b"", address)
+        sock.raw.send(_GREETING, _NOW)
+        self._adopt(sock, partial(self._deliver, peer), lambda _: self._lose(peer))
+        return peer
+
+    def close(self) -> None:
+        """Closes every connection, giving queued messages two seconds. No callbacks follow."""
+        with self._closing:
+            self._is_closed = True
+        self._soon(lambda: None)
+        if not self.is_own_thread():
+            self._thread.join(10)
+
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
+    def __enter__(self) -> Channel:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _permitted(self, address: Address, verb: str) -> Address:
+        resolved = address.resolved()
+        if self.keys.is_local and not resolved.is_loopback:
+            raise InvalidValueError(
+                f"refusing to {verb} {address} without a secret. Use 127.0.0.1 on one machine, "
+                "or give every process the same secret= or ANYSHARD_SECRET"
+            )
+        return resolved
+
+    def _open(self, kind: int, where: Address, events: int) -> _Socket:
+        with self._closing:
+            if self._is_closed:
+                raise InvalidValueError("the channel is closed")
+            raw, monitor = self._context.socket(kind), self._context.socket(zmq.PAIR)
+        raw.ipv6, raw.maxmsgsize = where.family == socket.AF_INET6, FRAME_BYTES + 64
+        raw.heartbeat_ivl, raw.heartbeat_timeout = int(100 * SILENCE), int(1000 * SILENCE)
+        # A full queue would stop the heartbeats, so WINDOW keeps an honest peer short of it.
+        raw.sndhwm, raw.rcvhwm = 0, min(4 * (WINDOW + self.max_message_bytes // FRAME_BYTES), 2**30)
+        raw.reconnect_ivl = 10**9  # never; -1 would discard the last messages of a lost peer
+        name = f"inproc://monitor-{id(raw)}-{time.monotonic_ns()}"
+        raw.monitor(name, events)
+        monitor.rcvhwm = 0
+        monitor.connect(name)
+        return _Socket(raw, _Socket(monitor))
+
+    def _shake_hands(self, where: Address, timeout: float) -> _Socket | None:
+        """A connected socket, or None if the listener hung up."""
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+        sock = self._open(zmq.DEALER, where, events)
+        assert sock.monitor is not None
+        try:
+            sock.raw.curve_serverkey = self.keys.listener_public
+            sock.raw.curve_publickey = self.keys.caller_public
+            sock.raw.curve_secretkey = self.keys.caller_secret
+            sock.raw.connect(str(where))
+            if not sock.monitor.raw.poll(int(1000 * min(timeout, 5))):
+                raise TimeoutError("the handshake timed out")
+            if recv_monitor_message(sock.monitor.raw)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                return sock
+        except BaseException as error:
+            sock.close(0)
+            if isinstance(error, zmq.ContextTerminated):
+                raise ConnectionAbortedError from None
+            raise
+        sock.close(0)
+        return None
+
+    def _adopt(self, sock: _Socket, on_frames: Any, on_disconnect: Any) -> None:
+        assert sock.monitor is not None
+        sock.handle, sock.monitor.handle = on_frames, on_disconnect
+        with self._closing:
+            if self._is_closed:
+                sock.close(0)
+                raise InvalidValueError("the channel is closed")
+            self._soon(partial(self._watch, sock))
+
+    def _soon(self, task: Callable[[], object]) -> None:
+        """Has the channel's thread run `task`."""
+        self._tasks.append(task)
+        with suppress(OSError):  # it is ringing already, or closed
+            self._ringer.send(b"!")
+
+    # The rest runs on the channel's thread.
+
+    def _run(self) -> None:
+        try:
+            while not self._is_closed:
+                for key, _ in self._selector.select(self._probe_at - time.monotonic()):
+                    if key.data is not None:
+                        self._drain(key.data)
+                    else:
+                        self._bell.recv(4096)
+                        self._run_tasks()
+                if time.monotonic() >= self._probe_at:
+                    self._probe()
+        finally:
+            self._is_closed = True
+            self._run_tasks()
+            for sock in list(self._sockets):
+                for peer in list(sock.peers.values()):
+                    peer.close("the channel is closed")
+                sock.close(_LINGER_MS)
+            self._context.term()
+            for resource in (self._selector, self._bell, self._ringer):
+                resource.close()
+
+    def _run_tasks(self) -> None:
+        for _ in range(len(self._tasks)):
+            self._tasks.pop(0)()
+
+    def _watch(self, sock: _Socket) -> None:
+        self._sockets.add(sock)
+        for each in filter(None, (sock, sock.monitor)):
+            self._selector.register(each.fd, selectors.EVENT_READ, each)
+            self._soon(partial(self._drain, each))
+
+    def _drain(self, sock: _Socket, most: int = 256) -> None:
+        raw = sock.raw
+        for _ in range(most):
+            with sock.lock:
+                if self._is_closed or raw.closed or not sock.has_input():
+                    return
+                frames = [raw.recv(_NOW)]
+                while raw.get(zmq.RCVMORE):
+                    frames.append(raw.recv(_NOW))
+            sock.handle(frames)
+        self._soon(partial(self._drain, sock))  # after the others have had a turn
+
+    def _verdict(self, request: list[bytes]) -> list[bytes]:
+        expected = z85.decode(self.keys.caller_public)
+        is_known = request[5] == b"CURVE" and hmac.compare_digest(request[6], expected)
+        return [*request[:2], b"200" if is_known else b"400", b"", b"", b""]
+
+    def _from_caller(self, sock: _Socket, address: str, frames: list[bytes]) -> None:
+        route = frames.pop(0)
+        if route in sock.peers:
+            self._deliver(sock.peers[route], frames)
+        elif frames[0].startswith(_HELLO):  # anything else is from a peer that was dropped
+            peer = sock.peers[route] = Peer(self, sock, route, f"a caller of {address}")
+            self._deliver(peer, frames)
+
+    def _deliver(self, peer: Peer, frames: list[bytes]) -> None:
+        if peer.gone is None:
+            try:
+                (frame,) = frames
+                if (message := peer._take(frame)) is not None:
+                    self._on_message(peer, message)
+            except Exception as error:
+                _log.warning("dropping %s for a message that it sent: %r", peer.name, error)
+                peer.close(f"it was dropped for a message that it sent ({error!r})")
+
+    def _probe_soon(self, _: object) -> None:
+        self._probe_at, self._probe_every = time.monotonic() + 0.005, 0.005
+
+    def _probe(self) -> None:
+        """A listener is told that somebody has left, but not who: sending to each finds out."""
+        self._probe_every = min(4 * self._probe_every, 4.0)
+        self._probe_at = time.monotonic() + self._probe_every
+        for peer in [peer for sock in self._sockets for peer in sock.peers.values() if peer._route]:
+            if peer._sent - peer._read < WINDOW or self._probe_every < 4:
+                with suppress(PeerError):
+                    peer._put(b"")
+
+    def _lose(self, peer: Peer) -> None:
+        if peer.gone is None:
+            self._drain(peer._socket, 16 * WINDOW)  # its last messages
+            peer._end("the connection was lost; its process died, or it can't be reached")
+
+    def _forget(self, peer: Peer) -> None:
+        sock, peer._buffer = peer._socket, memoryview(b"")
+        sock.peers.pop(peer._route, None)
+        if not peer._route and sock in self._sockets:
+            self._sockets.remove(sock)
+            for each in filter(None, (sock, sock.monitor)):
+                self._selector.unregister(each.fd)
+            sock.close(_LINGER_MS if "lost" not in str(peer.gone) else 0)
+        if not self._is_closed:
+            try:
+                self._on_gone(peer)
+            except Exception:
+                _log.exception("while reporting that %s has gone", peer.name)
+
+
+def _knock(where: Address, timeout: float) -> None:
+    """Raises OSError unless ZeroMQ listens there, so that a later refusal is about the secret."""
+    with socket.create_connection(where, timeout) as sock:
+        if sock.getsockname() == sock.getpeername():  # TCP lets a free port dial itself
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            raise ConnectionRefusedError("Connection refused")
+        if sock.recv(1) != b"\xff":
+            raise ConnectionError("what listens there is not anyshard")
