@@ -26,12 +26,17 @@ class Answer(NamedTuple):
 
 
 class Call:
-    """`epoch` counts failed moves. All ranks of a call have the same one after any `gather`."""
+    """A `gather` also sets two counters to the largest value that any rank has.
+
+    `epoch` counts failed moves. `clock` orders calls, and is None until a gather has finished.
+    """
 
     def __init__(
-        self, links: Links | None, rank: int, ranks: Ranks, label: str, epoch: int
+        self, links: Links | None, rank: int, ranks: Ranks, label: str, epoch: int = 0, now: int = 0
     ) -> None:
         self.rank, self.ranks, self.label, self.epoch = rank, ranks, label, epoch
+        self.clock: int | None = None
+        self._now = now
         self._links = links
         self._step = 0
 
@@ -49,9 +54,11 @@ class Call:
         self._step += 1
         refusal = error and [type(error).__name__, str(error)]
         heading = [self.label, self._step, len(self.ranks), hash(self.ranks)]
-        votes = self._disseminate(_encode([heading, self.epoch, refusal, _encode(value)]))
+        counters = self.epoch, self._now
+        votes = self._disseminate(_encode([heading, counters, refusal, _encode(value)]))
         ballots = sorted((sorted(ranks), _decode(vote)) for vote, ranks in votes.items())
-        self.epoch = max(ballot[1] for _, ballot in ballots)
+        self.epoch = max(ballot[1][0] for _, ballot in ballots)
+        self.clock = self._now = max(ballot[1][1] for _, ballot in ballots)
         if error is not None:
             raise error
         for ranks, (_, _, refusal, _) in ballots:

@@ -35,6 +35,7 @@ class DeviceMesh(Mesh):
     _device_type: str
     _groups: list[dist.ProcessGroup]
     _parent: DeviceMesh | None  # what this is a slice of
+    _root: DeviceMesh | None  # what this was derived from in any way
     _flattened: dict[str, DeviceMesh]  # shared by all meshes derived from one
 
     def __init__(
@@ -56,6 +57,7 @@ class DeviceMesh(Mesh):
         if max(self.ranks) >= peers.size:
             peers.check(tuple(sorted(self.ranks)))
         self._rank, self._groups, self._parent, self._flattened = peers.rank, [], None, {}
+        self._root = None
 
     def _backends(self, override: Mapping[Axis, Any] | Sequence[Any] | None) -> dict[int, Backend]:
         choices = override if isinstance(override, Mapping) else dict(enumerate(override or ()))
@@ -85,7 +87,7 @@ class DeviceMesh(Mesh):
         """`plain` on this mesh's device, with the groups that this mesh and `relatives` have."""
         mesh = DeviceMesh.__new__(DeviceMesh)
         mesh._place(plain.grid, plain.names, self._device_type)
-        mesh._flattened = self._flattened
+        mesh._flattened, mesh._root = self._flattened, self.root
         known = {m._line(a): g for m in (*relatives, self) for a, g in enumerate(m._groups)}
         mesh._connect(known, mesh._backends(backend_override))
         return mesh
@@ -93,6 +95,11 @@ class DeviceMesh(Mesh):
     @property
     def device_type(self) -> str:
         return self._device_type
+
+    @property
+    def root(self) -> DeviceMesh:
+        """The mesh that this one was sliced, flattened or unflattened from, or else itself."""
+        return self._root or self
 
     @property
     def mesh(self) -> torch.Tensor:

@@ -64,6 +64,7 @@ class Links:
         self.rank = rank
         self.timeout = 0.0
         self._directory = Directory(store, rank)
+        self.start = self._directory.own.start
         self._selector = selectors.DefaultSelector()
         for listener in self._directory.listeners:
             self._selector.register(listener, selectors.EVENT_READ)

@@ -57,6 +57,8 @@ class Peers:
         self.rank, self.size = rank, size
         self.everyone = tuple(range(size))
         self.plans: dict[Any, Any] = {}  # what the layers above keep for this job
+        self.stamps: dict[Ranks, int] = {}  # the clock of each set of ranks' last `run`
+        self._board: dist.Store | None = None
         self._store: Any = store
         self._backends = dict(backends or {})
         self._links = None if store is None or size == 1 else Links(self._clone(), rank)
@@ -77,7 +79,7 @@ class Peers:
         """Runs `body` as a call among `ranks`, which are sorted and include this rank."""
         if len(ranks) > 1 and self._last is not None and not self._last.done():
             futures.wait([self._last])
-        return self._run(ranks, label, body)
+        return self._run(ranks, label, body, self.stamps)
 
     def submit(
         self,
@@ -91,7 +93,7 @@ class Peers:
 
         def job() -> T:
             with stream():
-                return self._run(ranks, label, body)
+                return self._run(ranks, label, body, {})
 
         self._last = future = self._worker.submit(job)  # type: ignore[assignment]
         return Work(future)
@@ -122,15 +124,18 @@ class Peers:
                 "Start it with torchrun and call init_device_mesh first, or use a smaller mesh"
             )
 
-    def _run(self, ranks: Ranks, label: str, body: Callable[[Call], T]) -> T:
+    def _run(
+        self, ranks: Ranks, label: str, body: Callable[[Call], T], stamps: dict[Ranks, int]
+    ) -> T:
         if ranks == (self.rank,):
-            return body(Call(None, self.rank, ranks, label, 0))
+            return body(Call(None, self.rank, ranks, label))
         self.check(ranks)
         if (links := self._links) is None:
             raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
         with self._lock:
             links.begin(ranks, label, settings.timeout())
-            call = Call(links, self.rank, ranks, label, self._epoch)
+            now = max(stamps.values(), default=0) + 1
+            call = Call(links, self.rank, ranks, label, self._epoch, now)
             try:
                 return body(call)
             except BaseException as error:
@@ -138,6 +143,14 @@ class Peers:
                 raise
             finally:
                 self._epoch = max(self._epoch, call.epoch)
+                if call.clock is not None:
+                    stamps[ranks] = call.clock
+
+    def board(self) -> dist.Store | None:
+        """A store for notes between ranks, which a restart of the job finds empty."""
+        if self._board is None and self._links is not None:
+            self._board = dist.PrefixStore(f"board/{self._links.start}", self._clone())
+        return self._board
 
     def meeting_place(self, call: Call) -> tuple[Links, dist.Store]:
         """For connecting a c10d group: the links to watch, and a store new to all. Collective."""
