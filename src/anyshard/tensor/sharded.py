@@ -5,8 +5,9 @@ The methods are the public face of the modules beside this one, which import it 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -21,6 +22,11 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
+_PART = "_local_part_"
+
 
 class ShardedTensor(torch.Tensor):
     """Made by `distribute_tensor`, `from_local`, `from_local_shards`, `from_dtensor` and `reshard`.
@@ -31,7 +37,6 @@ class ShardedTensor(torch.Tensor):
 
     _sharding: Sharding
     _shards: Shards
-    _operators: ClassVar[dict[Any, Callable[..., Any]]] = {}
 
     __torch_function__ = private.disabled_torch_function
 
@@ -41,16 +46,72 @@ class ShardedTensor(torch.Tensor):
         self._sharding, self._shards = sharding, shards
         return self
 
+    def _view(self, shape: Sequence[int], sharding: Sharding, shards: Shards) -> ShardedTensor:
+        """The result of a view operator, which is an inference tensor only if this one is."""
+        if torch.is_inference_mode_enabled() == self.is_inference():
+            return ShardedTensor(shape, sharding, shards)
+        with torch.inference_mode(self.is_inference()):
+            return ShardedTensor(shape, sharding, shards)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if (handler := cls._operators.get(func)) is None:
-            raise UnsupportedError(
-                f"{func} is not supported on a ShardedTensor. Use to_dtensor() for PyTorch's "
-                "distributed operators, full_tensor() for the whole, or to_local() for this part"
-            )
+        if (handler := _handlers.get(id(func))) is None:
+            from anyshard.tensor.operators import handler_of
+
+            handler = _handlers[id(func)] = handler_of(func)
         return handler(func, args, kwargs or {})
+
+    # With these two, `Module.to` and its kin swap a parameter's contents, and so keep its ties.
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = [f"{_PART}{index}" for index in range(len(self._shards.parts))]
+        return names, (self._sharding, self._shards.holding)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, torch.Tensor], context: Any, shape: Sequence[int], strides: Any
+    ) -> ShardedTensor:
+        return ShardedTensor(shape, context[0], Shards(list(parts.values()), context[1]))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(_PART):
+            return self._shards.parts[int(name.removeprefix(_PART))]
+        raise AttributeError(f"'ShardedTensor' object has no attribute {name!r}")
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """A ShardedTensor's memory is adopted. Of a whole tensor, this rank's part is copied."""
+        if not isinstance(value, ShardedTensor):
+            if not isinstance(value, torch.Tensor) or value.shape != self.shape:
+                raise InvalidValueError(
+                    f"the data of {self} must be a ShardedTensor or a tensor of that shape: got "
+                    f"{tuple(value.shape) if isinstance(value, torch.Tensor) else value!r}"
+                )
+            with torch.no_grad():
+                value = torch.empty_like(self, dtype=value.dtype, device=value.device).copy_(value)
+            assert isinstance(value, ShardedTensor)
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self._sharding, self._shards = value._sharding, value._shards
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
+        if not self.is_leaf:
+            raise UnsupportedError(f"only a leaf can be deep-copied; detach() {self} first")
+        shards = self._shards._replace(parts=[part.clone() for part in self._shards.parts])
+        twin = memo[id(self)] = ShardedTensor(self.shape, self._sharding, shards)
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        twin.requires_grad_(self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have set on this object, such as the mark of a parameter."""
+        return {k: v for k, v in vars(self).items() if k not in ("_sharding", "_shards")}
 
     @staticmethod
     def from_local(
