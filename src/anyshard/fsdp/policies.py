@@ -1,0 +1,66 @@
+"""The policies that `fully_shard` takes. PyTorch's classes of the same names will do as well."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from anyshard.errors import InvalidTypeError
+
+
+@dataclass(frozen=True)
+class MixedPrecisionPolicy:
+    """The dtypes in which a unit works. Its shards, and so the optimizer, keep their own.
+
+    Args:
+        param_dtype: of whole floating-point parameters, in forward and backward.
+        reduce_dtype: in which gradients are accumulated and sent. By default, `param_dtype`.
+        output_dtype: to which floating-point outputs are cast.
+        cast_forward_inputs: whether floating-point inputs are cast to `param_dtype`.
+    """
+
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    output_dtype: torch.dtype | None = None
+    cast_forward_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("param_dtype", "reduce_dtype", "output_dtype"):
+            dtype = getattr(self, name)
+            if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+                raise InvalidTypeError(f"{name} must be a floating-point dtype or None: {dtype!r}")
+
+
+@dataclass(frozen=True)
+class OffloadPolicy:
+    """No offloading: shards stay on the mesh's device."""
+
+
+@dataclass(frozen=True)
+class CPUOffloadPolicy(OffloadPolicy):
+    """Shards and their gradients stay on the CPU, and the optimizer runs there.
+
+    Args:
+        pin_memory: whether they are page-locked, which makes copies to and from a device faster.
+    """
+
+    pin_memory: bool = True
+
+
+def as_precision(policy: Any) -> MixedPrecisionPolicy:
+    names = [field.name for field in dataclasses.fields(MixedPrecisionPolicy)]
+    if not all(hasattr(policy, name) for name in names):
+        raise InvalidTypeError(f"mp_policy must be a MixedPrecisionPolicy, not {policy!r}")
+    return MixedPrecisionPolicy(*(getattr(policy, name) for name in names))
+
+
+def as_offload(policy: Any) -> CPUOffloadPolicy | None:
+    kinds = {kind.__name__ for kind in type(policy).__mro__}
+    if "OffloadPolicy" not in kinds:
+        raise InvalidTypeError(
+            f"offload_policy must be OffloadPolicy() or CPUOffloadPolicy(), not {policy!r}"
+        )
+    return CPUOffloadPolicy(policy.pin_memory) if "CPUOffloadPolicy" in kinds else None

@@ -1,0 +1,121 @@
+"""What autograd saves during a unit's forward.
+
+A saved view of a whole parameter is replaced with a note of where it lay, so that the buffer can
+go. Whichever saved tensor backward reads first brings the unit back. That covers every route by
+which a gradient can come: an auxiliary loss, a hook's capture, an output changed in place.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from anyshard.comm.private import dtensor_local
+from anyshard.errors import MismatchError, UnsupportedError
+from anyshard.fsdp import private
+from anyshard.fsdp.layout import Layout
+from anyshard.fsdp.unit import Unit, gathered
+from anyshard.tensor.dtensor import is_dtensor
+
+Opener = Callable[[Unit], None]
+
+
+class _View(NamedTuple):
+    """Of a whole parameter."""
+
+    unit: Unit
+    layout: Layout
+    entry: int
+    version: int  # of the shard
+    place: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+    wrap: Callable[[torch.Tensor], torch.Tensor] | None
+
+    def read(self) -> torch.Tensor:
+        self.unit.check_layout(self.layout)
+        entry = self.layout.entries[self.entry]
+        if private.version(entry.parameter) != self.version:
+            raise _modified(f"the parameter {entry.slots[0].name!r} of {self.unit.title}")
+        if self.unit.buffer is None:
+            raise UnsupportedError(
+                f"the parameters that {self.unit.title} saved can be read only in a backward"
+            )
+        tensor = self.unit.buffer.view(*self.place)
+        return tensor if self.wrap is None else self.wrap(tensor)
+
+
+class _Plain(NamedTuple):
+    """Autograd leaves it to hooks to notice a write, so the version is kept."""
+
+    tensor: torch.Tensor
+    version: int
+
+    def read(self) -> torch.Tensor:
+        if private.version(self.tensor) != self.version:
+            raise _modified(f"a {self.tensor.dtype} tensor of shape {tuple(self.tensor.shape)}")
+        return self.tensor
+
+
+def _modified(what: str) -> MismatchError:
+    return MismatchError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: {what}. Change it after backward, or change a clone"
+    )
+
+
+def _as_view(tensor: torch.Tensor) -> _View | None:
+    local = dtensor_local(tensor) if (is_wrapped := is_dtensor(tensor)) else tensor
+    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
+        return None
+    unit = gathered.get(id(local.untyped_storage()))
+    if unit is None or local.is_conj() or local.is_neg() or not local.numel():
+        return None
+    offset, entries = int(local.storage_offset()), unit.layout.entries
+    index = bisect.bisect_right(entries, offset * local.itemsize, key=lambda e: e.offset) - 1
+    return _View(
+        unit,
+        unit.layout,
+        index,
+        private.version(entries[index].parameter),
+        (local.dtype, offset, local.shape, local.stride()),
+        private.dtensor_maker(tensor) if is_wrapped else None,
+    )
+
+
+class Saver:
+    """The saved-tensor hooks of one forward.
+
+    Only the innermost hooks apply, so these pass all but parameters on to the ones that were in
+    force, such as those of activation checkpointing.
+    """
+
+    def __init__(self, unit: Unit, opener: Opener) -> None:
+        self._unit, self._opener = unit, opener
+        self._outer = private.saved_tensor_hooks()
+        if self._outer and isinstance(parent := getattr(self._outer[0], "__self__", None), Saver):
+            self._outer = parent._outer
+        self.has_saved = False
+
+    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+
+    @private.uncompiled
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        self.has_saved = True
+        if (view := _as_view(tensor)) is not None:
+            return view
+        if self._outer is not None:
+            return self._outer[0](tensor)
+        return _Plain(tensor.detach(), private.version(tensor))
+
+    @private.uncompiled
+    def _unpack(self, packed: Any) -> torch.Tensor:
+        if private.in_backward():
+            # Not only for parameters: a checkpoint inside the unit reads its inputs, then reruns.
+            self._opener(packed.unit if isinstance(packed, _View) else self._unit)
+        if isinstance(packed, _View) or self._outer is None:
+            tensor: torch.Tensor = packed.read()
+            return tensor
+        return self._outer[1](packed)
