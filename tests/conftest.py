@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +11,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="anyshard-config-")
+    os.environ["XDG_CONFIG_HOME"] = folder.name  # for the key file; ranks inherit it
+    config.add_cleanup(folder.cleanup)
 
 
 def pytest_runtest_setup(item):

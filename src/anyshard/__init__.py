@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from anyshard.comm.device_mesh import init_device_mesh as init_device_mesh
     from anyshard.comm.world import LOCAL as LOCAL
     from anyshard.errors import AnyshardError as AnyshardError
+    from anyshard.errors import CheckpointError as CheckpointError
     from anyshard.errors import MismatchError as MismatchError
     from anyshard.errors import PeerError as PeerError
     from anyshard.errors import PeerTimeoutError as PeerTimeoutError
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from anyshard.geometry.placements import Shard as Shard
     from anyshard.geometry.sharding import Sharding as Sharding
     from anyshard.planner.plan import plan as plan
+    from anyshard.sync import Publisher as Publisher
+    from anyshard.sync import Subscriber as Subscriber
     from anyshard.tensor.construct import distribute_tensor as distribute_tensor
     from anyshard.tensor.fingerprint import fingerprint as fingerprint
     from anyshard.tensor.reshard import reshard as reshard
@@ -35,7 +38,13 @@ _EXPORTS = {
     "checkpoint": ("PerRank", "async_save", "export", "load", "save"),
     "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),
     "comm.world": ("LOCAL",),
-    "errors": ("AnyshardError", "MismatchError", "PeerError", "PeerTimeoutError"),
+    "errors": (
+        "AnyshardError",
+        "CheckpointError",
+        "MismatchError",
+        "PeerError",
+        "PeerTimeoutError",
+    ),
     "fsdp": (
         "CPUOffloadPolicy",
         "FSDPModule",
@@ -48,6 +57,7 @@ _EXPORTS = {
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
     "planner.plan": ("plan",),
+    "sync": ("Publisher", "Subscriber"),
     "tensor.construct": ("distribute_tensor",),
     "tensor.fingerprint": ("fingerprint",),
     "tensor.materialize": ("materialize",),

@@ -30,6 +30,14 @@ class MismatchError(AnyshardError, ValueError, RuntimeError):
     """Ranks disagree about a collective call. Nothing was written."""
 
 
+class CheckpointError(AnyshardError, OSError, ValueError, RuntimeError):
+    """A checkpoint's file is damaged, or cannot be read or written. The message names it."""
+
+
+class MissingFileError(CheckpointError, FileNotFoundError):
+    """A checkpoint, or one of its files, does not exist."""
+
+
 class PeerError(AnyshardError, RuntimeError):
     """Another rank died or failed during a collective call. `ranks` says which."""
 

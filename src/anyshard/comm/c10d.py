@@ -6,6 +6,7 @@ contiguous bytes, since Gloo refuses some dtypes and corrupts strided views.
 
 from __future__ import annotations
 
+import os
 import threading
 from abc import abstractmethod
 from collections import defaultdict
@@ -76,7 +77,10 @@ class C10d(Transport):
         # Our own deadline comes first. The backend's only backs it up.
         timeout = timedelta(seconds=2 * self._links.timeout + 60)
         own = ranks.index(self._links.rank)
-        return private.standalone_group(self.name, self.device, store, own, len(ranks), timeout)
+        host = None if os.environ.get("GLOO_SOCKET_IFNAME") else self._links.host
+        return private.standalone_group(
+            self.name, self.device, store, own, len(ranks), timeout, host
+        )
 
     def start(self, slot: int, sends: Sequence[Outgoing], receives: Sequence[Incoming]) -> None:
         messages: list[Outgoing | Incoming] = [*receives, *sends]
@@ -177,7 +181,6 @@ class Gloo(C10d):
             if peer != self._links.rank:
                 with suppress(RuntimeError):
                     self._post(_Operation(False, peer, never), 2).wait(timedelta(milliseconds=1))
-        self._buffers.clear()
 
 
 class Accelerator(C10d):

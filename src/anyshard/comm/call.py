@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
@@ -52,7 +53,7 @@ class Call:
         another call, all of them raise.
         """
         self._step += 1
-        refusal = error and [type(error).__name__, str(error)]
+        refusal = error and [_family(error), str(error)]
         heading = [self.label, self._step, len(self.ranks), hash(self.ranks)]
         counters = self.epoch, self._now
         votes = self._disseminate(_encode([heading, counters, refusal, _encode(value)]))
@@ -61,12 +62,13 @@ class Call:
         self.clock = self._now = max(ballot[1][1] for _, ballot in ballots)
         if error is not None:
             raise error
+        name = self._links.name if self._links else name_ranks
         for ranks, (_, _, refusal, _) in ballots:
             if refusal:
                 kind = getattr(errors, refusal[0], MismatchError)
-                raise kind(f"{name_ranks(ranks)} could not join {self.label}: {refusal[1]}")
+                raise kind(f"{self.label} failed on {name(ranks)}: {refusal[1]}")
         if any(ballot[0] != heading for _, ballot in ballots):
-            calls = [f"{name_ranks(r)}: {b[0][0]} among {b[0][2]} ranks" for r, b in ballots]
+            calls = [f"{name(r)}: {b[0][0]} among {b[0][2]} ranks" for r, b in ballots]
             headline = "ranks are in different calls, or disagree about which ranks take part:"
             raise MismatchError(list_problems(headline, calls))
         merged: dict[bytes, list[int]] = {}
@@ -87,6 +89,15 @@ class Call:
             raise MismatchError(list_problems(f"ranks disagree about {self.label}:", problems))
         return [Answer(answer.value[1], answer.ranks) for answer in answers]
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A block that every rank runs. If it raises one of our errors on any, all raise."""
+        try:
+            yield
+        except errors.AnyshardError as error:
+            self.gather(None, error)
+        self.gather(None)
+
     def _disseminate(self, vote: bytes) -> dict[bytes, set[int]]:
         """Every rank's vote. Each step multiplies what a rank knows by RADIX."""
         votes = {vote: {self.rank}}
@@ -104,6 +115,12 @@ class Call:
                     votes.setdefault(other, set()).update(ranks)
             stride *= RADIX
         return votes
+
+
+def _family(error: Exception) -> str:
+    """The name of the nearest type in `errors`, which the other ranks raise."""
+    ours = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+    return next(ours, MismatchError).__name__
 
 
 def differences(answers: Iterable[Answer]) -> list[str]:

@@ -32,7 +32,7 @@ class Directory:
 
     _made = 0
 
-    def __init__(self, store: dist.Store, rank: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, host: str) -> None:
         self._store = store
         self._is_first = Directory._made == 0
         Directory._made += 1
@@ -43,7 +43,6 @@ class Directory:
                 name = f"\0anyshard-{secrets.token_hex(16)}"
                 self._listen(socket.AF_UNIX, name)
                 local = name
-        host = _own_host()
         port = self._listen(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, 0))[1]
         start = store.add(f"starts/{rank}", 1)
         self.own = Address(start, secrets.token_bytes(16), local, host, port)
@@ -122,20 +121,37 @@ def _prepared(sock: socket.socket) -> socket.socket:
     return sock
 
 
-def _own_host() -> str:
-    """The address to listen on: loopback if the job has one host, else as Gloo chooses it."""
-    if os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE"):
-        return "127.0.0.1"
+def own_host() -> str:
+    """An address at which other hosts can reach this one, chosen as Gloo chooses it."""
+    if host := named_interface():
+        return host
+    for name in (socket.gethostname(), os.environ.get("MASTER_ADDR", "localhost")):
+        with suppress(OSError):
+            if not ipaddress.ip_address(host := route_to(name)).is_loopback:
+                return host
+    return "127.0.0.1"
+
+
+def job_host() -> str:
+    """Where to listen for the other ranks of this job: on loopback, if they are all here."""
+    is_here = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
+    return "127.0.0.1" if is_here else own_host()
+
+
+def named_interface() -> str | None:
+    """The address of the first interface in `GLOO_SOCKET_IFNAME`, if that is set."""
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
         with suppress(OSError), socket.socket() as probe:
             reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
             return socket.inet_ntoa(reply[20:24])
-    for name in (socket.gethostname(), os.environ.get("MASTER_ADDR", "localhost")):
-        with suppress(OSError):
-            family, _, _, _, address = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(address)  # picks a route, and sends nothing
-                host: str = probe.getsockname()[0]
-            if not ipaddress.ip_address(host).is_loopback:
-                return host
-    return "127.0.0.1"
+    return None
+
+
+def route_to(name: str) -> str:
+    """This host's address on the way to another, IPv4 if there is a choice."""
+    found = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # picks a route, and sends nothing
+        host: str = probe.getsockname()[0]
+    return host

@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from anyshard.comm.directory import Directory
 from anyshard.comm.frames import MAX_FRAME_BYTES, Frame, Inlet, Outlet
-from anyshard.errors import PeerError, PeerTimeoutError, name_ranks
+from anyshard.errors import PeerError, PeerTimeoutError
 
 _GREETING = struct.Struct("<16sI")  # the listener's token, the caller's rank
 _GRACE = 1.0  # seconds for last words to arrive
@@ -60,10 +60,12 @@ class _Report(msgspec.Struct, array_like=True):
 class Links:
     """One rank's connections. One thread uses them at a time, for one collective call."""
 
-    def __init__(self, store: dist.Store, rank: int) -> None:
-        self.rank = rank
+    def __init__(
+        self, store: dist.Store, rank: int, host: str, name: Callable[[Iterable[int]], str]
+    ) -> None:
+        self.rank, self.host, self.name = rank, host, name
         self.timeout = 0.0
-        self._directory = Directory(store, rank)
+        self._directory = Directory(store, rank, host)
         self.start = self._directory.own.start
         self._selector = selectors.DefaultSelector()
         for listener in self._directory.listeners:
@@ -77,7 +79,7 @@ class Links:
         self._calls: dict[int, int] = defaultdict(int)
         self._members: Collection[int] = ()
         self._label = ""
-        self._store_lost = False
+        self._stop: tuple[float, str] | None = None  # when to give up on every call, and why
         _EVERY.add(self)
 
     def begin(self, ranks: Collection[int], label: str, timeout: float) -> None:
@@ -85,6 +87,10 @@ class Links:
         self._members, self._label, self.timeout = ranks, label, timeout
         for rank in ranks:
             self._calls[rank] += 1
+
+    def interrupt(self, reason: str) -> None:
+        """Ends every wait from now on, once frames under way have arrived. For any thread."""
+        self._stop = self._stop or (time.monotonic() + _GRACE / 2, reason)
 
     def is_local(self, peer: int) -> bool:
         """Whether `peer`, with which frames have been exchanged, can share memory with us."""
@@ -143,7 +149,8 @@ class Links:
             self._pump(min(0.001 + waited / 20, 0.1) if self._unsettled else 0.1)
 
     def _must_stop(self, waited: float) -> bool:
-        return waited > self.timeout or self._store_lost or self._is_alarmed()
+        is_stopped = self._stop is not None and time.monotonic() > self._stop[0]
+        return waited > self.timeout or is_stopped or self._is_alarmed()
 
     def _is_alarmed(self) -> bool:
         return any(self._peek(peer, Kind.GAVE_UP) for peer in self._alarms)
@@ -176,23 +183,24 @@ class Links:
         during = f"during {self._label}"
         if report.failed:
             rank = min(report.failed)
-            return PeerError(f"rank {rank} failed {during}: {report.failed[rank]}", report.failed)
+            return PeerError(
+                f"{self.name([rank])} failed {during}: {report.failed[rank]}", report.failed
+            )
         if dead := report.dead & report.silent:
-            text = f"{name_ranks(dead)} died or left the job {during}; its log may say why"
+            text = f"{self.name(dead)} died or left the job {during}; its log may say why"
             return PeerError(text, dead)
-        if self._store_lost:
-            text = f"the job's store is gone {during}: its host, usually rank 0, has died"
-            return PeerError(text, report.silent)
+        if self._stop is not None:
+            return PeerError(f"{self._stop[1]} {during}", report.silent)
         advice = "Every rank involved must make the call; ANYSHARD_TIMEOUT sets how long they wait"
         if report.silent:
-            text = f"{name_ranks(report.silent)} did not answer within {self.timeout:g} s {during}"
+            text = f"{self.name(report.silent)} did not answer within {self.timeout:g} s {during}"
             return PeerTimeoutError(f"{text}. {advice}", report.silent)
         late = {rank for ranks in report.waits.values() for rank in ranks}
         if cause is not None:
-            return PeerError(f"the link to {name_ranks(late)} failed {during}: {cause}", late)
+            return PeerError(f"the link to {self.name(late)} failed {during}: {cause}", late)
         late = {self.rank} & late or late
         others = [rank for rank, ranks in report.waits.items() if late.intersection(ranks)]
-        text = f"{name_ranks(others)} stopped waiting for {name_ranks(late)} {during}"
+        text = f"{self.name(others)} stopped waiting for {self.name(late)} {during}"
         return PeerTimeoutError(f"{text}. {advice}", late)
 
     def abandon(self, error: BaseException) -> None:
@@ -232,7 +240,9 @@ class Links:
                 self._connect(peer, outlet)
             outlet.flush()
         except dist.DistError:
-            self._store_lost = True
+            self.interrupt("the job's store, which is usually on rank 0, was lost")
+        except PeerError as error:
+            self.interrupt(str(error))
         except OSError:
             self._break(peer)
         if outlet.broken_at is None and (outlet.sock is None or outlet.backlog):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import devices, settings
+from anyshard.comm import devices, directory, settings
 from anyshard.comm.c10d import Accelerator, C10d, Gloo
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.links import Kind, Links
@@ -24,7 +24,7 @@ from anyshard.errors import InvalidValueError, PeerError, UnsupportedError, name
 
 T = TypeVar("T")
 
-_PARTLY_WRITTEN = "The targets may be partly written"
+PARTLY_WRITTEN = "The targets may be partly written"
 
 
 @dataclass
@@ -32,9 +32,7 @@ class _Team:
     """The c10d transports of one set of ranks, which a failed move (a new epoch) retires."""
 
     epoch: int
-    transports: dict[
-        str, C10d | None
-    ]  # None where the ranks found that they need, or can have, none
+    transports: dict[str, C10d | None]  # None where the ranks need, or can have, none
 
 
 class Peers:
@@ -45,6 +43,8 @@ class Peers:
             only calls that involve no other rank work.
         backends: the c10d backend for each accelerator type, such as `{"cuda": "nccl"}`. Other
             accelerators' tensors are staged through the CPU.
+        host: the address to listen on, if not the one that suits a torchrun job.
+        name: how errors name ranks.
     """
 
     def __init__(
@@ -53,6 +53,8 @@ class Peers:
         rank: int,
         size: int,
         backends: Mapping[str, str] | None = None,
+        host: str | None = None,
+        name: Callable[[Iterable[int]], str] = name_ranks,
     ) -> None:
         self.rank, self.size = rank, size
         self.everyone = tuple(range(size))
@@ -61,11 +63,14 @@ class Peers:
         self._board: dist.Store | None = None
         self._store: Any = store
         self._backends = dict(backends or {})
-        self._links = None if store is None or size == 1 else Links(self._clone(), rank)
+        self._links: Links | None = None
+        if store is not None and size > 1:
+            self._links = Links(self._clone(), rank, host or directory.job_host(), name)
         self._shared = None if self._links is None else SharedMemory(self._links)
         self._buffers: dict[int, torch.Tensor] = {}
         self._teams: dict[Ranks, _Team] = {}
         self._epoch = 0
+        self._is_closed = False
         self._lock = threading.RLock()
         self._worker = futures.ThreadPoolExecutor(1, "anyshard")
         self._last: futures.Future[object] | None = None
@@ -133,6 +138,8 @@ class Peers:
         if (links := self._links) is None:
             raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
         with self._lock:
+            if self._is_closed:
+                raise PeerError(f"the connections for {label} have been closed")
             links.begin(ranks, label, settings.timeout())
             now = max(stamps.values(), default=0) + 1
             call = Call(links, self.rank, ranks, label, self._epoch, now)
@@ -190,7 +197,7 @@ class Peers:
         with self._guard(call):
             near: set[int] = set()
             if (far := accelerator) is None:
-                far = self._gloo(call, links)
+                far = self._gloo(call)
                 if not call.is_direct:
                     links.exchange(partners, Kind.MEET)
                 near = {peer for peer in partners if links.is_local(peer)}
@@ -203,14 +210,20 @@ class Peers:
                 else:
                     yield Split(near, self._shared, far) if near else far
             except PeerError as error:
-                error.args = (f"{error}. {_PARTLY_WRITTEN}",)
+                error.args = (f"{error}. {PARTLY_WRITTEN}",)
                 raise
 
-    def _gloo(self, call: Call, links: Links) -> C10d | None:
+    def is_one_host(self, call: Call) -> bool:
+        """Whether the ranks need no Gloo, as all can share memory. Collective, after a gather."""
+        with self._guard(call):
+            return self._gloo(call) is None
+
+    def _gloo(self, call: Call) -> C10d | None:
+        assert self._links is not None
         transports = self._team(call).transports
         if "host" not in transports:
             others = [rank for rank in call.ranks if rank != self.rank]
-            is_local = call.is_direct and all(map(links.is_local, others))
+            is_local = call.is_direct and all(map(self._links.is_local, others))
             if all(answer.value for answer in call.gather(is_local)):
                 transports["host"] = None
             else:
@@ -232,13 +245,32 @@ class Peers:
             self._epoch = call.epoch + 1
             if self._shared is not None:
                 self._shared.forget()
+            self._buffers.clear()  # Gloo may still write to them
             for transport in self._teams.pop(call.ranks, _Team(0, {})).transports.values():
                 if transport is not None:
                     transport.abort()
             raise
 
+    def interrupt(self, reason: str) -> None:
+        """Makes every call that waits, now or later, raise. Any thread may call it."""
+        if self._links is not None:
+            self._links.interrupt(reason)
+        for transport in self._transports():
+            if isinstance(transport, Gloo):  # the others poll the links
+                transport.abort()
+
+    def _transports(self) -> list[C10d]:
+        teams = list(self._teams.values())
+        return [each for team in teams for each in list(team.transports.values()) if each]
+
     def close(self) -> None:
         self._worker.shutdown()
-        self._teams.clear()
-        if self._links is not None:
-            self._links.close()
+        with self._lock:
+            for transport in self._transports():
+                transport.abort()
+            self._teams.clear()
+            self._buffers.clear()
+            self._shared = None
+            if self._links is not None:
+                self._links.close()
+            self._is_closed = True

@@ -64,13 +64,23 @@ def is_registered(group: dist.ProcessGroup) -> bool:
 
 
 def standalone_group(
-    backend: str, device: torch.device, store: dist.Store, rank: int, size: int, timeout: timedelta
+    backend: str,
+    device: torch.device,
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    host: str | None = None,
 ) -> dist.ProcessGroup:
     """A Gloo, NCCL or XCCL group that needs no default group, and that c10d does not list."""
     made_by = getattr(
         c10d, "ProcessGroupGloo" if backend == "gloo" else f"ProcessGroup{backend.upper()}"
     )
-    if backend == "gloo":
+    if backend == "gloo" and host is not None:
+        options = made_by._Options()
+        options._devices, options._timeout = [made_by.create_device(hostname=host)], timeout
+        engine = made_by(store, rank, size, options)
+    elif backend == "gloo":
         engine = made_by(store, rank, size, timeout=timeout)
     else:
         options = made_by.Options()

@@ -22,6 +22,18 @@ def timeout() -> float:
     return seconds
 
 
+def seconds(limit: float | None) -> float:
+    """A `timeout=` argument, for which None means `timeout()`."""
+    if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+        raise InvalidValueError(f"timeout must be seconds, or None: got {limit!r}")
+    return timeout() if limit is None else limit
+
+
+def pause() -> float:
+    """How long one rank may wait for something else while the others wait for it."""
+    return min(timeout() / 4, 0.5)
+
+
 def shared_memory_allowed() -> bool:
     """False under `ANYSHARD_TRANSPORT=c10d`."""
     choice = os.environ.get("ANYSHARD_TRANSPORT", "").strip().lower() or "auto"

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError, name_ranks
@@ -114,6 +115,23 @@ class Sharding:
             return self
         return self.with_placements([Replicate() if p.is_partial() else p for p in self.placements])
 
+    def without_replicas(self) -> Sharding:
+        """Each element on one of its replicas, and in the same place among that rank's boxes."""
+        shape = self._mesh.shape
+        spread = [
+            Flat() if p.is_replicate() and n > 1 else p
+            for p, n in zip(self.placements, shape, strict=True)
+        ]
+        return self.with_placements(spread)
+
+    def renumbered(self, ranks: Mapping[int, int]) -> Sharding:
+        """This sharding with other numbers for its ranks."""
+        mesh = Mesh(np.reshape([ranks[rank] for rank in self._mesh.ranks], self._mesh.shape))
+        return self._on(mesh, ranks)
+
+    def _on(self, mesh: Mesh, ranks: Mapping[int, int]) -> Sharding:
+        return Sharding.from_data([mesh.tolist(), None, *self._layout_data()])
+
     def to_data(self) -> list[Any]:
         """Lists, strings and integers from which `from_data` rebuilds an equal sharding."""
         return [self._mesh.tolist(), self._mesh.names, *self._layout_data()]
@@ -205,6 +223,26 @@ class BoxSharding(Sharding):
             raise InvalidValueError(
                 f"the boxes leave a gap: no rank holds {gap} of {whole}; add a box for it"
             )
+
+    def without_replicas(self) -> Sharding:
+        keeper = {box: ranks[i % len(ranks)] for i, (box, ranks) in enumerate(self.holders.items())}
+        return BoxSharding(
+            (  # an empty box keeps the place of one that goes
+                (
+                    rank,
+                    box.offsets,
+                    box.sizes
+                    if keeper.get(box, rank) == rank or not box.sizes
+                    else (0,) * len(box.sizes),
+                )
+                for rank, boxes in self.held.items()
+                for box in boxes
+            ),
+            self._mesh,
+        )
+
+    def _on(self, mesh: Mesh, ranks: Mapping[int, int]) -> Sharding:
+        return BoxSharding([(ranks[r], at, sizes) for r, at, sizes in self._layout_data()[0]], mesh)
 
     def _layout_data(self) -> list[Any]:
         return [[[rank, *box] for rank, boxes in self.held.items() for box in boxes]]

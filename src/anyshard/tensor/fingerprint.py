@@ -21,7 +21,7 @@ from anyshard.errors import (
 from anyshard.geometry.box import Box, Shape
 from anyshard.move.dtypes import dtype_name
 from anyshard.tensor import residues
-from anyshard.tensor.catalog import Catalog, Inventory
+from anyshard.tensor.catalog import Catalog, Entry, Inventory
 from anyshard.tensor.held import Held, check_readable
 from anyshard.tensor.residues import Residues
 from anyshard.tensor.state import flatten, name_key
@@ -98,21 +98,22 @@ def gather_residues(
     call: Call, tensors: Mapping[str, Held], advice: str = ""
 ) -> dict[str, Residues]:
     """Each tensor's residues, from all ranks' boxes. Raises on all ranks if replicas differ."""
-    shares, error = {}, None
-    try:
-        with torch.inference_mode():
-            for key, tensor in tensors.items():
-                check_readable(tensor, name_key(key))
-                boxes = tensor.shards.boxes()
-                shares[key] = [
-                    (b, residues.residues(view, b, tuple(tensor.shape))) for b, view in boxes
-                ]
-    except AnyshardError as refusal:
-        error = refusal
-    return _combine(call.gather(shares, error), advice)
+    with call.attempt():
+        for key, tensor in tensors.items():
+            check_readable(tensor, name_key(key))
+    with torch.inference_mode():
+        shares = {key: residues.shares(t.shards, t.shape) for key, t in tensors.items()}
+    return combine_shares(call.gather(shares), advice)
 
 
-def _combine(answers: Iterable[Answer], advice: str) -> dict[str, Residues]:
+def check_presumed_replicas(call: Call, own: Inventory, entries: Mapping[str, Entry]) -> None:
+    """Makes sure that what the ranks only presume to be replicas has equal bits."""
+    if presumed := [key for key, entry in entries.items() if entry.is_presumed]:
+        advice = ", though a plain tensor means the same on every rank that passes it"
+        gather_residues(call, {k: own.tensors[k] for k in presumed if k in own.tensors}, advice)
+
+
+def combine_shares(answers: Iterable[Answer], advice: str) -> dict[str, Residues]:
     versions: dict[tuple[str, Box], dict[Residues, list[int]]] = {}
     for shares, ranks in answers:
         for key, boxes in shares.items():

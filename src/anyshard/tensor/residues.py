@@ -7,15 +7,18 @@ summed by a float64 matrix product, in which every value is an integer below 2**
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from functools import lru_cache
 
 import numpy as np
 import torch
+import xxhash
 
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.layout import IntArray, row_major_strides
 from anyshard.move.dtypes import as_bits
+from anyshard.move.shards import Shards
 
 # Safe primes, so that the powers of 256 repeat only after 67 million bytes, and together never.
 PRIMES = (134217323, 134216987, 134216543)
@@ -32,14 +35,33 @@ def add(a: Residues, b: Residues) -> Residues:
     return tuple((x + y) % prime for x, y, prime in zip(a, b, PRIMES, strict=True))
 
 
-def residues(view: torch.Tensor, box: Box, shape: Shape) -> Residues:
-    """The share of `view`, which holds `box` of a tensor of `shape`."""
-    strides = tuple(stride * view.itemsize for stride in row_major_strides(shape))
+def shares(shards: Shards, shape: Shape) -> list[tuple[Box, Residues]]:
+    """The share of each box that this rank holds of a tensor."""
+    return [(box, residues(view, box, tuple(shape))) for box, view in shards.boxes()]
+
+
+def checksum(shards: Shards) -> int:
+    """Changes when this rank's bytes do. Faster than a fingerprint, but tied to the sharding."""
+    digest = xxhash.xxh3_128()
+    for part in (part for part in shards.parts if part.numel()):
+        if part.is_cpu and part.is_contiguous() and not (part.is_conj() or part.is_neg()):
+            digest.update((ctypes.c_char * part.nbytes).from_address(part.data_ptr()))
+        else:
+            digest.update(repr(residues(part.detach(), Box.whole(part.shape), part.shape)).encode())
+    return digest.intdigest()
+
+
+def residues(
+    view: torch.Tensor, box: Box, shape: Shape, dtype: torch.dtype | None = None
+) -> Residues:
+    """The share of `view`, which holds `box` of a tensor of `shape`, after a cast to `dtype`."""
+    dtype = dtype or view.dtype
+    strides = tuple(stride * dtype.itemsize for stride in row_major_strides(shape))
     on_host = view.device.type in ("cpu", "mps")  # which has no float64
     digits = _HOST_DIGITS if on_host else _DEVICE_DIGITS
     total = ZERO
-    for block in Box.whole(box.sizes).cut(2 * digits // view.itemsize):
-        values = as_bits(view[block.slices]).resolve_conj().resolve_neg()
+    for block in Box.whole(box.sizes).cut(2 * digits // dtype.itemsize):
+        values = as_bits(view[block.slices].to(dtype)).resolve_conj().resolve_neg()
         share = _block_share(values.cpu() if on_host else values, strides)
         position = sum(map(operator.mul, block.shifted(box.offsets).offsets, strides))
         total = add(

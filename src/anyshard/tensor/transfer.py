@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +27,8 @@ from anyshard.move.program import Program, Traffic, accelerator_of
 from anyshard.move.shards import Shards
 from anyshard.planner.rules import Rule, Rules, as_rules
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.tensor.catalog import Catalog, Entry, Inventory
-from anyshard.tensor.fingerprint import gather_residues
+from anyshard.tensor.catalog import Catalog, Inventory
+from anyshard.tensor.fingerprint import check_presumed_replicas
 from anyshard.tensor.held import check_readable, check_writable, held
 from anyshard.tensor.pairing import pair
 from anyshard.tensor.state import flatten, rebuild
@@ -122,14 +122,10 @@ def _is_its_own_source(key: str, sources: Inventory, targets: Inventory) -> bool
 
 def _agree_readable(call: Call, sources: Inventory, keys: Sequence[str]) -> None:
     """Refuses sources with no memory. Only those that a plan reads matter."""
-    error = None
-    try:
+    with call.attempt():
         for key in keys:
             if key in sources.tensors:
                 check_readable(sources.tensors[key], f"the source {key!r}" if key else "the source")
-    except AnyshardError as refusal:
-        error = refusal
-    call.gather(None, error)
 
 
 def _remember(peers: Peers, signature: Hashable, plan: _Plan) -> _Plan:
@@ -156,22 +152,13 @@ def _plan(call: Call, sources: Inventory, targets: Inventory, rules: Sequence[Ru
         or not want.entries[target].is_presumed
         or move.src.mesh != move.dst.mesh
     }
-    _check_replicas(call, sources, shared)
+    check_presumed_replicas(call, sources, shared)
     return _Plan(
         xxhash.xxh3_128_hexdigest(repr(answers).encode()),
         [source for source, _, _ in pairs],
         [target for _, target, _ in pairs],
         Program([move for _, _, move in pairs]),
     )
-
-
-def _check_replicas(call: Call, sources: Inventory, entries: Mapping[str, Entry]) -> None:
-    """Makes sure that what the ranks only presume to be replicas has equal bits."""
-    if presumed := [key for key, entry in entries.items() if entry.is_presumed]:
-        advice = ", though a plain tensor means the same on every rank that passes it"
-        gather_residues(
-            call, {k: sources.tensors[k] for k in presumed if k in sources.tensors}, advice
-        )
 
 
 @memory.collector_paused()
@@ -206,7 +193,7 @@ def full_state_dict(
             raise MismatchError(list_problems("ranks disagree about the state:", catalog.problems))
         entries = {key: entry for key, entry in catalog.entries.items() if entry.owner == key}
         _agree_readable(call, sources, list(entries))
-        _check_replicas(call, sources, entries)
+        check_presumed_replicas(call, sources, entries)
         wholes: dict[str, Shards] = {}
         if call.rank in destination.mesh:
             wholes = {

@@ -6,6 +6,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Shape, as_int, as_sizes
@@ -17,6 +18,11 @@ Shapes = Mapping[str, Shape]
 
 
 class Rule(ABC):
+    def to_data(self) -> dict[str, Any]:
+        """This rule as a file spells it."""
+        fields = dict(vars(self))
+        return {type(self).__name__.lower(): fields.pop("source"), **fields}
+
     @abstractmethod
     def groups(self, views: Views) -> list[list[str]]:
         """The keys that this rule takes, in the sets from which it makes something."""

@@ -17,13 +17,17 @@ from anyshard.planner.rules.views import View
 class Resolution:
     views: dict[str, View] = field(default_factory=dict)  # the targets that are wholly covered
     missing: list[str] = field(default_factory=list)  # targets with no source, and not ignored
-    unexpected: list[str] = field(default_factory=list)  # what the rules left that nobody wants
+    unused: dict[str, View] = field(default_factory=dict)  # what the rules left that nobody wants
     problems: list[str] = field(default_factory=list)  # wrong shapes, and rules that cannot apply
     idle: list[Rule] = field(default_factory=list)  # rules that matched nothing
 
+    @property
+    def unexpected(self) -> list[str]:
+        return list(self.unused)
+
     def hint(self, key: str) -> str:
         """For a message about a missing key: the unexpected key that it nearly is, if any."""
-        return near_miss(key, self.unexpected)
+        return near_miss(key, self.unused)
 
 
 def near_miss(key: str, others: Collection[str]) -> str:
@@ -56,7 +60,7 @@ def resolve(
                 f"{repr(key) if key else 'the tensor'} has shape {views[key].shape} in the source, "
                 f"but {tuple(shape)} in the target"
             )
-    result.unexpected = [key for key in views if key not in targets]
+    result.unused = {key: view for key, view in views.items() if key not in targets}
     return result
 
 
