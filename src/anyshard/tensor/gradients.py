@@ -56,6 +56,8 @@ def conform(gradient: ShardedTensor, sharding: Sharding) -> ShardedTensor:
 def wrap(shape: Sequence[int], sharding: Sharding, shards: Shards) -> ShardedTensor:
     """A ShardedTensor on the user's own local tensors."""
     shapes = [part.shape for part in shards.parts]
+    if any(part.is_conj() or part.is_neg() for part in shards.parts):
+        ShardedTensor._has_lazy_parts = True
 
     def make() -> ShardedTensor:
         parts = [part.detach() if part.requires_grad else part for part in shards.parts]

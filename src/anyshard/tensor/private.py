@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
+
+foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 
 
 def allow_foreach(cls: type[torch.Tensor]) -> None:
@@ -41,3 +45,42 @@ def named_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def direct(func: Any) -> Any:
     """`func` without its layer of Python."""
     return func._op
+
+
+def operations_so_far() -> int:
+    """How many operations this rank has started on the default group; 0 if that doesn't count."""
+    group: Any = torch.distributed.group.WORLD
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+@contextmanager
+def lazy_bits() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, makes operators heed a tensor's conjugate and negative bits."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.Conjugate, False), guard(keys.Negative, False):
+        yield
+
+
+def cpu_generator_state() -> tuple[torch.Tensor, torch.Tensor]:
+    """A state for a CPU generator, and a view of its 624 words, which may be overwritten."""
+    state = torch.Generator().manual_seed(0).get_state()
+    return state, state.view(torch.int64)[3:627]
+
+
+def wrap_trunc_normal(decorator: Callable[[Any], Any]) -> None:
+    """Decorates what `torch.nn.init.trunc_normal_` calls, however that was imported."""
+    torch.nn.init._no_grad_trunc_normal_ = decorator(torch.nn.init._no_grad_trunc_normal_)
+
+
+def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def dtensor_like(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is laid out like `dtensor`, on `local`, whichever device that is on."""
+    result: torch.Tensor = type(dtensor)(local, dtensor._spec, requires_grad=False)
+    return result

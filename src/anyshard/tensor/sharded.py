@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -21,6 +21,7 @@ from anyshard.geometry.placements import Placement, Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
+from anyshard.tensor.private import lazy_bits
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -37,6 +38,10 @@ class ShardedTensor(torch.Tensor):
 
     _sharding: Sharding
     _shards: Shards
+    _has_gradient_hook = False
+    _has_lazy_parts: ClassVar[bool] = (
+        False  # has any had a part such as `z.conj()`? Those cost more
+    )
 
     __torch_function__ = private.disabled_torch_function
 
@@ -61,6 +66,9 @@ class ShardedTensor(torch.Tensor):
             from anyshard.tensor.operators import handler_of
 
             handler = _handlers[id(func)] = handler_of(func)
+        if cls._has_lazy_parts:
+            with lazy_bits():
+                return handler(func, args, kwargs or {})
         return handler(func, args, kwargs or {})
 
     # With these two, `Module.to` and its kin swap a parameter's contents, and so keep its ties.
@@ -109,9 +117,42 @@ class ShardedTensor(torch.Tensor):
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Saves this rank's parts, and which rank that is."""
+        sharded = tuple(self.shape), self._sharding.to_data(), world.world().rank
+        return _rebuild, (
+            *sharded,
+            list(self._shards.parts),
+            self.requires_grad,
+            self._attributes(),
+        )
+
     def _attributes(self) -> dict[str, Any]:
         """What others have set on this object, such as the mark of a parameter."""
-        return {k: v for k, v in vars(self).items() if k not in ("_sharding", "_shards")}
+        ours = ("_sharding", "_shards", "_has_gradient_hook")
+        return {name: value for name, value in vars(self).items() if name not in ours}
+
+    def _whole(self, what: str) -> torch.Tensor:
+        from anyshard.tensor.operators.align import whole_value
+
+        return whole_value(self, what)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, ShardedTensor) and index.dtype == torch.bool and not index.ndim:
+            self[None][index[None]] = value  # or PyTorch would ask each rank for the mask's value
+        else:
+            super().__setitem__(index, value)
+
+    def tolist(self) -> Any:
+        return self._whole("tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._whole("numpy()").numpy(force=force)
+
+    def __format__(self, spec: str) -> str:
+        return (
+            format(self.item(), spec) if spec and not self.ndim else object.__format__(self, spec)
+        )
 
     @staticmethod
     def from_local(
@@ -223,10 +264,42 @@ class ShardedTensor(torch.Tensor):
         return gather(self, dst, out)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        part, value = self._shards.parts[0], ""
+        if not (part.ndim or part.is_meta or self._sharding.is_partial):
+            value = f"{part.item()}, "
         return (
-            f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device}, "
-            f"sharding={self._sharding})"
+            f"ShardedTensor({value}shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device={self.device}, sharding={self._sharding})"
         )
+
+
+def _rebuild(
+    shape: Shape,
+    data: list[Any],
+    rank: int,
+    parts: list[torch.Tensor],
+    requires_grad: bool,
+    attributes: dict[str, Any],
+) -> ShardedTensor:
+    """What `torch.load` calls. Saved files name it, so it must keep its name and arguments."""
+    sharding, holding = fit(Sharding.from_data(data), shape)
+    own = world.world().rank
+    if own != rank and (sharding.is_partial or holding != partition(sharding, shape).holding(rank)):
+        raise InvalidValueError(
+            f"rank {own} cannot load what rank {rank} saved of a tensor with {sharding}. Give each "
+            "rank its own file, or use anyshard.save and anyshard.load"
+        )
+    kinds = {(type(part), part.dtype, part.device) for part in parts}
+    if tuple(part.shape for part in parts) != holding.shapes or len(kinds) > 1:
+        raise InvalidValueError(f"the saved parts do not fit a tensor of {shape} with {sharding}")
+    dense = [part.detach().resolve_conj().resolve_neg() for part in parts]
+    x = ShardedTensor(shape, sharding, Shards(dense, holding))
+    vars(x).update({**attributes, **vars(x)})
+    x.requires_grad_(requires_grad)
+    return x
+
+
+torch.serialization.add_safe_globals([_rebuild])
 
 
 def as_sharding(mesh: Any, placements: Sequence[Any] | None) -> Sharding:

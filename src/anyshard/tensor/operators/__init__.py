@@ -7,23 +7,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshard.errors import UnsupportedError
 from anyshard.tensor import private
 from anyshard.tensor.operators import elementwise, lists
-from anyshard.tensor.operators.table import HANDLERS, REMEDY
+from anyshard.tensor.operators import fills as fills
+from anyshard.tensor.operators import reductions as reductions
+from anyshard.tensor.operators import replicas as replicas
+from anyshard.tensor.operators import views as views
+from anyshard.tensor.operators import writes as writes
+from anyshard.tensor.operators.table import HANDLERS, Args, Options, name_of, unsupported
 from anyshard.tensor.sharded import Handler, ShardedTensor
 
 
 def handler_of(func: Any) -> Handler:
-    name = private.operator_name(func).removeprefix("aten::")
-    found = HANDLERS.get(name) or lists.handler(func, name) or elementwise.handler(func, name)
+    name = name_of(func)
+    found = HANDLERS.get(name) or lists.handler(name) or elementwise.handler(func, name)
     return found or _decomposed
 
 
-def _decomposed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _decomposed(func: Any, args: Args, kwargs: Options) -> Any:
     """In inference mode, operators that autograd would have broken into simpler ones come whole."""
     if (result := func.decompose(*args, **kwargs)) is NotImplemented:
-        raise UnsupportedError(f"{func} is not supported on a ShardedTensor. {REMEDY}")
+        raise unsupported(func)
     return result
 
 

@@ -6,21 +6,26 @@ from typing import Any
 
 import torch
 
+from anyshard.comm.world import world
+from anyshard.errors import UnsupportedError
 from anyshard.move.shards import Shards
 from anyshard.tensor import private
+from anyshard.tensor.operators import align, teams
+from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
 from anyshard.tensor.sharded import Handler, ShardedTensor
 
-_NOT_ELEMENTWISE = ("_foreach_mm", "_foreach_max", "_foreach_norm", "_foreach_powsum")
+_NOT_ELEMENTWISE = ("_foreach_mm", "_foreach_powsum")
+_SINGULAR = {"maximum": "clamp_min", "minimum": "clamp_max"}  # these take numbers too
 
 
-def handler(func: Any, name: str) -> Handler | None:
+def handler(name: str) -> Handler | None:
     return _foreach if name.startswith("_foreach_") and name not in _NOT_ELEMENTWISE else None
 
 
-def _foreach(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _foreach(func: Any, args: Args, kwargs: Options) -> Any:
     """One call on all the parts if the lists match tensor by tensor, else one call a tensor."""
     leads = args[0] if isinstance(args[0], list) else []
-    if not leads or not all(map(_is_simple, leads)) or "out" in kwargs:
+    if not leads or not all(map(_is_simple, leads)) or kwargs.get("out"):
         return _one_by_one(func, args, kwargs)
     local = [[x._shards.parts[0] for x in leads]]
     for arg in args[1:]:
@@ -29,7 +34,12 @@ def _foreach(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 return _one_by_one(func, args, kwargs)
             arg = [x._shards.parts[0] if type(x) is ShardedTensor else x for x in arg]
         elif isinstance(arg, ShardedTensor):
-            return _one_by_one(func, args, kwargs)
+            meshes = {id(x._sharding.mesh): x for x in leads}
+            if arg.ndim or not align.is_whole(arg):
+                return _one_by_one(func, args, kwargs)
+            if not all(_is_known(arg, x) for x in meshes.values()):
+                return _one_by_one(func, args, kwargs)
+            arg = align.scalar(arg)
         local.append(arg)
     if (results := func(*local, **kwargs)) is None:
         return None
@@ -45,6 +55,11 @@ def _is_simple(x: torch.Tensor) -> bool:
     return len(x._shards.parts) == 1 and not x._sharding.is_partial and x.ndim > 0
 
 
+def _is_known(scalar: ShardedTensor, x: ShardedTensor) -> bool:
+    """Whether every rank of the mesh of `x` has the replica `scalar`."""
+    return align.reach(scalar._sharding.mesh).issuperset(x._sharding.mesh.ranks)
+
+
 def _is_alike(lead: ShardedTensor, x: torch.Tensor) -> bool:
     if type(x) is not ShardedTensor:
         return type(x) is torch.Tensor and not x.ndim
@@ -53,18 +68,84 @@ def _is_alike(lead: ShardedTensor, x: torch.Tensor) -> bool:
     )
 
 
-def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = private.operator_name(func).removeprefix("aten::_foreach_")
-    name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(
-        name.rstrip("_"), name.rstrip("_")
-    ) + ("_" * name.endswith("_"))
-    count = len(next(arg for arg in args if isinstance(arg, list)))
+@handles("_foreach_max")
+def _one_by_one(func: Any, args: Args, kwargs: Options) -> Any:
+    name = name_of(func).removeprefix("_foreach_")
+    base, is_in_place = name.removesuffix("_"), name.endswith("_")
+    method = getattr(torch.Tensor, _SINGULAR.get(base, base) + "_" * is_in_place)
+    if len(counts := {len(arg) for arg in args if isinstance(arg, list)}) > 1:
+        raise ShapeError(f"{func} needs lists of one length, not {sorted(counts)}")
+    if "out" in kwargs:
+        raise unsupported(func)
     results = []
-    for i in range(count):
-        row = [arg[i] if isinstance(arg, list) else arg for arg in args]
-        options = dict(kwargs)
-        if name.startswith("addc") and len(row) == 4:
+    for i in range(counts.pop()):
+        row, options = [arg[i] if isinstance(arg, list) else arg for arg in args], dict(kwargs)
+        if base in ("addcmul", "addcdiv") and len(row) == 4:
             value = row.pop()
             options["value"] = value[i].item() if isinstance(value, torch.Tensor) else value
-        results.append(getattr(torch.Tensor, name)(*row, **options))
-    return None if name.endswith("_") else results
+        is_reversed = not isinstance(row[0], torch.Tensor)  # a number to the power of a tensor
+        results.append(torch.pow(*row) if is_reversed else method(*row, **options))
+    return None if is_in_place else results
+
+
+@handles("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+def _fused(func: Any, args: Args, kwargs: Options) -> None:
+    """The kernels take a parameter's tensors for equally long runs of memory, so we see to that."""
+    names = list(private.named_arguments(func, args, kwargs))
+    columns: list[list[torch.Tensor]] = [[] for _ in args]
+    copies = []
+    for i, lead in enumerate(args[0]):
+        for name, listed, column in zip(names, args, columns, strict=False):
+            if not listed:
+                continue
+            if name == "state_steps":
+                column += [align.whole_value(listed[i], func)] * len(_filled(lead))
+                continue
+            if not _is_same(lead, listed[i]):
+                raise UnsupportedError(
+                    f"{func} needs a parameter's gradient and state to be sharded like it, with "
+                    f"no Partial: got {_told(lead)} and {_told(listed[i])}. Use reshard(), or "
+                    "distribute_tensor() for a plain tensor"
+                )
+            for part in _filled(listed[i]):
+                column.append(part.contiguous())
+                if column[-1] is not part:
+                    copies.append((part, column[-1]))
+    if columns[0]:
+        options = {
+            k: align.whole_value(v, func) if torch.is_tensor(v) else v for k, v in kwargs.items()
+        }
+        func(*columns, **options)
+    for part, dense in copies:
+        part.copy_(dense)
+
+
+def _parts(x: torch.Tensor) -> list[torch.Tensor]:
+    return list(x._shards.parts) if isinstance(x, ShardedTensor) else [x]
+
+
+def _filled(x: torch.Tensor) -> list[torch.Tensor]:
+    return [part for part in _parts(x) if part.numel()]
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if isinstance(a, ShardedTensor) and isinstance(b, ShardedTensor):
+        return _is_alike(a, b) and not a._sharding.is_partial
+    return not isinstance(a, ShardedTensor) and not isinstance(b, ShardedTensor)
+
+
+def _told(x: torch.Tensor) -> str:
+    return str(x) if isinstance(x, ShardedTensor) else f"a plain tensor of shape {tuple(x.shape)}"
+
+
+@handles("_amp_foreach_non_finite_check_and_unscale_")
+def _unscale(func: Any, args: Args, kwargs: Options) -> None:
+    """Collective, so that all ranks skip a step if any of them finds a gradient not finite."""
+    gradients, found, inverse = args
+    if parts := [part for gradient in gradients for part in _filled(gradient)]:
+        func(parts, found, inverse)
+    sharded = [x for x in gradients if isinstance(x, ShardedTensor)]
+    meshes, rank = list(dict.fromkeys(x._sharding.mesh for x in sharded)), world().rank
+    for team in dict.fromkeys([*(tuple(sorted(m.ranks)) for m in meshes), teams.bridge(meshes)]):
+        if rank in team:
+            found.copy_(teams.all_reduce(found, team, "max"))

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
+from anyshard.errors import InvalidValueError, UnsupportedError
+from anyshard.tensor import private
 from anyshard.tensor.sharded import Handler
+
+Args = tuple[Any, ...]
+Options = dict[str, Any]
 
 HANDLERS: dict[str, Handler] = {}
 
-REMEDY = (
-    "Use to_dtensor() for PyTorch's distributed operators, full_tensor() for the whole tensor, "
-    "or to_local() for this rank's part"
-)
+
+class ShapeError(InvalidValueError, RuntimeError, IndexError):
+    """Shapes or indices don't fit. For plain tensors PyTorch raises one of the last two bases."""
 
 
 def handles(*names: str) -> Callable[[Handler], Handler]:
@@ -20,3 +25,14 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
         return handler
 
     return register
+
+
+def name_of(func: Any) -> str:
+    return private.operator_name(func).removeprefix("aten::")
+
+
+def unsupported(what: object, on: object = "a ShardedTensor") -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} is not supported on {on}. Use to_dtensor() for PyTorch's distributed operators, "
+        "full_tensor() for the whole tensor, or to_local() for this rank's part"
+    )

@@ -1,0 +1,277 @@
+"""`materialize`: allocates and initialises what a model has on the meta device."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from anyshard.comm import devices
+from anyshard.comm.device_mesh import device_of
+from anyshard.comm.world import world
+from anyshard.errors import InvalidTypeError, InvalidValueError, list_problems
+from anyshard.geometry.mesh import Mesh
+from anyshard.move.shards import Shards
+from anyshard.tensor import dtensor, private
+from anyshard.tensor.held import held
+from anyshard.tensor.operators import teams
+from anyshard.tensor.sharded import ShardedTensor
+
+M = TypeVar("M", bound=nn.Module)
+Initialiser = Callable[[nn.Module], object]
+
+_HOOKS = ("reset_parameters", "_reset_parameters", "init_weights")
+_UNSET = {True: 0xFF, False: 0xA5}  # each byte of a new tensor: NaN in any float, else a pattern
+
+
+@dataclass(eq=False)
+class _Entry:
+    """One parameter or buffer, and every place at which the model has it."""
+
+    name: str
+    tensor: torch.Tensor
+    places: list[tuple[nn.Module, dict[str, Any], str]] = field(default_factory=list)
+
+    def put(self, tensor: torch.Tensor) -> None:
+        for _, slots, key in self.places:
+            slots[key] = tensor
+
+
+def materialize(model: M, device: Any = None, *, init: Initialiser | None = None) -> M:
+    """Allocates and initialises a model's meta parameters and buffers, and returns the model.
+
+    Collective among the ranks of its sharded tensors. Tensors keep their identity and their ties,
+    and those that have values already keep them. Each module, children first, is initialised by
+    its `reset_parameters` (else `_reset_parameters` or `init_weights`), then by the transformers
+    model that it is in, then by `init`. Tensors that none of these sets in full stay on the meta
+    device, and an error names them.
+
+    Args:
+        device: by default a sharded tensor's mesh's, and for plain ones that of the others.
+        init: called with each module, under `torch.no_grad()`.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidTypeError(f"materialize takes a module, not {type(model).__name__}")
+    entries = _entries(model)
+    pending = [entry for entry in entries if entry.tensor.is_meta]
+    meshes = list(dict.fromkeys(filter(None, (_mesh(entry.tensor) for entry in pending))))
+    home = _home(entries) if device is None else torch.device(device)
+    if home.type == "meta":
+        raise InvalidValueError("materialize needs a real device, not meta")
+
+    made: dict[_Entry, torch.Tensor] = {}
+    for entry in pending:
+        mesh = _mesh(entry.tensor) if device is None else None
+        made[entry] = _allocate(entry, home if mesh is None else device_of(mesh, home))
+    for is_quick in (True, False):
+        if pending:
+            with torch.no_grad(), torch.device(home), _exposed(entries, pending, made):
+                _initialise(model, pending, init, is_quick)
+            unset = _on_any_rank([e.name for e in pending if _is_unset(made[e])], meshes)
+            pending = [entry for entry in pending if entry.name in unset]
+    for entry, tensor in made.items():
+        if entry not in pending:
+            _install(entry, tensor)
+    if pending:
+        headline = (
+            "nothing initialised these tensors, or not in full, so they are still on the meta "
+            "device. Set them in their module's reset_parameters(), or pass init=:"
+        )
+        raise InvalidValueError(list_problems(headline, list(map(_described, pending)), limit=100))
+    return model
+
+
+def _entries(model: nn.Module) -> list[_Entry]:
+    found: dict[int, _Entry] = {}
+    for prefix, module in model.named_modules():
+        for slots in private.tensor_slots(module):
+            for key, tensor in slots.items():
+                if tensor is not None:
+                    entry = _Entry(f"{prefix}.{key}" if prefix else key, tensor)
+                    found.setdefault(id(tensor), entry).places.append((module, slots, key))
+    return list(found.values())
+
+
+def _described(entry: _Entry) -> str:
+    kind = "parameter" if isinstance(entry.tensor, nn.Parameter) else "buffer"
+    return f"{entry.name} (a {kind} of {type(entry.places[0][0]).__name__})"
+
+
+def _mesh(tensor: torch.Tensor) -> Mesh | None:
+    if not isinstance(tensor, ShardedTensor) and not dtensor.is_dtensor(tensor):
+        return None
+    sharding = held(tensor, "a parameter").sharding
+    return sharding and sharding.mesh
+
+
+def _home(entries: list[_Entry]) -> torch.device:
+    """Where plain tensors go."""
+    default = torch.get_default_device()
+    default = devices.CPU if default.type == "meta" else default
+    if mesh := next(filter(None, (_mesh(entry.tensor) for entry in entries)), None):
+        return device_of(mesh, default)
+    return next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), default)
+
+
+def _allocate(entry: _Entry, device: torch.device) -> torch.Tensor:
+    """Memory that shows whether it was written. A DTensor is a ShardedTensor while it is filled."""
+    shape, dtype, sharding, shards = held(entry.tensor, entry.name)
+    if sharding is None:
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+    else:
+        tensor = ShardedTensor(shape, sharding, Shards.empty(shards.holding, dtype, device))
+    for part in held(tensor, entry.name).shards.parts:
+        part.view(-1).view(torch.uint8).fill_(_UNSET[dtype.is_floating_point or dtype.is_complex])
+    return _like(entry.tensor, tensor)
+
+
+def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as a parameter, if `original` is one, and with the attributes set on it."""
+    if isinstance(original, nn.Parameter):
+        tensor = nn.Parameter(tensor, original.requires_grad)
+    skipped = {*vars(tensor), "_is_hf_initialized", "_has_gradient_hook"}
+    vars(tensor).update({k: v for k, v in vars(original).items() if k not in skipped})
+    return tensor
+
+
+def _is_unset(tensor: torch.Tensor) -> bool:
+    """Whether an element is as `_allocate` left it, or was computed from one that was."""
+    for part in held(tensor, "a parameter").shards.parts:
+        if not part.numel():
+            continue
+        part = torch.view_as_real(part) if part.is_complex() else part
+        if part.is_floating_point() and part.itemsize > 1:
+            is_unset = part.detach().amax().isnan()
+        else:
+            raw = part.detach().contiguous().view(-1).view(torch.uint8).view(-1, part.itemsize)
+            marked = (raw == _UNSET[part.is_floating_point()]).all(1)
+            is_rare = part.itemsize >= 4 or part.dtype == torch.bool  # else data may look so too
+            is_unset = marked.any() if is_rare else marked.all()
+        if is_unset:
+            return True
+    return False
+
+
+def _on_any_rank(names: list[str], meshes: list[Mesh]) -> set[str]:
+    """A rank sees only its own parts, but all must raise."""
+    peers, found = world(), set(names)
+    for team in dict.fromkeys([*(tuple(sorted(m.ranks)) for m in meshes), teams.bridge(meshes)]):
+        if peers.rank in team:
+            answers = peers.run(team, "materialize", lambda call: call.gather(sorted(found)))
+            found.update(name for answer in answers for name in answer.value)
+    return found
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """What an initialiser may write to with no effect. It may want to read a buffer."""
+    if not isinstance(tensor, nn.Parameter):
+        return tensor.clone()
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(blank, tensor.requires_grad)
+
+
+@contextmanager
+def _exposed(
+    entries: list[_Entry], pending: list[_Entry], made: dict[_Entry, torch.Tensor]
+) -> Iterator[None]:
+    """Gives the model the new tensors that are still to be set, and stand-ins for all others."""
+    wanted = set(pending)
+    try:
+        for entry in entries:
+            entry.put(made[entry] if entry in wanted else _stand_in(made.get(entry, entry.tensor)))
+        yield
+        for entry in pending:  # an initialiser may have assigned a tensor, not written to ours
+            _, slots, key = entry.places[0]
+            if (given := slots.get(key)) is not made[entry] and given is not None:
+                if given.shape != made[entry].shape:
+                    raise InvalidValueError(
+                        f"{entry.name} has shape {tuple(made[entry].shape)}, but its initialiser "
+                        f"replaced it with a tensor of shape {tuple(given.shape)}"
+                    )
+                if not given.is_meta:
+                    made[entry].copy_(given)
+    finally:
+        for entry in entries:
+            entry.put(entry.tensor)
+
+
+def _initialise(
+    model: nn.Module, pending: list[_Entry], init: Initialiser | None, is_quick: bool
+) -> None:
+    """Runs the initialisers of the modules that have, or whose children have, pending tensors.
+
+    The quick pass takes two liberties. It leaves out PyTorch's defaults in a transformers model,
+    which overwrites them. And only its first holder sets a tied tensor, so that an output layer
+    does not undo an embedding's zero row.
+    """
+    holders = {id(module) for entry in pending for module, _, _ in entry.places}
+    borrowed: dict[int, list[tuple[dict[str, Any], str]]] = {}
+    for entry in pending if is_quick else ():
+        for module, slots, key in entry.places:
+            if module is not entry.places[0][0] and not any(True for _ in module.children()):
+                borrowed.setdefault(id(module), []).append((slots, key))
+    visited: dict[int, bool] = {}
+
+    def visit(module: nn.Module, outer: Initialiser | None) -> bool:
+        if id(module) in visited:
+            return visited[id(module)]
+        own = _transformers_initialiser(module)
+        below = [visit(child, own or outer) for child in module.children()]
+        is_needed = visited[id(module)] = any(below) or id(module) in holders
+        if is_needed:
+            hidden = [(slots, key, slots[key]) for slots, key in borrowed.get(id(module), ())]
+            for slots, key, tensor in hidden:
+                slots[key] = _stand_in(tensor)
+            if not own and not (outer and is_quick) and (hook := _hook(module)):
+                hook()
+            if theirs := own or outer:
+                theirs(module)
+            for slots, key, tensor in hidden:
+                slots[key] = tensor
+            if init:
+                init(module)
+        return is_needed
+
+    visit(model, None)
+
+
+def _transformers_initialiser(module: nn.Module) -> Initialiser | None:
+    is_theirs = any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+    return getattr(module, "_init_weights", None) if is_theirs else None
+
+
+def _hook(module: nn.Module) -> Callable[[], object] | None:
+    """The module's own initialiser, if it has one that needs no arguments."""
+    for name in _HOOKS:
+        if callable(hook := getattr(module, name, None)):
+            try:
+                inspect.signature(hook).bind()
+            except TypeError:
+                continue
+            return hook  # type: ignore[no-any-return]
+    return None
+
+
+def _install(entry: _Entry, tensor: torch.Tensor) -> None:
+    """Gives the model's own tensor the new contents, so that whoever refers to it sees them."""
+    old: Any = entry.tensor
+    if dtensor.is_dtensor(old):
+        assert isinstance(tensor, ShardedTensor)
+        tensor = _like(old, private.dtensor_like(old, tensor._shards.parts[0]))
+    elif type(old) is not type(tensor):  # a subclass of Parameter
+        tensor.__class__ = type(old)
+    old.grad = None
+    try:
+        torch.utils.swap_tensors(old, tensor)
+    except RuntimeError as error:
+        if isinstance(old, nn.Parameter) and isinstance(old, ShardedTensor):
+            raise InvalidValueError(
+                f"{entry.name} cannot be allocated while a view of it, a weak reference to it or "
+                "a graph that used it is alive; drop those first"
+            ) from error
+        entry.put(tensor)

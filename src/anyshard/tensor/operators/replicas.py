@@ -1,0 +1,94 @@
+"""The few operators on whole, replicated tensors that clipping and initialisers need."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from anyshard.comm.world import world
+from anyshard.geometry.mesh import Mesh
+from anyshard.tensor.operators import align, teams
+from anyshard.tensor.operators.table import Args, Options, handles, name_of, unsupported
+from anyshard.tensor.sharded import ShardedTensor
+
+
+@handles("_local_scalar_dense")
+def _item(func: Any, args: Args, kwargs: Options) -> Any:
+    return align.whole_value(args[0], "item()").item()
+
+
+@handles("is_same_size")
+def _is_same_size(func: Any, args: Args, kwargs: Options) -> bool:
+    return bool(args[0].shape == args[1].shape)
+
+
+@handles("is_pinned")
+def _is_pinned(func: Any, args: Args, kwargs: Options) -> bool:
+    return all(part.is_pinned() for part in args[0]._shards.parts)
+
+
+def _value_or_zeros(x: torch.Tensor, func: Any) -> torch.Tensor:
+    """The whole value, or a stand-in on a rank outside the mesh."""
+    if isinstance(x, ShardedTensor) and align.is_whole(x) and world().rank not in x._sharding.mesh:
+        return x._shards.parts[0].new_zeros(()).expand(x.shape)
+    return align.whole_value(x, func)
+
+
+@handles("stack")
+def _stack(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+    """Joins results from several meshes, such as norms. That is collective where it must be."""
+    tensors, *dim = args
+    if kwargs:
+        raise unsupported(func)
+    values = [_value_or_zeros(x, func) for x in tensors]
+    meshes = list(
+        {
+            id(x.sharding.mesh): x.sharding.mesh for x in tensors if isinstance(x, ShardedTensor)
+        }.values()
+    )
+    mesh, team, rank = max(meshes, key=Mesh.size), teams.bridge(meshes), world().rank
+    if team and len(team) > mesh.size():
+        mesh = Mesh(list(team))
+    if rank in team:
+        is_held = [not isinstance(x, ShardedTensor) or rank in x.sharding.mesh for x in tensors]
+        everyones = teams.all_gather(torch.stack(values), team)
+        holders = teams.all_gather(torch.tensor(is_held, device="cpu"), team).int().argmax(0)
+        values = [
+            values[i] if is_held[i] else everyones[holder, i]
+            for i, holder in enumerate(holders.tolist())
+        ]
+    return align.replicated(torch.stack(values, *dim), mesh)
+
+
+@handles("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
+def _new(func: Any, args: Args, kwargs: Options) -> Any:
+    """A replica; or, of the tensor's own shape, a tensor sharded like it.
+
+    `new_empty` always gives a replica, since `orthogonal_` asks it for the matrix to factorise.
+    """
+    x, shape, *rest = args
+    kind = name_of(func).split("_")[1]
+    if name_of(func) == "new_empty" or tuple(shape) != x.shape:
+        held = shape if world().rank in x.sharding.mesh else [0] * len(shape)
+        return align.replicated(
+            func(x._shards.parts[0], held, *rest, **kwargs), x.sharding.mesh, tuple(shape)
+        )
+    like = functools.partial(getattr(torch, f"{kind}_like"), dtype=kwargs.get("dtype"))
+    return like(x, *(rest if kind == "full" else ()), device=kwargs.get("device"))
+
+
+@handles("linalg_qr", "diagonal_copy", "t_")
+def _for_orthogonal(func: Any, args: Args, kwargs: Options) -> Any:
+    x, *rest = args
+    if kwargs:
+        raise unsupported(func)
+    value, mesh = _value_or_zeros(x, func), x.sharding.mesh
+    if name_of(func) == "t_":
+        x.data = align.replicated(value.t(), mesh)
+        return x
+    result = func(value, *rest)
+    if isinstance(result, tuple):
+        return tuple(align.replicated(tensor, mesh) for tensor in result)
+    return align.replicated(result, mesh)
