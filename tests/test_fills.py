@@ -255,7 +255,7 @@ def test_dtensors_and_plain_parameters(rank):
 def test_transformers_models(rank):
     import transformers as hf
 
-    sizes = {"vocab_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
+    sizes = {"vocab_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 64}
     tokens = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
     llama = hf.LlamaConfig(**sizes, **tokens, intermediate_size=24, tie_word_embeddings=True)
     for kind, config in [
@@ -264,6 +264,7 @@ def test_transformers_models(rank):
         (hf.BertForMaskedLM, hf.BertConfig(**sizes, intermediate_size=24)),
         (hf.T5ForConditionalGeneration, hf.T5Config(**sizes, d_kv=8, d_ff=24, num_layers=1)),
     ]:
+        torch.manual_seed(0)
         real = kind(config)
         with torch.device("meta"):
             model, loaded = shard(kind(config), world_mesh()), kind(config)

@@ -106,7 +106,7 @@ def _mesh(tensor: torch.Tensor) -> Mesh | None:
     if not isinstance(tensor, ShardedTensor) and not dtensor.is_dtensor(tensor):
         return None
     sharding = held(tensor, "a parameter").sharding
-    return sharding and sharding.mesh
+    return None if sharding is None else sharding.mesh
 
 
 def _home(entries: list[_Entry]) -> torch.device:
