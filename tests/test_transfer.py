@@ -1,6 +1,9 @@
 import logging
+import math
+import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,9 +15,11 @@ from torch.distributed.tensor import parallel
 import anyshard as ash
 from anyshard import Flat, Replicate, Shard, ShardedTensor
 from anyshard.comm import memory
-from anyshard.move import program
+from anyshard.move import bulk, program
+from anyshard.rules import Stack
+from tests import oracle
 from tests.jobs import Job, on_ranks
-from tests.tensors import ramp, random_moves, sliced, world_mesh
+from tests.tensors import assert_holds, from_oracle, ramp, random_moves, sliced, world_mesh
 
 
 def tied_model(seed):
@@ -38,6 +43,32 @@ def test_a_state_dict_is_planned_once(rank):
                 dst["layers.8.w"].to_local(), (ramp(4, 6) * step * 8).chunk(2, 1)[rank]
             )
     assert planner.call_count == 1
+
+
+@on_ranks(3)
+def test_many_small_tensors_of_few_shapes(rank):
+    """These are copied by address, unless a strided one is among them."""
+    rng = random.Random(0)
+    kinds = [torch.float32, torch.bfloat16, torch.int16, torch.float64]
+    with mock.patch.object(bulk, "_copy", wraps=bulk._copy) as by_address:
+        for trial in range(25):
+            shape, src, dst = oracle.random_move(rng, 3, partial=False)
+            fulls = [(np.arange(math.prod(shape)) % 150 + i).reshape(shape) for i in range(40)]
+            old, new = rng.choice(kinds), rng.choice(kinds)
+            sources = {f"w.{i}": from_oracle(full, src, old) for i, full in enumerate(fulls)}
+            for is_strided in (False, True):
+                targets = {
+                    f"w.{i}": from_oracle(full * 0 - 1, dst, new, strided=is_strided and i == trial)
+                    for i, full in enumerate(fulls)
+                }
+                ash.transfer(sources, into=targets)
+                for target, full in zip(targets.values(), fulls, strict=True):
+                    assert_holds(target, full)
+            stacked = np.stack(fulls, axis=-1)
+            whole = from_oracle(stacked * 0, ash.Sharding(world_mesh(), [Shard(0)]), new)
+            ash.transfer(sources, into={"w": whole}, rules=[Stack("w.{i}", "w", dim=-1)])
+            assert_holds(whole, stacked)
+    assert by_address.call_count > 25
 
 
 @on_ranks(2)

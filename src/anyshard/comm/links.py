@@ -22,6 +22,7 @@ from typing import NoReturn
 import msgspec
 import torch.distributed as dist
 
+from anyshard.comm import memory
 from anyshard.comm.directory import Directory
 from anyshard.comm.frames import MAX_FRAME_BYTES, Frame, Inlet, Outlet
 from anyshard.errors import PeerError, PeerTimeoutError
@@ -143,6 +144,7 @@ class Links:
         """Returns when `awaited()` names no rank. Raises if one dies or the deadline passes."""
         started = time.monotonic()
         while (ranks := awaited()) or self._is_alarmed():
+            memory.limit_pause()
             waited = time.monotonic() - started
             if self._must_stop(waited) or any(map(self._has_left, ranks)):
                 self.give_up(ranks)

@@ -7,6 +7,7 @@ import fcntl
 import gc
 import mmap
 import os
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from contextlib import contextmanager
 import torch
 
 _HUGE_PAGE = 2 << 20
+_LONGEST_PAUSE = 2.0
+_pauses: list[float] = []  # when the collector's present pause began
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
 _MADV_POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise
@@ -40,17 +43,27 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Holds off Python's cycle collector.
+    """Holds off Python's cycle collector, until the end or `limit_pause`.
 
-    Thousands of short-lived views set off full collections, which can cost more than the move.
+    Thousands of short-lived objects set off full collections, which can cost more than the move.
     """
-    was_on = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
+    _pauses.append(time.monotonic())
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        _pauses.clear()
+        gc.enable()
+
+
+def limit_pause() -> None:
+    """For long waits: other threads may be making garbage meanwhile."""
+    if any(time.monotonic() > start + _LONGEST_PAUSE for start in _pauses[:1]):
+        _pauses.clear()
+        gc.enable()
 
 
 class Segment:

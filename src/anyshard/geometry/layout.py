@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import numpy.typing as npt
@@ -21,6 +22,11 @@ IntArray = npt.NDArray[np.int64]
 
 
 def row_major_strides(sizes: Sequence[int]) -> tuple[int, ...]:
+    return _row_major_strides(tuple(sizes))
+
+
+@lru_cache(maxsize=4096)
+def _row_major_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(sizes[i + 1 :]) for i in range(len(sizes)))
 
 

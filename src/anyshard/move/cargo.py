@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 
 from anyshard.comm import private
 from anyshard.geometry.layout import row_major_strides
+from anyshard.move.bulk import FEWEST_CHUNKS, Batches, Side
 from anyshard.move.dtypes import ACCUMULATORS, as_bits, reduce_into
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Message, Move, second_leg
-
-_strides = lru_cache(maxsize=4096)(row_major_strides)
 
 
 class Cargo:
@@ -25,15 +23,20 @@ class Cargo:
         moves: Sequence[Move],
         sources: Sequence[Shards | None],
         targets: Sequence[Shards | None],
+        batches: dict[Any, Batches] | None = None,
     ) -> None:
+        """`batches` is a cache that the runs of one schedule may share."""
         self.moves = moves
         self._sources: list[Any] = list(map(_copyable, sources))
         self._targets: list[Any] = list(map(_copyable, targets))
-        self._dims = [move.into and move.into[1].dims for move in moves]
+        self._sides = Side(self._sources), Side(self._targets)
+        self._batches = {} if batches is None else batches
 
     def second_leg(self) -> Cargo:
         """The cargo of a phase that moves reduced values from target to target."""
-        return Cargo([second_leg(move) for move in self.moves], self._targets, self._targets)
+        return Cargo(
+            [second_leg(move) for move in self.moves], self._targets, self._targets, self._batches
+        )
 
     def clear(self, move: int) -> None:
         if self._targets[move] is not None:
@@ -44,36 +47,50 @@ class Cargo:
         return [self._sources[c.move].view(c.source, c.sizes) for c in chunks]
 
     def targets(self, chunks: Iterable[Chunk]) -> list[torch.Tensor]:
-        return [self._targets[c.move].view(c.target, c.sizes, self._dims[c.move]) for c in chunks]
+        links = ((c, self.moves[c.move].into) for c in chunks)
+        return [self._targets[c.move].view(c.target, c.sizes, to and to[1].dims) for c, to in links]
 
-    def slots(self, message: Message, buffer: torch.Tensor) -> list[torch.Tensor]:
+    def slots(self, chunks: Iterable[Chunk], buffer: torch.Tensor) -> list[torch.Tensor]:
         """A view of each chunk in a message's bytes."""
         typed: dict[Any, tuple[torch.Tensor, int]] = {}
         views = []
-        for chunk in message.chunks:
+        for chunk in chunks:
             move = self.moves[chunk.move]
             if (entry := typed.get(move.dtype)) is None:
                 whole = buffer[: len(buffer) - len(buffer) % move.itemsize].view(move.dtype)
                 entry = typed[move.dtype] = whole, int(whole.storage_offset())
             offset = entry[1] + chunk.offset // move.itemsize
-            views.append(entry[0].as_strided(chunk.sizes, _strides(chunk.sizes), offset))
+            views.append(entry[0].as_strided(chunk.sizes, row_major_strides(chunk.sizes), offset))
         return views
 
     def copy(self, chunks: Sequence[Chunk]) -> None:
+        chunks = self._in_bulk(chunks, *self._sides)
         _copy(self.targets(chunks), self.sources(chunks))
 
     def pack(self, message: Message, buffer: torch.Tensor) -> None:
-        _copy(self.slots(message, buffer), self.sources(message.chunks))
+        chunks = self._in_bulk(message.chunks, self._sides[0], buffer)
+        _copy(self.slots(chunks, buffer), self.sources(chunks))
 
     def unpack(self, message: Message, buffer: torch.Tensor) -> None:
-        _copy(self.targets(message.chunks), self.slots(message, buffer))
+        chunks = self._in_bulk(message.chunks, buffer, self._sides[1])
+        _copy(self.targets(chunks), self.slots(chunks, buffer))
+
+    def _in_bulk(self, chunks: Sequence[Chunk], *ends: Side | torch.Tensor) -> Sequence[Chunk]:
+        """Copies what can be copied by address, and returns the rest."""
+        if len(chunks) < FEWEST_CHUNKS:
+            return chunks
+        source, target = (end if isinstance(end, Side) else None for end in ends)
+        key = id(chunks), source and source.dtypes, target and target.dtypes
+        if (batches := self._batches.get(key)) is None:
+            batches = self._batches[key] = Batches(chunks, self.moves, source, target)
+        return batches.rest if batches.copy(*ends) else chunks
 
     def reduce(
         self, message: Message, buffers: Sequence[torch.Tensor | None], reduction: tuple[str, int]
     ) -> None:
         """Combines a buffer from each contributor. None stands for this rank's own values."""
         terms = [
-            self.sources(message.chunks) if buffer is None else self.slots(message, buffer)
+            self.sources(message.chunks) if buffer is None else self.slots(message.chunks, buffer)
             for buffer in buffers
         ]
         for target, *column in zip(self.targets(message.chunks), *terms, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from anyshard.comm.call import Call
 from anyshard.comm.peers import Peers
 from anyshard.comm.transport import Incoming, Outgoing, Transport
 from anyshard.move import collectives
+from anyshard.move.bulk import Batches
 from anyshard.move.cargo import Cargo
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import (
@@ -42,6 +43,7 @@ class _Prepared(NamedTuple):
     schedule: Schedule
     partners: set[int]
     traffic: Traffic
+    batches: dict[Any, Batches]
 
 
 class Program:
@@ -65,8 +67,8 @@ class Program:
         """
         accelerator = None if device is None else peers.accelerator(call, device)
         message_bytes = HOST_MESSAGE_BYTES if accelerator is None else DEVICE_MESSAGE_BYTES
-        plan, partners, traffic = self._prepare(call.rank, max_buffer_bytes, message_bytes)
-        cargo = Cargo(self.moves, sources, targets)
+        plan, partners, traffic, batches = self._prepare(call.rank, max_buffer_bytes, message_bytes)
+        cargo = Cargo(self.moves, sources, targets, batches)
         with peers.transport(call, partners, accelerator) as transport, torch.inference_mode():
             for move in plan.zeroed:
                 cargo.clear(move)
@@ -86,7 +88,7 @@ class Program:
             traffic = Traffic(sum(sent.values()), sum(received.values()))
             if len(self._prepared) >= 4:
                 self._prepared.clear()
-            self._prepared[key] = _Prepared(plan, sent.keys() | received.keys(), traffic)
+            self._prepared[key] = _Prepared(plan, sent.keys() | received.keys(), traffic, {})
         return self._prepared[key]
 
 

@@ -71,6 +71,7 @@ class Publisher:
         """All that this rank has sent to subscribers, in pulls that have ended."""
         return self._open_server().bytes_sent
 
+    @memory.collector_paused()
     def publish(
         self,
         state: Any,
@@ -89,7 +90,7 @@ class Publisher:
         server = self._open_server()
 
         def body(call: Call) -> None:
-            with call.attempt(), memory.collector_paused():
+            with call.attempt():
                 if server.lost:
                     raise PeerError(server.lost)
                 number = self._offer.version + 1 if version is None else as_int(version, "version")
@@ -141,6 +142,7 @@ class Publisher:
             self._open(call, server, live)
             is_over = False
             while not is_over:  # in short steps, in which the ranks see each other's failures
+                memory.limit_pause()
                 if hub:
                     served, refusal = hub.progress(wanted, min(pause, deadline - time.monotonic()))
                     is_over = served >= wanted or bool(refusal) or time.monotonic() >= deadline
@@ -205,7 +207,7 @@ def _copied(
     """Copies in host memory, in the tensors of `spare` where those fit."""
     copies: dict[str, Shards] = {}
     taken: set[int] = set()  # tied keys of `spare` share one copy
-    with torch.inference_mode(), memory.collector_paused():
+    with torch.inference_mode():
         for key, shards in tensors.items():
             if key in ties:
                 copies[key] = copies[ties[key]]

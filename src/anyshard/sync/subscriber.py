@@ -96,6 +96,7 @@ class Subscriber:
 
         return self._run("poll", body)
 
+    @memory.collector_paused()
     def pull(
         self,
         into: Any,
@@ -120,7 +121,7 @@ class Subscriber:
         """
 
         def prepare(call: Call) -> tuple[Inventory, list[Document], float]:
-            with call.attempt(), memory.collector_paused():
+            with call.attempt():
                 seconds, targets = settings.seconds(timeout), Inventory(flatten(into))
                 request = _request(
                     rules, max_buffer_bytes, verify, strict=strict, skip_unchanged=skip_unchanged
@@ -239,6 +240,7 @@ class Subscriber:
         """Waits in short steps, in which the ranks see each other's failures."""
         deadline, give_up = time.monotonic() + seconds, None
         while True:
+            memory.limit_pause()
             pause = max(min(settings.pause(), deadline - time.monotonic()), 0)
             had_one, grant = self._publisher is not None, None
             self._news.clear()

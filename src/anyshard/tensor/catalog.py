@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,13 +35,19 @@ class Inventory:
                 self.tensors[key] = held(leaf.value, name_key(key))
             else:
                 self.others[key] = leaf.value
+        self.ties = self._find_ties()
+
+    def _find_ties(self) -> dict[str, str]:
+        """For each key of a tensor that an earlier key has too, that key."""
+        addresses = [tensor.shards.parts[0].data_ptr() for tensor in self.tensors.values()]
+        counts = Counter(addresses)
         first: dict[Hashable, str] = {}
-        self.ties = {
-            key: owner
-            for key, tensor in self.tensors.items()
-            if (owner := first.setdefault((tensor[:3], aliases.identity(tensor.shards)), key))
-            != key
+        owners = {
+            key: first.setdefault((tensor[:3], aliases.identity(tensor.shards)), key)
+            for (key, tensor), address in zip(self.tensors.items(), addresses, strict=True)
+            if counts[address] > 1
         }
+        return {key: owner for key, owner in owners.items() if owner != key}
 
     def require_tensors(self, role: str) -> None:
         for key, value in self.others.items():
@@ -52,11 +59,12 @@ class Inventory:
 
     def signature(self) -> Hashable:
         """Equal for inventories with equal manifests."""
+        leaves = tuple((leaf.path, leaf.is_buffer) for leaf in self.leaves.values())
         tensors = tuple(
-            (self.leaves[key].path, self.leaves[key].is_buffer, tensor[:3])
-            for key, tensor in self.tensors.items()
+            (shape, dtype, sharding and sharding.digest)
+            for shape, dtype, sharding, _ in self.tensors.values()
         )
-        return tensors, tuple(self.ties.items())
+        return leaves, tensors, tuple(self.others), tuple(self.ties.items())
 
     def manifest(self) -> list[Any]:
         """What the other ranks need to know, as msgpack data."""
