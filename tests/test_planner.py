@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from anyshard.geometry.partition import partition
 from anyshard.move.cargo import Cargo
 from anyshard.move.dtypes import make_move
 from anyshard.move.shards import Shards
+from anyshard.planner.costs import bytes_received
 from anyshard.planner.schedule import schedule
 from tests import oracle
 
@@ -122,6 +124,9 @@ def test_state_dicts_arrive_without_deadlock_under_the_cap(seed):
         reduces = any(move.src.is_partial for move in moves)
         cap = rng.choice([128 * world if reduces else 64, 2000, 1 << 20])
         plans = {rank: schedule(moves, rank, cap) for rank in range(world)}
+        if not any(move.reduced_as for move in moves) and len({m.itemsize for m in moves}) == 1:
+            totals = {rank: sum(plan.traffic()[1].values()) for rank, plan in plans.items()}
+            assert bytes_received(moves) == Counter(totals)
         targets, programs = {}, {}
         for rank, plan in plans.items():
             assert plan.staging_bytes <= cap

@@ -214,6 +214,14 @@ def test_disagreements_are_shown_on_every_rank_before_any_write(rank):
     assert target["w"].to_local().all()
 
 
+@on_ranks(2, transports=["auto"])
+def test_moves_show_in_the_profiler(rank):
+    x = sliced(ramp(4), world_mesh(), Shard(0))
+    with torch.profiler.profile() as profile:
+        ash.transfer(x.full_tensor(), into=x)
+    assert {"anyshard::reshard", "anyshard::transfer"} <= {e.name for e in profile.events()}
+
+
 def staged_bytes(rank, cap):
     sizes, empty, create = [], memory.empty, memory.Segment.create
     mesh = world_mesh()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from anyshard.geometry.placements import Replicate as Replicate
     from anyshard.geometry.placements import Shard as Shard
     from anyshard.geometry.sharding import Sharding as Sharding
+    from anyshard.picture import visualize as visualize
     from anyshard.planner.plan import plan as plan
     from anyshard.sync import Publisher as Publisher
     from anyshard.sync import Subscriber as Subscriber
@@ -56,6 +57,7 @@ _EXPORTS = {
     "geometry.mesh": ("Mesh",),
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
+    "picture": ("visualize",),
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),
     "tensor.construct": ("distribute_tensor",),

@@ -241,6 +241,8 @@ class DeviceMesh(Mesh):
         groups = [] if mesh.get_coordinate() is None else mesh.get_all_groups()
         result = DeviceMesh._on_groups(ranks, mesh.device_type, groups)
         result._torch = mesh
+        if (whole := private.root_mesh(mesh)) is not mesh:
+            result._root = DeviceMesh.from_torch(whole)
         return result
 
     def to_torch(self) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler
 from torch.distributed import distributed_c10d as c10d
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -23,6 +24,11 @@ def wrapper_tensor(
 ) -> T:
     """A tensor of class `cls` with no storage, whose operators go to `__torch_dispatch__`."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def profiler_range(name: str) -> AbstractContextManager[Any]:
+    """A named range, if a profiler is running: `record_function` costs 10 us even when none is."""
+    return torch.profiler.record_function(name) if profiler._is_profiler_enabled else nullcontext()
 
 
 def default_store() -> dist.Store:

@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -70,6 +70,10 @@ class Partition(ABC):
         `pins` fixes it on some axes. For explicit boxes it is `(index of the box,)`.
         """
 
+    @abstractmethod
+    def holders(self, place: Sequence[int], axes: Collection[int] = ()) -> Iterable[int]:
+        """The ranks at `place`: for placements, the one there and those along `axes` from it."""
+
 
 @lru_cache(maxsize=4096)
 def partition(sharding: Sharding, shape: Shape) -> Partition:
@@ -100,7 +104,7 @@ class BoxPartition(Partition):
             if shared := self._boxes.tiling.boxes[index].intersect(region):
                 yield (index,), shared
 
-    def holders(self, place: Shape) -> list[int]:
+    def holders(self, place: Sequence[int], axes: Collection[int] = ()) -> list[int]:
         return self._boxes.holders[self._boxes.tiling.boxes[place[0]]]
 
 
@@ -236,6 +240,10 @@ class GridPartition(Partition):
                 yield from descend(self._child(share, axis, index, cuts), axes[1:])
 
         return descend(self._whole, self.sharding.order)
+
+    def holders(self, place: Sequence[int], axes: Collection[int] = ()) -> Iterable[int]:
+        spans = [range(n) if a in axes else (place[a],) for a, n in enumerate(self.mesh.shape)]
+        return map(self.mesh.rank_at, itertools.product(*spans))
 
     def _near(self, share: _Share, axis: int, cuts: list[Sequence[int]], region: Box) -> list[int]:
         """The indices along `axis` whose shares may meet `region`."""

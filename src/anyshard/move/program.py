@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.comm import devices
+from anyshard.comm import devices, private
 from anyshard.comm.c10d import C10d
 from anyshard.comm.call import Call
 from anyshard.comm.peers import Peers
@@ -69,7 +69,11 @@ class Program:
         message_bytes = HOST_MESSAGE_BYTES if accelerator is None else DEVICE_MESSAGE_BYTES
         plan, partners, traffic, batches = self._prepare(call.rank, max_buffer_bytes, message_bytes)
         cargo = Cargo(self.moves, sources, targets, batches)
-        with peers.transport(call, partners, accelerator) as transport, torch.inference_mode():
+        with (
+            private.profiler_range(f"anyshard::{call.label}"),
+            peers.transport(call, partners, accelerator) as transport,
+            torch.inference_mode(),
+        ):
             for move in plan.zeroed:
                 cargo.clear(move)
             for phase in plan.phases:

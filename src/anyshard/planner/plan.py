@@ -8,6 +8,7 @@ from functools import cached_property
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import as_int, as_sizes
 from anyshard.geometry.sharding import Sharding
+from anyshard.planner.costs import bytes_received
 from anyshard.planner.routes import routers
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, Move, Schedule, check_cap, schedule
 
@@ -40,13 +41,7 @@ class Plan:
     @cached_property
     def bytes_moved(self) -> int:
         """The bytes that travel between different ranks, over all ranks."""
-        return self._move.itemsize * sum(
-            (len(senders) - (rank in senders)) * cell.box.numel
-            for router in self._legs
-            for rank in self._move.dst.mesh.ranks
-            for senders, cells in router.receives(rank).items()
-            for cell in cells
-        )
+        return bytes_received([self._move]).total()
 
     def schedule(self, rank: int) -> Schedule:
         """The messages and rounds of `rank`."""

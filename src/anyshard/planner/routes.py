@@ -6,9 +6,8 @@ A receiver and its senders each work their part out alone. They agree because bo
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -127,12 +126,12 @@ class Router:
         return place is not None and bool(self._in_place_terms or any(place[a] for a in self.blank))
 
     def routes(self, rank: int) -> Routes:
-        routes = Routes(self._sends(rank), self.receives(rank))
+        routes = Routes(self._sends(rank), self._receives(rank))
         for cells in (*routes.sends.values(), *routes.receives.values()):
             cells.sort(key=lambda cell: cell.box)
         return routes
 
-    def receives(self, rank: int) -> dict[Ranks, list[Cell]]:
+    def _receives(self, rank: int) -> dict[Ranks, list[Cell]]:
         found: dict[Ranks, list[Cell]] = {}
         place = self.dst.mesh.coordinate(rank)
         if place is None or any(place[axis] for axis in self.blank):
@@ -149,6 +148,21 @@ class Router:
                     found.setdefault(senders, []).append(Cell(box, source, piece))
         return found
 
+    def elements_received(self, rank: int) -> int:
+        """How many come from other ranks: what it wants of each term, less what it has."""
+        place = self.dst.mesh.coordinate(rank)
+        if place is None or any(place[axis] for axis in self.blank):
+            return 0
+        if self._in_place_terms or self.link:
+            counts = (
+                (by, cell.box.numel) for by, cells in self._receives(rank).items() for cell in cells
+            )
+            return sum((len(by) - (rank in by)) * count for by, count in counts)
+        wanted, own = self.dst.holding(rank).pieces, self.src.holding(rank).pieces
+        kept = (mine.box.intersect(piece.box) for piece in wanted for mine in own)
+        terms = _count(self.src, self.summed)
+        return terms * sum(p.box.numel for p in wanted) - sum(box.numel for box in kept if box)
+
     def _sends(self, rank: int) -> dict[int, list[Cell]]:
         found: dict[int, list[Cell]] = {}
         place = self.src.mesh.coordinate(rank)
@@ -159,7 +173,7 @@ class Router:
             if isinstance(self.src, BoxPartition):
                 place = next(self.src.touching(piece.box, {}))[0]
             for destination, shared in self._wanting(piece.box, pins):
-                for receiver in _holders(self.dst, destination, self.copied):
+                for receiver in self.dst.holders(destination, self.copied):
                     for box, senders in self._suppliers(place, shared, receiver):
                         if rank in senders and receiver != rank:
                             found.setdefault(receiver, []).append(Cell(box, piece, None))
@@ -190,13 +204,13 @@ class Router:
             return
         own = src.mesh.coordinate(receiver)
         if own is not None and all(own[axis] == origin[axis] for axis in src.sharding.order):
-            yield box, tuple(_holders(src, own, self.summed))
+            yield box, tuple(src.holders(own, self.summed))
             return
         place = list(origin)
         for stripe, turn in self._turns(box, receiver, _count(src, self.spare)):
             for axis in reversed(self.spare):
                 turn, place[axis] = divmod(turn, src.mesh.shape[axis])
-            yield stripe, tuple(_holders(src, place, self.summed))
+            yield stripe, tuple(src.holders(place, self.summed))
 
     def _turns(self, box: Box, receiver: int, replicas: int) -> Iterable[tuple[Box, int]]:
         """Which replica sends which stripe. A box is striped where senders outnumber receivers."""
@@ -227,14 +241,6 @@ class Router:
 
 def _count(end: Partition, axes: Iterable[int]) -> int:
     return math.prod(end.mesh.shape[axis] for axis in axes)
-
-
-def _holders(end: Partition, place: Sequence[int], axes: list[int]) -> Iterable[int]:
-    """The ranks at `place` and along `axes` from it."""
-    if isinstance(end, BoxPartition):
-        return end.holders(tuple(place))
-    spans = [range(n) if a in axes else (place[a],) for a, n in enumerate(end.mesh.shape)]
-    return map(end.mesh.rank_at, itertools.product(*spans))
 
 
 def _cut_dim(end: Partition, axis: int) -> int:
