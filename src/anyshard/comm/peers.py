@@ -200,7 +200,7 @@ class Peers:
                 far = self._gloo(call)
                 if not call.is_direct:
                     links.exchange(partners, Kind.MEET)
-                near = {peer for peer in partners if links.is_local(peer)}
+                near = set(filter(self.is_local, partners))
             # c10d cannot be woken, so wait here for a peer that has not come this far.
             links.exchange([peer for peer in partners if peer not in near], Kind.MEET)
             assert self._shared is not None
@@ -213,17 +213,20 @@ class Peers:
                 error.args = (f"{error}. {PARTLY_WRITTEN}",)
                 raise
 
+    def is_local(self, peer: int) -> bool:
+        """Whether `peer`, with which this rank has exchanged something, shares memory with it."""
+        return self._links is not None and self._links.is_local(peer)
+
     def is_one_host(self, call: Call) -> bool:
         """Whether the ranks need no Gloo, as all can share memory. Collective, after a gather."""
         with self._guard(call):
             return self._gloo(call) is None
 
     def _gloo(self, call: Call) -> C10d | None:
-        assert self._links is not None
         transports = self._team(call).transports
         if "host" not in transports:
             others = [rank for rank in call.ranks if rank != self.rank]
-            is_local = call.is_direct and all(map(self._links.is_local, others))
+            is_local = call.is_direct and all(map(self.is_local, others))
             if all(answer.value for answer in call.gather(is_local)):
                 transports["host"] = None
             else:
