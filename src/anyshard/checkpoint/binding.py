@@ -1,0 +1,218 @@
+"""Walks what a load fills beside what was saved: which tensors it asks for, and what else to do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from anyshard.checkpoint.contents import add_leaf, as_dict
+from anyshard.checkpoint.objects import Names, PerRank, is_special, module_state, rank_step
+from anyshard.checkpoint.saved import ABSENT, ByRank, entries, like, substitute
+from anyshard.errors import InvalidTypeError
+from anyshard.formats import tree
+from anyshard.formats.stored import Path, key_of
+from anyshard.planner.rules.resolution import near_miss
+from anyshard.tensor.state import Leaf
+
+Finish = Callable[[], Any]  # run once the tensors are filled; gives the loaded entry
+
+
+class Binding:
+    """Changes nothing until `finish` is called. Not collective.
+
+    Args:
+        position: of this rank among the `ranks` that load.
+    """
+
+    def __init__(self, into: Any, saved: Any, position: int, ranks: int) -> None:
+        self.leaves: dict[str, Leaf] = {}
+        self.names = Names()
+        self.modules: list[torch.nn.Module] = []
+        self.optimizers: list[tuple[str, torch.optim.Optimizer, Any]] = []
+        self.missing: dict[str, str] = {}  # plain values, each with a hint
+        self.whole: list[str] = []  # entries that come back whole, so nothing in them is unexpected
+        self.extras: dict[str, torch.Tensor | None] = {}  # their tensors, once the load makes them
+        self._position, self._ranks = position, ranks
+        if not (into is None or is_special(into) or isinstance(into, Mapping | list | tuple)):
+            raise InvalidTypeError(
+                f"into must be a dict, a module or a tensor, not a {type(into).__name__}"
+            )
+        is_container = not is_special(into)
+        steps = (into if isinstance(into, Mapping) else entries(into)) if is_container else [""]
+        self.scopes = [str(step) for step in steps]  # the entries that were asked for
+        self._note_own(saved)
+        self._finish = self._bind({} if into is None else into, saved, (), False)
+        self._saved = saved
+
+    def finish(self) -> dict[Any, Any]:
+        """Gives objects their state, and returns the entries of the load's result."""
+        loaded = self._finish()
+        return dict(entries(self._filled(self._saved) if is_special(loaded) else loaded))
+
+    def _own(self, saved: Any) -> Any:
+        if isinstance(saved, ByRank) and saved.ranks == self._ranks:
+            return saved.values.get(rank_step(self._position), ABSENT)
+        return ABSENT
+
+    def _note_own(self, saved: Any) -> None:
+        """This rank's own state comes back like a plain value, tensors and all."""
+        substitute(saved, lambda at: self.want_whole(self._own(at)))
+
+    def want_whole(self, saved: Any) -> None:
+        def note(place: tree.Slot | ByRank) -> None:
+            if isinstance(place, ByRank):
+                self.want_whole(self._own(place))
+            else:
+                self.extras[place.key] = None
+
+        substitute(saved, note)
+
+    def _filled(self, saved: Any) -> Any:
+        def replace(place: tree.Slot | ByRank) -> Any:
+            if isinstance(place, ByRank):
+                return self._filled(self._own(place))
+            return ABSENT if (tensor := self.extras.get(place.key)) is None else tensor
+
+        return substitute(saved, replace)
+
+    def _bind(self, live: Any, saved: Any, path: Path, is_inner: bool) -> Finish:
+        """`is_inner` is true within an object's state, which is replaced and never updated."""
+        tree.check_depth(path, len(path))
+        if isinstance(live, torch.Tensor):
+            add_leaf(self.leaves, self.names, Leaf(path, live))
+            return lambda: live
+        if isinstance(live, PerRank):
+            return self._bind_per_rank(live, saved, path)
+        if isinstance(live, torch.nn.Module):
+            return self._bind_module(live, saved, path)
+        if isinstance(live, torch.optim.Optimizer):
+            self.optimizers.append((key_of(path), live, saved))
+            return lambda: live
+        if is_special(live):
+            return self._bind_object(live, saved, path)
+        if (below := tree.children(live, is_special, path)) is not None:
+            if not is_inner:
+                self._expect(below, saved, path)
+            return self._bind_container(live, below, saved, path, is_inner)
+
+        def finish() -> Any:
+            found = self._filled(saved)
+            return live if found is ABSENT and not is_inner and live is not None else found
+
+        return finish
+
+    def _expect(self, below: Mapping[Any, Any], saved: Any, path: Path) -> None:
+        """Notes the plain values that are asked for and weren't saved. None asks for nothing."""
+        there = entries(saved)
+        for step, child in below.items():
+            if child is None or is_special(child) or (isinstance(child, dict) and not child):
+                continue
+            if tree.children(child, is_special, (*path, step)) is not None:
+                continue
+            found, key = there.get(step, ABSENT), key_of((*path, step))
+            if isinstance(found, ByRank):
+                self.missing[key] = " (it was saved for each rank: ask for it with PerRank)"
+            elif isinstance(found, tree.Slot) and found.key not in self.extras:
+                self.missing[key] = " (it is a tensor there)"
+            elif found is ABSENT:
+                others = [key_of((*path, other)) for other in there if other not in below]
+                self.missing[key] = near_miss(key, others) if len(self.missing) < 20 else ""
+
+    def _bind_container(
+        self, live: Any, below: Mapping[Any, Any], saved: Any, path: Path, is_inner: bool
+    ) -> Finish:
+        there = entries(saved)
+        bound = {
+            step: self._bind(child, there.get(step, ABSENT), (*path, step), is_inner)
+            for step, child in below.items()
+        }
+
+        def finish() -> Any:
+            items = {step: self._filled(there[step]) for step in there if step not in bound}
+            items |= {step: finish_child() for step, finish_child in bound.items()}
+            items = {s: items[s] for s in (*there, *bound) if items[s] is not ABSENT}
+            if not is_inner and isinstance(live, MutableMapping | list):
+                for step in bound.keys() & items.keys():
+                    old = below[step]
+                    if not is_special(old) and tree.children(old, is_special, path) is None:
+                        live[step] = items[step]
+            if is_inner and not there and saved is not ABSENT and not items:
+                return self._filled(saved)
+            return like(saved if there else live, items) if items or not is_inner else ABSENT
+
+        return finish
+
+    def _bind_per_rank(self, live: PerRank, saved: Any, path: Path) -> Finish:
+        key, own = key_of(path), self._own(saved)
+        self.whole.append(key)
+        if own is ABSENT:
+            if isinstance(saved, ByRank):
+                count = f"{saved.ranks} rank(s), and {self._ranks} are loading"
+                self.missing[key] = f" for this rank (it was saved by {count})"
+            else:
+                self.missing[key] = "" if saved is ABSENT else " for each rank (drop PerRank)"
+            return lambda: ABSENT
+        inner = self._bind(live.value, own, (*path, rank_step(self._position)), True)
+
+        def finish() -> Any:
+            live.value = inner()
+            return live.value
+
+        return finish
+
+    def _bind_module(self, module: torch.nn.Module, saved: Any, path: Path) -> Finish:
+        state, names = module_state(module)
+        self.modules.append(module)
+        there, live = entries(saved), {*map(id, module.parameters()), *map(id, module.buffers())}
+        made: dict[str, Finish] = {}  # extra state, and what hooks put in place of a tensor
+        for key, value in state.items():
+            place, old = (*path, names[key]), there.get(names[key], ABSENT)
+            if not isinstance(value, torch.Tensor):
+                self.whole.append(key_of(place))
+                self.want_whole(old)
+                if old is ABSENT:
+                    self.missing[key_of(place)] = ""
+                    continue
+            finish_entry = self._bind(value, old, place, True)
+            if id(value) not in live:
+                made[key] = finish_entry
+
+        def finish() -> torch.nn.Module:
+            if made:
+                state.update({key: finish_entry() for key, finish_entry in made.items()})
+                module.load_state_dict(state, strict=False)
+            return module
+
+        return finish
+
+    def _bind_object(self, live: Any, saved: Any, path: Path) -> Finish:
+        if not callable(getattr(live, "load_state_dict", None)):
+            raise InvalidTypeError(
+                f"{tree.name_path(path)}, a {type(live).__name__}, has no load_state_dict method"
+            )
+        state, key = as_dict(live.state_dict()), key_of(path)
+        if isinstance(saved, ByRank):
+            self.missing[key] = " (it was saved for each rank: ask for it with PerRank)"
+            return lambda: live
+        self.whole.append(key)
+        self.want_whole(saved)
+        count = len(self.leaves)
+        inner = self._bind(state, saved, path, True)
+        if saved is ABSENT and len(self.leaves) == count:  # tensors may be under other names
+            self.missing[key] = ""
+            return lambda: live
+        kept = {
+            step: value
+            for step, value in (state.items() if isinstance(state, dict) else ())
+            if step not in entries(saved) and not tree.holds(value, is_special, path)
+        }
+        self.missing |= {key_of((*path, step)): "" for step in kept}
+
+        def finish() -> Any:
+            loaded = inner()
+            live.load_state_dict({**kept, **entries(loaded)} if kept else loaded)
+            return live
+
+        return finish

@@ -1,0 +1,71 @@
+"""Tensors as the bytes that files take and give, wherever and however they are laid out."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+
+import torch
+
+from anyshard.comm import devices
+from anyshard.geometry.box import Box, Shape
+from anyshard.move.dtypes import as_bits
+
+HOST_STAGING_BYTES = 2 << 20  # stays in the cache between its two copies
+DEVICE_STAGING_BYTES = 32 << 20
+
+_Memory = ctypes.c_ubyte * (1 << 60)
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which must outlive the view.
+
+    Going through numpy would fix the size of the tensor's storage for good.
+    """
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    return memoryview(_Memory.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+
+
+def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
+    as_bits(target).copy_(as_bits(source), non_blocking)
+
+
+def typed(buffer: torch.Tensor, start: int, sizes: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """A view of a byte buffer from `start` on."""
+    stop = start + Box.whole(sizes).numel * dtype.itemsize
+    return buffer[start:stop].view(dtype).view(sizes)
+
+
+def host_tensor(sizes: Shape, dtype: torch.dtype, partner: torch.device) -> torch.Tensor:
+    """For copies to and from `partner`, and so pinned if that is an accelerator."""
+    pinned = devices.is_accelerator(partner) and partner.type != "mps"
+    return torch.empty(sizes, dtype=dtype, device=devices.CPU, pin_memory=pinned)
+
+
+class Staging:
+    """Host memory of at most `cap` bytes, used again and again."""
+
+    def __init__(self, cap: int = DEVICE_STAGING_BYTES) -> None:
+        self._cap = max(cap - cap % 16, 16)  # the widest element
+        self._buffers: dict[bool, torch.Tensor] = {}
+
+    def buffer(self, device: torch.device) -> torch.Tensor:
+        if (far := devices.is_accelerator(device)) not in self._buffers:
+            size = min(self._cap, DEVICE_STAGING_BYTES if far else HOST_STAGING_BYTES)
+            self._buffers[far] = host_tensor((size,), torch.uint8, device)
+        return self._buffers[far]
+
+    def stream(self, view: torch.Tensor) -> Iterator[memoryview]:
+        """The bytes of `view` in row-major order. Each piece lasts until the next is asked for."""
+        if is_plain_memory(view):
+            yield bytes_of(view)
+            return
+        buffer = self.buffer(view.device)
+        for cell in Box.whole(view.shape).cut(len(buffer) // view.itemsize):
+            copy(staged := typed(buffer, 0, cell.sizes, view.dtype), view[cell.slices])
+            yield bytes_of(staged)

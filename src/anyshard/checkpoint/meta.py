@@ -1,0 +1,66 @@
+"""Gives memory to the meta tensors that a load fills."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import torch
+
+from anyshard.comm import devices, memory
+from anyshard.comm.device_mesh import device_of
+from anyshard.errors import InvalidValueError
+from anyshard.tensor.catalog import Inventory
+from anyshard.tensor.held import held
+from anyshard.tensor.materialize import materialize
+
+
+def initialise_buffers(modules: Iterable[torch.nn.Module], asked: Inventory) -> None:
+    """Buffers that are not persistent are in no checkpoint, so they get their initial values."""
+    known = {id(leaf.value) for leaf in asked.leaves.values()}
+    for module in modules:
+        if any(buffer.is_meta and id(buffer) not in known for buffer in module.buffers()):
+            try:
+                materialize(module)
+            except InvalidValueError as error:
+                raise InvalidValueError(
+                    "the checkpoint is loaded, but it cannot have buffers that are not persistent. "
+                    f"When materialize(model) ran for them, {error}"
+                ) from None
+
+
+def allocate(inventory: Inventory, keys: Collection[str]) -> bool:
+    """Allocates those of `keys` that are on the meta device, in place, and says if any was."""
+    wanted = {inventory.ties.get(key, key) for key in keys if inventory.leaves[key].value.is_meta}
+    if not wanted:
+        return False
+    homes = [
+        device_of(tensor.sharding.mesh, devices.CPU) if tensor.sharding else tensor.device
+        for tensor in inventory.tensors.values()
+    ]
+    default = next(
+        filter(devices.is_accelerator, [*homes, torch.get_default_device()]), devices.CPU
+    )
+    for (key, leaf), home in zip(inventory.leaves.items(), homes, strict=True):
+        if (owner := inventory.ties.get(key, key)) not in wanted or not leaf.value.is_meta:
+            continue
+        if owner != key:  # another object on the same memory
+            new = inventory.leaves[owner].value.detach()
+        else:
+            new = torch.empty_like(leaf.value, device=default if home.type == "meta" else home)
+            for part in held(new, key).shards.parts:
+                memory.prefer_huge_pages(part)
+        _become(leaf.value, new)
+    return True
+
+
+def _become(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """The object stays, so ties and an optimizer's references hold."""
+    if isinstance(tensor, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, tensor.requires_grad)
+    else:
+        new.requires_grad_(tensor.requires_grad)
+    if type(new) in (torch.Tensor, torch.nn.Parameter):
+        new.__class__ = type(tensor)
+    attributes = vars(tensor) | vars(new)
+    torch.utils.swap_tensors(tensor, new)
+    vars(tensor).update(attributes)

@@ -1,0 +1,226 @@
+"""`inspect`, `verify`, `diff` and `convert`. Only the last two load torch."""
+
+import enum
+import math
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from anyshard.cli import output
+from anyshard.cli.output import JsonFlag, human_bytes, print_json, print_table, say
+from anyshard.errors import CheckpointError, InvalidValueError
+
+if TYPE_CHECKING:
+    from anyshard.formats import Stored
+
+_ANY = "A checkpoint folder, a safetensors or torch.save file, a DCP folder or a hub id."
+_DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_CASTS = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")
+
+Source = Annotated[str, typer.Argument(help=_ANY, show_default=False)]
+Entry = Annotated[
+    str | None,
+    typer.Option(help="Take only what is under this key, such as model, and drop that prefix."),
+]
+RulesFile = Annotated[
+    str | None, typer.Option(help="A TOML or JSON file of rules for names and shapes.")
+]
+
+
+class Format(enum.StrEnum):
+    ANYSHARD = "anyshard"
+    HUGGINGFACE = "huggingface"
+    HF = "hf"
+
+
+def _open(location: str, entry: str | None = None) -> "Stored":
+    from anyshard.formats import open_checkpoint
+
+    stored = open_checkpoint(location)
+    return stored if entry is None else stored.entry(entry)
+
+
+def inspect(checkpoint: Source, entry: Entry = None, as_json: JsonFlag = False) -> None:
+    """List a checkpoint's tensors and plain values, without reading the tensors."""
+    from anyshard.formats import files, tree, values
+
+    stored = _open(checkpoint, entry)
+    with files.Files(stored) as opened:
+        for file in stored.files:
+            opened.open(file)
+    plain = tree.plain_values(stored)
+    tensors: dict[str, dict[str, Any]] = {
+        key: {
+            "dtype": tensor.dtype,
+            "shape": list(tensor.shape),
+            "bytes": tensor.nbytes,
+            "boxes": len(tensor.boxes),
+            "tied_to": None if tensor.owner == key else tensor.owner,
+        }
+        for key, tensor in stored.tensors.items()
+    }
+    if as_json:
+        sizes = {os.path.basename(file): about.size for file, about in stored.files.items()}
+        summary = {"path": stored.location, "format": stored.format, "bytes": stored.nbytes}
+        print_json({**summary, "files": sizes, "tensors": tensors, "values": plain})
+        return
+    say(f"{stored.location}: {_summary(stored)}")
+    if tensors:
+        say("")
+        print_table(
+            ["tensor", "dtype", "shape", "size", "stored"],
+            (
+                [key, t["dtype"], t["shape"], human_bytes(t["bytes"]), _how_stored(t)]
+                for key, t in tensors.items()
+            ),
+        )
+    if plain:
+        say("")
+        texts = {key: " ".join(repr(values.decode(data)).split()) for key, data in plain.items()}
+        rows = ([key, text if len(text) < 80 else f"{text:.76}..."] for key, text in texts.items())
+        print_table(["key", "value"], rows)
+
+
+def _how_stored(tensor: dict[str, Any]) -> str:
+    if tensor["tied_to"] is not None:
+        return f"tied to {tensor['tied_to']}"
+    return f"in {tensor['boxes']} boxes" if tensor["boxes"] > 1 else "whole"
+
+
+def _summary(stored: "Stored") -> str:
+    return (
+        f"{stored.format}, {len(stored.tensors)} tensor(s), {human_bytes(stored.nbytes)} in "
+        f"{len(stored.files)} file(s)"
+    )
+
+
+def verify(checkpoint: Source, as_json: JsonFlag = False) -> None:
+    """Read a whole checkpoint and check it. Exit with 1 if it is damaged."""
+    from anyshard.formats import detect, verification
+
+    try:
+        stored = _open(checkpoint)
+    except CheckpointError as error:
+        if not os.path.exists(detect.as_path(checkpoint)):
+            raise
+        report: dict[str, Any] = {"ok": False, "path": checkpoint, "problems": [str(error)]}
+    else:
+        with output.progress("verifying", stored.nbytes) as advance:
+            problems, has_checksums = verification.verify(stored, advance)
+        report = {"ok": not problems, "path": stored.location, "problems": problems}
+        report |= {"format": stored.format, "bytes": stored.nbytes, "checksums": has_checksums}
+    if as_json:
+        print_json(report)
+    elif report["ok"]:
+        caveat = "" if has_checksums else " (no checksums: only the structure could be checked)"
+        say(f"ok: {_summary(stored)}{caveat}")
+    else:
+        say("\n".join(f"damaged: {problem}" for problem in report["problems"]))
+    raise typer.Exit(0 if report["ok"] else output.NO)
+
+
+def diff(
+    first: Source,
+    second: Source,
+    rules: RulesFile = None,
+    entry: Entry = None,
+    rtol: Annotated[float | None, typer.Option(min=0, help="Relative tolerance.")] = None,
+    atol: Annotated[float | None, typer.Option(min=0, help="Absolute tolerance.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare two checkpoints of any format and layout. Exit with 1 if they differ.
+
+    --entry and --rules apply to the first. With no tolerance, dtypes and bits must be equal.
+    """
+    from anyshard.planner.rules import as_rules
+
+    ends, applied = (_open(first, entry), _open(second)), as_rules(rules)
+    tolerance = None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
+    if any(map(math.isnan, tolerance or ())):
+        raise InvalidValueError("a tolerance must be a number")
+    from anyshard.checkpoint.comparing import Comparison
+
+    comparison = Comparison(*ends, applied, tolerance)
+    with output.progress("comparing", comparison.nbytes) as advance:
+        found = comparison.run(advance)
+    if as_json:
+        listed = [d._replace(largest=None) if d.largest == math.inf else d for d in found]
+        report = {"same": not found, "compared": len(comparison.shared)}
+        print_json({**report, "differences": [difference._asdict() for difference in listed]})
+    elif found:
+        print_table(["key", "difference", "detail"], (difference[:3] for difference in found))
+        say(f"\n{len(found)} difference(s); {len(comparison.shared)} tensor(s) compared")
+    else:
+        say(f"the same: {len(comparison.shared)} tensor(s) compared")
+    raise typer.Exit(output.NO if found else 0)
+
+
+def convert(
+    source: Source,
+    destination: Annotated[str, typer.Argument(help="The folder to write.", show_default=False)],
+    to: Annotated[
+        Format, typer.Option("--to", "--format", help="What to write.")
+    ] = Format.ANYSHARD,
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast floating-point tensors, as to bfloat16.")
+    ] = None,
+    max_shard_size: Annotated[str, typer.Option(help="Of the tensors in one file.")] = "5GB",
+    rules: RulesFile = None,
+    entry: Entry = None,
+    config: Annotated[
+        str | None,
+        typer.Option(help="For Hugging Face: a config.json, or a folder with it and a tokenizer."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rewrite a checkpoint in anyshard's format or Hugging Face's, with little memory."""
+    from anyshard.formats import detect, huggingface
+    from anyshard.planner.rules import as_rules
+
+    limit, applied = huggingface.parse_size(max_shard_size), as_rules(rules)
+    if dtype is not None:
+        dtype = _DTYPES.get(name := dtype.lower().removeprefix("torch."), name)
+        if dtype not in _CASTS:
+            raise InvalidValueError(f"--dtype must be one of {', '.join(_CASTS)}: got {name!r}")
+    if config is not None and to is Format.ANYSHARD:
+        raise InvalidValueError("--config is for --to huggingface")
+    stored, path = _open(source, entry), detect.as_path(destination)
+    home = stored.location if os.path.isdir(stored.location) else os.path.dirname(stored.location)
+    if os.path.realpath(path) == os.path.realpath(home):
+        raise InvalidValueError(f"{path} is the source's own folder; convert into another")
+    extras = {} if to is Format.ANYSHARD else huggingface.companions(config or home)
+    from anyshard.checkpoint.converting import Conversion
+
+    job = Conversion(stored, applied, dtype)
+    written = [i for i in job.items if to is not Format.ANYSHARD or job.owners[i.name] == i.name]
+    with output.progress("converting", nbytes := sum(item.nbytes for item in written)) as advance:
+        if to is Format.ANYSHARD:
+            names = job.to_ours(path, limit, advance)
+        else:
+            names = job.to_huggingface(path, limit, extras, advance)
+    notes = [] if to is Format.ANYSHARD else _huggingface_notes(stored, path, bool(applied))
+    if as_json:
+        report = {"path": path, "format": "anyshard" if to is Format.ANYSHARD else "safetensors"}
+        counts = {"tensors": len(job.items), "bytes": nbytes}
+        print_json({**report, **counts, "files": names, "notes": notes})
+        return
+    say(f"wrote {path}: {len(job.items)} tensor(s), {human_bytes(nbytes)} in {len(names)} file(s)")
+    for note in notes:
+        say(f"note: {note}", to_errors=True)
+
+
+def _huggingface_notes(stored: "Stored", path: str, has_rules: bool) -> list[str]:
+    notes = []
+    nested = [tensor.path[0] for tensor in stored.tensors.values() if len(tensor.path) > 1]
+    if nested and not has_rules:
+        notes.append(f"keys keep prefixes such as '{nested[0]}.'; --entry {nested[0]} drops it")
+    if stored.values:
+        notes.append("plain values have no place in this format, and were left out")
+    if not os.path.exists(os.path.join(path, "config.json")):
+        notes.append("from_pretrained also needs a config.json; --config copies one")
+    return notes
+
+
+COMMANDS: list[Callable[..., None]] = [inspect, verify, diff, convert]

@@ -1,0 +1,122 @@
+"""Works out what kind of checkpoint a path or a hub id names, and opens it."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from anyshard.errors import CheckpointError, InvalidTypeError, MissingFileError
+from anyshard.formats import huggingface, manifest, pytorch
+from anyshard.formats.files import naming, open_file
+from anyshard.formats.folder import OWN_FILE
+from anyshard.formats.stored import Stored
+
+Location = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"(hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
+_FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
+
+
+def as_path(path: Location) -> str:
+    """An absolute path."""
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise InvalidTypeError(f"a checkpoint's place is given as a path, not as {path!r:.80}")
+    if re.match(r"\w+://", text):
+        raise InvalidTypeError(f"{text} is a URL; mount the storage and give a path")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def hub_id(location: Location) -> tuple[str, str | None] | None:
+    """The repository and revision, for `hf://owner/name`, or `owner/name` with no such folder."""
+    if isinstance(location, str) and (match := _HUB_ID.fullmatch(location)):
+        is_local = os.path.lexists(location.partition("/")[0]) or location.endswith(_FILE_SUFFIXES)
+        if match[1] or not is_local:
+            return match[2], match[3]
+    return None
+
+
+def open_checkpoint(location: Location) -> Stored:
+    """Lists what a checkpoint of any format holds, from its headers alone. Not collective."""
+    path = huggingface.download(*repo) if (repo := hub_id(location)) else as_path(location)
+    if not os.path.exists(path):
+        is_name = isinstance(location, str) and re.fullmatch(r"[\w-]+", location)
+        hint = " (a model on the hub is named as owner/name)" if is_name else ""
+        raise MissingFileError(f"there is no checkpoint at {path}: it does not exist{hint}")
+    with naming(path):
+        return _folder(path) if os.path.isdir(path) else _file(path)
+
+
+def _folder(folder: str) -> Stored:
+    names = sorted(os.listdir(folder))
+    if manifest.NAME in names:
+        return manifest.read(folder)
+    if pytorch.DCP_METADATA in names and any(name.endswith(".distcp") for name in names):
+        return pytorch.read_dcp(folder)
+    for name in huggingface.WEIGHTS:
+        if name in names:
+            return _file(os.path.join(folder, name))
+    if any(map(OWN_FILE.fullmatch, names)):
+        raise MissingFileError(
+            f"{os.path.join(folder, manifest.NAME)} is missing: it was deleted, or no save to "
+            "this folder has finished"
+        )
+    if "snapshots" in names:
+        return _folder(huggingface.cached_snapshot(folder))
+    if len(indexes := [name for name in names if name.endswith(".index.json")]) == 1:
+        return _file(os.path.join(folder, indexes[0]))
+    if files := [name for name in names if name.endswith(".safetensors")]:
+        _check_all_there(folder, files)
+        return huggingface.read_files(folder, [os.path.join(folder, name) for name in files])
+    if pytorch.DCP_METADATA in names or any(name.endswith(".distcp") for name in names):
+        return pytorch.read_dcp(folder)
+    raise MissingFileError(
+        f"there is no checkpoint in {folder}: it has no {manifest.NAME}, no safetensors files, "
+        f"no pytorch_model.bin and no {pytorch.DCP_METADATA}"
+    )
+
+
+def _check_all_there(folder: str, names: list[str]) -> None:
+    """With no index, the names of numbered shards still say how many there should be."""
+    for match in filter(None, map(re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)").fullmatch, names)):
+        before = f"{match[1]}{int(match[2]) - 1:05d}{match[3]}"
+        last = f"{match[1]}{match[4]}{match[3]}"
+        for name in (last, before) if int(match[2]) > 1 else (last,):
+            if name not in names and f"{match[1]}00000{match[3]}" not in names:
+                raise MissingFileError(f"{os.path.join(folder, name)} is missing")
+
+
+def _file(file: str) -> Stored:
+    folder, name = os.path.split(file)
+    if name == manifest.NAME:
+        return manifest.read(folder)
+    if name == pytorch.DCP_METADATA:
+        return pytorch.read_dcp(folder)
+    return _indexed(file) if name.endswith(".json") else _weights(file)
+
+
+def _weights(file: str) -> Stored:
+    with open_file(file) as stream:
+        lead = stream.read(32)
+    if lead.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run git lfs pull")
+    if lead.startswith(pytorch.ZIP_MAGIC) or pytorch.LEGACY_MAGIC in lead:
+        return pytorch.read_file(file)
+    if lead[8:9] == b"{" or file.endswith(".safetensors"):
+        return huggingface.read_files(file, [file])
+    raise CheckpointError(
+        f"{file} is corrupt, or was written by neither safetensors nor torch.save"
+    )
+
+
+def _indexed(index: str) -> Stored:
+    homes = huggingface.read_index(index)
+    shards = {file: _weights(file) for file in dict.fromkeys(homes.values())}
+    stored = Stored(index, next((shard.format for shard in shards.values()), "safetensors"))
+    for shard in shards.values():
+        stored.files |= shard.files
+    for key, file in homes.items():
+        if (tensor := shards[file].tensors.get(key)) is None:
+            raise CheckpointError(f"{index} says that {key!r} is in {file}, but it is not")
+        is_tied = homes.get(tensor.owner) == file and tensor.owner in stored.tensors
+        stored.tensors[key] = tensor if is_tied else tensor._replace(owner=key)
+    return stored

@@ -1,0 +1,236 @@
+"""Finds the tensors in `torch.save` files and in folders of torch.distributed.checkpoint (DCP)."""
+
+from __future__ import annotations
+
+import functools
+import io
+import logging
+import math
+import operator
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from anyshard.errors import CheckpointError
+from anyshard.formats import pickles, tree
+from anyshard.formats.files import check_crc, describe, inside, naming, open_file
+from anyshard.formats.stored import (
+    DTYPES,
+    Extent,
+    Path,
+    Record,
+    Stored,
+    StoredBox,
+    StoredTensor,
+    is_shape,
+    key_of,
+)
+from anyshard.geometry.box import Box
+
+DCP_METADATA = ".metadata"
+ZIP_MAGIC, LEGACY_MAGIC = b"PK\3\4", (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+MAX_OBJECTS = 10_000_000
+
+log = logging.getLogger("anyshard")
+
+
+@contextmanager
+def _parsing(file: str) -> Iterator[None]:
+    """Damaged archives and pickles raise errors of every kind."""
+    try:
+        with naming(file):
+            yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"[:300]
+        raise CheckpointError(f"{file} is truncated or corrupt ({reason})") from None
+
+
+class _Window(io.RawIOBase):
+    """Some bytes of a file, as a file."""
+
+    def __init__(self, fd: int, start: int, size: int) -> None:
+        self._fd, self._start, self._size, self._at = fd, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (at := offset + (0, self._at, self._size)[whence]) < 0:
+            raise OSError("it is too short")
+        self._at = at
+        return at
+
+    def readinto(self, buffer: Any) -> int:
+        room = memoryview(buffer)[: max(self._size - self._at, 0)]
+        count = os.preadv(self._fd, [room], self._start + self._at)
+        self._at += count
+        return count
+
+
+class _Archive:
+    """What one call of `torch.save` wrote, from `start` on in a file."""
+
+    def __init__(self, file: str, start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
+        with open_file(file) as raw, _parsing(file):
+            stream = io.BufferedReader(_Window(raw.fileno(), start, size), 2048)
+            is_zip = stream.peek(4).startswith(ZIP_MAGIC)
+            self.value, self._records = self._zip(stream) if is_zip else self._legacy(stream)
+            _count(self.value)
+
+    def _zip(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
+        records = {}
+        for member in zipfile.ZipFile(stream).infolist():
+            if member.compress_type != zipfile.ZIP_STORED:
+                raise ValueError(f"{member.filename} is compressed, which torch.save never does")
+            stream.seek(member.header_offset + 26)
+            start = member.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+            name = member.filename.partition("/")[2]
+            records[name] = Record(self._start + start, member.file_size, member.CRC)
+
+        def read(name: str) -> bytes:
+            if (record := records[name]).nbytes > pickles.MAX_PICKLE_BYTES:
+                raise ValueError(f"{name} is above the limit of {pickles.MAX_PICKLE_BYTES} bytes")
+            stream.seek(record.start - self._start)
+            check_crc(self._file, record, zlib.crc32(data := stream.read(record.nbytes)))
+            return data
+
+        if "byteorder" in records and read("byteorder") != b"little":
+            raise ValueError("it is big-endian")
+        value, storages = pickles.load(io.BytesIO(read("data.pkl")), self._file)
+        return value, {key: records[f"data/{key}"] for key in storages}
+
+    def _legacy(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
+        """Five pickles, and then each storage after its length."""
+        if LEGACY_MAGIC not in stream.read(32):
+            raise ValueError("torch.save did not write it")
+        stream.seek(0)
+        *_, (value, storages), (keys, _) = (pickles.load(stream, self._file) for _ in range(5))
+        records, start = {}, self._start + stream.tell()
+        for key in keys:
+            nbytes = storages[key].numel * DTYPES[storages[key].dtype][0]
+            records[key] = Record(start + 8, nbytes, 0)
+            start += 8 + nbytes
+        return value, records
+
+    def extent(self, tensor: pickles.Tensor) -> Extent:
+        record, itemsize = self._records[tensor.storage.key], DTYPES[tensor.dtype][0]
+        numbers = [tensor.offset, *tensor.strides]
+        if not is_shape(tensor.shape) or not all(is_shape([number]) for number in numbers):
+            raise ValueError(f"a tensor has the shape {tensor.shape[:8]}")
+        last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
+        start, nbytes = tensor.offset * itemsize, (last + 1) * itemsize
+        if not math.prod(tensor.shape):
+            start = nbytes = 0
+        is_inside = self._start <= record.start <= self._start + self._size - record.nbytes
+        if start + nbytes > record.nbytes or not is_inside:
+            raise ValueError("a tensor reaches past the end of its data")
+        return Extent(self._file, record.start + start, nbytes, tensor.strides, record=record)
+
+    def add_to(self, stored: Stored, prefix: Path) -> None:
+        owners: dict[pickles.Tensor, str] = {}
+        with _parsing(self._file):
+            for path, leaf in tree.walk(self.value, _is_tensor, prefix):
+                if isinstance(leaf, tree.Plain):
+                    stored.values.append((path, leaf.encoded))
+                    continue
+                key, box = key_of(path), StoredBox(Box.whole(leaf.shape), self.extent(leaf))
+                boxes, owner = [box] if box.box.numel else [], owners.setdefault(leaf, key)
+                stored.add(
+                    key, StoredTensor(path, leaf.shape, leaf.dtype, boxes, owner), self._file
+                )
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, pickles.Tensor)
+
+
+def _count(value: Any) -> None:
+    """A small pickle can refer to one list so often that no walk through it would end."""
+    waiting, count = [value], 0
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict | list | tuple | set | frozenset):
+            if (count := count + len(item)) > MAX_OBJECTS:
+                raise ValueError(f"it holds more than {MAX_OBJECTS} values")
+            waiting += [*item, *item.values()] if isinstance(item, dict) else item
+
+
+def read_file(file: str) -> Stored:
+    stored = Stored(file, "torch.save")
+    with open_file(file) as stream:
+        stored.files[file] = describe(stream)
+    _Archive(file, 0, stored.files[file].size).add_to(stored, ())
+    return stored
+
+
+def read_dcp(folder: str) -> Stored:
+    stored, file = Stored(folder, "dcp"), os.path.join(folder, DCP_METADATA)
+    with open_file(file) as raw, _parsing(file):
+        stream = io.BufferedReader(_Window(raw.fileno(), 0, describe(raw).size))
+        metadata = pickles.load(stream, file, is_dcp=True)[0].state
+        places = {
+            (index.state["fqn"], pickles.sizes(index.state.get("offset") or ())): _place(
+                info.state, stored, file
+            )
+            for index, info in metadata["storage_data"].items()
+        }
+        paths, lists = metadata.get("planner_data") or {}, set()
+        for key, entry in metadata["state_dict_metadata"].items():
+            path = tuple(paths.get(key, [key]))
+            lists |= {path[:depth] for depth, step in enumerate(path) if isinstance(step, int)}
+            if type(entry).__name__ == "TensorStorageMetadata":
+                stored.add(key_of(path), _dcp_tensor(key, path, entry.state, places), file)
+                continue
+            try:
+                _Archive(*places[key, ()]).add_to(stored, path)
+            except pickles.ForeignObjectError as error:  # no reason to withhold the weights
+                log.warning("%r is left out: %s", key, error)
+        stored.values += [(path, []) for path in sorted(lists, key=len)]
+    return stored
+
+
+def _place(info: dict[str, Any], stored: Stored, metadata: str) -> tuple[str, int, int]:
+    file = inside(stored.location, info["relative_path"], metadata)
+    if info.get("transform_descriptors"):
+        raise CheckpointError(f"{file} was written through a DCP extension, such as compression")
+    if file not in stored.files:
+        with open_file(file) as stream:
+            stored.files[file] = describe(stream)
+    start, size = operator.index(info["offset"]), operator.index(info["length"])
+    if start + size > stored.files[file].size:
+        raise CheckpointError(f"{file} is truncated: it ends before byte {start + size}")
+    return file, start, size
+
+
+def _dcp_tensor(
+    key: str, path: Path, entry: dict[str, Any], places: dict[Any, tuple[str, int, int]]
+) -> StoredTensor:
+    properties = entry["properties"].state
+    dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).data
+    boxes = []
+    for chunk in entry["chunks"]:
+        box = Box(pickles.sizes(chunk.state["offsets"]), pickles.sizes(chunk.state["sizes"]))
+        if 0 not in box.sizes:
+            locate = functools.partial(_chunk_extent, places[key, box.offsets], box, dtype)
+            boxes.append(StoredBox(box, functools.cache(locate)))
+    if dtype not in DTYPES:
+        raise ValueError(f"{key!r} has the dtype {dtype}")
+    return StoredTensor(path, pickles.sizes(entry["size"]), dtype, boxes, key_of(path))
+
+
+def _chunk_extent(place: tuple[str, int, int], box: Box, dtype: str) -> Extent:
+    archive = _Archive(*place)
+    with _parsing(place[0]):
+        if (archive.value.shape, archive.value.dtype) != (box.sizes, dtype):
+            raise ValueError(f"the chunk at byte {place[1]} is not what the metadata describes")
+        return archive.extent(archive.value)

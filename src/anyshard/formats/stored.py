@@ -1,0 +1,172 @@
+"""`Stored`: what a checkpoint of any format holds, and where in its files each box lies."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from anyshard.errors import CheckpointError, InvalidKeyError
+from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.layout import row_major_strides
+from anyshard.geometry.tiling import Tiling
+
+Path = tuple[str | int, ...]
+
+MAX_DIMS = 64
+MAX_ELEMENTS = 1 << 56
+
+# PyTorch's name: the size of an element, and the name in safetensors if there is one.
+DTYPES: dict[str, tuple[int, str | None]] = {
+    "bool": (1, "BOOL"),
+    **{f"int{bits}": (bits // 8, f"I{bits}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (bits // 8, f"U{bits}") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (bits // 8, f"F{bits}") for bits in (16, 32, 64)},
+    "bfloat16": (2, "BF16"),
+    "float8_e4m3fn": (1, "F8_E4M3"),
+    "float8_e4m3fnuz": (1, "F8_E4M3FNUZ"),
+    "float8_e5m2": (1, "F8_E5M2"),
+    "float8_e5m2fnuz": (1, "F8_E5M2FNUZ"),
+    "float8_e8m0fnu": (1, "F8_E8M0"),
+    "float4_e2m1fn_x2": (1, None),
+    "complex32": (4, None),
+    "complex64": (8, "C64"),
+    "complex128": (16, None),
+}
+
+
+class Record(NamedTuple):
+    """A member of a zip archive."""
+
+    start: int
+    nbytes: int
+    crc: int  # 0 where the writer left it out
+
+
+class Extent(NamedTuple):
+    """The bytes of one box."""
+
+    file: str
+    start: int
+    nbytes: int
+    strides: Shape  # in elements
+    block: int = 0  # the bytes under each checksum
+    checksums: bytes = b""
+    record: Record | None = None
+
+    @staticmethod
+    def dense(file: str, start: int, sizes: Shape, dtype: str) -> Extent:
+        return Extent(file, start, math.prod(sizes) * DTYPES[dtype][0], row_major_strides(sizes))
+
+
+class StoredBox(NamedTuple):
+    box: Box
+    where: Extent | Callable[[], Extent]  # a function, if finding out means reading
+
+    @property
+    def extent(self) -> Extent:
+        return self.where if isinstance(self.where, Extent) else self.where()
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    shape: Shape
+    dtype: str  # PyTorch's name for it
+    boxes: Sequence[StoredBox]
+    owner: str  # the key under which its bytes are stored: its own, unless it is tied
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype][0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+class StoredFile(NamedTuple):
+    size: int
+    modified: int | None = None  # when its header was read, where no checksum would show a change
+    header: tuple[int, str] | None = None  # a length and a checksum
+
+
+@dataclass
+class Stored:
+    location: str  # the file or folder
+    format: str
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    values: list[tuple[Path, Any]] = field(default_factory=list)  # as `values.encode` gives them
+    files: dict[str, StoredFile] = field(default_factory=dict)
+    checksum: str = ""  # of the manifest
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {key: tensor.shape for key, tensor in self.tensors.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for key, tensor in self.tensors.items() if tensor.owner == key)
+
+    def entry(self, name: str) -> Stored:
+        """What lies below one key, such as the model of a training checkpoint."""
+        prefix, part = f"{name}.", replace(self, tensors={}, values=[])
+
+        def below(path: Path) -> Path:
+            depth = next(d for d in range(1, len(path) + 1) if len(key_of(path[:d])) > len(name))
+            rest = key_of(path[:depth])[len(prefix) :]
+            return path[depth - 1 :] if rest == str(path[depth - 1]) else (rest, *path[depth:])
+
+        owners: dict[str, str] = {}
+        for key, tensor in self.tensors.items():
+            if key.startswith(prefix):
+                owner = owners.setdefault(tensor.owner, short := key.removeprefix(prefix))
+                part.tensors[short] = tensor._replace(path=below(tensor.path), owner=owner)
+        part.values = [
+            (below(p), value) for p, value in self.values if key_of(p).startswith(prefix)
+        ]
+        if not part.tensors:
+            known = list(dict.fromkeys(key.partition(".")[0] for key in self.tensors))[:20]
+            raise InvalidKeyError(
+                f"{self.location} has no tensors under {name!r}, only under {known}"
+            )
+        return part
+
+    def add(self, key: str, tensor: StoredTensor, file: str) -> None:
+        """Adds a tensor that `file` describes, if its boxes cover it exactly once."""
+        if problem := "appears twice" if key in self.tensors else _flaw(tensor):
+            raise CheckpointError(f"{file} is damaged: the tensor {key!r} {problem}")
+        self.tensors[key] = tensor
+
+
+def key_of(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def is_shape(sizes: Sequence[Any]) -> bool:
+    """Whether sizes from a file are within the limits, and so safe to calculate with."""
+    return (
+        len(sizes) <= MAX_DIMS
+        and all(type(size) is int and 0 <= size <= MAX_ELEMENTS for size in sizes)
+        and math.prod(filter(None, sizes)) <= MAX_ELEMENTS
+    )
+
+
+def _flaw(tensor: StoredTensor) -> str | None:
+    if not is_shape(tensor.shape):
+        return f"is beyond the limits of {MAX_DIMS} dims and 2**56 elements"
+    whole, boxes = Box.whole(tensor.shape), [stored.box for stored in tensor.boxes]
+    if boxes == ([whole] if whole.numel else []):
+        return None
+    for box in boxes:
+        fits = len(box.offsets) == len(box.sizes) == len(tensor.shape)
+        fits = fits and is_shape(box.sizes) and all(is_shape([at]) for at in box.offsets)
+        if not fits or not box.numel or any(map(operator.gt, box.ends, tensor.shape)):
+            return f"of shape {tensor.shape} has a box of {box.sizes} at {box.offsets}"
+    tiling = Tiling(boxes, len(tensor.shape))
+    if pair := tiling.overlap():
+        return f"has boxes {boxes[pair[0]]} and {boxes[pair[1]]} that overlap"
+    if sum(box.numel for box in boxes) < whole.numel:
+        return f"lacks the box {tiling.gap(whole) if boxes else whole}"
+    return None
