@@ -134,7 +134,7 @@ def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as a parameter, if `original` is one, and with the attributes set on it."""
     if isinstance(original, nn.Parameter):
         tensor = nn.Parameter(tensor, original.requires_grad)
-    skipped = {*vars(tensor), "_is_hf_initialized", "_has_gradient_hook"}
+    skipped = {*vars(tensor), "_is_hf_initialized", "_layout", "_has_gradient_hook"}
     vars(tensor).update({k: v for k, v in vars(original).items() if k not in skipped})
     return tensor
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 
 
@@ -43,7 +44,10 @@ def named_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def direct(func: Any) -> Any:
-    """`func` without its layer of Python."""
+    """The quickest way to call `func`: the tensor method, where that takes the same arguments."""
+    name, overload = func._schema.name.removeprefix("aten::"), func._schema.overload_name
+    if name != "where" and (overload in ("", "Tensor") or name.startswith("lerp")):
+        return getattr(torch._C.TensorBase, name, func._op)
     return func._op
 
 

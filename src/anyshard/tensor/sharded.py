@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -21,12 +22,11 @@ from anyshard.geometry.placements import Placement, Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
-from anyshard.tensor.private import lazy_bits
+from anyshard.tensor.private import lazy_bits, make_wrapper
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
-_PART = "_local_part_"
 
 
 class ShardedTensor(torch.Tensor):
@@ -51,6 +51,23 @@ class ShardedTensor(torch.Tensor):
         self._sharding, self._shards = sharding, shards
         return self
 
+    @cached_property
+    def _layout(self) -> tuple[str, Shape] | None:
+        """Equal for tensors whose only parts match element by element. None for other tensors."""
+        if len(self._shards.parts) > 1 or self._sharding.is_partial or not self.ndim:
+            return None
+        return self._sharding.digest, tuple(self.shape)
+
+    def _with_part(self, part: torch.Tensor) -> ShardedTensor:
+        """A new tensor with this one's `_layout`. Most operators end here, so it must be quick."""
+        layout: Any = self._layout
+        new: ShardedTensor = make_wrapper(
+            ShardedTensor, layout[1], None, None, None, part.dtype, torch.strided, part.device
+        )
+        new._sharding, new._layout = self._sharding, layout
+        new._shards = tuple.__new__(Shards, ([part], self._shards[1]))
+        return new
+
     def _view(self, shape: Sequence[int], sharding: Sharding, shards: Shards) -> ShardedTensor:
         """The result of a view operator, which is an inference tensor only if this one is."""
         if torch.is_inference_mode_enabled() == self.is_inference():
@@ -74,7 +91,7 @@ class ShardedTensor(torch.Tensor):
     # With these two, `Module.to` and its kin swap a parameter's contents, and so keep its ties.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [f"{_PART}{index}" for index in range(len(self._shards.parts))]
+        names = list(map(_part_attribute, range(len(self._shards.parts))))
         return names, (self._sharding, self._shards.holding)
 
     @staticmethod
@@ -82,11 +99,6 @@ class ShardedTensor(torch.Tensor):
         parts: dict[str, torch.Tensor], context: Any, shape: Sequence[int], strides: Any
     ) -> ShardedTensor:
         return ShardedTensor(shape, context[0], Shards(list(parts.values()), context[1]))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(_PART):
-            return self._shards.parts[int(name.removeprefix(_PART))]
-        raise AttributeError(f"'ShardedTensor' object has no attribute {name!r}")
 
     @property
     def data(self) -> torch.Tensor:
@@ -105,7 +117,7 @@ class ShardedTensor(torch.Tensor):
                 value = torch.empty_like(self, dtype=value.dtype, device=value.device).copy_(value)
             assert isinstance(value, ShardedTensor)
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        self._sharding, self._shards = value._sharding, value._shards
+        self._sharding, self._shards, self._layout = value._sharding, value._shards, value._layout
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
         if not self.is_leaf:
@@ -129,7 +141,7 @@ class ShardedTensor(torch.Tensor):
 
     def _attributes(self) -> dict[str, Any]:
         """What others have set on this object, such as the mark of a parameter."""
-        ours = ("_sharding", "_shards", "_has_gradient_hook")
+        ours = ("_sharding", "_shards", "_layout", "_has_gradient_hook")
         return {name: value for name, value in vars(self).items() if name not in ours}
 
     def _whole(self, what: str) -> torch.Tensor:
@@ -271,6 +283,14 @@ class ShardedTensor(torch.Tensor):
             f"ShardedTensor({value}shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"device={self.device}, sharding={self._sharding})"
         )
+
+
+@cache
+def _part_attribute(index: int) -> str:
+    """The name of an attribute that gives a tensor's part. `__getattr__` would slow all others."""
+    name = f"_local_part_{index}"
+    setattr(ShardedTensor, name, property(lambda x: x._shards.parts[index]))
+    return name
 
 
 def _rebuild(

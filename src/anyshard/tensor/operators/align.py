@@ -16,7 +16,7 @@ from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.foreign import ForeignMesh, as_mesh
 from anyshard.geometry.mesh import Mesh
-from anyshard.geometry.partition import partition
+from anyshard.geometry.partition import Holding, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.tensor.held import held
@@ -30,6 +30,13 @@ def is_whole(x: torch.Tensor) -> bool:
         return True
     sharding = x._sharding
     return bool(sharding.placements) and not sharding.order and not sharding.is_partial
+
+
+def is_scalar(value: object) -> bool:
+    """Whether `value` goes with every element as it is: a plain 0-dim tensor, or no tensor."""
+    if isinstance(value, torch.Tensor):
+        return type(value) is torch.Tensor and not value.ndim
+    return True
 
 
 def whole_value(x: torch.Tensor, what: object) -> torch.Tensor:
@@ -49,15 +56,16 @@ def whole_value(x: torch.Tensor, what: object) -> torch.Tensor:
 def replicated(value: torch.Tensor, mesh: Mesh, shape: Shape | None = None) -> ShardedTensor:
     """`value` as a replica on `mesh`. A rank outside it gives only the dtype and device."""
     shape = value.shape if shape is None else shape
-    sharding, holding = fit(_replicas(id(mesh), mesh), shape)
-    part = value if world().rank in mesh else value.new_empty(0)
+    rank = world().rank
+    sharding, holding = _replicas(id(mesh), mesh, shape, rank)
+    part = value if rank in mesh else value.new_empty(0)
     return ShardedTensor(shape, sharding, Shards([part], holding))
 
 
 @lru_cache(maxsize=256)
-def _replicas(_: int, mesh: Mesh) -> Sharding:
+def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, Holding]:
     """The first argument keeps apart meshes that are equal but have different groups."""
-    return as_sharding(mesh, None)
+    return fit(as_sharding(mesh, None), shape)
 
 
 def reach(mesh: Mesh) -> frozenset[int]:

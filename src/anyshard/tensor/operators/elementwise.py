@@ -24,6 +24,7 @@ _UNTAGGED = {
     *("hardsigmoid_backward", "hardswish_backward", "hardtanh_backward", "leaky_relu_backward"),
     *("mish_backward", "softplus_backward", "softshrink_backward"),
 }
+_NUMBERS = {int, float, bool}
 
 
 def _is_elementwise(name: str) -> bool:
@@ -46,23 +47,19 @@ def handler(func: Any, name: str) -> Handler | None:
     def alike(func: Any, args: Args, kwargs: Options) -> Any:
         """The common case: one part, of tensors that are sharded alike. Else the general one."""
         first = args[0]
-        if type(first) is not ShardedTensor:
+        if type(first) is not ShardedTensor or not (layout := first._layout):
             return _general(func, args, kwargs)
-        sharding, (parts, holding), shape = first._sharding, first._shards, first.shape
-        if len(parts) > 1 or sharding.is_partial or not shape:
-            return _general(func, args, kwargs)
-        local = [parts[0]]
-        for arg in args[1:]:
+        local = []
+        for arg in args:
             if type(arg) is ShardedTensor:
-                other = arg._sharding
-                if (other is not sharding and other != sharding) or arg.shape != shape:
+                if arg._layout != layout:
                     return _general(func, args, kwargs)
-                arg = arg._shards.parts[0]
-            elif isinstance(arg, torch.Tensor) and (arg.ndim or type(arg) is not torch.Tensor):
+                arg = arg._shards[0][0]
+            elif type(arg) not in _NUMBERS and not align.is_scalar(arg):
                 return _general(func, args, kwargs)
             local.append(arg)
         result = run(*local, **kwargs)
-        return first if is_in_place else ShardedTensor(shape, sharding, Shards([result], holding))
+        return first if is_in_place else first._with_part(result)
 
     return alike
 

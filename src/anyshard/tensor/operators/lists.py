@@ -8,7 +8,6 @@ import torch
 
 from anyshard.comm.world import world
 from anyshard.errors import UnsupportedError
-from anyshard.move.shards import Shards
 from anyshard.tensor import private
 from anyshard.tensor.operators import align, teams
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
@@ -24,48 +23,35 @@ def handler(name: str) -> Handler | None:
 
 def _foreach(func: Any, args: Args, kwargs: Options) -> Any:
     """One call on all the parts if the lists match tensor by tensor, else one call a tensor."""
-    leads = args[0] if isinstance(args[0], list) else []
-    if not leads or not all(map(_is_simple, leads)) or kwargs.get("out"):
+    leads = args[0] if isinstance(args[0], list) else [None]
+    layouts = _layouts(leads)
+    if None in layouts or "out" in kwargs:
         return _one_by_one(func, args, kwargs)
-    local = [[x._shards.parts[0] for x in leads]]
-    for arg in args[1:]:
-        if isinstance(arg, list) and arg and isinstance(arg[0], torch.Tensor):
-            if len(arg) != len(leads) or not all(map(_is_alike, leads, arg)):
+    local = []
+    for arg in args:
+        if isinstance(arg, list):
+            if arg is leads or _layouts(arg) == layouts:
+                arg = [x._shards[0][0] for x in arg]
+            elif not all(map(align.is_scalar, arg)):
                 return _one_by_one(func, args, kwargs)
-            arg = [x._shards.parts[0] if type(x) is ShardedTensor else x for x in arg]
         elif isinstance(arg, ShardedTensor):
-            meshes = {id(x._sharding.mesh): x for x in leads}
-            if arg.ndim or not align.is_whole(arg):
-                return _one_by_one(func, args, kwargs)
-            if not all(_is_known(arg, x) for x in meshes.values()):
+            meshes = {x._sharding.mesh.digest: x for x in leads}
+            if arg.ndim or not all(_is_known(arg, x) for x in meshes.values()):
                 return _one_by_one(func, args, kwargs)
             arg = align.scalar(arg)
         local.append(arg)
     if (results := func(*local, **kwargs)) is None:
         return None
-    return [
-        ShardedTensor(x.shape, x._sharding, Shards([result], x._shards.holding))
-        for x, result in zip(leads, results, strict=True)
-    ]
+    return list(map(ShardedTensor._with_part, leads, results))
 
 
-def _is_simple(x: torch.Tensor) -> bool:
-    if type(x) is not ShardedTensor:
-        return False
-    return len(x._shards.parts) == 1 and not x._sharding.is_partial and x.ndim > 0
+def _layouts(values: list[Any]) -> list[Any]:
+    return [x._layout if type(x) is ShardedTensor else None for x in values]
 
 
 def _is_known(scalar: ShardedTensor, x: ShardedTensor) -> bool:
-    """Whether every rank of the mesh of `x` has the replica `scalar`."""
-    return align.reach(scalar._sharding.mesh).issuperset(x._sharding.mesh.ranks)
-
-
-def _is_alike(lead: ShardedTensor, x: torch.Tensor) -> bool:
-    if type(x) is not ShardedTensor:
-        return type(x) is torch.Tensor and not x.ndim
-    return (x._sharding is lead._sharding or x._sharding == lead._sharding) and (
-        x.shape == lead.shape
-    )
+    """Whether every rank of the mesh of `x` has the value of `scalar`."""
+    return align.is_whole(scalar) and align.serves(scalar, x._sharding, x.shape)
 
 
 @handles("_foreach_max")
@@ -120,17 +106,14 @@ def _fused(func: Any, args: Args, kwargs: Options) -> None:
         part.copy_(dense)
 
 
-def _parts(x: torch.Tensor) -> list[torch.Tensor]:
-    return list(x._shards.parts) if isinstance(x, ShardedTensor) else [x]
-
-
 def _filled(x: torch.Tensor) -> list[torch.Tensor]:
-    return [part for part in _parts(x) if part.numel()]
+    parts = x._shards.parts if isinstance(x, ShardedTensor) else [x]
+    return [part for part in parts if part.numel()]
 
 
 def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
     if isinstance(a, ShardedTensor) and isinstance(b, ShardedTensor):
-        return _is_alike(a, b) and not a._sharding.is_partial
+        return (a._sharding, a.shape) == (b._sharding, b.shape) and not a._sharding.is_partial
     return not isinstance(a, ShardedTensor) and not isinstance(b, ShardedTensor)
 
 

@@ -103,6 +103,10 @@ def _counted(x: ShardedTensor) -> list[tuple[Box, Tensor]]:
     return [(box, view) for box, view in x._shards.boxes() if sharding.holders[box][0] == rank]
 
 
+def _counted_parts(x: ShardedTensor) -> Sequence[Tensor]:
+    return x._shards.parts if x.placements else [view for _, view in _counted(x)]
+
+
 def _identity(op: str, dtype: torch.dtype) -> float:
     if op in ("sum", "prod"):
         return op == "prod"
@@ -256,15 +260,17 @@ def _foreach_norm(func: Any, args: Args, kwargs: Options) -> list[Tensor]:
     tensors, order, dtype = private.named_arguments(func, args, kwargs).values()
     rank, results = world().rank, {}
     batches: dict[tuple[Ranks, torch.dtype, torch.device], list[int]] = {}
+    known: dict[str, Ranks] = {}
     for i, x in enumerate(tensors):
-        is_usual = isinstance(x, ShardedTensor) and 0 < order < math.inf and x.numel()
+        is_usual = isinstance(x, ShardedTensor) and 0 < order < math.inf
         if is_usual and rank in x._sharding.mesh and not x._sharding.is_partial:
-            team = teams.along(x._sharding.mesh, rank, _split_axes(x))
+            if (team := known.get(digest := x._sharding.digest)) is None:
+                team = known[digest] = teams.along(x._sharding.mesh, rank, _split_axes(x))
             batches.setdefault((team, dtype or x.dtype, x.device), []).append(i)
         else:
             results[i] = torch.linalg.vector_norm(x, order, dtype=dtype)
     for (team, kind, device), members in batches.items():
-        views = [[view for _, view in _counted(tensors[i])] for i in members]
+        views = [_counted_parts(tensors[i]) for i in members]
         total = _powers(views, _Norm(order), ACCUMULATORS[kind], device)
         norms = _Norm(order).root(teams.all_reduce(total, team, "sum")).to(kind.to_real())
         for i, value in zip(members, norms.unbind(), strict=True):
@@ -274,7 +280,7 @@ def _foreach_norm(func: Any, args: Args, kwargs: Options) -> list[Tensor]:
 
 
 def _powers(
-    views: Sequence[list[Tensor]], norm: _Norm, dtype: torch.dtype, device: torch.device
+    views: Sequence[Sequence[Tensor]], norm: _Norm, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """For each list of views, the sum of the powers of their norms."""
     width, zero = max(1, *map(len, views)), torch.zeros((), dtype=dtype.to_real(), device=device)

@@ -9,6 +9,7 @@ import torch
 
 from anyshard.comm.world import world
 from anyshard.geometry.mesh import Mesh
+from anyshard.geometry.partition import NOTHING
 from anyshard.tensor.operators import align, teams
 from anyshard.tensor.operators.table import Args, Options, handles, name_of, unsupported
 from anyshard.tensor.sharded import ShardedTensor
@@ -31,9 +32,10 @@ def _is_pinned(func: Any, args: Args, kwargs: Options) -> bool:
 
 def _value_or_zeros(x: torch.Tensor, func: Any) -> torch.Tensor:
     """The whole value, or a stand-in on a rank outside the mesh."""
-    if isinstance(x, ShardedTensor) and align.is_whole(x) and world().rank not in x._sharding.mesh:
-        return x._shards.parts[0].new_zeros(()).expand(x.shape)
-    return align.whole_value(x, func)
+    if not isinstance(x, ShardedTensor) or not align.is_whole(x):
+        return align.whole_value(x, func)
+    (part,), holding = x._shards
+    return part.new_zeros(()).expand(x.shape) if holding is NOTHING else part
 
 
 @handles("stack")
