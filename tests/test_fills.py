@@ -1,5 +1,6 @@
 """Random fills, `torch.nn.init`, and `materialize`."""
 
+import copy
 import math
 import random
 import time
@@ -224,6 +225,9 @@ def test_every_rank_names_what_nothing_initialised(rank):
     assert model.never.is_meta and model.mask.is_meta
     kept = model.fine.weight.full_tensor()
 
+    with pytest.raises((ZeroDivisionError, ash.AnyshardError), match="division by zero"):
+        ash.materialize(model, init=lambda module: 1 / rank)
+
     def ones(module):
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.fill_(1)
@@ -280,6 +284,35 @@ def test_transformers_models(rank):
         torch.testing.assert_close(dict(real.named_parameters()), weights, rtol=0, atol=0)
         for ours in (model, loaded):
             torch.testing.assert_close(dict(ours.named_buffers()), dict(real.named_buffers()))
+
+
+@on_ranks(2, transports=["auto"])
+def test_a_model_that_was_sharded_on_meta_trains_like_a_whole_one(rank):
+    def build():
+        model = nn.Sequential(nn.Embedding(7, 5, padding_idx=6), nn.Linear(5, 5), nn.Linear(5, 7))
+        model[2].weight = model[0].weight
+        return model
+
+    torch.manual_seed(rank)
+    with torch.device("meta"):
+        model = build()
+        ash.fully_shard(model[1])
+        ash.fully_shard(model)
+    ash.materialize(model)
+    whole = build()
+    whole.load_state_dict(ash.full_state_dict(model, rank=None))
+    assert model[2].weight is model[0].weight and not whole[0].weight[6].any()
+    for twin in (model, whole):
+        scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(twin.parameters(), 1)
+        for _ in range(3):
+            twin.load_state_dict(copy.deepcopy(twin.state_dict()))
+            scaler.scale(twin(torch.arange(6)).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(twin.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    torch.testing.assert_close(ash.full_state_dict(model, rank=None), whole.state_dict())
 
 
 def on_accelerator(rank):

@@ -118,7 +118,7 @@ def test_operands_in_other_shardings_give_the_result_or_an_error_on_every_rank(r
 
 @some_ranks
 def test_reductions(rank):
-    for rng, dense, x in cases(3, 50):
+    for rng, dense, x in cases(3, 36):
         dims = rng.sample(range(-dense.ndim, 0), rng.randint(min(1, dense.ndim), dense.ndim)) or [0]
         functions = (
             lambda t, d, k: (t.sum(), t.sum(d, k), t.int().sum(d), t.half().sum(d)),

@@ -207,6 +207,10 @@ def test_conversions_keep_identity_ties_and_gradients(rank):
     model.double()
     assert_same(plain.double(), sharded)
     assert_same([p.grad for p in plain], [x.grad for x in sharded])
+    for convert in (model.float, model.double):
+        convert().zero_grad()
+        first.sum().backward()
+        assert first.grad.sharding == first.sharding
     twin = copy.deepcopy(model)
     assert twin[0][0] is twin[1][0] is not first
     model.to("meta")

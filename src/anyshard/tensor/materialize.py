@@ -70,8 +70,12 @@ def materialize(model: M, device: Any = None, *, init: Initialiser | None = None
         made[entry] = _allocate(entry, home if mesh is None else device_of(mesh, home))
     for is_quick in (True, False):
         if pending:
-            with torch.no_grad(), torch.device(home), _exposed(entries, pending, made):
-                _initialise(model, pending, init, is_quick)
+            try:
+                with torch.no_grad(), torch.device(home), _exposed(entries, pending, made):
+                    _initialise(model, pending, init, is_quick)
+            except Exception as error:
+                _on_any_rank([], meshes, error)
+                raise
             unset = _on_any_rank([e.name for e in pending if _is_unset(made[e])], meshes)
             pending = [entry for entry in pending if entry.name in unset]
     for entry, tensor in made.items():
@@ -157,13 +161,12 @@ def _is_unset(tensor: torch.Tensor) -> bool:
     return False
 
 
-def _on_any_rank(names: list[str], meshes: list[Mesh]) -> set[str]:
+def _on_any_rank(names: list[str], meshes: list[Mesh], error: Exception | None = None) -> set[str]:
     """A rank sees only its own parts, but all must raise."""
     peers, found = world(), set(names)
-    for team in dict.fromkeys([*(tuple(sorted(m.ranks)) for m in meshes), teams.bridge(meshes)]):
-        if peers.rank in team:
-            answers = peers.run(team, "materialize", lambda call: call.gather(sorted(found)))
-            found.update(name for answer in answers for name in answer.value)
+    for team in teams.spreading(meshes):
+        answers = peers.run(team, "materialize", lambda call: call.gather(sorted(found), error))
+        found.update(name for answer in answers for name in answer.value)
     return found
 
 

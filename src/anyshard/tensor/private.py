@@ -79,6 +79,13 @@ def wrap_trunc_normal(decorator: Callable[[Any], Any]) -> None:
     torch.nn.init._no_grad_trunc_normal_ = decorator(torch.nn.init._no_grad_trunc_normal_)
 
 
+def add_gradient_hook(tensor: Any, hook: Callable[[Any], Any]) -> None:
+    """As `register_hook`, which does nothing on a leaf that had hooks before it was swapped."""
+    tensor.register_hook(hook)
+    if tensor.is_leaf:
+        tensor._backward_hooks = tensor._backward_hooks
+
+
 def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers

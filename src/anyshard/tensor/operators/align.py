@@ -19,6 +19,7 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import Holding, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
+from anyshard.tensor import private
 from anyshard.tensor.held import held
 from anyshard.tensor.operators.table import unsupported
 from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
@@ -166,7 +167,7 @@ def keep_gradient_sharded(x: torch.Tensor) -> None:
     if not x.is_leaf or not x._has_gradient_hook:
         x._has_gradient_hook = True
         wanted = x._sharding.reduced()
-        x.register_hook(lambda gradient: _conformed(gradient, wanted))  # type: ignore[no-untyped-call]
+        private.add_gradient_hook(x, lambda gradient: _conformed(gradient, wanted))
 
 
 def _conformed(gradient: torch.Tensor | None, sharding: Sharding) -> torch.Tensor | None:

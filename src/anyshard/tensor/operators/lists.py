@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any
 
 import torch
 
-from anyshard.comm.world import world
 from anyshard.errors import UnsupportedError
 from anyshard.tensor import private
 from anyshard.tensor.operators import align, teams
@@ -22,11 +22,13 @@ def handler(name: str) -> Handler | None:
 
 
 def _foreach(func: Any, args: Args, kwargs: Options) -> Any:
-    """One call on all the parts if the lists match tensor by tensor, else one call a tensor."""
-    leads = args[0] if isinstance(args[0], list) else [None]
+    """One call on the parts of all tensors that match across the lists, and one for each other."""
+    leads: list[Any] = args[0] if isinstance(args[0], list) else []
     layouts = _layouts(leads)
-    if None in layouts or "out" in kwargs:
+    if not any(layouts) or "out" in kwargs:
         return _one_by_one(func, args, kwargs)
+    if not all(layouts):
+        return _apart(func, args, kwargs, list(map(bool, layouts)))
     local = []
     for arg in args:
         if isinstance(arg, list):
@@ -43,6 +45,21 @@ def _foreach(func: Any, args: Args, kwargs: Options) -> Any:
     if (results := func(*local, **kwargs)) is None:
         return None
     return list(map(ShardedTensor._with_part, leads, results))
+
+
+def _apart(func: Any, args: Args, kwargs: Options, is_usual: list[bool]) -> Any:
+    """Keeps a few plain or 0-dim tensors from slowing down all the others."""
+    lists = [arg for arg in args if isinstance(arg, list)]
+    has_vector = any(isinstance(arg, torch.Tensor) and arg.ndim for arg in args)
+    if has_vector or any(len(listed) != len(is_usual) for listed in lists):
+        return _one_by_one(func, args, kwargs)
+
+    def rows(kept: list[bool]) -> Args:
+        return tuple(list(compress(arg, kept)) if isinstance(arg, list) else arg for arg in args)
+
+    usual = _foreach(func, rows(is_usual), kwargs)
+    others = _one_by_one(func, rows([not flag for flag in is_usual]), kwargs)
+    return usual and [(usual if flag else others).pop(0) for flag in is_usual]
 
 
 def _layouts(values: list[Any]) -> list[Any]:
@@ -128,7 +145,5 @@ def _unscale(func: Any, args: Args, kwargs: Options) -> None:
     if parts := [part for gradient in gradients for part in _filled(gradient)]:
         func(parts, found, inverse)
     sharded = [x for x in gradients if isinstance(x, ShardedTensor)]
-    meshes, rank = list(dict.fromkeys(x._sharding.mesh for x in sharded)), world().rank
-    for team in dict.fromkeys([*(tuple(sorted(m.ranks)) for m in meshes), teams.bridge(meshes)]):
-        if rank in team:
-            found.copy_(teams.all_reduce(found, team, "max"))
+    for team in teams.spreading(list(dict.fromkeys(x._sharding.mesh for x in sharded))):
+        found.copy_(teams.all_reduce(found, team, "max"))

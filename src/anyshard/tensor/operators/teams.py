@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 
 from anyshard.comm.call import Ranks
+from anyshard.comm.world import world
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Partial, Shard
 from anyshard.geometry.sharding import Sharding
@@ -58,3 +59,9 @@ def bridge(meshes: Sequence[Mesh]) -> Ranks:
         return ()
     union = frozenset().union(*sets)
     return tuple(sorted(union if union in sets else union.union(*reaches)))
+
+
+def spreading(meshes: Sequence[Mesh]) -> list[Ranks]:
+    """The teams in which this rank passes a finding on, in turn, so that all meshes learn it."""
+    found = dict.fromkeys([*(tuple(sorted(mesh.ranks)) for mesh in meshes), bridge(meshes)])
+    return [team for team in found if world().rank in team]
