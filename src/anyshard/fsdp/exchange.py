@@ -12,6 +12,8 @@ Nobody can therefore change a shard that another rank still needs.
 from __future__ import annotations
 
 import itertools
+import os
+import socket
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -19,6 +21,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from anyshard.comm import settings
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.peers import Peers
 from anyshard.comm.work import Work
@@ -31,7 +34,8 @@ from anyshard.errors import (
     name_ranks,
 )
 from anyshard.fsdp import private
-from anyshard.fsdp.layout import Buffer, Gradients, Layout, Reserve
+from anyshard.fsdp.buffers import Buffer
+from anyshard.fsdp.layout import Gradients, Layout, Reserve
 from anyshard.fsdp.stalls import LABEL, StallWatch
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -90,6 +94,7 @@ class Exchange:
         self._members = weakref.WeakValueDictionary()
         self._tickets: deque[Ticket] = deque()
         self._last_reduction: Ticket | None = None
+        self._is_crowded: dict[Ranks, bool] = {}
         self._hooked: dict[int, tuple[ShardedTensor, torch.Tensor]] = {}
         self._is_recovering = False  # others may yet ask to reduce for a backward that failed
 
@@ -97,6 +102,10 @@ class Exchange:
         number = next(self._numbers[unit.ranks])
         self._members[unit.ranks, number] = unit
         return number
+
+    def overlaps(self, unit: Member) -> bool:
+        """Whether it pays to move the unit's data in the background. All its ranks say the same."""
+        return unit.layout.accelerator is not None or not self._is_crowded.get(unit.ranks, False)
 
     def gather(
         self, unit: Member, buffer: Buffer, reserve: Reserve | None, ahead: bool
@@ -114,7 +123,10 @@ class Exchange:
         self.wait(self._last_reduction)
         request = self._request(REDUCE, unit, tuple(gradients))
         own = _Own(unit.layout, gradients=gradients)
-        self._last_reduction = self._submit(unit.ranks, request, own)
+        if self.overlaps(unit):
+            self._last_reduction = self._submit(unit.ranks, request, own)
+        else:
+            self._land(self._run(unit.ranks, request, own))
 
     def differentiate(self, unit: Member, gradients: Gradients) -> Gradients:
         """The sharded means of whole gradients. Every rank must be asking for the same."""
@@ -186,6 +198,8 @@ class Exchange:
     def _round(self, call: Call, request: _Request, own: _Own) -> _Outcome:
         """One vote, and all that it calls for. May run in the background."""
         votes = self._vote(call, request, own.layout)
+        if call.ranks not in self._is_crowded:
+            self._is_crowded[call.ranks] = _is_crowded(call)
         tasks: dict[tuple[str, int], list[_Request]] = {}
         for vote, _ in votes:
             tasks.setdefault(vote[:2], []).append(vote)
@@ -247,6 +261,23 @@ class Exchange:
                 votes,
             )
         return layouts
+
+
+def _is_crowded(call: Call) -> bool:
+    """Whether the ranks share memory and keep every core busy. Collective.
+
+    Moving data is then all work and no waiting. A thread could only take turns with the compute,
+    and a unit that was gathered ahead of time would have left the cache when its turn came.
+    """
+    if not (hasattr(os, "sched_getaffinity") and settings.shared_memory_allowed()):
+        own = None
+    else:
+        own = socket.gethostname(), sorted(os.sched_getaffinity(0)), torch.get_num_threads()
+    answers = call.gather(own)
+    if not all(value for value, _ in answers) or len({value[0] for value, _ in answers}) > 1:
+        return False
+    cores = {core for value, _ in answers for core in value[1]}
+    return len(cores) <= sum(int(value[2]) * len(ranks) for value, ranks in answers)
 
 
 def _mismatch(headline: str, votes: list[tuple[_Request, list[int]]]) -> MismatchError:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from anyshard.comm import devices, memory
+from anyshard.comm import devices
 from anyshard.comm.call import Call
 from anyshard.comm.device_mesh import DeviceMesh
 from anyshard.comm.peers import Peers
 from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.fsdp.buffers import Buffer
 from anyshard.fsdp.parameters import Slot, data_parallel_sharding, to_host
 from anyshard.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy
 from anyshard.geometry.box import Shape
@@ -56,20 +57,6 @@ class Entry(NamedTuple):
 
     def shards(self) -> Shards:
         return Shards(self.parameter._shards.parts, self.holding)
-
-
-class Buffer(NamedTuple):
-    """Memory for all of a unit's whole parameters. It is never resized or used twice."""
-
-    bytes: torch.Tensor
-    tensors: list[torch.Tensor]
-
-    def view(
-        self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int] = ()
-    ) -> torch.Tensor:
-        """A tensor on this memory, which autograd does not know for a view."""
-        tensor = torch.empty(0, dtype=dtype, device=self.bytes.device)
-        return tensor.set_(self.bytes.untyped_storage(), offset, shape, strides)
 
 
 def _traits(parameter: Any) -> tuple[Any, ...]:
@@ -134,7 +121,7 @@ class Layout:
 
     def allocate(self) -> Buffer:
         with torch.inference_mode(False):
-            buffer = Buffer(memory.empty((self.nbytes,), torch.uint8, self.device), [])
+            buffer = Buffer.allocate(self.nbytes, self.device)
             buffer.tensors.extend(
                 buffer.view(e.dtype, e.offset // e.dtype.itemsize, e.shape) for e in self.entries
             )

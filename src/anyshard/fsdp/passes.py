@@ -17,6 +17,7 @@ import torch
 from anyshard.comm.call import Ranks
 from anyshard.errors import UnsupportedError
 from anyshard.fsdp import private
+from anyshard.fsdp.buffers import free_spares
 from anyshard.fsdp.containers import cast_floats, map_tensors
 from anyshard.fsdp.layout import Gradients, Layout
 from anyshard.fsdp.saved import Saver
@@ -38,7 +39,7 @@ class _Pass:
             self._guess = None
         for other in chosen:
             other.fetch(ahead=True)
-        if not chosen and guess is not None and guess.buffer is None:
+        if not chosen and guess and guess.buffer is None and guess.exchange.overlaps(guess):
             self.drop_guess()
             self._guess = guess
             guess.fetch(ahead=True)
@@ -82,6 +83,7 @@ class _Forward(_Pass):
 
     def end(self, failed: bool) -> None:
         _Forward.current = None
+        free_spares()
         for unit in self.units:
             unit.uncalled.clear()
             if failed or not (unit in self.lingering or unit.is_kept):
@@ -147,7 +149,7 @@ class _Backward(_Pass):
     def _close(self, unit: Unit) -> None:
         self._open.pop(unit, None)
         if unit.reshard_after_backward and not unit.depth:
-            unit.release()
+            unit.release(recycle=True)
         elif not unit.depth:
             unit.unbind()
             unit.is_kept = unit.buffer is not None
@@ -171,12 +173,14 @@ class _Backward(_Pass):
             self.abandon()
             raise
         _Backward.current = None
+        free_spares()
         self._exchange.run_gradient_hooks()
 
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""
         if _Backward.current is self:
             _Backward.current = None
+            free_spares()
             self._exchange.abandon(backward=True)
             for unit in self._units():
                 unit.take_gradients()
@@ -295,7 +299,7 @@ class Visit:
         if policy is False or (policy is None and unit.parent is None and has_graph):
             forward.lingering.add(unit)
         else:
-            unit.release(policy if has_graph and type(policy) is int else None)
+            unit.release(policy if has_graph and type(policy) is int else None, recycle=True)
 
 
 def call_as_forward(

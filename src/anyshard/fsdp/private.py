@@ -55,6 +55,12 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor is on this one's storage."""
+    # The storage's Python object counts as a user too.
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) == 2
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

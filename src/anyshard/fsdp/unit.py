@@ -16,8 +16,9 @@ from torch import nn
 
 from anyshard.errors import MismatchError
 from anyshard.fsdp import private
+from anyshard.fsdp.buffers import Buffer
 from anyshard.fsdp.exchange import Ticket, current_exchange
-from anyshard.fsdp.layout import Buffer, Entry, Gradients, Layout, Options, Reserve
+from anyshard.fsdp.layout import Entry, Gradients, Layout, Options, Reserve
 from anyshard.fsdp.parameters import Slot
 from anyshard.geometry.layout import row_major_strides
 
@@ -200,13 +201,18 @@ class Unit:
                         # Elements that were only cast, not written, keep their precision.
                         view.copy_(torch.where(new == view.to(new.dtype), view, new))
 
-    def release(self, neighbours: int | None = None) -> None:
-        """Goes back to the shards, keeping a reserve among `neighbours` if that is given."""
+    def release(self, neighbours: int | None = None, recycle: bool = False) -> None:
+        """Goes back to the shards, keeping a reserve among `neighbours` if that is given.
+
+        Only a pass may `recycle` the memory, since it frees what is left over when it ends.
+        """
         self.unbind()
         if self.buffer is not None:
             gathered.pop(id(self.buffer.bytes.untyped_storage()), None)
             if neighbours is not None:
                 self.reserve = Reserve(self.layout, self.buffer, neighbours)
+            if recycle:
+                self.buffer.recycle()
         self.buffer, self._ticket, self._whole_versions = None, None, []
         self.is_kept = False
         self.uncalled.clear()
