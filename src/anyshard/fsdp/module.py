@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from anyshard.tensor.dtensor import is_dtensor
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
 
 _UNIT = "_anyshard_unit"
+_members: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules that belong to a unit
 
 
 def fully_shard(
@@ -69,6 +71,7 @@ def fully_shard(
 
     unit = Unit(modules, slots, options, policy)
     unit.ignored = ignored
+    _members.update(member for _, member in members)
     for name, child in children:
         if child.parent is None:
             child.parent = unit
@@ -97,6 +100,10 @@ def _checked_modules(given: Any) -> list[nn.Module]:
         name = type(module).__name__
         if _own_unit(module) is not None:
             raise InvalidValueError(f"fully_shard has been applied to this {name} already")
+        if module in _members:
+            raise InvalidValueError(
+                f"this {name} is part of a unit already; shard inner modules before outer ones"
+            )
         is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
         if is_container and type(module).forward is nn.Module.forward:
             raise InvalidValueError(

@@ -1,0 +1,345 @@
+"""`fully_shard`'s arguments and methods, and how it composes with the rest of PyTorch."""
+
+import copy
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp as theirs
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import anyshard as ash
+from anyshard.fsdp import private
+from anyshard.fsdp.layout import Layout, Reserve
+from tests.jobs import on_ranks
+from tests.training import (
+    Block,
+    Net,
+    assert_same,
+    assert_same_gradients,
+    backward,
+    batch,
+    is_whole,
+    pair,
+    reference_backward,
+    shard,
+    squared,
+    train,
+    whole,
+)
+
+AUTO = ["auto"]
+
+
+@on_ranks(3)
+def test_placements(rank):
+    for place in (
+        lambda p: Shard(p.ndim - 1),
+        lambda p: ash.Flat(),
+        lambda p: ash.Replicate() if p.ndim == 1 else None,
+        lambda p: ash.Shard(-1, sizes=[0, p.shape[-1] - 1, 1]),
+        lambda p: ash.Shard(0, multiple_of=4),
+        lambda p: ash.Shard(0, sections=[1, len(p) - 1]),
+    ):
+        model, reference = pair(shard_placement_fn=place)
+        train(model, reference, steps=2)
+    assert model.first.weight.placements == (ash.Shard(0, sections=[1, 4]),)
+
+
+@on_ranks(4)
+def test_hybrid_partial_and_mixed_meshes(rank):
+    mesh = ash.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    model, reference = pair(mesh=mesh)
+    assert model.first.weight.placements == (ash.Replicate(), ash.Shard(0))
+    train(model, reference)
+    train(*pair(mesh=ash.DeviceMesh("cpu", [3, 1, 0, 2])), steps=1)
+    train(*pair(mesh=mesh["shard"]), place=(rank % 2, 2), steps=2)
+    train(*pair(sharder=lambda m: ash.fully_shard(shard(m, False, mesh=mesh))), steps=2)
+    with mock.patch.object(Reserve, "gather", autospec=True, side_effect=Reserve.gather) as spy:
+        train(*pair(reshard_after_forward=2), steps=2)
+    assert spy.call_count == 2 * 4
+
+
+def parallel(model, mesh, **options):
+    for block in model.blocks:
+        parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return shard(model, mesh=mesh["dp"], **options)
+
+
+class EvenBlock(Block):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(5, 6), nn.Linear(6, 5)
+
+
+@on_ranks(4, transports=AUTO)
+def test_over_tensor_parallelism(rank):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    make, place = partial(Net, EvenBlock, 2), (rank // 2, 2)
+    model, reference = pair(make, parallel, mesh=mesh)
+    assert model.blocks[0].up.weight.to_local().shape == (2 - rank // 2, 5)
+    train(model, reference, place=place)
+    train(*pair(make, parallel, mesh=mesh, shard_placement_fn=lambda p: ash.Flat()), place=place)
+
+    with torch.device("meta"):
+        model = parallel(make(), mesh)
+    torch.manual_seed(rank)
+    ash.materialize(model)
+    reference.load_state_dict(ash.full_state_dict(model, rank=None))
+    train(model, reference, place=place, steps=2)
+    norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.1) for m in (model, reference)]
+    torch.testing.assert_close(*map(whole, norms))
+
+
+class Buffered(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.ones(5))
+
+    def reset_parameters(self):
+        self.shift.fill_(1)
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
+
+
+def tied():
+    model = Net(Buffered, 2)
+    model.blocks[1].up.weight = model.blocks[0].up.weight
+    return model
+
+
+@on_ranks(1, 2, transports=AUTO)
+def test_from_the_meta_device(rank):
+    def by_hand(model):
+        model.to_empty(device="cpu")
+        for module in model.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+
+    for initialise in (by_hand, ash.materialize):
+        with torch.device("meta"):
+            model = shard(tied())
+        assert all(parameter.is_meta for parameter in model.parameters())
+        with pytest.raises(ValueError, match=r"meta device, such as 'first.weight'.*materialize"):
+            model(batch(rank))
+        initialise(model)
+        assert model.blocks[1].up.weight is model.blocks[0].up.weight
+        (reference := tied()).load_state_dict(ash.full_state_dict(model, rank=None))
+        train(model, reference, steps=2)
+
+
+@on_ranks(2)
+def test_mixed_precision_and_offload_give_fsdp2s_results(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    for dtypes in ((torch.bfloat16, torch.float32), (torch.bfloat16, None, torch.float32)):
+        policy = theirs.MixedPrecisionPolicy(*dtypes)
+        offload = theirs.CPUOffloadPolicy(pin_memory=False)
+        model, peer = pair(mesh=mesh, mp_policy=policy, offload_policy=offload)
+        for module in (*peer.blocks, peer):
+            theirs.fully_shard(module, mesh=mesh, mp_policy=policy)
+        losses = [backward(each, rank, 0, squared) for each in (model, peer)]
+        torch.testing.assert_close(*losses, rtol=0, atol=0)
+        assert model.first.weight.dtype == model.first.weight.grad.dtype == torch.float32
+        assert_same_gradients(model, peer, rtol=1e-6 if dtypes[1] else 0.01, atol=1e-6)
+    policy = ash.MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
+    with pytest.raises(RuntimeError, match="dtype"):
+        pair(mp_policy=policy)[0](batch(rank))
+
+
+@on_ranks(2, transports=AUTO)
+def test_lists_ignored_parameters_and_no_root(rank):
+    def grouped(model):
+        assert ash.fully_shard(group := [model.blocks[0], model.blocks[1]]) is group
+        ash.fully_shard([model.blocks[2], model.last])
+        ash.fully_shard(model)
+
+    model, reference = pair(sharder=grouped)
+    train(model, reference)
+    with mock.patch.object(Layout, "reduce", autospec=True, side_effect=Layout.reduce) as reduce:
+        backward(model, rank, 0, squared)
+    assert reduce.call_count == 3
+    train(model, reference, lambda m, rank, step: m(batch(rank, step), path=[1, 1]).sum(), steps=2)
+    train(*pair(sharder=lambda m: [ash.fully_shard(x) for x in (m.first, [*m.blocks], m.last)]))
+
+    model, reference = pair(sharder=lambda model: None)
+    ash.fully_shard(model.blocks[0], ignored_params={bias := model.blocks[0].up.bias})
+    ash.fully_shard(model)
+    assert model.blocks[0].up.bias is bias
+    for each in (model, reference):
+        backward(each, rank, 0, squared)
+    torch.testing.assert_close(bias.grad, reference.blocks[0].up.bias.grad)
+
+
+@on_ranks(2)
+def test_unshard_reshard_and_prefetch(rank):
+    model, reference = pair()
+    block = model.blocks[0]
+    assert isinstance(block, ash.FSDPModule) and isinstance(block, Block)
+    assert model.unshard() is None and is_whole(model) and not is_whole(block)
+    block.unshard(async_op=True).wait()
+    assert isinstance(block.up.weight, nn.Parameter) and block.up.weight.requires_grad
+    assert torch.equal(block.up.weight, reference.blocks[0].up.weight)
+    block.reshard()
+    assert not is_whole(block)
+    model.reshard()
+    train(model, reference, steps=1)
+
+    block.unshard(async_op=True)
+    block.set_modules_to_forward_prefetch(model.blocks[1:])
+    model.blocks[2].set_modules_to_backward_prefetch([model.blocks[1], block])
+    train(model, reference)
+    model.set_reshard_after_forward(False)
+    with torch.no_grad():
+        model(batch(rank))
+    assert is_whole(block)
+    model.zero_grad()
+    reference.zero_grad()
+    for each in (model, *model.blocks):
+        each.set_gradient_divide_factor(8)
+    backward(model, rank, 0, squared)
+    reference_backward(reference, 0, lambda *args: squared(*args) / 4)
+    assert_same_gradients(model, reference)
+
+
+@on_ranks(2, transports=AUTO)
+def test_other_forward_methods(rank):
+    model, reference = pair()
+    for block in (*model.blocks, *reference.blocks):
+        ash.register_fsdp_forward_method(block, "mlp")
+    train(model, reference, lambda m, r, step: m(batch(r, step), call=lambda b, x: b.mlp(x)).sum())
+    train(copy.deepcopy(model), reference)
+
+
+@on_ranks(2, transports=AUTO)
+def test_state_dicts_are_the_live_shards_at_any_time(rank):
+    model, reference = pair(reshard_after_forward=False)
+    shards = dict(model.named_parameters())
+    assert list(shards) == list(reference.state_dict())
+
+    def check(*_):
+        assert all(v is shards[k] for k, v in model.state_dict(keep_vars=True).items())
+
+    hook = model.blocks[1].up.register_forward_hook(check)
+    writes = [
+        lambda state: ash.transfer(state, into=model),
+        model.load_state_dict,
+        lambda state: model.load_state_dict(
+            shard(copy.deepcopy(reference)).state_dict(), assign=True
+        ),
+    ]
+    for write in writes:
+        model.unshard()
+        squared(model, rank, 0)
+        check()
+        squared(model, rank, 0)
+        reference.load_state_dict(Net().state_dict())
+        write(reference.state_dict())
+        hook.remove()
+        assert_same(model, reference)
+        train(model, reference, steps=1)
+
+
+@on_ranks(2, transports=AUTO)
+def test_changes_after_sharding(rank):
+    model, reference = pair()
+    squared(model, rank, 0)
+    twin = copy.deepcopy(model), copy.deepcopy(reference)
+    for each in (model, reference):
+        each.double().blocks[1].requires_grad_(False)
+        each.first.bias.data.add_(1)
+    train(model, reference, lambda m, rank, step: m(batch(rank, step).double()).square().mean())
+    train(*twin)
+    model.last.bias = nn.Parameter(torch.zeros(1))
+    with pytest.raises(TypeError, match=r"'last.bias' of Net was replaced with a Parameter"):
+        model(batch(rank))
+
+
+@pytest.mark.parametrize("way", ["in place", "wrapped first", "wrapped after", "whole model"])
+@on_ranks(2, transports=AUTO)
+def test_compiled_blocks(rank, way):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    model, reference = pair(sharder=lambda model: None)
+    for index, block in enumerate(model.blocks):
+        if way == "in place":
+            block.compile(backend=backend, fullgraph=True)
+        elif way == "wrapped first":
+            model.blocks[index] = torch.compile(block, backend=backend, fullgraph=True)
+    shard(model)
+    if way == "wrapped after":
+        model.blocks = nn.ModuleList(torch.compile(b, backend=backend) for b in model.blocks)
+    compiled = torch.compile(model, backend=backend) if way == "whole model" else model
+    for step in range(3):
+        count = len(graphs)
+        backward(compiled, rank, step, squared)
+        reference_backward(reference, step, squared, size=2)
+        found = [whole(parameter.grad) for parameter in model.parameters()]
+        torch.testing.assert_close(found, [p.grad for p in reference.parameters()])
+        model.zero_grad()
+        reference.zero_grad()
+    assert any("tanh" in graph.code for graph in graphs) and count == len(graphs) <= 4
+
+
+@on_ranks(2, transports=AUTO)
+def test_bad_arguments_change_nothing(rank):
+    model = Net()
+    cube = ash.init_device_mesh("cpu", (1, 1, 2))
+    for kind, text, options in [
+        (ValueError, "one axis, or two", {"mesh": cube}),
+        (ValueError, "must divide 2", {"reshard_after_forward": 3}),
+        (TypeError, "MixedPrecisionPolicy", {"mp_policy": torch.bfloat16}),
+        (TypeError, "OffloadPolicy", {"offload_policy": True}),
+        (ValueError, r"'first.bias'.*Shard\(1\)", {"shard_placement_fn": lambda p: Shard(1)}),
+        (ValueError, "'first.weight'.*Partial", {"shard_placement_fn": lambda p: ash.Partial()}),
+    ]:
+        with pytest.raises(kind, match=text):
+            ash.fully_shard(model, **options)
+    with pytest.raises(ValueError, match="ModuleList has no forward"):
+        ash.fully_shard(model.blocks)
+    with pytest.raises(TypeError, match="a module or a list"):
+        ash.fully_shard([])
+    assert is_whole(model) and type(model) is Net
+    with pytest.raises(ValueError, match="already"):
+        ash.fully_shard(ash.fully_shard(model))
+    with pytest.raises(ValueError, match="shard inner modules before"):
+        ash.fully_shard(model.blocks[0])
+
+
+@on_ranks(2, transports=AUTO)
+def test_private_names_do_what_we_rely_on(rank):
+    x, seen = torch.ones(2, requires_grad=True), []
+    first = private.next_node_number()
+    y = x * 2
+    assert private.node_number(y.grad_fn) == first and not private.in_backward()
+
+    def hook(_):
+        seen.append((private.in_backward(), private.backward_fills_every_grad()))
+        private.after_backward(lambda: seen.append("end"))
+
+    assert not private.has_gradient_hooks(x)
+    x.register_hook(hook)
+    assert private.has_gradient_hooks(x)
+    y.sum().backward()
+    torch.autograd.grad(x.sum(), x)
+    assert seen == [(True, True), "end", (True, False), "end"]
+
+    assert private.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, hook):
+        assert private.saved_tensor_hooks() == (abs, hook)
+    plain = torch.zeros(2)
+    assert private.is_sole_user(plain) and private.version(plain.add_(1)) == 1
+    view = plain[1:]
+    assert not private.is_sole_user(plain) and private.version(view) == 1
+    before = private.collectives_started()
+    dist.all_reduce(plain)
+    assert sum(private.collectives_started().values()) > sum(before.values())

@@ -1,0 +1,125 @@
+"""`fully_shard` on transformers' architectures, and on an accelerator."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyshard as ash
+from tests.jobs import Job, accelerator_job, on_ranks
+from tests.test_training_paths import wandering
+from tests.training import Net, backward, batch, is_whole, pair, train, whole
+
+
+def make(name):
+    import transformers as t
+
+    if name == "gpt2":
+        quiet = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        sizes = {"n_layer": 2, "n_embd": 10, "n_head": 2, "n_positions": 9, "vocab_size": 23}
+        return t.GPT2LMHeadModel(t.GPT2Config(**sizes, **quiet, bos_token_id=0, eos_token_id=0))
+    if name == "llama":
+        sizes = {"hidden_size": 8, "intermediate_size": 13, "vocab_size": 23, "pad_token_id": 0}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+        return t.LlamaForCausalLM(t.LlamaConfig(**sizes, **heads, num_hidden_layers=2))
+    sizes = {
+        "d_model": 10,
+        "d_kv": 3,
+        "d_ff": 13,
+        "num_layers": 2,
+        "num_heads": 2,
+        "vocab_size": 23,
+    }
+    config = t.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    return t.T5ForConditionalGeneration(config)
+
+
+def shard_layers(model):
+    for module in list(model.modules()):
+        if type(module).__name__ in model._no_split_modules:
+            ash.fully_shard(module)
+    return ash.fully_shard(model)
+
+
+def language_loss(model, rank, step):
+    tokens = torch.randint(23, (2, 6), generator=torch.Generator().manual_seed(100 * step + rank))
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+@on_ranks(1, 2, 3, 4)
+def test_transformers_architectures(rank):
+    adamw = partial(torch.optim.AdamW, eps=1e-3)
+    for name in ("gpt2", "llama", "t5"):
+        model, reference = pair(partial(make, name), shard_layers)
+        train(model, reference, language_loss, optimizer=adamw, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+@on_ranks(2, transports=["auto"])
+def test_from_meta_with_checkpointing_and_generation(rank, name):
+    with torch.device("meta"):
+        model = shard_layers(make(name))
+    ash.materialize(model)
+    (reference := make(name)).load_state_dict(ash.full_state_dict(model, rank=None))
+    for reentrant in (False, True):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        train(model, reference, language_loss, steps=2, rtol=1e-4, atol=1e-5)
+    ash.register_fsdp_forward_method(model, "generate")
+    prompt, options = torch.tensor([[3, 4 + rank]]), {"max_new_tokens": 2 + 3 * rank}
+    texts = [each.eval().generate(prompt, **options) for each in (model, reference)]
+    assert torch.equal(*texts) and not is_whole(model)
+
+
+def on_device(rank):
+    device = ash.init_device_mesh(None, (dist.get_world_size(),)).device_type
+    loose = {"rtol": 1e-3, "atol": 1e-4}
+
+    def loss(model, rank, step):  # the root moves its inputs, and the reference stays on the CPU
+        return model(batch(rank, step)).square().mean()
+
+    model, reference = pair()
+    assert model.first.weight.device.type == device != "cpu"
+    train(model, reference, loss, **loose)
+    train(*pair(), wandering, steps=6, **loose)
+    model, reference = pair(offload_policy=ash.CPUOffloadPolicy())
+    train(model, reference, loss, **loose)
+    assert model.first.weight.to_local().is_pinned() and model.first.weight.grad.is_cpu
+    if dist.get_world_size() == 4:
+        train(*pair(mesh=ash.init_device_mesh(None, (2, 2))), loss, **loose)
+        train(*pair(reshard_after_forward=2), loss, **loose)
+    for reduce_dtype in (None, torch.float32):
+        policy = ash.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype, torch.float32)
+        train(*pair(mp_policy=policy), loss, rtol=0.1, atol=0.05)
+
+    # Kernels that outlast the host's work: a missing wait between streams would show.
+    def wide():
+        block = partial(torch.nn.Linear, 2048, 2048)
+        model = Net(block, depth=6)
+        model.first, model.last = torch.nn.Linear(5, 2048), torch.nn.Linear(2048, 1)
+        return model.to(device)
+
+    def heavy(model, rank, step):
+        return model(batch(rank, step, device).repeat(1024, 1, 1)).square().mean()
+
+    model, reference = pair(wide)
+    train(model, reference, heavy, **loose)
+    model.zero_grad()
+    before = torch.accelerator.memory_allocated()
+    backward(model, rank, 0, heavy)
+    assert whole(model.last.bias.grad).isfinite().all()
+    model.zero_grad()
+    assert torch.accelerator.memory_allocated() == before
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_on_the_accelerators_own_backend(size):
+    with accelerator_job(size) as job:
+        job.run(on_device)
+
+
+@pytest.mark.accelerator
+def test_on_an_accelerator_with_gloo():
+    with Job(2) as job:
+        job.run(on_device)
