@@ -27,6 +27,7 @@ from tests.training import (
     is_whole,
     pair,
     reference_backward,
+    sgd,
     shard,
     squared,
     train,
@@ -88,6 +89,29 @@ def test_awkward_parameters(rank):
         model, reference = pair(Awkward, sharder)
         train(model, reference, steps=2, rtol=1e-4, atol=1e-5)
         assert model.head.weight is model.embed.weight and model.unused.weight.grad is None
+
+
+class Sharing(Block):
+    """Uses a module that its parent and its siblings use too."""
+
+    def forward(self, x):
+        return super().forward(self.shared(x))
+
+
+def sharing():
+    model = Net(Sharing)
+    for block in model.blocks:
+        block.shared = model.first
+    return model
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_module_that_several_units_share(rank):
+    def loss(model, rank, step):
+        return model(batch(rank, step), call=lambda b, x: model.first(b(x))).square().mean()
+
+    for policy in (None, False):
+        train(*pair(sharing, reshard_after_forward=policy), loss)
 
 
 class Mixed(nn.Module):
@@ -308,6 +332,29 @@ def test_a_step_after_an_exception_on_every_rank(rank):
             model(batch(rank), call=in_backward).sum().backward()
         assert not any(map(is_whole, (model, *model.blocks)))
         train(model, reference, steps=2)
+
+
+@on_ranks(2, transports=AUTO)
+def test_retrying_or_starting_afresh_after_an_exception(rank):
+    for afresh in (False, True):
+        model, reference = pair()
+        model.set_requires_gradient_sync(False)
+        backward(model, rank, 0, squared)
+        with pytest.raises(RuntimeError):
+            model(torch.ones(3))
+        if afresh:
+            sgd(model.parameters()).zero_grad()
+        model.set_requires_gradient_sync(True)
+        backward(model, rank, 0, squared)
+        reference_backward(reference, 0, lambda *args, n=2 - afresh: n * squared(*args))
+        assert_same_gradients(model, reference)
+
+    loss = squared(model, rank, 0)
+    with pytest.raises(ZeroDivisionError):
+        (loss + model(Fail.apply(batch(rank).requires_grad_())).sum()).backward(retain_graph=True)
+    model.zero_grad()
+    loss.backward()
+    assert_same_gradients(model, reference)
 
 
 @on_ranks(2, transports=AUTO)

@@ -88,7 +88,7 @@ def test_over_tensor_parallelism(rank):
 
     with torch.device("meta"):
         model = parallel(make(), mesh)
-    torch.manual_seed(rank)
+    torch.manual_seed(1)
     ash.materialize(model)
     reference.load_state_dict(ash.full_state_dict(model, rank=None))
     train(model, reference, place=place, steps=2)
@@ -136,7 +136,7 @@ def test_from_the_meta_device(rank):
 @on_ranks(2)
 def test_mixed_precision_and_offload_give_fsdp2s_results(rank):
     mesh = init_device_mesh("cpu", (2,))
-    for dtypes in ((torch.bfloat16, torch.float32), (torch.bfloat16, None, torch.float32)):
+    for dtypes in ((torch.bfloat16, torch.float32), (torch.bfloat16, None)):
         policy = theirs.MixedPrecisionPolicy(*dtypes)
         offload = theirs.CPUOffloadPolicy(pin_memory=False)
         model, peer = pair(mesh=mesh, mp_policy=policy, offload_policy=offload)
@@ -146,6 +146,8 @@ def test_mixed_precision_and_offload_give_fsdp2s_results(rank):
         torch.testing.assert_close(*losses, rtol=0, atol=0)
         assert model.first.weight.dtype == model.first.weight.grad.dtype == torch.float32
         assert_same_gradients(model, peer, rtol=1e-6 if dtypes[1] else 0.01, atol=1e-6)
+    policy = ash.MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float64)
+    assert ash.fully_shard(Net(), mp_policy=policy)(batch(rank)).dtype == torch.float64
     policy = ash.MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False)
     with pytest.raises(RuntimeError, match="dtype"):
         pair(mp_policy=policy)[0](batch(rank))
@@ -326,11 +328,10 @@ def test_private_names_do_what_we_rely_on(rank):
         seen.append((private.in_backward(), private.backward_fills_every_grad()))
         private.after_backward(lambda: seen.append("end"))
 
-    assert not private.has_gradient_hooks(x)
-    x.register_hook(hook)
-    assert private.has_gradient_hooks(x)
-    y.sum().backward()
-    torch.autograd.grad(x.sum(), x)
+    y.register_hook(hook)
+    assert private.has_gradient_hooks(y) and not private.has_gradient_hooks(x)
+    y.sum().backward(retain_graph=True)
+    torch.autograd.grad(y.sum(), x)
     assert seen == [(True, True), "end", (True, False), "end"]
 
     assert private.saved_tensor_hooks() is None

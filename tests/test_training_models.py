@@ -89,8 +89,8 @@ def on_device(rank):
         train(*pair(mesh=ash.init_device_mesh(None, (2, 2))), loss, **loose)
         train(*pair(reshard_after_forward=2), loss, **loose)
     for reduce_dtype in (None, torch.float32):
-        policy = ash.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype, torch.float32)
-        train(*pair(mp_policy=policy), loss, rtol=0.1, atol=0.05)
+        policy = ash.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
+        train(*pair(mp_policy=policy), lambda *args: loss(*args).float(), rtol=0.1, atol=0.05)
 
     # Kernels that outlast the host's work: a missing wait between streams would show.
     def wide():

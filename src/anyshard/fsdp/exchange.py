@@ -96,7 +96,7 @@ class Exchange:
         self._last_reduction: Ticket | None = None
         self._is_crowded: dict[Ranks, bool] = {}
         self._hooked: dict[int, tuple[ShardedTensor, torch.Tensor]] = {}
-        self._is_recovering = False  # others may yet ask to reduce for a backward that failed
+        self.is_recovering = False  # others may yet ask to reduce for a backward that failed
 
     def enrol(self, unit: Member) -> int:
         number = next(self._numbers[unit.ranks])
@@ -141,7 +141,7 @@ class Exchange:
             request = _Request(END_FORWARD, root.number if root.ranks == ranks else -1, root.title)
         while not (outcome := self._run(ranks, request, _Own())).is_unanimous:
             self._land(outcome)
-        self._is_recovering = False
+        self.is_recovering = False
 
     def wait(self, ticket: Ticket | None) -> None:
         while ticket in self._tickets:
@@ -154,7 +154,7 @@ class Exchange:
         self._tickets.clear()
         self._hooked.clear()
         self._last_reduction = None
-        self._is_recovering |= backward
+        self.is_recovering |= backward
 
     def run_gradient_hooks(self) -> None:
         """Parameters with hooks get their gradients from autograd, once they are complete."""
@@ -168,7 +168,11 @@ class Exchange:
     def _run(self, ranks: Ranks, request: _Request, own: _Own) -> _Outcome:
         while self._tickets:
             self.wait(self._tickets[-1])
-        return self.peers.run(ranks, LABEL, lambda call: self._round(call, request, own))
+        self._watch.is_busy = lambda: True
+        try:
+            return self.peers.run(ranks, LABEL, lambda call: self._round(call, request, own))
+        finally:
+            self._watch.is_busy = lambda: False
 
     def _submit(self, ranks: Ranks, request: _Request, own: _Own) -> Ticket:
         assert own.layout is not None
@@ -176,10 +180,11 @@ class Exchange:
             ranks, LABEL, lambda call: self._round(call, request, own), own.layout.accelerator
         )
         self._tickets.append(ticket)
+        self._watch.is_busy = lambda: not ticket.is_completed()
         return ticket
 
     def _land(self, outcome: _Outcome) -> None:
-        for layout, parts in outcome.reduced if not self._is_recovering else ():
+        for layout, parts in outcome.reduced if not self.is_recovering else ():
             for index, part in parts.items():
                 self._accumulate(layout.entries[index].parameter, layout.as_gradient(index, part))
         outcome.reduced.clear()

@@ -116,7 +116,7 @@ class Layout:
         self.nbytes += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
     def is_current(self, options: Options) -> bool:
-        """Whether the slots, which must hold the shards, are as they were when this was made."""
+        """Whether the shards are as they were when this was made."""
         return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
 
     def allocate(self) -> Buffer:

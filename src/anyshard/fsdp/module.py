@@ -177,7 +177,7 @@ def _give_shards(unit: Unit, module: nn.Module, state: dict[str, Any], prefix: s
     for entry in unit.layout.entries if unit.depth else ():
         for slot in entry.slots:
             if slot.module is module and (key := prefix + slot.attribute) in state:
-                is_live = state[key] is slot.get()
+                is_live = state[key] is slot.shown()
                 state[key] = entry.parameter if is_live else entry.parameter.detach()
 
 

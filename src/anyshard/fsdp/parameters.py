@@ -25,6 +25,8 @@ from anyshard.tensor.sharded import ShardedTensor, fit
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
+_COVERS = "_anyshard_covers"
+
 # What each original became, so that a tied parameter stays one when a later unit meets it.
 _successors = WeakIdKeyDictionary()
 
@@ -47,13 +49,38 @@ class Slot(NamedTuple):
     name: str  # within the unit
     parallel: TensorParallel | None
 
-    def get(self) -> Any:
+    def shown(self) -> Any:
+        """What the module has there now."""
         return private.own_parameters(self.module).get(self.attribute)
+
+    def get(self) -> Any:
+        """The parameter itself, even while a whole one covers it."""
+        covers = self._covers()
+        return covers[None] if covers else self.shown()
 
     def set(self, value: torch.Tensor) -> None:
         if value.is_leaf and type(self.module).__setattr__ is not nn.Module.__setattr__:
             setattr(self.module, self.attribute, value)  # as an RNN, it may keep a list of its own
         private.own_parameters(self.module)[self.attribute] = value
+
+    def cover(self, unit: int, whole: torch.Tensor) -> None:
+        """Shows a unit's whole parameter. Several may, if they share the module."""
+        covers = self._covers() or {None: self.shown()}
+        covers.pop(unit, None)
+        vars(self.module).setdefault(_COVERS, {})[self.attribute] = covers | {unit: whole}
+        self.set(whole)
+
+    def uncover(self, unit: int) -> None:
+        if covers := self._covers():
+            covers.pop(unit, None)
+            self.set(next(reversed(covers.values())))
+        if len(covers) < 2:
+            vars(self.module).get(_COVERS, {}).pop(self.attribute, None)
+
+    def _covers(self) -> dict[int | None, torch.Tensor]:
+        """The parameter and what covers it. Nothing if the program has put something there."""
+        covers = vars(self.module).get(_COVERS, {}).get(self.attribute)
+        return covers if covers and next(reversed(covers.values())) is self.shown() else {}
 
 
 def find_slots(
@@ -61,7 +88,8 @@ def find_slots(
 ) -> Iterator[Slot]:
     """The slots of these named modules, but for those whose parameter's `id` is ignored."""
     for prefix, module in modules:
-        for attribute, value in private.own_parameters(module).items():
+        for attribute in private.own_parameters(module):
+            value = Slot(module, attribute, "", None).get()
             if value is not None and id(value) not in ignored:
                 parallel = None
                 if dtensor.is_dtensor(value):

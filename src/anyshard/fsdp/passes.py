@@ -86,13 +86,22 @@ class _Forward(_Pass):
         free_spares()
         for unit in self.units:
             unit.uncalled.clear()
-            if failed or not (unit in self.lingering or unit.is_kept):
+            if not (unit in self.lingering or unit.is_kept):
                 unit.release()
         if failed:
-            self.root.exchange.abandon(backward=False)
-            return
-        for ranks in _teams(self.root.tree()):
-            self.root.exchange.meet(ranks, self.root)
+            return self._abandon()
+        try:
+            for ranks in _teams(self.root.tree()):
+                self.root.exchange.meet(ranks, self.root)
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
+        self.root.exchange.abandon(backward=False)
+        for unit in self.units:
+            unit.release()
+            unit.expect_zero_grad()
 
 
 class _Backward(_Pass):
@@ -113,6 +122,9 @@ class _Backward(_Pass):
     def reaching(unit: Unit) -> _Backward:
         if (backward := _Backward.current) is None:
             backward = _Backward.current = _Backward(unit)
+            if unit.exchange.is_recovering:  # a retry, with no forward since the failure
+                for ranks in _teams(unit.root.tree()):
+                    unit.exchange.meet(ranks, None)
         backward._roots[unit.root] = None
         return backward
 

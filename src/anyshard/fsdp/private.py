@@ -90,10 +90,10 @@ def dtensor_maker(dtensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
 
 def collectives_started() -> dict[str, int]:
     """How many operations this rank has started on each of c10d's groups, by the group's name."""
-    counts = {}
+    counts: dict[str, int] = {}
     for group, name in list(c10d._world.pg_names.items()):
         for device in group._device_types:
             with suppress(RuntimeError):  # not every backend counts
                 backend: Any = group._get_backend(device)
-                counts[f"{name}/{device.type}"] = backend._get_sequence_number_for_group()
+                counts[name] = counts.get(name, 0) + backend._get_sequence_number_for_group()
     return counts

@@ -10,19 +10,18 @@ share. The thread then casts the missing vote, as a refusal.
 from __future__ import annotations
 
 import logging
-import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from anyshard.comm import devices
 from anyshard.comm.call import Ranks
@@ -34,8 +33,6 @@ from anyshard.fsdp import private
 LABEL = "fully_shard"
 
 _TICK = 1.0  # seconds
-_C10D = os.path.dirname(dist.__file__)
-_POINT_TO_POINT = ("send", "recv")
 
 log = logging.getLogger("anyshard")
 
@@ -47,8 +44,14 @@ class _Notice(msgspec.Struct, array_like=True):
     started: dict[str, int]
 
 
+class _Block(NamedTuple):
+    place: str
+    group: str | None = None  # its name, if that is known
+
+
 class StallWatch:
     def __init__(self, peers: Peers) -> None:
+        self.is_busy: Callable[[], bool] = lambda: False  # with a request of this rank's own
         self._peers = peers
         self._store: dist.Store | None = None
         self._vote: tuple[Ranks, float] | None = None
@@ -87,30 +90,37 @@ class StallWatch:
                 self._store.set(str(hash(vote[0])), msgspec.msgpack.encode(notice))  # type: ignore[arg-type]
             self._places = set()
             return
-        place = self._blocked_in()
+        block = None if self.is_busy() else self._find_block()
         for ranks, before in list(self._teams.items()):
             key, now = str(hash(ranks)), b""
-            if place is not None:
+            if block is not None:
                 now = self._store.get(key) if self._store.check([key]) else b"none"
             self._teams[ranks] = now
             # Only a notice that was written while this rank was blocked says anything.
-            if before and now not in (b"", before) and _is_behind(now) and self._vote is None:
-                self._refuse(ranks, str(place))
+            is_new = before and now != before
+            if block and is_new and _is_behind(now, block.group) and not self.is_busy():
+                self._refuse(ranks, block.place)
 
-    def _blocked_in(self) -> str | None:
-        """The function in which a thread has been waiting for c10d since the last tick."""
+    def _find_block(self) -> _Block | None:
+        """Where a thread has been waiting for c10d since the last tick."""
         frames = {
-            (thread, id(frame), frame.f_lasti): frame
-            for thread, frame in sys._current_frames().items()
+            (t, id(frame), frame.f_lasti): frame for t, frame in sys._current_frames().items()
         }
-        still = [frame for place, frame in frames.items() if place in self._places]
-        is_main_still = any(p[0] == threading.main_thread().ident for p in self._places & {*frames})
+        still = {place[0]: frame for place, frame in frames.items() if place in self._places}
         self._places = set(frames)
-        for frame in filter(_is_in_collective, still):
-            return f"torch.distributed's {frame.f_code.co_name}()"
+        for frame in still.values():
+            code = frame.f_code
+            if code.co_filename == c10d.__file__ and code.co_name not in ("send", "recv"):
+                group = frame.f_locals.get("group") or dist.group.WORLD
+                name = getattr(group, "group_name", None)
+                return _Block(f"torch.distributed.{code.co_name}", name)
+        if (main := still.get(threading.main_thread().ident or 0)) is None:
+            return None
+        if {"wait", "wait_tensor"} & set(main.f_code.co_names):
+            return _Block(f"a wait in {main.f_code.co_name}()")
         # An accelerator's collective holds up the stream, and the host at its next look at a value.
-        if is_main_still and self._stream is not None and not self._stream.query():
-            return "a collective on its accelerator"
+        if self._stream is not None and not self._stream.query():
+            return _Block("a collective on its accelerator")
         return None
 
     def _refuse(self, ranks: Ranks, place: str) -> None:
@@ -128,14 +138,11 @@ def _is_in_use(device_type: str) -> bool:
     return bool(getattr(torch.get_device_module(device_type), "is_initialized", lambda: True)())
 
 
-def _is_in_collective(frame: FrameType) -> bool:
-    code = frame.f_code
-    return code.co_filename.startswith(_C10D) and code.co_name not in _POINT_TO_POINT
-
-
-def _is_behind(data: bytes) -> bool:
-    theirs = msgspec.msgpack.decode(data, type=_Notice).started
-    return any(theirs.get(group, n) < n for group, n in private.collectives_started().items())
+def _is_behind(notice: bytes, group: str | None) -> bool:
+    """Whether the notice's writer has yet to start something that this rank has started."""
+    theirs = msgspec.msgpack.decode(notice, type=_Notice).started
+    own = private.collectives_started()
+    return any(theirs.get(name, n) < n for name, n in own.items() if group in (None, name))
 
 
 def _patrol(watch: weakref.ref[StallWatch]) -> None:

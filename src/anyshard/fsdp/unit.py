@@ -40,7 +40,7 @@ class _Bind(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.layout, ctx.receiver = weakref.ref(layout), receiver
-        wholes = _as_parameters(buffer)
+        wholes = tuple(nn.Parameter(tensor, requires_grad=False) for tensor in buffer.tensors)
         ctx.mark_non_differentiable(
             *(whole for whole, s in zip(wholes, shards, strict=True) if not s.requires_grad)
         )
@@ -51,10 +51,6 @@ class _Bind(torch.autograd.Function):
         found = {index: g for index, g in enumerate(gradients) if g is not None}
         returned = ctx.receiver(ctx.layout(), found)
         return None, None, None, *map(returned.get, range(len(gradients)))
-
-
-def _as_parameters(buffer: Buffer) -> tuple[torch.Tensor, ...]:
-    return tuple(nn.Parameter(tensor, requires_grad=False) for tensor in buffer.tensors)
 
 
 class Unit:
@@ -84,7 +80,7 @@ class Unit:
         self.layout = Layout([], self.options._replace(), self.title)  # `refresh` fills it
         self.buffer: Buffer | None = None
         self.reserve: Reserve | None = None
-        self._bound: list[torch.Tensor] = []  # what `bind` put in each slot
+        self._is_bound = False
         self.is_kept = False  # the program asked for the buffer, so it may serve the next forward
         self.depth = 0  # forwards that are running
         self.uncalled: set[int] = set()  # modules of a list that this forward has yet to reach
@@ -92,6 +88,7 @@ class Unit:
         self.after: Unit | None = None  # whose forward began next, last time
         self.held: Gradients = {}  # whole, and not yet reduced
         self._owned: set[int] = set()  # those of them that nothing else refers to
+        self._witnesses: dict[int, tuple[torch.Tensor, int]] = {}
         self._ticket: Ticket | None = None
         self._shard_versions: list[int] = []
         self._whole_versions: list[int] = []
@@ -134,6 +131,12 @@ class Unit:
             ]:
                 self.take_gradients()
         self.reserve = None
+        for index, (gradient, version) in self._witnesses.items():
+            now = self.layout.entries[index].parameter.grad
+            if now is not gradient or private.version(gradient) != version:
+                self.held.pop(index, None)
+                self._owned.discard(index)
+        self._witnesses = {}
 
     def _is_fresh(self) -> bool:
         return self._shard_versions == [private.version(e.parameter) for e in self.layout.entries]
@@ -158,33 +161,25 @@ class Unit:
         self._shard_versions = [private.version(e.parameter) for e in self.layout.entries]
         self._ticket = self.exchange.gather(self, self.buffer, reserve, ahead)
 
-    def bind(self, receiver: Receiver | None) -> None:
-        """Registers the whole parameters. With a `receiver`, their gradients will go to it."""
+    def bind(self, receiver: Receiver) -> None:
+        """Registers the whole parameters. Their gradients will go to `receiver`."""
         if self.buffer is None:
             return
         entries = self.layout.entries
         with torch.inference_mode(False), torch.enable_grad():
-            if receiver is None:
-                wholes = _as_parameters(self.buffer)
-                for whole, entry in zip(wholes, entries, strict=True):
-                    whole.requires_grad_(entry.parameter.requires_grad)
-            else:
-                wholes = _Bind.apply(self.layout, self.buffer, receiver, *map(_input, entries))  # type: ignore[no-untyped-call]
+            wholes = _Bind.apply(self.layout, self.buffer, receiver, *map(_input, entries))  # type: ignore[no-untyped-call]
+            self._is_bound = True
             for whole, entry in zip(wholes, entries, strict=True):
                 value = _as_dtensor(whole, entry)
                 for slot in entry.slots:
-                    slot.set(value)
-        self._bound = [slot.get() for slot in self.slots]
+                    slot.cover(id(self), value)
 
     def unbind(self) -> None:
-        if not self._bound:
-            return
-        shards = {id(slot): e.parameter for e in self.layout.entries for slot in e.slots}
-        for slot, bound in zip(self.slots, self._bound, strict=True):
-            if slot.get() is bound:  # or else the program has put something there
-                slot.set(shards[id(slot)])
-        self._bound = []
-        self._keep_writes()
+        if self._is_bound:
+            self._is_bound = False
+            for slot in self.slots:
+                slot.uncover(id(self))
+            self._keep_writes()
 
     @torch.no_grad()
     def _keep_writes(self) -> None:
@@ -246,7 +241,20 @@ class Unit:
                 self.held[index] = gradient.clone()
                 self._owned.add(index)
 
+    def expect_zero_grad(self) -> None:
+        """Ties the held gradients to `.grad`, so that they go if it is cleared before a forward.
+
+        After an exception a program may retry or start afresh, and an optimizer doesn't tell us.
+        """
+        with torch.inference_mode(False):
+            for index in self.held:
+                parameter = self.layout.entries[index].parameter
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                self._witnesses[index] = parameter.grad, private.version(parameter.grad)
+
     def take_gradients(self) -> Gradients:
+        self._witnesses = {}
         taken, self.held, self._owned = dict(sorted(self.held.items())), {}, set()
         return taken
 
