@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from anyshard.errors import CheckpointError
+from anyshard.formats import private
 from anyshard.formats.stored import DTYPES
 from anyshard.formats.values import TorchValue
 
@@ -66,14 +67,11 @@ def sizes(value: Any) -> tuple[int, ...]:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
-    "torch._utils._rebuild_tensor_v3": _tensor,
-    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    **dict.fromkeys(private.TENSOR_MAKERS, _tensor),
+    **dict.fromkeys(private.PARAMETER_MAKERS, lambda tensor, *_: tensor),
     "torch.Size": lambda values=(): TorchValue("Size", list(values)),
     "torch.device": lambda *parts: TorchValue("device", ":".join(map(str, parts))),
-    "torch.serialization._get_layout": lambda _: None,
+    private.LAYOUT_MAKER: lambda _: None,
     "collections.OrderedDict": OrderedDict,
     "collections.Counter": Counter,
     "builtins.set": set,
@@ -106,8 +104,7 @@ _DCP_CLASSES = {
     "StorageMeta",
     "TensorProperties",
     "TensorStorageMetadata",
-    "_MEM_FORMAT_ENCODING",
-    "_StorageInfo",
+    *private.DCP_CLASSES,
 }
 
 
