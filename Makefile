@@ -11,9 +11,10 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
 	touch $@
 
-# make demo MODEL=path/to/model.safetensors, or MODEL=some/hub-id
+# With MODEL=path/to/model.safetensors or MODEL=some/hub-id, it only reshards that model.
 demo: setup
 	$(TORCHRUN) --nproc-per-node 4 examples/reshard_model.py $(if $(MODEL),"$(MODEL)")
+	$(if $(MODEL),,$(BIN)/python examples/lifecycle/run.py)
 
 test: setup
 	$(BIN)/pytest

@@ -1,4 +1,5 @@
 import os
+import socket
 import tempfile
 
 import pytest
@@ -17,6 +18,13 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="anyshard-config-")
     os.environ["XDG_CONFIG_HOME"] = folder.name  # for the key file; ranks inherit it
     config.add_cleanup(folder.cleanup)
+
+
+@pytest.fixture
+def address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
 
 def pytest_runtest_setup(item):

@@ -1,10 +1,18 @@
+import argparse
+import io
 import os
+import runpy
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from tests.jobs import Job
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -30,3 +38,28 @@ def test_offline_it_says_that_the_weights_are_generated(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "generated weights" in done.stdout and done.stdout.count(" match\n") == 4
+
+
+@pytest.fixture(scope="module")
+def tiny_llama(tmp_path_factory):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 40}
+    config = LlamaConfig(
+        **sizes, num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True
+    )
+    LlamaForCausalLM(config).save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+def play(rank, model, address, role, pytorch_fsdp):
+    options = {"model": model, "address": address, "steps": 2, "pytorch_fsdp": pytorch_fsdp}
+    with redirect_stdout(printed := io.StringIO()):
+        runpy.run_path(EXAMPLES / "weight_sync.py")[role](argparse.Namespace(**options))
+    return printed.getvalue()
+
+
+def test_the_server_gets_the_trainers_logits_from_either_fully_shard(tiny_llama, address):
+    with Job(2) as trainer, Job(2) as server:
+        for pytorch_fsdp in (False, True):
+            server.start(play, tiny_llama, address, "serve", pytorch_fsdp)
+            trainer.run(play, tiny_llama, address, "train", pytorch_fsdp)
+            assert server.finish()[0].count("gives the trainer's logits") == 2

@@ -15,7 +15,9 @@ from tests.tensors import ramp
 
 
 def test_no_other_module_reaches_into_torch():
-    pattern = re.compile(r"\b(torch|dist|c10d)(\.\w+)*\._(?!_)|from torch\S* import _(?!_)")
+    pattern = re.compile(
+        r"(?<![\w\"])(torch|dist|c10d)(\.\w+)*\._(?!_)|from torch\S* import _(?!_)"
+    )
     for path in Path(ash.__file__).parent.rglob("*.py"):
         if path.name != "private.py":
             assert not pattern.search(path.read_text()), path

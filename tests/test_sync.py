@@ -4,7 +4,6 @@ import math
 import os
 import random
 import signal
-import socket
 from contextlib import contextmanager
 from unittest import mock
 
@@ -25,13 +24,6 @@ from tests.test_rules import RULES, two_models
 
 both_transports = pytest.mark.parametrize("transport", TRANSPORTS)
 kept = {}  # what a rank keeps from one step of a test to the next
-
-
-@pytest.fixture
-def address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
 
 @contextmanager

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from anyshard import rpc as rpc
     from anyshard import rules as rules
+    from anyshard.checkpoint import PerRank as PerRank
+    from anyshard.checkpoint import async_save as async_save
+    from anyshard.checkpoint import export as export
+    from anyshard.checkpoint import load as load
+    from anyshard.checkpoint import save as save
     from anyshard.comm.device_mesh import DeviceMesh as DeviceMesh
     from anyshard.comm.device_mesh import init_device_mesh as init_device_mesh
     from anyshard.comm.world import LOCAL as LOCAL
@@ -18,6 +24,12 @@ if TYPE_CHECKING:
     from anyshard.errors import MismatchError as MismatchError
     from anyshard.errors import PeerError as PeerError
     from anyshard.errors import PeerTimeoutError as PeerTimeoutError
+    from anyshard.fsdp import CPUOffloadPolicy as CPUOffloadPolicy
+    from anyshard.fsdp import FSDPModule as FSDPModule
+    from anyshard.fsdp import MixedPrecisionPolicy as MixedPrecisionPolicy
+    from anyshard.fsdp import OffloadPolicy as OffloadPolicy
+    from anyshard.fsdp import fully_shard as fully_shard
+    from anyshard.fsdp import register_fsdp_forward_method as register_fsdp_forward_method
     from anyshard.geometry.mesh import Mesh as Mesh
     from anyshard.geometry.placements import Flat as Flat
     from anyshard.geometry.placements import Partial as Partial
@@ -30,6 +42,7 @@ if TYPE_CHECKING:
     from anyshard.sync import Subscriber as Subscriber
     from anyshard.tensor.construct import distribute_tensor as distribute_tensor
     from anyshard.tensor.fingerprint import fingerprint as fingerprint
+    from anyshard.tensor.materialize import materialize as materialize
     from anyshard.tensor.reshard import reshard as reshard
     from anyshard.tensor.sharded import ShardedTensor as ShardedTensor
     from anyshard.tensor.transfer import full_state_dict as full_state_dict

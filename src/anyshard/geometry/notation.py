@@ -13,11 +13,6 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard
 
 MOST_RANKS = 1 << 20
-MESH_HELP = "4, 2x2, dp=2,tp=4; with @4 for ranks from 4 on, or @3+1 for just those"
-PLACEMENT_HELP = (
-    "one per axis, with commas: R, S0, S0:3+14+1 (sizes), S0/128 (multiple of), "
-    "S0@576+192+192 (sections), F, F:0+3+17 (offsets), P, P:avg"
-)
 
 _LIST = r"\d+(?:\+\d+)*"
 _SHARD = re.compile(rf"s(-?\d+)(?::({_LIST})|@({_LIST}))?(?:/(\d+))?")
@@ -45,7 +40,7 @@ def parse_mesh(text: str) -> Mesh:
     if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", axes):
         names, axes = re.findall(r"(\w+)=", axes), re.sub(r"\w+=", "", axes)
     if (shape := parse_shape(axes)) is None or not re.fullmatch(f"({_LIST})?", where):
-        raise InvalidValueError(f"{text!r} is not a mesh. Write {MESH_HELP}")
+        raise InvalidValueError(f"{text!r} is not a mesh. Write it like 4, 2x2, dp=2,tp=4 or 2x2@4")
     ranks, size = _numbers(where or "0") or [], math.prod(shape)
     if size + max(ranks) > MOST_RANKS + 1:
         raise InvalidValueError(f"the mesh {text!r} goes past the limit of {MOST_RANKS} ranks")
@@ -70,4 +65,4 @@ def _placement(word: str) -> Placement:
     if found := _SHARD.fullmatch(word):
         sizes, sections = _numbers(found[2]), _numbers(found[3])
         return Shard(int(found[1]), sizes=sizes, sections=sections, multiple_of=int(found[4] or 1))
-    raise InvalidValueError(f"{word!r} is not a placement. Write {PLACEMENT_HELP}")
+    raise InvalidValueError(f"{word!r} is not a placement. Write R, S0, S1, F or P, or see --help")
