@@ -1,5 +1,6 @@
 """`fully_shard` on transformers' architectures, and on an accelerator."""
 
+import re
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 import anyshard as ash
 from tests.jobs import Job, accelerator_job, on_ranks
+from tests.test_demo import EXAMPLES, torchrun
 from tests.test_training_paths import wandering
 from tests.training import Net, backward, batch, is_whole, pair, train, whole
 
@@ -123,3 +125,16 @@ def test_on_the_accelerators_own_backend(size):
 def test_on_an_accelerator_with_gloo():
     with Job(2) as job:
         job.run(on_device)
+
+
+def test_the_example_fine_tunes_a_model_from_the_hub():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the hub is out of reach: {type(error).__name__}")
+    done = torchrun(2, EXAMPLES / "finetune.py", "--steps", "2")
+    assert done.returncode == 0, done.stderr
+    before, after = re.search(r"([\d.]+) before, ([\d.]+) after", done.stdout).groups()
+    assert float(after) < float(before) < 6  # an untrained model would be near 11
