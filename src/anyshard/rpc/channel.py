@@ -102,18 +102,19 @@ class Peer:
     def __repr__(self) -> str:
         return f"<Peer {self.name}>"
 
-    def send(self, *parts: Bytes, timeout: float = 60.0) -> None:
+    def send(self, *parts: Bytes, timeout: float | None = 60.0) -> None:
         """Queues one message, the parts joined. Any thread may call it, and reuse the parts after.
 
         Raises PeerError if the peer has gone, and PeerTimeoutError, with nothing sent, if its
-        queue stays full. A memoryview must be of single bytes.
+        queue stays full. With `timeout=None` it never waits. A memoryview must be of single bytes.
         """
         size, limit = sum(map(len, parts)), self._channel.max_message_bytes
         if size > limit:
             raise InvalidValueError(
                 f"a message of {size:,} bytes to {self.name} is over the limit of {limit:,}"
             )
-        if self._sent - self._read >= WINDOW and not self._channel.is_own_thread():
+        is_full = self._sent - self._read >= WINDOW
+        if is_full and timeout is not None and not self._channel.is_own_thread():
             self._await_room(timeout)
         if size <= FRAME_BYTES:
             self._put(b"".join((_WHOLE, *parts)))

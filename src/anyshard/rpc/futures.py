@@ -1,0 +1,168 @@
+"""Results that come later."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from anyshard.errors import InvalidTypeError
+from anyshard.rpc import pool, private, streams
+from anyshard.rpc.worker import StateError
+
+T = TypeVar("T")
+S = TypeVar("S")
+
+_lock = threading.RLock()
+
+
+class Outcome:
+    """A value or an error, set once."""
+
+    __slots__ = ("__weakref__", "_callbacks", "_gate", "error", "is_done", "marks", "value")
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.marks: streams.Marks = ()
+        self._callbacks: list[Callable[[], object]] = []
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def settle(self, value: Any = None, error: BaseException | None = None) -> bool:
+        """False if it was settled already."""
+        with _lock:
+            if self.is_done:
+                return False
+            self.value, self.error, self.is_done = value, error, True
+        self._gate.release()
+        while self._callbacks:
+            _run_logged(self._callbacks.pop(0))
+        return True
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        with _lock:
+            if not self.is_done:
+                self._callbacks.append(callback)
+                return
+        _run_logged(callback)
+
+    def wait(self, deadline: float = math.inf) -> bool:
+        """False if `deadline` passed. It wakes now and then, in case Ctrl-C hit another thread."""
+        while not self.is_done and (left := deadline - time.monotonic()) > 0:
+            if self._gate.acquire(timeout=min(left, 0.5)):
+                self._gate.release()
+        return self.is_done
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise _fresh(self.error)
+        return self.value
+
+
+def _fresh(error: BaseException) -> BaseException:
+    """A copy to raise. The original would gain a traceback, and so keep its waiters' locals."""
+    with suppress(Exception):
+        duplicate = copy.copy(error)
+        if type(duplicate) is type(error) and str(duplicate) == str(error):
+            duplicate.__cause__ = error.__cause__
+            return duplicate.with_traceback(error.__traceback__)
+    return error
+
+
+def _run_logged(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception:
+        logging.getLogger("anyshard.rpc").exception("a future's callback failed")
+
+
+def _raise_fresh(error: BaseException) -> None:
+    raise _fresh(error)
+
+
+class Future(torch.futures.Future[T]):
+    """A `torch.futures.Future` that can be awaited and interrupted, and keeps exception types."""
+
+    def __init__(self, accelerators: Sequence[torch.device] = (), level: int = -1) -> None:
+        super().__init__()
+        self._outcome, self._accelerators, self._level = Outcome(), accelerators, level
+        self._landed: Sequence[torch.Tensor] = ()  # the reply's tensors on accelerators
+
+    def done(self) -> bool:
+        return self._outcome.is_done
+
+    def wait(self) -> T:
+        """The result, or its error. The call's timeout is the deadline."""
+        if not self._outcome.is_done:
+            with nullcontext() if self._level == pool.next_level() else pool.standing_aside():
+                self._outcome.wait()
+        return self.value()
+
+    def value(self) -> T:
+        if not self._outcome.is_done:
+            raise StateError("the future is not done: call wait(), or check done() first")
+        streams.follow(self._outcome.marks, self._landed)
+        result: T = self._outcome.result()
+        return result
+
+    def then(self, callback: Callable[[Any], S]) -> Future[S]:
+        """A future of `callback(self)`, which runs once this one is done."""
+        following: Future[S] = Future(self._accelerators, self._level)
+
+        def run() -> None:
+            try:
+                streams.follow(self._outcome.marks, self._landed)
+                result = callback(self)
+            except BaseException as error:
+                following.set_exception(error)
+            else:
+                following.set_result(result)
+
+        self._outcome.when_done(run)
+        return following
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        self._outcome.when_done(partial(callback, self))
+
+    def set_result(self, result: T) -> None:
+        self._finish(result, None)
+
+    def set_exception(self, result: Any) -> None:
+        if not isinstance(result, BaseException):
+            raise InvalidTypeError(f"set_exception takes an exception: got {result!r}")
+        self._finish(None, result)
+
+    def _finish(self, value: Any, error: BaseException | None) -> None:
+        if self._outcome.is_done:
+            raise StateError("the future has a result already")
+        if error is not None:
+            private.raise_on_wait(self, _raise_fresh)
+            # The collector can't see what PyTorch holds, so that must not lead back to frames.
+            value = copy.copy(error) if _fresh(error) is not error else RuntimeError(repr(error))
+        elif self._accelerators:
+            self._outcome.marks = streams.mark(self._accelerators)
+        self._outcome._callbacks.insert(0, partial(super().set_result, value))
+        self._outcome.settle(value, error)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.done():
+            loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake() -> None:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(event.set)
+
+            self._outcome.when_done(wake)
+            yield from event.wait().__await__()
+        return self.value()

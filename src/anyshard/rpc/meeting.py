@@ -1,0 +1,263 @@
+"""How workers meet.
+
+Each joins rank 0, which checks their names and device maps and sends everyone the roster. Then each
+connects to the ranks below it, and to itself.
+"""
+
+from __future__ import annotations
+
+import logging
+import queue
+import secrets
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import torch
+
+from anyshard.errors import MismatchError, PeerError, PeerTimeoutError, list_problems, name_ranks
+from anyshard.rpc.board import Board
+from anyshard.rpc.channel import AuthenticationError, Channel, Peer
+from anyshard.rpc.device_maps import DeviceMap
+from anyshard.rpc.options import Options
+
+REFUSAL_GRACE = 15.0  # how long rank 0 waits on, if all who came so far had another secret
+
+
+class Member(msgspec.Struct):
+    name: str
+    rank: int
+    world_size: int
+    address: str
+    local: str  # see `Lanes`
+    plain: str
+    max_message_bytes: int
+    devices: list[str]
+    streams: list[str]  # Options.devices
+    device_maps: dict[str, list[tuple[str, str]]]
+
+    def device_map(self, to: str) -> DeviceMap:
+        pairs = self.device_maps.get(to, ())
+        return DeviceMap(tuple((torch.device(a), torch.device(b)) for a, b in pairs))
+
+
+class _Join(msgspec.Struct, tag=True):
+    job: str  # tells this meeting from an earlier one on the same board
+    member: Member
+
+
+class _Roster(msgspec.Struct, tag=True):
+    members: list[Member]
+    problems: list[str]
+    missing: list[int] = []
+
+
+class _Hello(msgspec.Struct, tag=True):
+    job: str
+    rank: int
+
+
+def problems_of(members: list[Member]) -> list[str]:
+    """All that is wrong with these workers' names, ranks, sizes and device maps."""
+    found = [
+        f"{count} workers have the {what} {value!r}"
+        for what in ("name", "rank")
+        for value, count in Counter(getattr(member, what) for member in members).items()
+        if count > 1
+    ]
+    by_name, first = {member.name: member for member in members}, members[0]
+    for member in members:
+        if member.world_size != first.world_size:
+            found.append(
+                f"{member.name} has world_size {member.world_size}, "
+                f"but {first.name} has {first.world_size}"
+            )
+    if found:
+        return found
+    for member in members:
+        for device in set(member.streams) - set(member.devices):
+            found.append(f"{member.name} lists {device} in devices=, but has no such device")
+        for to in member.device_maps:
+            if to in by_name:
+                found += member.device_map(to).problems(
+                    member.name, member.devices, to, by_name[to].devices
+                )
+            else:
+                found.append(
+                    f"{member.name} has a device map for {to!r}, which is no worker's name"
+                )
+    return found
+
+
+class Meeting:
+    """Owns the channel's events until `hand_over`. `peers` has a rank for each connection."""
+
+    def __init__(self, secret: str | bytes | None, options: Options, timeout: float) -> None:
+        self.timeout, self.deadline = timeout, time.monotonic() + timeout
+        self.members: list[Member] = []
+        self.peers: dict[Peer, int] = {}
+        self._job = ""
+        self._greeted: set[int] = set()
+        self._events: queue.SimpleQueue[tuple[Peer, memoryview | None]] = queue.SimpleQueue()
+        self._early: list[tuple[Peer, memoryview | None]] = []
+        self._lock = threading.Lock()
+        self._handle: Callable[[Peer, memoryview | None], None] = lambda *e: self._events.put(e)
+        self.channel = Channel(
+            self._on_event,
+            lambda peer: self._on_event(peer, None),
+            secret=secret,
+            max_message_bytes=options.max_message_bytes,
+        )
+
+    def attend(self, own: Member, board: Board) -> dict[int, Peer]:
+        """Collective. Returns the connection on which to send to each rank."""
+        roster = self._host(own, board) if own.rank == 0 else self._visit(own, board)
+        if roster.missing:
+            raise PeerTimeoutError(roster.problems[0], roster.missing)
+        if roster.problems:
+            raise MismatchError(list_problems("the workers can't start RPC:", roster.problems))
+        self.members = roster.members
+        outgoing: dict[int, Peer] = {}
+        for member in self.members[min(own.rank, 1) : own.rank + 1]:
+            try:
+                peer = self.channel.connect(member.address, min(self.timeout, 10))
+            except PeerError as error:
+                raise PeerError(
+                    f"{own.name} can't reach {member.name}: {error}. If it is alive, give it a "
+                    "reachable address with Options(host=)",
+                    [member.rank],
+                ) from None
+            peer.send(msgspec.msgpack.encode(_Hello(self._job, own.rank)))
+            self.peers[peer], outgoing[member.rank] = member.rank, peer
+        callers = {own.rank, *(range(own.rank, own.world_size) if own.rank else ())}
+        while awaited := callers - self._greeted:
+            self._check_time(awaited, f"connected to {own.name}")
+            stranger, _ = self._next()
+            if stranger is not None:
+                stranger.close()
+        for peer, rank in self.peers.items():
+            peer.name = self.members[rank].name
+            outgoing.setdefault(rank, peer)
+        return outgoing
+
+    def hand_over(self, handle: Callable[[Peer, memoryview | None], None]) -> None:
+        """Gives `handle` the events from now on, beginning with those that came early."""
+        with self._lock:
+            while not self._events.empty():
+                self._early.append(self._events.get())
+            for peer, message in self._early:
+                try:
+                    handle(peer, message)
+                except ValueError as error:
+                    peer.close(f"it was dropped for a message that it sent ({error})")
+            self._handle, self._early = handle, []
+
+    def _on_event(self, peer: Peer, message: memoryview | None) -> None:
+        with self._lock:
+            self._handle(peer, message)
+
+    def _next(self) -> tuple[Peer | None, _Join | _Roster | None]:
+        """A newcomer's message, if one comes in a moment. Workers' calls are kept for the agent."""
+        try:
+            peer, message = self._events.get(timeout=0.1)
+        except queue.Empty:
+            return None, None
+        if peer in self.peers:
+            if message is None and not (self.members and "closed" in str(peer.gone)):
+                rank = self.peers[peer]
+                raise PeerError(f"rank {rank} went during init_rpc: {peer.gone}", [rank])
+            self._early.append((peer, message))
+            return None, None
+        try:
+            said = msgspec.msgpack.decode(message or b"", type=_Join | _Roster | _Hello)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return peer, None
+        if not isinstance(said, _Hello):
+            return peer, said
+        if said.job != self._job or said.rank in self._greeted:
+            return peer, None
+        self._greeted.add(said.rank)
+        self.peers[peer] = said.rank
+        return None, None
+
+    def _check_time(self, awaited: set[int], what: str) -> None:
+        if time.monotonic() > self.deadline:
+            raise PeerTimeoutError(
+                f"init_rpc timed out after {self.timeout:g} s: {name_ranks(awaited)} never {what}",
+                awaited,
+            )
+
+    def _host(self, own: Member, board: Board) -> _Roster:
+        self._job = secrets.token_hex(8)
+        board.set("refused", "")
+        board.set("address", f"{own.address} {self._job} .")
+        guests: dict[Peer, Member] = {}
+        try:
+            roster = self._gather(own, board, guests)
+        finally:
+            board.set("address", "")
+            board.set("refused", "")
+            board.close()  # before anyone goes on, perhaps to use its port again
+        for peer in guests:
+            with suppress(PeerError):
+                peer.send(msgspec.msgpack.encode(roster))
+        return roster
+
+    def _gather(self, own: Member, board: Board, guests: dict[Peer, Member]) -> _Roster:
+        refused_at = 0.0
+        while len(guests) + 1 < own.world_size:
+            peer, join = self._next()
+            if peer is not None and isinstance(join, _Join) and join.job == self._job:
+                guests[peer], self.peers[peer] = join.member, join.member.rank
+                if join.member.world_size != own.world_size:
+                    break
+            elif peer is not None:
+                peer.close()
+            elif not refused_at and board.get("refused"):
+                refused_at = time.monotonic()
+                logging.getLogger("anyshard.rpc").warning("a worker came with another secret")
+            now = time.monotonic()
+            if refused_at and not guests and now > min(refused_at + REFUSAL_GRACE, self.deadline):
+                raise AuthenticationError(
+                    f"no worker that came shares {own.name}'s secret, which is from "
+                    f"{self.channel.keys.source}. Give all the same secret= or ANYSHARD_SECRET"
+                )
+            try:
+                absent = set(range(1, own.world_size)) - set(self.peers.values())
+                if absent:
+                    self._check_time(
+                        absent, "joined" + ", or had another secret" * bool(refused_at)
+                    )
+            except PeerTimeoutError as error:
+                return _Roster([], [str(error)], list(error.ranks))
+        members = sorted([own, *guests.values()], key=lambda member: member.rank)
+        return _Roster(members, problems_of(members))
+
+    def _visit(self, own: Member, board: Board) -> _Roster:
+        host = None
+        while host is None:
+            self._check_time({0}, "posted an address that answers")
+            if len(post := board.get("address").split()) != 3:
+                time.sleep(0.02)
+                continue
+            try:
+                host, self._job = self.channel.connect(post[0], 0.2), post[1]
+            except PeerTimeoutError:
+                pass  # perhaps an earlier job's address
+            except AuthenticationError:
+                board.set("refused", "yes")
+                raise
+        board.close()
+        host.send(msgspec.msgpack.encode(_Join(self._job, own)))
+        self.deadline += 2  # rank 0 knows who is missing, and may be about to say so
+        while True:
+            self._check_time({0}, "sent the roster, so some worker has not joined")
+            peer, message = self._next()
+            if peer is host and isinstance(message, _Roster):
+                self.peers[host] = 0
+                return message
+            if peer is host:
+                raise PeerError(f"rank 0 went during init_rpc: {host.gone}", [0])
