@@ -50,7 +50,7 @@ class Board:
                 "MASTER_PORT, or pass Options(init_method='tcp://127.0.0.1:29500')"
             )
         if master is None:
-            self.host = _LOOPBACK if is_local else directory._own_host()
+            self.host = _LOOPBACK if is_local else directory.own_host()
         else:
             self._open(master, rank, is_local, deadline)
 
@@ -106,7 +106,7 @@ class Board:
         if is_loopback or is_one_host:
             self.host = _LOOPBACK
         elif where.is_loopback or os.environ.get("GLOO_SOCKET_IFNAME"):
-            self.host = directory._own_host()
+            self.host = directory.own_host()
         else:
             with socket.socket(where.family, socket.SOCK_DGRAM) as probe:
                 probe.connect(where)  # picks a route, and sends nothing
