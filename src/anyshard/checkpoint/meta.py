@@ -12,6 +12,7 @@ from anyshard.errors import InvalidValueError
 from anyshard.tensor.catalog import Inventory
 from anyshard.tensor.held import held
 from anyshard.tensor.materialize import materialize
+from anyshard.tensor.state import name_key
 
 
 def initialise_buffers(modules: Iterable[torch.nn.Module], asked: Inventory) -> None:
@@ -49,7 +50,13 @@ def allocate(inventory: Inventory, keys: Collection[str]) -> bool:
             new = torch.empty_like(leaf.value, device=default if home.type == "meta" else home)
             for part in held(new, key).shards.parts:
                 memory.prefer_huge_pages(part)
-        _become(leaf.value, new)
+        try:
+            _become(leaf.value, new)
+        except RuntimeError as error:
+            raise InvalidValueError(
+                f"{name_key(key)} cannot leave the meta device while a view of it, a weak "
+                "reference to it or a graph that used it is alive; drop those first"
+            ) from error
     return True
 
 

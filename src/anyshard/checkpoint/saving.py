@@ -72,6 +72,9 @@ def async_save(state: Any, path: Location, *, group: Any = None) -> SaveFuture:
     ranks, peers = group_ranks(group), world("checkpoints")
     wait_for_saves(_MAX_PENDING - 1)
     plans = [_plan(state, path, ranks, "async_save", snapshot=True)]
+    if ranks not in peers.plans:  # meet now: the job's store may be gone before the write ends
+        wait_for_saves()
+        peers.plans[ranks] = peers.run(ranks, "async_save", lambda call: call.gather(None))
     future, before = SaveFuture(), _pending[-1:]
     future.set_running_or_notify_cancel()  # a rank that cancelled would strand the others
 

@@ -167,9 +167,14 @@ class Draft:
         with naming(self.path, "write"):
             sync_folder(self.folder)
         # Until the rename is known to be on disk, either manifest may be the one that counts.
-        new = {entry.name for entry in content.files}
-        self._listed = {*new, *(os.listdir(self.folder) if self._listed is None else self._listed)}
-        self.place(manifest.NAME)
+        old, new = self._listed, {entry.name for entry in content.files}
+        self._listed = {*new, *(os.listdir(self.folder) if old is None else old)}
+        try:
+            self.place(manifest.NAME)
+        except CheckpointError:
+            if os.path.exists(partial_file(self.folder, self.token, manifest.NAME)):
+                self._listed = old
+            raise
         self.publish()
         self._listed = new
 

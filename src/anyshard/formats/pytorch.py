@@ -85,7 +85,7 @@ class _Archive:
             stream = io.BufferedReader(_Window(raw.fileno(), start, size), 2048)
             is_zip = stream.peek(4).startswith(ZIP_MAGIC)
             self.value, self._records = self._zip(stream) if is_zip else self._legacy(stream)
-            _count(self.value)
+            _count(self.value, {})
 
     def _zip(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
         records = {}
@@ -154,15 +154,16 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, pickles.Tensor)
 
 
-def _count(value: Any) -> None:
+def _count(value: Any, known: dict[int, int]) -> int:
     """A small pickle can refer to one list so often that no walk through it would end."""
-    waiting, count = [value], 0
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, dict | list | tuple | set | frozenset):
-            if (count := count + len(item)) > MAX_OBJECTS:
-                raise ValueError(f"it holds more than {MAX_OBJECTS} values")
-            waiting += [*item, *item.values()] if isinstance(item, dict) else item
+    if not isinstance(value, dict | list | tuple | set | frozenset):
+        return 1
+    if id(value) not in known:
+        below = [*value, *value.values()] if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_count(item, known) for item in below)
+    if known[id(value)] > MAX_OBJECTS:
+        raise ValueError(f"it holds more than {MAX_OBJECTS} values")
+    return known[id(value)]
 
 
 def read_file(file: str) -> Stored:

@@ -1,0 +1,313 @@
+"""Saves that are cut short, and checkpoints that are damaged."""
+
+import errno
+import json
+import os
+import resource
+import shutil
+import signal
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import xxhash
+
+import anyshard as ash
+from anyshard.formats import manifest
+from anyshard.formats.folder import Draft
+from tests.jobs import DIED, Job, on_ranks
+from tests.tensors import ramp, sliced, world_mesh
+
+AUTO = ("auto",)
+FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+
+
+def uniform(value, mesh=None):
+    full = torch.full((600, 1000), float(value))
+    return {"x": sliced(full, mesh, ash.Shard(0)) if mesh else full, "value": value}
+
+
+def value_at(path):
+    loaded = ash.load(path, group=ash.LOCAL)
+    assert loaded["x"].eq(loaded["value"]).all()
+    return loaded["value"]
+
+
+def save_and_die(rank, path, victim, function, count, after):
+    """The victim is killed at its `count`th call of an `os` function, before it or after."""
+    state, real, calls = uniform(2, world_mesh()), getattr(os, function), []
+
+    def fatal(*args):
+        calls.append(args)
+        result = None if len(calls) == count and not after else real(*args)
+        if len(calls) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    try:
+        with mock.patch.object(os, function, fatal if rank == victim else real):
+            ash.save(state, path)
+    except ash.PeerError as error:
+        return error.ranks
+
+
+@pytest.mark.parametrize(
+    "victim, function, count, after, is_new, outcome",
+    [
+        (1, "write", 1, False, False, 1),
+        (1, "write", 2, True, False, 1),
+        (1, "fsync", 1, True, False, 1),
+        (0, "listdir", 1, False, False, 1),
+        (0, "write", 2, True, False, 1),
+        (0, "replace", 1, False, False, 1),
+        (0, "replace", 1, True, False, 2),
+        (0, "unlink", 1, True, False, 2),
+        (1, "write", 2, True, True, None),
+        (0, "rename", 1, False, True, None),
+        (0, "rename", 1, True, True, 2),
+    ],
+)
+def test_a_killed_save_leaves_the_old_or_the_new(
+    victim, function, count, after, is_new, outcome, tmp_path
+):
+    path = tmp_path / "c"
+    if not is_new:
+        ash.save(uniform(1), path)
+    with Job(2) as job:
+        results = job.run(save_and_die, path, victim, function, count, after, may_die=True)
+    assert results[victim] == DIED and results[1 - victim] == (victim,)
+    assert (value_at(path) if path.exists() else None) == outcome
+    if victim == 0:
+        path.mkdir(exist_ok=True)
+    ash.save(uniform(3), path)
+    assert value_at(path) == 3 and len(os.listdir(path)) == 2 and os.listdir(tmp_path) == ["c"]
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_full_disk_leaves_the_old_checkpoint(rank, tmp_path):
+    mesh, path = world_mesh(), tmp_path / "c"
+    ash.save(uniform(1, mesh), path)
+    before, limits = sorted(os.listdir(path)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    dist.barrier()
+    try:
+        if rank == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+        with pytest.raises(
+            OSError, match=r"cannot write .*00001\.safetensors.*unchanged"
+        ) as caught:
+            ash.save(uniform(2, mesh), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch.object(os, "replace", side_effect=full), pytest.raises(OSError, match="space"):
+        ash.save(uniform(2, mesh), path)
+    dist.barrier()
+    assert value_at(path) == 1 and sorted(os.listdir(path)) == before
+
+
+def test_data_is_on_disk_before_the_manifest_counts_and_old_data_goes_last(tmp_path):
+    ash.save(uniform(1), tmp_path)
+    events = []
+
+    def watch(name):
+        def watched(target, *rest, real=getattr(os, name)):  # noqa: B008
+            place = os.readlink(f"/proc/self/fd/{target}") if name == "fsync" else target
+            events.append((name, Path(place).suffix))
+            return real(target, *rest)
+
+        return mock.patch.object(os, name, watched)
+
+    with watch("fsync"), watch("replace"), watch("unlink"):
+        ash.save(uniform(2), tmp_path)
+    assert events == [
+        ("fsync", ".safetensors"),
+        ("fsync", ".partial"),
+        ("fsync", ""),
+        ("replace", ".partial"),
+        ("fsync", ""),
+        ("unlink", ".safetensors"),
+    ]
+
+
+def test_other_files_are_never_deleted(tmp_path):
+    ash.save(uniform(1), tmp_path / "c")
+    (own,) = (tmp_path / "c").glob("*.safetensors")
+    names = ["notes.txt", "model.safetensors", f"{own.name}.bak", "anyshard-best.safetensors"]
+    for name in names:
+        (tmp_path / "c" / name).write_text(name)
+    rewrite(tmp_path / "c", lambda c: c["files"].append({**c["files"][0], "name": "notes.txt"}))
+    ash.save(uniform(2), tmp_path / "c")
+    assert all((tmp_path / "c" / name).read_text() == name for name in names) and not own.exists()
+    (tmp_path / "c" / manifest.NAME).write_text("damaged")
+    ash.save(uniform(3), tmp_path / "c")
+    assert value_at(tmp_path / "c") == 3 and len(os.listdir(tmp_path / "c")) == 6
+    (tmp_path / manifest.NAME).write_text('{"mine": 1}')
+    with pytest.raises(ash.CheckpointError, match="not a checkpoint's manifest"):
+        ash.save(uniform(1), tmp_path)
+
+
+def test_saves_to_one_path_take_turns(tmp_path, monkeypatch):
+    path = tmp_path / "deep" / "c"
+    threads = [threading.Thread(target=ash.save, args=(uniform(v), path)) for v in range(4)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            action(thread)
+    assert value_at(path) in range(4) and len(os.listdir(path)) == 2
+    assert os.listdir(path.parent) == ["c"]
+    monkeypatch.setenv("ANYSHARD_TIMEOUT", "0.1")
+    with Draft(str(path), 1), pytest.raises(ash.CheckpointError, match="still saving"):
+        ash.save(uniform(5), path)
+
+
+def test_a_folder_that_appears_during_a_first_save_is_shared(tmp_path):
+    path, real = tmp_path / "c", os.replace
+
+    def replace(*args):
+        path.mkdir(exist_ok=True)
+        (path / "config.json").touch()
+        real(*args)
+
+    with mock.patch.object(os, "replace", replace):
+        ash.save(uniform(1), path)
+    assert value_at(path) == 1 and len(os.listdir(path)) == 3 and os.listdir(tmp_path) == ["c"]
+
+
+def flip(file, position):
+    data = bytearray(file.read_bytes())
+    data[position] ^= 1
+    file.write_bytes(data)
+
+
+DAMAGE = {
+    "is missing": Path.unlink,
+    "is truncated": lambda file: os.truncate(file, file.stat().st_size - 1),
+    "header fails": lambda file: flip(file, 30),
+    "fail their checksum. The targets may be partly written": lambda file: flip(file, -1),
+    "not a regular file": lambda file: (file.unlink(), os.mkfifo(file)),
+}
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_damaged_file_is_named_on_every_rank(rank, tmp_path):
+    mesh = world_mesh()
+    for number, (words, damage) in enumerate(DAMAGE.items()):
+        ash.save(uniform(1, mesh), path := tmp_path / str(number))
+        (file,) = path.glob("*00001.safetensors")
+        dist.barrier()
+        if rank == 0:
+            damage(file)
+        dist.barrier()
+        for dim in (0, 1):
+            target = sliced(torch.zeros(600, 1000), mesh, ash.Shard(dim))
+            with pytest.raises(ash.CheckpointError, match=f"{file.name}.*{words}"):
+                ash.load(path, into={"x": target})
+            assert "partly" in words or not target.to_local().any()
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        ash.load(tmp_path / "nowhere")
+
+
+def rewrite(path, change):
+    """Edits a manifest and signs it again, as the format's page describes."""
+    envelope = json.loads((path / manifest.NAME).read_text())
+    change(envelope["content"])
+    text = json.dumps(envelope["content"], separators=(",", ":"))
+    envelope["checksum"] = xxhash.xxh3_64_hexdigest(text.encode())
+    (path / manifest.NAME).write_text(json.dumps(envelope, indent=2))
+
+
+def box(content):
+    return content["tensors"][0]["boxes"][0]
+
+
+def grow(content):
+    content["tensors"][0]["shape"] = box(content)["sizes"] = [1 << 24]
+    box(content).update(block=1 << 24, checksums="00" * 32)
+
+
+LIES = {
+    "inside its folder": lambda c: c["files"][0].update(name="../outside.safetensors"),
+    "not a file inside": lambda c: c["files"][0].update(name="/outside.safetensors"),
+    "lacks the box": lambda c: c["tensors"][0].update(shape=[1 << 50]),
+    "beyond the limits": lambda c: c["tensors"][0].update(shape=[1 << 50] * 3),
+    "or the end of": grow,
+    "is truncated": lambda c: (grow(c), c["tensors"].pop(), c["files"][0].update(size=1 << 30)),
+    "overlaps another tensor": lambda c: c["tensors"].append({**c["tensors"][0], "path": ["z"]}),
+    "that overlap": lambda c: c["tensors"][0]["boxes"].append(box(c)),
+    "has a box of": lambda c: box(c).update(offsets=[1]),
+    "appears twice": lambda c: c["tensors"].append(c["tensors"][0]),
+    "not listed": lambda c: box(c).update(file=9),
+    "lacks a checksum": lambda c: box(c).update(checksums=""),
+    "block": lambda c: box(c).update(block=1 << 40),
+    "start": lambda c: box(c).update(start=-1),
+    "unknown dtype": lambda c: c["tensors"][0].update(dtype="load"),
+    "is tied to": lambda c: c["tensors"][0].update(tied_to="a"),
+    "corrupt: 'eval'": lambda c: c["values"][0].update(value={"eval": "1"}),
+    "dtype of numbers": lambda c: c["values"][0].update(value={"numpy": ["O", [1], ""]}),
+    "below a tensor": lambda c: c["tensors"][0].update(path=["step", "w"]),
+}
+
+
+@pytest.mark.parametrize("words", LIES)
+def test_a_manifest_that_lies_is_refused(words, tmp_path):
+    ash.save({"a": ramp(4), "b": ramp(4), "step": 7}, tmp_path)
+    rewrite(tmp_path, LIES[words])
+    with pytest.raises(ash.CheckpointError, match=f"anyshard[.-].*{words}"):
+        ash.load(tmp_path)
+
+
+def test_a_damaged_manifest_is_refused(tmp_path):
+    ash.save({"a": ramp(4), "step": 7}, tmp_path)
+    file = tmp_path / manifest.NAME
+    good = file.read_text()
+    for text, words in [
+        (good.replace('"value":7', '"value":8'), "fails its checksum"),
+        (good.replace('"version":1', '"version":2'), "version 2.*upgrade"),
+        (good[:-20], "corrupt"),
+        ("[" * 100_000, "corrupt"),
+    ]:
+        file.write_text(text)
+        with pytest.raises(ash.CheckpointError, match=rf"anyshard\.json.*{words}"):
+            ash.load(tmp_path)
+    os.truncate(file, manifest.MAX_MANIFEST_BYTES + 1)
+    with pytest.raises(ash.CheckpointError, match="the limit is"):
+        ash.load(tmp_path)
+    file.unlink()
+    with pytest.raises(FileNotFoundError, match=r"anyshard\.json is missing"):
+        ash.load(tmp_path)
+
+
+def fixture_state(rank):
+    """What tests/fixtures/checkpoint-v1 was saved from, on two ranks. Never save it again."""
+    mesh, model = world_mesh(), torch.nn.Linear(3, 2)
+    model.load_state_dict({"weight": ramp(2, 3), "bias": ramp(2)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    model(ramp(3)).sum().backward()
+    optimizer.step()
+    return {
+        "model": model,
+        "optim": optimizer,
+        "rows": sliced(ramp(3, 2, dtype=torch.bfloat16), mesh, ash.Shard(0)),
+        "tied": model.bias,
+        "wide": ramp(2, dtype=torch.complex128),
+        "own": ash.PerRank(rank + 10),
+        "values": {"step": 7, 3: (float("inf"), b"\1", 2**64, {1})},
+    }
+
+
+@on_ranks(2, transports=AUTO)
+def test_version_1_still_opens(rank, tmp_path):
+    path = shutil.copytree(FIXTURE, tmp_path / str(rank))
+    model = torch.nn.Linear(3, 2)
+    into = {"model": model, "optim": (optimizer := torch.optim.SGD(model.parameters(), 1.0))}
+    ash.load(path, into=into, group=ash.LOCAL)
+    assert model.weight.tolist() == [[0.5, 1, 1.5], [3.5, 4, 4.5]]
+    assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1, 2, 3]] * 2
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.5, 0.9)
+    loaded = ash.load(FIXTURE)
+    assert loaded["rows"].tolist() == [[1, 2], [3, 4], [5, 6]] and loaded["wide"].tolist() == [1, 2]
+    assert loaded["tied"] is loaded["model"]["bias"] and loaded["own"] == rank + 10
+    assert loaded["values"] == {"step": 7, 3: (float("inf"), b"\1", 2**64, {1})}

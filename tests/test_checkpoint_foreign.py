@@ -1,0 +1,285 @@
+"""Reading other people's files, and exporting Hugging Face's."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import anyshard as ash
+from anyshard.formats import detect, open_checkpoint
+from anyshard.planner.rules import Ignore, Rename, Split, Transpose
+from tests.jobs import on_ranks, run_on_shared_job
+from tests.tensors import bits, ramp, scattered, sliced, world_mesh
+from tests.test_checkpoint_damage import flip
+from tests.test_checkpoint_training import Net, everything, shard, train
+
+AUTO = ("auto",)
+TENSORS = {"a": ramp(5, 3), "b": ramp(4, dtype=torch.bfloat16), "c": torch.tensor(True)}
+
+
+def assert_same(loaded, expected):
+    assert set(loaded) == set(expected)
+    for key, tensor in expected.items():
+        assert (loaded[key].dtype, loaded[key].shape) == (tensor.dtype, tensor.shape), key
+        assert bits(loaded[key]) == bits(tensor), key
+
+
+def write_shards(folder, save=save_file, names="model-{}-of-00002.safetensors"):
+    homes = {key: names.format("00001" if key == "a" else "00002") for key in TENSORS}
+    for name in set(homes.values()):
+        save({key: TENSORS[key] for key in homes if homes[key] == name}, folder / name)
+    index = folder / f"{names.replace('-{}-of-00002', '')}.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    return index
+
+
+def test_a_file_an_index_and_a_cache_folder(tmp_path):
+    save_file(TENSORS, tmp_path / "one.safetensors")
+    assert_same(ash.load(tmp_path / "one.safetensors"), TENSORS)
+    cache = tmp_path / "models--owner--name"
+    for name in ("blobs", "refs", "snapshots/old", "snapshots/abc"):
+        (cache / name).mkdir(parents=True)
+    (cache / "refs/main").write_text("abc")
+    index = write_shards(snapshot := cache / "snapshots/abc")
+    for number, file in enumerate(list(snapshot.iterdir())):
+        file.rename(cache / "blobs" / str(number))
+        file.symlink_to(f"../../blobs/{number}")
+    for place in (index, snapshot, cache):
+        assert_same(ash.load(place), TENSORS)
+    assert open_checkpoint(index).tensors["b"][1:3] == ((4,), "bfloat16")
+    write_shards(tmp_path, torch.save, "pytorch_model-{}-of-00002.bin")
+    assert_same(ash.load(tmp_path), TENSORS)
+
+
+def test_damaged_hugging_face_folders(tmp_path):
+    index, second = write_shards(tmp_path), tmp_path / "model-00002-of-00002.safetensors"
+    for homes, words in [
+        ({"a": "../elsewhere.safetensors"}, "not a file inside"),
+        ({"a": second.name}, "'a' is in .* but it is not"),
+        ([], "index.json is corrupt"),
+    ]:
+        index.write_text(json.dumps({"weight_map": homes}))
+        with pytest.raises(ash.CheckpointError, match=words):
+            ash.load(tmp_path)
+    good = second.read_bytes()
+    for data, words in [
+        (good[:-1], "truncated"),
+        (good[:20], "truncated"),
+        (b"", "truncated|corrupt"),
+        (good + b"x", "corrupt"),
+        (b"\xff" * 8 + good[8:], "the limit is"),
+        (good.replace(b"[4]", b"[5]"), "'b' should take"),
+        (good.replace(b"BF16", b"XF16"), "unsupported dtype"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ]:
+        second.write_bytes(data)
+        with pytest.raises(ash.CheckpointError, match=f"{second.name}.*({words})"):
+            ash.load(second)
+    second.unlink()
+    index.unlink()
+    with pytest.raises(FileNotFoundError, match=second.name):
+        ash.load(tmp_path)
+
+
+def test_only_what_looks_like_a_hub_id_is_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("runs")
+    assert detect.hub_id("owner/name") == ("owner/name", None)
+    assert detect.hub_id("hf://runs/name@v1") == ("runs/name", "v1")
+    for place in ("runs/step9", Path("a/b"), "./a/b", "a/b/c", "a", "a/model.safetensors"):
+        assert detect.hub_id(place) is None
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_torch_save_files(is_zip, tmp_path):
+    base = ramp(300, 400)
+    tensors = {
+        **TENSORS,
+        "base": base,
+        "tied": base,
+        "columns": base[:, 7:9],
+        "turned": base.T,
+        "scattered": scattered(ramp(3, 4, 5)),
+        "expanded": ramp(1, 3).expand(4, 3),
+        "parameter": nn.Parameter(ramp(2)),
+        "empty": torch.zeros(0, 3),
+    }
+    if is_zip:
+        tensors["fp8"] = ramp(4, dtype=torch.float8_e4m3fn)
+    values = {"step": 3, "more": [(1, b"x", b""), {2}, torch.float16, torch.Size([1]), None]}
+    torch.save(
+        {"model": tensors, **values}, tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip
+    )
+    loaded = ash.load(tmp_path / "m.pt", max_buffer_bytes=1 << 16)
+    assert_same(loaded["model"], {key: tensor.detach() for key, tensor in tensors.items()})
+    assert loaded["model"]["tied"] is loaded["model"]["base"]
+    assert {key: loaded[key] for key in values} == values
+    if is_zip:
+        flip(tmp_path / "m.pt", 200_000)
+        with pytest.raises(ash.CheckpointError, match=r"m\.pt is corrupt"):
+            ash.load(tmp_path / "m.pt")
+    os.truncate(tmp_path / "m.pt", 300_000)
+    with pytest.raises(ash.CheckpointError, match=r"m\.pt is truncated"):
+        ash.load(tmp_path / "m.pt")
+
+
+def test_an_ordinary_pytorch_checkpoint_resumes(tmp_path):
+    model, other = Net(), Net(seed=1)
+    train(model, optimizer := torch.optim.Adam(model.parameters(), 0.3))
+    torch.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, tmp_path / "m.pt")
+    target = torch.optim.Adam(other.parameters())
+    ash.load(tmp_path / "m.pt", into={"model": other, "optim": target})
+    assert everything(other, target) == everything(model, optimizer)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_pickles_run_no_code_and_exhaust_nothing(tmp_path):
+    torch.save({"w": ramp(1), "x": MakesAFolder(tmp_path / "made")}, tmp_path / "m.pt")
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesAFolder(tmp_path / "made")))
+    for place in (tmp_path / "m.pt", tmp_path):
+        with pytest.raises(ash.CheckpointError, match=r"refers to posix\.mkdir"):
+            ash.load(place)
+    assert not (tmp_path / "made").exists()
+    for data in (b"Nr\xff\xff\xff\x7f.", b"\x8e" + b"\xff" * 7 + b"\x00", b"", b"N."):
+        (tmp_path / ".metadata").write_bytes(data)
+        with pytest.raises(ash.CheckpointError, match=r"\.metadata is truncated or corrupt"):
+            ash.load(tmp_path)
+    nested = [0] * 1000
+    for _ in range(5):
+        nested = [nested] * 1000
+    for state, words in [({"x": nested}, "more than"), ({"x": ramp(1).expand(1 << 40)}, "repeats")]:
+        torch.save(state, tmp_path / "m.pt")
+        with pytest.raises(ash.AnyshardError, match=words):
+            ash.load(tmp_path / "m.pt")
+
+
+def save_with_dcp(rank, path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    model = shard(Net(), "pytorch")
+    optimizer = torch.optim.AdamW(model.parameters(), 0.3)
+    train(model, optimizer, 2)
+    weights, moments = get_state_dict(model, optimizer)
+    odd = {"step": 5, "betas": (1, 2), "list": [ramp(2), 3], "object": MakesAFolder(path / "made")}
+    dcp.save({"model": weights, "optim": moments, **odd}, checkpoint_id=path / "dcp")
+    writer = dcp.HuggingFaceStorageWriter(str(path / "hf"), save_distributed=True)
+    dcp.save({"w": weights["body.weight"]}, storage_writer=writer)
+    return everything(model, optimizer)
+
+
+def load_from_dcp(rank, path):
+    model = shard(Net(seed=1), "ours")
+    optimizer = torch.optim.AdamW(model.parameters())
+    loaded = ash.load(path / "dcp", into={"model": model, "optim": optimizer})
+    assert (loaded["step"], loaded["betas"]) == (5, (1, 2)) and "object" not in loaded
+    return everything(model, optimizer)
+
+
+def test_dcp_folders(tmp_path):
+    saved = run_on_shared_job(2, "auto", save_with_dcp, tmp_path)[0]
+    assert run_on_shared_job(3, "auto", load_from_dcp, tmp_path) == [saved] * 3
+    assert repr(ash.load(tmp_path / "dcp")["list"]) == repr([ramp(2), 3])
+    (file, *_) = (tmp_path / "hf").rglob("*.safetensors")
+    assert bits(ash.load(file.parent)["w"]) == saved[0]["body.weight"]
+    os.truncate(file := tmp_path / "dcp" / "__1_0.distcp", 100)
+    with pytest.raises(ash.CheckpointError, match=f"{file.name} is truncated"):
+        ash.load(tmp_path / "dcp")
+    assert not (tmp_path / "made").exists()
+
+
+@on_ranks(1, 3)
+def test_export_streams_any_sharding_into_files(rank, tmp_path):
+    mesh, full = world_mesh(), {"rows": ramp(50, 31), "columns": ramp(7, 40), "flat": ramp(9, 5)}
+    placements = {"rows": ash.Shard(0), "columns": ash.Shard(1), "flat": ash.Flat()}
+    state = {key: sliced(full[key], mesh, placements[key]) for key in full}
+    plain = {"ids": torch.arange(3), "scalar": torch.tensor(2.0), "empty": torch.zeros(0, 2)}
+    state |= {**plain, "tied": state["flat"]}
+    (tmp_path / "notes.txt").touch()
+    for size, count in (("1KB", 3), (1 << 20, 1), (3000, 2)):
+        rules = [Transpose("columns"), Split("rows", ["top", "bottom"])]
+        options = {"max_shard_size": size, "max_buffer_bytes": 512, "config": {"layers": 1}}
+        ash.export(state, tmp_path, dtype=torch.float16, rules=rules, **options)
+        expected = {"top": full["rows"][:25], "bottom": full["rows"][25:], **plain}
+        expected |= {"columns": full["columns"].T, "flat": full["flat"], "tied": full["flat"]}
+        expected = {k: t.half() if t.is_floating_point() else t for k, t in expected.items()}
+        files = list(tmp_path.glob("*.safetensors"))
+        assert len(files) == count and len(os.listdir(tmp_path)) == count + 2 + (count > 1)
+        assert_same({k: t for file in files for k, t in load_file(file).items()}, expected)
+        assert_same(ash.load(tmp_path), expected)
+    assert json.loads((tmp_path / "config.json").read_text()) == {"layers": 1, "dtype": "float16"}
+
+
+def tiny_llama():
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=31, num_hidden_layers=2, tie_word_embeddings=True, **sizes
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def export_llama(rank, path):
+    model, mesh = tiny_llama(), world_mesh()
+    for module in (*model.model.layers, model):
+        ash.fully_shard(module, mesh=mesh)
+    ash.export(model, path, max_shard_size="5KB")
+    dist.barrier()
+
+
+def test_from_pretrained_opens_an_export_with_the_same_logits(tmp_path):
+    import transformers
+
+    run_on_shared_job(2, "auto", export_llama, tmp_path / "hf")
+    opened, info = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "hf", output_loading_info=True
+    )
+    tokens = torch.arange(8)[None]
+    assert torch.equal(opened(tokens).logits, tiny_llama()(tokens).logits)
+    assert not any(info.values()) and opened.config.architectures == ["LlamaForCausalLM"]
+    assert "lm_head.weight" not in open_checkpoint(tmp_path / "hf").tensors
+
+
+REAL = {
+    "openai-community/gpt2": [Ignore("h.{n}.attn.bias"), Rename("*", "transformer.*")],
+    "google-t5/t5-small": [Ignore("*.EncDecAttention.relative_attention_bias.weight")],
+    "HuggingFaceTB/SmolLM2-135M-Instruct": [],
+}
+
+
+@pytest.mark.parametrize("repo", REAL)
+def test_real_models_load_from_the_hub_into_meta_models(repo):
+    import transformers
+
+    try:
+        folder = os.path.dirname(open_checkpoint(repo).location)
+    except FileNotFoundError as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+    config, tokens = transformers.AutoConfig.from_pretrained(folder), torch.arange(5, 11)[None]
+    kind = getattr(transformers, config.architectures[0])
+    with torch.device("meta"):
+        model = kind(config).eval()
+    if REAL[repo]:
+        with pytest.raises(ash.MismatchError, match="rules="):
+            ash.load(folder, into=model)
+    ash.load(repo, into=model, rules=REAL[repo])
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
+    with torch.no_grad():
+        expected = kind.from_pretrained(folder, dtype=torch.float32)(tokens, **inputs).logits
+        torch.testing.assert_close(model(tokens, **inputs).logits, expected, rtol=1e-4, atol=1e-4)
