@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import os
 import threading
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from anyshard.comm import devices, private
 from anyshard.comm.call import Ranks
+from anyshard.comm.launch import start_default_group
 from anyshard.comm.peers import Peers
 from anyshard.errors import InvalidTypeError, InvalidValueError, name_ranks
 from anyshard.geometry.foreign import as_mesh
@@ -57,15 +57,9 @@ def default_backends() -> dict[str, str]:
 
 
 def start(device_type: str) -> Peers:
-    """Starts the default group if need be: from torchrun's variables, or as a world of one."""
+    """Starts the default group if need be, and selects this rank's device."""
     if not dist.is_initialized():
-        backend = "gloo"
-        if device_type != "cpu" and (own := devices.default_backend(device_type)) != "gloo":
-            backend = f"cpu:gloo,{device_type}:{own}"
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1 and "MASTER_PORT" not in os.environ:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        else:
-            dist.init_process_group(backend)
+        start_default_group(device_type)
     peers = world()
     devices.claim_device(device_type, peers.rank)
     return peers
