@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import anyshard
 from tests.jobs import Job
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +22,12 @@ BLOCK = re.compile(r"(?:<!-- from: (\S+) -->\n)?```python\n(.*?)```", re.DOTALL)
 
 def lines(code):
     return [line.strip() for line in code.splitlines() if line.strip()]
+
+
+def test_the_api_page_lists_every_export():
+    rows = re.findall(r"^\| (`\w+`[^|]*)\|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(re.findall(r"\w+", " ".join(rows))) == anyshard.__all__
+    assert all(getattr(anyshard, name) is not None for name in anyshard.__all__)
 
 
 def run_script(rank, script, folder):
