@@ -295,7 +295,10 @@ def test_gradient_accumulation(rank):
     model, reference = pair(reshard_after_forward=False)
     model.set_reshard_after_backward(False)
     train(model, reference, optimizer=partial(torch.optim.AdamW, fused=True, eps=1e-3))
+    state = model.state_dict()
     assert [count_gathers(model, squared) for _ in range(2)] == [4, 0]
+    ash.transfer(reference, into=state)
+    assert count_gathers(model, squared) == 4
 
 
 class Fail(torch.autograd.Function):

@@ -71,6 +71,9 @@ def test_from_meta_with_checkpointing_and_generation(rank, name):
     prompt, options = torch.tensor([[3, 4 + rank]]), {"max_new_tokens": 2 + 3 * rank}
     texts = [each.eval().generate(prompt, **options) for each in (model, reference)]
     assert torch.equal(*texts) and not is_whole(model)
+    ash.fully_shard(reference, mp_policy=ash.MixedPrecisionPolicy(output_dtype=torch.float64))
+    output = reference(input_ids=prompt, labels=prompt)
+    assert output.logits is output["logits"] and output.loss.dtype == torch.float64
 
 
 def on_device(rank):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
 from anyshard.fsdp import stalls
-from tests.jobs import Job, on_ranks
+from tests.jobs import Job, accelerator_job, on_ranks
 from tests.training import Net, batch, pair, squared, train
 
 
@@ -72,17 +72,25 @@ def test_paths_that_cannot_be_reconciled_are_named(rank):
 def blocked_in_its_own_collective(rank):
     mock.patch.object(stalls, "_TICK", 0.1).start()
     model, reference = pair()
+    dist.all_reduce(count := torch.ones(1, device=model.last.bias.device))
     time.sleep(rank)  # merely slow
     train(model, reference, steps=1)
     if rank == 0:
-        with pytest.raises(ash.MismatchError, match=r"'blocks.1'.*rank 1.*all_reduce"):
+        with pytest.raises(ash.MismatchError, match=r"'blocks.1'.*rank 1.*is blocked in"):
             model.blocks[1](batch(rank))
-    dist.all_reduce(torch.ones(1))
+    dist.all_reduce(count)
+    assert count.item() == 4
     train(model, reference, steps=2)
 
 
 def test_a_rank_that_skips_a_unit_and_blocks_in_c10d_is_named():
     with Job(2) as job:
+        job.run(blocked_in_its_own_collective)
+
+
+@pytest.mark.accelerator
+def test_a_rank_that_blocks_in_the_accelerators_backend_is_named():
+    with accelerator_job(2) as job:
         job.run(blocked_in_its_own_collective)
 
 

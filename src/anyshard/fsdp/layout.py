@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,7 +28,6 @@ from anyshard.move.shards import Shards
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
-_ALIGNMENT = 256  # of a parameter in a buffer, as matrix kernels like it
 _MOST_PROGRAMS = 16  # there is a reduction for each set of used parameters
 
 Gradients = dict[int, torch.Tensor]  # by the number of the entry
@@ -50,7 +48,6 @@ class Entry(NamedTuple):
     shape: Shape  # when whole
     dtype: torch.dtype  # when whole
     reduce_dtype: torch.dtype
-    offset: int  # in a buffer, in bytes
     sharding: Sharding  # over the unit's mesh
     holding: Holding
     whole: Holding
@@ -76,7 +73,6 @@ class Layout:
         self.device = devices.current_device(options.mesh.device_type)
         self.accelerator = self.device if devices.is_accelerator(self.device) else None
         self.entries: list[Entry] = []
-        self.nbytes = 0
         tied: dict[int, list[Slot]] = {}
         for slot in slots:
             tied.setdefault(id(slot.get()), []).append(slot)
@@ -111,21 +107,15 @@ class Layout:
             reduce_dtype = precision.reduce_dtype or dtype
         holdings = fit(sharding, shape)[1], fit(self._whole, shape)[1]
         self.entries.append(
-            Entry(parameter, slots, shape, dtype, reduce_dtype, self.nbytes, sharding, *holdings)
+            Entry(parameter, slots, shape, dtype, reduce_dtype, sharding, *holdings)
         )
-        self.nbytes += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
     def is_current(self, options: Options) -> bool:
         """Whether the shards are as they were when this was made."""
         return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
 
     def allocate(self) -> Buffer:
-        with torch.inference_mode(False):
-            buffer = Buffer.allocate(self.nbytes, self.device)
-            buffer.tensors.extend(
-                buffer.view(e.dtype, e.offset // e.dtype.itemsize, e.shape) for e in self.entries
-            )
-        return buffer
+        return Buffer([(e.shape, e.dtype) for e in self.entries], self.device, reuse=True)
 
     @cached_property
     def _gather(self) -> Program:
@@ -150,14 +140,14 @@ class Layout:
         self, peers: Peers, call: Call, used: tuple[int, ...], own: Mapping[int, torch.Tensor]
     ) -> Gradients:
         """This rank's shard of the mean gradient of each `used` entry. Collective."""
-        sources, targets = [], []
-        for index in used:
-            entry = self.entries[index]
+        entries, sources = [self.entries[index] for index in used], []
+        for index, entry in zip(used, entries, strict=True):
             if (term := own.get(index)) is None:
                 zero = torch.zeros((), dtype=entry.reduce_dtype, device=self.device)
                 term = zero.expand(entry.shape)
             sources.append(Shards([term], entry.whole))
-            targets.append(Shards.empty(entry.holding, entry.parameter.dtype, self.device))
+        means = Buffer([(e.holding.shapes[0], e.parameter.dtype) for e in entries], self.device)
+        targets = [Shards([t], e.holding) for t, e in zip(means.tensors, entries, strict=True)]
         self._reduction(used).run(peers, call, sources, targets, device=self.accelerator)
         return {i: self._finish(i, t.parts[0]) for i, t in zip(used, targets, strict=True)}
 
@@ -200,7 +190,7 @@ class Reserve:
     def __init__(self, layout: Layout, buffer: Buffer, count: int) -> None:
         groups = Mesh.from_shape((layout.options.mesh.size() // count, count)).tolist()
         mesh = Mesh([[layout.options.mesh.ranks[i] for i in group] for group in groups])
-        self.count, self._accelerator, shape = count, layout.accelerator, (layout.nbytes,)
+        self.count, self._accelerator, shape = count, layout.accelerator, (len(buffer.bytes),)
         split, holding = fit(Sharding(mesh, [Replicate(), Flat()]), shape)
         whole, self._whole = fit(Sharding(mesh, [Replicate(), Replicate()]), shape)
         self._program = single_move(shape, split, whole, torch.uint8, torch.uint8)

@@ -70,10 +70,16 @@ def _as_view(tensor: torch.Tensor) -> _View | None:
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
         return None
     unit = gathered.get(id(local.untyped_storage()))
-    if unit is None or local.is_conj() or local.is_neg() or not local.numel():
+    if (
+        unit is None
+        or unit.buffer is None
+        or local.is_conj()
+        or local.is_neg()
+        or not local.numel()
+    ):
         return None
     offset, entries = int(local.storage_offset()), unit.layout.entries
-    index = bisect.bisect_right(entries, offset * local.itemsize, key=lambda e: e.offset) - 1
+    index = bisect.bisect_right(unit.buffer.starts, offset * local.itemsize) - 1
     return _View(
         unit,
         unit.layout,

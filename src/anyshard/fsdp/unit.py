@@ -90,7 +90,7 @@ class Unit:
         self._owned: set[int] = set()  # those of them that nothing else refers to
         self._witnesses: dict[int, tuple[torch.Tensor, int]] = {}
         self._ticket: Ticket | None = None
-        self._shard_versions: list[int] = []
+        self._shard_versions: list[tuple[int, int]] = []
         self._whole_versions: list[int] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,7 +120,9 @@ class Unit:
 
     def refresh(self) -> None:
         """Takes in what the program has done to the shards, such as `to()` or `to_empty()`."""
-        if self.buffer is not None and not (self.is_kept and self._is_fresh()):
+        if self.buffer is not None and not (
+            self.is_kept and self._shard_versions == self._versions()
+        ):
             self.release()
         self.unbind()
         if not self.layout.is_current(self.options):
@@ -138,8 +140,12 @@ class Unit:
                 self._owned.discard(index)
         self._witnesses = {}
 
-    def _is_fresh(self) -> bool:
-        return self._shard_versions == [private.version(e.parameter) for e in self.layout.entries]
+    def _versions(self) -> list[tuple[int, int]]:
+        """An operator counts a write on the parameter, and a move on its local tensor."""
+        return [
+            (private.version(e.parameter), private.version(e.shards().parts[0]))
+            for e in self.layout.entries
+        ]
 
     def fetch(self, ahead: bool = False) -> None:
         """Gets a full buffer, or if it is asked for `ahead` of time, starts to. Collective."""
@@ -158,7 +164,7 @@ class Unit:
             self.refresh()
         self.buffer, reserve, self.reserve = self.layout.allocate(), self.reserve, None
         gathered[id(self.buffer.bytes.untyped_storage())] = self
-        self._shard_versions = [private.version(e.parameter) for e in self.layout.entries]
+        self._shard_versions = self._versions()
         self._ticket = self.exchange.gather(self, self.buffer, reserve, ahead)
 
     def bind(self, receiver: Receiver) -> None:
@@ -190,7 +196,7 @@ class Unit:
         ):
             if (version := private.version(whole)) != self._whole_versions[i]:
                 self._whole_versions[i] = version
-                if private.version(entry.parameter) == self._shard_versions[i]:
+                if private.version(entry.parameter) == self._shard_versions[i][0]:
                     for box, view in entry.shards().boxes():
                         new = whole[box.slices].to(view.device)
                         # Elements that were only cast, not written, keep their precision.
