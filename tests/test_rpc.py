@@ -266,6 +266,8 @@ def test_large_tensors_on_every_path(rank, trusted):
 
     with started(rank, trusted_network=trusted), ThreadPoolExecutor(3) as threads:
         list(threads.map(work, [9001, 300_007] * 6 + [lanes.RING_BYTES // 3, 10]))
+        own = torch.arange(lanes.RING_BYTES // 4)
+        assert torch.equal(rpc.rpc_sync(rank, echo, args=(own,)), own)
         lane = type(worker.running().links[1 - rank]._lane_in).__name__
     is_shared = os.environ["ANYSHARD_TRANSPORT"] == "auto"
     assert lane == ("_Ring" if is_shared else "Lane" if trusted else "NoneType")

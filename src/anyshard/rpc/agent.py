@@ -87,7 +87,7 @@ class Agent:
         key = to.name if isinstance(to, WorkerInfo) else to
         if isinstance(key, str) and key in self._by_name:
             return self._by_name[key]
-        if isinstance(key, bool) or not isinstance(key, str | int):
+        if isinstance(key, bool) or not isinstance(key, (str, int)):
             raise InvalidTypeError(f"a worker is a name, a rank or a WorkerInfo: got {to!r}")
         if isinstance(key, int) and 0 <= key < len(self.links):
             return self.links[key]
@@ -151,8 +151,9 @@ class Agent:
 
     def open(self, link: Link, arrival: Arrival) -> tuple[Any, Sequence[torch.Tensor]]:
         """A payload's value, and those of its tensors that are on accelerators."""
-        payload, tensors, landed = arrival.envelope.payload, list(arrival.tensors), []
+        payload, tensors, landed = arrival.envelope.payload, arrival.tensors, []
         if self.accelerators:
+            tensors = list(tensors)
             for index, spec in enumerate(payload.tensors):
                 if spec.device not in ("cpu", "meta"):
                     tensors[index] = tensors[index].to(spec.device)
@@ -266,15 +267,19 @@ class Agent:
         envelope = arrival.envelope
         if (payload := getattr(envelope, "payload", None)) is not None and payload.refs:
             arrival.refs = self.ledger.receive(link, payload.refs)
+        if type(envelope) is wire.Request:
+            with self._lock:
+                self._calls += 1
+                self._server.accept(link, arrival)
+        elif type(envelope) is wire.Reply:
+            pending = self._pending.get(envelope.id)
+            if pending is not None and pending.link is link:
+                self._finish(envelope.id, arrival, None)
+        else:
+            self._on_note(link, envelope)
+
+    def _on_note(self, link: Link, envelope: wire.Envelope) -> None:
         match envelope:
-            case wire.Request():
-                with self._lock:
-                    self._calls += 1
-                    self._server.accept(link, arrival)
-            case wire.Reply():
-                pending = self._pending.get(envelope.id)
-                if pending is not None and pending.link is link:
-                    self._finish(envelope.id, arrival, None)
             case wire.Hold():
                 self.ledger.hold(link, envelope)
             case wire.Unpin():

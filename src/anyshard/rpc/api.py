@@ -209,7 +209,7 @@ def remote(
 def _spelled(func: Any, args: Any, kwargs: Any) -> tuple[str, Sequence[Any], dict[str, Any]]:
     """A call as a function's name, with all that was bound to it among the arguments."""
     args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
-    if not isinstance(args, tuple | list):
+    if not isinstance(args, (tuple, list)):
         raise InvalidTypeError(f"args must be a tuple, as in args=(x,): got {type(args).__name__}")
     if type(kwargs) is not dict and not isinstance(kwargs, Mapping):
         raise InvalidTypeError(f"kwargs must be a dict: got {type(kwargs).__name__}")

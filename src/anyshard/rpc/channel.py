@@ -25,7 +25,7 @@ from __future__ import annotations
 
 import hmac
 import logging
-import selectors
+import select
 import socket
 import struct
 import threading
@@ -57,8 +57,10 @@ _GREETING = _HELLO + b"anyshard channel 1"
 _SIZE = struct.Struct("<Q")
 _READ_EVERY = 256
 _LINGER_MS = 2000
+_HAS_EPOLL = hasattr(select, "epoll")
 _EVENTS, _POLLIN, _NOW = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MORE = int(zmq.SNDMORE | zmq.NOBLOCK)
+_send = zmq.backend.Socket.send  # without the Python wrapper, whose cost shows in a small call
 
 _log = logging.getLogger("anyshard.rpc")
 
@@ -73,6 +75,7 @@ class _Socket:
     def __init__(self, raw: zmq.Socket[bytes], monitor: _Socket | None = None) -> None:
         self.raw, self.monitor, self.lock = raw, monitor, threading.RLock()
         self.fd: int = raw.getsockopt(zmq.FD)  # type: ignore[assignment]
+        self.parts = {zmq.DEALER: 1, zmq.ROUTER: 2}.get(raw.type, 0)  # type: ignore[call-overload]
         self.peers: dict[bytes, Peer] = {}  # by routing id, which is empty on the calling side
         self.handle: Callable[[list[bytes]], object] = lambda frames: None
 
@@ -147,8 +150,8 @@ class Peer:
                 raise PeerError(f"{self.name} has gone: {self.gone or 'the channel is closed'}")
             try:
                 if self._route:
-                    sock.raw.send(self._route, _MORE)
-                sock.raw.send(frame, _NOW)
+                    _send(sock.raw, self._route, _MORE)
+                _send(sock.raw, frame, _NOW)
                 self._sent += 1
             except zmq.ZMQError:
                 self._channel._soon(partial(self._channel._lose, self))
@@ -224,15 +227,16 @@ class Channel:
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         self.keys, self.max_message_bytes = Keys(secret), max_message_bytes
-        self._on_message, self._on_gone = on_message, on_gone
+        self.on_message, self._on_gone = on_message, on_gone
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._sockets: set[_Socket] = set()
         self._tasks: list[Callable[[], object]] = []
-        self._selector = selectors.DefaultSelector()
+        self._poller: Any = select.epoll() if _HAS_EPOLL else select.poll()  # `selectors` is slow
+        self._by_fd: dict[int, _Socket] = {}
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._poller.register(self._bell, select.POLLIN)
         self._probe_at, self._probe_every = 0.0, 1.0
         self._is_closed, self._closing = False, threading.RLock()
 
@@ -379,14 +383,14 @@ class Channel:
     def _run(self) -> None:
         try:
             while not self._is_closed:
-                for key, _ in self._selector.select(self._probe_at - time.monotonic()):
-                    if key.data is not None:
-                        self._drain(key.data)
-                    else:
+                if (left := self._probe_at - time.monotonic()) <= 0:
+                    left = self._probe()
+                for fd, _ in self._poller.poll(left if _HAS_EPOLL else 1000 * left):
+                    if fd in self._by_fd:
+                        self._drain(self._by_fd[fd])
+                    elif fd == self._bell.fileno():
                         self._bell.recv(4096)
                         self._run_tasks()
-                if time.monotonic() >= self._probe_at:
-                    self._probe()
         finally:
             self._is_closed = True
             self._run_tasks()
@@ -395,7 +399,7 @@ class Channel:
                     peer.close("the channel is closed")
                 sock.close(_LINGER_MS)
             self._context.term()
-            for resource in (self._selector, self._bell, self._ringer):
+            for resource in (self._bell, self._ringer, *[self._poller] * _HAS_EPOLL):
                 resource.close()
 
     def _run_tasks(self) -> None:
@@ -405,17 +409,21 @@ class Channel:
     def _watch(self, sock: _Socket) -> None:
         self._sockets.add(sock)
         for each in filter(None, (sock, sock.monitor)):
-            self._selector.register(each.fd, selectors.EVENT_READ, each)
+            self._by_fd[each.fd] = each
+            self._poller.register(each.fd, select.POLLIN)
             self._soon(partial(self._drain, each))
 
     def _drain(self, sock: _Socket, most: int = 256) -> None:
         raw = sock.raw
-        for _ in range(most):
+        for turn in range(most):
             with sock.lock:
-                if self._is_closed or raw.closed or not sock.has_input():
+                if self._is_closed or raw.closed or (turn and not sock.has_input()):
                     return
-                frames = [raw.recv(_NOW)]
-                while raw.get(zmq.RCVMORE):
+                try:
+                    frames = [raw.recv(_NOW)]
+                except zmq.Again:
+                    continue
+                while sock.parts != 1 and (len(frames) < sock.parts or raw.get(zmq.RCVMORE)):
                     frames.append(raw.recv(_NOW))
             sock.handle(frames)
         self._soon(partial(self._drain, sock))  # after the others have had a turn
@@ -438,7 +446,7 @@ class Channel:
             try:
                 (frame,) = frames
                 if (message := peer._take(frame)) is not None:
-                    self._on_message(peer, message)
+                    self.on_message(peer, message)
             except Exception as error:
                 _log.warning("dropping %s for a message that it sent: %r", peer.name, error)
                 peer.close(f"it was dropped for a message that it sent ({error!r})")
@@ -446,7 +454,7 @@ class Channel:
     def _probe_soon(self, _: object) -> None:
         self._probe_at, self._probe_every = time.monotonic() + 0.005, 0.005
 
-    def _probe(self) -> None:
+    def _probe(self) -> float:
         """A listener is told that somebody has left, but not who: sending to each finds out."""
         self._probe_every = min(4 * self._probe_every, 4.0)
         self._probe_at = time.monotonic() + self._probe_every
@@ -454,6 +462,7 @@ class Channel:
             if peer._sent - peer._read < WINDOW or self._probe_every < 4:
                 with suppress(PeerError):
                     peer._put(b"")
+        return self._probe_every
 
     def _lose(self, peer: Peer) -> None:
         if peer.gone is None:
@@ -466,7 +475,7 @@ class Channel:
         if not peer._route and sock in self._sockets:
             self._sockets.remove(sock)
             for each in filter(None, (sock, sock.monitor)):
-                self._selector.unregister(each.fd)
+                self._poller.unregister(self._by_fd.pop(each.fd).fd)
             sock.close(_LINGER_MS if "lost" not in str(peer.gone) else 0)
         if not self._is_closed:
             try:

@@ -96,6 +96,7 @@ class Exposed:
 
     def __init__(self, listed: Iterable[Any] = (), worker: str = "this worker") -> None:
         self._worker, self._listed = worker, _Table()
+        self._resolved: dict[str, tuple[Any, Any]] = {}
         self._modules: dict[ModuleType, int] = {}  # how many names each had when it was read
         for entry in listed:
             try:
@@ -118,6 +119,13 @@ class Exposed:
         return self._listed.things.get(name)
 
     def function(self, name: str) -> Any:
+        """What a call of `name` runs. Raises NotExposedError."""
+        known = self._resolved.get(name)
+        if known is None or known[0] is not _decorated.things.get(name):
+            known = self._resolved[name] = _decorated.things.get(name), self._resolve(name)
+        return known[1]
+
+    def _resolve(self, name: str) -> Any:
         found = self.get(name)
         owner_name, dot, method = name.rpartition(".")
         if dot and ":" in owner_name:

@@ -25,7 +25,8 @@ from anyshard.rpc.channel import Peer
 from anyshard.rpc.tensors import bytes_of
 
 RING_BYTES = 8 << 20
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 512 << 10
+AT_ONCE_BYTES = 2 << 20
 
 _TOKEN_BYTES = 16
 _COUNT = struct.Struct("<Q")
@@ -87,7 +88,7 @@ class _Ring(Lane):
         self._ours = self._told = self._theirs = 0
 
     def write_at_once(self, buffers: Sequence[memoryview], nbytes: int) -> bool:
-        if nbytes > 2 * PIECE_BYTES:
+        if nbytes > AT_ONCE_BYTES:
             return False
         if self._room() < nbytes:
             self._socket.settimeout(0)
@@ -122,7 +123,7 @@ class _Ring(Lane):
                 while self._theirs == self._ours:
                     self._listen(deadline)
                 start = self._ours % len(self._ring)
-                most = min(len(rest), self._theirs - self._ours, 2 * PIECE_BYTES)
+                most = min(len(rest), self._theirs - self._ours, AT_ONCE_BYTES)
                 piece = self._ring[start : start + most]
                 rest[: len(piece)], rest = piece, rest[len(piece) :]
                 self._ours += len(piece)

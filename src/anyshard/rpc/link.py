@@ -83,6 +83,7 @@ class Link:
         }
         self._own, self._other, self._lanes, self._pool = own, other, lanes, pool
         self._on_arrival, self._on_gone = on_arrival, on_gone
+        self._limit = min(own.max_message_bytes, other.max_message_bytes)
         self._patience = settings.timeout()
         self._sending, self._next_dial = threading.Lock(), 0.0
         self._lane_out: Lane | None = None
@@ -106,8 +107,7 @@ class Link:
     ) -> None:
         """Returns when `buffers` have been copied, which waits for the worker if they are large."""
         head, nbytes = wire.pack(envelope), sum(map(len, buffers))
-        limit = min(self._own.max_message_bytes, self._other.max_message_bytes)
-        if len(head) + nbytes + 32 > limit or len(head) >= 1 << 32:
+        if len(head) + nbytes + 32 > (limit := self._limit) or len(head) >= 1 << 32:
             raise InvalidValueError(
                 f"a message of {len(head) + nbytes:,} bytes to {self.name} is over the limit of "
                 f"{limit:,}: send it in parts, or raise Options(max_message_bytes=) on both workers"

@@ -154,6 +154,7 @@ class Meeting:
                 except ValueError as error:
                     peer.close(f"it was dropped for a message that it sent ({error})")
             self._handle, self._early = handle, []
+            self.channel.on_message = handle
 
     def _on_event(self, peer: Peer, message: memoryview | None) -> None:
         with self._lock:

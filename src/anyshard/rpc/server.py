@@ -6,7 +6,7 @@ import asyncio
 import math
 import threading
 from functools import partial
-from types import CoroutineType
+from types import CoroutineType, NoneType
 from typing import TYPE_CHECKING, Any
 
 from anyshard.errors import InvalidTypeError, PeerError
@@ -92,7 +92,7 @@ class Server:
         else:
             function = exposed.function(name)
         parts, _ = self._agent.open(link, arrival)
-        if type(parts) is not list or not parts or not isinstance(parts[0], dict | None):
+        if type(parts) is not list or not parts or type(parts[0]) not in (dict, NoneType):
             link.drop(error := wire.MalformedError("a request has no arguments"))
             raise error
         return function, parts[1 + is_method :], parts[0] or {}

@@ -21,10 +21,12 @@ DTYPES = {name: dtype for dtype, name in NAMES.items()}
 _ITEMSIZES = {
     name: dtype.itemsize for name, dtype in DTYPES.items() if not name.startswith(("qi", "qu"))
 }
+_META = torch.device("meta")
 _NOTHING = memoryview(bytearray())
 
 
 class _Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
+    __slots__ = ("owner",)
     owner: torch.Tensor
 
 
@@ -64,9 +66,7 @@ def allocate(specs: Sequence[TensorSpec]) -> tuple[list[torch.Tensor], list[memo
         # The size limit has bounded the shape of any other tensor.
         if (is_meta or 0 in spec.shape) and math.prod(filter(None, spec.shape)) >= 1 << 58:
             raise MalformedError(f"no tensor has the shape {spec.shape}")
-        tensor = torch.empty(
-            spec.shape, dtype=DTYPES[spec.dtype], device="meta" if is_meta else CPU
-        )
+        tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=_META if is_meta else CPU)
         tensors.append(tensor)
         if not is_meta:
             views.append(view := bytes_of(tensor))

@@ -24,7 +24,7 @@ from anyshard.rpc.device_maps import CPU
 from anyshard.rpc.exposure import Exposed, already_defined, name_of
 from anyshard.rpc.rref import RRef
 from anyshard.rpc.tensors import DTYPES, NAMES, bytes_of, packed
-from anyshard.rpc.wire import MalformedError, TensorSpec
+from anyshard.rpc.wire import MAX_DIMS, MalformedError, TensorSpec
 from anyshard.rpc.worker import WorkerInfo
 
 T = TypeVar("T")
@@ -226,27 +226,22 @@ class Encoder:
 
     def _tensor(self, tensor: torch.Tensor) -> list[Any]:
         node = ["tensor", len(self.specs), tensor.requires_grad, type(tensor) is not torch.Tensor]
-        target = self._place(tensor.device)
-        if node[2]:
-            tensor = tensor.detach()
-        if not tensor.is_contiguous():  # a transposed or channels-last tensor arrives as one
-            order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-            if tensor.permute(order).is_contiguous():
-                tensor = tensor.permute(order)
-                node += [order.index(dim) for dim in range(tensor.ndim)]
-        self.specs.append(TensorSpec(NAMES[tensor.dtype], tuple(tensor.shape), target))
+        device, dtype, shape = tensor.device, tensor.dtype, tuple(tensor.shape)
+        target = self._place(device)
+        is_freed = target != "meta" and 0 not in shape and not tensor.untyped_storage().nbytes()
+        if is_freed or len(shape) > MAX_DIMS:
+            why = "its storage was freed" if is_freed else f"it has over {MAX_DIMS} dims"
+            raise InvalidValueError(f"a tensor of shape {shape} can't be sent: {why}")
+        is_ready = tensor.is_contiguous()
+        if not is_ready:  # a transposed or channels-last tensor arrives as one
+            order = sorted(range(len(shape)), key=tensor.stride().__getitem__, reverse=True)
+            if (dense := tensor.detach().permute(order)).is_contiguous():
+                tensor, shape = dense, tuple(dense.shape)
+                node += [order.index(dim) for dim in range(len(shape))]
+        self.specs.append(TensorSpec(NAMES[dtype], shape, target))
         if target != "meta":
-            if (
-                not (tensor.is_cpu and tensor.is_contiguous())
-                or tensor.is_conj()
-                or tensor.is_neg()
-            ):
-                tensor = packed(tensor)
-            needed = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-            if tensor.nbytes and tensor.untyped_storage().nbytes() < needed:
-                raise InvalidValueError(
-                    f"a tensor of shape {tuple(tensor.shape)} can't be sent: its storage was freed"
-                )
+            if not (is_ready and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+                tensor = packed(tensor.detach())
             self.buffers.append(bytes_of(tensor))
         return node
 

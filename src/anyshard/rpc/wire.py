@@ -12,6 +12,8 @@ import msgspec
 from anyshard.errors import AnyshardError
 from anyshard.rpc.pool import LEVELS
 
+MAX_DIMS = 64
+
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 RefId = tuple[Count, Count]  # the rank that made the RRef, and a number that is unique there
 
@@ -26,7 +28,7 @@ class _Record(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 class TensorSpec(_Record):
     dtype: str
-    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+    shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMS)]
     device: str  # on the receiver
 
 
