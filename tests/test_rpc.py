@@ -170,7 +170,7 @@ def test_calls_that_call_back_do_not_starve_one_thread():
     assert torch.futures.wait_all(futures) == [200, 100, 7]
     counter = rpc.remote(1, Counter)
     in_order = [counter.rpc_async().add(1) for _ in range(20)]
-    assert sorted(torch.futures.wait_all(in_order)) == list(range(1, 21))
+    assert torch.futures.wait_all(in_order) == list(range(1, 21))
 
 
 batch = []
@@ -283,12 +283,14 @@ def test_a_message_over_the_limit_is_refused_in_either_direction():
 
 @on_caller(1, max_queued_calls=3, num_worker_threads=1)
 def test_a_full_queue_refuses_only_the_newest_calls():
-    futures = [rpc.rpc_async(0, wait_at, args=("queue",)) for _ in range(5)]
+    futures = [rpc.rpc_async(0, wait_at, args=("queue",))]
+    eventually(lambda: "queue" in gates)
+    futures += [rpc.rpc_async(0, wait_at, args=("queue",)) for _ in range(4)]
     for wait in (futures[-1].wait, rpc.remote(0, Counter).to_here):
         with pytest.raises(ash.PeerError, match="queue is full"):
             wait()
     open_gate("queue")
-    assert all(torch.futures.wait_all(futures[:3]))
+    assert all(torch.futures.wait_all(futures[:4]))
 
 
 @rpc.expose

@@ -26,6 +26,7 @@ class Server:
         self._agent, self._lock = agent, threading.Lock()
         self._limits = (options.max_queued_calls, QUEUED_MESSAGES * options.max_message_bytes)
         self._calls = self._bytes = 0
+        self._order = threading.RLock()  # no method call may pass those that waited for the value
 
     def accept(self, link: Link, arrival: Arrival) -> None:
         """Queues a request, or refuses it. Doesn't wait."""
@@ -47,7 +48,8 @@ class Server:
         if subject is None:
             agent.pool.submit(key, task)
         else:  # no thread waits for a value that is still being made
-            subject.when_done(partial(agent.pool.submit, key, task))
+            with self._order:
+                subject.when_done(partial(agent.pool.submit, key, task))
 
     def _reserve(self, nbytes: int) -> PeerError | None:
         with self._lock:
@@ -108,7 +110,8 @@ class Server:
             self._agent.send(link, link.replies, wire.Reply(id), result, math.inf)
         else:
             kept.marks = streams.mark(self._agent.accelerators)
-            kept.settle(result)
+            with self._order:
+                kept.settle(result)
             link.tell(wire.Reply(id))
 
     def _fail(self, link: Link, id: int, kept: Outcome | None, error: BaseException) -> None:
