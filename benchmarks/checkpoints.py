@@ -17,21 +17,20 @@ import torch.distributed as dist
 import anyshard as ash
 from benchmarks.harness import MIB, medians, mib, ms, on_ranks, peak_bytes, seconds, show, verdict
 
-SHAPE, TENSORS = (2048, 2048), 16  # 256 MiB of float32
+ELEMENTS = 64 << 20  # 256 MiB of float32
+SIDES = (4096, 2048)  # of square tensors. DCP is far quicker when malloc can reuse its chunks
 
 
-def whole(index):
-    return torch.arange(SHAPE[0] * SHAPE[1], dtype=torch.float32).view(SHAPE).add_(index)
+def whole(index, side):
+    return torch.arange(side * side, dtype=torch.float32).view(side, side).add_(index + 1)
 
 
-def state(count, dim, is_blank=False):
-    mesh = ash.init_device_mesh("cpu", (2,))
-    return {
-        f"w{i}": ash.distribute_tensor(
-            torch.zeros(SHAPE) if is_blank else whole(i), mesh, [ash.Shard(dim)], src_data_rank=None
-        )
-        for i in range(count)
-    }
+def state(side, dim, times=1, is_blank=False):
+    sharding, tensors = ash.Sharding(ash.init_device_mesh("cpu", (2,)), [ash.Shard(dim)]), {}
+    for index in range(times * ELEMENTS // side**2):
+        full = torch.zeros(side, side) if is_blank else whole(index, side)
+        tensors[f"w{index}"] = ash.distribute_tensor(full, sharding, src_data_rank=None)
+    return tensors
 
 
 def as_dtensors(tensors):
@@ -40,7 +39,9 @@ def as_dtensors(tensors):
 
 def check(tensors, dim):
     for index, tensor in enumerate(tensors.values()):
-        assert torch.equal(tensor.to_local(), whole(index).chunk(2, dim)[dist.get_rank()])
+        assert torch.equal(
+            tensor.to_local(), whole(index, len(tensor)).chunk(2, dim)[dist.get_rank()]
+        )
         tensor.to_local().zero_()
 
 
@@ -69,10 +70,10 @@ def write_plainly(tensors, path):
         os.fsync(file.fileno())
 
 
-def beside_dcp(folder):
+def beside_dcp(folder, side):
     import torch.distributed.checkpoint as dcp
 
-    rows, columns = state(TENSORS, 0), state(TENSORS, 1, is_blank=True)
+    rows, columns = state(side, 0), state(side, 1, is_blank=True)
     their_rows, their_columns = as_dtensors(rows), as_dtensors(columns)
     savers = [
         lambda path: ash.save(rows, path),
@@ -80,6 +81,9 @@ def beside_dcp(folder):
         lambda path: write_plainly(rows, path),
     ]
     found = {"save": save_times(savers, folder, 7)}
+    cap = 32 * MIB  # measured on the first load, before any buffer is there to be reused
+    found["peak"] = peak_bytes(lambda: ash.load(f"{folder}/0", into=columns, max_buffer_bytes=cap))
+    check(columns, 1)
     loaders = [
         lambda: ash.load(f"{folder}/0", into=columns),
         lambda: dcp.load(their_columns, checkpoint_id=f"{folder}/1"),
@@ -88,8 +92,6 @@ def beside_dcp(folder):
         loader()
         check(columns, 1)
     found["load"] = medians(loaders, repeats=7, warmups=0)
-    cap = 32 * MIB
-    found["peak"] = peak_bytes(lambda: ash.load(f"{folder}/0", into=columns, max_buffer_bytes=cap))
     found["same"] = medians(
         [
             lambda: ash.load(f"{folder}/0", into=rows),
@@ -114,8 +116,8 @@ def beside_dcp(folder):
 
 
 def at_two_sizes(folder):
-    rows, columns = state(10 * TENSORS, 0), state(10 * TENSORS, 1, is_blank=True)
-    few = [dict(list(tensors.items())[:TENSORS]) for tensors in (rows, columns)]
+    rows, columns = state(SIDES[0], 0, 10), state(SIDES[0], 1, 10, is_blank=True)
+    few = [dict(list(tensors.items())[: len(rows) // 10]) for tensors in (rows, columns)]
     savers = [lambda path: ash.save(few[0], path), lambda path: ash.save(rows, path)]
     saves = save_times(savers, folder, 3)
     loaders = [
@@ -136,9 +138,9 @@ def command(*arguments):
     return time.perf_counter() - start, 1024 * usage.ru_maxrss
 
 
-def compare():
+def compare(side):
     with tempfile.TemporaryDirectory() as folder:
-        found = on_ranks(2, beside_dcp, folder)
+        found = on_ranks(2, beside_dcp, folder, side)
     (save, theirs, plain), (blocked, copy, clone) = found["save"], found["async"]
     rows = [
         ["save", ms(save), "DCP", ms(theirs), f"{theirs / save:.2f}x faster"],
@@ -156,7 +158,7 @@ def compare():
     rows.append(["load's extra memory", mib(found["peak"]), "its cap", "32 MiB", "", ""])
     rows[-1].append(verdict(found["peak"] <= 32 * MIB))
     header = ["", "anyshard", "beside", "", "ratio", "target", ""]
-    show("256 MiB in 16 tensors, 2 ranks, files cached for loads", header, rows)
+    show(f"256 MiB in tensors of {side}x{side}, 2 ranks, files cached for loads", header, rows)
 
 
 def scale():
@@ -168,9 +170,9 @@ def scale():
             command("-m", "anyshard", "convert", f"{folder}/{i}", f"{folder}/hf{i}", *options)
             for i in (0, 1)
         ]
-        last = f"w{10 * TENSORS - 1}"
-        converted = ash.load(f"{folder}/hf1", into={last: torch.zeros(SHAPE, dtype=torch.bfloat16)})
-        assert torch.equal(converted[last], whole(10 * TENSORS - 1).bfloat16())
+        expected = whole(last := 10 * ELEMENTS // SIDES[0] ** 2 - 1, SIDES[0]).bfloat16()
+        ash.load(f"{folder}/hf1", into={f"w{last}": (converted := torch.zeros_like(expected))})
+        assert torch.equal(converted, expected)
     times = {"save": saves, "load, rows to columns": loads, "convert": [run[0] for run in runs]}
     rows = [
         [label, ms(small), ms(large), f"{large / small:.1f}x", "12x", verdict(large <= 12 * small)]
@@ -183,7 +185,8 @@ def scale():
 
 
 def main():
-    compare()
+    for side in SIDES:
+        compare(side)
     scale()
 
 
