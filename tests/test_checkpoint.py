@@ -154,6 +154,16 @@ def test_plain_values_come_back_as_they_were_asked_for_or_not(tmp_path):
         loaded["w"]
 
 
+def test_unusual_tops_and_placeholders(tmp_path):
+    ash.save(ramp(2), tmp_path / "bare")
+    assert ash.load(tmp_path / "bare")[""].tolist() == [1, 2]
+    ash.save({"step": 5, "model": {"w": ramp(1)}}, tmp_path / "c")
+    ash.load(tmp_path / "c", into=(into := collections.OrderedDict(step=0, model=None)))
+    assert into == {"step": 5, "model": None}
+    with pytest.raises(ash.MismatchError, match="'epoch' is missing"):
+        ash.load(tmp_path / "c", into=collections.OrderedDict(epoch=0))
+
+
 def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
     loop = {}
     loop["again"] = loop

@@ -329,3 +329,16 @@ def test_a_meta_models_other_buffers_get_real_values_or_an_error(tmp_path):
     with pytest.raises(ash.AnyshardError, match="angles"):
         ash.load(tmp_path / "c", into=bad)
     assert bad.angles.is_meta
+
+
+def test_groups_that_share_a_tensor_learning_rate_get_their_own_back(tmp_path):
+    def build():
+        model = nn.Linear(1, 1)
+        groups = [{"params": [parameter]} for parameter in model.parameters()]
+        return {"model": model, "optim": optim.Adam(groups, torch.tensor(1.0))}
+
+    old, new = build(), build()
+    old["optim"].param_groups[1]["lr"] = torch.tensor(2.0)
+    ash.save(old, tmp_path / "c")
+    ash.load(tmp_path / "c", into=new)
+    assert [group["lr"] for group in new["optim"].param_groups] == [1, 2]

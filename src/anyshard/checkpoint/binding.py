@@ -39,9 +39,9 @@ class Binding:
             raise InvalidTypeError(
                 f"into must be a dict, a module or a tensor, not a {type(into).__name__}"
             )
-        is_container = not is_special(into)
-        steps = (into if isinstance(into, Mapping) else entries(into)) if is_container else [""]
-        self.scopes = [str(step) for step in steps]  # the entries that were asked for
+        asked = {"": into} if is_special(into) else into
+        asked = asked if isinstance(asked, Mapping) else entries(asked)
+        self.scopes = [str(step) for step, entry in asked.items() if entry is not None]
         self._note_own(saved)
         self._finish = self._bind({} if into is None else into, saved, (), False)
         self._saved = saved
@@ -49,6 +49,8 @@ class Binding:
     def finish(self) -> dict[Any, Any]:
         """Gives objects their state, and returns the entries of the load's result."""
         loaded = self._finish()
+        if isinstance(self._saved, tree.Slot) and isinstance(loaded, torch.Tensor):
+            return {"": loaded}
         return dict(entries(self._filled(self._saved) if is_special(loaded) else loaded))
 
     def _own(self, saved: Any) -> Any:
@@ -92,7 +94,8 @@ class Binding:
             return lambda: live
         if is_special(live):
             return self._bind_object(live, saved, path)
-        if (below := tree.children(live, is_special, path)) is not None:
+        is_top = not path and not is_inner and isinstance(live, Mapping)
+        if (below := live if is_top else tree.children(live, is_special, path)) is not None:
             if not is_inner:
                 self._expect(below, saved, path)
             return self._bind_container(live, below, saved, path, is_inner)
@@ -138,7 +141,7 @@ class Binding:
                     old = below[step]
                     if not is_special(old) and tree.children(old, is_special, path) is None:
                         live[step] = items[step]
-            if is_inner and not there and saved is not ABSENT and not items:
+            if not there and saved is not ABSENT and not items:
                 return self._filled(saved)
             return like(saved if there else live, items) if items or not is_inner else ABSENT
 

@@ -20,6 +20,7 @@ from anyshard.checkpoint.steps import together
 from anyshard.comm import devices, memory
 from anyshard.comm.call import Call
 from anyshard.comm.peers import Peers
+from anyshard.errors import CheckpointError
 from anyshard.formats.stored import Stored, StoredBox
 from anyshard.geometry.box import Box
 from anyshard.geometry.link import Link
@@ -35,6 +36,7 @@ from anyshard.tensor.held import held
 PARTLY_WRITTEN = ". The targets may be partly written"
 
 _BATCH_BYTES = 8 << 20  # that each rank reads between two exchanges
+_BATCHES_PER_REPORT = 32
 _MIN_SLAB_BYTES = 64 << 10
 
 
@@ -99,28 +101,43 @@ def fill(
             reader.run(read)
 
     together(call, read_alone, PARTLY_WRITTEN)
-    if not wasteful:
-        return
+    if wasteful:
+        shared = {key: target for key, target in targets.items() if key in wasteful}
+        _read_in_turn(peers, call, reader, shared, {k: s for k, (_, s) in own.items()}, cap)
+
+
+def _read_in_turn(
+    peers: Peers,
+    call: Call,
+    reader: Reader,
+    targets: Mapping[str, Target],
+    own: Mapping[str, Shards],
+    cap: int,
+) -> None:
     size = min(cap // 4 - cap // 4 % ALIGNMENT, _BATCH_BYTES)
     buffer = memory.empty((size,), torch.uint8, devices.CPU)
-    shared = {key: target for key, target in targets.items() if key in wasteful}
-    for batch in _batches(reader.stored, shared, size):
-        staged = [
-            buffers.typed(buffer, slab.start, slab.box.sizes, named_dtype(slab.dtype))
-            if slab.reader == call.rank
-            else None
-            for slab in batch
-        ]
-        together(call, lambda: _read(reader, batch, staged), PARTLY_WRITTEN)  # noqa: B023
-        sources = [None if out is None else held(out, "a slab").shards for out in staged]
-        landings = [own[slab.key][1] if slab.key in own else None for slab in batch]
-        Program([slab.move for slab in batch]).run(peers, call, sources, landings, cap // 2)
+    program_of = lru_cache(maxsize=64)(Program)  # a model's layers repeat
+    failures: list[CheckpointError] = []
 
+    def report() -> None:
+        for failure in failures:
+            raise failure
 
-def _read(reader: Reader, batch: list[_Slab], staged: list[torch.Tensor | None]) -> None:
-    for slab, out in zip(batch, staged, strict=True):
-        if out is not None:
-            reader.run(Read.of(slab.source, slab.dtype, slab.box, out))
+    for number, batch in enumerate(_batches(reader.stored, targets, size), 1):
+        sources: list[Shards | None] = [None] * len(batch)
+        for index, slab in enumerate(batch):
+            if slab.reader == call.rank:
+                out = buffers.typed(buffer, slab.start, slab.box.sizes, named_dtype(slab.dtype))
+                sources[index] = held(out, "a slab").shards
+                try:
+                    reader.run(Read.of(slab.source, slab.dtype, slab.box, out))
+                except CheckpointError as error:  # the others expect this rank in the exchange
+                    failures.append(error)
+        program = program_of(tuple(slab.move for slab in batch))
+        program.run(peers, call, sources, [own.get(slab.key) for slab in batch], cap // 2)
+        if not number % _BATCHES_PER_REPORT:
+            together(call, report, PARTLY_WRITTEN)
+    together(call, report, PARTLY_WRITTEN)
 
 
 def _is_blank(sharding: Sharding, rank: int) -> bool:

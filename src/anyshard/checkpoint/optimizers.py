@@ -130,7 +130,8 @@ class Restoration:
         claimed: set[str] = set()
         absent, origins = [], dict[int, dict[int, str]]()
         for parameter in parameters:
-            if not (found := _matches(parameter, members, former)):
+            found = _matches(parameter, members, former)
+            if not found or claimed.intersection(found):
                 absent.append(parameter)
                 continue
             claimed.update(found)
@@ -226,10 +227,12 @@ class Restoration:
             return self.targets[slot.key]
         stored = self._tensors[slot.key]
         shape, dtype = stored.shape, dtype or named_dtype(stored.dtype)
-        if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (shape, dtype):
+        is_tensor = isinstance(present, torch.Tensor)
+        if like is None:  # always new: groups may now share a learning rate that they didn't
+            device = present.device if is_tensor and not present.is_meta else devices.CPU
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+        elif is_tensor and (present.shape, present.dtype) == (shape, dtype):
             tensor = present
-        elif like is None:
-            tensor = torch.empty(shape, dtype=dtype, device=devices.CPU)
         elif like.shape == shape:
             tensor = torch.empty_like(like.detach(), dtype=dtype)
             for part in held(tensor, slot.key).shards.parts:
