@@ -165,7 +165,7 @@ def scale():
     with tempfile.TemporaryDirectory() as folder:
         saves, loads = on_ranks(2, at_two_sizes, folder)
         _, idle = command("-c", "import torch")
-        options = ["--to", "huggingface", "--dtype", "bfloat16"]
+        options = ["--to", "huggingface", "--dtype", "bfloat16", "--json"]
         runs = [
             command("-m", "anyshard", "convert", f"{folder}/{i}", f"{folder}/hf{i}", *options)
             for i in (0, 1)
