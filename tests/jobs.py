@@ -24,7 +24,8 @@ TRANSPORTS = ("auto", "c10d")
 DIED = "the rank died"
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.distributed.tensor", "torch._dynamo", "pytest"])
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
+_context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "pytest", *_MODELS])
 
 
 class RankFailure(Exception):
@@ -157,19 +158,22 @@ def on_ranks(*sizes, transports=TRANSPORTS):
     return decorate
 
 
-def accelerator_job(size, env=None):
-    """A job on the accelerator's own backend.
+def accelerator_job(size, env=None, first=0):
+    """A job on the accelerators from `first` on, with their own backend.
 
     With too few GPUs, ranks share them and each claims a host of its own, so that NCCL accepts
     them and talks over loopback.
     """
     kind, count = torch.accelerator.current_accelerator().type, torch.accelerator.device_count()
-    if count < size and kind != "cuda":
+    if count < first + size and kind != "cuda":
         pytest.skip(f"needs {size} accelerators")
 
     def variables(rank):
-        shared = {"NCCL_HOSTID": f"host{rank}", "NCCL_IB_DISABLE": "1"} if count < size else {}
-        return {"LOCAL_RANK": str(rank), **shared, **(env or {})}
+        place = first + rank
+        shared = (
+            {"NCCL_HOSTID": f"host{place}", "NCCL_IB_DISABLE": "1"} if count < first + size else {}
+        )
+        return {"LOCAL_RANK": str(place), **shared, **(env or {})}
 
     backend = dist.Backend.default_device_backend_map[kind]
     return Job(size, backend=f"cpu:gloo,{kind}:{backend}", env=variables)

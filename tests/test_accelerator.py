@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import time
 from unittest import mock
 
 import pytest
@@ -68,6 +69,39 @@ def test_the_accelerators_own_backend(size):
 def test_ranks_on_one_accelerator_go_through_the_cpu():
     with accelerator_job(2, env={"LOCAL_RANK": "0", "NCCL_HOSTID": "one"}) as job:
         assert job.run(everything) == ["shared memory"] * 2
+
+
+def publish(rank, address):
+    x = sliced(ramp(300, 70), ash.init_device_mesh(None, (2,)), ash.Shard(0))
+    with ash.Publisher(address) as publisher:
+        for _ in range(2):
+            publisher.publish({"x": x.add_(1)}, wait_for=1)
+        before = publisher.bytes_sent
+        publisher.publish({"x": x.add_(1)})
+        while publisher.bytes_sent == before:
+            time.sleep(0.05)
+
+
+def subscribe(rank, address):
+    y = sliced(torch.zeros(300, 70).half(), ash.init_device_mesh(None, (2,)), ash.Shard(1))
+    with ash.Subscriber(address) as subscriber:
+        with mock.patch.object(logging.getLogger("anyshard"), "debug") as debug:
+            subscriber.pull({"x": y}, verify=True, skip_unchanged=True)
+        assert torch.equal(y.full_tensor().cpu(), (ramp(300, 70) + 1).half())
+        ((_, whole),) = subscriber.stream(device={y.device.type: y.device})
+        assert whole.device == y.device and torch.equal(whole.cpu(), ramp(300, 70) + 2)
+        subscriber.pull({"x": y})  # a snapshot, from host memory
+        assert torch.equal(y.full_tensor().cpu(), (ramp(300, 70) + 3).half())
+    return debug.call_args.args[-1]
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_weight_sync_between_jobs_on_the_same_or_other_accelerators(address, is_apart):
+    with accelerator_job(2) as trainer, accelerator_job(2, first=2 * is_apart) as server:
+        trainer.start(publish, address)
+        ways = set(server.run(subscribe, address))
+        trainer.finish()
+    assert ways <= ({"nccl", "xccl"} if is_apart else {"shared memory"})
 
 
 def killed_in_mid_move(rank):

@@ -1,5 +1,6 @@
 """Ranks that die, stop or never call."""
 
+import atexit
 import os
 import signal
 import socket
@@ -118,6 +119,23 @@ def test_a_rank_that_raises_in_mid_move_is_named_and_the_next_move_works(transpo
         for _, ranks, text in outcomes:
             assert ranks == (1,) and "MemoryError: no room" in text
         assert job.run(move) == ["done"] * 3
+
+
+def exit_with_a_call_pending(rank):
+    x = sliced(ramp(4), world_mesh(), ash.Shard(0))
+    if rank == 0:
+        os.environ["ANYSHARD_TIMEOUT"] = "600"
+        mock.patch("anyshard.comm.work._GRACE_AT_EXIT", 0.1).start()
+        work = x.redistribute(async_op=True)
+        atexit._run_exitfuncs()
+        with pytest.raises(ash.PeerError, match="leaving the job"):
+            work.wait(0)
+
+
+def test_a_pending_call_does_not_keep_a_process_from_exiting(transport):
+    with Job(2, transport) as job:
+        job.start(exit_with_a_call_pending)
+        job.finish(timeout=30)
 
 
 def fork_a_loader(rank):

@@ -84,6 +84,14 @@ def test_it_is_the_same_under_every_sharding(rank):
                 ash.fingerprint(x)
 
 
+@on_ranks(4, transports=["auto"])
+def test_a_failure_on_one_mesh_reaches_the_ranks_of_the_next(rank):
+    mesh = world_mesh((2, 2), ("dp", "tp"))
+    state = {"a": sliced(ramp(2) * (rank == 1), mesh["tp"], ash.Replicate())}
+    with pytest.raises(ash.MismatchError, match="replicas differ"):
+        ash.fingerprint(state | {"b": sliced(ramp(4), mesh.flatten(), ash.Shard(0))})
+
+
 @on_ranks(2)
 def test_state_dicts_partial_values_and_replicas_that_differ(rank):
     mesh = world_mesh()

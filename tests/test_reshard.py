@@ -77,7 +77,8 @@ def test_slicing_locally_needs_no_communication(rank):
 @on_ranks(4)
 def test_between_disjoint_meshes(rank):
     first, second = ash.DeviceMesh("cpu", [0, 1]), ash.DeviceMesh("cpu", [2, 3])
-    x = ash.distribute_tensor(ramp(4, 2), first, [Shard(0)]).redistribute(second, [Shard(0)])
+    full = ramp(4, 2).to("meta" if rank else "cpu")
+    x = ash.distribute_tensor(full, first, [Shard(0)]).redistribute(second, [Shard(0)])
     assert (x.shape, x.device_mesh) == ((4, 2), second)
     assert x.to_local().tolist() == [[], [], [[1, 2], [3, 4]], [[5, 6], [7, 8]]][rank]
     assert x.full_tensor().tolist() == (ramp(4, 2).tolist() if rank > 1 else [])
@@ -226,6 +227,18 @@ def test_gradients_flow_back_through_any_move(rank):
             ShardedTensor.from_local(local, line, [Partial(op)]).full_tensor() * weights
         ).sum().backward()
         assert torch.equal(local.grad, weights * share)
+
+
+@on_ranks(2, transports=["auto"])
+def test_dtensors_keywords_and_a_rank_with_no_boxes_in_backward(rank):
+    mesh, local = world_mesh(), torch.ones(2, requires_grad=True)
+    x = ShardedTensor.from_local(local, mesh, [Shard(0)], shape=(4,), run_check=True, stride=(1,))
+    (x.full_tensor(grad_placements=[Partial()]) * (1 + rank)).sum().backward()
+    assert local.grad.tolist() == [3, 3]
+    assert x.redistribute(placements=[Flat()], forward_dtype=torch.half).dtype == torch.half
+    x = ShardedTensor.from_local_shards([] if rank else [((0,), local)], (2,))
+    (x.redistribute(mesh, [Shard(0)]).to_local() * (1 + rank)).sum().backward()
+    assert local.grad.tolist() == [[4, 5], [3, 3]][rank]
 
 
 @on_ranks(2)

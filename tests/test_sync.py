@@ -301,6 +301,49 @@ def test_a_stream_of_whole_tensors(address):
         together((trainer, publish_steps, address, 1), (server, stream, address))
 
 
+def stop_reading(rank, address, does_close):
+    kept["stream"] = tensors = kept_end(ash.Subscriber, address).stream(max_buffer_bytes=2000)
+    next(tensors)
+    if does_close and rank == 0:
+        tensors.close()
+    elif does_close:
+        with pytest.raises(ash.PeerError):
+            list(tensors)
+
+
+def publish_to_a_stalled_reader(rank, address):
+    with pytest.raises(TimeoutError, match="still reading"):
+        publish(rank, address, 1, timeout=3)
+
+
+def test_a_stream_that_is_left_holds_up_nobody(address):
+    with jobs(1, 2) as (trainer, server):
+        trainer.start(publish, address, 1)
+        server.start(stop_reading, address, True)
+        server.finish(timeout=30)
+        assert server.run(pull, address) == [1, 1]
+        trainer.finish()
+        together(
+            (trainer, publish_to_a_stalled_reader, address), (server, stop_reading, address, False)
+        )
+
+
+def untied_into_tied(rank):
+    target = dict.fromkeys("ab", torch.zeros(2))
+    with ash.Publisher("tcp://127.0.0.1:0") as publisher, ash.Subscriber(publisher.address) as sub:
+        publisher.publish({"a": ramp(2), "b": -ramp(2)})
+        with pytest.raises(ash.MismatchError, match=r"one tied tensor(.|\n)*not touched"):
+            sub.pull(target)
+        publisher.publish({"a": ramp(2), "b": ramp(2)})
+        sub.pull(target)
+    assert torch.equal(target["a"], ramp(2))
+
+
+def test_a_tied_target_takes_untied_sources_only_if_they_are_equal():
+    with jobs(1) as (job,):
+        job.run(untied_into_tied)
+
+
 def pull_changes(rank, address):
     model, received = tied_layers(1), []
     with ash.Subscriber(address) as subscriber:

@@ -1,11 +1,13 @@
 import logging
 import math
 import random
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import device_mesh as theirs
 from torch.distributed import tensor as dt
@@ -107,6 +109,49 @@ def test_modules_ties_and_buffers(rank):
     del whole["0.weight"]  # as in a file that stores a tied tensor once
     ash.transfer(whole if rank == 1 else {}, into=(target := tied_model(3)))
     assert torch.equal(target[0].weight, source[0].weight)
+
+
+class Counted(nn.Linear):
+    def get_extra_state(self):
+        return {"calls": 3}
+
+
+@on_ranks(1)
+def test_modules_with_extra_state_and_hooks(rank):
+    source, target = Counted(2, 2), Counted(2, 2)
+    ash.transfer(source, into=target)
+    assert torch.equal(target.weight, source.weight)
+    target.register_state_dict_post_hook(lambda m, state, *_: state.update(bias=m.bias.half()))
+    with pytest.raises(ValueError, match="'bias' is a copy that a state_dict hook made"):
+        ash.transfer(source, into=target)
+    with pytest.raises(TypeError, match="read only once"):
+        ash.full_state_dict(source.named_parameters())
+
+
+@on_ranks(2, transports=["auto"])
+def test_any_exception_before_a_move_reaches_every_rank_and_keeps_them_in_step(rank):
+    x = sliced(ramp(4), world_mesh(), Shard(0))
+    broken = mock.patch.object(memory, "empty", side_effect=MemoryError("no room"))
+    with (
+        broken if rank else nullcontext(),
+        pytest.raises((MemoryError, ash.PeerError), match="no room"),
+    ):
+        x.full_tensor()
+    assert torch.equal(x.full_tensor(), ramp(4))
+    groups = [dist.new_group([0, 1]) for _ in range(2)]
+    with pytest.raises(ash.MismatchError, match="group - rank 0"):
+        ash.transfer(x, into=x, group=groups[rank])
+
+
+@on_ranks(2, transports=["auto"])
+def test_dtensors_whose_order_is_ambiguous_are_refused(rank):
+    for mesh in (theirs.DeviceMesh("cpu", [1, 0]), ash.DeviceMesh("cpu", [1, 0]).to_torch()):
+        d = dt.distribute_tensor(ramp(4), mesh, [dt.Shard(0)])
+        if dist.get_process_group_ranks(mesh.get_group()) == [1, 0]:
+            assert torch.equal(ash.full_state_dict(d, rank=None), ramp(4))
+        else:
+            with pytest.raises(ash.AnyshardError, match="no one order"):
+                ash.full_state_dict(d)
 
 
 @on_ranks(2)

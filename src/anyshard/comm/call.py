@@ -53,7 +53,7 @@ class Call:
         another call, all of them raise.
         """
         self._step += 1
-        refusal = error and [_family(error), str(error)]
+        refusal = error and _told(error)
         heading = [self.label, self._step, len(self.ranks), hash(self.ranks)]
         counters = self.epoch, self._now
         votes = self._disseminate(_encode([heading, counters, refusal, _encode(value)]))
@@ -65,8 +65,9 @@ class Call:
         name = self._links.name if self._links else name_ranks
         for ranks, (_, _, refusal, _) in ballots:
             if refusal:
-                kind = getattr(errors, refusal[0], MismatchError)
-                raise kind(f"{self.label} failed on {name(ranks)}: {refusal[1]}")
+                text = f"{self.label} failed on {name(ranks)}: {refusal[1]}"
+                kind = getattr(errors, refusal[0])
+                raise kind(text, ranks) if issubclass(kind, errors.PeerError) else kind(text)
         if any(ballot[0] != heading for _, ballot in ballots):
             calls = [f"{name(r)}: {b[0][0]} among {b[0][2]} ranks" for r, b in ballots]
             headline = "ranks are in different calls, or disagree about which ranks take part:"
@@ -91,10 +92,10 @@ class Call:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """A block that every rank runs. If it raises one of our errors on any, all raise."""
+        """A block that every rank runs. If it raises on any, all raise."""
         try:
             yield
-        except errors.AnyshardError as error:
+        except Exception as error:
             self.gather(None, error)
         self.gather(None)
 
@@ -117,10 +118,12 @@ class Call:
         return votes
 
 
-def _family(error: Exception) -> str:
-    """The name of the nearest type in `errors`, which the other ranks raise."""
-    ours = (kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-    return next(ours, MismatchError).__name__
+def _told(error: Exception) -> tuple[str, str]:
+    """The type in `errors` that the other ranks raise for `error`, and its message."""
+    for kind in type(error).__mro__:
+        if kind.__module__ == errors.__name__:
+            return kind.__name__, str(error)
+    return "PeerError", f"{type(error).__name__}: {error}"
 
 
 def differences(answers: Iterable[Answer]) -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ from anyshard.comm.call import Call, Ranks
 from anyshard.comm.links import Kind, Links
 from anyshard.comm.shm import SharedMemory
 from anyshard.comm.transport import Split, Transport
-from anyshard.comm.work import Work
+from anyshard.comm.work import Work, Worker
 from anyshard.errors import InvalidValueError, PeerError, UnsupportedError, name_ranks
 
 T = TypeVar("T")
@@ -72,8 +71,7 @@ class Peers:
         self._epoch = 0
         self._is_closed = False
         self._lock = threading.RLock()
-        self._worker = futures.ThreadPoolExecutor(1, "anyshard")
-        self._last: futures.Future[object] | None = None
+        self._worker = Worker(self.interrupt)
 
     def _clone(self) -> dist.Store:
         """A store's connection serves one request at a time, so each use gets its own."""
@@ -82,8 +80,8 @@ class Peers:
 
     def run(self, ranks: Ranks, label: str, body: Callable[[Call], T]) -> T:
         """Runs `body` as a call among `ranks`, which are sorted and include this rank."""
-        if len(ranks) > 1 and self._last is not None and not self._last.done():
-            futures.wait([self._last])
+        if len(ranks) > 1:
+            self._worker.drain()
         return self._run(ranks, label, body, self.stamps)
 
     def submit(
@@ -100,8 +98,7 @@ class Peers:
             with stream():
                 return self._run(ranks, label, body, {})
 
-        self._last = future = self._worker.submit(job)  # type: ignore[assignment]
-        return Work(future)
+        return self._worker.submit(job)
 
     def launch(
         self,
@@ -120,6 +117,13 @@ class Peers:
         outcome = self.launch(ranks, label, lambda call: call.gather(None, error), async_op)
         assert isinstance(outcome, Work)
         return outcome
+
+    def leave(self, ranks: Ranks, label: str, reason: str) -> None:
+        """Passes over the next call without waiting. Ranks that make it raise, with `reason`."""
+        if self._links is not None and len(ranks) > 1 and not self._is_closed:
+            with self._lock:
+                self._links.begin(ranks, label, 0)
+                self._links.abandon(PeerError(reason))
 
     def check(self, ranks: Ranks) -> None:
         if ranks[-1] >= self.size:
@@ -267,7 +271,7 @@ class Peers:
         return [each for team in teams for each in list(team.transports.values()) if each]
 
     def close(self) -> None:
-        self._worker.shutdown()
+        self._worker.close()
         with self._lock:
             for transport in self._transports():
                 transport.abort()

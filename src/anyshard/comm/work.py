@@ -1,7 +1,10 @@
-"""`Work`: the handle of a call made with `async_op=True`."""
+"""Calls made with `async_op=True`: their handles, and the thread that runs them."""
 
 from __future__ import annotations
 
+import atexit
+import queue
+import threading
 from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
@@ -11,6 +14,8 @@ from anyshard.errors import PeerTimeoutError
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_GRACE_AT_EXIT = 5.0  # seconds for calls that nobody waited for
 
 
 class Work(Generic[T]):
@@ -37,3 +42,56 @@ class Work(Generic[T]):
     def map(self, function: Callable[[T], U]) -> Work[U]:
         """A handle whose `wait` passes this one's result through `function`."""
         return Work(self._future, lambda _: function(self.wait()))
+
+
+class Worker:
+    """Runs jobs in order, on a thread that starts with the first.
+
+    An executor would keep a process that has raised alive until its calls' deadlines. This one
+    calls `interrupt` at exit, and then waits: a thread left inside torch aborts the process.
+    """
+
+    def __init__(self, interrupt: Callable[[str], None]) -> None:
+        self._interrupt = interrupt
+        self._jobs: queue.SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._idle = threading.Condition()
+        self._pending = 0
+
+    def submit(self, job: Callable[[], T]) -> Work[T]:
+        future: futures.Future[T] = futures.Future()
+        with self._idle:
+            self._pending += 1
+            self._jobs.put((future, job))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="anyshard", daemon=True)
+                self._thread.start()
+                atexit.register(self.close)
+        return Work(future)
+
+    def drain(self, seconds: float | None = None) -> bool:
+        """Waits for the jobs so far, which have deadlines. False if `seconds` pass first."""
+        if not self._pending:
+            return True
+        with self._idle:
+            return self._idle.wait_for(lambda: not self._pending, seconds)
+
+    def close(self) -> None:
+        if self._thread is not None and self._thread.is_alive():
+            if not self.drain(_GRACE_AT_EXIT):
+                self._interrupt("this process is leaving the job")
+            self._jobs.put(None)
+            self._thread.join()
+        atexit.unregister(self.close)
+
+    def _serve(self) -> None:
+        while (entry := self._jobs.get()) is not None:
+            try:
+                entry[0].set_result(entry[1]())
+            except BaseException as error:
+                entry[0].set_exception(error)
+            del entry  # and with it the job's tensors
+            with self._idle:
+                self._pending -= 1
+                self._idle.notify_all()

@@ -65,6 +65,12 @@ def start(device_type: str) -> Peers:
     return peers
 
 
+def group_name(group: Any) -> str:
+    """Tells apart process groups of the same ranks, on which threads may be calling at once."""
+    is_own = isinstance(group, dist.ProcessGroup) and group is not dist.group.WORLD
+    return str(group.group_name) if is_own and not group.group_name.startswith("anyshard") else ""
+
+
 def group_ranks(group: Any) -> Ranks:
     """The ranks that `group=` stands for, sorted. This rank must be among them."""
     peers = world()

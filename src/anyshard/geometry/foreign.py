@@ -14,7 +14,7 @@ class ForeignMesh(Mesh):
     """The ranks of one of PyTorch's meshes, which is kept for its device and its groups."""
 
     def __init__(self, original: Any) -> None:
-        super().__init__(original.mesh, original.mesh_dim_names)
+        super().__init__(original)
         self.original = original
 
 

@@ -64,6 +64,11 @@ class Mesh:
     """
 
     def __init__(self, ranks: Any, names: Sequence[str] | None = None) -> None:
+        if hasattr(ranks, "mesh_dim_names"):  # another mesh, ours or PyTorch's
+            ranks, names = (
+                ranks if isinstance(ranks, Mesh) else ranks.mesh,
+                names or ranks.mesh_dim_names,
+            )
         self._assign(Grid.of(_rank_array(ranks)), names)
 
     @staticmethod

@@ -70,7 +70,9 @@ class Bridge:
             name=sides.name,
         )
 
-    def open(self, documents: list[Document], device: torch.device | None) -> Terms:
+    def open(
+        self, documents: list[Document], sources: Mapping[str, Shards], device: torch.device | None
+    ) -> Terms:
         """Settles the plan, or raises on both sides if they don't fit.
 
         The publisher passes its survey. The subscriber passes its request and, unless it is
@@ -93,6 +95,8 @@ class Bridge:
                 except AnyshardError as error:
                     refusal = MismatchError(str(error))
             call.gather(None, refusal)
+            if self._deals[key].deal.rivals:
+                checks.check_ties(call, self._deals[key].deal, sources)
             return self._deals[key]._replace(is_on_device=all(a.value[1] for a in answers))
 
         return self._run(body)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from anyshard.comm.call import Call
 from anyshard.errors import MismatchError, list_problems
 from anyshard.geometry.box import Box
 from anyshard.move.shards import Shards
-from anyshard.sync.deal import Load
+from anyshard.sync.deal import Deal, Load
 from anyshard.tensor import residues
 from anyshard.tensor.catalog import Entry
 from anyshard.tensor.fingerprint import combine_shares
 from anyshard.tensor.pairing import Pair
+from anyshard.tensor.residues import Residues
 from anyshard.tensor.state import name_key
 
 
@@ -28,21 +29,39 @@ def verify(
 ) -> None:
     """Compares the fingerprints of the sources, after rules and casts, with the targets'."""
     keys = list(dict.fromkeys(load.targets))
-    sent: dict[str, list[Any]] = {}
+    before = _as_sent(call, load.pairs, want, sources)
     with torch.inference_mode():
-        for each in load.pairs:
-            shape, dtype = want[each.target][1:3]
-            for box, view in _as_in_target(each, sources.get(each.source)):
-                share = residues.residues(view, box, shape, dtype)
-                sent.setdefault(each.target, []).append((box, share))
-        landed = {
-            key: residues.shares(targets[key], want[key].shape) for key in keys if key in targets
-        }
-    before = combine_shares(call.gather(sent), " in the publisher")
+        landed = {k: residues.shares(targets[k], want[k].shape) for k in keys if k in targets}
     after = combine_shares(call.gather(landed), " in the subscriber")
     if wrong := [name_key(key) for key in keys if before.get(key) != after.get(key)]:
         headline = "what landed is not what was sent; did something write to these meanwhile?"
         raise MismatchError(list_problems(headline, wrong))
+
+
+def check_ties(call: Call, deal: Deal, sources: Mapping[str, Shards]) -> None:
+    """Refuses to fill one tied target from sources that differ."""
+    first: dict[str, tuple[str, Residues]] = {}
+    for key, total in _as_sent(call, deal.rivals, deal.want, sources).items():
+        other, expected = first.setdefault(deal.want[key].owner, (key, total))
+        if total != expected:
+            raise MismatchError(
+                f"{other!r} and {key!r} are one tied tensor in the subscriber, but differ in the "
+                "publisher; untie them, or add an Ignore rule for one"
+            )
+
+
+def _as_sent(
+    call: Call, pairs: Iterable[Pair], want: Mapping[str, Entry], sources: Mapping[str, Shards]
+) -> dict[str, Residues]:
+    """The residues that each target will have. Collective."""
+    shares: dict[str, list[Any]] = {}
+    with torch.inference_mode():
+        for each in pairs:
+            shape, dtype = want[each.target][1:3]
+            for box, view in _as_in_target(each, sources.get(each.source)):
+                share = residues.residues(view, box, shape, dtype)
+                shares.setdefault(each.target, []).append((box, share))
+    return combine_shares(call.gather(shares), " in the publisher")
 
 
 def _as_in_target(each: Pair, source: Shards | None) -> Iterator[tuple[Box, torch.Tensor]]:

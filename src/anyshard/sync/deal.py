@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.program import Program
 from anyshard.planner.rules import Resolution, Rule, as_rules, resolve
 from anyshard.tensor.catalog import Entry
-from anyshard.tensor.pairing import Pair, pair
+from anyshard.tensor.pairing import Pair, pair, pairs_for
 from anyshard.tensor.state import name_key
 
 
@@ -68,6 +68,7 @@ class Deal:
         pairs, found = pair(have, self.want, rules)
         if request.strict:
             _check_nothing_is_left(have, pairs, found)
+        self.rivals = pairs_for(_rivals(have, self.want, found), have, self.want, found)
         for key, entry in self.want.items():
             if entry.sharding.is_partial:
                 raise InvalidValueError(f"the target {name_key(key)} cannot be partial")
@@ -113,6 +114,15 @@ def _check_nothing_is_left(
             "the subscriber has no place for these; add an Ignore rule, or pass strict=False:"
         )
         raise MismatchError(list_problems(headline, list(map(name_key, left))))
+
+
+def _rivals(have: Mapping[str, Entry], want: Mapping[str, Entry], found: Resolution) -> list[str]:
+    """The keys of tied targets whose sources are not tied, and so might differ."""
+    origins: dict[str, dict[Hashable, str]] = {}
+    for key, view in found.views.items():
+        origin = tuple((have[source].owner, link) for source, link in view.links)
+        origins.setdefault(want[key].owner, {})[origin] = key
+    return [key for keys in origins.values() if len(keys) > 1 for key in keys.values()]
 
 
 def _buckets(pairs: Sequence[Pair], want: Mapping[str, Entry], limit: int) -> Iterator[list[Pair]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import time
 from collections.abc import Mapping
 from typing import Any, Self
@@ -47,6 +48,7 @@ class Publisher:
         except BaseException:
             self._shut()
             raise
+        atexit.register(self._shut)  # a thread that is still inside torch would abort the process
 
     def _start(self, call: Call, address: str, secret: str | bytes | None) -> None:
         reachable = None
@@ -150,8 +152,7 @@ class Publisher:
             if hub:
                 hub.retire()
             server.await_retirement(live)
-            while any(answer.value for answer in call.gather(live.readers)):
-                server.await_readers(live, pause)
+            is_cut = not _let_finish(call, server, live, deadline)
         except BaseException:
             if hub:
                 hub.retire()
@@ -161,7 +162,8 @@ class Publisher:
             if hub and (progress := hub.progress(wanted, 0))[0] < wanted:
                 raise progress[1] or PeerTimeoutError(
                     f"only {progress[0]} of {wanted} job(s) pulled version {self._offer.version} "
-                    f"from {self._address} in time; start the others, or pass a longer timeout"
+                    f"from {self._address} in time{', and one was still reading' * is_cut}; "
+                    "see that they are running, or pass a longer timeout"
                 )
 
     def _open_server(self) -> Server:
@@ -177,8 +179,7 @@ class Publisher:
         def body(call: Call) -> None:
             call.gather(None)
             self._retire_snapshot(server)
-            while any(answer.value for answer in call.gather(server.readers)):
-                server.await_readers(None, settings.pause())
+            _let_finish(call, server, None, time.monotonic() + settings.timeout())
 
         try:
             self._peers.run(self._ranks, "Publisher.close", body)
@@ -186,6 +187,7 @@ class Publisher:
             self._shut()
 
     def _shut(self) -> None:
+        atexit.unregister(self._shut)
         if self._server is not None:
             self._server.close()
         if self._hub is not None:
@@ -199,6 +201,21 @@ class Publisher:
         if kind is None:
             self.close()
         self._shut()  # after an exception, the other ranks may not come to close
+
+
+def _let_finish(
+    call: Call, server: Server, publication: Publication | None, deadline: float
+) -> bool:
+    """Waits until no rank has a reader, and says so; or ends the pulls at the deadline."""
+    while True:
+        own = (publication or server).readers, time.monotonic() >= deadline
+        readers, late = zip(*(answer.value for answer in call.gather(own)), strict=True)
+        if not any(readers):
+            return True
+        if any(late):
+            server.withdraw(publication, "the publisher's timeout passed")
+            return False
+        server.await_readers(publication, settings.pause())
 
 
 def _copied(

@@ -49,6 +49,7 @@ class Server:
         self._publications: dict[int, Publication] = {}
         self._bridges: dict[str, Bridge | None] = {}  # None until its first pull has made it
         self.readers = 0
+        self._threads: list[threading.Thread] = []
         self._line = Line(secret, self._on_notice)
         try:
             self._line.connect(address, settings.timeout())
@@ -85,6 +86,8 @@ class Server:
         self._line.close()
         self.withdraw(None, "the publisher was closed")
         self._publications.clear()
+        for thread in self._threads:
+            thread.join()
 
     def _retire(self, publication: Publication) -> None:
         publication.is_retired = True
@@ -93,7 +96,12 @@ class Server:
     def _drop(self, name: str, reason: str) -> None:
         if (bridge := self._bridges.pop(name, None)) is not None:
             bridge.interrupt(reason)
-            threading.Thread(target=bridge.close, name="anyshard-drop").start()
+            self._spawn(bridge.close)
+
+    def _spawn(self, task: Callable[..., None], *arguments: Any) -> None:
+        thread = threading.Thread(target=task, args=arguments, name="anyshard-serve", daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
 
     def _on_notice(self, notice: str, *arguments: Any) -> None:
         with self._changed:
@@ -101,8 +109,7 @@ class Server:
                 publication.readers += 1
                 self.readers += 1
                 self._bridges.setdefault(arguments[0], None)
-                task = (publication, *arguments)
-                threading.Thread(target=self._serve, args=task, name="anyshard-serve").start()
+                self._spawn(self._serve, publication, *arguments)
             elif notice == "retire" and arguments[0] in self._publications:
                 self._retire(self._publications[arguments[0]])
             elif notice == "drop":
@@ -118,7 +125,7 @@ class Server:
         try:
             bridge, device = self._bridge(name, size), publication.device
             with devices.side_stream(device)():
-                terms = bridge.open([publication.survey], device)
+                terms = bridge.open([publication.survey], publication.tensors, device)
                 for load in terms.deal.loads:
                     sent += bridge.carry(terms, load, publication.tensors, device).bytes_sent
         except Exception as error:  # a subscriber's trouble must not reach the training loop

@@ -27,8 +27,8 @@ from anyshard.sync.hub import Offer
 from anyshard.sync.line import HubStore, Line
 from anyshard.sync.survey import Document, Surveyor
 from anyshard.tensor.catalog import Inventory
-from anyshard.tensor.held import check_writable, held
-from anyshard.tensor.state import flatten, name_key
+from anyshard.tensor.held import held
+from anyshard.tensor.state import flatten
 
 T = TypeVar("T")
 
@@ -54,7 +54,8 @@ class Subscriber:
     def __init__(
         self, address: str, *, group: Any = None, secret: str | bytes | None = None
     ) -> None:
-        self._peers, self._ranks = world(), group_ranks(group)
+        # A channel of its own, so that a pull may wait in one thread while others make calls.
+        self._peers, self._ranks = world("subscriber"), group_ranks(group)
         self._address, self._index = address, self._ranks.index(self._peers.rank)
         self._surveyor = Surveyor("target", reading=False)
         self._news = threading.Event()
@@ -62,6 +63,7 @@ class Subscriber:
         self._publisher: str | None = None  # whom all ranks were last connected to
         self._pulled: tuple[str, Offer] | None = None
         self._turn: _Turn | None = None
+        self._loads_left = 0  # of the stream that has the turn
         self._is_closed = False
         self._bytes_received = 0
 
@@ -126,12 +128,11 @@ class Subscriber:
                 request = _request(
                     rules, max_buffer_bytes, verify, strict=strict, skip_unchanged=skip_unchanged
                 )
-                targets.require_tensors("target")
-                for key, tensor in targets.tensors.items():
-                    check_writable(tensor, name_key(key))
+                targets.require_writable()
             survey = self._surveyor.survey(call, targets, {"arguments": repr(request)})
             return targets, [Document.of(request), survey], seconds
 
+        self._give_up_stream()
         with self._pulling(touched=False):
             targets, documents, seconds = self._run("pull", prepare)
             own = {key: tensor.shards for key, tensor in targets.tensors.items()}
@@ -166,12 +167,15 @@ class Subscriber:
         def prepare(call: Call) -> tuple[Request, dict[str | None, torch.device], float]:
             with call.attempt():
                 seconds, places = settings.seconds(timeout), _device_map(device)
+                if dtype is not None and not getattr(dtype, "is_floating_point", False):
+                    raise InvalidValueError(f"dtype must be a floating torch.dtype: got {dtype!r}")
                 name = None if dtype is None else dtype_name(dtype)
                 request = _request(rules, max_buffer_bytes, verify, dtype=name)
                 check_cap(max_buffer_bytes // 2)
             call.agree({"arguments": repr(request)})
             return request, places, seconds
 
+        self._give_up_stream()
         with self._pulling(touched=False):
             request, places, seconds = self._run("stream", prepare)
             wire = next(filter(devices.is_accelerator, places.values()), None)
@@ -188,22 +192,28 @@ class Subscriber:
                 self._carry(
                     turn, terms, load, {k: held(t, k).shards for k, t in bucket.items()}, wire
                 )
+            self._loads_left = len(terms.deal.loads) - index - 1
             try:
                 while bucket:
                     yield (key := next(iter(bucket))), bucket.pop(key)
             except GeneratorExit:
                 if self._turn is turn:
-                    self._reset()  # or the publisher would wait for the next load
+                    self._give_up_stream()
                 raise
         self._finish(turn)
+
+    def _give_up_stream(self) -> None:
+        """Leaves a stream that is half read, so that nobody waits for this rank's next load."""
+        if self._turn is not None and self._loads_left:
+            self._reset()
+            self._peers.leave(self._ranks, "pull", "it stopped reading the stream")
+        self._turn = None
 
     def _begin(
         self, documents: list[Document], device: torch.device | None, seconds: float
     ) -> tuple[_Turn, Terms]:
-        if self._turn is not None:  # a stream that was left half read
-            self._reset()
         turn = self._turn = self._run("pull", lambda call: self._await_turn(call, seconds))
-        return turn, self._together(lambda: turn.bridge.open(documents, device))
+        return turn, self._together(lambda: turn.bridge.open(documents, {}, device))
 
     def _carry(self, turn: _Turn, terms: Terms, load: Load, own: Any, device: Any) -> None:
         traffic = self._together(lambda: turn.bridge.carry(terms, load, own, device))
@@ -324,12 +334,15 @@ class Subscriber:
     def _run(self, label: str, body: Callable[[Call], T]) -> T:
         if self._is_closed:
             raise InvalidValueError("this Subscriber is closed")
+        if world("subscriber") is not self._peers:
+            raise InvalidValueError("the process group has changed; make the Subscriber after it")
         return self._peers.run(self._ranks, label, body)
 
     def close(self) -> None:
         """Leaves the publisher. Not collective."""
         if not self._is_closed:
             self._is_closed = True
+            self._give_up_stream()
             self._reset()
             self._line.close()
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.comm.call import Answer, Ranks
-from anyshard.errors import InvalidTypeError, name_ranks
+from anyshard.errors import InvalidTypeError, InvalidValueError, name_ranks
 from anyshard.geometry.box import Shape
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import partition
@@ -17,7 +17,7 @@ from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, named_dtype
-from anyshard.tensor.held import Held, held
+from anyshard.tensor.held import Held, check_writable, held
 from anyshard.tensor.state import Leaf, Path, name_key
 
 _PLAIN, _BUFFER = -1, -2  # in place of a sharding's number
@@ -57,6 +57,17 @@ class Inventory:
                 "or lists of them will do; leave it out"
             )
 
+    def require_writable(self) -> None:
+        self.require_tensors("target")
+        for key, tensor in self.tensors.items():
+            what = f"the target {key!r}" if key else "the target"
+            check_writable(tensor, what)
+            if self.leaves[key].is_copy:
+                raise InvalidValueError(
+                    f"{what} is a copy that a state_dict hook made, so the module would not "
+                    "change; fill its state_dict(), and pass that to load_state_dict"
+                )
+
     def signature(self) -> Hashable:
         """Equal for inventories with equal manifests."""
         leaves = tuple((leaf.path, leaf.is_buffer) for leaf in self.leaves.values())
@@ -71,7 +82,7 @@ class Inventory:
         numbers: dict[Sharding, int] = {}
         entries = []
         for key, (shape, dtype, sharding, _) in self.tensors.items():
-            path, _, is_buffer = self.leaves[key]
+            path, _, is_buffer, _ = self.leaves[key]
             if sharding is None:
                 number = _BUFFER if is_buffer else _PLAIN
             else:

@@ -12,7 +12,6 @@ from anyshard.comm.call import Call, Ranks
 from anyshard.comm.device_mesh import device_of
 from anyshard.comm.world import group_ranks, world
 from anyshard.errors import (
-    AnyshardError,
     InvalidTypeError,
     InvalidValueError,
     MismatchError,
@@ -51,11 +50,11 @@ def distribute_tensor(
     try:
         check_dense(tensor, "the tensor to distribute")
         wanted, root = as_sharding(device_mesh, placements), _root(mesh, src_data_rank)
-    except AnyshardError as error:
+    except Exception as error:
         peers.refuse(ranks, "distribute_tensor", error)
         raise
     shape, dtype = tuple(tensor.shape), tensor.dtype
-    is_source = not is_collective or root == peers.rank
+    is_source = root in (None, peers.rank)
     device = device_of(mesh, devices.CPU if tensor.is_meta else tensor.device)
 
     def body(call: Call) -> ShardedTensor:
@@ -107,22 +106,25 @@ def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
 
 
 def from_local(
-    local: torch.Tensor, device_mesh: Any, placements: Sequence[Any] | None, shape: Any
+    local: torch.Tensor, device_mesh: Any, placements: Sequence[Any] | None, shape: Any, check: bool
 ) -> ShardedTensor:
     peers, mesh = world(), _mesh_of(device_mesh)
-    ranks = _ranks(mesh) if shape is None and peers.rank in mesh else (peers.rank,)
+    is_collective = (shape is None or check) and peers.rank in mesh
+    ranks = _ranks(mesh) if is_collective else (peers.rank,)
     try:
         check_dense(local, "the local tensor")
         sharding = as_sharding(device_mesh, placements)
         if shape is None and peers.rank not in mesh:
             raise InvalidValueError(f"rank {peers.rank} is not in {mesh}, so it must pass shape=")
-    except AnyshardError as error:
+    except Exception as error:
         peers.refuse(ranks, "from_local", error)
         raise
-    if shape is None:
+    if is_collective:
         terms = {"dtype": str(local.dtype), "dims": str(local.ndim), "sharding": str(sharding)}
+        terms["shape"] = str(shape and tuple(shape))
         answers = peers.run(ranks, "from_local", lambda call: call.agree(terms, tuple(local.shape)))
-        shape, sharding = infer(sharding, {r: tuple(s) for s, by in answers for r in by})
+        if shape is None:
+            shape, sharding = infer(sharding, {r: tuple(s) for s, by in answers for r in by})
     shape = as_sizes(shape, "shape")
     sharding, holding = fit(sharding, shape)
     check_reducible(sharding, local.dtype)
@@ -147,13 +149,14 @@ def from_local_shards(
         parts = [tensor for _, tensor in shards]
         if len({part.device for part in parts}) > 1:
             raise InvalidValueError(f"a rank's shards need one device: {[p.device for p in parts]}")
-    except AnyshardError as error:
+    except Exception as error:
         peers.refuse(ranks, "from_local_shards", error)
         raise
     own = (
         boxes,
         [dtype_name(part.dtype) for part in parts],
         [part.device.type for part in parts[:1]],
+        any(part.requires_grad for part in parts),
     )
     answers = peers.run(ranks, "from_local_shards", lambda c: c.agree({"shape": str(sizes)}, own))
     dtypes: dict[str, set[int]] = {}
@@ -174,6 +177,7 @@ def from_local_shards(
         parts = [
             torch.empty(0, dtype=dtype, device=devices.current_device(kind if usable else "cpu"))
         ]
+        parts[0].requires_grad_(any(value[3] for value, _ in answers))  # to join the backward
     return gradients.wrap(sizes, sharding, Shards(parts, holding))
 
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from anyshard.comm import private, world
 from anyshard.comm.device_mesh import as_device_mesh
@@ -59,7 +60,24 @@ def _sharding(_: int, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> S
                 cuts = even_cuts(shape[placement.dim], placement.split_factor)
                 sections = [stop - start for start, stop in itertools.pairwise(cuts)]
                 converted[axis] = Shard(placement.dim, sections=sections)
-    return Sharding(ours, converted)
+    sharding = Sharding(ours, converted)
+    _check_order(mesh, sharding)
+    return sharding
+
+
+def _check_order(torch_mesh: Any, sharding: Sharding) -> None:
+    """DTensor slices by coordinate but gathers by group rank, so they must be the same."""
+    if (rank := world.world().rank) not in sharding.mesh:
+        return
+    for axis in sharding.order:
+        line = list(sharding.mesh.through(rank, axis).ranks)
+        if line != sorted(line) and line != dist.get_process_group_ranks(
+            torch_mesh.get_group(axis)
+        ):
+            raise UnsupportedError(
+                f"PyTorch's mesh lists ranks {line} along an axis but sorts its group, so a "
+                "DTensor's shards there have no one order; use anyshard.DeviceMesh(...).to_torch()"
+            )
 
 
 def wrap(x: ShardedTensor) -> Any:
@@ -86,6 +104,7 @@ def wrap(x: ShardedTensor) -> Any:
             "Replicate() or Partial() first"
         )
     torch_mesh = as_device_mesh(mesh, x.device.type.replace("meta", "cpu")).to_torch()
+    _check_order(torch_mesh, sharding)
     with torch.no_grad():
         return theirs.DTensor.from_local(
             x._shards.parts[0],

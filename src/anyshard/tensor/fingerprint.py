@@ -43,7 +43,7 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
         inventory = Inventory(flatten(value))
         if not isinstance(value, Mapping | list | tuple | torch.nn.Module):
             inventory.require_tensors("value to fingerprint")
-    except AnyshardError as error:
+    except Exception as error:
         peers.refuse(ranks or (peers.rank,), "fingerprint", error)
         raise
     teams: dict[tuple[int, ...], dict[str, Any]] = {ranks: {}} if ranks else {}
@@ -53,10 +53,18 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
         )
         teams.setdefault(ranks or own, {})[key] = inventory.leaves[key]
     found: dict[str, str] = {}
+    failure = None
     for team, leaves in sorted(teams.items()):  # one order, whatever else each rank passes
-        if peers.rank in team:
-            body = functools.partial(_fingerprints, Inventory(leaves))
-            found |= peers.run(team, "fingerprint", body)
+        try:
+            if peers.rank in team and failure is not None:
+                peers.refuse(team, "fingerprint", failure)
+            elif peers.rank in team:
+                body = functools.partial(_fingerprints, Inventory(leaves))
+                found |= peers.run(team, "fingerprint", body)
+        except AnyshardError as error:  # the ranks of the other meshes are waiting too
+            failure = failure or error
+    if failure is not None:
+        raise failure
     for key in inventory.tensors.keys() - found.keys():
         raise InvalidValueError(
             f"rank {peers.rank} is outside the mesh of {name_key(key)}. Call fingerprint on its "

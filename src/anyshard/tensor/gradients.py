@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from anyshard.errors import InvalidTypeError, UnsupportedError
+from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.geometry.placements import Partial
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
@@ -80,17 +80,25 @@ def _terms_averaged(sharding: Sharding) -> int:
     return math.prod(sharding.mesh.shape[axis] for axis, op in ops.items() if op == "avg")
 
 
-def local_parts(x: ShardedTensor) -> Sequence[torch.Tensor]:
+def local_parts(
+    x: ShardedTensor, grad_placements: Sequence[Any] | None = None
+) -> Sequence[torch.Tensor]:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x._shards.parts
     shape, parts = x.shape, x._shards.parts
-    sharding, holding = fit(x.sharding.reduced(), shape)
-    return attach(
-        [x],
-        lambda: tuple(part.detach() for part in parts),
-        # The gradient of a sum is expanded, and a ShardedTensor's parts must be writable.
-        lambda *grads: [wrap(shape, sharding, Shards([g.contiguous() for g in grads], holding))],
+    own = x.sharding
+    sharding, holding = fit(
+        own.reduced() if grad_placements is None else own.with_placements(grad_placements), shape
     )
+    if holding != x._shards.holding:
+        raise InvalidValueError(f"grad_placements {sharding} must cut the tensor as {own} does")
+
+    def backward(*gradients: torch.Tensor) -> list[ShardedTensor]:
+        # The gradient of a sum is expanded, and a ShardedTensor's parts must be writable.
+        shards = Shards([gradient.contiguous() for gradient in gradients], holding)
+        return [conform(wrap(shape, sharding, shards), own)]
+
+    return attach([x], lambda: tuple(part.detach() for part in parts), backward)
 
 
 def from_dtensor(theirs: Any) -> ShardedTensor:

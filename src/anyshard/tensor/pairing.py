@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from anyshard.errors import AnyshardError, MismatchError, list_problems, name_ranks
@@ -38,11 +38,17 @@ def pair(
     if problems:
         idle = [f"note that {rule} matches nothing" for rule in found.idle]
         raise MismatchError(list_problems("the source does not fit the target:", idle + problems))
+    return pairs_for(chosen.values(), have, want, found), found
+
+
+def pairs_for(
+    keys: Iterable[str], have: Mapping[str, Entry], want: Mapping[str, Entry], found: Resolution
+) -> list[Pair]:
     return [
         Pair(source, key, _move(have[source], want[key], link, key))
-        for key in chosen.values()
+        for key in keys
         for source, link in found.views[key].links
-    ], found
+    ]
 
 
 def _move(source: Entry, target: Entry, link: Link, key: str) -> Move:

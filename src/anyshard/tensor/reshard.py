@@ -12,7 +12,7 @@ from anyshard.comm.call import Call, Ranks
 from anyshard.comm.device_mesh import device_of
 from anyshard.comm.work import Work
 from anyshard.comm.world import world
-from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError
+from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Shape, as_int
 from anyshard.geometry.foreign import as_mesh
 from anyshard.geometry.mesh import Mesh
@@ -74,10 +74,10 @@ def redistribute(
     return outcome.map(result) if isinstance(outcome, Work) else result(outcome)
 
 
-def full_tensor(x: ShardedTensor) -> torch.Tensor:
+def full_tensor(x: ShardedTensor, grad_placements: Sequence[Any] | None) -> torch.Tensor:
     mesh = x.sharding.mesh
     whole: ShardedTensor = x.redistribute(mesh, [Replicate()] * mesh.ndim)
-    return whole.to_local()
+    return whole.to_local(grad_placements=grad_placements)
 
 
 def gather(x: ShardedTensor, dst: int, out: torch.Tensor | None) -> torch.Tensor | None:
@@ -128,7 +128,7 @@ def _move(
             check_readable(held(x, "the tensor"), "the tensor")
         if target.is_given:
             source = aliases.protect({"": source}, [target.shards], cap // 2).get("", source)
-    except AnyshardError as error:
+    except Exception as error:
         return peers.refuse(ranks, label, error, async_op)
 
     terms = _terms(x.shape, x.dtype, x.sharding, target.sharding, x.is_meta, cap)

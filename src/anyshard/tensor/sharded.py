@@ -168,19 +168,23 @@ class ShardedTensor(torch.Tensor):
 
     @staticmethod
     def from_local(
-        local: torch.Tensor,
+        local_tensor: torch.Tensor,
         device_mesh: Any,
         placements: Sequence[Any] | None = None,
         shape: Sequence[int] | None = None,
+        *,
+        run_check: bool = False,
+        stride: Sequence[int] | None = None,
     ) -> ShardedTensor:
         """Wraps each rank's part, with no copy. Differentiable.
 
         A `Sharding` may stand for the mesh and placements. With no `shape`, the call is collective
-        and learns each rank's size, whatever it is. With one, it waits for nobody.
+        and learns each rank's size, whatever it is. With one, it waits for nobody, unless
+        `run_check` asks that the ranks compare their arguments. DTensor's `stride` is not needed.
         """
         from anyshard.tensor.construct import from_local
 
-        return from_local(local, device_mesh, placements, shape)
+        return from_local(local_tensor, device_mesh, placements, shape, run_check)
 
     @staticmethod
     def from_local_shards(
@@ -223,11 +227,12 @@ class ShardedTensor(torch.Tensor):
     def placements(self) -> tuple[Placement, ...]:
         return self._sharding.placements
 
-    def to_local(self) -> torch.Tensor:
+    def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
         """This rank's part, with no copy. Differentiable, and not collective.
 
         That is its box; a 1-D range for `Flat`; its sections joined along the dim; or an empty
-        tensor. With several explicit boxes, use `local_shards`.
+        tensor. With several explicit boxes, use `local_shards`. `grad_placements` says what the
+        part's gradient is, if not placed alike: `Partial()` where replicas compute different ones.
         """
         from anyshard.tensor.gradients import local_parts
 
@@ -235,7 +240,7 @@ class ShardedTensor(torch.Tensor):
             raise UnsupportedError(
                 f"this rank holds {count} boxes of the tensor; use local_shards()"
             )
-        return local_parts(self)[0]
+        return local_parts(self, grad_placements)[0]
 
     def local_shards(self) -> list[tuple[Shape, torch.Tensor]]:
         """The offsets and a view of each non-empty box that this rank holds. Not collective."""
@@ -250,22 +255,24 @@ class ShardedTensor(torch.Tensor):
         placements: Sequence[Any] | None = None,
         *,
         async_op: bool = False,
+        forward_dtype: torch.dtype | None = None,
         max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     ) -> Any:
         """As `reshard`, with DTensor's arguments. The mesh defaults to this tensor's."""
         from anyshard.tensor.reshard import redistribute
 
         mesh = self._sharding.mesh if device_mesh is None else device_mesh
-        return redistribute(self, mesh, placements, async_op, max_buffer_bytes)
+        cast: Any = self if forward_dtype is None else self.to(forward_dtype)
+        return redistribute(cast, mesh, placements, async_op, max_buffer_bytes)
 
-    def full_tensor(self) -> torch.Tensor:
+    def full_tensor(self, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
         """The whole tensor, as a new plain one on each rank of the mesh. Collective.
 
-        It is differentiable, given that all ranks compute the same gradient for it.
+        It is differentiable. If ranks compute different gradients, say so with `grad_placements`.
         """
         from anyshard.tensor.reshard import full_tensor
 
-        return full_tensor(self)
+        return full_tensor(self, grad_placements)
 
     def gather(  # type: ignore[override]
         self, dst: int = 0, out: torch.Tensor | None = None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.errors import InvalidValueError
+from anyshard.errors import InvalidTypeError, InvalidValueError
 
 Path = tuple[str | int, ...]
 
@@ -16,27 +16,55 @@ class Leaf(NamedTuple):
     path: Path
     value: Any
     is_buffer: bool = False  # of a module
+    is_copy: bool = False  # made by a module's state_dict hook, so that writing to it is in vain
 
 
 def flatten(state: Any) -> dict[str, Leaf]:
     """Everything in `state` but None, by its path joined with dots. A bare tensor's key is ""."""
     leaves: dict[str, Leaf] = {}
-    _visit(leaves, "", (), state, set())
+    _visit(leaves, "", (), state)
     return leaves
 
 
-def _visit(leaves: dict[str, Leaf], key: str, path: Path, value: Any, buffers: set[int]) -> None:
+def _visit(leaves: dict[str, Leaf], key: str, path: Path, value: Any) -> None:
     if isinstance(value, torch.Tensor) or (children := _children(value)) is None:
-        if key in leaves:
-            raise InvalidValueError(f"{leaves[key].path} and {path} are both called {key!r}")
         if value is not None:
-            leaves[key] = Leaf(path, value, id(value) in buffers)
+            _add(leaves, key, Leaf(path, value))
         return
-    if isinstance(value, torch.nn.Module):
-        buffers = set(map(id, value.buffers()))
     prefix = f"{key}." if path else ""
+    if isinstance(value, torch.nn.Module):
+        for name, leaf in module_leaves(value, children, path).items():
+            _add(leaves, prefix + name, leaf)
+        return
     for name, child in children.items():
-        _visit(leaves, f"{prefix}{name}", (*path, _step(name)), child, buffers)
+        _visit(leaves, f"{prefix}{name}", (*path, _step(name)), child)
+
+
+def _add(leaves: dict[str, Leaf], key: str, leaf: Leaf) -> None:
+    if leaves.setdefault(key, leaf) is not leaf:
+        raise InvalidValueError(f"{leaves[key].path} and {leaf.path} are both called {key!r}")
+
+
+def module_leaves(module: torch.nn.Module, state: Mapping[str, Any], path: Path) -> dict[str, Leaf]:
+    """The tensors in a module's state dict, without its extra state."""
+    buffers = {id(buffer): buffer for buffer in module.buffers()}
+    own = {id(parameter): parameter for parameter in module.parameters()} | buffers
+    tensors = {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor) and name.rpartition(".")[2] != "_extra_state"
+    }
+    others = {name: t for name, t in tensors.items() if id(t) not in own and _is_plain(t)}
+    memory = {t.untyped_storage().data_ptr() for t in own.values() if others and _is_plain(t)}
+    copies = {name for name, t in others.items() if t.untyped_storage().data_ptr() not in memory}
+    return {
+        name: Leaf((*path, name), tensor, id(tensor) in buffers, name in copies)
+        for name, tensor in tensors.items()
+    }
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
 
 
 def _step(name: Any) -> str | int:
@@ -48,6 +76,8 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
         return value
     if isinstance(value, torch.nn.Module):
         return value.state_dict(keep_vars=True)
+    if isinstance(value, Iterator):
+        raise InvalidTypeError(f"a state holds {value!r}, which can be read only once; use dict()")
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
 
 

@@ -11,9 +11,8 @@ import xxhash
 from anyshard.comm import devices, memory
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.peers import Peers
-from anyshard.comm.world import group_ranks, world
+from anyshard.comm.world import group_name, group_ranks, world
 from anyshard.errors import (
-    AnyshardError,
     InvalidValueError,
     MismatchError,
     list_problems,
@@ -29,7 +28,7 @@ from anyshard.planner.rules import Rule, Rules, as_rules
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.tensor.catalog import Catalog, Inventory
 from anyshard.tensor.fingerprint import check_presumed_replicas
-from anyshard.tensor.held import check_readable, check_writable, held
+from anyshard.tensor.held import check_readable, held
 from anyshard.tensor.pairing import pair
 from anyshard.tensor.state import flatten, rebuild
 
@@ -67,16 +66,15 @@ def transfer(
     peers, ranks = world(), group_ranks(group)
     try:
         cap, sources, targets = check_cap(max_buffer_bytes), _inventory(src), _inventory(into)
-        targets.require_tensors("target")
+        targets.require_writable()
         applied = as_rules(rules)
         written = []
         for key, tensor in targets.tensors.items():
-            check_writable(tensor, f"the target {key!r}" if key else "the target")
             if applied or not _is_its_own_source(key, sources, targets):
                 written.append(tensor.shards)
         reading = {key: tensor.shards for key, tensor in sources.tensors.items()}
         set_aside = aliases.protect(reading, written, cap // 2)
-    except AnyshardError as error:
+    except Exception as error:
         return peers.refuse(ranks, "transfer", error, async_op)
     reading |= set_aside
     writing = {key: tensor.shards for key, tensor in targets.tensors.items()}
@@ -89,7 +87,11 @@ def transfer(
         if plan is not None:
             peers.plans[signature] = plan
         own = plan and plan.identity, device is not None, bool(set_aside)
-        terms = {"max_buffer_bytes": str(cap), "rules": str(list(applied))}
+        terms = {
+            "max_buffer_bytes": str(cap),
+            "rules": str(list(applied)),
+            "group": group_name(group),
+        }
         votes = [vote for vote, _ in call.agree(terms, own)]
         if plan is None or any(vote[0] != plan.identity for vote in votes):
             plan = _remember(peers, signature, _plan(call, sources, targets, applied))
@@ -180,7 +182,7 @@ def full_state_dict(
         cap, sources = check_cap(max_buffer_bytes), _inventory(state)
         if rank is not None and as_int(rank, "rank") not in ranks:
             raise InvalidValueError(f"rank {rank} is not in the group ({name_ranks(ranks)})")
-    except AnyshardError as error:
+    except Exception as error:
         return peers.refuse(ranks, "full_state_dict", error)
     destination = Sharding.replicated(ranks if rank is None else [rank])
     device = accelerator_of(tensor.shards for tensor in sources.tensors.values())
