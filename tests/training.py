@@ -71,10 +71,9 @@ def whole(tensor):
 
 
 def assert_same(model, reference, of=lambda p: p, **tolerance):
-    ours, theirs = (
-        {name: None if of(p) is None else whole(of(p)) for name, p in m.named_parameters()}
-        for m in (model, reference)
-    )
+    ours, theirs = ({name: of(p) for name, p in m.named_parameters()} for m in (model, reference))
+    ours = ash.full_state_dict(ours, rank=None)  # which also compares replicas
+    theirs = {name: None if value is None else whole(value) for name, value in theirs.items()}
     assert [(k, v is None) for k, v in ours.items()] == [(k, v is None) for k, v in theirs.items()]
     torch.testing.assert_close(ours, theirs, **tolerance)
 

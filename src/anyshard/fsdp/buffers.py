@@ -1,4 +1,4 @@
-"""Memory for a unit's whole parameters, and for the shards of its gradients."""
+"""Memory for a unit's whole parameters."""
 
 from __future__ import annotations
 
@@ -25,15 +25,13 @@ _spares: deque[torch.Tensor] = deque(maxlen=2)
 class Buffer:
     """Tensors side by side. `starts` has each one's offset in bytes."""
 
-    def __init__(
-        self, kinds: Sequence[tuple[Shape, torch.dtype]], device: torch.device, reuse: bool = False
-    ) -> None:
+    def __init__(self, kinds: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -> None:
         self.starts, size = [], 0
         for shape, dtype in kinds:
             self.starts.append(size)
             size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         with torch.inference_mode(False):
-            spare = _take_spare(size, device) if reuse else None
+            spare = _take_spare(size, device)
             self.bytes = _new_bytes(size, device) if spare is None else spare
             self.tensors = [
                 self.view(dtype, start // dtype.itemsize, shape, row_major_strides(shape))

@@ -115,7 +115,7 @@ class Layout:
         return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
 
     def allocate(self) -> Buffer:
-        return Buffer([(e.shape, e.dtype) for e in self.entries], self.device, reuse=True)
+        return Buffer([(e.shape, e.dtype) for e in self.entries], self.device)
 
     @cached_property
     def _gather(self) -> Program:
@@ -146,8 +146,7 @@ class Layout:
                 zero = torch.zeros((), dtype=entry.reduce_dtype, device=self.device)
                 term = zero.expand(entry.shape)
             sources.append(Shards([term], entry.whole))
-        means = Buffer([(e.holding.shapes[0], e.parameter.dtype) for e in entries], self.device)
-        targets = [Shards([t], e.holding) for t, e in zip(means.tensors, entries, strict=True)]
+        targets = [Shards.empty(e.holding, e.parameter.dtype, self.device) for e in entries]
         self._reduction(used).run(peers, call, sources, targets, device=self.accelerator)
         return {i: self._finish(i, t.parts[0]) for i, t in zip(used, targets, strict=True)}
 
