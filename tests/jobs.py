@@ -170,9 +170,8 @@ def accelerator_job(size, env=None, first=0):
 
     def variables(rank):
         place = first + rank
-        shared = (
-            {"NCCL_HOSTID": f"host{place}", "NCCL_IB_DISABLE": "1"} if count < first + size else {}
-        )
+        apart = {"NCCL_HOSTID": f"host{place}", "NCCL_IB_DISABLE": "1"}
+        shared = apart if count < first + size else {}
         return {"LOCAL_RANK": str(place), **shared, **(env or {})}
 
     backend = dist.Backend.default_device_backend_map[kind]
