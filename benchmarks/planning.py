@@ -1,6 +1,8 @@
 """Meshes, plans and fingerprints, in one process."""
 
 import statistics
+import subprocess
+import sys
 import time
 
 import torch
@@ -45,6 +47,18 @@ def main():
         ],
         ["one rank's plan on a (128, 128) mesh", ms(plan), "", f"20 ms: {verdict(plan < 0.02)}"],
     ]
+    command = [
+        sys.executable,
+        "-m",
+        "anyshard",
+        "plan",
+        "4096x4096",
+        "--mesh=8",
+        "--from=S0",
+        "--to=S1",
+    ]
+    (start,) = medians([lambda: subprocess.run(command, check=True, capture_output=True)], 5, 1)
+    rows.append(["anyshard plan, start to end", ms(start), "", f"500 ms: {verdict(start < 0.5)}"])
     for dtype in (torch.float32, torch.bfloat16, torch.uint8):
         x = torch.randint(256, (4096, 16384), dtype=torch.uint8).view(dtype)
         assert (
