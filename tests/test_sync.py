@@ -364,6 +364,25 @@ def test_unchanged_tensors_can_be_skipped(address):
     assert received == [4 * (2 * 400 + 3 * 20), 80, 160]
 
 
+def listen_again_after_a_fork(rank, address):
+    with ash.Publisher(address):
+        ready, signal_ready = os.pipe()
+        if (child := os.fork()) == 0:
+            os.write(signal_ready, b"!")
+            signal.pause()
+        os.read(ready, 1)
+    try:
+        with ash.Publisher(address) as successor:
+            assert successor.address == address
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_forked_child_does_not_keep_the_address(address):
+    with jobs(1) as (job,):
+        job.run(listen_again_after_a_fork, address)
+
+
 def bad_starts(rank, address):
     with pytest.raises(ValueError, match="secret"):
         ash.Publisher("tcp://0.0.0.0:0")

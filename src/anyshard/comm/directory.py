@@ -62,7 +62,7 @@ class Directory:
             sock, _ = listener.accept()
         except (BlockingIOError, ConnectionError):
             return None
-        if sock.family == socket.AF_UNIX and not _is_same_user(sock):
+        if sock.family == socket.AF_UNIX and not is_same_user(sock):
             sock.close()
             return None
         return _prepared(sock)
@@ -98,13 +98,13 @@ class Directory:
             return None
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         sock.setblocking(False)
-        if sock.connect_ex(address.local) == 0 and _is_same_user(sock):
+        if sock.connect_ex(address.local) == 0 and is_same_user(sock):
             return sock
         sock.close()
         return None
 
 
-def _is_same_user(sock: socket.socket) -> bool:
+def is_same_user(sock: socket.socket) -> bool:
     _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(uid == os.geteuid())
 

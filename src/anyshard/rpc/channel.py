@@ -41,6 +41,7 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.rpc import forks
 from anyshard.rpc.addresses import Address
 from anyshard.rpc.keys import Keys
 
@@ -88,6 +89,7 @@ class _Socket:
                 self.raw.monitor(None, 0)  # first, or ZeroMQ blocks on its next event
                 self.monitor.close(0)
             self.raw.close(linger_ms)
+            forks.forget(self)
 
 
 class Peer:
@@ -266,6 +268,7 @@ class Channel:
                 "Choose a free port on one of this machine's addresses"
             ) from None
         bound = sock.raw.getsockopt_string(zmq.LAST_ENDPOINT)
+        forks.note(sock, Address.parse(bound), is_listening=True)
         self._adopt(sock, partial(self._from_caller, sock, bound), self._probe_soon)
         return bound
 
@@ -294,6 +297,7 @@ class Channel:
                     f"nobody answered at {address} within {timeout:g} s ({problem})"
                 )
             time.sleep(pause := min(2 * pause, 0.1))
+        forks.note(sock, where, is_listening=False)
         peer = sock.peers[b""] = Peer(self, sock, b"", address)
         sock.raw.send(_GREETING, _NOW)
         self._adopt(sock, partial(self._deliver, peer), lambda _: self._lose(peer))

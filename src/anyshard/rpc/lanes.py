@@ -19,6 +19,7 @@ from contextlib import suppress
 from typing import Any
 
 from anyshard.comm import settings
+from anyshard.comm.directory import is_same_user
 from anyshard.comm.memory import Segment
 from anyshard.rpc.addresses import Address
 from anyshard.rpc.channel import Peer
@@ -32,11 +33,6 @@ _TOKEN_BYTES = 16
 _COUNT = struct.Struct("<Q")
 _MAX_UNCLAIMED = 256
 _TICK = 0.25  # how often a wait looks at its deadline and its peer
-
-
-def _is_same_user(sock: socket.socket) -> bool:
-    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(uid == os.geteuid())
 
 
 class Lane:
@@ -175,7 +171,7 @@ class Lanes:
             sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
             sock.settimeout(2)
             with suppress(OSError):
-                if sock.connect_ex(local) == 0 and _is_same_user(sock):
+                if sock.connect_ex(local) == 0 and is_same_user(sock):
                     segment = Segment.create(RING_BYTES)
                     socket.send_fds(sock, [token], [segment.fd])
                     return _Ring(sock, token, peer, segment)
@@ -228,7 +224,7 @@ class Lanes:
 
     def _accept(self, listener: socket.socket) -> None:
         sock, _ = listener.accept()
-        if sock.family == socket.AF_UNIX and not _is_same_user(sock):
+        if sock.family == socket.AF_UNIX and not is_same_user(sock):
             sock.close()
         else:
             sock.setblocking(False)
