@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.tensor import private
+from anyshard.comm import private
 from tests import oracle
 from tests.jobs import on_ranks
 from tests.tensors import from_oracle, ramp, sliced, world_mesh
@@ -294,4 +294,4 @@ def test_each_private_name_does_what_we_rely_on(rank):
 
     norm = torch.nn.BatchNorm1d(2)
     assert ["weight" in slots for slots in private.tensor_slots(norm)] == [True, False]
-    assert private.dtensor_like(x.to_dtensor(), torch.ones(1)).full_tensor().tolist() == [1, 1]
+    assert private.dtensor_maker(x.to_dtensor())(torch.ones(1)).full_tensor().tolist() == [1, 1]

@@ -21,7 +21,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anyshard import AnyshardError, rpc
-from anyshard.rpc import failures, private, tensors, wire
+from anyshard.comm import private
+from anyshard.rpc import failures, tensors, wire
 from anyshard.rpc.device_maps import DeviceMap, as_device
 from anyshard.rpc.exposure import Exposed, name_of
 from anyshard.rpc.futures import Future

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
-from anyshard.fsdp import private
+from anyshard.comm import private
 from anyshard.fsdp.layout import Layout, Reserve
 from tests.jobs import on_ranks
 from tests.training import (

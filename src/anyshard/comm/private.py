@@ -1,29 +1,27 @@
-"""Every use of a private PyTorch name. `tests/test_private.py` fails when one of them changes."""
+"""Every use of a private PyTorch name. Tests fail when one of them changes."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.autograd import profiler
 from torch.distributed import distributed_c10d as c10d
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
+from torch.utils import _python_dispatch
+from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 
-T = TypeVar("T", bound=torch.Tensor)
+# Tensors, groups and meshes.
+
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 foreach_copy: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
-
-
-def wrapper_tensor(
-    cls: type[T], shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> T:
-    """A tensor of class `cls` with no storage, whose operators go to `__torch_dispatch__`."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 def profiler_range(name: str) -> AbstractContextManager[Any]:
@@ -149,3 +147,188 @@ def dtensor_local(dtensor: Any) -> torch.Tensor:
     """A DTensor's own local tensor; `to_local()` gives a view of it, and costs more."""
     local: torch.Tensor = dtensor._local_tensor
     return local
+
+
+# Operators.
+
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Lets optimizers and gradient clipping choose their list operators for this exact class."""
+    lists: list[Any] = [_optimizer_types, _clipping_types]
+    for types in lists:
+        types.append(cls)
+
+
+def operator_name(func: Any) -> str:
+    """Such as "aten::add_", whichever overload `func` is."""
+    name: str = func._schema.name
+    return name
+
+
+def written_arguments(func: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that `func` writes to."""
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def named_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call by name, with the defaults that dispatch leaves out."""
+    declared = func._schema.arguments
+    named = {argument.name: argument.default_value for argument in declared}
+    return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+def direct(func: Any) -> Any:
+    """The quickest way to call `func`: the tensor method, where that takes the same arguments."""
+    name, overload = func._schema.name.removeprefix("aten::"), func._schema.overload_name
+    if name != "where" and (overload in ("", "Tensor") or name.startswith("lerp")):
+        return getattr(torch._C.TensorBase, name, func._op)
+    return func._op
+
+
+def operations_so_far() -> int:
+    """How many operations this rank has started on the default group; 0 if that doesn't count."""
+    group: Any = torch.distributed.group.WORLD
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+@contextmanager
+def lazy_bits() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, makes operators heed a tensor's conjugate and negative bits."""
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.Conjugate, False), guard(keys.Negative, False):
+        yield
+
+
+def cpu_generator_state() -> tuple[torch.Tensor, torch.Tensor]:
+    """A state for a CPU generator, and a view of its 624 words, which may be overwritten."""
+    state = torch.Generator().manual_seed(0).get_state()
+    return state, state.view(torch.int64)[3:627]
+
+
+def wrap_trunc_normal(decorator: Callable[[Any], Any]) -> None:
+    """Decorates what `torch.nn.init.trunc_normal_` calls, however that was imported."""
+    torch.nn.init._no_grad_trunc_normal_ = decorator(torch.nn.init._no_grad_trunc_normal_)
+
+
+def add_gradient_hook(tensor: Any, hook: Callable[[Any], Any]) -> None:
+    """As `register_hook`, which does nothing on a leaf that had hooks before it was swapped."""
+    tensor.register_hook(hook)
+    if tensor.is_leaf:
+        tensor._backward_hooks = tensor._backward_hooks
+
+
+def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+# Autograd and modules.
+
+F = TypeVar("F", bound=Callable[..., Any])
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+
+def uncompiled(function: F) -> F:
+    """Keeps `torch.compile` out of a function, and keeps the function's type."""
+    wrapper: F = torch.compiler.disable(function)
+    return wrapper
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_fills_every_grad() -> bool:
+    """False in `torch.autograd.grad` and in `backward(inputs=...)`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the present backward ends. If that fails, `callback` is just dropped."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """Autograd numbers a thread's nodes in the order in which they are made."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The innermost `saved_tensors_hooks` in force."""
+    hooks: SavedTensorHooks | None = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks
+
+
+def as_transparent(pack: Callable[[torch.Tensor], Any], outer: SavedTensorHooks | None) -> Any:
+    """A pack hook that selective checkpointing looks past. PyTorch 2.16's refuses any other."""
+    hook: Any = partial(pack)
+    hook._checkpoint_internal, hook._user_hooks = True, outer
+    return hook
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of writes in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor is on this one's storage."""
+    # The storage's Python object counts as a user too.
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) == 2
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def mark_as_parameter(subclass: Any) -> None:
+    """Makes an instance of a tensor subclass pass for an `nn.Parameter`, leaf or not."""
+    subclass._is_param = True
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Hides operators from modes, such as the one with which selective checkpointing counts."""
+    if torch._C._len_torch_dispatch_stack():
+        return _python_dispatch._disable_current_modes()
+    return nullcontext()
+
+
+def dtensor_maker(dtensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What makes a DTensor like this one from another local tensor, outside autograd."""
+    kind, spec = type(dtensor), dtensor._spec
+    return lambda local: kind(local, spec, requires_grad=False)
+
+
+def collectives_started() -> dict[str, int]:
+    """How many operations this rank has started on each of c10d's groups, by the group's name."""
+    counts: dict[str, int] = {}
+    for group, name in list(c10d._world.pg_names.items()):
+        for device in group._device_types:
+            with suppress(RuntimeError):  # not every backend counts
+                backend: Any = group._get_backend(device)
+                counts[name] = counts.get(name, 0) + backend._get_sequence_number_for_group()
+    return counts
+
+
+# Futures.
+
+AnyFuture: Any = torch._C.Future  # what `then` and `collect_all` return; no `torch.futures.Future`
+
+
+def raise_on_wait(future: torch.futures.Future[Any], check: Callable[[Any], None]) -> None:
+    """Has PyTorch's own waits, such as `wait_all`, call `check` on the future's result."""
+    future._set_unwrap_func(check)

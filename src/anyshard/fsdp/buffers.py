@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import torch
 
-from anyshard.fsdp import private
+from anyshard.comm import private
 from anyshard.geometry.box import Shape
 from anyshard.geometry.layout import row_major_strides
 

@@ -21,7 +21,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from anyshard.comm import settings
+from anyshard.comm import private, settings
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.peers import Peers
 from anyshard.comm.work import Work
@@ -33,7 +33,6 @@ from anyshard.errors import (
     list_problems,
     name_ranks,
 )
-from anyshard.fsdp import private
 from anyshard.fsdp.buffers import Buffer
 from anyshard.fsdp.layout import Gradients, Layout, Reserve
 from anyshard.fsdp.stalls import LABEL, StallWatch

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anyshard.comm import devices
+from anyshard.comm import devices, private
 from anyshard.comm.device_mesh import DeviceMesh
 from anyshard.errors import AnyshardError, InvalidValueError
-from anyshard.fsdp import private
 from anyshard.fsdp.policies import CPUOffloadPolicy
 from anyshard.geometry.foreign import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
@@ -51,7 +50,7 @@ class Slot(NamedTuple):
 
     def shown(self) -> Any:
         """What the module has there now."""
-        return private.own_parameters(self.module).get(self.attribute)
+        return private.tensor_slots(self.module)[0].get(self.attribute)
 
     def get(self) -> Any:
         """The parameter itself, even while a whole one covers it."""
@@ -61,7 +60,7 @@ class Slot(NamedTuple):
     def set(self, value: torch.Tensor) -> None:
         if value.is_leaf and type(self.module).__setattr__ is not nn.Module.__setattr__:
             setattr(self.module, self.attribute, value)  # as an RNN, it may keep a list of its own
-        private.own_parameters(self.module)[self.attribute] = value
+        private.tensor_slots(self.module)[0][self.attribute] = value
 
     def cover(self, unit: int, whole: torch.Tensor) -> None:
         """Shows a unit's whole parameter. Several may, if they share the module."""
@@ -88,7 +87,7 @@ def find_slots(
 ) -> Iterator[Slot]:
     """The slots of these named modules, but for those whose parameter's `id` is ignored."""
     for prefix, module in modules:
-        for attribute in private.own_parameters(module):
+        for attribute in private.tensor_slots(module)[0]:
             value = Slot(module, attribute, "", None).get()
             if value is not None and id(value) not in ignored:
                 parallel = None

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from anyshard.comm import private
 from anyshard.comm.call import Ranks
 from anyshard.errors import UnsupportedError
-from anyshard.fsdp import private
 from anyshard.fsdp.buffers import free_spares
 from anyshard.fsdp.containers import cast_floats, map_tensors
 from anyshard.fsdp.layout import Gradients, Layout

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.comm.private import dtensor_local
+from anyshard.comm import private
 from anyshard.errors import MismatchError, UnsupportedError
-from anyshard.fsdp import private
 from anyshard.fsdp.layout import Layout
 from anyshard.fsdp.unit import Unit, gathered
 from anyshard.tensor.dtensor import is_dtensor
@@ -66,7 +65,7 @@ def _modified(what: str) -> MismatchError:
 
 
 def _as_view(tensor: torch.Tensor) -> _View | None:
-    local = dtensor_local(tensor) if (is_wrapped := is_dtensor(tensor)) else tensor
+    local = private.dtensor_local(tensor) if (is_wrapped := is_dtensor(tensor)) else tensor
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
         return None
     unit = gathered.get(id(local.untyped_storage()))
@@ -100,12 +99,13 @@ class Saver:
     def __init__(self, unit: Unit, opener: Opener) -> None:
         self._unit, self._opener = unit, opener
         self._outer = private.saved_tensor_hooks()
-        if self._outer and isinstance(parent := getattr(self._outer[0], "__self__", None), Saver):
+        if self._outer and isinstance(parent := getattr(self._outer[1], "__self__", None), Saver):
             self._outer = parent._outer
         self.has_saved = False
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+        pack = private.as_transparent(self._pack, self._outer)
+        return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
 
     @private.uncompiled
     def _pack(self, tensor: torch.Tensor) -> Any:

@@ -23,12 +23,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from anyshard.comm import devices
+from anyshard.comm import devices, private
 from anyshard.comm.call import Ranks
 from anyshard.comm.peers import Peers
-from anyshard.comm.private import default_store
 from anyshard.errors import AnyshardError, MismatchError
-from anyshard.fsdp import private
 
 LABEL = "fully_shard"
 
@@ -73,7 +71,7 @@ class StallWatch:
     def _watch(self, ranks: Ranks) -> None:
         self._teams[ranks] = b""
         if self._store is None:
-            store: Any = default_store()
+            store: Any = private.default_store()
             self._store = dist.PrefixStore("anyshard/stalls", store.clone())
             if (kind := devices.default_device_type()) != "cpu" and _is_in_use(kind):
                 self._stream = torch.accelerator.current_stream()

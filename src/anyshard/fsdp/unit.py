@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.comm import private
 from anyshard.errors import MismatchError
-from anyshard.fsdp import private
 from anyshard.fsdp.buffers import Buffer
 from anyshard.fsdp.exchange import Ticket, current_exchange
 from anyshard.fsdp.layout import Entry, Gradients, Layout, Options, Reserve

@@ -15,8 +15,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from anyshard.comm import private
 from anyshard.errors import InvalidTypeError
-from anyshard.rpc import pool, private, streams
+from anyshard.rpc import pool, streams
 from anyshard.rpc.worker import StateError
 
 T = TypeVar("T")

@@ -9,8 +9,9 @@ from functools import partial
 from types import CoroutineType, NoneType
 from typing import TYPE_CHECKING, Any
 
+from anyshard.comm import private
 from anyshard.errors import InvalidTypeError, PeerError
-from anyshard.rpc import failures, functions, private, streams, wire
+from anyshard.rpc import failures, functions, streams, wire
 from anyshard.rpc.futures import Outcome
 from anyshard.rpc.link import Arrival, Link
 from anyshard.rpc.options import Options

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from anyshard.comm import devices
+from anyshard.comm import devices, private
 from anyshard.comm.device_mesh import device_of
 from anyshard.comm.world import world
 from anyshard.errors import InvalidTypeError, InvalidValueError, list_problems
 from anyshard.geometry.mesh import Mesh
 from anyshard.move.shards import Shards
-from anyshard.tensor import dtensor, private
+from anyshard.tensor import dtensor
 from anyshard.tensor.held import held
 from anyshard.tensor.operators import teams
 from anyshard.tensor.sharded import ShardedTensor
@@ -265,7 +265,7 @@ def _install(entry: _Entry, tensor: torch.Tensor) -> None:
     old: Any = entry.tensor
     if dtensor.is_dtensor(old):
         assert isinstance(tensor, ShardedTensor)
-        tensor = _like(old, private.dtensor_like(old, tensor._shards.parts[0]))
+        tensor = _like(old, private.dtensor_maker(old)(tensor._shards.parts[0]))
     elif type(old) is not type(tensor):  # a subclass of Parameter
         tensor.__class__ = type(old)
     old.grad = None

@@ -22,7 +22,6 @@ from anyshard.geometry.placements import Placement, Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
-from anyshard.tensor.private import lazy_bits, make_wrapper
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -47,7 +46,9 @@ class ShardedTensor(torch.Tensor):
 
     def __new__(cls, shape: Sequence[int], sharding: Sharding, shards: Shards) -> ShardedTensor:
         first = shards.parts[0]
-        self = private.wrapper_tensor(cls, shape, first.dtype, first.device)
+        self: ShardedTensor = private.make_wrapper(
+            cls, shape, dtype=first.dtype, device=first.device
+        )
         self._sharding, self._shards = sharding, shards
         return self
 
@@ -61,7 +62,7 @@ class ShardedTensor(torch.Tensor):
     def _with_part(self, part: torch.Tensor) -> ShardedTensor:
         """A new tensor with this one's `_layout`. Most operators end here, so it must be quick."""
         layout: Any = self._layout
-        new: ShardedTensor = make_wrapper(
+        new: ShardedTensor = private.make_wrapper(
             ShardedTensor, layout[1], None, None, None, part.dtype, torch.strided, part.device
         )
         new._sharding, new._layout = self._sharding, layout
@@ -84,7 +85,7 @@ class ShardedTensor(torch.Tensor):
 
             handler = _handlers[id(func)] = handler_of(func)
         if cls._has_lazy_parts:
-            with lazy_bits():
+            with private.lazy_bits():
                 return handler(func, args, kwargs or {})
         return handler(func, args, kwargs or {})
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshard.tensor import private
+from anyshard.comm import private
 from anyshard.tensor.operators import elementwise, lists
 from anyshard.tensor.operators import fills as fills
 from anyshard.tensor.operators import reductions as reductions

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import torch
 
-from anyshard.comm import private as comm_private
+from anyshard.comm import private
 from anyshard.comm.world import world
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
@@ -19,7 +19,6 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import Holding, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.tensor import private
 from anyshard.tensor.held import held
 from anyshard.tensor.operators.table import unsupported
 from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
@@ -72,7 +71,7 @@ def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, Ho
 def reach(mesh: Mesh) -> frozenset[int]:
     """The ranks of `mesh`, and if it is a slice, those that have a slice like it of their own."""
     if isinstance(mesh, ForeignMesh):
-        return _rank_set(as_mesh(comm_private.root_mesh(mesh.original)))
+        return _rank_set(as_mesh(private.root_mesh(mesh.original)))
     return _rank_set(getattr(mesh, "root", mesh))
 
 

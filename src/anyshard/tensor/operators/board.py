@@ -21,12 +21,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from anyshard.comm import settings
+from anyshard.comm import private, settings
 from anyshard.comm.peers import Peers
 from anyshard.comm.world import world
 from anyshard.errors import MismatchError
 from anyshard.geometry.mesh import Mesh
-from anyshard.tensor import private
 from anyshard.tensor.sharded import ShardedTensor
 
 PATIENCE = 10.0  # seconds

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from anyshard.comm import private
 from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Shape
 from anyshard.move.shards import Shards
-from anyshard.tensor import dtensor, gradients, private
+from anyshard.tensor import dtensor, gradients
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.table import Args, Options, ShapeError, name_of
 from anyshard.tensor.operators.views import expanded

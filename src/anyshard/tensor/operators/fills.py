@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from anyshard.comm import private
 from anyshard.geometry.box import Box, Shape
-from anyshard.tensor import private
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.board import first_ranks
 from anyshard.tensor.operators.table import Args, Options, handles, name_of, unsupported

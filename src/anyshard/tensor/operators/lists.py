@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from anyshard.comm import private
 from anyshard.errors import UnsupportedError
-from anyshard.tensor import private
 from anyshard.tensor.operators import align, teams
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
 from anyshard.tensor.sharded import Handler, ShardedTensor

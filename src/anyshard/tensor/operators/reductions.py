@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.comm import private
 from anyshard.comm.call import Ranks
 from anyshard.comm.world import world
 from anyshard.errors import UnsupportedError
@@ -20,7 +21,6 @@ from anyshard.geometry.placements import Flat, Partial, Replicate, Shard
 from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import ACCUMULATORS
 from anyshard.move.shards import Shards
-from anyshard.tensor import private
 from anyshard.tensor.operators import align, teams
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
 from anyshard.tensor.operators.views import checked_dim, squeezed

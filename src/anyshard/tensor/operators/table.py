@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from anyshard.comm import private
 from anyshard.errors import InvalidValueError, UnsupportedError
-from anyshard.tensor import private
 from anyshard.tensor.sharded import Handler
 
 Args = tuple[Any, ...]

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.comm import private
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.partition import NOTHING, partition
 from anyshard.geometry.placements import Flat, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.tensor import private
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, unsupported
 from anyshard.tensor.sharded import ShardedTensor, fit
 

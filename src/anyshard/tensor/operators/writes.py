@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import xxhash
 
+from anyshard.comm import private
 from anyshard.errors import MismatchError
-from anyshard.tensor import private
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.board import first_ranks
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, unsupported
