@@ -34,7 +34,8 @@ class TorchValue(NamedTuple):
     data: Any
 
     def __repr__(self) -> str:
-        return f"torch.{self.data}" if self.kind == "dtype" else f"torch.{self.kind}({self.data!r})"
+        data = list(self.data) if self.kind == "Size" else self.data
+        return f"torch.{data}" if self.kind == "dtype" else f"torch.{self.kind}({data!r})"
 
 
 def encode(value: Any, depth: int = 0) -> Any:
@@ -63,10 +64,11 @@ def encode(value: Any, depth: int = 0) -> Any:
         shape = list(value.shape) if kind is np.ndarray else None
         return {"numpy": [value.dtype.str, shape, _text(value.tobytes())]}
     if isinstance(value, Mapping):
-        pairs = [[encode(k, depth + 1), encode(v, depth + 1)] for k, v in value.items()]
+        pairs = [[_key(k, depth + 1), encode(v, depth + 1)] for k, v in value.items()]
         return {kind.__name__ if kind in _MAPPINGS.values() else "dict": pairs}
     if isinstance(value, list | tuple | set | frozenset | deque):
-        items = [encode(item, depth + 1) for item in value]
+        each = _key if isinstance(value, set | frozenset) else encode
+        items = [each(item, depth + 1) for item in value]
         if isinstance(value, set | frozenset):  # equal sets may list their members differently
             return {"set" if isinstance(value, set) else "frozenset": sorted(items, key=repr)}
         if isinstance(value, deque):
@@ -76,6 +78,18 @@ def encode(value: Any, depth: int = 0) -> Any:
         f"a {kind.__name__} cannot be stored without pickle; turn it into numbers, strings, lists "
         "or dicts, or give it state_dict and load_state_dict methods"
     )
+
+
+def _key(value: Any, depth: int) -> Any:
+    """Encodes a dict's key or a set's member, which must still be hashable when it comes back."""
+    encoded = encode(value, depth)
+    try:
+        hash(decode(encoded))
+    except TypeError:
+        raise InvalidTypeError(
+            f"a {type(value).__name__} cannot be stored as a key or in a set; use a tuple"
+        ) from None
+    return encoded
 
 
 def decode(data: Any, of_torch: Callable[[str, Any], Any] = TorchValue, depth: int = 0) -> Any:
@@ -93,7 +107,9 @@ def decode(data: Any, of_torch: Callable[[str, Any], Any] = TorchValue, depth: i
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(inner))
     if kind.startswith("torch.") and kind[6:] in _OF_TORCH:
-        return of_torch(kind[6:], inner)
+        return of_torch(
+            kind[6:], tuple(inner) if kind == "torch.Size" else inner
+        )  # it may be a key
     return _DECODERS[kind](inner)
 
 
