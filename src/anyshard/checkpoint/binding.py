@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
+from anyshard.checkpoint import hooks
 from anyshard.checkpoint.contents import add_leaf, as_dict
-from anyshard.checkpoint.objects import Names, PerRank, is_special, module_state, rank_step
+from anyshard.checkpoint.objects import (
+    Names,
+    PerRank,
+    is_special,
+    memory_of,
+    module_state,
+    rank_step,
+)
 from anyshard.checkpoint.saved import ABSENT, ByRank, entries, like, substitute
 from anyshard.errors import InvalidTypeError
 from anyshard.formats import tree
-from anyshard.formats.stored import Path, key_of
+from anyshard.formats.stored import Path, StoredTensor, key_of
 from anyshard.planner.rules.resolution import near_miss
 from anyshard.tensor.state import Leaf
+
+EXTRA_STATE = "_extra_state"  # the last step of its key in a module's state dict
 
 Finish = Callable[[], Any]  # run once the tensors are filled; gives the loaded entry
 
@@ -26,7 +36,9 @@ class Binding:
         position: of this rank among the `ranks` that load.
     """
 
-    def __init__(self, into: Any, saved: Any, position: int, ranks: int) -> None:
+    def __init__(
+        self, into: Any, saved: Any, tensors: Mapping[str, StoredTensor], position: int, ranks: int
+    ) -> None:
         self.leaves: dict[str, Leaf] = {}
         self.names = Names()
         self.modules: list[torch.nn.Module] = []
@@ -34,7 +46,10 @@ class Binding:
         self.missing: dict[str, str] = {}  # plain values, each with a hint
         self.whole: list[str] = []  # entries that come back whole, so nothing in them is unexpected
         self.extras: dict[str, torch.Tensor | None] = {}  # their tensors, once the load makes them
-        self._position, self._ranks = position, ranks
+        self.unfilled: set[str] = set()  # the leaves that the load turns out to have nothing for
+        self._tensors, self._position, self._ranks = tensors, position, ranks
+        self._of_objects: set[str] = set()
+        self._of_modules: set[str] = set()
         if not (into is None or is_special(into) or isinstance(into, Mapping | list | tuple)):
             raise InvalidTypeError(
                 f"into must be a dict, a module or a tensor, not a {type(into).__name__}"
@@ -45,6 +60,22 @@ class Binding:
         self._note_own(saved)
         self._finish = self._bind({} if into is None else into, saved, (), False)
         self._saved = saved
+        self._separate(self._of_objects - self._of_modules)
+
+    def _separate(self, replaceable: set[str]) -> None:
+        """An object's tensor may start as an alias of another, as an average does of its model.
+
+        If the two were saved apart, it gets memory of its own.
+        """
+        sources: dict[Hashable, str] = {}
+        for key in sorted(self.leaves, key=replaceable.__contains__) if replaceable else ():
+            leaf, saved = self.leaves[key], self._tensors.get(key)
+            if saved is None and key in replaceable:
+                continue
+            source = saved.owner if saved else key
+            first = sources.setdefault(memory_of(leaf.value, key), source)
+            if first != source and key in replaceable:
+                self.leaves[key] = leaf._replace(value=leaf.value.detach().clone())
 
     def finish(self) -> dict[Any, Any]:
         """Gives objects their state, and returns the entries of the load's result."""
@@ -84,7 +115,7 @@ class Binding:
         tree.check_depth(path, len(path))
         if isinstance(live, torch.Tensor):
             add_leaf(self.leaves, self.names, Leaf(path, live))
-            return lambda: live
+            return lambda: self.leaves[key_of(path)].value
         if isinstance(live, PerRank):
             return self._bind_per_rank(live, saved, path)
         if isinstance(live, torch.nn.Module):
@@ -168,24 +199,31 @@ class Binding:
     def _bind_module(self, module: torch.nn.Module, saved: Any, path: Path) -> Finish:
         state, names = module_state(module)
         self.modules.append(module)
-        there, live = entries(saved), {*map(id, module.parameters()), *map(id, module.buffers())}
+        there, copies = entries(saved), set(hooks.copies(module, state))
         made: dict[str, Finish] = {}  # extra state, and what hooks put in place of a tensor
         for key, value in state.items():
             place, old = (*path, names[key]), there.get(names[key], ABSENT)
-            if not isinstance(value, torch.Tensor):
+            self._of_modules.add(key_of(place))
+            if key in copies:
+                value = hooks.widened(module, key, value, self._tensors.get(key_of(place)))
+            elif not isinstance(value, torch.Tensor):
                 self.whole.append(key_of(place))
                 self.want_whole(old)
                 if old is ABSENT:
                     self.missing[key_of(place)] = ""
                     continue
             finish_entry = self._bind(value, old, place, True)
-            if id(value) not in live:
+            is_extra = not torch.is_tensor(value) or key.rpartition(".")[2] == EXTRA_STATE
+            if is_extra or key in copies:
                 made[key] = finish_entry
 
         def finish() -> torch.nn.Module:
             if made:
                 state.update({key: finish_entry() for key, finish_entry in made.items()})
-                module.load_state_dict(state, strict=False)
+                for key in made:
+                    if key_of((*path, names[key])) in self.unfilled:
+                        del state[key]
+                hooks.hand_back(module, state, copies)
             return module
 
         return finish
@@ -203,6 +241,7 @@ class Binding:
         self.want_whole(saved)
         count = len(self.leaves)
         inner = self._bind(state, saved, path, True)
+        self._of_objects.update(list(self.leaves)[count:])
         if saved is ABSENT and len(self.leaves) == count:  # tensors may be under other names
             self.missing[key] = ""
             return lambda: live

@@ -78,7 +78,9 @@ class Contents:
             elif isinstance(value, torch.nn.Module):
                 own, names = module_state(value)
                 named = {names[key]: item for key, item in own.items()}
-                self._add(named, path, frozenset(map(id, value.buffers())))
+                kept = dict(value.named_buffers(remove_duplicate=False))
+                hooked = [own[key] for key in kept if key in own]  # a hook may have cast them
+                self._add(named, path, frozenset(map(id, [*kept.values(), *hooked])))
             elif isinstance(value, torch.optim.Optimizer):
                 self._optimizers.append((path, value))
             else:

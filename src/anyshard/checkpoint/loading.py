@@ -109,7 +109,7 @@ class _Load:
         self.own: dict[str, Any] = {}
         self._place = ascii(path if hub_id(path) else as_path(path))
         self._saved, self._is_open = saved_state(self.stored), into is None
-        self._binding = Binding(into, self._saved, position, ranks)
+        self._binding = Binding(into, self._saved, self.stored.tensors, position, ranks)
         self._inventory = Inventory(self._binding.leaves)
         self._restorations: list[Restoration] = []
         self._renamed: dict[str, View] | None = None  # the whole checkpoint, after the rules
@@ -141,6 +141,7 @@ class _Load:
             chosen = {entries[key].owner: key for key in found.views}  # of ties, the last wins
             self.targets = {key: Target(entries[key], found.views[key]) for key in chosen.values()}
             found.missing = [key for key in found.missing if entries[key].owner not in chosen]
+            binding.unfilled = {key for key in binding.leaves if entries[key].owner not in chosen}
             taken = {source for view in found.views.values() for source, _ in view.links}
             self._extras = {
                 key: View.of(key, stored.tensors[key].shape)
@@ -185,10 +186,9 @@ class _Load:
         """Adds their tensors to the targets, and what any rank misses to `missing`."""
         binding, tensors = self._binding, self.stored.tensors
         former = {
-            key: source
-            for key, view in found.views.items()
+            key: source if view == View.of(source, tensors[source].shape) else None
+            for key, view in (found.views.items() if self.rules else ())
             for source, _ in view.links[:1]
-            if source != key and view == View.of(source, tensors[source].shape)
         }
 
         def restore() -> list[Any]:

@@ -75,9 +75,10 @@ class Names:
         """Both names of each entry that is this tensor, or that `detach` made from it."""
         if not self._found:
             for known, key, short in self._entries:
-                self._found.setdefault(_memory(known, key), []).append((key, short))
-        return self._found.get(_memory(tensor, "a parameter"), [])
+                self._found.setdefault(memory_of(known, key), []).append((key, short))
+        return self._found.get(memory_of(tensor, "a parameter"), [])
 
 
-def _memory(tensor: torch.Tensor, what: str) -> Hashable:
+def memory_of(tensor: torch.Tensor, what: str) -> Hashable:
+    """Equal for tensors that are the very same elements."""
     return aliases.identity(held(tensor, what).shards)

@@ -86,7 +86,7 @@ class Restoration:
     """Matches an optimizer with its saved state. It changes nothing until `finish`.
 
     Args:
-        former: the saved key of each tensor that rules have renamed.
+        former: the saved key of each tensor under the rules, or None if they rearrange it.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class Restoration:
         saved: Any,
         tensors: Mapping[str, StoredTensor],
         names: Names,
-        former: Mapping[str, str],
+        former: Mapping[str, str | None],
     ) -> None:
         self.targets: dict[str, torch.Tensor] = {}  # to be filled, by their keys in the checkpoint
         self.missing: dict[str, str] = {}  # each with a hint
@@ -106,26 +106,48 @@ class Restoration:
         self._prefix = f"{key}." if key else ""
         self._states: dict[int, Any] = {}
         self._settings: dict[int, dict[str, Any]] = {}
+        parameters = list(_parameters(optimizer, names))
         try:
             groups = saved["param_groups"]
             self._groups = dict(groups if isinstance(groups, dict) else enumerate(groups))
-            members = dict(self._members(saved.get("state", {})))
+            members = dict(self._members(saved.get("state", {}), parameters))
         except (LookupError, TypeError, AttributeError):
             self._saved = None
             self.missing[f"{self._prefix}param_groups"] = " (it has no optimizer there)"
             return
-        self._match(list(_parameters(optimizer, names)), members, former)
+        if all(name.startswith("#") for name in members) and len(members) != len(parameters):
+            self.problems.append(
+                f"the optimizer {key!r} was saved with no names, so its state goes by position, "
+                f"but it had {len(members)} parameter(s) and now has {len(parameters)}"
+            )
+        self._match(parameters, members, former)
 
-    def _members(self, states: Mapping[Any, Any]) -> Iterator[tuple[str, _Member]]:
+    def _members(
+        self, states: Mapping[Any, Any], parameters: list[_Parameter]
+    ) -> Iterator[tuple[str, _Member]]:
+        """PyTorch numbers them, and may list names too. Those count if any is known here."""
+        given = {
+            number: name
+            for group in self._groups.values()
+            for number, name in zip(group["params"], group.get("param_names") or (), strict=False)
+            if isinstance(number, int)
+        }
+        known = {p.given for p in parameters} | {n for p in parameters for _, n in p.names}
+        if known.isdisjoint(given.values()) or len(set(given.values())) < len(given):
+            given = {}
         for index, group in self._groups.items():
             listed = group["params"]
             for name in listed:
                 state = states.get(name, states.get(str(name)))
                 form = listed[name] if isinstance(listed, dict) else None
-                yield f"#{name}" if isinstance(name, int) else name, _Member(index, state, form)
+                called = given.get(name, f"#{name}") if isinstance(name, int) else name
+                yield called, _Member(index, state, form)
 
     def _match(
-        self, parameters: list[_Parameter], members: dict[str, _Member], former: Mapping[str, str]
+        self,
+        parameters: list[_Parameter],
+        members: dict[str, _Member],
+        former: Mapping[str, str | None],
     ) -> None:
         claimed: set[str] = set()
         absent, origins = [], dict[int, dict[int, str]]()
@@ -135,6 +157,13 @@ class Restoration:
                 absent.append(parameter)
                 continue
             claimed.update(found)
+            if members[found[0]].state and any(
+                former.get(k, k) is None for k, _ in parameter.names
+            ):
+                self.problems.append(
+                    f"the rules rearrange {parameter.name!r}, and its state in the optimizer "
+                    f"{self._key!r} cannot follow; load the model without the optimizer"
+                )
             origins.setdefault(parameter.group, {})[members[found[0]].group] = parameter.name
             self._states[parameter.position] = self._state(parameter, members[found[0]])
         rest = [name for name in members if name not in claimed]
@@ -279,10 +308,10 @@ def _holds_text(value: Any) -> bool:
 
 
 def _matches(
-    parameter: _Parameter, members: Mapping[str, _Member], former: Mapping[str, str]
+    parameter: _Parameter, members: Mapping[str, _Member], former: Mapping[str, str | None]
 ) -> list[str]:
     """The saved names that stand for a parameter: several, if it is tied."""
-    keys = [former.get(key, key) for key, _ in parameter.names]
+    keys = [former.get(key) or key for key, _ in parameter.names]
     shorter = [short for _, short in parameter.names]
     given = [parameter.given] if parameter.given else []
     for candidates in (keys, shorter, given, [f"#{parameter.position}"]):
