@@ -65,6 +65,7 @@ def rank_program(plan, cargo):
         carried = cargo.second_leg() if phase.second_leg else cargo
         carried.copy(phase.copies)
         for step in phase.rounds:
+            carried.copy(step.copies)
             sends = {}
             for message in step.sends:
                 carried.pack(message, buffer := torch.zeros(message.nbytes, dtype=torch.uint8))
@@ -123,7 +124,8 @@ def test_state_dicts_arrive_without_deadlock_under_the_cap(seed):
         fulls = [(np.arange(math.prod(m.shape)) % 199.0 + 1).reshape(m.shape) for m in moves]
         reduces = any(move.src.is_partial for move in moves)
         cap = rng.choice([128 * world if reduces else 64, 2000, 1 << 20])
-        plans = {rank: schedule(moves, rank, cap) for rank in range(world)}
+        message_bytes = rng.choice([64, 1 << 20])
+        plans = {rank: schedule(moves, rank, cap, message_bytes) for rank in range(world)}
         if not any(move.reduced_as for move in moves) and len({m.itemsize for m in moves}) == 1:
             totals = {rank: sum(plan.traffic()[1].values()) for rank, plan in plans.items()}
             assert bytes_received(moves) == Counter(totals)

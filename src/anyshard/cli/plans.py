@@ -113,16 +113,14 @@ def _moves(
     what: str, src: "Sharding", dst: "Sharding", dtype: str | None
 ) -> tuple[list["Move"], int]:
     """The moves, and how many of them are of a model's tensors that lack a sharded dim."""
-    from anyshard.formats import open_checkpoint
-    from anyshard.formats.stored import DTYPES
     from anyshard.geometry.notation import parse_shape
     from anyshard.geometry.partition import partition
     from anyshard.planner.schedule import Move
 
-    if dtype is not None and dtype not in DTYPES:
-        raise InvalidValueError(f"--dtype must be one of {', '.join(DTYPES)}: got {dtype!r}")
     if (shape := parse_shape(what)) is not None:
-        return [Move(shape, src, dst, DTYPES[dtype or "float32"][0])], 0
+        return [Move(shape, src, dst, _itemsize(dtype) if dtype else 4)], 0
+    from anyshard.formats import open_checkpoint
+
     moves, fitted = [], {}
     for key, tensor in open_checkpoint(what).tensors.items():
         try:
@@ -134,10 +132,18 @@ def _moves(
             raise InvalidValueError(f"{key!r}: {error}") from None
         if tensor.owner == key:
             old, new = fitted[tensor.shape]
-            moves.append(Move(tensor.shape, old, new, DTYPES[dtype or tensor.dtype][0]))
+            moves.append(Move(tensor.shape, old, new, _itemsize(dtype or tensor.dtype)))
     if not moves:
         raise InvalidValueError(f"{what} holds no tensors")
     return moves, sum((move.src, move.dst) != (src, dst) for move in moves)
+
+
+def _itemsize(dtype: str) -> int:
+    from anyshard.formats.stored import DTYPES
+
+    if dtype not in DTYPES:
+        raise InvalidValueError(f"--dtype must be one of {', '.join(DTYPES)}: got {dtype!r}")
+    return DTYPES[dtype][0]
 
 
 def _for_shape(sharding: "Sharding", shape: "Shape") -> "Sharding":

@@ -115,10 +115,12 @@ def _run_phase(phase: Phase, cargo: Cargo, transport: Transport | None, rank: in
     ):
         cargo.copy(phase.copies)
         for step in phase.rounds:
+            cargo.copy(step.copies)
             collectives.run_round(phase, step, cargo, transport, rank)
         return
     for index, step in enumerate(phase.rounds):
         _start(step, cargo, transport, index % 2, rank)
+        cargo.copy(step.copies)
         if index == 0:
             cargo.copy(phase.copies)
         else:

@@ -77,6 +77,7 @@ class Round(NamedTuple):
     number: tuple[int, int]
     sends: list[Message]
     receives: list[Message]
+    copies: list[Chunk]  # within this rank, made while the messages travel
 
 
 @dataclass
@@ -233,8 +234,6 @@ def _phase(
         for senders, cells in routes[router].receives.items():
             receives[senders].extend((index, cell) for cell in cells)
     own = receives.pop((rank,), [])
-    if not key.second_leg:  # there, what a rank has is already in its place
-        phase.copies = [_chunk(index, moves[index], cell, cell.box, 0) for index, cell in own]
 
     meshes = {end.mesh.digest: end.mesh for r in routes for end in (r.src, r.dst)}.values()
     if key.crossed:
@@ -263,8 +262,24 @@ def _phase(
                 phase.scratch_bytes = max(phase.scratch_bytes, limits.scratch * contents[0])
     for number in sorted(outgoing.keys() | incoming.keys()):
         sent = [Message(tuple(to), *contents) for contents, to in outgoing.get(number, {}).items()]
-        phase.rounds.append(Round(number, sent, incoming.get(number, [])))
+        phase.rounds.append(Round(number, sent, incoming.get(number, []), []))
+    if not key.second_leg:  # there, what a rank has is already in its place
+        _place_copies(phase, own, moves, limits.message_bytes)
     return phase
+
+
+def _place_copies(
+    phase: Phase, own: list[tuple[int, Cell]], moves: Sequence[Move], size: int
+) -> None:
+    """Spreads large copies over the rounds, whose packing has just read the same rows."""
+    large: list[Chunk] = []
+    for index, cell in own:
+        limit = size // moves[index].itemsize
+        is_large = bool(phase.rounds) and cell.box.numel * 4 >= limit
+        for box in cell.box.cut(limit) if is_large else [cell.box]:
+            (large if is_large else phase.copies).append(_chunk(index, moves[index], cell, box, 0))
+    for position, chunk in enumerate(large):
+        phase.rounds[position * len(phase.rounds) // len(large)].copies.append(chunk)
 
 
 def _pack(
