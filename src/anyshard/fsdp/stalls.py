@@ -101,9 +101,10 @@ class StallWatch:
 
     def _find_block(self) -> _Block | None:
         """Where a thread has been waiting for c10d since the last tick."""
-        frames = {
-            (t, id(frame), frame.f_lasti): frame for t, frame in sys._current_frames().items()
-        }
+        others = sys._current_frames()
+        # With this very frame among them, a cycle would keep every thread's locals alive.
+        del others[threading.get_ident()]
+        frames = {(t, id(frame), frame.f_lasti): frame for t, frame in others.items()}
         still = {place[0]: frame for place, frame in frames.items() if place in self._places}
         self._places = set(frames)
         for frame in still.values():

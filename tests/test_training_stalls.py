@@ -1,0 +1,20 @@
+import threading
+import weakref
+
+import torch
+
+from anyshard.comm import memory
+from anyshard.comm.world import world
+from anyshard.fsdp.stalls import StallWatch
+
+
+def test_looking_for_a_stall_keeps_no_threads_tensors_alive():
+    def step():
+        activation = torch.ones(1)
+        watcher = threading.Thread(target=StallWatch(world())._find_block)
+        watcher.start()
+        watcher.join()
+        return weakref.ref(activation)
+
+    with memory.collector_paused():
+        assert step()() is None
