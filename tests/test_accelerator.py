@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard.comm import c10d
-from anyshard.move.cargo import Cargo
+from anyshard.move.packing import Packer
 from tests.jobs import Job, accelerator_job
 from tests.tensors import bits, ramp, random_moves, sliced
 
@@ -108,7 +108,7 @@ def killed_in_mid_move(rank):
     x = sliced(ramp(512, 512), ash.init_device_mesh(None, (2,)), ash.Shard(0))
     x.redistribute(x.device_mesh, [ash.Shard(1)])
     if rank == 1:
-        mock.patch.object(Cargo, "pack", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
+        mock.patch.object(Packer, "pack", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
     with pytest.raises(ash.PeerError, match="rank 1 died"):
         x.redistribute(x.device_mesh, [ash.Shard(1)])
     return torch.ones(1, device=x.device).item()

@@ -16,7 +16,7 @@ from torch import nn
 import anyshard as ash
 from anyshard.formats import open_checkpoint
 from anyshard.formats.stored import DTYPES
-from anyshard.planner.rules import Fuse, Ignore, Rename, Split, Stack, Transpose
+from anyshard.rules import Fuse, Ignore, Rename, Split, Stack, Transpose
 from tests import oracle
 from tests.jobs import on_ranks, run_on_shared_job
 from tests.tensors import assert_holds, bits, from_oracle, ramp, scattered, sliced, world_mesh

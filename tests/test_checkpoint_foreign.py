@@ -13,7 +13,7 @@ from torch import nn
 
 import anyshard as ash
 from anyshard.formats import detect, open_checkpoint
-from anyshard.planner.rules import Ignore, Rename, Split, Transpose
+from anyshard.rules import Ignore, Rename, Split, Transpose
 from tests.jobs import on_ranks, run_on_shared_job
 from tests.tensors import bits, ramp, scattered, sliced, world_mesh
 from tests.test_checkpoint_damage import flip

@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 
 import anyshard as ash
-from anyshard.planner.rules import Transpose
+from anyshard.rules import Transpose
 from tests.jobs import on_ranks
 
 AUTO = ("auto",)

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import anyshard as ash
-from anyshard.planner.rules import Rename
+from anyshard.rules import Rename
 from tests.jobs import accelerator_job, on_ranks, run_on_shared_job
 from tests.tensors import bits, ramp
 

@@ -13,12 +13,13 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.comm import call, settings
-from anyshard.comm.peers import Peers
-from anyshard.comm.world import world
+from anyshard.comm import call
+from anyshard.comm.job import Job as Ranks
+from anyshard.comm.world import current_job
 from anyshard.geometry.partition import partition
-from anyshard.move.cargo import Cargo
+from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
+from anyshard.runtime import settings
 from anyshard.tensor.reshard import single_move
 from tests.jobs import DIED, TRANSPORTS, Job
 from tests.tensors import ramp, sliced, world_mesh
@@ -34,7 +35,7 @@ def move(rank, victim=None, fault=None, timeout=60):
         sliced(ramp(64, 64), mesh, ash.Shard(0)),
         sliced(torch.zeros(64, 64), mesh, ash.Shard(1)),
     )
-    packs, pack = [], Cargo.pack
+    packs, pack = [], Packer.pack
 
     def faulty(*args):
         packs.append(None)
@@ -45,7 +46,7 @@ def move(rank, victim=None, fault=None, timeout=60):
         pack(*args)
 
     try:
-        with mock.patch.object(Cargo, "pack", faulty):
+        with mock.patch.object(Packer, "pack", faulty):
             ash.transfer(source, into=target, max_buffer_bytes=2048)
     except (ash.PeerError, MemoryError) as error:
         return type(error).__name__, getattr(error, "ranks", None), str(error)
@@ -125,7 +126,7 @@ def exit_with_a_call_pending(rank):
     x = sliced(ramp(4), world_mesh(), ash.Shard(0))
     if rank == 0:
         os.environ["ANYSHARD_TIMEOUT"] = "600"
-        mock.patch("anyshard.comm.work._GRACE_AT_EXIT", 0.1).start()
+        mock.patch("anyshard.comm.background._GRACE_AT_EXIT", 0.1).start()
         work = x.redistribute(async_op=True)
         atexit._run_exitfuncs()
         with pytest.raises(ash.PeerError, match="leaving the job"):
@@ -159,7 +160,7 @@ def test_a_forked_child_does_not_hide_a_death(transport):
 
 def send_junk(rank):
     world_mesh()
-    address = world()._links._directory.own
+    address = current_job()._links._directory.own
     for junk in (b"\xff" * 100, bytes(10) + (20).to_bytes(4, "little") + bytes(20)):
         with socket.create_connection((address.host, address.port)) as stranger:
             stranger.sendall(junk)
@@ -172,16 +173,16 @@ def test_connections_without_the_token_are_dropped(transport):
 
 
 def without_a_group(rank, path):
-    peers = Peers(dist.FileStore(path, -1), rank, 2)
+    peers = Ranks(dist.FileStore(path, -1), rank, 2)
     src, dst = (ash.Sharding.replicated([r]) for r in (0, 1))
     program = single_move((3,), src, dst, torch.float32, torch.float32)
     shards = Shards([ramp(3) * (1 - rank)], partition(dst if rank else src, (3,)).holding(rank))
 
     def body(call):
         call.agree({})
-        program.run(peers, call, [shards], [shards])
+        program.run(call, [shards], [shards])
 
-    peers.run((0, 1), "a move", body)
+    peers.group((0, 1)).run("a move", body)
     return shards.parts[0].tolist(), dist.is_initialized()
 
 

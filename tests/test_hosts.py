@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard import Shard, rpc
-from anyshard.move.cargo import Cargo
+from anyshard.move.packing import Packer
 from tests.hosts import ADDRESSES, LINK, ip, link_bytes, torchrun_on, two_hosts
 from tests.tensors import ramp, sliced
 
@@ -89,7 +89,7 @@ def sync(rank, host):
 
 def cut_in_mid_transfer(rank, everyone):
     os.environ["ANYSHARD_TIMEOUT"] = "3"
-    calls, pack = [], Cargo.pack
+    calls, pack = [], Packer.pack
 
     def cutting(*args):
         calls.append(None)
@@ -97,7 +97,7 @@ def cut_in_mid_transfer(rank, everyone):
             ip("link", "set", LINK, "down")
         pack(*args)
 
-    with mock.patch.object(Cargo, "pack", cutting), pytest.raises(ash.PeerError) as caught:
+    with mock.patch.object(Packer, "pack", cutting), pytest.raises(ash.PeerError) as caught:
         swap_dims(everyone, max_buffer_bytes=1 << 18)
     return caught.value.ranks
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.comm import private
+from anyshard.runtime import torch_private
 from tests import oracle
 from tests.jobs import on_ranks
 from tests.tensors import from_oracle, ramp, sliced, world_mesh
@@ -272,18 +272,22 @@ def test_copies_and_files_hold_the_ranks_own_parts(rank):
 @on_ranks(2, transports=["auto"])
 def test_each_private_name_does_what_we_rely_on(rank):
     add, x = torch.ops.aten.add, sliced(ramp(2), world_mesh(), ash.Shard(0))
-    assert private.operator_name(add.out) == "aten::add"
-    assert private.written_arguments(add.out) == [(3, "out")]
-    assert private.named_arguments(add.Tensor, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
-    assert private.direct(add.Tensor)(ramp(1), 1) == 2
-    assert private.foreach_norm([ramp(2)], 1) == (3,)
+    assert torch_private.operator_name(add.out) == "aten::add"
+    assert torch_private.written_arguments(add.out) == [(3, "out")]
+    assert torch_private.named_arguments(add.Tensor, (1, 2), {}) == {
+        "self": 1,
+        "other": 2,
+        "alpha": 1,
+    }
+    assert torch_private.direct(add.Tensor)(ramp(1), 1) == 2
+    assert torch_private.foreach_norm([ramp(2)], 1) == (3,)
     assert torch.utils._foreach_utils._has_foreach_support([x], x.device)
 
-    before = private.operations_so_far()
+    before = torch_private.operations_so_far()
     dist.barrier()
-    assert private.operations_so_far() > before
+    assert torch_private.operations_so_far() > before
 
-    state, words = private.cpu_generator_state()
+    state, words = torch_private.cpu_generator_state()
     assert words[0] == 0 and words[1] == 1  # how the Mersenne Twister expands the seed 0
     words.copy_(torch.Generator().manual_seed(5).get_state().view(torch.int64)[3:627])
     draws = [
@@ -293,5 +297,8 @@ def test_each_private_name_does_what_we_rely_on(rank):
     assert torch.equal(*draws)
 
     norm = torch.nn.BatchNorm1d(2)
-    assert ["weight" in slots for slots in private.tensor_slots(norm)] == [True, False]
-    assert private.dtensor_maker(x.to_dtensor())(torch.ones(1)).full_tensor().tolist() == [1, 1]
+    assert ["weight" in slots for slots in torch_private.tensor_slots(norm)] == [True, False]
+    assert torch_private.dtensor_maker(x.to_dtensor())(torch.ones(1)).full_tensor().tolist() == [
+        1,
+        1,
+    ]

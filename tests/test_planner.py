@@ -10,8 +10,8 @@ import torch
 
 import anyshard as ash
 from anyshard.geometry.partition import partition
-from anyshard.move.cargo import Cargo
 from anyshard.move.dtypes import make_move
+from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
 from anyshard.planner.costs import bytes_received
 from anyshard.planner.schedule import schedule
@@ -139,7 +139,7 @@ def test_state_dicts_arrive_without_deadlock_under_the_cap(seed):
                 )
                 junk = oracle.dense_parts(np.full(shape, np.nan), dst, rank)
                 targets[rank].append(shards_of(junk, dst, shape, rank, new))
-            programs[rank] = rank_program(plan, Cargo(moves, sources, targets[rank]))
+            programs[rank] = rank_program(plan, Packer(moves, sources, targets[rank]))
         simulate(programs)
         for i, (move, full) in enumerate(zip(moves, fulls, strict=True)):
             parts = {r: [p.double().numpy() for p in targets[r][i].parts] for r in range(world)}

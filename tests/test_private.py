@@ -1,4 +1,4 @@
-"""The private PyTorch names in `anyshard.comm.private`, and that there are none elsewhere."""
+"""The private PyTorch names in `torch_private`, and that there are none elsewhere."""
 
 import re
 from datetime import timedelta
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import anyshard as ash
-from anyshard.comm import private
+from anyshard.runtime import torch_private
 from tests.jobs import on_ranks
 from tests.tensors import ramp
 
@@ -19,31 +19,33 @@ def test_no_other_module_reaches_into_torch():
         r"(?<![\w\"])(torch|dist|c10d)(\.\w+)*\._(?!_)|from torch\S* import _(?!_)"
     )
     for path in Path(ash.__file__).parent.rglob("*.py"):
-        if path.name != "private.py":
+        if not path.name.endswith("private.py"):
             assert not pattern.search(path.read_text()), path
 
 
 @on_ranks(2, transports=["auto"])
 def test_each_private_name_does_what_we_rely_on(rank):
-    private.foreach_copy([out := torch.zeros(2)], [ramp(2, dtype=torch.int8)])
+    torch_private.foreach_copy([out := torch.zeros(2)], [ramp(2, dtype=torch.int8)])
     assert out.tolist() == [1, 2]
-    store = dist.PrefixStore("test-private", private.default_store())
+    store = dist.PrefixStore("test-private", torch_private.default_store())
 
-    group = private.registered_group((1, 0), "gloo", None, store, "test-private")
-    assert private.is_registered(group) and dist.get_process_group_ranks(group) == [1, 0]
+    group = torch_private.registered_group((1, 0), "gloo", None, store, "test-private")
+    assert torch_private.is_registered(group) and dist.get_process_group_ranks(group) == [1, 0]
     dist.destroy_process_group(group)
-    assert not private.is_registered(group)
+    assert not torch_private.is_registered(group)
 
-    group = private.standalone_group("gloo", out.device, store, rank, 2, timedelta(seconds=30))
-    private.all_gather_single(group, out, torch.tensor([float(rank)])).wait()
-    private.reduce_scatter_single(group, own := torch.zeros(1), out).wait()
+    group = torch_private.standalone_group(
+        "gloo", out.device, store, rank, 2, timedelta(seconds=30)
+    )
+    torch_private.all_gather_single(group, out, torch.tensor([float(rank)])).wait()
+    torch_private.reduce_scatter_single(group, own := torch.zeros(1), out).wait()
     assert (out.tolist(), own.item()) == ([0, 1], 2 * rank)
     assert hasattr(group, "_start_coalescing") and hasattr(group, "_end_coalescing")
 
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b"))
-    assert private.root_mesh(mesh["a"]) is mesh
-    outside = private.mesh_without_groups("cpu", torch.tensor([1 - rank]), None)
+    assert torch_private.root_mesh(mesh["a"]) is mesh
+    outside = torch_private.mesh_without_groups("cpu", torch.tensor([1 - rank]), None)
     assert outside.get_coordinate() is None
-    assert private.strided_shard(0, 2).split_factor == 2
+    assert torch_private.strided_shard(0, 2).split_factor == 2
     dtensor = ash.ShardedTensor.from_local(out, mesh["a"], [ash.Shard(0)]).to_dtensor()
-    assert private.dtensor_local(dtensor).data_ptr() == out.data_ptr()
+    assert torch_private.dtensor_local(dtensor).data_ptr() == out.data_ptr()

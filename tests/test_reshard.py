@@ -7,7 +7,7 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard import Flat, Partial, Replicate, Shard, ShardedTensor
 from anyshard.comm import c10d, call
-from anyshard.comm.links import Links
+from anyshard.comm.connections import Connections
 from tests.jobs import Job, on_ranks
 from tests.tensors import bits, ramp, random_moves, scattered, sliced, world_mesh
 
@@ -28,10 +28,12 @@ def test_plans_that_are_collectives_can_run_as_collectives(rank):
     with (
         mock.patch.object(c10d.Gloo, "runs_collectives", True),
         mock.patch.object(
-            c10d.private, "all_gather_single", wraps=c10d.private.all_gather_single
+            c10d.torch_private, "all_gather_single", wraps=c10d.torch_private.all_gather_single
         ) as gather,
         mock.patch.object(
-            c10d.private, "reduce_scatter_single", wraps=c10d.private.reduce_scatter_single
+            c10d.torch_private,
+            "reduce_scatter_single",
+            wraps=c10d.torch_private.reduce_scatter_single,
         ) as scatter,
     ):
         mesh, full = world_mesh(), ramp(7, 3)
@@ -68,7 +70,7 @@ def test_slicing_locally_needs_no_communication(rank):
     mesh = world_mesh()
     for shape in [(1,), (1, 6), (12,), (12, 6), (25,), (25, 6)]:
         full = ramp(*shape)
-        with mock.patch.object(Links, "send", side_effect=AssertionError):
+        with mock.patch.object(Connections, "send", side_effect=AssertionError):
             x = sliced(full, mesh, Shard(0))
         assert torch.equal(x.to_local(), [*full.chunk(2), full[:0]][rank])
         assert (x.gather(0) is None) if rank else torch.equal(x.gather(0), full)

@@ -17,7 +17,8 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard import rpc
-from anyshard.rpc import lanes, wire, worker
+from anyshard.net import byte_stream
+from anyshard.rpc import wire, worker
 from anyshard.rpc.device_maps import as_device, real_devices
 from tests.jobs import on_ranks
 from tests.rpc_jobs import echo, eventually, on_caller, started
@@ -265,8 +266,8 @@ def test_large_tensors_on_every_path(rank, trusted):
         assert torch.equal(half, whole[::2]) and array.tolist() == list(range(9))
 
     with started(rank, trusted_network=trusted), ThreadPoolExecutor(3) as threads:
-        list(threads.map(work, [9001, 300_007] * 6 + [lanes.RING_BYTES // 3, 10]))
-        own = torch.arange(lanes.RING_BYTES // 4)
+        list(threads.map(work, [9001, 300_007] * 6 + [byte_stream.RING_BYTES // 3, 10]))
+        own = torch.arange(byte_stream.RING_BYTES // 4)
         assert torch.equal(rpc.rpc_sync(rank, echo, args=(own,)), own)
         lane = type(worker.running().links[1 - rank]._lane_in).__name__
     is_shared = os.environ["ANYSHARD_TRANSPORT"] == "auto"

@@ -13,9 +13,9 @@ import pytest
 import zmq
 
 from anyshard.errors import PeerError, PeerTimeoutError
-from anyshard.rpc import channel
-from anyshard.rpc.channel import FRAME_BYTES, WINDOW, AuthenticationError, Channel
-from anyshard.rpc.keys import Keys
+from anyshard.net import secure_channel
+from anyshard.net.keys import Keys
+from anyshard.net.secure_channel import FRAME_BYTES, WINDOW, AuthenticationError, Channel
 from tests.jobs import Job
 
 ANY_PORT = "tcp://127.0.0.1:0"
@@ -139,7 +139,7 @@ def test_a_malformed_frame_drops_only_that_peer(frame):
 
 
 def visit(rank, address, listens):
-    channel.SILENCE = 1.0
+    secure_channel.SILENCE = 1.0
     with End() as end:
         if listens:
             end.listen(address)
@@ -156,7 +156,7 @@ def visit(rank, address, listens):
     ("listens", "how"), [(False, signal.SIGKILL), (True, signal.SIGKILL), (False, signal.SIGSTOP)]
 )
 def test_a_busy_peer_stays_and_a_dead_one_goes(listens, how, monkeypatch):
-    monkeypatch.setattr(channel, "SILENCE", 1.0)
+    monkeypatch.setattr(secure_channel, "SILENCE", 1.0)
     with End() as end, Job(1, backend=None) as job:
         address = free_address() if listens else end.listen(ANY_PORT)
         job.start(visit, address, listens)
@@ -175,7 +175,7 @@ def test_without_a_secret_there_is_a_private_key_file_and_only_loopback(tmp_path
         client.connect(server.listen("tcp://localhost:0")).send(b"hi")
         assert server.next()[1] == b"hi"
         with pytest.raises(ValueError, match="without a secret"):
-            server._permitted(channel.Address.parse("tcp://*:0"), "listen on")
+            server._permitted(secure_channel.Address.parse("tcp://*:0"), "listen on")
         with pytest.raises(ValueError, match="looks like"):
             server.listen("127.0.0.1:80")
     (key,) = (tmp_path / "anyshard").iterdir()

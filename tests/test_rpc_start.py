@@ -18,7 +18,8 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard import rpc
-from anyshard.rpc import lanes, meeting, worker
+from anyshard.net import byte_stream
+from anyshard.rpc import meeting, worker
 from tests.jobs import DIED, Job, on_ranks
 from tests.rpc_jobs import SECRET, echo, eventually, started
 
@@ -210,7 +211,7 @@ def hold_the_gil():
 
 def cut_transfers_short(rank):
     rpc.init_rpc(f"w{rank}", rpc_backend_options=rpc.Options(secret=SECRET, trusted_network=True))
-    large = torch.arange(lanes.RING_BYTES)
+    large = torch.arange(byte_stream.RING_BYTES)
     if rank == 0:
         rpc.rpc_sync(1, echo, args=(large,))
         busy = rpc.rpc_async(1, hold_the_gil)

@@ -21,13 +21,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anyshard import AnyshardError, rpc
-from anyshard.comm import private
 from anyshard.rpc import failures, tensors, wire
 from anyshard.rpc.device_maps import DeviceMap, as_device
 from anyshard.rpc.exposure import Exposed, name_of
 from anyshard.rpc.futures import Future
 from anyshard.rpc.link import Route
 from anyshard.rpc.values import MAX_NESTING, Decoder, Encoder
+from anyshard.runtime import torch_private
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -390,7 +390,7 @@ def test_futures_keep_exception_types_everywhere():
     future = Future()
     following = future.then(lambda done: done.wait())
     assert isinstance(future.then(id), torch.futures.Future)
-    assert isinstance(torch.futures.Future().then(id), private.AnyFuture)
+    assert isinstance(torch.futures.Future().then(id), torch_private.AnyFuture)
     for wait in (lambda: asyncio.run(awaited()), future.value, following.wait):
         with pytest.raises(KeyError):
             wait()

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import anyshard as ash
-from anyshard.planner.rules import as_rules, resolve
-from anyshard.rules import Fuse, Ignore, Rename, Split, Stack, Transpose
+from anyshard.rules import Fuse, Ignore, Rename, Split, Stack, Transpose, as_rules, resolve
 from tests import oracle
 from tests.jobs import on_ranks
 from tests.tensors import assert_holds, from_oracle, ramp

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard import Replicate, Shard
-from anyshard.move.cargo import Cargo
+from anyshard.move.packing import Packer
 from anyshard.rules import Ignore, Rename, Transpose
 from anyshard.sync import deal
 from tests import oracle
@@ -206,7 +206,7 @@ def test_misfits_are_reported_on_both_sides_before_any_byte_moves(address):
 
 def sabotage(rank, victim, method, fault):
     """From its fifth message on, `victim` is killed or stopped, or corrupts what it handles."""
-    calls, original = [], getattr(Cargo, method)
+    calls, original = [], getattr(Packer, method)
 
     def faulty(self, message, buffer):
         calls.append(None)
@@ -216,8 +216,8 @@ def sabotage(rank, victim, method, fault):
         buffer[0] ^= len(calls) > 4
 
     if rank == victim:
-        mock.patch.object(Cargo, method, faulty).start()
-        mock.patch.object(Cargo, "in_place", return_value=None).start()
+        mock.patch.object(Packer, method, faulty).start()
+        mock.patch.object(Packer, "in_place", return_value=None).start()
 
 
 def test_verify_catches_corruption(address):

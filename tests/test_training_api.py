@@ -14,8 +14,8 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
-from anyshard.comm import private
 from anyshard.fsdp.layout import Layout, Reserve
+from anyshard.runtime import torch_private
 from tests.jobs import on_ranks
 from tests.training import (
     Block,
@@ -320,27 +320,27 @@ def test_bad_arguments_change_nothing(rank):
 @on_ranks(2, transports=AUTO)
 def test_private_names_do_what_we_rely_on(rank):
     x, seen = torch.ones(2, requires_grad=True), []
-    first = private.next_node_number()
+    first = torch_private.next_node_number()
     y = x * 2
-    assert private.node_number(y.grad_fn) == first and not private.in_backward()
+    assert torch_private.node_number(y.grad_fn) == first and not torch_private.in_backward()
 
     def hook(_):
-        seen.append((private.in_backward(), private.backward_fills_every_grad()))
-        private.after_backward(lambda: seen.append("end"))
+        seen.append((torch_private.in_backward(), torch_private.backward_fills_every_grad()))
+        torch_private.after_backward(lambda: seen.append("end"))
 
     y.register_hook(hook)
-    assert private.has_gradient_hooks(y) and not private.has_gradient_hooks(x)
+    assert torch_private.has_gradient_hooks(y) and not torch_private.has_gradient_hooks(x)
     y.sum().backward(retain_graph=True)
     torch.autograd.grad(y.sum(), x)
     assert seen == [(True, True), "end", (True, False), "end"]
 
-    assert private.saved_tensor_hooks() is None
+    assert torch_private.saved_tensor_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, hook):
-        assert private.saved_tensor_hooks() == (abs, hook)
+        assert torch_private.saved_tensor_hooks() == (abs, hook)
     plain = torch.zeros(2)
-    assert private.is_sole_user(plain) and private.version(plain.add_(1)) == 1
+    assert torch_private.is_sole_user(plain) and torch_private.version(plain.add_(1)) == 1
     view = plain[1:]
-    assert not private.is_sole_user(plain) and private.version(view) == 1
-    before = private.collectives_started()
+    assert not torch_private.is_sole_user(plain) and torch_private.version(view) == 1
+    before = torch_private.collectives_started()
     dist.all_reduce(plain)
-    assert sum(private.collectives_started().values()) > sum(before.values())
+    assert sum(torch_private.collectives_started().values()) > sum(before.values())

@@ -3,15 +3,15 @@ import weakref
 
 import torch
 
-from anyshard.comm import memory
-from anyshard.comm.world import world
+from anyshard.comm.world import current_job
 from anyshard.fsdp.stalls import StallWatch
+from anyshard.runtime import memory
 
 
 def test_looking_for_a_stall_keeps_no_threads_tensors_alive():
     def step():
         activation = torch.ones(1)
-        watcher = threading.Thread(target=StallWatch(world())._find_block)
+        watcher = threading.Thread(target=StallWatch(current_job())._find_block)
         watcher.start()
         watcher.join()
         return weakref.ref(activation)

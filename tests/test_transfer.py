@@ -16,9 +16,9 @@ from torch.distributed.tensor import parallel
 
 import anyshard as ash
 from anyshard import Flat, Replicate, Shard, ShardedTensor
-from anyshard.comm import memory
 from anyshard.move import bulk, program
 from anyshard.rules import Stack
+from anyshard.runtime import memory
 from tests import oracle
 from tests.jobs import Job, on_ranks
 from tests.tensors import assert_holds, from_oracle, ramp, random_moves, sliced, world_mesh

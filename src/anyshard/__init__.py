@@ -38,15 +38,15 @@ if TYPE_CHECKING:
     from anyshard.geometry.sharding import Sharding as Sharding
     from anyshard.picture import visualize as visualize
     from anyshard.planner.plan import plan as plan
+    from anyshard.state.fingerprint import fingerprint as fingerprint
+    from anyshard.state.transfer import full_state_dict as full_state_dict
+    from anyshard.state.transfer import transfer as transfer
     from anyshard.sync import Publisher as Publisher
     from anyshard.sync import Subscriber as Subscriber
     from anyshard.tensor.construct import distribute_tensor as distribute_tensor
-    from anyshard.tensor.fingerprint import fingerprint as fingerprint
     from anyshard.tensor.materialize import materialize as materialize
     from anyshard.tensor.reshard import reshard as reshard
     from anyshard.tensor.sharded import ShardedTensor as ShardedTensor
-    from anyshard.tensor.transfer import full_state_dict as full_state_dict
-    from anyshard.tensor.transfer import transfer as transfer
 
 _EXPORTS = {
     "checkpoint": ("PerRank", "async_save", "export", "load", "save"),
@@ -74,11 +74,11 @@ _EXPORTS = {
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),
     "tensor.construct": ("distribute_tensor",),
-    "tensor.fingerprint": ("fingerprint",),
+    "state.fingerprint": ("fingerprint",),
     "tensor.materialize": ("materialize",),
     "tensor.reshard": ("reshard",),
     "tensor.sharded": ("ShardedTensor",),
-    "tensor.transfer": ("full_state_dict", "transfer"),
+    "state.transfer": ("full_state_dict", "transfer"),
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 _MODULES = ("rpc", "rules")

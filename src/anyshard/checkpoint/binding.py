@@ -21,8 +21,8 @@ from anyshard.checkpoint.saved import ABSENT, ByRank, entries, like, substitute
 from anyshard.errors import InvalidTypeError
 from anyshard.formats import tree
 from anyshard.formats.stored import Path, StoredTensor, key_of
-from anyshard.planner.rules.resolution import near_miss
-from anyshard.tensor.state import Leaf
+from anyshard.rules.resolution import near_miss
+from anyshard.state.walk import Leaf
 
 EXTRA_STATE = "_extra_state"  # the last step of its key in a module's state dict
 

@@ -2,33 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 
 import torch
 
-from anyshard.comm import devices
 from anyshard.geometry.box import Box, Shape
 from anyshard.move.dtypes import as_bits
+from anyshard.runtime import devices
+from anyshard.runtime.memory import bytes_of, is_plain_memory
 
 HOST_STAGING_BYTES = 2 << 20  # stays in the cache between its two copies
 DEVICE_STAGING_BYTES = 32 << 20
-
-_Memory = ctypes.c_ubyte * (1 << 60)
-
-
-def is_plain_memory(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, which must outlive the view.
-
-    Going through numpy would fix the size of the tensor's storage for good.
-    """
-    if not tensor.nbytes:
-        return memoryview(bytearray())
-    return memoryview(_Memory.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:

@@ -12,12 +12,12 @@ import torch
 from anyshard.checkpoint import buffers, exporting
 from anyshard.checkpoint.converting import Advance, stream
 from anyshard.checkpoint.reading import Reader
-from anyshard.comm import devices
 from anyshard.formats import tree
 from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import Stored
 from anyshard.move.dtypes import ACCUMULATORS, named_dtype
-from anyshard.planner.rules import Rule, View
+from anyshard.rules import Rule, View
+from anyshard.runtime import devices
 
 _STEP = 1 << 20  # elements
 

@@ -13,9 +13,7 @@ import xxhash
 from anyshard.checkpoint import optimizers
 from anyshard.checkpoint.buffers import Staging
 from anyshard.checkpoint.objects import Names, PerRank, is_special, module_state, rank_step
-from anyshard.checkpoint.steps import together
 from anyshard.comm.call import Answer, Call, Ranks
-from anyshard.comm.peers import Peers
 from anyshard.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -30,10 +28,10 @@ from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
-from anyshard.tensor.catalog import Catalog, Entry, Inventory
-from anyshard.tensor.held import check_readable
+from anyshard.state.describe import Catalog, Entry, Inventory
+from anyshard.state.walk import Leaf, name_key
+from anyshard.tensor.local import check_readable
 from anyshard.tensor.sharded import fit
-from anyshard.tensor.state import Leaf, name_key
 
 _MIN_STRIPED_BYTES = 1 << 20
 _ADVICE = "; wrap state that is meant to differ in anyshard.PerRank"
@@ -150,7 +148,7 @@ def _unequal_replicas(call: Call, inventory: Inventory, entries: Mapping[str, En
         return found
 
     versions: dict[tuple[str, str], dict[int, list[int]]] = {}
-    for found, ranks in together(call, digests):
+    for found, ranks in call.step(digests):
         for key, box, digest in found:
             versions.setdefault((key, str(box)), {}).setdefault(digest, []).extend(ranks)
     differing = {key: seen for (key, _), seen in versions.items() if len(seen) > 1}
@@ -169,7 +167,7 @@ class Share(NamedTuple):
     view: torch.Tensor
 
 
-def own_shares(peers: Peers, call: Call, inventory: Inventory, union: Union) -> list[Share]:
+def own_shares(call: Call, inventory: Inventory, union: Union) -> list[Share]:
     """This rank's part in storing every box once. Collective."""
     alike: dict[Ranks, list[Share]] = {}
     for key, entry in union.entries.items():
@@ -182,7 +180,7 @@ def own_shares(peers: Peers, call: Call, inventory: Inventory, union: Union) -> 
                 fit(sharding, entry.shape)[1], entry.dtype, tensor.device
             )
             move = make_move(entry.shape, entry.sharding, sharding, entry.dtype, entry.dtype)
-            Program([move]).run(peers, call, [shards], [whole])
+            Program([move]).run(call, [shards], [whole])
             shards = whole
         for box, view in shards.boxes() if shards and call.rank in sharding.mesh else ():
             if isinstance(sharding, BoxSharding):

@@ -10,14 +10,14 @@ import torch
 from anyshard.checkpoint import buffers, exporting
 from anyshard.checkpoint.reading import Reader, window
 from anyshard.checkpoint.saving import item_name
-from anyshard.comm import devices, settings
 from anyshard.formats import huggingface, manifest, tree
 from anyshard.formats.folder import Draft, data_file, partial_file
 from anyshard.formats.safetensors import Item, Writer, widest_first
 from anyshard.formats.stored import DTYPES, Path, Stored, key_of
 from anyshard.geometry.box import Box
 from anyshard.move.dtypes import named_dtype
-from anyshard.planner.rules import Rule, View
+from anyshard.rules import Rule, View
+from anyshard.runtime import devices, settings
 
 WINDOW_BYTES = 32 << 20
 

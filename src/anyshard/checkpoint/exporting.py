@@ -17,11 +17,9 @@ import torch
 from anyshard.checkpoint import buffers
 from anyshard.checkpoint.contents import Contents, unite
 from anyshard.checkpoint.reading import check_cast, common_dtype, window
-from anyshard.checkpoint.steps import open_draft, together
-from anyshard.comm import devices, memory
+from anyshard.checkpoint.steps import open_draft
 from anyshard.comm.call import Call
-from anyshard.comm.peers import Peers
-from anyshard.comm.world import group_ranks, world
+from anyshard.comm.world import as_group
 from anyshard.errors import InvalidTypeError, InvalidValueError, MismatchError, list_problems
 from anyshard.formats import huggingface, safetensors
 from anyshard.formats.detect import Location, as_path
@@ -32,10 +30,11 @@ from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.program import Program
-from anyshard.planner.rules import Rule, Rules, View, as_rules, resolve
 from anyshard.planner.schedule import ALIGNMENT, DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.tensor.catalog import Entry, Inventory
-from anyshard.tensor.held import held
+from anyshard.rules import Rule, Rules, View, as_rules, resolve
+from anyshard.runtime import devices, memory
+from anyshard.state.describe import Entry, Inventory
+from anyshard.tensor.local import as_local
 
 _WINDOW_BYTES = 32 << 20
 
@@ -60,16 +59,13 @@ def export(
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
-    peers, ranks = world(), group_ranks(group)
-    try:
+    group = as_group(group)
+    with group.refusing("export"):
         place, cap, applied = as_path(path), check_cap(max_buffer_bytes), as_rules(rules)
         limit, cast = huggingface.parse_size(max_shard_size), checked_dtype(dtype)
-        contents = Contents(model, ranks.index(peers.rank), len(ranks))
+        contents = Contents(model, group.index, len(group.ranks))
         inner = _unwrapped(model)
         extras = _configuration(inner, config)
-    except Exception as error:
-        peers.refuse(ranks, "export", error)
-        raise
 
     @torch.no_grad()
     def body(call: Call) -> None:
@@ -88,16 +84,16 @@ def export(
         with ExitStack() as stack:
             draft, folder, token = open_draft(call, place, stack)
             paths = {partial_file(folder, token, name): group for name, group in files.items()}
-            _Stream(peers, call, contents.inventory, entries, views, cap).write(paths)
+            _Stream(call, contents.inventory, entries, views, cap).write(paths)
 
             def commit() -> None:
                 if draft is not None:
                     with stack:
                         huggingface.commit(draft, files, with_dtype(extras, items))
 
-            together(call, commit)
+            call.step(commit)
 
-    peers.run(ranks, "export", body)
+    group.run("export", body)
 
 
 def checked_dtype(dtype: Any) -> str | None:
@@ -212,14 +208,13 @@ class _Stream:
 
     def __init__(
         self,
-        peers: Peers,
         call: Call,
         inventory: Inventory,
         entries: Mapping[str, Entry],
         views: Mapping[str, View],
         cap: int,
     ) -> None:
-        self._peers, self._call, self._cap = peers, call, cap
+        self._call, self._cap = call, cap
         self._tensors, self._entries, self._views = inventory.tensors, entries, views
         self._size = min(cap // 2 - cap // 2 % ALIGNMENT, _WINDOW_BYTES)
         self._buffer = memory.empty((self._size,), torch.uint8, devices.CPU)
@@ -238,12 +233,12 @@ class _Stream:
                 if call.rank in files:
                     writers.append(stack.enter_context(safetensors.Writer(*files[call.rank])))
 
-            together(call, start)
+            call.step(start)
             queues = [self._batches(items) for _, items in files.values()]
             for batches in itertools.zip_longest(*queues, fillvalue=[]):
                 filled = self._receive(dict(zip(files, batches, strict=True)))
-                together(call, lambda: _append(writers, filled))  # noqa: B023
-            together(call, stack.close)
+                call.step(lambda: _append(writers, filled))  # noqa: B023
+            call.step(stack.close)
 
     def _batches(self, items: list[Item]) -> Iterator[list[_Window]]:
         batch, used = list[_Window](), 0
@@ -265,14 +260,14 @@ class _Stream:
                 dtype, landing = named_dtype(item.dtype), None
                 if writer == self._call.rank:
                     out = buffers.typed(self._buffer, start, box.sizes, dtype)
-                    landing, used = held(out, item.name).shards, start + out.nbytes
+                    landing, used = as_local(out, item.name).shards, start + out.nbytes
                 for key, link in window(self._views[item.name], box).links:
                     entry, tensor = self._entries[key], self._tensors.get(key)
                     move = make_move(entry.shape, entry.sharding, there, entry.dtype, dtype)
                     moves.append(move._replace(into=(box.sizes, link)))
                     sources.append(tensor and tensor.shards)
                     targets.append(landing)
-        Program(moves).run(self._peers, self._call, sources, targets, self._cap // 2)
+        Program(moves).run(self._call, sources, targets, self._cap // 2)
         return self._buffer[:used]
 
 

@@ -16,22 +16,20 @@ import torch
 
 from anyshard.checkpoint import buffers
 from anyshard.checkpoint.reading import Read, Reader, reads
-from anyshard.checkpoint.steps import together
-from anyshard.comm import devices, memory
 from anyshard.comm.call import Call
-from anyshard.comm.peers import Peers
 from anyshard.errors import CheckpointError
 from anyshard.formats.stored import Stored, StoredBox
 from anyshard.geometry.box import Box
-from anyshard.geometry.link import Link
+from anyshard.geometry.box_map import BoxMap
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
-from anyshard.planner.rules import View
 from anyshard.planner.schedule import ALIGNMENT, Move
-from anyshard.tensor.catalog import Entry
-from anyshard.tensor.held import held
+from anyshard.rules import View
+from anyshard.runtime import devices, memory
+from anyshard.state.describe import Entry
+from anyshard.tensor.local import as_local
 
 PARTLY_WRITTEN = ". The targets may be partly written"
 
@@ -61,15 +59,14 @@ def check_files(call: Call, reader: Reader) -> None:
     """Finds missing and truncated files. Each rank looks at a share of them. Collective."""
 
     def look() -> None:
-        for file in list(reader.stored.files)[call.ranks.index(call.rank) :: len(call.ranks)]:
+        for file in list(reader.stored.files)[call.index :: len(call.ranks)]:
             reader.open(file)
 
-    together(call, look)
+    call.step(look)
 
 
 @torch.inference_mode()
 def fill(
-    peers: Peers,
     call: Call,
     reader: Reader,
     targets: Mapping[str, Target],
@@ -91,7 +88,7 @@ def fill(
         may_share = targets if cap >= 4 * _MIN_SLAB_BYTES else {}
         return [k for k in planned if k in may_share and _is_wasteful(targets[k], planned[k])]
 
-    wasteful = {key for keys, _ in together(call, plan) for key in keys}
+    wasteful = {key for keys, _ in call.step(plan) for key in keys}
 
     def read_alone() -> None:
         for part in (part for shards in blank for part in shards.parts):
@@ -100,14 +97,13 @@ def fill(
         for read in sorted(alone, key=lambda read: read.extent[:2]):
             reader.run(read)
 
-    together(call, read_alone, PARTLY_WRITTEN)
+    call.step(read_alone, outcome=PARTLY_WRITTEN)
     if wasteful:
         shared = {key: target for key, target in targets.items() if key in wasteful}
-        _read_in_turn(peers, call, reader, shared, {k: s for k, (_, s) in own.items()}, cap)
+        _read_in_turn(call, reader, shared, {k: s for k, (_, s) in own.items()}, cap)
 
 
 def _read_in_turn(
-    peers: Peers,
     call: Call,
     reader: Reader,
     targets: Mapping[str, Target],
@@ -128,16 +124,16 @@ def _read_in_turn(
         for index, slab in enumerate(batch):
             if slab.reader == call.rank:
                 out = buffers.typed(buffer, slab.start, slab.box.sizes, named_dtype(slab.dtype))
-                sources[index] = held(out, "a slab").shards
+                sources[index] = as_local(out, "a slab").shards
                 try:
                     reader.run(Read.of(slab.source, slab.dtype, slab.box, out))
                 except CheckpointError as error:  # the others expect this rank in the exchange
                     failures.append(error)
         program = program_of(tuple(slab.move for slab in batch))
-        program.run(peers, call, sources, [own.get(slab.key) for slab in batch], cap // 2)
+        program.run(call, sources, [own.get(slab.key) for slab in batch], cap // 2)
         if not number % _BATCHES_PER_REPORT:
-            together(call, report, PARTLY_WRITTEN)
-    together(call, report, PARTLY_WRITTEN)
+            call.step(report, outcome=PARTLY_WRITTEN)
+    call.step(report, outcome=PARTLY_WRITTEN)
 
 
 def _is_blank(sharding: Sharding, rank: int) -> bool:
@@ -179,7 +175,7 @@ def _batches(stored: Stored, targets: Mapping[str, Target], size: int) -> Iterat
                     landing = link.to_target(box)
                     assert landing is not None
                     move = make_move(box.sizes, _on(reader), entry.sharding, dtype, entry.dtype)
-                    into = entry.shape, Link(Box.whole(box.sizes), landing, link.dims)
+                    into = entry.shape, BoxMap(Box.whole(box.sizes), landing, link.dims)
                     start, used[reader] = used.get(reader, 0), used.get(reader, 0) + nbytes
                     move = move._replace(into=into)
                     batch.append(_Slab(key, part, source.dtype, box, reader, start, move))

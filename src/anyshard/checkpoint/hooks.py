@@ -12,7 +12,7 @@ from anyshard.checkpoint.objects import memory_of
 from anyshard.errors import InvalidValueError
 from anyshard.formats.stored import StoredTensor
 from anyshard.move.dtypes import named_dtype
-from anyshard.tensor.state import module_leaves
+from anyshard.state.walk import module_leaves
 
 
 def copies(module: nn.Module, state: Mapping[str, Any]) -> list[str]:

@@ -15,19 +15,18 @@ from anyshard.checkpoint.optimizers import Restoration
 from anyshard.checkpoint.reading import Reader, check_cast, common_dtype
 from anyshard.checkpoint.saved import saved_state
 from anyshard.checkpoint.saving import wait_for_saves
-from anyshard.checkpoint.steps import beside, together
-from anyshard.comm import devices, memory
 from anyshard.comm.call import Answer, Call
-from anyshard.comm.world import group_ranks, world
+from anyshard.comm.world import as_group
 from anyshard.errors import InvalidKeyError, InvalidValueError, MismatchError, list_problems
 from anyshard.formats.detect import Location, as_path, hub_id, open_checkpoint
 from anyshard.formats.stored import Stored
 from anyshard.move.dtypes import named_dtype
-from anyshard.planner.rules import Resolution, Rules, View, as_rules, resolve
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.tensor.catalog import Catalog, Entry, Inventory
-from anyshard.tensor.held import check_writable, held
-from anyshard.tensor.state import Leaf, name_key
+from anyshard.rules import Resolution, Rules, View, as_rules, resolve
+from anyshard.runtime import devices, memory
+from anyshard.state.describe import Catalog, Entry, Inventory
+from anyshard.state.walk import Leaf, name_key
+from anyshard.tensor.local import as_local, check_writable
 
 _MAX_REPEATS = 1 << 30  # bytes that new tensors may take beyond the size of the files
 
@@ -81,20 +80,21 @@ def load(
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
-    peers, ranks = world(), group_ranks(group)
+    group = as_group(group)
     wait_for_saves()
-    position, cap = ranks.index(peers.rank), max_buffer_bytes
-    job = beside(ranks, "load", lambda: _Load(path, into, rules, position, len(ranks), cap))
+    position, size, cap = group.index, len(group.ranks), max_buffer_bytes
+    job = group.step("load", lambda: _Load(path, into, rules, position, size, cap))
 
     def read(call: Call) -> None:
         job.match(call, strict)
         with Reader(job.stored, job.cap // 4) as reader:
             check_files(call, reader)
-            together(call, job.allocate)
-            fill(peers, call, reader, job.targets, job.own, job.cap)
+            call.step(job.allocate)
+            fill(call, reader, job.targets, job.own, job.cap)
 
-    peers.run(ranks, "load", read)
-    return beside(ranks, "load", job.finish)
+    group.run("load", read)
+    loaded: Loaded = group.step("load", job.finish)
+    return loaded
 
 
 class _Load:
@@ -204,7 +204,7 @@ class _Load:
             self._inventory = Inventory({**binding.leaves, **leaves})
             return [Inventory(leaves).manifest(), lacking, problems, unclaimed]
 
-        answers = together(call, restore)
+        answers = call.step(restore)
         for key, entry in _entries(call, answers).items():
             self.targets[key] = Target(entry, View.of(key, entry.shape))
         unclaimed: dict[str, list[str]] = {}
@@ -232,7 +232,7 @@ class _Load:
                         "often; load it into a tensor of your own"
                     )
                 made[alike] = memory.empty(view.shape, dtype, devices.CPU)
-                self.own[f"\0{key}"] = view, held(made[alike], key).shards
+                self.own[f"\0{key}"] = view, as_local(made[alike], key).shards
             self._binding.extras[key] = made[alike]
         if meta.allocate(inventory, keys):
             inventory = Inventory(inventory.leaves)
@@ -251,7 +251,7 @@ class _Load:
         return Loaded(items, self.missing, self.unexpected)
 
 
-def _entries(call: Call, answers: Sequence[Answer]) -> dict[str, Entry]:
+def _entries(call: Call, answers: Sequence[Answer[Any]]) -> dict[str, Entry]:
     manifests = [Answer(answer.value[0], answer.ranks) for answer in answers]
     catalog = Catalog(manifests, call.ranks, "target", reading=False)
     if catalog.problems:

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from anyshard.comm import devices, memory
 from anyshard.comm.device_mesh import device_of
 from anyshard.errors import InvalidValueError
-from anyshard.tensor.catalog import Inventory
-from anyshard.tensor.held import held
+from anyshard.runtime import devices, memory
+from anyshard.state.describe import Inventory
+from anyshard.state.walk import name_key
+from anyshard.tensor.local import as_local
 from anyshard.tensor.materialize import materialize
-from anyshard.tensor.state import name_key
 
 
 def initialise_buffers(modules: Iterable[torch.nn.Module], asked: Inventory) -> None:
@@ -48,7 +48,7 @@ def allocate(inventory: Inventory, keys: Collection[str]) -> bool:
             new = inventory.leaves[owner].value.detach()
         else:
             new = torch.empty_like(leaf.value, device=default if home.type == "meta" else home)
-            for part in held(new, key).shards.parts:
+            for part in as_local(new, key).shards.parts:
                 memory.prefer_huge_pages(part)
         try:
             _become(leaf.value, new)

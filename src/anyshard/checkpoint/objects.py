@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from anyshard.move import aliases
-from anyshard.tensor.held import held
+from anyshard.tensor.local import as_local
 
 
 @dataclass(eq=False)
@@ -81,4 +81,4 @@ class Names:
 
 def memory_of(tensor: torch.Tensor, what: str) -> Hashable:
     """Equal for tensors that are the very same elements."""
-    return aliases.identity(held(tensor, what).shards)
+    return aliases.identity(as_local(tensor, what).shards)

@@ -18,13 +18,13 @@ from torch.optim import Optimizer
 
 from anyshard.checkpoint.objects import Names
 from anyshard.checkpoint.saved import substitute
-from anyshard.comm import devices, memory
 from anyshard.errors import UnsupportedError
 from anyshard.formats.stored import StoredTensor
 from anyshard.formats.tree import Slot
 from anyshard.move.dtypes import dtype_name, named_dtype
-from anyshard.planner.rules.resolution import near_miss
-from anyshard.tensor.held import held
+from anyshard.rules.resolution import near_miss
+from anyshard.runtime import devices, memory
+from anyshard.tensor.local import as_local
 
 _MEMBERS = ("params", "param_names")
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # scalars, even where the parameter is one too
@@ -264,7 +264,7 @@ class Restoration:
             tensor = present
         elif like.shape == shape:
             tensor = torch.empty_like(like.detach(), dtype=dtype)
-            for part in held(tensor, slot.key).shards.parts:
+            for part in as_local(tensor, slot.key).shards.parts:
                 memory.prefer_huge_pages(part)
         else:
             tensor = like.detach().new_zeros(shape, dtype=dtype)  # as optimizers make such state

@@ -17,9 +17,9 @@ from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.shards import Shards
-from anyshard.planner.rules import View
-from anyshard.tensor.held import held
-from anyshard.tensor.state import name_key
+from anyshard.rules import View
+from anyshard.state.walk import name_key
+from anyshard.tensor.local import as_local
 
 _GAP_BYTES = 64 << 10  # reading through a smaller gap is quicker than asking again
 _ALONE = Sharding.replicated([0])
@@ -119,7 +119,7 @@ class Reader(Files):
 
     def fill(self, view: View, box: Box, out: torch.Tensor) -> None:
         """Reads a box of the tensor that `view` describes into a plain tensor."""
-        for read in reads(self.stored, window(view, box), held(out, "the buffer").shards):
+        for read in reads(self.stored, window(view, box), as_local(out, "the buffer").shards):
             self.run(read)
 
 

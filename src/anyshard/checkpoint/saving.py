@@ -15,15 +15,16 @@ import torch
 
 from anyshard.checkpoint import buffers
 from anyshard.checkpoint.contents import Contents, Share, Union, own_shares, unite
-from anyshard.checkpoint.steps import open_draft, together
-from anyshard.comm import devices, memory
-from anyshard.comm.call import Answer, Call, Ranks
-from anyshard.comm.world import group_ranks, world
+from anyshard.checkpoint.steps import open_draft
+from anyshard.comm.call import Answer, Call
+from anyshard.comm.job import Group
+from anyshard.comm.world import as_group
 from anyshard.formats import manifest, safetensors
 from anyshard.formats.detect import Location, as_path
 from anyshard.formats.folder import data_file
 from anyshard.geometry.box import Box, Shape
 from anyshard.move.dtypes import dtype_name
+from anyshard.runtime import devices, memory
 
 log = logging.getLogger("anyshard")
 
@@ -57,10 +58,10 @@ def save(state: Any, path: Location, *, group: Any = None) -> None:
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
-    ranks = group_ranks(group)
+    group = as_group(group)
     wait_for_saves()
-    plan = _plan(state, path, ranks, "save")
-    world().run(ranks, "save", lambda call: _write(call, plan))
+    plan = _plan(state, path, group, "save")
+    group.run("save", lambda call: _write(call, plan))
 
 
 def async_save(state: Any, path: Location, *, group: Any = None) -> SaveFuture:
@@ -69,19 +70,20 @@ def async_save(state: Any, path: Location, *, group: Any = None) -> SaveFuture:
     The state may then change. Saves reach the disk in order; a third waits for the first. A state
     that cannot be saved raises here, and a failure to write raises from the future's `result()`.
     """
-    ranks, peers = group_ranks(group), world("checkpoints")
+    group = as_group(group)
+    writers = group.on_channel("checkpoints")
     wait_for_saves(_MAX_PENDING - 1)
-    plans = [_plan(state, path, ranks, "async_save", snapshot=True)]
-    if ranks not in peers.plans:  # meet now: the job's store may be gone before the write ends
+    plans = [_plan(state, path, group, "async_save", snapshot=True)]
+    if not writers.cache:  # meet now: the job's store may be gone before the write ends
         wait_for_saves()
-        peers.plans[ranks] = peers.run(ranks, "async_save", lambda call: call.gather(None))
+        writers.cache["met"] = writers.run("async_save", lambda call: call.gather(None))
     future, before = SaveFuture(), _pending[-1:]
     future.set_running_or_notify_cancel()  # a rank that cancelled would strand the others
 
     def finish() -> None:
         futures.wait(before)
         try:
-            peers.run(ranks, "async_save", lambda call: _write(call, plans.pop()))
+            writers.run("async_save", lambda call: _write(call, plans.pop()))
         except BaseException as error:
             log.error("the checkpoint %s was not saved: %s", path, error)
             future.set_exception(error)
@@ -100,24 +102,20 @@ def wait_for_saves(but: int = 0) -> None:
 
 
 @memory.collector_paused()
-def _plan(state: Any, path: Location, ranks: Ranks, label: str, snapshot: bool = False) -> _Plan:
-    peers = world()
-    try:
-        contents, place = Contents(state, ranks.index(peers.rank), len(ranks)), as_path(path)
-    except Exception as error:  # a state_dict method may raise anything
-        peers.refuse(ranks, label, error)
-        raise
+def _plan(state: Any, path: Location, group: Group, label: str, snapshot: bool = False) -> _Plan:
+    with group.refusing(label):
+        contents, place = Contents(state, group.index, len(group.ranks)), as_path(path)
 
     @torch.no_grad()
     def body(call: Call) -> _Plan:
         union = unite(call, contents, {"path": ascii(place)})
-        shares = own_shares(peers, call, contents.inventory, union)
+        shares = own_shares(call, contents.inventory, union)
         shares.sort(key=lambda share: -share.view.itemsize)
         if snapshot:
-            together(call, lambda: _snapshot(shares))
+            call.step(lambda: _snapshot(shares))
         return _Plan(place, union, shares)
 
-    return peers.run(ranks, label, body)
+    return group.run(label, body)
 
 
 def _snapshot(shares: list[Share]) -> None:
@@ -140,15 +138,15 @@ def _snapshot(shares: list[Share]) -> None:
 def _write(call: Call, plan: _Plan) -> None:
     with ExitStack() as stack:
         draft, folder, token = open_draft(call, plan.path, stack)
-        file = data_file(folder, token, call.ranks.index(call.rank))
-        written = together(call, lambda: _write_file(file, plan), _UNCHANGED)
+        file = data_file(folder, token, call.index)
+        written = call.step(lambda: _write_file(file, plan), outcome=_UNCHANGED)
 
         def commit() -> None:
             if draft is not None:
                 with stack:
                     draft.commit(_content(plan.union, written))
 
-        together(call, commit)
+        call.step(commit)
 
 
 def item_name(key: str, box: Box, shape: Shape) -> str:
@@ -184,7 +182,7 @@ _decode_file = msgspec.msgpack.Decoder(
 ).decode
 
 
-def _content(union: Union, written: Iterable[Answer]) -> manifest.Content:
+def _content(union: Union, written: Iterable[Answer[Any]]) -> manifest.Content:
     tensors = {
         key: manifest.TensorEntry(
             entry.path,

@@ -134,7 +134,7 @@ def diff(
 
     --entry and --rules apply to the first. With no tolerance, dtypes and bits must be equal.
     """
-    from anyshard.planner.rules import as_rules
+    from anyshard.rules import as_rules
 
     ends, applied = (_open(first, entry), _open(second)), as_rules(rules)
     tolerance = None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
@@ -177,7 +177,7 @@ def convert(
 ) -> None:
     """Rewrite a checkpoint in anyshard's format or Hugging Face's, with little memory."""
     from anyshard.formats import detect, huggingface
-    from anyshard.planner.rules import as_rules
+    from anyshard.rules import as_rules
 
     limit, applied = huggingface.parse_size(max_shard_size), as_rules(rules)
     if dtype is not None:

@@ -19,7 +19,7 @@ def doctor(
     """
     import torch.distributed as dist
 
-    from anyshard.tensor.checkup import check_up
+    from anyshard.cli.checkup import check_up
 
     os.environ["ANYSHARD_TIMEOUT"] = str(timeout)
     reports = check_up()

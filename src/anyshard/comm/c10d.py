@@ -6,7 +6,6 @@ contiguous bytes, since Gloo refuses some dtypes and corrupts strided views.
 
 from __future__ import annotations
 
-import os
 import threading
 from abc import abstractmethod
 from collections import defaultdict
@@ -19,15 +18,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import memory, private
-from anyshard.comm.links import Links
+from anyshard.comm.connections import Connections
 from anyshard.comm.transport import Incoming, Outgoing, Transport, lay_out
+from anyshard.runtime import memory, torch_private
 
 T = TypeVar("T")
 Ranks = tuple[int, ...]
 
 
-def watched(links: Links, ranks: Collection[int], blocking: Callable[[], T]) -> T:
+def watched(links: Connections, ranks: Collection[int], blocking: Callable[[], T]) -> T:
     """Runs a call that blocks inside c10d until `ranks` join, and raises if one dies instead."""
     outcome: Future[T] = Future()
 
@@ -58,7 +57,12 @@ class C10d(Transport):
     runs_collectives = False  # whether those beat sends and receives of the same bytes
 
     def __init__(
-        self, links: Links, store: dist.Store, ranks: Ranks, backend: str, device: torch.device
+        self,
+        links: Connections,
+        store: dist.Store,
+        ranks: Ranks,
+        backend: str,
+        device: torch.device,
     ) -> None:
         self.name, self.device = backend, device
         self._links, self._store, self._ranks = links, store, ranks
@@ -77,9 +81,8 @@ class C10d(Transport):
         # Our own deadline comes first. The backend's only backs it up.
         timeout = timedelta(seconds=2 * self._links.timeout + 60)
         own = ranks.index(self._links.rank)
-        host = None if os.environ.get("GLOO_SOCKET_IFNAME") else self._links.host
-        return private.standalone_group(
-            self.name, self.device, store, own, len(ranks), timeout, host
+        return torch_private.standalone_group(
+            self.name, self.device, store, own, len(ranks), timeout, self._links.host
         )
 
     def start(self, slot: int, sends: Sequence[Outgoing], receives: Sequence[Incoming]) -> None:
@@ -115,11 +118,11 @@ class C10d(Transport):
         """`receive` has already waited for the round's sends."""
 
     def all_gather(self, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor) -> None:
-        work = private.all_gather_single(self._group(ranks), whole, own)
+        work = torch_private.all_gather_single(self._group(ranks), whole, own)
         self._finish([work], [rank for rank in ranks if rank != self._links.rank])
 
     def reduce_scatter(self, ranks: Ranks, own: torch.Tensor, whole: torch.Tensor) -> None:
-        work = private.reduce_scatter_single(self._group(ranks), own, whole)
+        work = torch_private.reduce_scatter_single(self._group(ranks), own, whole)
         self._finish([work], [rank for rank in ranks if rank != self._links.rank])
 
     def _post(self, operation: _Operation, tag: int = 0) -> Any:
@@ -143,7 +146,7 @@ class C10d(Transport):
 
 class Gloo(C10d):
     def __init__(
-        self, links: Links, store: dist.Store, ranks: Ranks, buffers: dict[int, torch.Tensor]
+        self, links: Connections, store: dist.Store, ranks: Ranks, buffers: dict[int, torch.Tensor]
     ) -> None:
         """`buffers` are kept from move to move, and shared with this rank's other Gloo groups."""
         super().__init__(links, store, ranks, "gloo", torch.device("cpu"))
@@ -202,7 +205,9 @@ class Accelerator(C10d):
     def _launch(self, operations: list[_Operation]) -> list[Any]:
         group = self._groups[self._ranks]
         try:
-            return [private.batched(group, self.device, lambda: [*map(self._post, operations)])]
+            return [
+                torch_private.batched(group, self.device, lambda: [*map(self._post, operations)])
+            ]
         except RuntimeError as error:
             self._links.give_up({operation.peer for operation in operations}, error)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from anyshard import errors
-from anyshard.comm.links import Kind, Links
+from anyshard.comm.connections import Connections, Kind
 from anyshard.errors import MismatchError, list_problems, name_ranks
 
 Ranks = tuple[int, ...]
@@ -21,8 +21,11 @@ _decode = msgspec.msgpack.Decoder().decode
 _decode_votes = msgspec.msgpack.Decoder(list[tuple[bytes, list[int]]]).decode
 
 
-class Answer(NamedTuple):
-    value: Any
+T = TypeVar("T")
+
+
+class Answer(NamedTuple, Generic[T]):
+    value: T
     ranks: list[int]
 
 
@@ -33,23 +36,33 @@ class Call:
     """
 
     def __init__(
-        self, links: Links | None, rank: int, ranks: Ranks, label: str, epoch: int = 0, now: int = 0
+        self,
+        links: Connections | None,
+        rank: int,
+        ranks: Ranks,
+        label: str,
+        epoch: int = 0,
+        now: int = 0,
     ) -> None:
         self.rank, self.ranks, self.label, self.epoch = rank, ranks, label, epoch
         self.clock: int | None = None
         self._now = now
         self._links = links
         self._step = 0
+        self.index = ranks.index(rank)
+        self.group: Any = None
 
     @property
     def is_direct(self) -> bool:
         """Whether a `gather` connects every rank with every other."""
         return len(self.ranks) <= RADIX
 
-    def gather(self, value: Any, error: Exception | None = None) -> list[Answer]:
+    def gather(
+        self, value: Any, kind: Any = Any, *, error: Exception | None = None
+    ) -> list[Answer[Any]]:
         """Each different `value` that the ranks pass, with who passed it, by lowest rank.
 
-        Values are msgpack data: tuples come back as lists. If any rank passes an `error`, or is in
+        Values travel as msgpack, and come back as `kind`. If any rank passes an `error`, or is in
         another call, all of them raise.
         """
         self._step += 1
@@ -66,8 +79,11 @@ class Call:
         for ranks, (_, _, refusal, _) in ballots:
             if refusal:
                 text = f"{self.label} failed on {name(ranks)}: {refusal[1]}"
-                kind = getattr(errors, refusal[0])
-                raise kind(text, ranks) if issubclass(kind, errors.PeerError) else kind(text)
+                cls = getattr(errors, refusal[0])
+                theirs = cls(text, ranks) if issubclass(cls, errors.PeerError) else cls(text)
+                if refusal[2] is not None:
+                    theirs.errno = refusal[2]
+                raise theirs
         if any(ballot[0] != heading for _, ballot in ballots):
             calls = [f"{name(r)}: {b[0][0]} among {b[0][2]} ranks" for r, b in ballots]
             headline = "ranks are in different calls, or disagree about which ranks take part:"
@@ -75,20 +91,38 @@ class Call:
         merged: dict[bytes, list[int]] = {}
         for ranks, ballot in ballots:
             merged.setdefault(ballot[3], []).extend(ranks)
-        return [Answer(_decode(data), sorted(ranks)) for data, ranks in merged.items()]
+        return [
+            Answer(msgspec.msgpack.decode(data, type=kind), sorted(ranks))
+            for data, ranks in merged.items()
+        ]
 
     def agree(
-        self, terms: Mapping[str, str], own: Any = None, error: Exception | None = None
-    ) -> list[Answer]:
+        self, terms: Mapping[str, str], own: Any = None, kind: Any = Any
+    ) -> list[Answer[Any]]:
         """Raises on all ranks, showing the difference, unless they pass equal `terms`.
 
         `own` may differ, and is gathered.
         """
-        answers = self.gather([terms, own], error)
+        answers = self.gather([terms, own], tuple[dict[str, str], kind])
         if any(answer.value[0] != terms for answer in answers):
             problems = differences([Answer(a.value[0], a.ranks) for a in answers])
             raise MismatchError(list_problems(f"ranks disagree about {self.label}:", problems))
         return [Answer(answer.value[1], answer.ranks) for answer in answers]
+
+    def step(
+        self, step: Callable[[], Any], kind: Any = Any, outcome: str = ""
+    ) -> list[Answer[Any]]:
+        """Gathers what `step` returns on each rank. If it raises on any, all raise.
+
+        `outcome` ends the message of such an error.
+        """
+        try:
+            value = step()
+        except Exception as error:
+            if isinstance(error, errors.AnyshardError):
+                error.args = (f"{error.args[0]}{outcome}",)
+            return self.gather(None, error=error)
+        return self.gather(value, kind)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -96,7 +130,7 @@ class Call:
         try:
             yield
         except Exception as error:
-            self.gather(None, error)
+            self.gather(None, error=error)
         self.gather(None)
 
     def _disseminate(self, vote: bytes) -> dict[bytes, set[int]]:
@@ -118,15 +152,15 @@ class Call:
         return votes
 
 
-def _told(error: Exception) -> tuple[str, str]:
+def _told(error: Exception) -> tuple[str, str, int | None]:
     """The type in `errors` that the other ranks raise for `error`, and its message."""
     for kind in type(error).__mro__:
         if kind.__module__ == errors.__name__:
-            return kind.__name__, str(error)
-    return "PeerError", f"{type(error).__name__}: {error}"
+            return kind.__name__, str(error), getattr(error, "errno", None)
+    return "PeerError", f"{type(error).__name__}: {error}", None
 
 
-def differences(answers: Iterable[Answer]) -> list[str]:
+def differences(answers: Iterable[Answer[Any]]) -> list[str]:
     """A line for each key on which the answers, which are mappings, differ."""
     listed, lines = list(answers), []
     for key in dict.fromkeys(key for answer in listed for key in answer.value):

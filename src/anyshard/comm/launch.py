@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from anyshard.comm import devices, settings
 from anyshard.errors import PeerTimeoutError, name_ranks
+from anyshard.runtime import devices, settings
 
 
 def start_default_group(device_type: str) -> None:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from anyshard.comm.links import Kind, Links
-from anyshard.comm.memory import Segment
+from anyshard.comm.connections import Connections, Kind
 from anyshard.comm.transport import Incoming, Outgoing, Transport, lay_out
+from anyshard.runtime.memory import Segment
 
 _FILLED = struct.Struct("<BQ")  # the sender's slot, the message's offset
 
@@ -30,7 +30,7 @@ class _Slot:
 class SharedMemory(Transport):
     name = "shared memory"
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Connections) -> None:
         self._links = links
         self._slots = (_Slot(), _Slot())
         self._newest = 0

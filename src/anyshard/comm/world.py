@@ -8,12 +8,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyshard.comm import devices, private
 from anyshard.comm.call import Ranks
+from anyshard.comm.job import Group, Job
 from anyshard.comm.launch import start_default_group
-from anyshard.comm.peers import Peers
 from anyshard.errors import InvalidTypeError, InvalidValueError, name_ranks
-from anyshard.geometry.foreign import as_mesh
+from anyshard.geometry.from_torch import as_mesh
+from anyshard.runtime import devices, torch_private
 
 
 class _Local(enum.Enum):
@@ -23,10 +23,10 @@ class _Local(enum.Enum):
 LOCAL = _Local.LOCAL
 
 _lock = threading.Lock()
-_channels: dict[str, tuple[object, Peers]] = {}
+_channels: dict[str, tuple[object, Job]] = {}
 
 
-def world(channel: str = "main") -> Peers:
+def current_job(channel: str = "main") -> Job:
     """The default group's ranks. Never waits for them. With no group, a job of one.
 
     Each channel has connections of its own, so calls on one may run beside calls on another.
@@ -42,13 +42,13 @@ def world(channel: str = "main") -> Peers:
     return peers
 
 
-def _join(channel: str) -> Peers:
+def _join(channel: str) -> Job:
     if not dist.is_initialized():
-        return Peers(None, 0, 1)
-    store = dist.PrefixStore(f"anyshard/{channel}", private.default_store())
+        return Job(None, 0, 1)
+    store = dist.PrefixStore(f"anyshard/{channel}", torch_private.default_store())
     backends = {d: b for d, b in default_backends().items() if b in ("nccl", "xccl") and d != "cpu"}
     is_fake = dist.get_backend() == "fake"
-    return Peers(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
+    return Job(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
 
 
 def default_backends() -> dict[str, str]:
@@ -56,24 +56,25 @@ def default_backends() -> dict[str, str]:
     return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
 
 
-def start(device_type: str) -> Peers:
+def start(device_type: str) -> Job:
     """Starts the default group if need be, and selects this rank's device."""
     if not dist.is_initialized():
         start_default_group(device_type)
-    peers = world()
+    peers = current_job()
     devices.claim_device(device_type, peers.rank)
     return peers
 
 
-def group_name(group: Any) -> str:
-    """Tells apart process groups of the same ranks, on which threads may be calling at once."""
+def as_group(group: Any) -> Group:
+    """What a `group=` argument stands for."""
     is_own = isinstance(group, dist.ProcessGroup) and group is not dist.group.WORLD
-    return str(group.group_name) if is_own and not group.group_name.startswith("anyshard") else ""
+    name = str(group.group_name) if is_own and not group.group_name.startswith("anyshard") else ""
+    return Group(current_job(), _ranks_of(group), name)
 
 
-def group_ranks(group: Any) -> Ranks:
+def _ranks_of(group: Any) -> Ranks:
     """The ranks that `group=` stands for, sorted. This rank must be among them."""
-    peers = world()
+    peers = current_job()
     if group is None:
         return peers.everyone
     if group is LOCAL:

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import torch
 
-from anyshard.comm import private
 from anyshard.geometry.box import Shape
 from anyshard.geometry.layout import row_major_strides
+from anyshard.runtime import torch_private
 
 _ALIGNMENT = 256  # of a tensor in a buffer, as matrix kernels like it
 _HUGE_PAGE = 2 << 20
@@ -56,7 +56,7 @@ def _take_spare(nbytes: int, device: torch.device) -> torch.Tensor | None:
     with suppress(IndexError):
         while True:
             spare = _spares.pop()
-            if (len(spare), spare.device) == (nbytes, device) and private.is_sole_user(spare):
+            if (len(spare), spare.device) == (nbytes, device) and torch_private.is_sole_user(spare):
                 return spare
     return None
 

@@ -21,11 +21,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from anyshard.comm import private, settings
+from anyshard.comm.background import Work
 from anyshard.comm.call import Call, Ranks
-from anyshard.comm.peers import Peers
-from anyshard.comm.work import Work
-from anyshard.comm.world import world
+from anyshard.comm.job import Job
+from anyshard.comm.world import current_job
 from anyshard.errors import (
     InvalidValueError,
     MismatchError,
@@ -36,6 +35,7 @@ from anyshard.errors import (
 from anyshard.fsdp.buffers import Buffer
 from anyshard.fsdp.layout import Gradients, Layout, Reserve
 from anyshard.fsdp.stalls import LABEL, StallWatch
+from anyshard.runtime import settings, torch_private
 from anyshard.tensor.sharded import ShardedTensor
 
 GATHER, REDUCE = "gather", "reduce the gradients of"
@@ -85,9 +85,9 @@ Ticket = Work[_Outcome]
 class Exchange:
     """One for each job. Its calls keep their order with the program's other anyshard calls."""
 
-    def __init__(self, peers: Peers) -> None:
-        self.peers = peers
-        self._watch = StallWatch(peers)
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._watch = StallWatch(job)
         self._numbers: dict[Ranks, Iterator[int]] = defaultdict(itertools.count)
         self._members: weakref.WeakValueDictionary[tuple[Ranks, int], Member]
         self._members = weakref.WeakValueDictionary()
@@ -169,14 +169,14 @@ class Exchange:
             self.wait(self._tickets[-1])
         self._watch.is_busy = lambda: True
         try:
-            return self.peers.run(ranks, LABEL, lambda call: self._round(call, request, own))
+            return self.job.group(ranks).run(LABEL, lambda call: self._round(call, request, own))
         finally:
             self._watch.is_busy = lambda: False
 
     def _submit(self, ranks: Ranks, request: _Request, own: _Own) -> Ticket:
         assert own.layout is not None
-        ticket = self.peers.submit(
-            ranks, LABEL, lambda call: self._round(call, request, own), own.layout.accelerator
+        ticket = self.job.group(ranks).submit(
+            LABEL, lambda call: self._round(call, request, own), own.layout.accelerator
         )
         self._tickets.append(ticket)
         self._watch.is_busy = lambda: not ticket.is_completed()
@@ -190,7 +190,7 @@ class Exchange:
 
     @torch.no_grad()
     def _accumulate(self, parameter: ShardedTensor, gradient: torch.Tensor) -> None:
-        if private.has_gradient_hooks(parameter):
+        if torch_private.has_gradient_hooks(parameter):
             if id(parameter) in self._hooked:
                 gradient.add_(self._hooked[id(parameter)][1])
             self._hooked[id(parameter)] = parameter, gradient
@@ -221,10 +221,10 @@ class Exchange:
             assert layout is not None
             if verb == GATHER:
                 source = mine.reserve if mine.reserve and len(votes) == 1 else layout
-                source.gather(self.peers, call, mine.buffer or layout.allocate())
+                source.gather(call, mine.buffer or layout.allocate())
             else:
                 used = tuple(sorted({index for vote in asked for index in vote.detail}))
-                parts = layout.reduce(self.peers, call, used, mine.gradients or {})
+                parts = layout.reduce(call, used, mine.gradients or {})
                 outcome.reduced.append((layout, parts))
         return outcome
 
@@ -240,11 +240,11 @@ class Exchange:
             )
         try:
             with self._watch.waiting(call.ranks):
-                answers = call.gather(request, refusal)
+                answers = call.gather(request, _Request, error=refusal)
         except (MismatchError, PeerError) as error:
             error.args = (f"rank {call.rank} could not {request}: {error}",)
             raise
-        return [(_Request(*value), ranks) for value, ranks in answers]
+        return list(answers)
 
     def _layouts(
         self, call: Call, votes: list[tuple[_Request, list[int]]], own: _Own
@@ -293,6 +293,6 @@ _current: list[Exchange] = []
 
 
 def current_exchange() -> Exchange:
-    if not _current or _current[0].peers is not world():
-        _current[:] = [Exchange(world())]
+    if not _current or _current[0].job is not current_job():
+        _current[:] = [Exchange(current_job())]
     return _current[0]

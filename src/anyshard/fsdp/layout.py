@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from anyshard.comm import devices
 from anyshard.comm.call import Call
 from anyshard.comm.device_mesh import DeviceMesh
-from anyshard.comm.peers import Peers
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.fsdp.buffers import Buffer
 from anyshard.fsdp.parameters import Slot, data_parallel_sharding, to_host
 from anyshard.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy
 from anyshard.geometry.box import Shape
 from anyshard.geometry.mesh import Mesh
-from anyshard.geometry.partition import Holding
+from anyshard.geometry.partition import RankBoxes
 from anyshard.geometry.placements import Flat, Partial, Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
+from anyshard.runtime import devices
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
@@ -49,8 +48,8 @@ class Entry(NamedTuple):
     dtype: torch.dtype  # when whole
     reduce_dtype: torch.dtype
     sharding: Sharding  # over the unit's mesh
-    holding: Holding
-    whole: Holding
+    holding: RankBoxes
+    whole: RankBoxes
 
     def shards(self) -> Shards:
         return Shards(self.parameter._shards.parts, self.holding)
@@ -126,7 +125,7 @@ class Layout:
             ]
         )
 
-    def gather(self, peers: Peers, call: Call, buffer: Buffer) -> None:
+    def gather(self, call: Call, buffer: Buffer) -> None:
         """Fills `buffer` from the shards. Collective."""
         sources = [entry.shards() for entry in self.entries]
         if self.accelerator is not None:
@@ -134,10 +133,10 @@ class Layout:
                 Shards([s.parts[0].to(self.device, non_blocking=True)], s.holding) for s in sources
             ]
         targets = [Shards([t], e.whole) for t, e in zip(buffer.tensors, self.entries, strict=True)]
-        self._gather.run(peers, call, sources, targets, device=self.accelerator)
+        self._gather.run(call, sources, targets, device=self.accelerator)
 
     def reduce(
-        self, peers: Peers, call: Call, used: tuple[int, ...], own: Mapping[int, torch.Tensor]
+        self, call: Call, used: tuple[int, ...], own: Mapping[int, torch.Tensor]
     ) -> Gradients:
         """This rank's shard of the mean gradient of each `used` entry. Collective."""
         entries, sources = [self.entries[index] for index in used], []
@@ -147,7 +146,7 @@ class Layout:
                 term = zero.expand(entry.shape)
             sources.append(Shards([term], entry.whole))
         targets = [Shards.empty(e.holding, e.parameter.dtype, self.device) for e in entries]
-        self._reduction(used).run(peers, call, sources, targets, device=self.accelerator)
+        self._reduction(used).run(call, sources, targets, device=self.accelerator)
         return {i: self._finish(i, t.parts[0]) for i, t in zip(used, targets, strict=True)}
 
     def _reduction(self, used: tuple[int, ...]) -> Program:
@@ -196,7 +195,7 @@ class Reserve:
         share = buffer.bytes.narrow(0, holding.start, holding.shapes[0][0])
         self._shards = Shards([share.clone()], holding)
 
-    def gather(self, peers: Peers, call: Call, buffer: Buffer) -> None:
+    def gather(self, call: Call, buffer: Buffer) -> None:
         """Collective among all ranks of the unit, though data moves only between neighbours."""
         target = Shards([buffer.bytes], self._whole)
-        self._program.run(peers, call, [self._shards], [target], device=self._accelerator)
+        self._program.run(call, [self._shards], [target], device=self._accelerator)

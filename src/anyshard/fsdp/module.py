@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from anyshard.comm import devices, world
+from anyshard.comm import world
 from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh, init_device_mesh
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.fsdp import passes
@@ -22,6 +22,7 @@ from anyshard.fsdp.parameters import PlacementFn, find_slots, shard_slots
 from anyshard.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy, as_offload, as_precision
 from anyshard.fsdp.unit import Unit
 from anyshard.geometry.box import as_int
+from anyshard.runtime import devices
 from anyshard.tensor.dtensor import is_dtensor
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])

@@ -9,17 +9,17 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anyshard.comm import devices, private
 from anyshard.comm.device_mesh import DeviceMesh
 from anyshard.errors import AnyshardError, InvalidValueError
 from anyshard.fsdp.policies import CPUOffloadPolicy
-from anyshard.geometry.foreign import as_placement
+from anyshard.geometry.from_torch import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
+from anyshard.runtime import devices, torch_private
 from anyshard.tensor import dtensor
 from anyshard.tensor.construct import distribute_tensor
-from anyshard.tensor.held import held
+from anyshard.tensor.local import as_local
 from anyshard.tensor.sharded import ShardedTensor, fit
 
 PlacementFn = Callable[[nn.Parameter], Any]
@@ -50,7 +50,7 @@ class Slot(NamedTuple):
 
     def shown(self) -> Any:
         """What the module has there now."""
-        return private.tensor_slots(self.module)[0].get(self.attribute)
+        return torch_private.tensor_slots(self.module)[0].get(self.attribute)
 
     def get(self) -> Any:
         """The parameter itself, even while a whole one covers it."""
@@ -60,7 +60,7 @@ class Slot(NamedTuple):
     def set(self, value: torch.Tensor) -> None:
         if value.is_leaf and type(self.module).__setattr__ is not nn.Module.__setattr__:
             setattr(self.module, self.attribute, value)  # as an RNN, it may keep a list of its own
-        private.tensor_slots(self.module)[0][self.attribute] = value
+        torch_private.tensor_slots(self.module)[0][self.attribute] = value
 
     def cover(self, unit: int, whole: torch.Tensor) -> None:
         """Shows a unit's whole parameter. Several may, if they share the module."""
@@ -87,7 +87,7 @@ def find_slots(
 ) -> Iterator[Slot]:
     """The slots of these named modules, but for those whose parameter's `id` is ignored."""
     for prefix, module in modules:
-        for attribute in private.tensor_slots(module)[0]:
+        for attribute in torch_private.tensor_slots(module)[0]:
             value = Slot(module, attribute, "", None).get()
             if value is not None and id(value) not in ignored:
                 parallel = None
@@ -123,7 +123,7 @@ def _choose(
         if isinstance(known := _successors.get(original, original), ShardedTensor):
             data_parallel_sharding(known, mesh, slot)
             return None
-        shape, _, theirs, shards = held(original, "it")
+        shape, _, theirs, shards = as_local(original, "it")
         placements = [*[Replicate()] * (mesh.ndim - 1), _placement(original, placement_fn)]
         local, holding = fit(Sharding(mesh, placements), tuple(shards.parts[0].shape))
         if theirs is None:
@@ -153,7 +153,7 @@ def _shard(
     original: nn.Parameter, local: Sharding, whole: Sharding, offload: CPUOffloadPolicy | None
 ) -> nn.Parameter:
     with torch.inference_mode(False), torch.no_grad():
-        values = held(original, "the parameter").shards.parts[0].detach()
+        values = as_local(original, "the parameter").shards.parts[0].detach()
         (part,) = distribute_tensor(values, local, src_data_rank=None)._shards.parts
         if offload is not None and devices.is_accelerator(part.device):
             part = to_host(part, offload.pin_memory)

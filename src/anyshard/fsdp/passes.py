@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from anyshard.comm import private
 from anyshard.comm.call import Ranks
 from anyshard.errors import UnsupportedError
 from anyshard.fsdp.buffers import free_spares
@@ -22,6 +21,7 @@ from anyshard.fsdp.containers import cast_floats, map_tensors
 from anyshard.fsdp.layout import Gradients, Layout
 from anyshard.fsdp.saved import Saver
 from anyshard.fsdp.unit import Receiver, Unit, gathered
+from anyshard.runtime import torch_private
 
 _holders: weakref.WeakValueDictionary[tuple[Ranks, int], Unit] = weakref.WeakValueDictionary()
 """The units that may hold whole gradients."""
@@ -115,7 +115,7 @@ class _Backward(_Pass):
         self._roots: dict[Unit, None] = {}
         self._open: dict[Unit, None] = {}
         ending = partial(self._end)
-        private.after_backward(ending)
+        torch_private.after_backward(ending)
         weakref.finalize(ending, self.abandon)  # autograd drops it uncalled if it fails
 
     @staticmethod
@@ -132,7 +132,7 @@ class _Backward(_Pass):
         """Makes `unit` whole. Autograd goes from unit to unit, so unrelated ones are done."""
         if unit in self._open and (unit.buffer is not None or not unit.slots):
             return
-        with private.without_dispatch_modes():
+        with torch_private.without_dispatch_modes():
             for other in list(self._open):
                 if not (other.depth or other.contains(unit) or unit.contains(other)):
                     self._close(other)
@@ -144,7 +144,7 @@ class _Backward(_Pass):
 
     def receive(self, unit: Unit, gradients: Gradients, is_last: bool) -> Gradients:
         returned = {}
-        if private.backward_fills_every_grad():
+        if torch_private.backward_fills_every_grad():
             unit.hold(gradients)
             _holders[unit.ranks, unit.number] = unit
         elif torch.is_grad_enabled():
@@ -241,14 +241,14 @@ class Visit:
         self._exits = ExitStack()
         self._has_finished = self._has_graph = False
 
-    @private.uncompiled
+    @torch_private.uncompiled
     def begin(self, inputs: Any) -> Any:
         """Makes the unit whole, and gives `inputs` as the module is to get them."""
         unit, precision = self._unit, self._unit.options.precision
-        is_outermost = _Forward.current is None and not private.in_backward()
-        self._first_node = private.next_node_number()
-        with private.without_dispatch_modes():
-            if private.in_backward():  # a checkpoint is being recomputed
+        is_outermost = _Forward.current is None and not torch_private.in_backward()
+        self._first_node = torch_private.next_node_number()
+        with torch_private.without_dispatch_modes():
+            if torch_private.in_backward():  # a checkpoint is being recomputed
                 self._route.open(unit)
             else:
                 self._join_forward()
@@ -274,7 +274,7 @@ class Visit:
             self._exits.push(lambda kind, *_: forward.end(bool(kind) or not self._has_finished))
         forward.begin(self._unit)
 
-    @private.uncompiled
+    @torch_private.uncompiled
     def finish(self, output: Any) -> Any:
         """`output` as the caller is to get it."""
         if (dtype := self._unit.options.precision.output_dtype) is not None:
@@ -287,20 +287,20 @@ class Visit:
     def _watch(self, output: torch.Tensor) -> torch.Tensor:
         """Opens the unit at its outputs, so that ranks do it alike whatever each has saved."""
         node = output.grad_fn
-        if node is not None and private.node_number(node) >= self._first_node:
+        if node is not None and torch_private.node_number(node) >= self._first_node:
             node.register_prehook(self._route.reach_output)
             self._has_graph = True
         return output
 
-    @private.uncompiled
+    @torch_private.uncompiled
     def end(self) -> None:
-        with private.without_dispatch_modes():
+        with torch_private.without_dispatch_modes():
             self._exits.close()
 
     def _leave(self) -> None:
         unit, forward = self._unit, _Forward.current
         unit.depth -= 1
-        if forward is None or private.in_backward():
+        if forward is None or torch_private.in_backward():
             return  # the backward closes the unit
         unit.before, forward.last_ended = forward.last_ended, unit
         self._route.follows(unit.before)
@@ -325,7 +325,7 @@ def call_as_forward(
         visit.end()
 
 
-@private.uncompiled
+@torch_private.uncompiled
 def _new_visit(unit: Unit, module: object) -> Visit:
     return Visit(unit, module)
 
@@ -334,7 +334,7 @@ def unshard(unit: Unit, ahead: bool) -> None:
     """Makes `unit` whole at the program's request, or with `ahead`, starts to. Collective."""
     if unit.depth:
         return
-    if _Forward.current is None and not private.in_backward():
+    if _Forward.current is None and not torch_private.in_backward():
         unit.refresh()
     unit.fetch(ahead)
     unit.is_kept = unit.buffer is not None
@@ -342,7 +342,7 @@ def unshard(unit: Unit, ahead: bool) -> None:
         unit.bind(_receiver(unit, is_last=True))
 
 
-@private.uncompiled
+@torch_private.uncompiled
 def release_stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Drops whole copies that a step has made stale. Fused optimizers leave no other trace."""
     if units := [unit for unit in gathered.values() if not unit.depth]:

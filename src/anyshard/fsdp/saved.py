@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.comm import private
 from anyshard.errors import MismatchError, UnsupportedError
 from anyshard.fsdp.layout import Layout
 from anyshard.fsdp.unit import Unit, gathered
+from anyshard.runtime import torch_private
 from anyshard.tensor.dtensor import is_dtensor
 
 Opener = Callable[[Unit], None]
@@ -35,7 +35,7 @@ class _View(NamedTuple):
     def read(self) -> torch.Tensor:
         self.unit.check_layout(self.layout)
         entry = self.layout.entries[self.entry]
-        if private.version(entry.parameter) != self.version:
+        if torch_private.version(entry.parameter) != self.version:
             raise _modified(f"the parameter {entry.slots[0].name!r} of {self.unit.title}")
         if self.unit.buffer is None:
             raise UnsupportedError(
@@ -52,7 +52,7 @@ class _Plain(NamedTuple):
     version: int
 
     def read(self) -> torch.Tensor:
-        if private.version(self.tensor) != self.version:
+        if torch_private.version(self.tensor) != self.version:
             raise _modified(f"a {self.tensor.dtype} tensor of shape {tuple(self.tensor.shape)}")
         return self.tensor
 
@@ -65,7 +65,7 @@ def _modified(what: str) -> MismatchError:
 
 
 def _as_view(tensor: torch.Tensor) -> _View | None:
-    local = private.dtensor_local(tensor) if (is_wrapped := is_dtensor(tensor)) else tensor
+    local = torch_private.dtensor_local(tensor) if (is_wrapped := is_dtensor(tensor)) else tensor
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
         return None
     unit = gathered.get(id(local.untyped_storage()))
@@ -83,9 +83,9 @@ def _as_view(tensor: torch.Tensor) -> _View | None:
         unit,
         unit.layout,
         index,
-        private.version(entries[index].parameter),
+        torch_private.version(entries[index].parameter),
         (local.dtype, offset, local.shape, local.stride()),
-        private.dtensor_maker(tensor) if is_wrapped else None,
+        torch_private.dtensor_maker(tensor) if is_wrapped else None,
     )
 
 
@@ -98,27 +98,27 @@ class Saver:
 
     def __init__(self, unit: Unit, opener: Opener) -> None:
         self._unit, self._opener = unit, opener
-        self._outer = private.saved_tensor_hooks()
+        self._outer = torch_private.saved_tensor_hooks()
         if self._outer and isinstance(parent := getattr(self._outer[1], "__self__", None), Saver):
             self._outer = parent._outer
         self.has_saved = False
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        pack = private.as_transparent(self._pack, self._outer)
+        pack = torch_private.as_transparent(self._pack, self._outer)
         return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
 
-    @private.uncompiled
+    @torch_private.uncompiled
     def _pack(self, tensor: torch.Tensor) -> Any:
         self.has_saved = True
         if (view := _as_view(tensor)) is not None:
             return view
         if self._outer is not None:
             return self._outer[0](tensor)
-        return _Plain(tensor.detach(), private.version(tensor))
+        return _Plain(tensor.detach(), torch_private.version(tensor))
 
-    @private.uncompiled
+    @torch_private.uncompiled
     def _unpack(self, packed: Any) -> torch.Tensor:
-        if private.in_backward():
+        if torch_private.in_backward():
             # Not only for parameters: a checkpoint inside the unit reads its inputs, then reruns.
             self._opener(packed.unit if isinstance(packed, _View) else self._unit)
         if isinstance(packed, _View) or self._outer is None:

@@ -23,10 +23,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from anyshard.comm import devices, private
 from anyshard.comm.call import Ranks
-from anyshard.comm.peers import Peers
+from anyshard.comm.job import Job
 from anyshard.errors import AnyshardError, MismatchError
+from anyshard.runtime import devices, torch_private
 
 LABEL = "fully_shard"
 
@@ -48,9 +48,9 @@ class _Block(NamedTuple):
 
 
 class StallWatch:
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, job: Job) -> None:
         self.is_busy: Callable[[], bool] = lambda: False  # with a request of this rank's own
-        self._peers = peers
+        self._job = job
         self._store: dist.Store | None = None
         self._vote: tuple[Ranks, float] | None = None
         self._teams: dict[Ranks, bytes] = {}  # each with the notice that was last read for it
@@ -71,7 +71,7 @@ class StallWatch:
     def _watch(self, ranks: Ranks) -> None:
         self._teams[ranks] = b""
         if self._store is None:
-            store: Any = private.default_store()
+            store: Any = torch_private.default_store()
             self._store = dist.PrefixStore("anyshard/stalls", store.clone())
             if (kind := devices.default_device_type()) != "cpu" and _is_in_use(kind):
                 self._stream = torch.accelerator.current_stream()
@@ -84,7 +84,7 @@ class StallWatch:
         assert self._store is not None
         if (vote := self._vote) is not None:
             if time.monotonic() - vote[1] > _TICK:
-                notice = _Notice(time.time(), private.collectives_started())
+                notice = _Notice(time.time(), torch_private.collectives_started())
                 self._store.set(str(hash(vote[0])), msgspec.msgpack.encode(notice))  # type: ignore[arg-type]
             self._places = set()
             return
@@ -127,9 +127,9 @@ class StallWatch:
             f"it is blocked in {place}, which waits for the ranks that are waiting here. Call the "
             "same sharded modules on every rank between two collectives of your own"
         )
-        log.error("rank %d skipped a sharded module: %s", self._peers.rank, refusal)
+        log.error("rank %d skipped a sharded module: %s", self._job.rank, refusal)
         with suppress(AnyshardError):
-            self._peers.run(ranks, LABEL, lambda call: call.gather(None, refusal))
+            self._job.group(ranks).run(LABEL, lambda call: call.gather(None, error=refusal))
         self._teams[ranks] = b""
 
 
@@ -140,7 +140,7 @@ def _is_in_use(device_type: str) -> bool:
 def _is_behind(notice: bytes, group: str | None) -> bool:
     """Whether the notice's writer has yet to start something that this rank has started."""
     theirs = msgspec.msgpack.decode(notice, type=_Notice).started
-    own = private.collectives_started()
+    own = torch_private.collectives_started()
     return any(theirs.get(name, n) < n for name, n in own.items() if group in (None, name))
 
 

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.comm import private
 from anyshard.errors import MismatchError
 from anyshard.fsdp.buffers import Buffer
 from anyshard.fsdp.exchange import Ticket, current_exchange
 from anyshard.fsdp.layout import Entry, Gradients, Layout, Options, Reserve
 from anyshard.fsdp.parameters import Slot
 from anyshard.geometry.layout import row_major_strides
+from anyshard.runtime import torch_private
 
 Receiver = Callable[[Layout, Gradients], Gradients]
 
@@ -135,7 +135,7 @@ class Unit:
         self.reserve = None
         for index, (gradient, version) in self._witnesses.items():
             now = self.layout.entries[index].parameter.grad
-            if now is not gradient or private.version(gradient) != version:
+            if now is not gradient or torch_private.version(gradient) != version:
                 self.held.pop(index, None)
                 self._owned.discard(index)
         self._witnesses = {}
@@ -143,7 +143,7 @@ class Unit:
     def _versions(self) -> list[tuple[int, int]]:
         """An operator counts a write on the parameter, and a move on its local tensor."""
         return [
-            (private.version(e.parameter), private.version(e.shards().parts[0]))
+            (torch_private.version(e.parameter), torch_private.version(e.shards().parts[0]))
             for e in self.layout.entries
         ]
 
@@ -154,7 +154,7 @@ class Unit:
                 self._request(ahead)
             if self.buffer is not None and not ahead and not self._whole_versions:
                 self.exchange.wait(self._ticket)
-                self._whole_versions = list(map(private.version, self.buffer.tensors))
+                self._whole_versions = list(map(torch_private.version, self.buffer.tensors))
         except BaseException:
             self.release()
             raise
@@ -194,9 +194,9 @@ class Unit:
         for i, (entry, whole) in enumerate(
             zip(self.layout.entries, self.buffer.tensors, strict=True)
         ):
-            if (version := private.version(whole)) != self._whole_versions[i]:
+            if (version := torch_private.version(whole)) != self._whole_versions[i]:
                 self._whole_versions[i] = version
-                if private.version(entry.parameter) == self._shard_versions[i][0]:
+                if torch_private.version(entry.parameter) == self._shard_versions[i][0]:
                     for box, view in entry.shards().boxes():
                         new = whole[box.slices].to(view.device)
                         # Elements that were only cast, not written, keep their precision.
@@ -257,7 +257,7 @@ class Unit:
                 parameter = self.layout.entries[index].parameter
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                self._witnesses[index] = parameter.grad, private.version(parameter.grad)
+                self._witnesses[index] = parameter.grad, torch_private.version(parameter.grad)
 
     def take_gradients(self) -> Gradients:
         self._witnesses = {}
@@ -267,7 +267,7 @@ class Unit:
 
 def _input(entry: Entry) -> torch.Tensor:
     """The shard, or a stand-in if it has hooks, which autograd would call with no gradient."""
-    if entry.parameter.requires_grad and private.has_gradient_hooks(entry.parameter):
+    if entry.parameter.requires_grad and torch_private.has_gradient_hooks(entry.parameter):
         return torch.empty(0, device="cpu", requires_grad=True)
     return entry.parameter
 
@@ -279,5 +279,5 @@ def _as_dtensor(whole: torch.Tensor, entry: Entry) -> torch.Tensor:
 
     shape = entry.parameter.shape
     result = DTensor.from_local(whole, *parallel, shape=shape, stride=row_major_strides(shape))
-    private.mark_as_parameter(result)
+    torch_private.mark_as_parameter(result)
     return result

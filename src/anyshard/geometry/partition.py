@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     shift: Shape  # local index minus global index
 
 
-class Holding(NamedTuple):
+class RankBoxes(NamedTuple):
     """What one rank holds.
 
     Pieces are never empty. A rank has one local tensor ("part") unless it has several explicit
@@ -43,16 +43,16 @@ class Holding(NamedTuple):
     start: int = 0
 
 
-NOTHING = Holding(shapes=((0,),), pieces=())
+NOTHING = RankBoxes(shapes=((0,),), pieces=())
 
 
 class Partition(ABC):
     def __init__(self, sharding: Sharding, shape: Shape) -> None:
         self.sharding, self.mesh, self.shape = sharding, sharding.mesh, shape
         self.placements: tuple[Placement, ...] = ()
-        self._holdings: dict[int, Holding] = {}
+        self._holdings: dict[int, RankBoxes] = {}
 
-    def holding(self, rank: int) -> Holding:
+    def holding(self, rank: int) -> RankBoxes:
         if (holding := self._holdings.get(rank)) is None:
             if len(self._holdings) > 64:
                 self._holdings.clear()
@@ -60,7 +60,7 @@ class Partition(ABC):
         return holding
 
     @abstractmethod
-    def _holding(self, rank: int) -> Holding: ...
+    def _holding(self, rank: int) -> RankBoxes: ...
 
     @abstractmethod
     def touching(self, region: Box, pins: Mapping[int, int]) -> Iterator[tuple[Shape, Box]]:
@@ -89,7 +89,7 @@ class BoxPartition(Partition):
         sharding.check_shape(shape)
         self._boxes = sharding
 
-    def _holding(self, rank: int) -> Holding:
+    def _holding(self, rank: int) -> RankBoxes:
         if not (boxes := self._boxes.held.get(rank)):
             return NOTHING
         pieces = tuple(
@@ -97,7 +97,7 @@ class BoxPartition(Partition):
             for part, box in enumerate(boxes)
             if box.numel
         )
-        return Holding(tuple(box.sizes for box in boxes), pieces)
+        return RankBoxes(tuple(box.sizes for box in boxes), pieces)
 
     def touching(self, region: Box, pins: Mapping[int, int]) -> Iterator[tuple[Shape, Box]]:
         for index in self._boxes.tiling.touching(region):
@@ -121,7 +121,7 @@ class _Share(NamedTuple):
     def frame(self) -> Shape:
         return tuple(map(_length, self.dims))
 
-    def holding(self) -> Holding:
+    def holding(self) -> RankBoxes:
         frame = self.frame
         shifted = [
             [(start, stop - start, _local(ranges, start) - start) for start, stop in ranges]
@@ -132,14 +132,14 @@ class _Share(NamedTuple):
             for cell in itertools.product(*shifted)
         ]
         if self.span is None:
-            return Holding((frame,), tuple(pieces))
+            return RankBoxes((frame,), tuple(pieces))
         kept = tuple(
             piece._replace(box=box)
             for local in boxes_of_range(frame, *self.span)
             for piece in pieces
             if (box := local.shifted(tuple(map(operator.neg, piece.shift))).intersect(piece.box))
         )
-        return Holding(((self.span[1] - self.span[0],),), kept, frame, self.span[0])
+        return RankBoxes(((self.span[1] - self.span[0],),), kept, frame, self.span[0])
 
 
 class GridPartition(Partition):
@@ -216,7 +216,7 @@ class GridPartition(Partition):
         base = share.span[0] if share.span else 0
         return _Share(share.dims, (base + kept[0][0], base + kept[0][1]))
 
-    def _holding(self, rank: int) -> Holding:
+    def _holding(self, rank: int) -> RankBoxes:
         if (coordinate := self.mesh.coordinate(rank)) is None:
             return NOTHING
         share = self._whole

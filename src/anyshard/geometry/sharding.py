@@ -12,7 +12,7 @@ import xxhash
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError, name_ranks
 from anyshard.geometry.box import Box, Shape, as_int, as_sizes
-from anyshard.geometry.foreign import as_mesh, as_placement, strided_order
+from anyshard.geometry.from_torch import as_mesh, as_placement, strided_order
 from anyshard.geometry.mesh import Axis, Mesh
 from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard
 from anyshard.geometry.tiling import Tiling

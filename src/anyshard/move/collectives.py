@@ -8,13 +8,13 @@ from __future__ import annotations
 import torch
 
 from anyshard.comm.c10d import C10d
-from anyshard.move.cargo import Cargo
+from anyshard.move.packing import Packer
 from anyshard.planner.schedule import Phase, Round, aligned
 
 _NATIVE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-def is_collective(phase: Phase, cargo: Cargo) -> bool:
+def is_collective(phase: Phase, cargo: Packer) -> bool:
     if phase.kind != "reduce_scatter":
         return phase.kind == "all_gather"
     # The backend reduces in the dtype that is sent, and its max and min may drop a NaN.
@@ -23,7 +23,7 @@ def is_collective(phase: Phase, cargo: Cargo) -> bool:
     return moves[0].dtype in _NATIVE and precise and phase.reduction[0] == "sum"
 
 
-def run_round(phase: Phase, step: Round, cargo: Cargo, transport: C10d, rank: int) -> None:
+def run_round(phase: Phase, step: Round, cargo: Packer, transport: C10d, rank: int) -> None:
     size = aligned(max(message.nbytes for message in (*step.sends, *step.receives)))
     rows = torch.empty((len(phase.ranks), size), dtype=torch.uint8, device=transport.device)
     row = dict(zip(phase.ranks, rows, strict=True))

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.comm import devices, private
 from anyshard.comm.c10d import C10d
 from anyshard.comm.call import Call
-from anyshard.comm.peers import Peers
 from anyshard.comm.transport import Incoming, Outgoing, Transport
 from anyshard.move import collectives
 from anyshard.move.bulk import Batches
-from anyshard.move.cargo import Cargo
+from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import (
     DEFAULT_BUFFER_BYTES,
@@ -28,6 +26,7 @@ from anyshard.planner.schedule import (
     Schedule,
     schedule,
 )
+from anyshard.runtime import devices, torch_private
 
 log = logging.getLogger("anyshard")
 
@@ -53,7 +52,6 @@ class Program:
 
     def run(
         self,
-        peers: Peers,
         call: Call,
         sources: Sequence[Shards | None],
         targets: Sequence[Shards | None],
@@ -65,12 +63,13 @@ class Program:
         The ranks must have agreed, in `call`, on the moves, the cap, and whether they all pass an
         accelerator as `device`, through which to send.
         """
+        peers = call.group.job
         accelerator = None if device is None else peers.accelerator(call, device)
         message_bytes = HOST_MESSAGE_BYTES if accelerator is None else DEVICE_MESSAGE_BYTES
         plan, partners, traffic, batches = self._prepare(call.rank, max_buffer_bytes, message_bytes)
-        cargo = Cargo(self.moves, sources, targets, batches)
+        cargo = Packer(self.moves, sources, targets, batches)
         with (
-            private.profiler_range(f"anyshard::{call.label}"),
+            torch_private.profiler_range(f"anyshard::{call.label}"),
             peers.transport(call, partners, accelerator) as transport,
             torch.inference_mode(),
         ):
@@ -104,7 +103,7 @@ def accelerator_of(*sides: Iterable[Shards]) -> torch.device | None:
     return next(filter(devices.is_accelerator, found), None)
 
 
-def _run_phase(phase: Phase, cargo: Cargo, transport: Transport | None, rank: int) -> None:
+def _run_phase(phase: Phase, cargo: Packer, transport: Transport | None, rank: int) -> None:
     if transport is None or not phase.rounds:
         cargo.copy(phase.copies)
         return
@@ -129,7 +128,7 @@ def _run_phase(phase: Phase, cargo: Cargo, transport: Transport | None, rank: in
     transport.drain()
 
 
-def _start(step: Round, cargo: Cargo, transport: Transport, slot: int, rank: int) -> None:
+def _start(step: Round, cargo: Packer, transport: Transport, slot: int, rank: int) -> None:
     sends = [
         Outgoing(m.peers, m.nbytes, partial(cargo.pack, m), cargo.in_place(m, sending=True))
         for m in step.sends
@@ -143,7 +142,7 @@ def _start(step: Round, cargo: Cargo, transport: Transport, slot: int, rank: int
     transport.start(slot, sends, receives)
 
 
-def _land(phase: Phase, step: Round, cargo: Cargo, transport: Transport, slot: int) -> None:
+def _land(phase: Phase, step: Round, cargo: Packer, transport: Transport, slot: int) -> None:
     buffers = transport.receive(slot)
     for message in step.receives:
         if len(message.peers) > 1:

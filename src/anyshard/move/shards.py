@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.comm import memory
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.layout import row_major_strides
-from anyshard.geometry.partition import Holding
+from anyshard.geometry.partition import RankBoxes
 from anyshard.planner.schedule import Spot
+from anyshard.runtime import memory
 
 
 class Shards(NamedTuple):
     parts: Sequence[torch.Tensor]
-    holding: Holding
+    holding: RankBoxes
 
     @staticmethod
-    def empty(holding: Holding, dtype: torch.dtype, device: torch.device) -> Shards:
+    def empty(holding: RankBoxes, dtype: torch.dtype, device: torch.device) -> Shards:
         return Shards([memory.empty(shape, dtype, device) for shape in holding.shapes], holding)
 
     def view(self, spot: Spot, sizes: Shape, dims: Shape | None = None) -> torch.Tensor:

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from anyshard.geometry.box import Box, Shape
-from anyshard.geometry.link import Link
+from anyshard.geometry.box_map import BoxMap
 from anyshard.geometry.partition import BoxPartition, Partition, Piece, partition
 from anyshard.geometry.placements import Flat, Partial, Shard
 from anyshard.geometry.sharding import Sharding
@@ -52,7 +52,7 @@ class Router:
     """
 
     def __init__(
-        self, src: Partition, dst: Partition, cast: bool, link: Link | None = None
+        self, src: Partition, dst: Partition, cast: bool, link: BoxMap | None = None
     ) -> None:
         self.src, self.dst, self.link = src, dst, link
         self.same_mesh = bool(
@@ -261,7 +261,7 @@ def _earlier_cuts(end: Partition, axis: int) -> list[int]:
 
 @lru_cache(maxsize=4096)
 def routers(
-    shape: Shape, src: Sharding, dst: Sharding, cast: bool, into: tuple[Shape, Link] | None = None
+    shape: Shape, src: Sharding, dst: Sharding, cast: bool, into: tuple[Shape, BoxMap] | None = None
 ) -> tuple[Router, ...]:
     """The one or two legs from `src` to `dst`.
 

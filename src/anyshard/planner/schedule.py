@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape, as_int
-from anyshard.geometry.link import Link
+from anyshard.geometry.box_map import BoxMap
 from anyshard.geometry.partition import Piece
 from anyshard.geometry.sharding import Sharding
 from anyshard.planner.routes import Cell, Ranks, Router, Routes, routers
@@ -42,7 +42,7 @@ class Move(NamedTuple):
     cast: bool = False
     scratch: int = 0  # bytes of working memory per element being reduced
     reduced_as: tuple[int, Any] | None = None  # the itemsize and dtype of the target, if cast
-    into: tuple[Shape, Link] | None = None  # the target's shape, if a box goes to another place
+    into: tuple[Shape, BoxMap] | None = None  # the target's shape, if a box goes to another place
 
 
 def second_leg(move: Move) -> Move:

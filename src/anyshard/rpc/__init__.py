@@ -1,5 +1,6 @@
 """Calls between processes, with `torch.distributed.rpc`'s names. See docs/rpc.md."""
 
+from anyshard.net.secure_channel import AuthenticationError
 from anyshard.rpc import functions
 from anyshard.rpc.api import (
     BackendType,
@@ -12,7 +13,6 @@ from anyshard.rpc.api import (
     rpc_sync,
     shutdown,
 )
-from anyshard.rpc.channel import AuthenticationError
 from anyshard.rpc.exposure import NotExposedError, expose
 from anyshard.rpc.options import Options
 from anyshard.rpc.rref import RRef

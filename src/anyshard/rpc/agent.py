@@ -16,13 +16,12 @@ from typing import Any
 
 import torch
 
-from anyshard.comm.devices import is_accelerator
 from anyshard.errors import InvalidTypeError, InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.net.byte_stream import Lanes
+from anyshard.net.secure_channel import Peer
 from anyshard.rpc import failures, wire
-from anyshard.rpc.channel import Peer
 from anyshard.rpc.exposure import Exposed
 from anyshard.rpc.futures import Future, Outcome
-from anyshard.rpc.lanes import Lanes
 from anyshard.rpc.ledger import Ledger
 from anyshard.rpc.link import Arrival, Link, Route
 from anyshard.rpc.meeting import Meeting, Member
@@ -32,6 +31,7 @@ from anyshard.rpc.rref import RRef
 from anyshard.rpc.server import Server
 from anyshard.rpc.values import Decoder, Encoder
 from anyshard.rpc.worker import StateError, WorkerInfo
+from anyshard.runtime.devices import is_accelerator
 
 DEATH_GRACE = 3.0  # how long `shutdown` serves the survivors once a worker has gone
 

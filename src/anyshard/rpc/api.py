@@ -15,20 +15,20 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
-from anyshard.comm import settings
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from anyshard.net.addresses import Address
+from anyshard.net.byte_stream import Lanes
+from anyshard.net.rendezvous import Board
 from anyshard.rpc import pool, worker
-from anyshard.rpc.addresses import Address
 from anyshard.rpc.agent import Agent
-from anyshard.rpc.board import Board
 from anyshard.rpc.device_maps import real_devices
 from anyshard.rpc.exposure import Exposed, name_of
 from anyshard.rpc.futures import Future
-from anyshard.rpc.lanes import Lanes
 from anyshard.rpc.meeting import Meeting, Member
 from anyshard.rpc.options import Options, seconds
 from anyshard.rpc.rref import RRef
 from anyshard.rpc.worker import StateError, WorkerInfo
+from anyshard.runtime import settings
 
 To = str | int | WorkerInfo
 

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from anyshard.comm import private
 from anyshard.errors import InvalidTypeError
 from anyshard.rpc import pool, streams
 from anyshard.rpc.worker import StateError
+from anyshard.runtime import torch_private
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -148,7 +148,7 @@ class Future(torch.futures.Future[T]):
         if self._outcome.is_done:
             raise StateError("the future has a result already")
         if error is not None:
-            private.raise_on_wait(self, _raise_fresh)
+            torch_private.raise_on_wait(self, _raise_fresh)
             # The collector can't see what PyTorch holds, so that must not lead back to frames.
             value = copy.copy(error) if _fresh(error) is not error else RuntimeError(repr(error))
         elif self._accelerators:

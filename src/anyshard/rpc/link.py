@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anyshard.comm import settings
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.net.byte_stream import Lane, Lanes
+from anyshard.net.secure_channel import Peer
 from anyshard.rpc import tensors, wire
-from anyshard.rpc.channel import Peer
 from anyshard.rpc.device_maps import DeviceMap, unmapped
-from anyshard.rpc.lanes import Lane, Lanes
 from anyshard.rpc.meeting import Member
 from anyshard.rpc.pool import Pool
 from anyshard.rpc.worker import WorkerInfo
+from anyshard.runtime import settings
 
 if TYPE_CHECKING:
     from anyshard.rpc.rref import RRef

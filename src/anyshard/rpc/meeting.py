@@ -19,8 +19,8 @@ import msgspec
 import torch
 
 from anyshard.errors import MismatchError, PeerError, PeerTimeoutError, list_problems, name_ranks
-from anyshard.rpc.board import Board
-from anyshard.rpc.channel import AuthenticationError, Channel, Peer
+from anyshard.net.rendezvous import Board
+from anyshard.net.secure_channel import AuthenticationError, Channel, Peer
 from anyshard.rpc.device_maps import DeviceMap
 from anyshard.rpc.options import Options
 

@@ -9,12 +9,12 @@ from functools import partial
 from types import CoroutineType, NoneType
 from typing import TYPE_CHECKING, Any
 
-from anyshard.comm import private
 from anyshard.errors import InvalidTypeError, PeerError
 from anyshard.rpc import failures, functions, streams, wire
 from anyshard.rpc.futures import Outcome
 from anyshard.rpc.link import Arrival, Link
 from anyshard.rpc.options import Options
+from anyshard.runtime import torch_private
 
 if TYPE_CHECKING:
     from anyshard.rpc.agent import Agent
@@ -74,7 +74,7 @@ class Server:
             if type(result) is CoroutineType:
                 result = asyncio.run(result)
             if getattr(function, functions.MARK, False):
-                if not isinstance(result, private.AnyFuture):
+                if not isinstance(result, torch_private.AnyFuture):
                     raise InvalidTypeError(
                         f"{function.__qualname__} is marked async_execution, so it must return a "
                         f"torch.futures.Future: it returned {type(result).__name__}"

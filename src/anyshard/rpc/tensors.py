@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Collection, Sequence
 
 import torch
 
-from anyshard.comm import memory
 from anyshard.rpc.device_maps import CPU
 from anyshard.rpc.wire import MalformedError, TensorSpec
+from anyshard.runtime import memory
 
 NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -22,21 +21,6 @@ _ITEMSIZES = {
     name: dtype.itemsize for name, dtype in DTYPES.items() if not name.startswith(("qi", "qu"))
 }
 _META = torch.device("meta")
-_NOTHING = memoryview(bytearray())
-
-
-class _Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
-    __slots__ = ("owner",)
-    owner: torch.Tensor
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A contiguous CPU tensor's memory. `numpy()` would stop its storage from ever resizing."""
-    if not (nbytes := tensor.nbytes):
-        return _NOTHING
-    window = _Window.from_address(tensor.data_ptr())
-    window.owner = tensor
-    return memoryview(window).cast("B")[:nbytes]
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
@@ -69,7 +53,7 @@ def allocate(specs: Sequence[TensorSpec]) -> tuple[list[torch.Tensor], list[memo
         tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=_META if is_meta else CPU)
         tensors.append(tensor)
         if not is_meta:
-            views.append(view := bytes_of(tensor))
+            views.append(view := memory.bytes_of(tensor))
             if len(view) >= 1 << 22:
                 memory.prefer_huge_pages(tensor)
     return tensors, views

@@ -23,9 +23,10 @@ from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError
 from anyshard.rpc.device_maps import CPU
 from anyshard.rpc.exposure import Exposed, already_defined, name_of
 from anyshard.rpc.rref import RRef
-from anyshard.rpc.tensors import DTYPES, NAMES, bytes_of, packed
+from anyshard.rpc.tensors import DTYPES, NAMES, packed
 from anyshard.rpc.wire import MAX_DIMS, MalformedError, TensorSpec
 from anyshard.rpc.worker import WorkerInfo
+from anyshard.runtime.memory import bytes_of
 
 T = TypeVar("T")
 Split = Callable[[Any], Iterable[Any]]

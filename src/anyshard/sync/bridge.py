@@ -13,14 +13,15 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import devices, directory, memory
 from anyshard.comm.call import Call
-from anyshard.comm.peers import Peers
+from anyshard.comm.job import Job
 from anyshard.errors import AnyshardError, MismatchError, name_ranks
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.program import Traffic
 from anyshard.move.shards import Shards
-from anyshard.rpc.addresses import Address
+from anyshard.net import directory
+from anyshard.net.addresses import Address
+from anyshard.runtime import devices, memory
 from anyshard.sync import checks
 from anyshard.sync.deal import Deal, Load, Request
 from anyshard.sync.line import HubStore
@@ -61,7 +62,7 @@ class Bridge:
         self._deals: dict[tuple[str, ...], Terms] = {}
         kind = devices.default_device_type()
         backend = devices.default_backend(kind)
-        self._peers = Peers(
+        self._job = Job(
             store,
             rank,
             sum(sides),
@@ -87,14 +88,14 @@ class Bridge:
             answers = call.gather([[d.digest for d in documents], device is not None])
             digests = {rank: answer.value[0] for answer in answers for rank in answer.ranks}
             key = (*digests[0], *digests[self._sides.publishers])
-            is_relayed, refusal = not self._peers.is_one_host(call), None
+            is_relayed, refusal = not self._job.is_one_host(call), None
             if key not in self._deals:
                 offered, request, *wanted = map(self._store.get, key)
                 try:
                     self._remember(key, self._plan(offered, request, wanted, is_relayed))
                 except AnyshardError as error:
                     refusal = MismatchError(str(error))
-            call.gather(None, refusal)
+            call.gather(None, error=refusal)
             if self._deals[key].deal.rivals:
                 checks.check_ties(call, self._deals[key].deal, sources)
             return self._deals[key]._replace(is_on_device=all(a.value[1] for a in answers))
@@ -118,7 +119,7 @@ class Bridge:
         self, terms: Terms, load: Load, own: Mapping[str, Shards], device: torch.device | None
     ) -> Traffic:
         """Moves one load, with this rank's `own` sources or targets. On return, all have it."""
-        deal, peers = terms.deal, self._peers
+        deal = terms.deal
         sources, targets = (own, {}) if self._is_source else ({}, own)
         wire = device if terms.is_on_device else None
 
@@ -129,10 +130,10 @@ class Bridge:
             else:
                 call.gather(None)
             reading, writing = map(sources.get, part.sources), map(targets.get, part.targets)
-            traffic = part.program.run(peers, call, list(reading), list(writing), deal.cap, wire)
+            traffic = part.program.run(call, list(reading), list(writing), deal.cap, wire)
             if part.relayed:
                 shares = list(map(targets.get, part.relayed))
-                part.relay.run(peers, call, shares, shares, deal.cap, wire)
+                part.relay.run(call, shares, shares, deal.cap, wire)
             if device is not None:
                 devices.settle(device)
             if deal.request.verify:
@@ -146,15 +147,15 @@ class Bridge:
 
     def _run(self, body: Callable[[Call], T]) -> T:
         with memory.collector_paused():
-            return self._peers.run(self._peers.everyone, _LABEL, body)
+            return self._job.group(self._job.everyone).run(_LABEL, body)
 
     def interrupt(self, reason: str) -> None:
         """Makes a step that waits, now or later, raise. Any thread may call it."""
-        self._peers.interrupt(reason)
+        self._job.interrupt(reason)
 
     def close(self) -> None:
         """Waits for a step that is running."""
-        self._peers.close()
+        self._job.close()
 
 
 def _host_towards(address: str) -> str:

@@ -11,13 +11,13 @@ from anyshard.comm.call import Call
 from anyshard.errors import MismatchError, list_problems
 from anyshard.geometry.box import Box
 from anyshard.move.shards import Shards
+from anyshard.state import residues
+from anyshard.state.describe import Entry
+from anyshard.state.fingerprint import combine_shares
+from anyshard.state.match import Pair
+from anyshard.state.residues import Residues
+from anyshard.state.walk import name_key
 from anyshard.sync.deal import Deal, Load
-from anyshard.tensor import residues
-from anyshard.tensor.catalog import Entry
-from anyshard.tensor.fingerprint import combine_shares
-from anyshard.tensor.pairing import Pair
-from anyshard.tensor.residues import Residues
-from anyshard.tensor.state import name_key
 
 
 def verify(

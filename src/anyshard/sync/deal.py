@@ -12,10 +12,10 @@ from anyshard.errors import InvalidValueError, MismatchError, list_problems
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.program import Program
-from anyshard.planner.rules import Resolution, Rule, as_rules, resolve
-from anyshard.tensor.catalog import Entry
-from anyshard.tensor.pairing import Pair, pair, pairs_for
-from anyshard.tensor.state import name_key
+from anyshard.rules import Resolution, Rule, as_rules, resolve
+from anyshard.state.describe import Entry
+from anyshard.state.match import Pair, pair, pairs_for
+from anyshard.state.walk import name_key
 
 
 class Request(msgspec.Struct, frozen=True):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from anyshard.errors import MismatchError, PeerError
-from anyshard.rpc.channel import Channel, Peer
+from anyshard.net.secure_channel import Channel, Peer
 
 PROTOCOL = 1
 _LATER = object()  # in place of a reply that is not ready

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from anyshard.comm import settings
 from anyshard.errors import MismatchError, PeerError, PeerTimeoutError
-from anyshard.rpc.channel import Channel, Peer
+from anyshard.net.secure_channel import Channel, Peer
+from anyshard.runtime import settings
 from anyshard.sync.hub import PROTOCOL
 
 

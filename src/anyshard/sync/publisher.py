@@ -9,21 +9,22 @@ from typing import Any, Self
 
 import torch
 
-from anyshard.comm import devices, directory, memory, settings
 from anyshard.comm.call import Call
-from anyshard.comm.world import group_ranks, world
+from anyshard.comm.world import as_group
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
 from anyshard.geometry.box import as_int
 from anyshard.move.dtypes import as_bits
 from anyshard.move.program import accelerator_of
 from anyshard.move.shards import Shards
-from anyshard.rpc.addresses import Address
+from anyshard.net import directory
+from anyshard.net.addresses import Address
+from anyshard.runtime import devices, memory, settings
+from anyshard.state.describe import Inventory
+from anyshard.state.walk import flatten, name_key
 from anyshard.sync.hub import Hub, Offer
 from anyshard.sync.server import Publication, Server
 from anyshard.sync.survey import Surveyor
-from anyshard.tensor.catalog import Inventory
-from anyshard.tensor.held import check_readable
-from anyshard.tensor.state import flatten, name_key
+from anyshard.tensor.local import check_readable
 
 
 class Publisher:
@@ -37,14 +38,14 @@ class Publisher:
     def __init__(
         self, address: str, *, group: Any = None, secret: str | bytes | None = None
     ) -> None:
-        self._peers, self._ranks = world(), group_ranks(group)
+        self._group = as_group(group)
         self._surveyor = Surveyor("published state", reading=True)
         self._hub: Hub | None = None
         self._server: Server | None = None
         self._snapshot: Publication | None = None
         self._offer = Offer(serial=0, version=-1)
         try:
-            self._peers.run(self._ranks, "Publisher", lambda c: self._start(c, address, secret))
+            self._group.run("Publisher", lambda c: self._start(c, address, secret))
         except BaseException:
             self._shut()
             raise
@@ -61,7 +62,7 @@ class Publisher:
         self._address: str = call.gather(reachable)[0].value
         report = self._hub.report if self._hub else lambda *_: None
         with call.attempt():
-            self._server = Server(self._address, secret, call.ranks.index(call.rank), report)
+            self._server = Server(self._address, secret, call.index, report)
 
     @property
     def address(self) -> str:
@@ -116,7 +117,7 @@ class Publisher:
                 live = Publication(survey, tensors, accelerator_of(tensors.values()))
                 self._serve_live(call, server, live, wait_for, deadline)
 
-        self._peers.run(self._ranks, "publish", body)
+        self._group.run("publish", body)
 
     def _retire_snapshot(self, server: Server) -> Mapping[str, Shards]:
         """Stops offering the last snapshot. Returns its memory, unless a pull is still reading."""
@@ -182,7 +183,7 @@ class Publisher:
             _let_finish(call, server, None, time.monotonic() + settings.timeout())
 
         try:
-            self._peers.run(self._ranks, "Publisher.close", body)
+            self._group.run("Publisher.close", body)
         finally:
             self._shut()
 

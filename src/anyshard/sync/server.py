@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from anyshard.comm import devices, settings
 from anyshard.errors import MismatchError, PeerError
 from anyshard.move.shards import Shards
+from anyshard.runtime import devices, settings
 from anyshard.sync.bridge import Bridge, Sides
 from anyshard.sync.line import HubStore, Line
 from anyshard.sync.survey import Document

@@ -11,24 +11,24 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
-from anyshard.comm import devices, memory, settings
 from anyshard.comm.call import Call
-from anyshard.comm.peers import PARTLY_WRITTEN
-from anyshard.comm.world import group_ranks, world
+from anyshard.comm.job import PARTLY_WRITTEN
+from anyshard.comm.world import as_group, current_job
 from anyshard.errors import AnyshardError, InvalidValueError, PeerError, PeerTimeoutError
 from anyshard.move.dtypes import dtype_name
 from anyshard.move.program import accelerator_of
-from anyshard.planner.rules import Rules, as_rules
+from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.rpc.addresses import Address
+from anyshard.rules import Rules, as_rules
+from anyshard.runtime import devices, memory, settings
+from anyshard.state.describe import Inventory
+from anyshard.state.walk import flatten
 from anyshard.sync.bridge import Bridge, Sides, Terms
 from anyshard.sync.deal import Load, Request
 from anyshard.sync.hub import Offer
 from anyshard.sync.line import HubStore, Line
 from anyshard.sync.survey import Document, Surveyor
-from anyshard.tensor.catalog import Inventory
-from anyshard.tensor.held import held
-from anyshard.tensor.state import flatten
+from anyshard.tensor.local import as_local
 
 T = TypeVar("T")
 
@@ -55,8 +55,8 @@ class Subscriber:
         self, address: str, *, group: Any = None, secret: str | bytes | None = None
     ) -> None:
         # A channel of its own, so that a pull may wait in one thread while others make calls.
-        self._peers, self._ranks = world("subscriber"), group_ranks(group)
-        self._address, self._index = address, self._ranks.index(self._peers.rank)
+        self._group, self._own_job = as_group(group).on_channel("subscriber"), current_job()
+        self._address, self._index = address, self._group.index
         self._surveyor = Surveyor("target", reading=False)
         self._news = threading.Event()
         self._bridge: Bridge | None = None
@@ -190,7 +190,7 @@ class Subscriber:
                     if key not in bucket:
                         bucket[key] = memory.empty(*terms.deal.want[key][1:3], place)
                 self._carry(
-                    turn, terms, load, {k: held(t, k).shards for k, t in bucket.items()}, wire
+                    turn, terms, load, {k: as_local(t, k).shards for k, t in bucket.items()}, wire
                 )
             self._loads_left = len(terms.deal.loads) - index - 1
             try:
@@ -206,7 +206,7 @@ class Subscriber:
         """Leaves a stream that is half read, so that nobody waits for this rank's next load."""
         if self._turn is not None and self._loads_left:
             self._reset()
-            self._peers.leave(self._ranks, "pull", "it stopped reading the stream")
+            self._group.leave("pull", "it stopped reading the stream")
         self._turn = None
 
     def _begin(
@@ -259,7 +259,7 @@ class Subscriber:
                 if self._index == 0:
                     with suppress(PeerError):
                         grant = self._line.ask(
-                            "claim", self._job, len(self._ranks), self._pulled_serial()
+                            "claim", self._job, len(self._group.ranks), self._pulled_serial()
                         )
             elif had_one:
                 give_up = time.monotonic() + _SUCCESSION
@@ -284,7 +284,7 @@ class Subscriber:
     def _take(self, call: Call, name: str, offer: Offer) -> _Turn:
         assert self._publisher is not None
         if self._bridge is None:
-            sides = Sides(self._line.publisher_size, len(self._ranks))
+            sides = Sides(self._line.publisher_size, len(self._group.ranks))
             try:
                 with call.attempt():
                     store = HubStore(self._line, name)
@@ -334,9 +334,9 @@ class Subscriber:
     def _run(self, label: str, body: Callable[[Call], T]) -> T:
         if self._is_closed:
             raise InvalidValueError("this Subscriber is closed")
-        if world("subscriber") is not self._peers:
+        if current_job() is not self._own_job:
             raise InvalidValueError("the process group has changed; make the Subscriber after it")
-        return self._peers.run(self._ranks, label, body)
+        return self._group.run(label, body)
 
     def close(self) -> None:
         """Leaves the publisher. Not collective."""

@@ -12,8 +12,8 @@ from anyshard.comm.call import Answer, Call
 from anyshard.errors import MismatchError, list_problems
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import dtype_name, named_dtype
-from anyshard.tensor.catalog import Catalog, Entry, Inventory
-from anyshard.tensor.fingerprint import check_presumed_replicas
+from anyshard.state.describe import Catalog, Entry, Inventory
+from anyshard.state.fingerprint import check_presumed_replicas
 
 
 class Document(NamedTuple):
@@ -54,7 +54,7 @@ class Surveyor:
         if self._reading:
             check_presumed_replicas(call, inventory, catalog.entries)
         own = {key: tensor.device.type for key, tensor in inventory.tensors.items()}
-        answers: list[Answer] = call.gather(own)
+        answers: list[Answer[Any]] = call.gather(own)
         kinds = {key: kind for answer in reversed(answers) for key, kind in answer.value.items()}
         numbers: dict[Sharding, int] = {}
         rows = [

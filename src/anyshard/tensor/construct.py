@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from anyshard.comm import devices
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.device_mesh import device_of
-from anyshard.comm.world import group_ranks, world
+from anyshard.comm.world import as_group, current_job
 from anyshard.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -19,14 +18,15 @@ from anyshard.errors import (
     name_ranks,
 )
 from anyshard.geometry.box import Shape, as_int, as_sizes
-from anyshard.geometry.foreign import as_mesh
+from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.infer import infer
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import as_bits, check_reducible, dtype_name, named_dtype
 from anyshard.move.shards import Shards
+from anyshard.runtime import devices
 from anyshard.tensor import gradients
-from anyshard.tensor.held import check_dense, held
+from anyshard.tensor.local import as_local, check_dense
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
 
@@ -44,17 +44,14 @@ def distribute_tensor(
     among the mesh's ranks. The others' tensors give only the shape and dtype, and may be on the
     meta device. With `src_data_rank=None`, each rank slices its own tensor and waits for nobody.
     """
-    peers, mesh = world(), _mesh_of(device_mesh)
-    is_collective = src_data_rank is not None and peers.rank in mesh
-    ranks = _ranks(mesh) if is_collective else (peers.rank,)
-    try:
+    job, mesh = current_job(), _mesh_of(device_mesh)
+    is_collective = src_data_rank is not None and job.rank in mesh
+    group = job.group(_ranks(mesh) if is_collective else (job.rank,))
+    with group.refusing("distribute_tensor"):
         check_dense(tensor, "the tensor to distribute")
         wanted, root = as_sharding(device_mesh, placements), _root(mesh, src_data_rank)
-    except Exception as error:
-        peers.refuse(ranks, "distribute_tensor", error)
-        raise
     shape, dtype = tuple(tensor.shape), tensor.dtype
-    is_source = root in (None, peers.rank)
+    is_source = root in (None, job.rank)
     device = device_of(mesh, devices.CPU if tensor.is_meta else tensor.device)
 
     def body(call: Call) -> ShardedTensor:
@@ -71,12 +68,12 @@ def distribute_tensor(
             _slice(tensor, sharding, shards)
         else:
             program = single_move(shape, Sharding.replicated([root]), sharding, dtype, dtype)
-            source = held(tensor, "the tensor").shards if is_source else None
+            source = as_local(tensor, "the tensor").shards if is_source else None
             wire = device if all(on_device for _, on_device in votes) else None
-            program.run(peers, call, [source], [shards], device=wire)
+            program.run(call, [source], [shards], device=wire)
         return ShardedTensor(shape, sharding, shards)
 
-    result = peers.run(ranks, "distribute_tensor", body)
+    result = group.run("distribute_tensor", body)
     result.requires_grad_(tensor.requires_grad)
     return result
 
@@ -93,7 +90,7 @@ def _root(mesh: Mesh, src_data_rank: int | None) -> int | None:
 
 
 def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
-    place = sharding.mesh.coordinate(world().rank) or ()
+    place = sharding.mesh.coordinate(current_job().rank) or ()
     is_blank = any(
         i and p.is_partial("sum") for i, p in zip(place, sharding.placements, strict=False)
     )
@@ -108,30 +105,27 @@ def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
 def from_local(
     local: torch.Tensor, device_mesh: Any, placements: Sequence[Any] | None, shape: Any, check: bool
 ) -> ShardedTensor:
-    peers, mesh = world(), _mesh_of(device_mesh)
-    is_collective = (shape is None or check) and peers.rank in mesh
-    ranks = _ranks(mesh) if is_collective else (peers.rank,)
-    try:
+    job, mesh = current_job(), _mesh_of(device_mesh)
+    is_collective = (shape is None or check) and job.rank in mesh
+    group = job.group(_ranks(mesh) if is_collective else (job.rank,))
+    with group.refusing("from_local"):
         check_dense(local, "the local tensor")
         sharding = as_sharding(device_mesh, placements)
-        if shape is None and peers.rank not in mesh:
-            raise InvalidValueError(f"rank {peers.rank} is not in {mesh}, so it must pass shape=")
-    except Exception as error:
-        peers.refuse(ranks, "from_local", error)
-        raise
+        if shape is None and job.rank not in mesh:
+            raise InvalidValueError(f"rank {job.rank} is not in {mesh}, so it must pass shape=")
     if is_collective:
         terms = {"dtype": str(local.dtype), "dims": str(local.ndim), "sharding": str(sharding)}
         terms["shape"] = str(shape and tuple(shape))
-        answers = peers.run(ranks, "from_local", lambda call: call.agree(terms, tuple(local.shape)))
+        answers = group.run("from_local", lambda call: call.agree(terms, tuple(local.shape)))
         if shape is None:
             shape, sharding = infer(sharding, {r: tuple(s) for s, by in answers for r in by})
     shape = as_sizes(shape, "shape")
     sharding, holding = fit(sharding, shape)
     check_reducible(sharding, local.dtype)
     if holding.shapes != (local.shape,):
-        if peers.rank in mesh and (holding.pieces or local.numel()):
+        if job.rank in mesh and (holding.pieces or local.numel()):
             raise InvalidValueError(
-                f"under {sharding}, rank {peers.rank} holds {', '.join(map(str, holding.shapes))} "
+                f"under {sharding}, rank {job.rank} holds {', '.join(map(str, holding.shapes))} "
                 f"of a tensor of shape {shape}, but it passed {tuple(local.shape)}. Drop shape= to "
                 "keep each rank's size, or use from_local_shards"
             )
@@ -143,22 +137,19 @@ def from_local(
 def from_local_shards(
     shards: Sequence[tuple[Sequence[int], torch.Tensor]], shape: Sequence[int], group: Any
 ) -> ShardedTensor:
-    peers, ranks = world(), group_ranks(group)
-    try:
+    group = as_group(group)
+    with group.refusing("from_local_shards"):
         sizes, boxes = as_sizes(shape, "shape"), [_read_shard(shard) for shard in shards]
         parts = [tensor for _, tensor in shards]
         if len({part.device for part in parts}) > 1:
             raise InvalidValueError(f"a rank's shards need one device: {[p.device for p in parts]}")
-    except Exception as error:
-        peers.refuse(ranks, "from_local_shards", error)
-        raise
     own = (
         boxes,
         [dtype_name(part.dtype) for part in parts],
         [part.device.type for part in parts[:1]],
         any(part.requires_grad for part in parts),
     )
-    answers = peers.run(ranks, "from_local_shards", lambda c: c.agree({"shape": str(sizes)}, own))
+    answers = group.run("from_local_shards", lambda c: c.agree({"shape": str(sizes)}, own))
     dtypes: dict[str, set[int]] = {}
     for value, passed_by in answers:
         for name in value[1]:
@@ -169,7 +160,7 @@ def from_local_shards(
     everyones: list[Any] = [
         (rank, *box) for value, by in answers for rank in by for box in value[0]
     ]
-    sharding, holding = fit(Sharding.from_boxes(everyones, Mesh(list(ranks))), sizes)
+    sharding, holding = fit(Sharding.from_boxes(everyones, Mesh(list(group.ranks))), sizes)
     if not parts:
         dtype = next(map(named_dtype, dtypes), torch.get_default_dtype())
         kind = next((kind for value, _ in answers for kind in value[2]), "cpu")

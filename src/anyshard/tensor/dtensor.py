@@ -11,16 +11,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import private, world
+from anyshard.comm import world
 from anyshard.comm.device_mesh import as_device_mesh
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Shape
-from anyshard.geometry.foreign import as_mesh, strided_order
+from anyshard.geometry.from_torch import as_mesh, strided_order
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.partition import partition
 from anyshard.geometry.placements import Partial, Replicate, Shard, even_cuts
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move.shards import Shards
+from anyshard.runtime import torch_private
 from anyshard.tensor.sharded import ShardedTensor
 
 
@@ -33,16 +34,16 @@ def is_dtensor(value: object) -> bool:
 def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
     shape, mesh = tuple(dtensor.shape), dtensor.device_mesh
     sharding = _sharding(id(mesh), mesh, tuple(dtensor.placements), shape)
-    local = private.dtensor_local(dtensor)
+    local = torch_private.dtensor_local(dtensor)
     if hasattr(local, "wait"):  # the result of a collective that is still running
         local = local.wait()
-    holding = partition(sharding, shape).holding(world.world().rank)
+    holding = partition(sharding, shape).holding(world.current_job().rank)
     if local.shape != holding.shapes[0]:
         if local.numel() or holding.pieces:
             raise InvalidValueError(
                 f"a DTensor of shape {shape} with {sharding} should hold {holding.shapes[0]} on "
-                f"rank {world.world().rank}, but holds {tuple(local.shape)}. For uneven parts, "
-                "use ShardedTensor.from_local"
+                f"rank {world.current_job().rank}, but holds {tuple(local.shape)}. For uneven "
+                "parts, use ShardedTensor.from_local"
             )
         local = local.new_empty(holding.shapes[0])
     return sharding, Shards([local], holding)
@@ -67,7 +68,7 @@ def _sharding(_: int, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> S
 
 def _check_order(torch_mesh: Any, sharding: Sharding) -> None:
     """DTensor slices by coordinate but gathers by group rank, so they must be the same."""
-    if (rank := world.world().rank) not in sharding.mesh:
+    if (rank := world.current_job().rank) not in sharding.mesh:
         return
     for axis in sharding.order:
         line = list(sharding.mesh.through(rank, axis).ranks)
@@ -96,7 +97,7 @@ def wrap(x: ShardedTensor) -> Any:
             factor = math.prod(mesh.shape[a] for a in jumped)
             dim = placement.dim
             placements.append(
-                private.strided_shard(dim, factor) if factor > 1 else theirs.Shard(dim)
+                torch_private.strided_shard(dim, factor) if factor > 1 else theirs.Shard(dim)
             )
     if isinstance(sharding, BoxSharding) or len(placements) < mesh.ndim:
         raise UnsupportedError(

@@ -17,7 +17,7 @@ from anyshard.geometry.placements import Partial
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.tensor import dtensor
-from anyshard.tensor.held import held
+from anyshard.tensor.local import as_local
 from anyshard.tensor.sharded import ShardedTensor, fit
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ def local_parts(
 def from_dtensor(theirs: Any) -> ShardedTensor:
     if not dtensor.is_dtensor(theirs):
         raise InvalidTypeError(f"expected a DTensor, not {type(theirs).__name__}")
-    shape, _, sharding, shards = held(theirs, "the DTensor")
+    shape, _, sharding, shards = as_local(theirs, "the DTensor")
     assert sharding is not None
     return attach(
         [theirs],

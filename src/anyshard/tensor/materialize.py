@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from anyshard.comm import devices, private
 from anyshard.comm.device_mesh import device_of
-from anyshard.comm.world import world
+from anyshard.comm.world import current_job
 from anyshard.errors import InvalidTypeError, InvalidValueError, list_problems
 from anyshard.geometry.mesh import Mesh
 from anyshard.move.shards import Shards
+from anyshard.runtime import devices, torch_private
 from anyshard.tensor import dtensor
-from anyshard.tensor.held import held
+from anyshard.tensor.local import as_local
 from anyshard.tensor.operators import teams
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -93,7 +93,7 @@ def materialize(model: M, device: Any = None, *, init: Initialiser | None = None
 def _entries(model: nn.Module) -> list[_Entry]:
     found: dict[int, _Entry] = {}
     for prefix, module in model.named_modules():
-        for slots in private.tensor_slots(module):
+        for slots in torch_private.tensor_slots(module):
             for key, tensor in slots.items():
                 if tensor is not None:
                     entry = _Entry(f"{prefix}.{key}" if prefix else key, tensor)
@@ -109,7 +109,7 @@ def _described(entry: _Entry) -> str:
 def _mesh(tensor: torch.Tensor) -> Mesh | None:
     if not isinstance(tensor, ShardedTensor) and not dtensor.is_dtensor(tensor):
         return None
-    sharding = held(tensor, "a parameter").sharding
+    sharding = as_local(tensor, "a parameter").sharding
     return None if sharding is None else sharding.mesh
 
 
@@ -124,12 +124,12 @@ def _home(entries: list[_Entry]) -> torch.device:
 
 def _allocate(entry: _Entry, device: torch.device) -> torch.Tensor:
     """Memory that shows whether it was written. A DTensor is a ShardedTensor while it is filled."""
-    shape, dtype, sharding, shards = held(entry.tensor, entry.name)
+    shape, dtype, sharding, shards = as_local(entry.tensor, entry.name)
     if sharding is None:
         tensor = torch.empty(shape, dtype=dtype, device=device)
     else:
         tensor = ShardedTensor(shape, sharding, Shards.empty(shards.holding, dtype, device))
-    for part in held(tensor, entry.name).shards.parts:
+    for part in as_local(tensor, entry.name).shards.parts:
         part.view(-1).view(torch.uint8).fill_(_UNSET[dtype.is_floating_point or dtype.is_complex])
     return _like(entry.tensor, tensor)
 
@@ -145,7 +145,7 @@ def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_unset(tensor: torch.Tensor) -> bool:
     """Whether an element is as `_allocate` left it, or was computed from one that was."""
-    for part in held(tensor, "a parameter").shards.parts:
+    for part in as_local(tensor, "a parameter").shards.parts:
         if not part.numel():
             continue
         part = torch.view_as_real(part) if part.is_complex() else part
@@ -163,9 +163,11 @@ def _is_unset(tensor: torch.Tensor) -> bool:
 
 def _on_any_rank(names: list[str], meshes: list[Mesh], error: Exception | None = None) -> set[str]:
     """A rank sees only its own parts, but all must raise."""
-    peers, found = world(), set(names)
+    job, found = current_job(), set(names)
     for team in teams.spreading(meshes):
-        answers = peers.run(team, "materialize", lambda call: call.gather(sorted(found), error))
+        answers = job.group(team).run(
+            "materialize", lambda call: call.gather(sorted(found), error=error)
+        )
         found.update(name for answer in answers for name in answer.value)
     return found
 
@@ -265,7 +267,7 @@ def _install(entry: _Entry, tensor: torch.Tensor) -> None:
     old: Any = entry.tensor
     if dtensor.is_dtensor(old):
         assert isinstance(tensor, ShardedTensor)
-        tensor = _like(old, private.dtensor_maker(old)(tensor._shards.parts[0]))
+        tensor = _like(old, torch_private.dtensor_maker(old)(tensor._shards.parts[0]))
     elif type(old) is not type(tensor):  # a subclass of Parameter
         tensor.__class__ = type(old)
     old.grad = None

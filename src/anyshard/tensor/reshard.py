@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.comm.background import Work
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.device_mesh import device_of
-from anyshard.comm.work import Work
-from anyshard.comm.world import world
+from anyshard.comm.world import current_job
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Shape, as_int
-from anyshard.geometry.foreign import as_mesh
+from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import Sharding
@@ -24,7 +24,7 @@ from anyshard.move.program import Program, accelerator_of
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.tensor import dtensor, gradients
-from anyshard.tensor.held import check_readable, check_writable, held
+from anyshard.tensor.local import as_local, check_readable, check_writable
 from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
 
 
@@ -82,18 +82,18 @@ def full_tensor(x: ShardedTensor, grad_placements: Sequence[Any] | None) -> torc
 
 def gather(x: ShardedTensor, dst: int, out: torch.Tensor | None) -> torch.Tensor | None:
     sharding = Sharding.replicated([as_int(dst, "dst, a rank,")])
-    is_receiver = world().rank == dst
+    is_receiver = current_job().rank == dst
 
     def target() -> _Target:
         if out is None or not is_receiver:
             return _Target(sharding, Shards.empty(fit(sharding, x.shape)[1], x.dtype, x.device))
-        given = held(out, "out")
+        given = as_local(out, "out")
         if given.sharding is not None or given.shape != x.shape:
             raise InvalidValueError(
                 f"out must be a plain tensor of shape {tuple(x.shape)}: got a "
                 f"{type(out).__name__} of shape {tuple(given.shape)}"
             )
-        check_readable(held(x, "the tensor"), "the tensor")
+        check_readable(as_local(x, "the tensor"), "the tensor")
         check_writable(given, "out")
         return _Target(sharding, given.shards, is_given=True)
 
@@ -117,19 +117,20 @@ def _move(
     async_op: bool,
 ) -> _Target | Work[_Target]:
     """Moves `x` into the target on `mesh`. What goes wrong in making it is raised on every rank."""
-    peers, source = world(), x._shards
+    peers, source = current_job(), x._shards
     ranks = _union(x.sharding.mesh, mesh)
     peers.check(ranks)
     if not (takes_part := peers.rank in x.sharding.mesh or peers.rank in mesh):
         ranks = (peers.rank,)
+    group = peers.group(ranks)
     try:
         cap, target = check_cap(cap), make_target()
         if not x.is_meta:
-            check_readable(held(x, "the tensor"), "the tensor")
+            check_readable(as_local(x, "the tensor"), "the tensor")
         if target.is_given:
             source = aliases.protect({"": source}, [target.shards], cap // 2).get("", source)
     except Exception as error:
-        return peers.refuse(ranks, label, error, async_op)
+        return group.refuse(label, error, async_op)
 
     terms = _terms(x.shape, x.dtype, x.sharding, target.sharding, x.is_meta, cap)
     device = accelerator_of([source, target.shards])
@@ -146,10 +147,10 @@ def _move(
         if not x.is_meta:
             room = cap // 2 if any(vote[1] for vote in votes) else cap
             wire = device if all(vote[0] for vote in votes) else None
-            program.run(peers, call, [source], [target.shards], room, wire)
+            program.run(call, [source], [target.shards], room, wire)
         return target
 
-    return peers.launch(ranks, label, body, async_op, device)
+    return group.launch(label, body, async_op, device)
 
 
 @lru_cache(maxsize=256)

@@ -12,16 +12,17 @@ from typing import Any, ClassVar
 
 import torch
 
-from anyshard.comm import private, world
+from anyshard.comm import world
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Shape
-from anyshard.geometry.foreign import as_mesh
+from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.mesh import Mesh
-from anyshard.geometry.partition import Holding, partition
+from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.placements import Placement, Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
+from anyshard.runtime import torch_private
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -42,11 +43,11 @@ class ShardedTensor(torch.Tensor):
         False  # has any had a part such as `z.conj()`? Those cost more
     )
 
-    __torch_function__ = private.disabled_torch_function
+    __torch_function__ = torch_private.disabled_torch_function
 
     def __new__(cls, shape: Sequence[int], sharding: Sharding, shards: Shards) -> ShardedTensor:
         first = shards.parts[0]
-        self: ShardedTensor = private.make_wrapper(
+        self: ShardedTensor = torch_private.make_wrapper(
             cls, shape, dtype=first.dtype, device=first.device
         )
         self._sharding, self._shards = sharding, shards
@@ -62,7 +63,7 @@ class ShardedTensor(torch.Tensor):
     def _with_part(self, part: torch.Tensor) -> ShardedTensor:
         """A new tensor with this one's `_layout`. Most operators end here, so it must be quick."""
         layout: Any = self._layout
-        new: ShardedTensor = private.make_wrapper(
+        new: ShardedTensor = torch_private.make_wrapper(
             ShardedTensor, layout[1], None, None, None, part.dtype, torch.strided, part.device
         )
         new._sharding, new._layout = self._sharding, layout
@@ -85,7 +86,7 @@ class ShardedTensor(torch.Tensor):
 
             handler = _handlers[id(func)] = handler_of(func)
         if cls._has_lazy_parts:
-            with private.lazy_bits():
+            with torch_private.lazy_bits():
                 return handler(func, args, kwargs or {})
         return handler(func, args, kwargs or {})
 
@@ -132,7 +133,7 @@ class ShardedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Saves this rank's parts, and which rank that is."""
-        sharded = tuple(self.shape), self._sharding.to_data(), world.world().rank
+        sharded = tuple(self.shape), self._sharding.to_data(), world.current_job().rank
         return _rebuild, (
             *sharded,
             list(self._shards.parts),
@@ -311,7 +312,7 @@ def _rebuild(
 ) -> ShardedTensor:
     """What `torch.load` calls. Saved files name it, so it must keep its name and arguments."""
     sharding, holding = fit(Sharding.from_data(data), shape)
-    own = world.world().rank
+    own = world.current_job().rank
     if own != rank and (sharding.is_partial or holding != partition(sharding, shape).holding(rank)):
         raise InvalidValueError(
             f"rank {own} cannot load what rank {rank} saved of a tensor with {sharding}. Give each "
@@ -340,9 +341,9 @@ def as_sharding(mesh: Any, placements: Sequence[Any] | None) -> Sharding:
     return Sharding(mesh, [Replicate()] * mesh.ndim if placements is None else placements)
 
 
-def fit(sharding: Sharding, shape: Shape) -> tuple[Sharding, Holding]:
+def fit(sharding: Sharding, shape: Shape) -> tuple[Sharding, RankBoxes]:
     """`sharding` with no negative dims, and what this rank holds of a tensor of `shape`."""
     found = partition(sharding, shape)
     if found.placements != sharding.placements:
         sharding = sharding.with_placements(found.placements)
-    return sharding, found.holding(world.world().rank)
+    return sharding, found.holding(world.current_job().rank)

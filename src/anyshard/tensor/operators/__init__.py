@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anyshard.comm import private
+from anyshard.runtime import torch_private
 from anyshard.tensor.operators import elementwise, lists
 from anyshard.tensor.operators import fills as fills
 from anyshard.tensor.operators import reductions as reductions
@@ -31,4 +31,4 @@ def _decomposed(func: Any, args: Args, kwargs: Options) -> Any:
     return result
 
 
-private.allow_foreach(ShardedTensor)
+torch_private.allow_foreach(ShardedTensor)

@@ -10,16 +10,16 @@ from functools import lru_cache
 
 import torch
 
-from anyshard.comm import private
-from anyshard.comm.world import world
+from anyshard.comm.world import current_job
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
-from anyshard.geometry.foreign import ForeignMesh, as_mesh
+from anyshard.geometry.from_torch import ForeignMesh, as_mesh
 from anyshard.geometry.mesh import Mesh
-from anyshard.geometry.partition import Holding, partition
+from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.tensor.held import held
+from anyshard.runtime import torch_private
+from anyshard.tensor.local import as_local
 from anyshard.tensor.operators.table import unsupported
 from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
 
@@ -47,7 +47,7 @@ def whole_value(x: torch.Tensor, what: object) -> torch.Tensor:
         raise unsupported(what, x)
     if x._shards.parts[0].shape != x.shape:
         raise InvalidValueError(
-            f"{what} needs the value of {x}, but rank {world().rank} is outside its mesh; "
+            f"{what} needs the value of {x}, but rank {current_job().rank} is outside its mesh; "
             "redistribute() it to a mesh that has this rank"
         )
     return x._shards.parts[0]
@@ -56,14 +56,14 @@ def whole_value(x: torch.Tensor, what: object) -> torch.Tensor:
 def replicated(value: torch.Tensor, mesh: Mesh, shape: Shape | None = None) -> ShardedTensor:
     """`value` as a replica on `mesh`. A rank outside it gives only the dtype and device."""
     shape = value.shape if shape is None else shape
-    rank = world().rank
+    rank = current_job().rank
     sharding, holding = _replicas(id(mesh), mesh, shape, rank)
     part = value if rank in mesh else value.new_empty(0)
     return ShardedTensor(shape, sharding, Shards([part], holding))
 
 
 @lru_cache(maxsize=256)
-def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, Holding]:
+def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, RankBoxes]:
     """The first argument keeps apart meshes that are equal but have different groups."""
     return fit(as_sharding(mesh, None), shape)
 
@@ -71,7 +71,7 @@ def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, Ho
 def reach(mesh: Mesh) -> frozenset[int]:
     """The ranks of `mesh`, and if it is a slice, those that have a slice like it of their own."""
     if isinstance(mesh, ForeignMesh):
-        return _rank_set(as_mesh(private.root_mesh(mesh.original)))
+        return _rank_set(as_mesh(torch_private.root_mesh(mesh.original)))
     return _rank_set(getattr(mesh, "root", mesh))
 
 
@@ -85,7 +85,7 @@ def serves(operand: torch.Tensor, sharding: Sharding, shape: Shape) -> bool:
     if not isinstance(operand, ShardedTensor):
         return True
     mesh = operand._sharding.mesh
-    if is_whole(operand) and _rank_set(sharding.mesh) <= reach(mesh) and world().rank in mesh:
+    if is_whole(operand) and _rank_set(sharding.mesh) <= reach(mesh) and current_job().rank in mesh:
         return True
     return _covers(operand._sharding, operand.shape, sharding, shape)
 
@@ -119,7 +119,7 @@ def parts_for(operand: torch.Tensor, lead: ShardedTensor) -> Sequence[torch.Tens
     shape, (lead_parts, holding) = lead.shape, lead._shards
     if not operand.ndim:  # it must stay so, or it would promote dtypes differently
         return [scalar(operand)] * len(lead_parts)
-    _, dtype, sharding, shards = held(operand, "an operand")
+    _, dtype, sharding, shards = as_local(operand, "an operand")
     if sharding == lead._sharding and operand.shape == shape:
         return shards.parts
     boxes = [(_stretched(box, operand.shape, shape), view) for box, view in shards.boxes()]
@@ -153,7 +153,7 @@ def scalar(x: torch.Tensor) -> torch.Tensor:
 def blank_other_terms(x: ShardedTensor) -> None:
     """After a value was written to every term of a partial sum, leaves it in the first alone."""
     if x._sharding.is_partial:
-        place = x._sharding.mesh.coordinate(world().rank) or ()
+        place = x._sharding.mesh.coordinate(current_job().rank) or ()
         if any(i and p.is_partial("sum") for i, p in zip(place, x.placements, strict=False)):
             for part in x._shards.parts:
                 part.zero_()
@@ -166,7 +166,7 @@ def keep_gradient_sharded(x: torch.Tensor) -> None:
     if not x.is_leaf or not x._has_gradient_hook:
         x._has_gradient_hook = True
         wanted = x._sharding.reduced()
-        private.add_gradient_hook(x, lambda gradient: _conformed(gradient, wanted))
+        torch_private.add_gradient_hook(x, lambda gradient: _conformed(gradient, wanted))
 
 
 def _conformed(gradient: torch.Tensor | None, sharding: Sharding) -> torch.Tensor | None:

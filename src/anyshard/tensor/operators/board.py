@@ -21,11 +21,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from anyshard.comm import private, settings
-from anyshard.comm.peers import Peers
-from anyshard.comm.world import world
+from anyshard.comm.job import Job
+from anyshard.comm.world import current_job
 from anyshard.errors import MismatchError
 from anyshard.geometry.mesh import Mesh
+from anyshard.runtime import settings, torch_private
 from anyshard.tensor.sharded import ShardedTensor
 
 PATIENCE = 10.0  # seconds
@@ -109,7 +109,7 @@ class _Board:
         if not is_alone:
             warnings.warn(
                 f"rank {self.mesh.ranks[0]}, the mesh's first, has not reached {kind} after "
-                f"{patience:g} s; rank {world().rank} goes on alone, with its own seed",
+                f"{patience:g} s; rank {current_job().rank} goes on alone, with its own seed",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -117,12 +117,12 @@ class _Board:
         return self.offer(kind, own).value
 
 
-_boards: WeakKeyDictionary[Peers, dict[str, _Board]] = WeakKeyDictionary()
+_boards: WeakKeyDictionary[Job, dict[str, _Board]] = WeakKeyDictionary()
 
 
 def first_ranks(own: bytes, x: ShardedTensor, what: str) -> bytes:
     """The value that the first rank of the mesh of `x` passes, or passed, for `what`."""
-    peers, mesh = world(), x._sharding.mesh
+    peers, mesh = current_job(), x._sharding.mesh
     if mesh.size() == 1 or peers.rank not in mesh or (store := peers.board()) is None:
         return own
     board = _boards.setdefault(peers, {}).setdefault(mesh.digest, _Board(store, mesh))
@@ -130,6 +130,6 @@ def first_ranks(own: bytes, x: ShardedTensor, what: str) -> bytes:
     stamp = max((s for ranks, s in peers.stamps.items() if members.issubset(ranks)), default=0)
     if stamp != board.stamp:
         board.start(stamp)
-    kind, post = f"{what} of shape {tuple(x.shape)}", _Post(private.operations_so_far(), own)
+    kind, post = f"{what} of shape {tuple(x.shape)}", _Post(torch_private.operations_so_far(), own)
     value: bytes = (board.write if peers.rank == mesh.ranks[0] else board.read)(kind, post)
     return value

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard.comm import private
 from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Shape
 from anyshard.move.shards import Shards
+from anyshard.runtime import torch_private
 from anyshard.tensor import dtensor, gradients
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.table import Args, Options, ShapeError, name_of
@@ -40,10 +40,10 @@ def _is_elementwise(name: str) -> bool:
 def handler(func: Any, name: str) -> Handler | None:
     if not (_is_elementwise(name) or _is_elementwise(name.removesuffix("_"))):
         return None
-    written = [position for position, _ in private.written_arguments(func)]
+    written = [position for position, _ in torch_private.written_arguments(func)]
     if written not in ([], [0]) or name == "frexp":  # it has out=, or two results
         return _general
-    run, is_in_place = private.direct(func), bool(written)
+    run, is_in_place = torch_private.direct(func), bool(written)
 
     def alike(func: Any, args: Args, kwargs: Options) -> Any:
         """The common case: one part, of tensors that are sharded alike. Else the general one."""
@@ -68,7 +68,7 @@ def handler(func: Any, name: str) -> Handler | None:
 def _general(func: Any, args: Args, kwargs: Options) -> Any:
     """Broadcasting, plain operands, other shardings, several parts, terms and `out=`."""
     values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    written = [at if at < len(args) else name for at, name in private.written_arguments(func)]
+    written = [at if at < len(args) else name for at, name in torch_private.written_arguments(func)]
     targets = [values[key] for key in written]
     tensors = {
         key: gradients.from_dtensor(value.detach()) if dtensor.is_dtensor(value) else value

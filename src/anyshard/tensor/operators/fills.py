@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard.comm import private
 from anyshard.geometry.box import Box, Shape
+from anyshard.runtime import torch_private
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.board import first_ranks
 from anyshard.tensor.operators.table import Args, Options, handles, name_of, unsupported
@@ -77,7 +77,7 @@ def _seeder(device: torch.device) -> Callable[[bytes], torch.Generator]:
     if device.type != "cpu":
         return lambda text: generator.manual_seed(int.from_bytes(hashlib.shake_128(text).digest(8)))
     # A CPU generator keeps 32 bits of a seed, and two tiles of a large model would collide.
-    state, view = private.cpu_generator_state()
+    state, view = torch_private.cpu_generator_state()
     words = view.numpy()
 
     def seeded(text: bytes) -> torch.Generator:
@@ -89,7 +89,7 @@ def _seeder(device: torch.device) -> Callable[[bytes], torch.Generator]:
 
 @handles("normal_", "uniform_", "random_", "exponential_", "geometric_", "log_normal_", "cauchy_")
 def _in_place(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
-    run = private.direct(func)
+    run = torch_private.direct(func)
 
     def draw(tile: torch.Tensor, generator: torch.Generator) -> None:
         run(tile, *args[1:], generator=generator)
@@ -114,7 +114,7 @@ def _like(func: Any, args: Args, kwargs: Options) -> Any:
 
 @handles("bernoulli", "bernoulli_")
 def _bernoulli(func: Any, args: Args, kwargs: Options) -> Any:
-    named = private.named_arguments(func, args, kwargs)
+    named = torch_private.named_arguments(func, args, kwargs)
     x, generator = args[0], named["generator"]
     p: Any = named.get("p", x)
     if not isinstance(x, ShardedTensor) or "out" in named:
@@ -137,7 +137,7 @@ def _dropout(func: Any, args: Args, kwargs: Options) -> Any:
 
 @handles("normal")
 def _normal(func: Any, args: Args, kwargs: Options) -> Any:
-    named = private.named_arguments(func, args, kwargs)
+    named = torch_private.named_arguments(func, args, kwargs)
     if "out" in named:
         raise unsupported(func)
     mean, std = named["mean"], named["std"]
@@ -161,4 +161,4 @@ def _tile_by_tile(original: Any) -> Any:
     return trunc_normal
 
 
-private.wrap_trunc_normal(_tile_by_tile)
+torch_private.wrap_trunc_normal(_tile_by_tile)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from anyshard.comm import private
 from anyshard.errors import UnsupportedError
+from anyshard.runtime import torch_private
 from anyshard.tensor.operators import align, teams
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
 from anyshard.tensor.sharded import Handler, ShardedTensor
@@ -94,7 +94,7 @@ def _one_by_one(func: Any, args: Args, kwargs: Options) -> Any:
 @handles("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 def _fused(func: Any, args: Args, kwargs: Options) -> None:
     """The kernels take a parameter's tensors for equally long runs of memory, so we see to that."""
-    names = list(private.named_arguments(func, args, kwargs))
+    names = list(torch_private.named_arguments(func, args, kwargs))
     columns: list[list[torch.Tensor]] = [[] for _ in args]
     copies = []
     for i, lead in enumerate(args[0]):

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.comm import private
 from anyshard.comm.call import Ranks
-from anyshard.comm.world import world
+from anyshard.comm.world import current_job
 from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Box
 from anyshard.geometry.placements import Flat, Partial, Replicate, Shard
 from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import ACCUMULATORS
 from anyshard.move.shards import Shards
+from anyshard.runtime import torch_private
 from anyshard.tensor.operators import align, teams
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
 from anyshard.tensor.operators.views import checked_dim, squeezed
@@ -49,7 +49,7 @@ class _Recipe(NamedTuple):
 def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
     """The reduction, with its dims kept."""
     align.keep_gradient_sharded(x)
-    sharding, rank, part = x._sharding, world().rank, x._shards.parts[0]
+    sharding, rank, part = x._sharding, current_job().rank, x._shards.parts[0]
     averaged = _terms_averaged(x, recipe.is_linear)
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     probe = recipe.term(part.new_ones([min(size, 1) for size in x.shape]))  # all ranks refuse alike
@@ -99,7 +99,7 @@ def _counted(x: ShardedTensor) -> list[tuple[Box, Tensor]]:
     """This rank's boxes, except explicit ones that an earlier rank holds too."""
     if not isinstance(sharding := x._sharding, BoxSharding):
         return list(x._shards.boxes())
-    rank = world().rank
+    rank = current_job().rank
     return [(box, view) for box, view in x._shards.boxes() if sharding.holders[box][0] == rank]
 
 
@@ -125,9 +125,9 @@ def reduction(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         def handler(func: Any, args: Args, kwargs: Options) -> Any:
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-            named = private.named_arguments(func, args, kwargs)
+            named = torch_private.named_arguments(func, args, kwargs)
             x, listed = args[0], named.get("dim")
-            if not isinstance(x, ShardedTensor) or len(private.written_arguments(func)) > 1:
+            if not isinstance(x, ShardedTensor) or len(torch_private.written_arguments(func)) > 1:
                 raise unsupported(func)
             listed = [listed] if isinstance(listed, int) else listed or range(x.ndim)
             dims = tuple(checked_dim(dim, x.ndim) for dim in listed)
@@ -257,8 +257,8 @@ def _norm(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTen
 @handles("_foreach_norm")
 def _foreach_norm(func: Any, args: Args, kwargs: Options) -> list[Tensor]:
     """Takes one collective for each team of ranks, however many tensors there are."""
-    tensors, order, dtype = private.named_arguments(func, args, kwargs).values()
-    rank, results = world().rank, {}
+    tensors, order, dtype = torch_private.named_arguments(func, args, kwargs).values()
+    rank, results = current_job().rank, {}
     batches: dict[tuple[Ranks, torch.dtype, torch.device], list[int]] = {}
     known: dict[str, Ranks] = {}
     for i, x in enumerate(tensors):
@@ -285,7 +285,7 @@ def _powers(
     """For each list of views, the sum of the powers of their norms."""
     width, zero = max(1, *map(len, views)), torch.zeros((), dtype=dtype.to_real(), device=device)
     flat = [view for listed in views for view in listed]
-    norms = iter(private.foreach_norm(flat, norm.order, dtype) if flat else ())
+    norms = iter(torch_private.foreach_norm(flat, norm.order, dtype) if flat else ())
     padded = [next(norms) if i < len(listed) else zero for listed in views for i in range(width)]
     return norm.power(torch.stack(padded)).view(-1, width).sum(1)
 

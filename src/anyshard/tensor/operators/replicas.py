@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anyshard.comm.world import world
+from anyshard.comm.world import current_job
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import NOTHING
 from anyshard.tensor.operators import align, teams
@@ -50,7 +50,7 @@ def _stack(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
             id(x.sharding.mesh): x.sharding.mesh for x in tensors if isinstance(x, ShardedTensor)
         }.values()
     )
-    mesh, team, rank = max(meshes, key=Mesh.size), teams.bridge(meshes), world().rank
+    mesh, team, rank = max(meshes, key=Mesh.size), teams.bridge(meshes), current_job().rank
     if team and len(team) > mesh.size():
         mesh = Mesh(list(team))
     if rank in team:
@@ -73,7 +73,7 @@ def _new(func: Any, args: Args, kwargs: Options) -> Any:
     x, shape, *rest = args
     kind = name_of(func).split("_")[1]
     if name_of(func) == "new_empty" or tuple(shape) != x.shape:
-        held = shape if world().rank in x.sharding.mesh else [0] * len(shape)
+        held = shape if current_job().rank in x.sharding.mesh else [0] * len(shape)
         return align.replicated(
             func(x._shards.parts[0], held, *rest, **kwargs), x.sharding.mesh, tuple(shape)
         )

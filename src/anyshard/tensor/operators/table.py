@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from anyshard.comm import private
 from anyshard.errors import InvalidValueError, UnsupportedError
+from anyshard.runtime import torch_private
 from anyshard.tensor.sharded import Handler
 
 Args = tuple[Any, ...]
@@ -28,7 +28,7 @@ def handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 def name_of(func: Any) -> str:
-    return private.operator_name(func).removeprefix("aten::")
+    return torch_private.operator_name(func).removeprefix("aten::")
 
 
 def unsupported(what: object, on: object = "a ShardedTensor") -> UnsupportedError:

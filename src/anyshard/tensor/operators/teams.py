@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 
 from anyshard.comm.call import Ranks
-from anyshard.comm.world import world
+from anyshard.comm.world import current_job
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Partial, Shard
 from anyshard.geometry.sharding import Sharding
@@ -64,4 +64,4 @@ def bridge(meshes: Sequence[Mesh]) -> Ranks:
 def spreading(meshes: Sequence[Mesh]) -> list[Ranks]:
     """The teams in which this rank passes a finding on, in turn, so that all meshes learn it."""
     found = dict.fromkeys([*(tuple(sorted(mesh.ranks)) for mesh in meshes), bridge(meshes)])
-    return [team for team in found if world().rank in team]
+    return [team for team in found if current_job().rank in team]

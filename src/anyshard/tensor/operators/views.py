@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.comm import private
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.partition import NOTHING, partition
 from anyshard.geometry.placements import Flat, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
+from anyshard.runtime import torch_private
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, unsupported
 from anyshard.tensor.sharded import ShardedTensor, fit
 
@@ -156,7 +156,7 @@ def _lazy(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 @handles("slice")
 def _slice(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
-    x, dim, start, end, step = private.named_arguments(func, args, kwargs).values()
+    x, dim, start, end, step = torch_private.named_arguments(func, args, kwargs).values()
     dim = checked_dim(dim, x.ndim)
     if step < 1:
         raise ShapeError(f"a slice's step must be positive, not {step}")
@@ -175,13 +175,13 @@ def _select(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 @handles("unbind")
 def _unbind(func: Any, args: Args, kwargs: Options) -> list[ShardedTensor]:
-    x, dim = private.named_arguments(func, args, kwargs).values()
+    x, dim = torch_private.named_arguments(func, args, kwargs).values()
     return [_select(func, (x, dim, i), {}) for i in range(x.shape[checked_dim(dim, x.ndim)])]
 
 
 @handles("split", "split_with_sizes")
 def _split(func: Any, args: Args, kwargs: Options) -> list[ShardedTensor]:
-    x, sizes, dim = private.named_arguments(func, args, kwargs).values()
+    x, sizes, dim = torch_private.named_arguments(func, args, kwargs).values()
     dim = checked_dim(dim, x.ndim)
     pieces = torch.empty((), device="cpu").expand(x.shape[dim]).split(sizes)
     cuts = itertools.accumulate(map(len, pieces), initial=0)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import xxhash
 
-from anyshard.comm import private
 from anyshard.errors import MismatchError
+from anyshard.runtime import torch_private
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.board import first_ranks
 from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, unsupported
@@ -36,7 +36,7 @@ def _index_fill(func: Any, args: Args, kwargs: Options) -> Any:
 
 @handles("index_put_", "_index_put_impl_")
 def _index_put(func: Any, args: Args, kwargs: Options) -> Any:
-    x, indices, values, accumulate, *_ = private.named_arguments(func, args, kwargs).values()
+    x, indices, values, accumulate, *_ = torch_private.named_arguments(func, args, kwargs).values()
     mask = indices[0] if len(indices) == 1 else None
     is_mask = mask is not None and mask.dtype == torch.bool and mask.shape == x.shape[: mask.ndim]
     if mask is not None and is_mask and values.numel() == 1 and not accumulate:

@@ -10,8 +10,8 @@ from typing import Any
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Shape, as_int, as_sizes
-from anyshard.planner.rules.patterns import pattern
-from anyshard.planner.rules.views import View
+from anyshard.rules.patterns import pattern
+from anyshard.rules.views import View
 
 Views = Mapping[str, View]
 Shapes = Mapping[str, Shape]

@@ -1,4 +1,4 @@
-"""`Peers`: this process's way to the other processes of a job. It needs a store and no more."""
+"""`Job`: this process's way to the other processes of a job. It needs a store and no more."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import devices, directory, settings
+from anyshard.comm.background import Work, Worker
 from anyshard.comm.c10d import Accelerator, C10d, Gloo
 from anyshard.comm.call import Call, Ranks
-from anyshard.comm.links import Kind, Links
+from anyshard.comm.connections import Connections, Kind
 from anyshard.comm.shm import SharedMemory
 from anyshard.comm.transport import Split, Transport
-from anyshard.comm.work import Work, Worker
 from anyshard.errors import InvalidValueError, PeerError, UnsupportedError, name_ranks
+from anyshard.net import directory
+from anyshard.runtime import devices, settings
 
 T = TypeVar("T")
 
@@ -34,7 +35,66 @@ class _Team:
     transports: dict[str, C10d | None]  # None where the ranks need, or can have, none
 
 
-class Peers:
+class Group:
+    """Ranks that make calls together."""
+
+    def __init__(self, job: Job, ranks: Ranks, channel: str) -> None:
+        self.job, self.ranks, self.channel, self.rank = job, ranks, channel, job.rank
+        self.index = ranks.index(job.rank)
+        self.cache: dict[Any, Any] = job.plans.setdefault((ranks, channel), {})
+
+    def on_channel(self, channel: str) -> Group:
+        from anyshard.comm.world import current_job
+
+        return current_job(channel).group(self.ranks)
+
+    def _bound(self, body: Callable[[Call], T]) -> Callable[[Call], T]:
+        def run(call: Call) -> T:
+            call.group = self
+            return body(call)
+
+        return run
+
+    def run(self, label: str, body: Callable[[Call], T]) -> T:
+        return self.job.run(self.ranks, label, self._bound(body))
+
+    def submit(
+        self, label: str, body: Callable[[Call], T], device: torch.device | None = None
+    ) -> Work[T]:
+        return self.job.submit(self.ranks, label, self._bound(body), device)
+
+    def launch(
+        self,
+        label: str,
+        body: Callable[[Call], T],
+        async_op: bool,
+        device: torch.device | None = None,
+    ) -> T | Work[T]:
+        return self.submit(label, body, device) if async_op else self.run(label, body)
+
+    def refuse(self, label: str, error: Exception, async_op: bool = False) -> Work[Any]:
+        return self.job.refuse(self.ranks, label, error, async_op)
+
+    @contextmanager
+    def refusing(self, label: str) -> Iterator[None]:
+        """For checks before a call. If the block raises, the call raises on every rank."""
+        try:
+            yield
+        except Exception as error:
+            self.refuse(label, error)
+
+    def step(self, label: str, step: Callable[[], T]) -> T:
+        """Runs `step`, which may make calls of its own. If it raises on any rank, all raise."""
+        with self.refusing(label):
+            result = step()
+        self.run(label, lambda call: call.gather(None))
+        return result
+
+    def leave(self, label: str, reason: str) -> None:
+        self.job.leave(self.ranks, label, reason)
+
+
+class Job:
     """Runs collective calls, one at a time and in the order in which they were made.
 
     Args:
@@ -62,9 +122,9 @@ class Peers:
         self._board: dist.Store | None = None
         self._store: Any = store
         self._backends = dict(backends or {})
-        self._links: Links | None = None
+        self._links: Connections | None = None
         if store is not None and size > 1:
-            self._links = Links(self._clone(), rank, host or directory.job_host(), name)
+            self._links = Connections(self._clone(), rank, host or directory.job_host(), name)
         self._shared = None if self._links is None else SharedMemory(self._links)
         self._buffers: dict[int, torch.Tensor] = {}
         self._teams: dict[Ranks, _Team] = {}
@@ -72,6 +132,10 @@ class Peers:
         self._is_closed = False
         self._lock = threading.RLock()
         self._worker = Worker(self.interrupt)
+
+    def group(self, ranks: Ranks) -> Group:
+        """The group of `ranks`, which are sorted and include this rank."""
+        return Group(self, ranks, "")
 
     def _clone(self) -> dist.Store:
         """A store's connection serves one request at a time, so each use gets its own."""
@@ -114,7 +178,7 @@ class Peers:
         self, ranks: Ranks, label: str, error: Exception, async_op: bool = False
     ) -> Work[Any]:
         """Joins a call only to make it raise on every rank: here at once, or from `wait`."""
-        outcome = self.launch(ranks, label, lambda call: call.gather(None, error), async_op)
+        outcome = self.launch(ranks, label, lambda call: call.gather(None, error=error), async_op)
         assert isinstance(outcome, Work)
         return outcome
 
@@ -163,7 +227,7 @@ class Peers:
             self._board = dist.PrefixStore(f"board/{self._links.start}", self._clone())
         return self._board
 
-    def meeting_place(self, call: Call) -> tuple[Links, dist.Store]:
+    def meeting_place(self, call: Call) -> tuple[Connections, dist.Store]:
         """For connecting a c10d group: the links to watch, and a store new to all. Collective."""
         assert self._links is not None
         nonce = call.gather(secrets.token_hex(8) if call.rank == call.ranks[0] else None)[0].value

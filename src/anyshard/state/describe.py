@@ -17,8 +17,8 @@ from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, named_dtype
-from anyshard.tensor.held import Held, check_writable, held
-from anyshard.tensor.state import Leaf, Path, name_key
+from anyshard.state.walk import Leaf, Path, name_key
+from anyshard.tensor.local import LocalTensor, as_local, check_writable
 
 _PLAIN, _BUFFER = -1, -2  # in place of a sharding's number
 
@@ -28,11 +28,11 @@ class Inventory:
 
     def __init__(self, leaves: Mapping[str, Leaf]) -> None:
         self.leaves = leaves
-        self.tensors: dict[str, Held] = {}
+        self.tensors: dict[str, LocalTensor] = {}
         self.others: dict[str, Any] = {}
         for key, leaf in self.leaves.items():
             if isinstance(leaf.value, torch.Tensor):
-                self.tensors[key] = held(leaf.value, name_key(key))
+                self.tensors[key] = as_local(leaf.value, name_key(key))
             else:
                 self.others[key] = leaf.value
         self.ties = self._find_ties()
@@ -127,7 +127,9 @@ class Catalog:
     parallel replica's own tensor-parallel mesh, are replicas too.
     """
 
-    def __init__(self, manifests: Iterable[Answer], group: Ranks, role: str, reading: bool) -> None:
+    def __init__(
+        self, manifests: Iterable[Answer[Any]], group: Ranks, role: str, reading: bool
+    ) -> None:
         self.entries: dict[str, Entry] = {}
         self.problems: list[str] = []
         self._group, self._reading = set(group), reading

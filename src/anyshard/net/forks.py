@@ -11,7 +11,7 @@ import socket
 import weakref
 from contextlib import suppress
 
-from anyshard.rpc.addresses import Address
+from anyshard.net.addresses import Address
 
 _listening: weakref.WeakKeyDictionary[object, Address] = weakref.WeakKeyDictionary()
 _connected: weakref.WeakKeyDictionary[object, Address] = weakref.WeakKeyDictionary()

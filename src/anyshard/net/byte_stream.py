@@ -18,12 +18,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from anyshard.comm import settings
-from anyshard.comm.directory import is_same_user
-from anyshard.comm.memory import Segment
-from anyshard.rpc.addresses import Address
-from anyshard.rpc.channel import Peer
-from anyshard.rpc.tensors import bytes_of
+from anyshard.net.addresses import Address
+from anyshard.net.directory import is_same_user
+from anyshard.net.secure_channel import Peer
+from anyshard.runtime import settings
+from anyshard.runtime.memory import Segment, bytes_of
 
 RING_BYTES = 8 << 20
 PIECE_BYTES = 512 << 10

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 import xxhash
 
-from anyshard.comm import devices, private
 from anyshard.comm.c10d import watched
 from anyshard.comm.call import Call, Ranks
-from anyshard.comm.world import default_backends, world
+from anyshard.comm.world import current_job, default_backends
 from anyshard.errors import InvalidValueError
+from anyshard.runtime import devices, torch_private
 
 
 class Backend(NamedTuple):
@@ -34,7 +34,7 @@ _made: dict[tuple[Ranks, str, Any], dist.ProcessGroup] = {}
 
 def group_of(ranks: Ranks, device_type: str, backend: Backend) -> dist.ProcessGroup:
     """The group of `ranks`, numbered in that order. Collective among them the first time."""
-    peers, default = world(), dist.get_backend()
+    peers, default = current_job(), dist.get_backend()
     if not (name := backend.name):
         name = (
             default if device_type in default_backends() else devices.default_backend(device_type)
@@ -43,7 +43,7 @@ def group_of(ranks: Ranks, device_type: str, backend: Backend) -> dist.ProcessGr
         assert dist.group.WORLD is not None
         return dist.group.WORLD
     key = ranks, name, backend.options
-    if key not in _made or not private.is_registered(_made[key]):
+    if key not in _made or not torch_private.is_registered(_made[key]):
         if ":" not in name and not dist.is_backend_available(name):
             raise InvalidValueError(f"the backend {name!r} is not available in this PyTorch")
         _made[key] = _create(ranks, name, backend.options)
@@ -52,16 +52,20 @@ def group_of(ranks: Ranks, device_type: str, backend: Backend) -> dist.ProcessGr
 
 def _create(ranks: Ranks, backend: str, options: Any) -> dist.ProcessGroup:
     # Members of a group have made equally many of the same ranks, whatever else each has made.
-    twins = sum(key[0] == ranks and private.is_registered(group) for key, group in _made.items())
+    twins = sum(
+        key[0] == ranks and torch_private.is_registered(group) for key, group in _made.items()
+    )
     name = f"anyshard:{xxhash.xxh3_64_hexdigest(repr((ranks, backend)).encode())}:{twins}"
     if len(ranks) == 1 or dist.get_backend() == "fake":
-        return private.registered_group(ranks, backend, options, dist.HashStore(), name)
+        return torch_private.registered_group(ranks, backend, options, dist.HashStore(), name)
 
     def connect(call: Call) -> dist.ProcessGroup:
         call.agree({"order of ranks": str(ranks), "backend": backend})
-        links, store = world().meeting_place(call)
+        links, store = current_job().meeting_place(call)
         return watched(
-            links, ranks, lambda: private.registered_group(ranks, backend, options, store, name)
+            links,
+            ranks,
+            lambda: torch_private.registered_group(ranks, backend, options, store, name),
         )
 
-    return world().run(tuple(sorted(ranks)), "the creation of a mesh's group", connect)
+    return current_job().run(tuple(sorted(ranks)), "the creation of a mesh's group", connect)

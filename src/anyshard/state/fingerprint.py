@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from anyshard.comm.call import Answer, Call
-from anyshard.comm.world import group_ranks, world
+from anyshard.comm.world import as_group, current_job
 from anyshard.errors import (
     AnyshardError,
     InvalidValueError,
@@ -20,11 +20,11 @@ from anyshard.errors import (
 )
 from anyshard.geometry.box import Box, Shape
 from anyshard.move.dtypes import dtype_name
-from anyshard.tensor import residues
-from anyshard.tensor.catalog import Catalog, Entry, Inventory
-from anyshard.tensor.held import Held, check_readable
-from anyshard.tensor.residues import Residues
-from anyshard.tensor.state import flatten, name_key
+from anyshard.state import residues
+from anyshard.state.describe import Catalog, Entry, Inventory
+from anyshard.state.residues import Residues
+from anyshard.state.walk import flatten, name_key
+from anyshard.tensor.local import LocalTensor, check_readable
 
 
 def fingerprint(value: Any, *, group: Any = None) -> Any:
@@ -37,37 +37,33 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
     rank's own. With `group`, every rank of it calls, and gets the fingerprints of all the tensors
     that any of them passes, plain ones being replicas.
     """
-    peers = world()
-    ranks = None if group is None else group_ranks(group)
-    try:
+    job = current_job()
+    given = None if group is None else as_group(group)
+    ranks = given and given.ranks
+    with (given or job.group((job.rank,))).refusing("fingerprint"):
         inventory = Inventory(flatten(value))
         if not isinstance(value, Mapping | list | tuple | torch.nn.Module):
             inventory.require_tensors("value to fingerprint")
-    except Exception as error:
-        peers.refuse(ranks or (peers.rank,), "fingerprint", error)
-        raise
     teams: dict[tuple[int, ...], dict[str, Any]] = {ranks: {}} if ranks else {}
     for key, tensor in inventory.tensors.items():
-        own = (
-            (peers.rank,) if tensor.sharding is None else tuple(sorted(tensor.sharding.mesh.ranks))
-        )
+        own = (job.rank,) if tensor.sharding is None else tuple(sorted(tensor.sharding.mesh.ranks))
         teams.setdefault(ranks or own, {})[key] = inventory.leaves[key]
     found: dict[str, str] = {}
     failure = None
     for team, leaves in sorted(teams.items()):  # one order, whatever else each rank passes
         try:
-            if peers.rank in team and failure is not None:
-                peers.refuse(team, "fingerprint", failure)
-            elif peers.rank in team:
+            if job.rank in team and failure is not None:
+                (given or job.group(team)).refuse("fingerprint", failure)
+            elif job.rank in team:
                 body = functools.partial(_fingerprints, Inventory(leaves))
-                found |= peers.run(team, "fingerprint", body)
+                found |= (given or job.group(team)).run("fingerprint", body)
         except AnyshardError as error:  # the ranks of the other meshes are waiting too
             failure = failure or error
     if failure is not None:
         raise failure
     for key in inventory.tensors.keys() - found.keys():
         raise InvalidValueError(
-            f"rank {peers.rank} is outside the mesh of {name_key(key)}. Call fingerprint on its "
+            f"rank {job.rank} is outside the mesh of {name_key(key)}. Call fingerprint on its "
             "ranks alone, or on more of them with group="
         )
     if "" in found and not isinstance(value, Mapping):
@@ -103,7 +99,7 @@ def digest(shape: Shape, dtype: torch.dtype, total: Residues) -> str:
 
 
 def gather_residues(
-    call: Call, tensors: Mapping[str, Held], advice: str = ""
+    call: Call, tensors: Mapping[str, LocalTensor], advice: str = ""
 ) -> dict[str, Residues]:
     """Each tensor's residues, from all ranks' boxes. Raises on all ranks if replicas differ."""
     with call.attempt():
@@ -121,7 +117,7 @@ def check_presumed_replicas(call: Call, own: Inventory, entries: Mapping[str, En
         gather_residues(call, {k: own.tensors[k] for k in presumed if k in own.tensors}, advice)
 
 
-def combine_shares(answers: Iterable[Answer], advice: str) -> dict[str, Residues]:
+def combine_shares(answers: Iterable[Answer[Any]], advice: str) -> dict[str, Residues]:
     versions: dict[tuple[str, Box], dict[Residues, list[int]]] = {}
     for shares, ranks in answers:
         for key, boxes in shares.items():

@@ -1,4 +1,4 @@
-"""`Cargo`: copies a schedule's chunks between local tensors and message buffers."""
+"""`Packer`: copies a schedule's chunks between local tensors and message buffers."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from anyshard.comm import private
 from anyshard.geometry.layout import row_major_strides
 from anyshard.move.bulk import FEWEST_CHUNKS, Batches, Side
 from anyshard.move.dtypes import ACCUMULATORS, as_bits, reduce_into
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Message, Move, second_leg
+from anyshard.runtime import torch_private
 
 
-class Cargo:
+class Packer:
     """The tensors of some moves. A rank passes None for those of which it holds nothing."""
 
     def __init__(
@@ -32,9 +32,9 @@ class Cargo:
         self._sides = Side(self._sources), Side(self._targets)
         self._batches = {} if batches is None else batches
 
-    def second_leg(self) -> Cargo:
+    def second_leg(self) -> Packer:
         """The cargo of a phase that moves reduced values from target to target."""
-        return Cargo(
+        return Packer(
             [second_leg(move) for move in self.moves], self._targets, self._targets, self._batches
         )
 
@@ -116,7 +116,7 @@ def _copyable(shards: Shards | None) -> Shards | None:
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if len(targets) > 1 and targets[0].is_cpu:
-        private.foreach_copy(targets, sources)
+        torch_private.foreach_copy(targets, sources)
     else:  # the fused accelerator kernels don't know every dtype
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)

@@ -13,8 +13,8 @@ from contextlib import suppress
 import msgspec
 import torch.distributed as dist
 
-from anyshard.comm import settings
-from anyshard.comm.memory import Segment
+from anyshard.runtime import settings
+from anyshard.runtime.memory import Segment
 
 _SIOCGIFADDR = 0x8915
 

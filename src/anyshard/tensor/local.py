@@ -1,4 +1,4 @@
-"""`Held`: one form for plain tensors, ShardedTensors and DTensors, as this rank holds them."""
+"""`LocalTensor`: one form for plain tensors, ShardedTensors and DTensors, as held here."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Box, Shape
-from anyshard.geometry.partition import Holding, Piece
+from anyshard.geometry.partition import Piece, RankBoxes
 from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.shards import Shards
@@ -17,7 +17,7 @@ from anyshard.tensor import dtensor
 from anyshard.tensor.sharded import ShardedTensor
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     sharding: Sharding | None  # None for a plain tensor
@@ -28,25 +28,25 @@ class Held(NamedTuple):
         return self.shards.parts[0].device
 
 
-def held(value: Any, what: str) -> Held:
+def as_local(value: Any, what: str) -> LocalTensor:
     """`what` names the value in errors."""
     if isinstance(value, ShardedTensor):
-        return Held(value.shape, value.dtype, value._sharding, value._shards)
+        return LocalTensor(value.shape, value.dtype, value._sharding, value._shards)
     if dtensor.is_dtensor(value):
         try:
             sharding, shards = dtensor.unwrap(value)
         except InvalidValueError as error:
             raise InvalidValueError(f"{what}: {error}") from None
         check_dense(shards.parts[0], what)
-        return Held(value.shape, value.dtype, sharding, shards)
+        return LocalTensor(value.shape, value.dtype, sharding, shards)
     check_dense(value, what)
-    return Held(value.shape, value.dtype, None, Shards((value,), _whole(value.shape)))
+    return LocalTensor(value.shape, value.dtype, None, Shards((value,), _whole(value.shape)))
 
 
 @lru_cache(maxsize=4096)
-def _whole(shape: Shape) -> Holding:
+def _whole(shape: Shape) -> RankBoxes:
     box = Box.whole(shape)
-    return Holding((box.sizes,), (Piece(box, 0, box.offsets),) if box.numel else ())
+    return RankBoxes((box.sizes,), (Piece(box, 0, box.offsets),) if box.numel else ())
 
 
 def check_dense(value: Any, what: str) -> None:
@@ -60,7 +60,7 @@ def check_dense(value: Any, what: str) -> None:
         )
 
 
-def check_readable(tensor: Held, what: str) -> None:
+def check_readable(tensor: LocalTensor, what: str) -> None:
     for part in tensor.shards.parts if tensor.shards.holding.pieces else ():
         if part.is_meta:
             raise InvalidValueError(
@@ -70,7 +70,7 @@ def check_readable(tensor: Held, what: str) -> None:
             raise InvalidValueError(f"the memory of {what} has been freed")
 
 
-def check_writable(tensor: Held, what: str) -> None:
+def check_writable(tensor: LocalTensor, what: str) -> None:
     check_readable(tensor, what)
     if any(map(aliases.overlaps_itself, tensor.shards.parts)):
         raise InvalidValueError(

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
-from anyshard.geometry.link import Link
+from anyshard.geometry.box_map import BoxMap
 
 
 class View(NamedTuple):
     """Its links cover it exactly once: each operation here keeps that true."""
 
     shape: Shape
-    links: tuple[tuple[str, Link], ...]  # each with the key of its source
+    links: tuple[tuple[str, BoxMap], ...]  # each with the key of its source
 
     @staticmethod
     def of(key: str, shape: Shape) -> View:
-        return View(shape, ((key, Link.whole(shape)),))
+        return View(shape, ((key, BoxMap.whole(shape)),))
 
     def dim(self, dim: int, extra: int = 0) -> int:
         ndim = len(self.shape) + extra
@@ -29,7 +29,7 @@ class View(NamedTuple):
     def _rearranged(self, move: Callable[[Shape, int], Shape], where: Callable[[int], int]) -> View:
         """`move(values, filler)` reorders per-dim values; `where` gives a dim's new number."""
         links = tuple(
-            (key, Link(source, Box(move(offsets, 0), move(sizes, 1)), tuple(map(where, dims))))
+            (key, BoxMap(source, Box(move(offsets, 0), move(sizes, 1)), tuple(map(where, dims))))
             for key, (source, (offsets, sizes), dims) in self.links
         )
         return View(move(self.shape, 1), links)
@@ -47,7 +47,7 @@ class View(NamedTuple):
         kept = Box.whole(self.shape).with_range(self.dim(dim), start, stop)
         back = tuple(-offset for offset in kept.offsets)
         links = tuple(
-            (key, Link(source, target.shifted(back), link.dims))
+            (key, BoxMap(source, target.shifted(back), link.dims))
             for key, link in self.links
             if (source := link.to_source(kept)) and (target := link.to_target(source))
         )

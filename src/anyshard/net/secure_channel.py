@@ -41,9 +41,9 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
-from anyshard.rpc import forks
-from anyshard.rpc.addresses import Address
-from anyshard.rpc.keys import Keys
+from anyshard.net import forks
+from anyshard.net.addresses import Address
+from anyshard.net.keys import Keys
 
 MAX_MESSAGE_BYTES = 1 << 30
 SILENCE = 10.0

@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError
-from anyshard.planner.rules.kinds import Fuse, Ignore, Rename, Rule, Split, Stack, Transpose
+from anyshard.rules.kinds import Fuse, Ignore, Rename, Rule, Split, Stack, Transpose
 
 Rules = Sequence[Rule | Mapping[str, Any]] | str | os.PathLike[str] | None
 

@@ -29,6 +29,17 @@ def profiler_range(name: str) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(name) if profiler._is_profiler_enabled else nullcontext()
 
 
+def shared_fd(storage: torch.UntypedStorage) -> int | None:
+    """The file behind a CPU storage after `share_memory_()`. The storage keeps it open."""
+    if not storage.is_shared():
+        return None
+    try:
+        fd: int = storage._get_shared_fd()
+    except RuntimeError:  # shared by a file's name
+        return None
+    return fd if fd >= 0 else None
+
+
 def default_store() -> dist.Store:
     return c10d._get_default_store()
 
@@ -74,18 +85,22 @@ def standalone_group(
     rank: int,
     size: int,
     timeout: timedelta,
-    host: str | None = None,
+    host: str = "127.0.0.1",
+    is_lazy: bool = False,
 ) -> dist.ProcessGroup:
     """A Gloo, NCCL or XCCL group that needs no default group, and that c10d does not list."""
     made_by = getattr(
         c10d, "ProcessGroupGloo" if backend == "gloo" else f"ProcessGroup{backend.upper()}"
     )
-    if backend == "gloo" and host is not None:
+    if backend == "gloo":
+        # A lazy device connects two ranks when they first talk, not every pair at once.
+        interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
         options = made_by._Options()
-        options._devices, options._timeout = [made_by.create_device(hostname=host)], timeout
+        options._timeout = timeout
+        options._devices = [
+            made_by.create_device(interface=name, lazy_init=is_lazy) for name in interfaces
+        ] or [made_by.create_device(hostname=host, lazy_init=is_lazy)]
         engine = made_by(store, rank, size, options)
-    elif backend == "gloo":
-        engine = made_by(store, rank, size, timeout=timeout)
     else:
         options = made_by.Options()
         options._timeout = timeout

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from anyshard import __version__
-from anyshard.comm import devices, world
+from anyshard.comm import world
 from anyshard.comm.call import Call
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Shard
+from anyshard.runtime import devices
 from anyshard.tensor.sharded import ShardedTensor
 
 _ELEMENTS = 1 << 22  # that each rank sends
@@ -46,7 +47,7 @@ def check_up() -> list[dict[str, Any]]:
                 routes.setdefault(own.name, []).append(peer)
         return [answer.value for answer in call.gather({**report, "transports": routes})]
 
-    return peers.run(peers.everyone, "doctor", body)
+    return peers.group(peers.everyone).run("doctor", body)
 
 
 def _all_to_all(rank: int, size: int, device: torch.device) -> tuple[list[int], int]:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from anyshard.comm import devices, memory
 from anyshard.comm.call import Answer, Call
-from anyshard.comm.peers import Peers
-from anyshard.comm.world import group_name, group_ranks, world
+from anyshard.comm.job import Group
+from anyshard.comm.world import as_group
 from anyshard.errors import (
     InvalidValueError,
     MismatchError,
@@ -24,13 +23,14 @@ from anyshard.move import aliases
 from anyshard.move.dtypes import make_move
 from anyshard.move.program import Program, Traffic, accelerator_of
 from anyshard.move.shards import Shards
-from anyshard.planner.rules import Rule, Rules, as_rules
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.tensor.catalog import Catalog, Inventory
-from anyshard.tensor.fingerprint import check_presumed_replicas
-from anyshard.tensor.held import check_readable, held
-from anyshard.tensor.pairing import pair
-from anyshard.tensor.state import flatten, rebuild
+from anyshard.rules import Rule, Rules, as_rules
+from anyshard.runtime import devices, memory
+from anyshard.state.describe import Catalog, Inventory
+from anyshard.state.fingerprint import check_presumed_replicas
+from anyshard.state.match import pair
+from anyshard.state.walk import flatten, rebuild
+from anyshard.tensor.local import as_local, check_readable
 
 _CACHED_PLANS = 32
 
@@ -63,7 +63,7 @@ def transfer(
     It returns this rank's `bytes_sent` and `bytes_received`, or with `async_op=True` a handle
     whose `wait()` does.
     """
-    peers, ranks = world(), group_ranks(group)
+    group = as_group(group)
     try:
         cap, sources, targets = check_cap(max_buffer_bytes), _inventory(src), _inventory(into)
         targets.require_writable()
@@ -75,30 +75,29 @@ def transfer(
         reading = {key: tensor.shards for key, tensor in sources.tensors.items()}
         set_aside = aliases.protect(reading, written, cap // 2)
     except Exception as error:
-        return peers.refuse(ranks, "transfer", error, async_op)
+        return group.refuse("transfer", error, async_op)
     reading |= set_aside
     writing = {key: tensor.shards for key, tensor in targets.tensors.items()}
     device = accelerator_of(reading.values(), writing.values())
 
     @memory.collector_paused()
     def body(call: Call) -> Traffic:
-        signature = (ranks, applied, sources.signature(), targets.signature())
-        plan: _Plan | None = peers.plans.pop(signature, None)
+        signature = (applied, sources.signature(), targets.signature())
+        plan: _Plan | None = group.cache.pop(signature, None)
         if plan is not None:
-            peers.plans[signature] = plan
+            group.cache[signature] = plan
         own = plan and plan.identity, device is not None, bool(set_aside)
         terms = {
             "max_buffer_bytes": str(cap),
             "rules": str(list(applied)),
-            "group": group_name(group),
+            "group": group.channel,
         }
         votes = [vote for vote, _ in call.agree(terms, own)]
         if plan is None or any(vote[0] != plan.identity for vote in votes):
-            plan = _remember(peers, signature, _plan(call, sources, targets, applied))
+            plan = _remember(group, signature, _plan(call, sources, targets, applied))
         _agree_readable(call, sources, plan.sources)
         torch.autograd.graph.increment_version([leaf.value for leaf in targets.leaves.values()])
         return plan.program.run(
-            peers,
             call,
             [reading.get(key) for key in plan.sources],
             [writing.get(key) for key in plan.targets],
@@ -106,7 +105,7 @@ def transfer(
             device if all(vote[1] for vote in votes) else None,
         )
 
-    return peers.launch(ranks, "transfer", body, async_op, device)
+    return group.launch("transfer", body, async_op, device)
 
 
 def _inventory(state: Any) -> Inventory:
@@ -130,10 +129,10 @@ def _agree_readable(call: Call, sources: Inventory, keys: Sequence[str]) -> None
                 check_readable(sources.tensors[key], f"the source {key!r}" if key else "the source")
 
 
-def _remember(peers: Peers, signature: Hashable, plan: _Plan) -> _Plan:
-    if len(peers.plans) >= _CACHED_PLANS:
-        del peers.plans[next(iter(peers.plans))]
-    peers.plans[signature] = plan
+def _remember(group: Group, signature: Hashable, plan: _Plan) -> _Plan:
+    if len(group.cache) >= _CACHED_PLANS:
+        del group.cache[next(iter(group.cache))]
+    group.cache[signature] = plan
     return plan
 
 
@@ -177,13 +176,14 @@ def full_state_dict(
     The result has the keys that any rank passes, nested as they were. Ties are kept, and values
     that are not tensors are this rank's own. Collective over `group`, as `transfer` is.
     """
-    peers, ranks = world(), group_ranks(group)
+    group = as_group(group)
+    ranks = group.ranks
     try:
         cap, sources = check_cap(max_buffer_bytes), _inventory(state)
         if rank is not None and as_int(rank, "rank") not in ranks:
             raise InvalidValueError(f"rank {rank} is not in the group ({name_ranks(ranks)})")
     except Exception as error:
-        return peers.refuse(ranks, "full_state_dict", error)
+        return group.refuse("full_state_dict", error)
     destination = Sharding.replicated(ranks if rank is None else [rank])
     device = accelerator_of(tensor.shards for tensor in sources.tensors.values())
 
@@ -199,7 +199,7 @@ def full_state_dict(
         wholes: dict[str, Shards] = {}
         if call.rank in destination.mesh:
             wholes = {
-                key: held(memory.empty(entry.shape, entry.dtype, devices.CPU), key).shards
+                key: as_local(memory.empty(entry.shape, entry.dtype, devices.CPU), key).shards
                 for key, entry in entries.items()
             }
         moves = [
@@ -207,10 +207,10 @@ def full_state_dict(
         ]
         reading = [t.shards if (t := sources.tensors.get(key)) else None for key in entries]
         wire = device if all(vote.value for vote in votes) else None
-        Program(moves).run(peers, call, reading, [wholes.get(key) for key in entries], cap, wire)
+        Program(moves).run(call, reading, [wholes.get(key) for key in entries], cap, wire)
         if call.rank not in destination.mesh:
             return {}
         values = {entry.path: wholes[entry.owner].parts[0] for entry in catalog.entries.values()}
         return rebuild({} if state is None else state, values)
 
-    return peers.run(ranks, "full_state_dict", body)
+    return group.run("full_state_dict", body)

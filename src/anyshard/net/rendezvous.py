@@ -16,9 +16,10 @@ from urllib.parse import urlparse
 
 import torch.distributed as dist
 
-from anyshard.comm import directory, private
 from anyshard.errors import InvalidValueError, PeerTimeoutError
-from anyshard.rpc.addresses import Address
+from anyshard.net import directory
+from anyshard.net.addresses import Address
+from anyshard.runtime import torch_private
 
 _LOOPBACK = "127.0.0.1"
 
@@ -43,7 +44,7 @@ class Board:
         elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
             master = _master_in_environment()
         elif dist.is_initialized():
-            self._store = private.default_store()
+            self._store = torch_private.default_store()
         else:
             raise InvalidValueError(
                 "init_rpc can't find the other workers: start under torchrun, set MASTER_ADDR and "

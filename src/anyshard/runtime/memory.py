@@ -41,6 +41,25 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
         _madvise(stop - stop % _HUGE_PAGE, stop % _HUGE_PAGE, _MADV_POPULATE_WRITE)
 
 
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are the bytes at its address, in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+class _Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
+    __slots__ = ("owner",)
+    owner: torch.Tensor
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A contiguous CPU tensor's memory. `numpy()` would stop its storage from ever resizing."""
+    if not (nbytes := tensor.nbytes):
+        return memoryview(bytearray())
+    window = _Window.from_address(tensor.data_ptr())
+    window.owner = tensor
+    return memoryview(window).cast("B")[:nbytes]
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Holds off Python's cycle collector, until the end or `limit_pause`.

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from anyshard.errors import AnyshardError, MismatchError, list_problems, name_ranks
-from anyshard.geometry.link import Link
+from anyshard.geometry.box_map import BoxMap
 from anyshard.move.dtypes import make_move
-from anyshard.planner.rules import Resolution, Rule, resolve
 from anyshard.planner.schedule import Move
-from anyshard.tensor.catalog import Entry
-from anyshard.tensor.state import name_key
+from anyshard.rules import Resolution, Rule, resolve
+from anyshard.state.describe import Entry
+from anyshard.state.walk import name_key
 
 
 class Pair(NamedTuple):
@@ -51,11 +51,11 @@ def pairs_for(
     ]
 
 
-def _move(source: Entry, target: Entry, link: Link, key: str) -> Move:
+def _move(source: Entry, target: Entry, link: BoxMap, key: str) -> Move:
     try:
         move = make_move(source.shape, source.sharding, target.sharding, source.dtype, target.dtype)
     except AnyshardError as error:
         raise type(error)(f"{name_key(key)}: {error}") from None
-    if source.shape == target.shape and link == Link.whole(source.shape):
+    if source.shape == target.shape and link == BoxMap.whole(source.shape):
         return move
     return move._replace(into=(target.shape, link))

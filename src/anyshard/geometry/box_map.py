@@ -1,4 +1,4 @@
-"""`Link`: a box of one tensor that is a box of another, perhaps with its dims in another order."""
+"""`BoxMap`: a box of one tensor that is a box of another, maybe with its dims in another order."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import NamedTuple
 from anyshard.geometry.box import Box, Shape
 
 
-class Link(NamedTuple):
+class BoxMap(NamedTuple):
     source: Box
     target: Box
     dims: Shape  # the target's dim for each of the source's. Any others have size 1 in `target`
 
     @staticmethod
-    def whole(shape: Shape) -> Link:
-        return Link(Box.whole(shape), Box.whole(shape), tuple(range(len(shape))))
+    def whole(shape: Shape) -> BoxMap:
+        return BoxMap(Box.whole(shape), Box.whole(shape), tuple(range(len(shape))))
 
     def to_target(self, box: Box) -> Box | None:
         """Where the linked part of a box of the source goes, if it has one."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Shape
-from anyshard.planner.rules.kinds import Ignore, Rule, Transpose
-from anyshard.planner.rules.patterns import pattern
-from anyshard.planner.rules.views import View
+from anyshard.rules.kinds import Ignore, Rule, Transpose
+from anyshard.rules.patterns import pattern
+from anyshard.rules.views import View
 
 
 @dataclass

@@ -22,10 +22,10 @@ from typing import NoReturn
 import msgspec
 import torch.distributed as dist
 
-from anyshard.comm import memory
-from anyshard.comm.directory import Directory
-from anyshard.comm.frames import MAX_FRAME_BYTES, Frame, Inlet, Outlet
 from anyshard.errors import PeerError, PeerTimeoutError
+from anyshard.net.directory import Directory
+from anyshard.net.frames import MAX_FRAME_BYTES, Frame, Inlet, Outlet
+from anyshard.runtime import memory
 
 _GREETING = struct.Struct("<16sI")  # the listener's token, the caller's rank
 _GRACE = 1.0  # seconds for last words to arrive
@@ -58,7 +58,7 @@ class _Report(msgspec.Struct, array_like=True):
         return {rank for ranks in self.waits.values() for rank in ranks} - self.waits.keys()
 
 
-class Links:
+class Connections:
     """One rank's connections. One thread uses them at a time, for one collective call."""
 
     def __init__(
@@ -309,7 +309,7 @@ class Links:
         self._selector.close()
 
 
-_EVERY: weakref.WeakSet[Links] = weakref.WeakSet()
+_EVERY: weakref.WeakSet[Connections] = weakref.WeakSet()
 
 
 def _close_all() -> None:

@@ -1,0 +1,1 @@
+"""This process: its memory, devices and settings, and what anyshard changes in it."""
