@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.comm import c10d
 from anyshard.move.packing import Packer
+from anyshard.move.transports import c10d
 from tests.jobs import Job, accelerator_job
 from tests.tensors import bits, ramp, random_moves, sliced
 
@@ -55,7 +55,7 @@ def collectives(rank):
     dist.all_reduce(count := torch.ones((), device=mesh.device_type), group=mesh.get_group("a"))
     assert count == 2
     x = ash.ShardedTensor.from_local(ramp(7, 5), mesh["a"], [ash.Partial()])
-    with mock.patch.object(c10d.Accelerator, "_launch", side_effect=AssertionError):
+    with mock.patch.object(c10d.Accelerator, "launch", side_effect=AssertionError):
         assert torch.equal(x.full_tensor().cpu(), 2 * ramp(7, 5))
 
 

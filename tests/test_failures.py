@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.comm import call
+from anyshard.comm import votes
 from anyshard.comm.job import Job as Ranks
 from anyshard.comm.world import current_job
 from anyshard.geometry.partition import partition
@@ -54,8 +54,8 @@ def move(rank, victim=None, fault=None, timeout=60):
     return "done"
 
 
-def make_mesh(rank, radix=call.RADIX):
-    call.RADIX = radix
+def make_mesh(rank, radix=votes.RADIX):
+    votes.RADIX = radix
     world_mesh()
 
 
@@ -100,7 +100,7 @@ def test_a_rank_that_stops_in_mid_move_is_named_at_the_deadline(transport):
             assert (kind, ranks) == ("PeerTimeoutError", (1,)) and "within 2 s" in text
 
 
-@pytest.mark.parametrize("radix", [2, call.RADIX])
+@pytest.mark.parametrize("radix", [2, votes.RADIX])
 def test_a_rank_that_never_calls_is_named_and_nothing_breaks(transport, radix):
     with Job(4, transport) as job:
         job.run(make_mesh, radix)
@@ -160,7 +160,7 @@ def test_a_forked_child_does_not_hide_a_death(transport):
 
 def send_junk(rank):
     world_mesh()
-    address = current_job()._links._directory.own
+    address = current_job().shared.connections._directory.own
     for junk in (b"\xff" * 100, bytes(10) + (20).to_bytes(4, "little") + bytes(20)):
         with socket.create_connection((address.host, address.port)) as stranger:
             stranger.sendall(junk)

@@ -6,8 +6,9 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard import Flat, Partial, Replicate, Shard, ShardedTensor
-from anyshard.comm import c10d, call
+from anyshard.comm import votes
 from anyshard.comm.connections import Connections
+from anyshard.move.transports import c10d
 from tests.jobs import Job, on_ranks
 from tests.tensors import bits, ramp, random_moves, scattered, sliced, world_mesh
 
@@ -44,7 +45,7 @@ def test_plans_that_are_collectives_can_run_as_collectives(rank):
 
 
 def many_ranks(rank):
-    with mock.patch.object(call, "RADIX", 2):
+    with mock.patch.object(votes, "RADIX", 2):
         random_moves(seed=1, count=15)
 
 

@@ -295,7 +295,7 @@ def transports_used(rank, sabotage=()):
         mock.patch("os.memfd_create", side_effect=PermissionError).start()
     mesh = world_mesh()
     with mock.patch.object(logging.getLogger("anyshard"), "debug") as debug:
-        sliced(ramp(8), mesh, Shard(0)).full_tensor()
+        sliced(ramp(16000), mesh, Shard(0)).full_tensor()
     random_moves(seed=3, count=20)
     return debug.call_args.args[-1]
 
@@ -306,7 +306,7 @@ def test_the_transport_is_chosen_pair_by_pair():
     with Job(2, "c10d") as job:
         assert job.run(transports_used) == ["gloo"] * 2
     with Job(3) as job:
-        assert job.run(transports_used, sabotage=[2]) == ["shared memory and gloo"] * 2 + ["gloo"]
+        assert job.run(transports_used, sabotage=[2]) == ["gloo and shared memory"] * 2 + ["gloo"]
 
 
 @on_ranks(4)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from anyshard.comm.device_mesh import DeviceMesh as DeviceMesh
     from anyshard.comm.device_mesh import init_device_mesh as init_device_mesh
     from anyshard.comm.world import LOCAL as LOCAL
+    from anyshard.comm.world import barrier as barrier
     from anyshard.errors import AnyshardError as AnyshardError
     from anyshard.errors import CheckpointError as CheckpointError
     from anyshard.errors import MismatchError as MismatchError
@@ -51,7 +52,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "checkpoint": ("PerRank", "async_save", "export", "load", "save"),
     "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),
-    "comm.world": ("LOCAL",),
+    "comm.world": ("LOCAL", "barrier"),
     "errors": (
         "AnyshardError",
         "CheckpointError",

@@ -13,6 +13,7 @@ from anyshard.comm import world
 from anyshard.comm.call import Call
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Shard
+from anyshard.move.transports.reach import Reach
 from anyshard.runtime import devices
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -22,10 +23,10 @@ _ELEMENTS = 1 << 22  # that each rank sends
 def check_up() -> list[dict[str, Any]]:
     """Each rank's report. Collective over the job, which it starts if need be."""
     kind = devices.default_device_type()
-    peers, device = world.start(kind), devices.current_device(kind)
+    job, device = world.start(kind), devices.current_device(kind)
     module = torch.get_device_module(kind)
     report: dict[str, Any] = {
-        "rank": peers.rank,
+        "rank": job.rank,
         "host": socket.gethostname(),
         "device": kind if kind == "cpu" else f"{device} ({module.get_device_name(device)})",
         "torch": str(torch.__version__),
@@ -33,21 +34,23 @@ def check_up() -> list[dict[str, Any]]:
         "bad_data_from": [],
     }
     for place in dict.fromkeys((devices.CPU, device)):
-        wrong, rate = _all_to_all(peers.rank, peers.size, place)
+        wrong, rate = _all_to_all(job.rank, job.size, place)
         report["bad_data_from"] += wrong
         report["bytes_per_second"] = rate
 
     def body(call: Call) -> list[dict[str, Any]]:
         call.gather(None)
+        reach, others = Reach.of(call), [rank for rank in call.ranks if rank != call.rank]
+        own = None if kind == "cpu" else reach.accelerator(call, device)
+        reach.meet(call, others)
         routes: dict[str, list[int]] = {}
-        own = None if kind == "cpu" else peers.accelerator(call, device)
-        for peer in (rank for rank in call.ranks if rank != call.rank):
-            routes.setdefault("shared memory" if peers.is_local(peer) else "gloo", []).append(peer)
+        for peer in others:
+            routes.setdefault("shared memory" if peer in reach.near else "gloo", []).append(peer)
             if own is not None:
                 routes.setdefault(own.name, []).append(peer)
         return [answer.value for answer in call.gather({**report, "transports": routes})]
 
-    return peers.group(peers.everyone).run("doctor", body)
+    return job.group(job.everyone).run("doctor", body)
 
 
 def _all_to_all(rank: int, size: int, device: torch.device) -> tuple[list[int], int]:

@@ -2,112 +2,136 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import msgspec
+import torch.distributed as dist
 
-from anyshard import errors
-from anyshard.comm.connections import Connections, Kind
-from anyshard.errors import MismatchError, list_problems, name_ranks
-
-Ranks = tuple[int, ...]
-
-RADIX = 32  # up to this many ranks talk directly; more talk in several steps
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder().decode
-_decode_votes = msgspec.msgpack.Decoder(list[tuple[bytes, list[int]]]).decode
+from anyshard.comm import threads, votes
+from anyshard.comm.connections import Kind
+from anyshard.comm.mail import Mail
+from anyshard.comm.members import Members
+from anyshard.comm.votes import Answer as Answer
+from anyshard.comm.votes import Ballot, Refusal, Tally
+from anyshard.comm.votes import Ranks as Ranks
+from anyshard.errors import AnyshardError, MismatchError, list_problems
+from anyshard.runtime import interrupts
 
 
-T = TypeVar("T")
+class Caller(NamedTuple):
+    """The thread that asked for a call, which may then run on another."""
 
-
-class Answer(NamedTuple, Generic[T]):
-    value: T
-    ranks: list[int]
+    thread: threading.Thread
+    kind: str
+    has_own_group: bool  # it named a group, and so says that no other thread is using that
 
 
 class Call:
-    """A `gather` also sets two counters to the largest value that any rank has.
-
-    `epoch` counts failed moves. `clock` orders calls, and is None until a gather has finished.
-    """
+    """Its first vote also makes sure that every rank is at the same point of its program."""
 
     def __init__(
-        self,
-        links: Connections | None,
-        rank: int,
-        ranks: Ranks,
-        label: str,
-        epoch: int = 0,
-        now: int = 0,
+        self, group: Members, label: str, caller: Caller, mail: Mail | None, clock: int = 0
     ) -> None:
-        self.rank, self.ranks, self.label, self.epoch = rank, ranks, label, epoch
-        self.clock: int | None = None
-        self._now = now
-        self._links = links
-        self._step = 0
-        self.index = ranks.index(rank)
-        self.group: Any = None
+        self.group, self.label = group, label
+        self.rank, self.ranks, self.index = group.rank, group.ranks, group.index
+        self.clock = clock  # after a vote, the latest of the ranks' clocks
+        self.has_met = False  # whether a vote has ended
+        self.has_threads = False  # whether some rank calls from a thread other than its main one
+        self.is_moving = False  # whether a failure now could leave a transport in mid-message
+        self.verdict: Exception | None = None  # what a vote made every rank raise
+        self._caller, self._mail, self._step = caller, mail, 0
 
     @property
-    def is_direct(self) -> bool:
-        """Whether a `gather` connects every rank with every other."""
-        return len(self.ranks) <= RADIX
+    def mail(self) -> Mail:
+        """The call's frames. Only a call among several ranks has them."""
+        assert self._mail is not None
+        return self._mail
 
     def gather(
         self, value: Any, kind: Any = Any, *, error: Exception | None = None
     ) -> list[Answer[Any]]:
         """Each different `value` that the ranks pass, with who passed it, by lowest rank.
 
-        Values travel as msgpack, and come back as `kind`. If any rank passes an `error`, or is in
-        another call, all of them raise.
+        Values travel as msgpack, and come back as the type `kind`. If any rank passes an `error`,
+        or is in another call, all of them raise.
         """
         self._step += 1
-        refusal = error and _told(error)
-        heading = [self.label, self._step, len(self.ranks), hash(self.ranks)]
-        counters = self.epoch, self._now
-        votes = self._disseminate(_encode([heading, counters, refusal, _encode(value)]))
-        ballots = sorted((sorted(ranks), _decode(vote)) for vote, ranks in votes.items())
-        self.epoch = max(ballot[1][0] for _, ballot in ballots)
-        self.clock = self._now = max(ballot[1][1] for _, ballot in ballots)
-        if error is not None:
-            raise error
-        name = self._links.name if self._links else name_ranks
-        for ranks, (_, _, refusal, _) in ballots:
-            if refusal:
-                text = f"{self.label} failed on {name(ranks)}: {refusal[1]}"
-                cls = getattr(errors, refusal[0])
-                theirs = cls(text, ranks) if issubclass(cls, errors.PeerError) else cls(text)
-                if refusal[2] is not None:
-                    theirs.errno = refusal[2]
-                raise theirs
-        if any(ballot[0] != heading for _, ballot in ballots):
-            calls = [f"{name(r)}: {b[0][0]} among {b[0][2]} ranks" for r, b in ballots]
-            headline = "ranks are in different calls, or disagree about which ranks take part:"
-            raise MismatchError(list_problems(headline, calls))
-        merged: dict[bytes, list[int]] = {}
-        for ranks, ballot in ballots:
-            merged.setdefault(ballot[3], []).extend(ranks)
-        return [
-            Answer(msgspec.msgpack.decode(data, type=kind), sorted(ranks))
-            for data, ranks in merged.items()
-        ]
+        history, name = self.group.history, self.group.shared.name
+        refusal = None if error is None else Refusal.of(error)
+        own = Ballot(
+            *(self.label, self._step, history.digest, history.doubt, self._caller.kind),
+            *(history.epoch, self.clock, refusal, votes.encode(value)),
+        )
+        ballots = self._vote(own)
+        self.has_met = True
+        if len(ballots) > 1 or own.doubt or error is not None:
+            self.clock = max(ballot.clock for ballot, _ in ballots)
+            if (epoch := max(ballot.epoch for ballot, _ in ballots)) > history.epoch:
+                history.epoch = epoch
+                self.group.retire_transports()
+            self.verdict = (
+                votes.out_of_step(ballots, name) or error or votes.objection(ballots, own, name)
+            )
+            if self.verdict is not None:
+                raise self.verdict
+        if self._step == 1 and self._mail is not None and (own.thread or len(ballots) > 1):
+            self._check_threads({ballot.thread for ballot, _ in ballots} - {threads.MAIN})
+        return votes.answers(ballots, kind)
+
+    def _vote(self, own: Ballot) -> list[Answer[Ballot]]:
+        tally, ranks, index = Tally(own), self.ranks, self.index
+        for distances in votes.steps(len(ranks)):
+            mail, message = self.mail, tally.message()
+            for distance in distances:
+                mail.send(ranks[(index + distance) % len(ranks)], Kind.VOTE, message)
+            senders = [ranks[index - distance] for distance in distances]
+            messages = mail.receive(senders, Kind.VOTE)
+            tally.add(zip(distances, map(messages.__getitem__, senders), strict=True))
+        return tally.ballots(ranks, index)
+
+    def _check_threads(self, kinds: set[str]) -> None:
+        """Refuses the call if the threads that make it on the ranks may not belong together."""
+        if not kinds:
+            return
+        self.has_threads = True
+        thread, kind, has_own_group = self._caller
+        if has_own_group:
+            others = sorted(
+                {threads.kind_of(t) for t in list(self.group.callers) if t is not thread}
+            )
+        else:
+            others = threads.busy_kinds(thread, kinds)
+        if rivals := threads.rivals(self.gather(threads.Callers(kind, others), threads.Callers)):
+            name = self.group.shared.name
+            headline = (
+                f"{self.label} cannot tell which threads of the ranks belong together. Give each "
+                "thread a process group of its own as group=, or make the calls from one thread:"
+            )
+            lines = [
+                f"{name(by)}: another {k or 'main thread'} is at work" for k, by in rivals.items()
+            ]
+            self.group.history.doubt = "several threads have made calls on one group"
+            self.verdict = MismatchError(list_problems(headline, lines))
+            raise self.verdict
 
     def agree(
         self, terms: Mapping[str, str], own: Any = None, kind: Any = Any
     ) -> list[Answer[Any]]:
         """Raises on all ranks, showing the difference, unless they pass equal `terms`.
 
-        `own` may differ, and is gathered.
+        `own` may differ, and is gathered as the type `kind`.
         """
-        answers = self.gather([terms, own], tuple[dict[str, str], kind])
-        if any(answer.value[0] != terms for answer in answers):
-            problems = differences([Answer(a.value[0], a.ranks) for a in answers])
-            raise MismatchError(list_problems(f"ranks disagree about {self.label}:", problems))
-        return [Answer(answer.value[1], answer.ranks) for answer in answers]
+        if (both := _WITH_TERMS.get(kind)) is None:
+            both = _WITH_TERMS[kind] = tuple[dict[str, str], kind]
+        answers = self.gather((terms, own), both)
+        if len(answers) > 1:
+            sides = [Answer(theirs, ranks) for (theirs, _), ranks in answers]
+            if problems := votes.differences(sides):
+                raise MismatchError(list_problems(f"ranks disagree about {self.label}:", problems))
+        return [Answer(value, ranks) for (_, value), ranks in answers]
 
     def step(
         self, step: Callable[[], Any], kind: Any = Any, outcome: str = ""
@@ -116,58 +140,42 @@ class Call:
 
         `outcome` ends the message of such an error.
         """
-        try:
+        with self._alone(outcome):
             value = step()
-        except Exception as error:
-            if isinstance(error, errors.AnyshardError):
-                error.args = (f"{error.args[0]}{outcome}",)
-            return self.gather(None, error=error)
         return self.gather(value, kind)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """A block that every rank runs. If it raises on any, all raise."""
-        try:
+        """As `step`, for a block."""
+        with self._alone(""):
             yield
-        except Exception as error:
-            self.gather(None, error=error)
         self.gather(None)
 
-    def _disseminate(self, vote: bytes) -> dict[bytes, set[int]]:
-        """Every rank's vote. Each step multiplies what a rank knows by RADIX."""
-        votes = {vote: {self.rank}}
-        size, stride = len(self.ranks), 1
-        position = self.ranks.index(self.rank)
-        while stride < size:
-            assert self._links is not None
-            distances = range(stride, min(stride * RADIX, size), stride)
-            known = _encode(list(votes.items()))
-            for distance in distances:
-                self._links.send(self.ranks[(position + distance) % size], Kind.VOTE, known)
-            senders = [self.ranks[position - distance] for distance in distances]
-            for frame in self._links.receive(senders, Kind.VOTE).values():
-                for other, ranks in _decode_votes(frame.payload):
-                    votes.setdefault(other, set()).update(ranks)
-            stride *= RADIX
-        return votes
+    @contextmanager
+    def _alone(self, outcome: str) -> Iterator[None]:
+        try:
+            was_held = interrupts.hold(False)  # it may take long, and has no part in the protocol
+            try:
+                yield
+            finally:
+                interrupts.hold(was_held)
+        except Exception as error:
+            if isinstance(error, AnyshardError):
+                error.args = (f"{error.args[0]}{outcome}",)
+            self.gather(None, error=error)
+
+    def is_one_host(self) -> bool:
+        """Whether all the ranks can share memory. Collective, after a vote."""
+        if len(self.ranks) > 1 and self.group.is_one_host is None:
+            # If each rank can with the one before it, all can.
+            is_local = self.mail.connections.local_socket(self.ranks[self.index - 1]) is not None
+            self.group.is_one_host = all(a.value for a in self.gather(is_local, bool))
+        return self.group.is_one_host is not False
+
+    def new_store(self) -> dist.Store:
+        """A part of the job's store that is new to all ranks, for a c10d group. Collective."""
+        nonce = self.gather(secrets.token_hex(8) if self.index == 0 else "", str)[0].value
+        return dist.PrefixStore(nonce, self.group.shared.store.clone())
 
 
-def _told(error: Exception) -> tuple[str, str, int | None]:
-    """The type in `errors` that the other ranks raise for `error`, and its message."""
-    for kind in type(error).__mro__:
-        if kind.__module__ == errors.__name__:
-            return kind.__name__, str(error), getattr(error, "errno", None)
-    return "PeerError", f"{type(error).__name__}: {error}", None
-
-
-def differences(answers: Iterable[Answer[Any]]) -> list[str]:
-    """A line for each key on which the answers, which are mappings, differ."""
-    listed, lines = list(answers), []
-    for key in dict.fromkeys(key for answer in listed for key in answer.value):
-        sides: dict[str, list[int]] = {}
-        for value, ranks in listed:
-            sides.setdefault(str(value.get(key, "nothing")), []).extend(ranks)
-        if len(sides) > 1:
-            told = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in sides.items())
-            lines.append(f"{key} - {told}")
-    return lines
+_WITH_TERMS: dict[Any, Any] = {}

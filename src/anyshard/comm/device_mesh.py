@@ -54,10 +54,10 @@ class DeviceMesh(Mesh):
     def _place(self, grid: Grid, names: Sequence[str] | None, device_type: str | None) -> None:
         self._assign(grid, names)
         self._device_type = devices.checked_device_type(device_type)
-        peers = world.start(self._device_type)
-        if max(self.ranks) >= peers.size:
-            peers.check(tuple(sorted(self.ranks)))
-        self._rank, self._groups, self._parent, self._flattened = peers.rank, [], None, {}
+        job = world.start(self._device_type)
+        if max(self.ranks) >= job.size:
+            job.check(tuple(sorted(self.ranks)))
+        self._rank, self._groups, self._parent, self._flattened = job.rank, [], None, {}
         self._root = None
 
     def _backends(self, override: Mapping[Axis, Any] | Sequence[Any] | None) -> dict[int, Backend]:
@@ -67,14 +67,14 @@ class DeviceMesh(Mesh):
             raise InvalidValueError(f"backend_override names an axis twice: {override}")
         return backends
 
-    def _line(self, axis: int) -> Ranks:
+    def _axis_ranks(self, axis: int) -> Ranks:
         return self.through(self._rank, axis).ranks
 
     def _connect(
         self, known: Mapping[Ranks, dist.ProcessGroup], backends: dict[int, Backend]
     ) -> None:
         for axis in range(self.ndim if self._rank in self else 0):
-            line = self._line(axis)
+            line = self._axis_ranks(axis)
             if axis in backends or line not in known:
                 self._groups.append(
                     group_of(line, self._device_type, backends.get(axis, Backend()))
@@ -89,7 +89,7 @@ class DeviceMesh(Mesh):
         mesh = DeviceMesh.__new__(DeviceMesh)
         mesh._place(plain.grid, plain.names, self._device_type)
         mesh._flattened, mesh._root = self._flattened, self.root
-        known = {m._line(a): g for m in (*relatives, self) for a, g in enumerate(m._groups)}
+        known = {m._axis_ranks(a): g for m in (*relatives, self) for a, g in enumerate(m._groups)}
         mesh._connect(known, mesh._backends(backend_override))
         return mesh
 
@@ -216,7 +216,7 @@ class DeviceMesh(Mesh):
         members = [dist.get_process_group_ranks(g) for g in groups]
         ranks = Mesh(members[0] if mesh is None else mesh, mesh_dim_names)
         result = DeviceMesh._on_groups(ranks, device_type, groups)
-        lines = [result._line(axis) for axis in range(result.ndim)]
+        lines = [result._axis_ranks(axis) for axis in range(result.ndim)]
         if list(map(set, lines)) != list(map(set, members)):
             raise InvalidValueError(
                 f"the groups have ranks {members}, but this rank's axes of the mesh have {lines}"

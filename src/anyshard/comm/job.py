@@ -1,67 +1,294 @@
-"""`Job`: this process's way to the other processes of a job. It needs a store and no more."""
+"""`Job`: this process's way to the others of a job. `Group`: some of them, to make calls with."""
 
 from __future__ import annotations
 
-import secrets
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from anyshard.comm import threads
 from anyshard.comm.background import Work, Worker
-from anyshard.comm.c10d import Accelerator, C10d, Gloo
-from anyshard.comm.call import Call, Ranks
-from anyshard.comm.connections import Connections, Kind
-from anyshard.comm.shm import SharedMemory
-from anyshard.comm.transport import Split, Transport
-from anyshard.errors import InvalidValueError, PeerError, UnsupportedError, name_ranks
+from anyshard.comm.blame import BARRIER
+from anyshard.comm.call import Call, Caller
+from anyshard.comm.connections import Connections
+from anyshard.comm.mail import Mail
+from anyshard.comm.members import Members, Shared
+from anyshard.comm.votes import Namer, Ranks
+from anyshard.errors import (
+    AnyshardError,
+    InvalidValueError,
+    PeerError,
+    UnsupportedError,
+    name_ranks,
+)
 from anyshard.net import directory
-from anyshard.runtime import devices, settings
+from anyshard.runtime import devices, interrupts, settings
 
 T = TypeVar("T")
 
-PARTLY_WRITTEN = "The targets may be partly written"
+
+class _Reset(NamedTuple):
+    """What this rank had been through when a barrier last put some ranks back in step."""
+
+    generation: int
+    interrupts: int
+    failures: int
 
 
-@dataclass
-class _Team:
-    """The c10d transports of one set of ranks, which a failed move (a new epoch) retires."""
+class Job:
+    """Needs a store and no more.
 
-    epoch: int
-    transports: dict[str, C10d | None]  # None where the ranks need, or can have, none
+    Args:
+        store: shared by the job's processes, under a prefix that nothing else uses. With None,
+            only calls that involve no other rank work.
+        backends: the c10d backend for each accelerator type, such as `{"cuda": "nccl"}`. Other
+            accelerators' tensors are staged through the CPU.
+        host: the address to listen on, if not the one that suits a torchrun job.
+        name: how errors name ranks.
+    """
+
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        backends: Mapping[str, str] | None = None,
+        host: str | None = None,
+        name: Namer = name_ranks,
+    ) -> None:
+        self.rank, self.size = rank, size
+        self.everyone = tuple(range(size))
+        self.stamps: dict[Ranks, int] = {}  # the clock of each set of ranks' last foreground call
+        connections = None
+        if store is not None and size > 1:
+            # A store's connection serves one request at a time, so each use gets a clone.
+            connections = Connections(store.clone(), rank, host or directory.job_host())
+            interrupts.watch()
+        self.shared = Shared(rank, connections, store, dict(backends or {}), name)
+        self._members: dict[tuple[Ranks, str, str], Members] = {}
+        self._workers: dict[Members | None, Worker] = {None: Worker(self.interrupt)}
+        self._start = _Reset(0, interrupts.count(), 0)
+        self._resets: dict[tuple[Ranks, str], _Reset] = {}
+        self._last_resets: dict[tuple[Members, bool], _Reset] = {}
+        self._notes: dist.Store | None = None
+        self._clock = self._failures = 0
+        self._is_closed = False
+
+    def group(self, ranks: Ranks, name: str = "", is_own: bool = False) -> Group:
+        """The group of `ranks`, which are sorted and include this rank.
+
+        Groups with different names have separate calls. Those, and any that the caller says
+        `is_own`, may be used by one thread while other threads use others.
+        """
+        return Group(self, self._members_of(ranks, name), is_own or bool(name))
+
+    def _members_of(self, ranks: Ranks, name: str, purpose: str = "calls") -> Members:
+        if (members := self._members.get(key := (ranks, name, purpose))) is None:
+            self.check(ranks)
+            members = self._members.setdefault(key, Members(self.shared, ranks, name, purpose))
+        return members
+
+    def check(self, ranks: Ranks) -> None:
+        if ranks[-1] >= self.size:
+            strangers = name_ranks(rank for rank in ranks if rank >= self.size)
+            raise InvalidValueError(
+                f"the job has {self.size} rank(s), so it has no {strangers}. "
+                "Start it with torchrun and call init_device_mesh first, or use a smaller mesh"
+            )
+
+    def board(self) -> dist.Store | None:
+        """A store for notes between ranks, which a restart of the job finds empty."""
+        if self._notes is None and (connections := self.shared.connections) is not None:
+            self._notes = dist.PrefixStore(f"notes/{connections.start}", self.shared.store.clone())
+        return self._notes
+
+    def _worker(self, members: Members, caller: Caller) -> Worker:
+        """The main thread's calls keep one order. So do those on a group that is a thread's own."""
+        key = members if caller.kind and caller.has_own_group else None
+        return self._workers.get(key) or self._workers.setdefault(key, Worker(self.interrupt))
+
+    def _run(
+        self,
+        members: Members,
+        label: str,
+        body: Callable[[Call], T],
+        caller: Caller,
+        is_foreground: bool,
+        timeout: float | None = None,
+    ) -> T:
+        if len(members.ranks) == 1:
+            return body(Call(members, label, caller, None))
+        if (connections := self.shared.connections) is None:
+            raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
+        timeout = settings.timeout() if timeout is None else timeout
+        history, is_main = members.history, not caller.kind
+        with members.entered_by(caller.thread):
+            was_held = interrupts.hold(True)
+            try:
+                if self._is_closed:
+                    raise PeerError(f"the connections for {label} have been closed")
+                self._begin(members, label, is_main)
+                mail = Mail(members, connections, label, timeout, is_main)
+                call = Call(members, label, caller, mail, self._clock + 1 if is_foreground else 0)
+                try:
+                    if connections.mappings.freed:
+                        connections.withdraw_freed()
+                    result = body(call)
+                except BaseException as error:
+                    self._fail(call, error)
+                    raise
+                finally:
+                    if is_foreground and call.has_met and not (members.name and call.has_threads):
+                        self._clock = self.stamps[members.ranks] = call.clock
+                history.succeed()
+                return result
+            finally:
+                interrupts.hold(was_held)
+
+    def _begin(self, members: Members, label: str, is_main: bool) -> None:
+        history, epoch = members.history, members.history.epoch
+        if label == BARRIER:
+            history.forget_failures()
+        else:
+            reset = self._last_reset(members, is_main)
+            history.start_generation(reset.generation)
+            if is_main and interrupts.count() != reset.interrupts:
+                history.doubt = "Ctrl-C may have made it skip a call"
+        history.begin()
+        if history.epoch != epoch:
+            members.retire_transports()
+
+    def _last_reset(self, members: Members, is_main: bool) -> _Reset:
+        """The last barrier that all the members took part in, on behalf of these calls."""
+        if (found := self._last_resets.get((members, is_main))) is None:
+            covering = [
+                reset
+                for (ranks, name), reset in list(self._resets.items())
+                if name == members.name or (is_main and not name)
+                if members.rank_set.issubset(ranks)
+            ]
+            found = self._last_resets[members, is_main] = max(covering, default=self._start)
+        return found
+
+    def _fail(self, call: Call, error: BaseException) -> None:
+        members, mail = call.group, call.mail
+        self._failures += 1
+        is_known = call.has_met or (mail.report is not None and mail.report.crossed)
+        members.history.fail("" if is_known else call.label)
+        with suppress(AnyshardError):  # such as a lack of descriptors, which `error` is about
+            mail.abandon(error)
+        # What the ranks work out from a vote, all of them raise. After any other error, some may
+        # be waiting in c10d, and only the end of its connections wakes them.
+        is_shared = isinstance(error, AnyshardError) and not isinstance(error, PeerError | OSError)
+        if call.is_moving or not (is_shared or error is call.verdict):
+            members.history.epoch += 1
+            members.retire_transports()
+            mail.connections.mappings.send_again(members.rank_set)
+
+    def _barrier(self, members: Members, caller: Caller) -> None:
+        ranks, name = members.ranks, members.name
+        last = self._resets.get((ranks, name), self._start)
+
+        def body(call: Call) -> None:
+            latest = max(self._resets.values(), default=self._start).generation
+            now = _Reset(latest, interrupts.count(), self._failures)
+            answers = call.gather((latest, now[1:] != last[1:]), tuple[int, bool])
+            if any(has_had_trouble for (_, has_had_trouble), _ in answers):
+                generation = 1 + max(theirs for (theirs, _), _ in answers)
+                self._resets[ranks, name] = now._replace(generation=generation)
+                self._last_resets = {}
+
+        own = self._members_of(ranks, name, BARRIER)
+        timeout = settings.timeout()
+        deadline, mails = time.monotonic() + timeout, list[Mail]()
+
+        def noting(call: Call) -> None:
+            mails[:] = [call.mail] if len(ranks) > 1 else []
+            body(call)
+
+        while True:
+            try:
+                with members.lock:
+                    return self._run(own, BARRIER, noting, caller, True, timeout)
+            except PeerError:
+                # A rank that has left this barrier may yet come to its next one.
+                report = mails[0].report if mails else None
+                is_late = deadline - time.monotonic() < timeout / 2
+                if report is None or report.dead or is_late or mails[0].connections.stop:
+                    raise
+
+    def interrupt(self, reason: str) -> None:
+        """Makes every call that waits, now or later, raise. Any thread may call it."""
+        if self.shared.connections is not None:
+            self.shared.connections.interrupt(reason)
+        for members in list(self._members.values()):
+            if (transports := members.transports) is not None:
+                transports.wake()
+
+    def _forget(self, members: Members) -> None:
+        self._members.pop((members.ranks, members.name, "calls"), None)
+        self._members.pop((members.ranks, members.name, BARRIER), None)
+        self._resets.pop((members.ranks, members.name), None)
+        self._last_resets = {}
+        self._workers.pop(members, None)
+        self.shared.histories.pop(members.key, None)
+        if (connections := self.shared.connections) is not None:
+            connections.mailboxes.pop(members.key, None)
+            for peer in connections.peers():
+                connections.waiting.pop((peer, members.key), None)
+
+    def close(self) -> None:
+        """Waits for the calls that are running."""
+        for worker in list(self._workers.values()):
+            worker.close()
+        self._is_closed = True
+        for members in list(self._members.values()):
+            with members.lock:
+                members.retire_transports()
+        self.shared.spares.clear()
+        if self.shared.connections is not None:
+            self.shared.connections.close()
 
 
 class Group:
-    """Ranks that make calls together."""
+    """Ranks that make collective calls together: one at a time, and in one order on all."""
 
-    def __init__(self, job: Job, ranks: Ranks, channel: str) -> None:
-        self.job, self.ranks, self.channel, self.rank = job, ranks, channel, job.rank
-        self.index = ranks.index(job.rank)
-        self.cache: dict[Any, Any] = job.plans.setdefault((ranks, channel), {})
+    def __init__(self, job: Job, members: Members, is_own: bool) -> None:
+        self.job, self._members, self._is_own = job, members, is_own
+        self.rank, self.ranks, self.index = members.rank, members.ranks, members.index
+        self.channel, self.cache = members.name, members.cache
 
-    def on_channel(self, channel: str) -> Group:
-        from anyshard.comm.world import current_job
+    def on_channel(self, name: str) -> Group:
+        """The same ranks, with calls of their own."""
+        return self.job.group(self.ranks, name)
 
-        return current_job(channel).group(self.ranks)
-
-    def _bound(self, body: Callable[[Call], T]) -> Callable[[Call], T]:
-        def run(call: Call) -> T:
-            call.group = self
-            return body(call)
-
-        return run
+    def _caller(self) -> Caller:
+        thread = threading.current_thread()
+        return Caller(thread, threads.kind_of(thread), self._is_own)
 
     def run(self, label: str, body: Callable[[Call], T]) -> T:
-        return self.job.run(self.ranks, label, self._bound(body))
+        """Runs `body` as a call, after those that this thread has started in the background."""
+        caller = self._caller()
+        if len(self.ranks) > 1:
+            self.job._worker(self._members, caller).drain()
+        return self.job._run(self._members, label, body, caller, True)
 
     def submit(
         self, label: str, body: Callable[[Call], T], device: torch.device | None = None
     ) -> Work[T]:
-        return self.job.submit(self.ranks, label, self._bound(body), device)
+        """As `run`, in the background: on a side stream of `device`, if that is an accelerator."""
+        caller, stream = self._caller(), devices.side_stream(device)
+
+        def task() -> T:
+            with stream():
+                return self.job._run(self._members, label, body, caller, False)
+
+        return self.job._worker(self._members, caller).submit(task)
 
     def launch(
         self,
@@ -73,7 +300,10 @@ class Group:
         return self.submit(label, body, device) if async_op else self.run(label, body)
 
     def refuse(self, label: str, error: Exception, async_op: bool = False) -> Work[Any]:
-        return self.job.refuse(self.ranks, label, error, async_op)
+        """Joins a call only to make it raise on every rank: here at once, or from `wait`."""
+        outcome = self.launch(label, lambda call: call.gather(None, error=error), async_op)
+        assert isinstance(outcome, Work)
+        return outcome
 
     @contextmanager
     def refusing(self, label: str) -> Iterator[None]:
@@ -91,257 +321,21 @@ class Group:
         return result
 
     def leave(self, label: str, reason: str) -> None:
-        self.job.leave(self.ranks, label, reason)
-
-
-class Job:
-    """Runs collective calls, one at a time and in the order in which they were made.
-
-    Args:
-        store: shared by the job's processes, under a prefix that nothing else uses. With None,
-            only calls that involve no other rank work.
-        backends: the c10d backend for each accelerator type, such as `{"cuda": "nccl"}`. Other
-            accelerators' tensors are staged through the CPU.
-        host: the address to listen on, if not the one that suits a torchrun job.
-        name: how errors name ranks.
-    """
-
-    def __init__(
-        self,
-        store: dist.Store | None,
-        rank: int,
-        size: int,
-        backends: Mapping[str, str] | None = None,
-        host: str | None = None,
-        name: Callable[[Iterable[int]], str] = name_ranks,
-    ) -> None:
-        self.rank, self.size = rank, size
-        self.everyone = tuple(range(size))
-        self.plans: dict[Any, Any] = {}  # what the layers above keep for this job
-        self.stamps: dict[Ranks, int] = {}  # the clock of each set of ranks' last `run`
-        self._board: dist.Store | None = None
-        self._store: Any = store
-        self._backends = dict(backends or {})
-        self._links: Connections | None = None
-        if store is not None and size > 1:
-            self._links = Connections(self._clone(), rank, host or directory.job_host(), name)
-        self._shared = None if self._links is None else SharedMemory(self._links)
-        self._buffers: dict[int, torch.Tensor] = {}
-        self._teams: dict[Ranks, _Team] = {}
-        self._epoch = 0
-        self._is_closed = False
-        self._lock = threading.RLock()
-        self._worker = Worker(self.interrupt)
-
-    def group(self, ranks: Ranks) -> Group:
-        """The group of `ranks`, which are sorted and include this rank."""
-        return Group(self, ranks, "")
-
-    def _clone(self) -> dist.Store:
-        """A store's connection serves one request at a time, so each use gets its own."""
-        clone: dist.Store = self._store.clone()
-        return clone
-
-    def run(self, ranks: Ranks, label: str, body: Callable[[Call], T]) -> T:
-        """Runs `body` as a call among `ranks`, which are sorted and include this rank."""
-        if len(ranks) > 1:
-            self._worker.drain()
-        return self._run(ranks, label, body, self.stamps)
-
-    def submit(
-        self,
-        ranks: Ranks,
-        label: str,
-        body: Callable[[Call], T],
-        device: torch.device | None = None,
-    ) -> Work[T]:
-        """As `run`, in the background: on a side stream of `device`, if that is an accelerator."""
-        stream = devices.side_stream(device)
-
-        def job() -> T:
-            with stream():
-                return self._run(ranks, label, body, {})
-
-        return self._worker.submit(job)
-
-    def launch(
-        self,
-        ranks: Ranks,
-        label: str,
-        body: Callable[[Call], T],
-        async_op: bool,
-        device: torch.device | None = None,
-    ) -> T | Work[T]:
-        return self.submit(ranks, label, body, device) if async_op else self.run(ranks, label, body)
-
-    def refuse(
-        self, ranks: Ranks, label: str, error: Exception, async_op: bool = False
-    ) -> Work[Any]:
-        """Joins a call only to make it raise on every rank: here at once, or from `wait`."""
-        outcome = self.launch(ranks, label, lambda call: call.gather(None, error=error), async_op)
-        assert isinstance(outcome, Work)
-        return outcome
-
-    def leave(self, ranks: Ranks, label: str, reason: str) -> None:
         """Passes over the next call without waiting. Ranks that make it raise, with `reason`."""
-        if self._links is not None and len(ranks) > 1 and not self._is_closed:
-            with self._lock:
-                self._links.begin(ranks, label, 0)
-                self._links.abandon(PeerError(reason))
 
-    def check(self, ranks: Ranks) -> None:
-        if ranks[-1] >= self.size:
-            strangers = name_ranks(rank for rank in ranks if rank >= self.size)
-            raise InvalidValueError(
-                f"the job has {self.size} rank(s), so it has no {strangers}. "
-                "Start it with torchrun and call init_device_mesh first, or use a smaller mesh"
-            )
+        def body(call: Call) -> None:
+            raise PeerError(reason)
 
-    def _run(
-        self, ranks: Ranks, label: str, body: Callable[[Call], T], stamps: dict[Ranks, int]
-    ) -> T:
-        if ranks == (self.rank,):
-            return body(Call(None, self.rank, ranks, label))
-        self.check(ranks)
-        if (links := self._links) is None:
-            raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
-        with self._lock:
-            if self._is_closed:
-                raise PeerError(f"the connections for {label} have been closed")
-            links.begin(ranks, label, settings.timeout())
-            now = max(stamps.values(), default=0) + 1
-            call = Call(links, self.rank, ranks, label, self._epoch, now)
-            try:
-                return body(call)
-            except BaseException as error:
-                links.abandon(error)
-                raise
-            finally:
-                self._epoch = max(self._epoch, call.epoch)
-                if call.clock is not None:
-                    stamps[ranks] = call.clock
+        with suppress(PeerError):
+            self.job._run(self._members, label, body, self._caller(), False)
 
-    def board(self) -> dist.Store | None:
-        """A store for notes between ranks, which a restart of the job finds empty."""
-        if self._board is None and self._links is not None:
-            self._board = dist.PrefixStore(f"board/{self._links.start}", self._clone())
-        return self._board
-
-    def meeting_place(self, call: Call) -> tuple[Connections, dist.Store]:
-        """For connecting a c10d group: the links to watch, and a store new to all. Collective."""
-        assert self._links is not None
-        nonce = call.gather(secrets.token_hex(8) if call.rank == call.ranks[0] else None)[0].value
-        return self._links, dist.PrefixStore(nonce, self._clone())
-
-    def accelerator(self, call: Call, device: torch.device) -> C10d | None:
-        """The transport between the ranks' accelerators, if they can have one. Collective."""
-        if self._links is None or len(call.ranks) == 1:
-            return None
-        transports = self._team(call).transports
-        if "device" not in transports:
-            backend = self._backends.get(device.type)
-            with self._guard(call):
-                answers = call.gather([backend, backend and devices.identity(device)])
-            # Two ranks of one NCCL communicator cannot share a GPU.
-            usable = len(answers) == len(call.ranks) and all(a.value[0] == backend for a in answers)
-            transports["device"] = None
-            if backend and usable:
-                with self._guard(call):
-                    place = self.meeting_place(call)
-                    transports["device"] = Accelerator(*place, call.ranks, backend, device)
-        return transports["device"]
-
-    @contextmanager
-    def transport(
-        self, call: Call, partners: Collection[int], accelerator: C10d | None = None
-    ) -> Iterator[Transport | None]:
-        """The way to exchange data with `partners`. Every rank of the call enters, after a gather.
-
-        A rank that is alone gets None.
-        """
-        if (links := self._links) is None or len(call.ranks) == 1:
-            yield None
-            return
-        with self._guard(call):
-            near: set[int] = set()
-            if (far := accelerator) is None:
-                far = self._gloo(call)
-                if not call.is_direct:
-                    links.exchange(partners, Kind.MEET)
-                near = set(filter(self.is_local, partners))
-            # c10d cannot be woken, so wait here for a peer that has not come this far.
-            links.exchange([peer for peer in partners if peer not in near], Kind.MEET)
-            assert self._shared is not None
-            try:
-                if far is None or len(near) == len(partners):
-                    yield self._shared
-                else:
-                    yield Split(near, self._shared, far) if near else far
-            except PeerError as error:
-                error.args = (f"{error}. {PARTLY_WRITTEN}",)
-                raise
-
-    def is_local(self, peer: int) -> bool:
-        """Whether `peer`, with which this rank has exchanged something, shares memory with it."""
-        return self._links is not None and self._links.is_local(peer)
-
-    def is_one_host(self, call: Call) -> bool:
-        """Whether the ranks need no Gloo, as all can share memory. Collective, after a gather."""
-        with self._guard(call):
-            return self._gloo(call) is None
-
-    def _gloo(self, call: Call) -> C10d | None:
-        transports = self._team(call).transports
-        if "host" not in transports:
-            others = [rank for rank in call.ranks if rank != self.rank]
-            is_local = call.is_direct and all(map(self.is_local, others))
-            if all(answer.value for answer in call.gather(is_local)):
-                transports["host"] = None
-            else:
-                transports["host"] = Gloo(*self.meeting_place(call), call.ranks, self._buffers)
-        return transports["host"]
-
-    def _team(self, call: Call) -> _Team:
-        team = self._teams.get(call.ranks)
-        if team is None or team.epoch != call.epoch:
-            team = self._teams[call.ranks] = _Team(call.epoch, {})
-        return team
-
-    @contextmanager
-    def _guard(self, call: Call) -> Iterator[None]:
-        """After a failure, wakes the peers and makes everyone start afresh next time."""
-        try:
-            yield
-        except BaseException:
-            self._epoch = call.epoch + 1
-            if self._shared is not None:
-                self._shared.forget()
-            self._buffers.clear()  # Gloo may still write to them
-            for transport in self._teams.pop(call.ranks, _Team(0, {})).transports.values():
-                if transport is not None:
-                    transport.abort()
-            raise
-
-    def interrupt(self, reason: str) -> None:
-        """Makes every call that waits, now or later, raise. Any thread may call it."""
-        if self._links is not None:
-            self._links.interrupt(reason)
-        for transport in self._transports():
-            if isinstance(transport, Gloo):  # the others poll the links
-                transport.abort()
-
-    def _transports(self) -> list[C10d]:
-        teams = list(self._teams.values())
-        return [each for team in teams for each in list(team.transports.values()) if each]
+    def barrier(self) -> None:
+        """Waits for all the ranks, fails calls that some are still in, and puts them in step."""
+        caller = self._caller()
+        if len(self.ranks) > 1:
+            self.job._worker(self._members, caller).drain()
+            self.job._barrier(self._members, caller)
 
     def close(self) -> None:
-        self._worker.close()
-        with self._lock:
-            for transport in self._transports():
-                transport.abort()
-            self._teams.clear()
-            self._buffers.clear()
-            self._shared = None
-            if self._links is not None:
-                self._links.close()
-            self._is_closed = True
+        """Forgets a named group that has had its last call."""
+        self.job._forget(self._members)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 import xxhash
 
-from anyshard.comm.c10d import watched
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.world import current_job, default_backends
 from anyshard.errors import InvalidValueError
@@ -34,12 +33,12 @@ _made: dict[tuple[Ranks, str, Any], dist.ProcessGroup] = {}
 
 def group_of(ranks: Ranks, device_type: str, backend: Backend) -> dist.ProcessGroup:
     """The group of `ranks`, numbered in that order. Collective among them the first time."""
-    peers, default = current_job(), dist.get_backend()
+    job, default = current_job(), dist.get_backend()
     if not (name := backend.name):
         name = (
             default if device_type in default_backends() else devices.default_backend(device_type)
         )
-    if ranks == peers.everyone and name == default and backend.options is None:
+    if ranks == job.everyone and name == default and backend.options is None:
         assert dist.group.WORLD is not None
         return dist.group.WORLD
     key = ranks, name, backend.options
@@ -61,11 +60,9 @@ def _create(ranks: Ranks, backend: str, options: Any) -> dist.ProcessGroup:
 
     def connect(call: Call) -> dist.ProcessGroup:
         call.agree({"order of ranks": str(ranks), "backend": backend})
-        links, store = current_job().meeting_place(call)
-        return watched(
-            links,
-            ranks,
-            lambda: torch_private.registered_group(ranks, backend, options, store, name),
+        store = call.new_store()
+        return call.mail.watch(
+            ranks, lambda: torch_private.registered_group(ranks, backend, options, store, name)
         )
 
-    return current_job().run(tuple(sorted(ranks)), "the creation of a mesh's group", connect)
+    return current_job().group(tuple(sorted(ranks))).run("the creation of a mesh's group", connect)

@@ -23,29 +23,28 @@ class _Local(enum.Enum):
 LOCAL = _Local.LOCAL
 
 _lock = threading.Lock()
-_channels: dict[str, tuple[object, Job]] = {}
+_current: tuple[object, Job | None] = None, None  # the default group, and the job made for it
 
 
-def current_job(channel: str = "main") -> Job:
-    """The default group's ranks. Never waits for them. With no group, a job of one.
-
-    Each channel has connections of its own, so calls on one may run beside calls on another.
-    """
-    group = dist.group.WORLD
+def current_job() -> Job:
+    """The default group's ranks. Never waits for them. With no group, a job of one."""
+    global _current
+    group, (owner, job) = dist.group.WORLD, _current
+    if job is not None and owner is group:
+        return job
     with _lock:
-        owner, peers = _channels.get(channel, (None, None))
-        if peers is None or owner is not group:
-            if peers is not None:
-                peers.close()
-            peers = _join(channel)
-            _channels[channel] = group, peers
-    return peers
+        owner, job = _current
+        if job is None or owner is not group:
+            if job is not None:
+                job.close()
+            _current = group, (job := _join())
+    return job
 
 
-def _join(channel: str) -> Job:
+def _join() -> Job:
     if not dist.is_initialized():
         return Job(None, 0, 1)
-    store = dist.PrefixStore(f"anyshard/{channel}", torch_private.default_store())
+    store = dist.PrefixStore("anyshard/main", torch_private.default_store())
     backends = {d: b for d, b in default_backends().items() if b in ("nccl", "xccl") and d != "cpu"}
     is_fake = dist.get_backend() == "fake"
     return Job(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
@@ -60,25 +59,38 @@ def start(device_type: str) -> Job:
     """Starts the default group if need be, and selects this rank's device."""
     if not dist.is_initialized():
         start_default_group(device_type)
-    peers = current_job()
-    devices.claim_device(device_type, peers.rank)
-    return peers
+    job = current_job()
+    devices.claim_device(device_type, job.rank)
+    return job
 
 
 def as_group(group: Any) -> Group:
     """What a `group=` argument stands for."""
     is_own = isinstance(group, dist.ProcessGroup) and group is not dist.group.WORLD
     name = str(group.group_name) if is_own and not group.group_name.startswith("anyshard") else ""
-    return Group(current_job(), _ranks_of(group), name)
+    job, ranks = current_job(), _ranks_of(group)
+    return job.group(ranks, name, is_own=len(ranks) < job.size)
+
+
+def barrier(group: Any = None) -> None:
+    """Waits for every rank of `group`, and puts them back in step. Collective.
+
+    Call it after catching KeyboardInterrupt, or an error that not every rank met in the same call.
+    Until then, calls that might pair with the wrong one on another rank raise `MismatchError`.
+    A call that another rank is still in, and that this one has not made, raises there.
+
+    `group` is the whole job by default, a mesh, a process group, or `LOCAL`.
+    """
+    as_group(group).barrier()
 
 
 def _ranks_of(group: Any) -> Ranks:
     """The ranks that `group=` stands for, sorted. This rank must be among them."""
-    peers = current_job()
+    job = current_job()
     if group is None:
-        return peers.everyone
+        return job.everyone
     if group is LOCAL:
-        return (peers.rank,)
+        return (job.rank,)
     if isinstance(group, dist.ProcessGroup):
         ranks = dist.get_process_group_ranks(group)
     else:
@@ -89,8 +101,8 @@ def _ranks_of(group: Any) -> Ranks:
                 "group must be a mesh, a process group that this rank is in, anyshard.LOCAL or "
                 f"None, not {group!r}"
             ) from None
-    if peers.rank not in ranks:
+    if job.rank not in ranks:
         raise InvalidValueError(
-            f"rank {peers.rank} is not in the group ({name_ranks(ranks)}), so it must not call"
+            f"rank {job.rank} is not in the group ({name_ranks(ranks)}), so it must not call"
         )
     return tuple(sorted(ranks))

@@ -12,6 +12,7 @@ import torch
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.layout import Layout
 from anyshard.move.shards import Shards
+from anyshard.runtime import torch_private
 
 
 def identity(shards: Shards) -> Hashable:
@@ -62,3 +63,25 @@ def protect(
         key: sources[key]._replace(parts=[part.detach().clone() for part in sources[key].parts])
         for key in keys
     }
+
+
+class SourceWatch:
+    """Notices if tensors are freed, moved or written to, as far as PyTorch keeps track of that."""
+
+    def __init__(self, parts: Iterable[torch.Tensor]) -> None:
+        self._states = [(part, part.data_ptr(), torch_private.version(part)) for part in parts]
+
+    def check(self, targets: Iterable[torch.Tensor]) -> None:
+        for part, address, version in self._states:
+            is_changed = part.data_ptr() != address
+            if not is_changed and torch_private.version(part) != version:
+                # Views share one count, so a write to a target or a neighbour proves nothing.
+                storage, targets = part.untyped_storage(), list(targets)
+                is_target = any(target.untyped_storage() is storage for target in targets)
+                is_changed = part.nbytes >= storage.nbytes() and not is_target
+            if is_changed:
+                raise InvalidValueError(
+                    f"a source, whose local shape is {tuple(part.shape)}, was freed, moved or "
+                    "written to while other ranks were reading it; leave it alone until the call "
+                    "has ended"
+                )

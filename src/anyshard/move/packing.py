@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Packer:
         self._batches = {} if batches is None else batches
 
     def second_leg(self) -> Packer:
-        """The cargo of a phase that moves reduced values from target to target."""
+        """The packer for a phase that moves reduced values from target to target."""
         return Packer(
             [second_leg(move) for move in self.moves], self._targets, self._targets, self._batches
         )
@@ -43,12 +43,18 @@ class Packer:
             for part in self._targets[move].parts:
                 part.zero_()
 
+    def source_parts(self, moves: Iterable[int]) -> list[torch.Tensor]:
+        return [part for move in moves for part in self._sources[move].parts]
+
+    def target_parts(self) -> Iterator[torch.Tensor]:
+        return (part for shards in self._targets if shards for part in shards.parts)
+
     def sources(self, chunks: Iterable[Chunk]) -> list[torch.Tensor]:
         return [self._sources[c.move].view(c.source, c.sizes) for c in chunks]
 
     def targets(self, chunks: Iterable[Chunk]) -> list[torch.Tensor]:
-        links = ((c, self.moves[c.move].into) for c in chunks)
-        return [self._targets[c.move].view(c.target, c.sizes, to and to[1].dims) for c, to in links]
+        pairs = ((c, self.moves[c.move].into) for c in chunks)
+        return [self._targets[c.move].view(c.target, c.sizes, to and to[1].dims) for c, to in pairs]
 
     def slots(self, chunks: Iterable[Chunk], buffer: torch.Tensor) -> list[torch.Tensor]:
         """A view of each chunk in a message's bytes."""
@@ -64,16 +70,17 @@ class Packer:
         return views
 
     def copy(self, chunks: Sequence[Chunk]) -> None:
-        chunks = self._in_bulk(chunks, *self._sides)
-        _copy(self.targets(chunks), self.sources(chunks))
+        if chunks:
+            chunks = self._in_bulk(chunks, *self._sides)
+            copy_all(self.targets(chunks), self.sources(chunks))
 
     def pack(self, message: Message, buffer: torch.Tensor) -> None:
         chunks = self._in_bulk(message.chunks, self._sides[0], buffer)
-        _copy(self.slots(chunks, buffer), self.sources(chunks))
+        copy_all(self.slots(chunks, buffer), self.sources(chunks))
 
     def unpack(self, message: Message, buffer: torch.Tensor) -> None:
         chunks = self._in_bulk(message.chunks, buffer, self._sides[1])
-        _copy(self.targets(chunks), self.slots(chunks, buffer))
+        copy_all(self.targets(chunks), self.slots(chunks, buffer))
 
     def _in_bulk(self, chunks: Sequence[Chunk], *ends: Side | torch.Tensor) -> Sequence[Chunk]:
         """Copies what can be copied by address, and returns the rest."""
@@ -86,26 +93,20 @@ class Packer:
         return batches.rest if batches.copy(*ends) else chunks
 
     def reduce(
-        self, message: Message, buffers: Sequence[torch.Tensor | None], reduction: tuple[str, int]
+        self, message: Message, terms: Sequence[list[torch.Tensor]], reduction: tuple[str, int]
     ) -> None:
-        """Combines a buffer from each contributor. None stands for this rank's own values."""
-        terms = [
-            self.sources(message.chunks) if buffer is None else self.slots(message.chunks, buffer)
-            for buffer in buffers
-        ]
+        """Combines the message's boxes from each contributor, in order."""
         for target, *column in zip(self.targets(message.chunks), *terms, strict=True):
             reduce_into(target, column, *reduction)
 
     def in_place(self, message: Message, sending: bool) -> torch.Tensor | None:
-        """A message's bytes in its local tensor, if they lie there just as they travel."""
+        """A message's only box in its local tensor, if it lies there just as it travels."""
         if len(message.chunks) > 1:
             return None
         (view,) = (self.sources if sending else self.targets)(message.chunks)
         if view.dtype != self.moves[message.chunks[0].move].dtype or not view.is_contiguous():
             return None
-        if view.is_conj() or view.is_neg():
-            return None
-        return view.as_strided((view.numel(),), (1,)).view(torch.uint8)
+        return None if view.is_conj() or view.is_neg() else view
 
 
 def _copyable(shards: Shards | None) -> Shards | None:
@@ -114,7 +115,7 @@ def _copyable(shards: Shards | None) -> Shards | None:
     return shards._replace(parts=[as_bits(part) for part in shards.parts])
 
 
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if len(targets) > 1 and targets[0].is_cpu:
         torch_private.foreach_copy(targets, sources)
     else:  # the fused accelerator kernels don't know every dtype

@@ -71,6 +71,7 @@ class Message(NamedTuple):
     peers: Ranks
     nbytes: int
     chunks: tuple[Chunk, ...]
+    is_last: bool  # of those that these ranks exchange in the phase
 
 
 class Round(NamedTuple):
@@ -246,17 +247,18 @@ def _phase(
         phase.kind = "exchange"
     position = {member: i for i, member in enumerate(phase.ranks)}
 
-    def lane(sender: int, receiver: int) -> int:
+    def batch(sender: int, receiver: int) -> int:
+        """Which set of `width` peers a pair is in, when a rank can't talk to all at once."""
         return ((position[receiver] - position[sender] - 1) % len(position)) // width
 
-    outgoing: dict[tuple[int, int], dict[tuple[int, tuple[Chunk, ...]], list[int]]] = {}
+    outgoing: dict[tuple[int, int], dict[tuple[int, tuple[Chunk, ...], bool], list[int]]] = {}
     incoming: dict[tuple[int, int], list[Message]] = defaultdict(list)
-    for peer, cargo in sends.items():
-        for turn, contents in enumerate(_pack(cargo, moves, size)):
-            outgoing.setdefault((turn, lane(rank, peer)), {}).setdefault(contents, []).append(peer)
-    for senders, cargo in sorted(receives.items()):
-        for turn, contents in enumerate(_pack(cargo, moves, size)):
-            number = (turn, 0 if key.summed else lane(senders[0], rank))
+    for peer, listed in sends.items():
+        for turn, contents in enumerate(_pack(listed, moves, size)):
+            outgoing.setdefault((turn, batch(rank, peer)), {}).setdefault(contents, []).append(peer)
+    for senders, listed in sorted(receives.items()):
+        for turn, contents in enumerate(_pack(listed, moves, size)):
+            number = (turn, 0 if key.summed else batch(senders[0], rank))
             incoming[number].append(Message(senders, *contents))
             if key.summed:
                 phase.scratch_bytes = max(phase.scratch_bytes, limits.scratch * contents[0])
@@ -283,22 +285,22 @@ def _place_copies(
 
 
 def _pack(
-    cargo: Iterable[tuple[int, Cell]], moves: Sequence[Move], size: int
-) -> Iterable[tuple[int, tuple[Chunk, ...]]]:
+    cells: Iterable[tuple[int, Cell]], moves: Sequence[Move], size: int
+) -> Iterable[tuple[int, tuple[Chunk, ...], bool]]:
     """The cells between two ranks, in order, as the sizes and contents of messages."""
     chunks: list[Chunk] = []
     used = 0
-    for index, cell in cargo:
+    for index, cell in cells:
         itemsize = moves[index].itemsize
         for box in cell.box.cut(max(size // itemsize, 1)):
             offset, nbytes = -(-used // itemsize) * itemsize, box.numel * itemsize
             if chunks and offset + nbytes > size:
-                yield used, tuple(chunks)
+                yield used, tuple(chunks), False
                 chunks, offset = [], 0
             chunks.append(_chunk(index, moves[index], cell, box, offset))
             used = offset + nbytes
     if chunks:
-        yield used, tuple(chunks)
+        yield used, tuple(chunks), True
 
 
 def _chunk(index: int, move: Move, cell: Cell, box: Box, offset: int) -> Chunk:

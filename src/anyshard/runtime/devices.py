@@ -43,6 +43,12 @@ def current_device(device_type: str) -> torch.device:
     return torch.device(device_type, torch.accelerator.current_device_index())
 
 
+def select(device: torch.device) -> None:
+    """Makes `device` the current one in this thread."""
+    if is_accelerator(device):
+        torch.accelerator.set_device_index(device.index)
+
+
 def claim_device(device_type: str, rank: int) -> None:
     """Selects this rank's accelerator, unless the program has begun to use one."""
     module = torch.get_device_module(device_type)

@@ -11,15 +11,22 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+from anyshard.runtime import torch_private
 
 _HUGE_PAGE = 2 << 20
 _LONGEST_PAUSE = 2.0
 _pauses: list[float] = []  # when the collector's present pause began
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
 _MADV_POPULATE_WRITE = 23
-_madvise = ctypes.CDLL(None).madvise
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_madvise = _libc.madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
@@ -85,6 +92,40 @@ def limit_pause() -> None:
         gc.enable()
 
 
+class _Mapping(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
+    """Unlike Python's `mmap`, it keeps no descriptor open."""
+
+    __slots__ = ("nbytes", "pid")
+    nbytes: int
+    pid: int
+
+    def __del__(self, unmap: Any = _libc.munmap, getpid: Any = os.getpid) -> None:
+        if getpid() == self.pid:  # a forked child does not have it
+            unmap(self, self.nbytes)
+
+
+def map_file(fd: int, is_writable: bool) -> torch.Tensor:
+    """The bytes of a file in shared memory. They stay valid when `fd` is closed."""
+    nbytes = os.fstat(fd).st_size
+    protection = mmap.PROT_READ | mmap.PROT_WRITE * is_writable
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * is_writable
+    if (address := _libc.mmap(None, nbytes, protection, flags, fd, 0)) == -1:
+        raise OSError(code := ctypes.get_errno(), f"can't map shared memory: {os.strerror(code)}")
+    mapping = _Mapping.from_address(address)
+    mapping.nbytes, mapping.pid = nbytes, os.getpid()
+    _madvise(address, nbytes, mmap.MADV_DONTFORK)
+    with torch.inference_mode(False):
+        return torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes)
+
+
+_segment_fds: dict[int, int] = {}  # by the id of the storage
+
+
+def shared_fd(storage: torch.UntypedStorage) -> int | None:
+    """The file behind a CPU storage in shared memory, ours or PyTorch's. The storage owns it."""
+    return _segment_fds.get(id(storage)) or torch_private.shared_fd(storage)
+
+
 class Segment:
     """Shared memory with no name: only a process that is handed `fd` can reach it.
 
@@ -92,12 +133,14 @@ class Segment:
     """
 
     def __init__(self, fd: int) -> None:
-        """Maps a segment, and takes over its file descriptor."""
-        self.fd = fd
-        weakref.finalize(self, os.close, fd)
-        memory = mmap.mmap(fd, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        memory.madvise(mmap.MADV_DONTFORK)
-        self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        """Maps a segment. Its descriptor is closed when the last view of `bytes` has gone."""
+        try:
+            self.fd, self.bytes = fd, map_file(fd, is_writable=True)
+        except BaseException:
+            os.close(fd)
+            raise
+        _segment_fds[key := id(storage := self.bytes.untyped_storage())] = fd
+        weakref.finalize(storage, lambda: os.close(_segment_fds.pop(key))).atexit = False
 
     @staticmethod
     def create(nbytes: int) -> Segment:

@@ -34,9 +34,13 @@ def pause() -> float:
     return min(timeout() / 4, 0.5)
 
 
-def shared_memory_allowed() -> bool:
-    """False under `ANYSHARD_TRANSPORT=c10d`."""
+def transport() -> str:
+    """`ANYSHARD_TRANSPORT`: "auto", "staged" (no direct reads) or "c10d" (no shared memory)."""
     choice = os.environ.get("ANYSHARD_TRANSPORT", "").strip().lower() or "auto"
-    if choice not in ("auto", "c10d"):
-        raise InvalidValueError(f"ANYSHARD_TRANSPORT must be auto or c10d: got {choice!r}")
-    return choice == "auto"
+    if choice not in ("staged", "auto", "c10d"):
+        raise InvalidValueError(f"ANYSHARD_TRANSPORT must be staged, auto or c10d: got {choice!r}")
+    return choice
+
+
+def shared_memory_allowed() -> bool:
+    return transport() != "c10d"

@@ -88,7 +88,7 @@ class Bridge:
             answers = call.gather([[d.digest for d in documents], device is not None])
             digests = {rank: answer.value[0] for answer in answers for rank in answer.ranks}
             key = (*digests[0], *digests[self._sides.publishers])
-            is_relayed, refusal = not self._job.is_one_host(call), None
+            is_relayed, refusal = not call.is_one_host(), None
             if key not in self._deals:
                 offered, request, *wanted = map(self._store.get, key)
                 try:

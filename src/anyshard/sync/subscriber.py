@@ -12,11 +12,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 
 from anyshard.comm.call import Call
-from anyshard.comm.job import PARTLY_WRITTEN
 from anyshard.comm.world import as_group, current_job
 from anyshard.errors import AnyshardError, InvalidValueError, PeerError, PeerTimeoutError
 from anyshard.move.dtypes import dtype_name
-from anyshard.move.program import accelerator_of
+from anyshard.move.program import PARTLY_WRITTEN, accelerator_of
 from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules

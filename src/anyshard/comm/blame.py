@@ -1,0 +1,138 @@
+"""Who is to blame for a call that cannot finish. No I/O.
+
+A rank that we waited for may itself be waiting for a third. So every rank that gives up tells its
+neighbours whom it was waiting for, and passes on what it hears. The blame goes to the ranks that
+are waited for and say nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import msgspec
+
+from anyshard.comm import votes
+from anyshard.comm.votes import Answer, Namer
+from anyshard.errors import (
+    AnyshardError,
+    MismatchError,
+    PeerError,
+    PeerTimeoutError,
+    list_problems,
+)
+
+BARRIER = "barrier()"  # its label
+
+_ADVICE = "Every rank involved must make the call; ANYSHARD_TIMEOUT sets how long they wait"
+
+
+class Place(msgspec.Struct, array_like=True, frozen=True):
+    """The call in which a rank is waiting."""
+
+    rank: int
+    group: int
+    number: int
+    label: str
+    group_name: str
+    members: str  # as messages name them
+    is_main: bool  # whether the main thread made it
+    holds_up: tuple[int, int] | None = None  # the group and number of a call that it has not begun
+
+    @property
+    def is_barrier(self) -> bool:
+        return self.label == BARRIER
+
+    def excludes(self, other: Place) -> bool:
+        """Whether a rank that is in one of the two calls can't make the other meanwhile."""
+        is_one_group = (self.group_name, self.members) == (other.group_name, other.members)
+        return self.group != other.group and (is_one_group or (self.is_main and other.is_main))
+
+
+class Report:
+    """What one rank knows about the call. Sets of ranks are kept as bits, so it stays small."""
+
+    def __init__(self, rank: int, awaited: Iterable[int], has_timed_out: bool = False) -> None:
+        self.rank = rank
+        self._reporting, self._awaited = 1 << rank, sum(1 << other for other in set(awaited))
+        self._timed_out, self._dead = has_timed_out << rank, 0
+        self.failed: dict[int, str] = {}  # ranks that raised, with their errors
+        self.crossed: list[Place] = []  # two calls, each of which waits for a rank in the other
+
+    def encode(self) -> bytes:
+        """Equal as long as nothing new is known."""
+        masks = self._reporting, self._awaited, self._timed_out, self._dead
+        first = sorted(self.failed.items())[:8]
+        return votes.encode([list(map(votes.as_bytes, masks)), dict(first), self.crossed])
+
+    def merge(self, message: bytes | bytearray) -> None:
+        masks, failed, crossed = _decode(message)
+        reporting, awaited, timed_out, dead = map(int.from_bytes, masks)
+        self._reporting |= reporting
+        self._awaited |= awaited
+        self._timed_out |= timed_out
+        self._dead |= dead
+        self.failed |= failed
+        self.crossed = self.crossed or crossed
+
+    def add_death(self, rank: int) -> None:
+        self._dead |= 1 << rank
+
+    @property
+    def silent(self) -> list[int]:
+        return votes.positions(self._awaited & ~self._reporting)
+
+    @property
+    def dead(self) -> list[int]:
+        return votes.positions(self._dead & ~self._reporting)
+
+    @property
+    def is_conclusive(self) -> bool:
+        """If not, more reports may yet clear some of the silent ranks."""
+        return bool(self.failed or self.dead or self.crossed)
+
+    def verdict(
+        self,
+        label: str,
+        timeout: float,
+        name: Namer,
+        stop: str | None = None,
+        cause: Exception | None = None,
+    ) -> AnyshardError:
+        """The error to raise. `stop` is why this process ended the call, and `cause` is c10d's."""
+        during = f"during {label}"
+        if self.failed:
+            rank = min(self.failed)
+            return PeerError(f"{name([rank])} failed {during}: {self.failed[rank]}", self.failed)
+        if dead := self.dead:
+            return PeerError(
+                f"{name(dead)} died or left the job {during}; its log may say why", dead
+            )
+        if self.crossed:
+            return _crossing(self.crossed)
+        if stop is not None:
+            return PeerError(f"{stop} {during}", self.silent)
+        if silent := self.silent:
+            text = f"{name(silent)} did not answer within {timeout:g} s {during}"
+            return PeerTimeoutError(f"{text}. {_ADVICE}", silent)
+        awaited = votes.positions(self._awaited)
+        if cause is not None:
+            return PeerError(f"the link to {name(awaited)} failed {during}: {cause}", awaited)
+        late = votes.positions(self._awaited & ~self._timed_out) or awaited
+        late = [self.rank] if self.rank in late else late
+        others = votes.positions(self._timed_out or self._reporting)
+        text = f"{name(others)} stopped waiting for {name(late)} {during}"
+        return PeerTimeoutError(f"{text}. {_ADVICE}", late)
+
+
+_decode = msgspec.msgpack.Decoder(tuple[list[bytes], dict[int, str], list[Place]]).decode
+
+
+def _crossing(places: list[Place]) -> MismatchError:
+    sides: list[Answer[dict[str, str]]] = [
+        Answer({"call": p.label, "group": p.group_name or "none", "members": p.members}, [p.rank])
+        for p in sorted(places, key=lambda place: place.rank)
+    ]
+    lines = votes.differences(sides)
+    if any(place.is_barrier for place in places):
+        lines.append(votes.CALL_BARRIER)
+    return MismatchError(list_problems(votes.DIFFERENT_CALLS, lines))

@@ -1,0 +1,236 @@
+"""The frames of one call: sending them, waiting for them, and giving up."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+import torch
+
+from anyshard.comm import votes
+from anyshard.comm.blame import Place, Report
+from anyshard.comm.connections import GRACE, Connections, Kind
+from anyshard.comm.members import Members
+from anyshard.runtime import interrupts, memory
+
+T = TypeVar("T")
+
+_SPIN = 2e-4  # seconds of polling before a wait sleeps, as waking up costs more than a small move
+_SLOW = 0.1  # seconds after which a rank tells those that it waits for which call it is in
+
+_decode_place = msgspec.msgpack.Decoder(Place).decode
+
+
+class Mail:
+    """Frames carry their group and the number of their call, so no call reads another's."""
+
+    def __init__(
+        self, members: Members, connections: Connections, label: str, timeout: float, is_main: bool
+    ) -> None:
+        self.connections, self.timeout = connections, timeout
+        self.report: Report | None = None  # once this rank has given up
+        self._members, self._label, self._is_main = members, label, is_main
+        self._number, self._box = members.history.number, connections.mailboxes[members.key]
+        self._told: set[tuple[int, tuple[int, int] | None]] = set()
+
+    def send(self, peer: int, kind: Kind, payload: Any = b"") -> None:
+        self.connections.send(peer, kind, self._members.key, self._number, payload)
+
+    def receive(self, peers: Collection[int], kind: Kind) -> dict[int, bytearray]:
+        """The next frame of this kind from each peer. Raises if one of them won't send it."""
+        connections, frames, number = self.connections, self._box.frames, self._number
+        payloads: dict[int, bytearray] = {}
+        started = None
+        while True:
+            news, missing = connections.news, []
+            for peer in peers:
+                if peer not in payloads:
+                    queue = frames[peer, kind]
+                    while queue and queue[0].call < number:
+                        queue.popleft()
+                    if queue and queue[0].call == number:
+                        payloads[peer] = queue.popleft().payload
+                    else:
+                        missing.append(peer)
+            if not missing and connections.unsent:
+                unsent = self._members.rank_set.intersection(list(connections.unsent))
+                missing = list(filter(connections.has_backlog, unsent))
+            interrupts.deliver()
+            if self._box.endings and self._endings(Kind.GAVE_UP):
+                self.give_up(missing)
+            if not missing:
+                return payloads
+            started = started or time.monotonic()
+            if (waited := time.monotonic() - started) < _SPIN:
+                connections.pump(0, news)
+                if connections.news == news:
+                    os.sched_yield()
+                continue
+            # Another thread may have read a peer's last frame, and then its end, since we looked.
+            if self._have_left(missing) and connections.news == news:
+                self.give_up(missing)
+            self._check_on(missing, waited)
+            connections.pump(min(0.001 + waited / 20, 0.1) if connections.unsent else 0.05, news)
+
+    def flush(self) -> None:
+        """Waits until this rank's frames are out, since nothing sends them after the call."""
+        if self.connections.unsent:
+            self.receive((), Kind.DATA)
+
+    def borrowed(self, peer: int, number: int) -> torch.Tensor:
+        """The shared memory that `peer` has lent under this number."""
+        if (found := self.connections.mappings.borrowed(peer, number)) is None:
+            self.give_up([peer], ConnectionResetError("its memory has been withdrawn"))
+        return found
+
+    def wait_until(self, done: Callable[[], bool], peers: Collection[int]) -> None:
+        """Polls for the end of c10d work that needs `peers`."""
+        started, left_at = time.monotonic(), None
+        while not done():
+            now = time.monotonic()
+            interrupts.deliver()
+            # A peer may finish its side and exit a moment before ours is seen to be done.
+            if left_at is None and self._have_left(peers):
+                left_at = now
+            if self._endings(Kind.GAVE_UP) or (left_at and now - left_at > 2 * GRACE):
+                self.give_up(peers)
+            self._check_on(peers, now - started)
+            self.connections.pump(0 if now - started < 0.02 else 0.001, self.connections.news)
+
+    def watch(self, peers: Collection[int], blocking: Callable[[], T]) -> T:
+        """Runs a function that blocks in c10d until `peers` join, and raises if one dies first."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(blocking())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="anyshard-connect", daemon=True).start()
+        others = [rank for rank in peers if rank != self._members.rank]
+        self.wait_until(outcome.done, others)
+        try:
+            return outcome.result()
+        except RuntimeError as error:
+            self.give_up(others, error)
+
+    def _endings(self, kind: Kind) -> list[tuple[int, bytearray]]:
+        """How peers have left this call, or an earlier one that went well on this rank."""
+        found, settled = [], self._members.history.settled
+        for peer, queue in list(self._box.endings.items()):
+            while queue and queue[0].call <= settled:
+                queue.popleft()
+            found += [
+                (peer, f.payload) for f in list(queue) if f.kind == kind and f.call <= self._number
+            ]
+        return found
+
+    def _failures(self, peers: Collection[int]) -> dict[int, str]:
+        found = {p: text.decode(errors="replace") for p, text in self._endings(Kind.FAILED)}
+        for peer in peers:
+            ahead = self._box.frames.get((peer, Kind.VOTE))
+            if peer not in found and ahead and ahead[0].call > self._number + 1:
+                found[peer] = f"it has gone on to a later call. {votes.CALL_BARRIER}"
+        return {peer: found[peer] for peer in peers if peer in found}
+
+    def _have_left(self, peers: Collection[int]) -> bool:
+        for peer in peers:
+            self.connections.keep_an_eye_on(peer)
+        return any(map(self.connections.is_dead, peers)) or bool(self._failures(peers))
+
+    def _check_on(self, awaited: Collection[int], waited: float) -> None:
+        memory.limit_pause()
+        stop = self.connections.stop
+        if waited > self.timeout or (stop is not None and time.monotonic() > stop[0]):
+            self.give_up(awaited, has_timed_out=True)
+        if waited > _SLOW:
+            self._look_for_a_crossing(awaited, waited)
+
+    def _look_for_a_crossing(self, awaited: Collection[int], waited: float) -> None:
+        """Ends the deadlock of two ranks that wait for each other in calls of different groups.
+
+        A rank that hears of a call which it has not begun says that it holds that call up. If the
+        other has not begun this rank's call either, it raises. A barrier lets the other call fail.
+        """
+        members = self._members
+        name, histories = members.shared.name, members.shared.histories
+        own = Place(
+            *(members.rank, members.key, self._number, self._label),
+            *(members.name, name(members.ranks), self._is_main),
+        )
+        for peer in awaited:
+            self._tell_place(peer, own)
+        for (peer, group), frame in list(self.connections.waiting.items()):
+            if group in histories and histories[group].number >= frame.call:
+                self.connections.waiting.pop((peer, group), None)
+                if histories[group].settled == frame.call:  # it had no connection to be told on
+                    self.connections.send(peer, Kind.FAILED, group, frame.call, b"it has left")
+                continue
+            if peer not in members.rank_set or not own.excludes(
+                their := _decode_place(frame.payload)
+            ):
+                continue
+            is_barrier = own.is_barrier or their.is_barrier
+            if their.holds_up == (own.group, own.number) and own.is_barrier <= their.is_barrier:
+                self.give_up(awaited, crossed=[own, their])
+            if is_barrier or waited > GRACE:  # by then, a call that fails anyway has failed
+                self._tell_place(peer, msgspec.structs.replace(own, holds_up=(group, frame.call)))
+
+    def _tell_place(self, peer: int, place: Place) -> None:
+        if (peer, place.holds_up) not in self._told:
+            self._told |= {(peer, place.holds_up), (peer, None)}
+            self.send(peer, Kind.WAITING, votes.encode(place))
+
+    def give_up(
+        self,
+        awaited: Collection[int],
+        cause: Exception | None = None,
+        has_timed_out: bool = False,
+        crossed: Iterable[Place] = (),
+    ) -> NoReturn:
+        """Leaves the call, finds out from the others who is to blame, and raises."""
+        connections, shared = self.connections, self._members.shared
+        report = self.report = Report(shared.rank, awaited, has_timed_out)
+        report.crossed = list(crossed)
+        told, merged, deadline = b"", set(), time.monotonic() + GRACE
+        while True:
+            news = connections.news
+            for _, message in self._endings(Kind.GAVE_UP):
+                if id(message) not in merged:
+                    merged.add(id(message))
+                    report.merge(message)
+            report.failed |= self._failures(silent := report.silent)
+            for peer in silent:
+                if peer not in report.failed and connections.is_dead(peer):
+                    report.add_death(peer)
+            if told != (told := report.encode()):
+                self._tell_all(Kind.GAVE_UP, told)
+            if report.is_conclusive or time.monotonic() > deadline:
+                break
+            interrupts.deliver()
+            connections.pump(0.02, news)
+        if report.crossed and not any(place.is_barrier for place in report.crossed):
+            for place in report.crossed:  # both calls fail, and count on the ranks of both
+                shared.histories[place.group].pass_over(place.number)
+                if place.rank != shared.rank:
+                    connections.send(place.rank, Kind.GAVE_UP, place.group, place.number, told)
+        stop = connections.stop and connections.stop[1]
+        raise report.verdict(self._label, self.timeout, shared.name, stop, cause) from cause
+
+    def abandon(self, error: BaseException) -> None:
+        """Tells the others that this rank has raised, in case they go on to wait for it."""
+        if self.report is None:
+            text = f"{type(error).__name__}: {error}".removesuffix(": ")
+            self._tell_all(Kind.FAILED, text[:2000].encode(errors="replace"))
+
+    def _tell_all(self, kind: Kind, payload: bytes) -> None:
+        ranks, index = self._members.ranks, self._members.index
+        voters = {ranks[(index + d) % len(ranks)] for step in votes.steps(len(ranks)) for d in step}
+        for peer in voters | self.connections.peers() & self._members.rank_set:
+            self.send(peer, kind, payload)

@@ -1,0 +1,67 @@
+"""What a rank keeps for each set of ranks that it makes calls with."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import xxhash
+
+from anyshard.comm import votes
+from anyshard.comm.connections import Connections
+from anyshard.comm.history import History
+from anyshard.comm.votes import Namer, Ranks
+
+
+class Abortable(Protocol):
+    def wake(self) -> None:
+        """Makes a wait inside it raise. Any thread may call it."""
+
+    def abort(self) -> None:
+        """Ends what is in flight, here and for the peers. It is of no use after."""
+
+
+@dataclass
+class Shared:
+    """What all the groups of one job have in common."""
+
+    rank: int
+    connections: Connections | None  # None if there is no other rank to reach
+    store: Any
+    backends: Mapping[str, str]
+    name: Namer
+    histories: dict[int, History] = field(default_factory=lambda: defaultdict(History))
+    spares: list[Any] = field(default_factory=list)  # staging memory that no move is using
+
+
+class Members:
+    """Sorted `ranks`, among them this one. Their calls pair up only if `name` is equal too."""
+
+    def __init__(self, shared: Shared, ranks: Ranks, name: str, purpose: str = "calls") -> None:
+        self.shared, self.rank, self.ranks, self.name = shared, shared.rank, ranks, name
+        self.index, self.rank_set = ranks.index(shared.rank), frozenset(ranks)
+        self.key = xxhash.xxh3_64_intdigest(votes.encode([purpose, name, ranks]))
+        self.history = shared.histories[self.key]
+        self.cache: dict[Any, Any] = {}  # for the layers above
+        self.transports: Abortable | None = None
+        self.is_one_host: bool | None = None
+        self.lock = threading.RLock()
+        self.callers: set[threading.Thread] = set()  # that are in a call, or waiting to begin one
+
+    @contextmanager
+    def entered_by(self, thread: threading.Thread) -> Iterator[None]:
+        try:
+            self.callers.add(thread)
+            with self.lock:
+                yield
+        finally:
+            self.callers.discard(thread)
+
+    def retire_transports(self) -> None:
+        transports, self.transports, self.is_one_host = self.transports, None, None
+        if transports is not None:
+            transports.abort()

@@ -1,0 +1,182 @@
+"""A vote: how every rank comes to know what all the others said, and what follows. No I/O.
+
+In each step a rank sends all that it knows to the ranks at a few distances ahead of it, in a ring.
+A step multiplies what it knows by `RADIX`, so 8 ranks need one step and 1,024 need four. Equal
+ballots travel once, with a bit for each rank that cast them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from anyshard import errors
+from anyshard.errors import MismatchError, PeerError, list_problems, name_ranks
+
+T = TypeVar("T")
+Ranks = tuple[int, ...]
+Namer = Callable[[Iterable[int]], str]
+
+RADIX = 8
+CALL_BARRIER = "Call anyshard.barrier() on every rank, then go on from a point that all agree on"
+DIFFERENT_CALLS = "ranks are in different calls, or disagree about which ranks take part:"
+
+
+class Answer(NamedTuple, Generic[T]):
+    """A value, and the ranks that gave it."""
+
+    value: T
+    ranks: list[int]
+
+
+class Refusal(msgspec.Struct, array_like=True):
+    """An exception on one rank, as the others are to raise it."""
+
+    kind: str  # a class in `errors`
+    text: str
+    errno: int | None
+
+    @staticmethod
+    def of(error: Exception) -> Refusal:
+        for kind in type(error).__mro__:
+            if kind.__module__ == errors.__name__:
+                return Refusal(kind.__name__, str(error), getattr(error, "errno", None))
+        return Refusal("PeerError", f"{type(error).__name__}: {error}", None)
+
+    def error(self, label: str, ranks: list[int], name: Namer) -> Exception:
+        kind, text = getattr(errors, self.kind), f"{label} failed on {name(ranks)}: {self.text}"
+        error: Exception = kind(text, ranks) if issubclass(kind, PeerError) else kind(text)
+        if isinstance(error, OSError):
+            error.errno = self.errno
+        return error
+
+
+class Ballot(msgspec.Struct, array_like=True):
+    label: str  # of the call
+    step: int  # how many votes the call has taken
+    history: int  # a digest of the group's earlier calls that failed on this rank
+    doubt: str  # why this rank may have skipped a call, if it may
+    thread: str  # the kind of thread that calls; empty for the main one
+    epoch: int
+    clock: int
+    refusal: Refusal | None
+    value: bytes
+
+
+encode = msgspec.msgpack.Encoder().encode
+_decode_ballot = msgspec.msgpack.Decoder(Ballot).decode
+_decode_known = msgspec.msgpack.Decoder(dict[bytes, bytes]).decode
+
+
+def steps(size: int) -> list[range]:
+    """For each step among `size` ranks, the distances over which a rank sends and receives."""
+    found, stride = [], 1
+    while stride < size:
+        found.append(range(stride, min(stride * RADIX, size), stride))
+        stride *= RADIX
+    return found
+
+
+def as_bytes(bits: int) -> bytes:
+    return bits.to_bytes((bits.bit_length() + 7) // 8)
+
+
+def positions(bits: int) -> list[int]:
+    """Where the ones are, lowest first."""
+    found = []
+    while bits:
+        found.append((bits & -bits).bit_length() - 1)
+        bits &= bits - 1
+    return found
+
+
+class Tally:
+    """What one rank knows so far. Bit i of a ballot's mask stands for the rank i places behind."""
+
+    def __init__(self, ballot: Ballot) -> None:
+        self._own = ballot
+        self._known = {encode(ballot): 1}
+        self._message = b""
+
+    def message(self) -> bytes:
+        """What this rank sends in the next step."""
+        self._message = encode({data: as_bytes(mask) for data, mask in self._known.items()})
+        return self._message
+
+    def add(self, messages: Iterable[tuple[int, bytes | bytearray]]) -> None:
+        """Takes in a step's messages, each with the distance from which it came."""
+        known, before = self._known, list(self._known.items())
+        for distance, message in messages:
+            theirs = before
+            if message != self._message:
+                theirs = [(d, int.from_bytes(mask)) for d, mask in _decode_known(message).items()]
+            for data, mask in theirs:
+                known[data] = known.get(data, 0) | mask << distance
+
+    def ballots(self, ranks: Ranks, index: int) -> list[Answer[Ballot]]:
+        """Each different ballot, by lowest rank. This rank is `ranks[index]`."""
+        if len(self._known) == 1:
+            return [Answer(self._own, list(ranks))]
+        once = (1 << len(ranks)) - 1  # the last step may go round the ring again
+        found = [
+            Answer(_decode_ballot(data), sorted(ranks[index - i] for i in positions(mask & once)))
+            for data, mask in self._known.items()
+        ]
+        return sorted(found, key=lambda answer: answer.ranks[0])
+
+
+def out_of_step(ballots: Sequence[Answer[Ballot]], name: Namer) -> MismatchError | None:
+    """The error to raise if the ranks may not be at the same point of their program."""
+    reasons = _by_value((b.doubt, ranks) for b, ranks in ballots if b.doubt)
+    lines = [f"{name(ranks)}: {doubt}" for doubt, ranks in reasons.items()]
+    if not lines and len(sides := _by_value((b.history, ranks) for b, ranks in ballots)) > 1:
+        lines = [f"earlier calls ended differently on {' and on '.join(map(name, sides.values()))}"]
+    if not lines:
+        return None
+    headline = f"the ranks may be out of step, so {ballots[0].value.label} could mix their values"
+    return MismatchError(list_problems(f"{headline}. {CALL_BARRIER}:", lines))
+
+
+def objection(ballots: Sequence[Answer[Ballot]], own: Ballot, name: Namer) -> Exception | None:
+    """The error to raise if a rank has refused, or is in another call."""
+    for ballot, ranks in ballots:
+        if ballot.refusal is not None:
+            return ballot.refusal.error(own.label, ranks, name)
+    if any(ballot.label != own.label or ballot.step != own.step for ballot, _ in ballots):
+        calls = _by_value((f"{b.label}, vote {b.step}", ranks) for b, ranks in ballots)
+        lines = [f"{name(ranks)}: {call}" for call, ranks in calls.items()]
+        return MismatchError(list_problems(DIFFERENT_CALLS, lines))
+    return None
+
+
+_decoders: dict[Any, Callable[[bytes], Any]] = {}
+
+
+def answers(ballots: Sequence[Answer[Ballot]], kind: Any) -> list[Answer[Any]]:
+    """Each different value in the ballots, as the type `kind`."""
+    if (decode := _decoders.get(kind)) is None:
+        decode = _decoders[kind] = msgspec.msgpack.Decoder(kind).decode
+    if len(ballots) == 1:
+        return [Answer(decode(ballots[0].value.value), ballots[0].ranks)]
+    merged = _by_value((ballot.value, ranks) for ballot, ranks in ballots)
+    return [Answer(decode(data), sorted(ranks)) for data, ranks in merged.items()]
+
+
+def differences(answers: Iterable[Answer[Any]]) -> list[str]:
+    """A line for each key on which the answers, which are mappings, differ."""
+    listed, lines = list(answers), []
+    for key in dict.fromkeys(key for answer in listed for key in answer.value):
+        sides = _by_value((str(value.get(key, "nothing")), ranks) for value, ranks in listed)
+        if len(sides) > 1:
+            told = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in sides.items())
+            lines.append(f"{key} - {told}")
+    return lines
+
+
+def _by_value(pairs: Iterable[tuple[T, list[int]]]) -> dict[T, list[int]]:
+    merged: dict[T, list[int]] = {}
+    for value, ranks in pairs:
+        merged.setdefault(value, []).extend(ranks)
+    return merged

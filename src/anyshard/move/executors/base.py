@@ -1,0 +1,36 @@
+"""What an executor is given: when a phase is compiled, and each time that it runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from anyshard.comm.call import Call
+from anyshard.move.packing import Packer
+from anyshard.move.transports.base import Staging
+from anyshard.move.transports.c10d import Backend
+from anyshard.move.transports.reach import Reach
+from anyshard.planner.schedule import Move
+
+
+class Setting(NamedTuple):
+    """All that a choice of executor may depend on. It is the same for every run."""
+
+    rank: int
+    moves: Sequence[Move]
+    near: frozenset[int]  # the partners that can share memory with this rank
+    runs_collectives: bool
+
+
+class Run(NamedTuple):
+    """One run of a compiled move."""
+
+    call: Call
+    reach: Reach
+    backend: Backend | None  # for the partners that are not near
+    staging: Staging
+    received: Counter[str]  # bytes, by what carried them. What only carried sends has 0
+
+
+Runner = Callable[[Run, Packer], None]

@@ -1,0 +1,69 @@
+"""The interface through which packed messages travel, a round at a time.
+
+A transport has two slots, and a round occupies one from `start` to `release`:
+
+    start(0)  start(1)  receive(0) release(0)  start(0)  receive(1) release(1)  ...  drain()
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from anyshard.comm.mail import Mail
+from anyshard.move.packing import Packer
+from anyshard.planner.schedule import Message, aligned
+from anyshard.runtime import devices, memory
+
+Receives = Sequence[tuple[int, Message]]  # each with its sender
+
+
+class Staging:
+    """Host buffers that are kept from move to move. One move uses them at a time."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, int], torch.Tensor] = {}
+
+    def buffer(self, purpose: str, slot: int, nbytes: int, is_shared: bool = False) -> torch.Tensor:
+        """At least `nbytes`. It is the same memory as last time, if that was enough."""
+        if (key := (purpose, slot)) not in self._buffers or len(self._buffers[key]) < nbytes:
+            self._buffers.pop(key, None)  # frees it first
+            if is_shared:
+                self._buffers[key] = memory.Segment.create(nbytes).bytes
+            else:
+                self._buffers[key] = memory.empty((nbytes,), torch.uint8, devices.CPU)
+        return self._buffers[key]
+
+
+class Transport(ABC):
+    """Made for one phase of one move."""
+
+    name: str
+
+    def __init__(self, mail: Mail, packer: Packer, staging: Staging) -> None:
+        self._mail, self._packer, self._staging = mail, packer, staging
+
+    @abstractmethod
+    def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
+        """Packs and posts a round."""
+
+    @abstractmethod
+    def receive(self, slot: int) -> dict[int, torch.Tensor]:
+        """Waits for a round. The bytes from each peer, unless they went straight to their place."""
+
+    def release(self, slot: int) -> None:  # noqa: B027
+        """What `receive` returned is no longer needed."""
+
+    def drain(self) -> None:  # noqa: B027
+        """Waits until the peers need nothing more from this rank."""
+
+
+def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """Where messages of these sizes start in one buffer, and the buffer's size."""
+    starts, end = [], 0
+    for size in sizes:
+        starts.append(end)
+        end += aligned(size)
+    return starts, end

@@ -1,0 +1,232 @@
+"""The c10d transport: Gloo between hosts, and NCCL or XCCL between accelerators.
+
+Its groups are ours alone, because a timeout breaks a group for good. Everything is sent as
+contiguous bytes, since Gloo refuses some dtypes and corrupts strided views.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from anyshard.comm.mail import Mail
+from anyshard.comm.votes import Ranks
+from anyshard.move.packing import Packer
+from anyshard.move.transports.base import Receives, Staging, Transport, lay_out
+from anyshard.planner.schedule import Message
+from anyshard.runtime import devices, torch_private
+
+_MEET_TAG, _ABORT_TAG = 2, 3  # rounds take turns at 0 and 1
+
+
+class Operation(NamedTuple):
+    is_send: bool
+    peer: int
+    data: torch.Tensor
+
+
+class Backend(ABC):
+    """The c10d groups of some ranks, which last from move to move."""
+
+    runs_collectives = False  # whether those beat sends and receives of the same bytes
+
+    def __init__(
+        self, mail: Mail, store: dist.Store, ranks: Ranks, name: str, device: torch.device
+    ) -> None:
+        self.name, self.device = name, device
+        self._store, self._ranks, self._rank = store, ranks, mail.connections.rank
+        self._index = {rank: index for index, rank in enumerate(ranks)}
+        self._groups: dict[Ranks, Any] = {}
+        self._everyone = self._group(mail, ranks)
+
+    def _group(self, mail: Mail, ranks: Ranks) -> Any:
+        if ranks not in self._groups:
+            store = dist.PrefixStore(f"{ranks[0]}-{hash(ranks)}", self._store)
+            self._groups[ranks] = mail.watch(ranks, lambda: self._connect(mail, store, ranks))
+        return self._groups[ranks]
+
+    def _connect(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
+        timeout = timedelta(seconds=2 * mail.timeout + 60)  # it only backs up our own deadline
+        place = ranks.index(self._rank), len(ranks)
+        return torch_private.standalone_group(
+            self.name, self.device, store, *place, timeout, mail.connections.host, is_lazy=True
+        )
+
+    def all_gather(self, mail: Mail, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor) -> None:
+        work = torch_private.all_gather_single(self._group(mail, ranks), whole, own)
+        self.finish(mail, [work], [rank for rank in ranks if rank != self._rank])
+
+    def reduce_scatter(
+        self, mail: Mail, ranks: Ranks, own: torch.Tensor, whole: torch.Tensor
+    ) -> None:
+        work = torch_private.reduce_scatter_single(self._group(mail, ranks), own, whole)
+        self.finish(mail, [work], [rank for rank in ranks if rank != self._rank])
+
+    def _post(self, operation: Operation, tag: int = 0) -> Any:
+        post = self._everyone.send if operation.is_send else self._everyone.recv
+        return post([operation.data], self._index[operation.peer], tag)
+
+    def meet(self, mail: Mail, peers: Collection[int]) -> None:  # noqa: B027
+        """Readies the way to `peers`, who call this too."""
+
+    def wake(self) -> None:  # noqa: B027
+        """Makes a wait in `finish` raise, unless that watches the control connections anyway."""
+
+    @abstractmethod
+    def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]: ...
+
+    @abstractmethod
+    def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Ends whatever is in flight, here and for the peers. The backend is of no use after."""
+
+
+class Gloo(Backend):
+    """Connects only the pairs that exchange something."""
+
+    def __init__(self, mail: Mail, store: dist.Store, ranks: Ranks) -> None:
+        self._posted: Counter[tuple[bool, int]] = Counter()
+        self._connected: list[int] = []
+        super().__init__(mail, store, ranks, "gloo", devices.CPU)
+
+    def meet(self, mail: Mail, peers: Collection[int]) -> None:
+        def connect() -> None:
+            # A first contact blocks. Ascending on every rank is one order of all the pairs.
+            for peer in sorted(peers):
+                bytes_ = torch.zeros(2, 1, dtype=torch.uint8, device=self.device)
+                works = [self._post(Operation(bool(i), peer, bytes_[i]), _MEET_TAG) for i in (0, 1)]
+                self._connected.append(peer)
+                for work in works:
+                    work.wait()
+
+        mail.watch(peers, connect)
+
+    def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]:
+        works = []
+        for operation in operations:
+            self._posted[operation[:2]] += 1
+            try:
+                works.append(self._post(operation, tag=self._posted[operation[:2]] % 2))
+            except RuntimeError as error:
+                mail.give_up([operation.peer], error)
+        return works
+
+    def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None:
+        for work, peer in zip(works, peers, strict=False):
+            try:
+                work.wait(timedelta(seconds=mail.timeout))
+            except RuntimeError as error:
+                self.abort()
+                mail.give_up([peer], error)
+
+    def abort(self) -> None:
+        # Gloo's own abort does nothing, but a receive that times out closes every connection.
+        never = torch.empty(1, device=self.device)
+        for peer in list(self._connected):
+            with suppress(RuntimeError):
+                self._post(Operation(False, peer, never), _ABORT_TAG).wait(
+                    timedelta(milliseconds=1)
+                )
+
+    wake = abort
+
+
+class Accelerator(Backend):
+    """NCCL or XCCL. Work is ordered with the current stream, and polled to keep the deadline."""
+
+    runs_collectives = True
+
+    def _connect(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
+        devices.select(self.device)
+        group = super()._connect(mail, store, ranks)
+        # A first batch of sends would need every member. After a collective, any pair may talk.
+        group.allreduce([torch.zeros(1, device=self.device)]).wait()
+        devices.settle(self.device)
+        return group
+
+    def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]:
+        def post() -> None:
+            for operation in operations:
+                self._post(operation)
+
+        try:
+            return [torch_private.batched(self._everyone, self.device, post)]
+        except RuntimeError as error:
+            mail.give_up({operation.peer for operation in operations}, error)
+
+    def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None:
+        for work in works:
+            try:
+                mail.wait_until(work.is_completed, peers)
+                work.wait()
+            except dist.DistError as error:
+                mail.give_up(peers, error)
+
+    def abort(self) -> None:
+        for group in self._groups.values():
+            group.abort()
+
+
+class _Flight(NamedTuple):
+    operations: list[Operation]  # they keep the buffers alive
+    works: list[Any]
+    staged: dict[int, torch.Tensor]
+
+
+class C10d(Transport):
+    """A round is one batch of sends and receives."""
+
+    def __init__(self, mail: Mail, packer: Packer, staging: Staging, backend: Backend) -> None:
+        super().__init__(mail, packer, staging)
+        self.name, self._backend = backend.name, backend
+        self._flights: dict[int, _Flight] = {}
+
+    def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
+        messages = [*(message for _, message in receives), *sends]
+        places = [self._in_place(m, sending=i >= len(receives)) for i, m in enumerate(messages)]
+        starts, size = lay_out(
+            m.nbytes * (p is None) for m, p in zip(messages, places, strict=True)
+        )
+        if devices.is_accelerator(device := self._backend.device):
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        else:
+            buffer = self._staging.buffer("c10d", slot, size)
+        operations, staged = [], {}
+        for index, (message, place, start) in enumerate(zip(messages, places, starts, strict=True)):
+            data = buffer[start : start + message.nbytes] if place is None else place
+            if index < len(receives):
+                operations.append(Operation(False, receives[index][0], data))
+                if place is None:
+                    staged[receives[index][0]] = data
+            else:
+                if place is None:
+                    self._packer.pack(message, data)
+                operations.extend(Operation(True, peer, data) for peer in message.peers)
+        works = self._backend.launch(self._mail, operations) if operations else []
+        self._flights[slot] = _Flight(operations, works, staged)
+
+    def _in_place(self, message: Message, sending: bool) -> torch.Tensor | None:
+        if not sending and len(message.peers) > 1:  # it is to be reduced
+            return None
+        view = self._packer.in_place(message, sending)
+        if view is None or view.device != self._backend.device:
+            return None
+        return view.as_strided((view.numel(),), (1,)).view(torch.uint8)
+
+    def receive(self, slot: int) -> dict[int, torch.Tensor]:
+        """It waits for the round's sends too, so `drain` has nothing to do."""
+        operations, works, staged = self._flights[slot]
+        self._backend.finish(self._mail, works, [operation.peer for operation in operations])
+        return staged
+
+    def release(self, slot: int) -> None:
+        del self._flights[slot]

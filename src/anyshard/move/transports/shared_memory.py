@@ -1,0 +1,95 @@
+"""The transports between ranks of one host.
+
+A sender packs into shared memory of its own and says FILLED; the receiver unpacks from there and
+says EMPTIED. The signals go through a Unix socket, which also orders the memory accesses. A tiny
+move costs less if its bytes go in place of the first signal.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from anyshard.comm.connections import Kind
+from anyshard.comm.mail import Mail
+from anyshard.move.packing import Packer
+from anyshard.move.transports.base import Receives, Staging, Transport, lay_out
+from anyshard.planner.schedule import Message
+from anyshard.runtime import memory
+
+_FILLED = struct.Struct("<QQ")  # the number under which the memory is lent, the message's offset
+
+
+class SharedMemory(Transport):
+    name = "shared memory"
+
+    def __init__(self, mail: Mail, packer: Packer, staging: Staging) -> None:
+        super().__init__(mail, packer, staging)
+        self._readers: list[list[int]] = [[], []]  # who may still be reading each slot
+        self._receives: list[Receives] = [(), ()]
+        self._newest = 0
+
+    def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
+        self._await_readers(slot)
+        self._receives[slot], self._newest = receives, slot
+        if not sends:
+            return
+        starts, size = lay_out(message.nbytes for message in sends)
+        buffer = self._staging.buffer(self.name, slot, size, is_shared=True)
+        for message, start in zip(sends, starts, strict=True):
+            self._packer.pack(message, buffer[start : start + message.nbytes])
+            for peer in message.peers:
+                loan = self._mail.connections.lend(peer, buffer.untyped_storage())
+                assert loan is not None
+                self._mail.send(peer, Kind.FILLED, _FILLED.pack(loan.number, start))
+            self._readers[slot].extend(message.peers)
+
+    def receive(self, slot: int) -> dict[int, torch.Tensor]:
+        if not (receives := self._receives[slot]):
+            return {}
+        signals, buffers = self._mail.receive([peer for peer, _ in receives], Kind.FILLED), {}
+        for peer, message in receives:
+            number, start = _FILLED.unpack(signals[peer])
+            buffers[peer] = self._mail.borrowed(peer, number).narrow(0, start, message.nbytes)
+        return buffers
+
+    def release(self, slot: int) -> None:
+        for peer, _ in self._receives[slot]:
+            self._mail.send(peer, Kind.EMPTIED)
+
+    def drain(self) -> None:
+        self._await_readers(1 - self._newest)
+        self._await_readers(self._newest)
+
+    def _await_readers(self, slot: int) -> None:
+        if self._readers[slot]:
+            self._mail.receive(self._readers[slot], Kind.EMPTIED)
+            self._readers[slot] = []
+
+
+class Inline(Transport):
+    """Only for a pair's one message in a phase, since nothing holds a sender back."""
+
+    name = "Unix socket"
+    LARGEST_MESSAGE = 16 << 10
+
+    def __init__(self, mail: Mail, packer: Packer, staging: Staging) -> None:
+        super().__init__(mail, packer, staging)
+        self._senders: list[list[int]] = [[], []]
+
+    def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
+        self._senders[slot] = [peer for peer, _ in receives]
+        for message in sends:
+            if (view := self._packer.in_place(message, sending=True)) is not None and view.is_cpu:
+                data: memoryview | bytearray = memory.bytes_of(view)
+            else:
+                data = bytearray(message.nbytes)
+                self._packer.pack(message, torch.frombuffer(data, dtype=torch.uint8))
+            for peer in message.peers:
+                self._mail.send(peer, Kind.DATA, data)
+
+    def receive(self, slot: int) -> dict[int, torch.Tensor]:
+        payloads = self._mail.receive(self._senders[slot], Kind.DATA)
+        return {peer: torch.frombuffer(data, dtype=torch.uint8) for peer, data in payloads.items()}

@@ -1,0 +1,92 @@
+"""The shared memory that this process has lent to its peers, and that which they have lent to it.
+
+A peer is sent a storage's file once, maps it, and knows it by a number from then on. The mapping
+keeps the memory alive, so the peer is told to drop it when the storage has been freed here.
+"""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import weakref
+from collections import deque
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+import torch
+
+from anyshard.net.frames import LOST_FILE
+from anyshard.runtime import memory
+
+_MOST_LOANS = 4096  # each is a mapping in every reader, and Linux allows a process 65,530
+
+
+@dataclass
+class Loan:
+    number: int
+    fd: int
+    address: int  # of the storage, in this process
+    peers: set[int] = field(default_factory=set)  # that may have mapped it
+    sent_to: set[int] = field(default_factory=set)  # that need not be sent the file again
+
+
+class Mappings:
+    def __init__(self) -> None:
+        self.freed: deque[Loan] = deque()  # whose peers have yet to be told
+        self._numbers = itertools.count(1)
+        self._loans: dict[int, tuple[Loan, object]] = {}  # by the storage's id
+        self._borrowed: dict[tuple[int, int], torch.Tensor | OSError] = {}
+
+    def loan(self, storage: torch.UntypedStorage) -> Loan | None:
+        """The record under which `storage` is lent, or None if it is not in shared memory."""
+        if (entry := self._loans.get(key := id(storage))) is not None:
+            if entry[0].address == storage.data_ptr():
+                return entry[0]
+            self.freed.append(self._loans.pop(key)[0])
+        if (fd := memory.shared_fd(storage)) is None:
+            return None
+        loan, loans, freed = (
+            Loan(next(self._numbers), fd, storage.data_ptr()),
+            self._loans,
+            self.freed,
+        )
+        loans[key] = loan, weakref.ref(storage, lambda _: freed.append(loans.pop(key)[0]))
+        return loan
+
+    def can_lend(self, storage: torch.UntypedStorage) -> bool:
+        has_room = len(self._loans) < _MOST_LOANS or id(storage) in self._loans
+        return has_room and memory.shared_fd(storage) is not None
+
+    def send_again(self, peers: Set[int]) -> None:
+        """After a failure, in which a peer may have been unable to take a file."""
+        for loan, _ in list(self._loans.values()):
+            loan.sent_to -= peers
+
+    def borrow(self, peer: int, number: int, fd: int) -> None:
+        """Maps a peer's file, and closes it. A failure is kept for whoever needs the memory."""
+        if fd == LOST_FILE:
+            self._borrowed[peer, number] = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            return
+        try:
+            self._borrowed[peer, number] = memory.map_file(fd, is_writable=False)
+        except OSError as error:
+            self._borrowed[peer, number] = error
+        finally:
+            os.close(fd)
+
+    def borrowed(self, peer: int, number: int) -> torch.Tensor | None:
+        """The bytes of a peer's storage, or None if they have been withdrawn."""
+        if isinstance(found := self._borrowed.get((peer, number)), OSError):
+            raise found
+        return found
+
+    def drop(self, peer: int, number: int | None = None) -> None:
+        """Unmaps one of a peer's storages, or all."""
+        numbers = [n for p, n in self._borrowed if p == peer] if number is None else [number]
+        for each in numbers:
+            self._borrowed.pop((peer, each), None)
+
+    def clear(self) -> None:
+        self._borrowed.clear()
+        self._loans.clear()

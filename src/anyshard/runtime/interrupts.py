@@ -1,0 +1,77 @@
+"""Ctrl-C: counts it, and holds it back while a call's bookkeeping is half done.
+
+A rank that catches KeyboardInterrupt may skip a collective call, and its next one would then pair
+with the call that the others are still making. Only a signal handler can know that this happened.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # signal.getsignal costs as much as a small move
+import signal
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+_MAIN = threading.main_thread
+
+
+class _State:
+    count = 0  # how often the program's handler has raised
+    is_held = False
+    pending: Callable[[], None] | None = None
+
+
+class _Handler:
+    """Stands in front of the handler that the program has for SIGINT."""
+
+    def __init__(self, theirs: Callable[[int, Any], object]) -> None:
+        self._theirs = theirs
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if _State.is_held and _State.pending is None:  # a second Ctrl-C gets through anywhere
+            _State.pending = partial(self._run, number, frame)
+        else:
+            self._run(number, frame)
+
+    def _run(self, number: int, frame: Any) -> None:
+        was_held, _State.is_held, _State.pending = _State.is_held, False, None
+        try:
+            self._theirs(number, frame)
+        except BaseException:
+            _State.count += 1
+            raise
+        finally:
+            _State.is_held = was_held
+
+
+def count() -> int:
+    return _State.count
+
+
+def watch() -> None:
+    """Puts our handler in front of the program's, unless it is there already."""
+    theirs = _signal.getsignal(_signal.SIGINT)
+    if type(theirs) is not _Handler and callable(theirs) and threading.current_thread() is _MAIN():
+        signal.signal(signal.SIGINT, _Handler(theirs))
+
+
+def hold(is_held: bool) -> bool:
+    """Holds Ctrl-C back, or lets it in again. Returns the setting to go back to.
+
+    Signals are handled only in the main thread, so it does nothing in any other.
+    """
+    if threading.get_ident() != _MAIN().ident:
+        return False
+    was_held, _State.is_held = _State.is_held, is_held
+    if is_held:
+        watch()
+    elif _State.pending is not None:
+        _State.pending()
+    return was_held
+
+
+def deliver() -> None:
+    """Lets in a Ctrl-C that was held back. For places at which a call may fail anyway."""
+    if _State.pending is not None and threading.get_ident() == _MAIN().ident:
+        _State.pending()
