@@ -1,4 +1,4 @@
-"""Schedules, run in one process under NCCL's rules and compared with a dense oracle."""
+"""Schedules, run by the executors under NCCL's rules and compared with a dense oracle."""
 
 import math
 import random
@@ -10,12 +10,13 @@ import torch
 
 import anyshard as ash
 from anyshard.geometry.partition import partition
+from anyshard.move import program
 from anyshard.move.dtypes import make_move
-from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
+from anyshard.move.transports.c10d import Accelerator
 from anyshard.planner.costs import bytes_received
 from anyshard.planner.schedule import schedule
-from tests import oracle
+from tests import nccl, oracle
 
 
 def flat(offsets):
@@ -57,63 +58,49 @@ def test_split_sizes_of_flat_ranges(src, dst, rows):
     assert plan.bytes_moved == 4 * (40 - matrix.trace())
 
 
-def rank_program(plan, cargo):
-    """Yields each round's batch as ({peer: bytes}, {peer: size}), and is sent what arrived."""
-    for move in plan.zeroed:
-        cargo.clear(move)
-    for phase in plan.phases:
-        carried = cargo.second_leg() if phase.second_leg else cargo
-        carried.copy(phase.copies)
-        for step in phase.rounds:
-            carried.copy(step.copies)
-            sends = {}
-            for message in step.sends:
-                carried.pack(message, buffer := torch.zeros(message.nbytes, dtype=torch.uint8))
-                assert not sends.keys() & set(message.peers)
-                sends.update(dict.fromkeys(message.peers, buffer))
-            wanted = [(p, m.nbytes) for m in step.receives for p in m.peers if p != plan.rank]
-            assert len(dict(wanted)) == len(wanted)
-            arrived = yield step.number, sends, dict(wanted)
-            for message in step.receives:
-                buffers = [arrived.get(peer) for peer in message.peers]
-                if len(buffers) > 1:
-                    carried.reduce(message, buffers, phase.reduction)
-                else:
-                    carried.unpack(message, buffers[0])
-
-
-def simulate(programs):
-    """No tags and no buffering: a send ends only when the peer's present batch receives it."""
-    batches, arrived = {}, {rank: {} for rank in programs}
-
-    def advance(rank, value):
-        try:
-            batches[rank], arrived[rank] = programs[rank].send(value), {}
-        except StopIteration:
-            batches.pop(rank, None)
-
-    for rank in programs:
-        advance(rank, None)
-    while batches:
-        progress = False
-        for rank, (number, sends, _) in list(batches.items()):
-            for peer in [p for p in sends if p in batches and rank in batches[p][2]]:
-                assert batches[peer][0] == number
-                assert batches[peer][2].pop(rank) == len(sends[peer])
-                arrived[peer][rank], progress = sends.pop(peer), True
-        for rank in [r for r, (_, sends, wanted) in batches.items() if not sends and not wanted]:
-            advance(rank, arrived[rank])
-        assert progress, f"deadlock: {batches}"
-
-
 def shards_of(arrays, sharding, shape, rank, dtype):
     holding = partition(sharding, shape).holding(rank)
     parts = [torch.tensor(array, dtype=dtype) for array in arrays] or [torch.empty(0, dtype=dtype)]
     return Shards(parts, holding)
 
 
+def run_under_nccls_rules(moves, sources, targets, cap):
+    def body(call):
+        call.gather(None)
+        own = sources[call.rank], targets[call.rank]
+        return program.Program(moves).run(call, *own, cap, nccl.DEVICE)
+
+    with nccl.ranks_on_nccl(len(sources)) as (fabric, run):
+        for traffic in run(body):
+            assert traffic.received_by.keys() <= {"nccl"}
+            assert sum(traffic.received_by.values()) == traffic.bytes_received
+    return fabric
+
+
+def test_nccls_rules_catch_a_rank_that_sends_before_it_receives(monkeypatch):
+    def one_by_one(self, mail, operations):
+        ordered = sorted(operations, key=lambda operation: not operation.is_send)
+        monkeypatch.setattr(mail, "timeout", 0.2)
+        return [work for operation in ordered for work in launch(self, mail, [operation])]
+
+    launch, (src, dst) = Accelerator.launch, (on([0, 1], ash.Shard(dim)) for dim in (0, 1))
+    moves = [make_move((2, 2), src, dst, torch.float32, torch.float32)]
+    sources, targets = (
+        {
+            r: [Shards.empty(partition(end, (2, 2)).holding(r), torch.float32, nccl.DEVICE)]
+            for r in (0, 1)
+        }
+        for end in (src, dst)
+    )
+    run_under_nccls_rules(moves, sources, targets, 1 << 20)
+    monkeypatch.setattr(Accelerator, "launch", one_by_one)
+    with pytest.raises(ash.PeerTimeoutError):
+        run_under_nccls_rules(moves, sources, targets, 1 << 20)
+
+
 @pytest.mark.parametrize("seed", range(40))
-def test_state_dicts_arrive_without_deadlock_under_the_cap(seed):
+def test_state_dicts_arrive_without_deadlock_under_the_cap(seed, monkeypatch):
+    monkeypatch.setattr(Accelerator, "runs_collectives", seed % 2 == 0)
     rng = random.Random(seed)
     for _ in range(6):
         world = rng.choice([2, 3, 4, 6, 8])
@@ -129,18 +116,18 @@ def test_state_dicts_arrive_without_deadlock_under_the_cap(seed):
         if not any(move.reduced_as for move in moves) and len({m.itemsize for m in moves}) == 1:
             totals = {rank: sum(plan.traffic()[1].values()) for rank, plan in plans.items()}
             assert bytes_received(moves) == Counter(totals)
-        targets, programs = {}, {}
+        sources, targets = {}, {}
         for rank, plan in plans.items():
             assert plan.staging_bytes <= cap
-            sources, targets[rank] = [], []
+            sources[rank], targets[rank] = [], []
             for (shape, src, dst), full, (old, new) in zip(cases, fulls, dtypes, strict=True):
-                sources.append(
+                sources[rank].append(
                     shards_of(oracle.dense_terms(full, src, rank), src, shape, rank, old)
                 )
                 junk = oracle.dense_parts(np.full(shape, np.nan), dst, rank)
                 targets[rank].append(shards_of(junk, dst, shape, rank, new))
-            programs[rank] = rank_program(plan, Packer(moves, sources, targets[rank]))
-        simulate(programs)
+        monkeypatch.setattr(program, "DEVICE_MESSAGE_BYTES", message_bytes)
+        run_under_nccls_rules(moves, sources, targets, cap)
         for i, (move, full) in enumerate(zip(moves, fulls, strict=True)):
             parts = {r: [p.double().numpy() for p in targets[r][i].parts] for r in range(world)}
             for rank in move.dst.mesh.ranks:

@@ -1,0 +1,288 @@
+"""Calls never pair wrongly: after deaths, timeouts and Ctrl-C, or from several threads."""
+
+import os
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyshard as ash
+from anyshard.comm import votes
+from anyshard.comm.connections import Connections
+from tests.jobs import DIED, TRANSPORTS, Job, on_ranks
+from tests.tensors import sliced, world_mesh
+
+LENGTHS = (4, 20_000, 200_000)  # sent inline, staged and read directly
+
+
+def zeros(mesh, length=4):
+    return sliced(torch.zeros(length), mesh, ash.Shard(0))
+
+
+def values(z, fill):
+    return z.fill_(fill).full_tensor().unique().tolist()
+
+
+def survive_a_death(rank, victim, frames, length, has_mesh):
+    """The victim dies at one of its frames. The others then gather on a mesh of their own."""
+    others = [other for other in range(dist.get_world_size()) if other != victim]
+    z, own = zeros(world_mesh(), length), has_mesh and ash.DeviceMesh("cpu", others)
+    values(z, 0)
+    dist.barrier()
+    if rank == victim:
+        countdown, send = iter(range(frames, -1, -1)), Connections.send
+
+        def fatal(*args):
+            send(*args) if next(countdown) else os.kill(os.getpid(), signal.SIGKILL)
+
+        mock.patch.object(Connections, "send", fatal).start()
+    with pytest.raises(ash.PeerError, match=f"rank {victim} died"):
+        for step in range(1000):
+            assert values(z, step) == [step]
+    z = zeros(own or ash.DeviceMesh("cpu", others), length)
+    return step, [values(z, i) for i in range(3)]
+
+
+@pytest.mark.parametrize("has_mesh", [True, False])
+def test_survivors_that_failed_in_different_calls_go_on_together(has_mesh):
+    with Job(3) as job:  # the fourth frame is the last of a tiny gather
+        first, second, _ = job.run(survive_a_death, 2, 3, 4, has_mesh, may_die=True)
+    assert first[0] != second[0] and first[1] == second[1] == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_kills(seed):
+    rng = random.Random(seed)
+    size = rng.choice([3, 4])
+    victim, frames, length = rng.randrange(size), rng.randrange(30), LENGTHS[seed % 3]
+    with Job(size, "c10d" if seed % 4 == 3 else "auto") as job:
+        outcomes = job.run(survive_a_death, victim, frames, length, seed % 2, may_die=True)
+    assert outcomes.pop(victim) == DIED
+    assert [seen for _, seen in outcomes] == [[[0], [1], [2]]] * (size - 1)
+
+
+def interrupt_in(seconds, number):
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), number))
+    timer.start()
+    return timer
+
+
+def go_on_after_interrupts(rank, seed, folder):
+    """Each rank gets Ctrl-C at a moment of its own, and carries on with its next step."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    rng, mesh, refusals = random.Random(f"{seed} {rank}"), world_mesh(), 0
+    for trial in range(12):
+        z, step, is_interrupted = zeros(mesh, LENGTHS[trial % 3]), 0, False
+        values(z, 0)
+        while not is_interrupted:
+            try:
+                if not step:
+                    step = 1
+                    interrupt_in(0.002 + rng.random() / 50, signal.SIGINT)
+                while True:
+                    step += 1
+                    with suppress(ash.AnyshardError):
+                        assert values(z, step) == [step]
+            except KeyboardInterrupt:
+                is_interrupted = True
+        for step in range(step + 1, step + 3):  # noqa: B020
+            with pytest.raises(ash.AnyshardError) as caught:
+                values(z, step)
+            refusals += "barrier()" in str(caught.value)
+        ash.barrier()
+        assert values(z, -1) == [-1]
+    ash.save({"z": z}, folder)
+    assert ash.load(folder)["z"].unique().tolist() == [-1]
+    return refusals
+
+
+@pytest.mark.parametrize(("size", "transport"), [(2, "auto"), (3, "auto"), (2, "c10d")])
+def test_random_interrupts(size, transport, tmp_path):
+    with Job(size, transport) as job:
+        assert sum(job.run(go_on_after_interrupts, size, tmp_path))
+
+
+def recover_from_alarms(rank):
+    """Another signal's handler may raise anywhere, since nothing holds it back."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    rng, mesh = random.Random(rank), world_mesh()
+    for trial in range(60):
+        z = zeros(mesh, LENGTHS[trial % 3])
+        assert values(z, trial) == [trial]
+        with suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + rng.random() / 200)
+            with suppress(ash.AnyshardError):
+                while True:
+                    values(z, 0)
+            time.sleep(10)
+        ash.barrier()
+
+
+def test_a_barrier_recovers_from_exceptions_that_signal_handlers_raise_anywhere():
+    with Job(2) as job:
+        job.run(recover_from_alarms)
+
+
+def skip_a_call(rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    z = zeros(world_mesh())
+    values(z, 0)
+    with pytest.raises(ash.MismatchError, match=r"barrier\(\).*\n.*rank 1: Ctrl-C"):
+        for step in range(1, 3):
+            with suppress(KeyboardInterrupt):
+                if rank == step == 1:
+                    signal.raise_signal(signal.SIGINT)
+                values(z, step)
+    ash.barrier()
+    assert values(z, 7) == [7]
+    noted = []
+    signal.signal(signal.SIGINT, lambda *_: noted.append(1))  # this one makes no rank skip anything
+    values(z, 0)
+    signal.raise_signal(signal.SIGINT)
+    assert noted and values(z, 8) == [8]
+
+
+def test_ctrl_c_between_calls_is_noticed():
+    with Job(2) as job:
+        job.run(skip_a_call)
+
+
+def fail_on_one_rank(rank):
+    z = zeros(world_mesh())
+    broken = mock.patch("anyshard.move.packing.Packer.unpack", side_effect=MemoryError)
+    if rank == 1:
+        with broken, pytest.raises(MemoryError):
+            values(z, 1)
+    else:
+        assert values(z, 1) == [1]
+    for step in range(2 - rank, 5 - rank):  # rank 1 tries again, while rank 0 has gone on
+        with pytest.raises(ash.MismatchError, match="out of step"):
+            values(z, step)
+    ash.barrier()
+    assert values(z, 9) == [9]
+
+
+def test_a_call_that_failed_on_one_rank_alone_stops_all_until_a_barrier():
+    with Job(2) as job:
+        job.run(fail_on_one_rank)
+
+
+def meet_at_barriers(rank, radix):
+    votes.RADIX, z = radix, zeros(world_mesh(), 8)
+    for step in range(20):  # a rank that is still finishing its last call is left to
+        assert values(z, step) == [step]
+        ash.barrier()
+    ash.barrier(ash.LOCAL)
+    if rank == 0:
+        time.sleep(0.3)
+    started = time.monotonic()
+    ash.barrier()
+    assert rank == 0 or time.monotonic() - started > 0.1
+    if rank % 2:
+        with pytest.raises(ash.MismatchError, match=r"barrier\(\)"):
+            values(z, 1)
+    ash.barrier()
+    assert values(z, 2) == [2]
+    if rank == 1:  # it gives up on a barrier, and comes to the next
+        with mock.patch.dict(os.environ, ANYSHARD_TIMEOUT="0.05"), pytest.raises(TimeoutError):
+            ash.barrier()
+    dist.barrier()
+    ash.barrier()
+    assert values(z, 3) == [3]
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(ash.PeerError, match="rank 2 died"):
+        ash.barrier()
+    ash.barrier(ash.Mesh([0, 1, 3]))
+
+
+@pytest.mark.parametrize("radix", [2, 8])
+def test_barriers(radix):
+    with Job(4) as job:
+        assert job.run(meet_at_barriers, radix, may_die=True) == [None, None, DIED, None]
+
+
+@on_ranks(3, transports=["auto"])
+def test_calls_among_different_ranks_that_wait_for_each_other_are_named(rank):
+    everyone, pair = zeros(world_mesh()), zeros(ash.Mesh([0, 1]))
+    with pytest.raises(ash.MismatchError, match=r"different calls(.|\n)*ranks 0, 1, 2"):
+        values(everyone if rank else pair, 1)
+    assert values(everyone, 2) == [2] and (rank == 2 or values(pair, 3) == [3])
+
+
+def in_threads(work, how):
+    if how == "pool":
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(work, range(2)))
+    results = {}
+    names = ["a", "b"] if how == "named" else [None, None]
+    started = [
+        threading.Thread(target=lambda i=i: results.update({i: work(i)}), name=names[i])
+        for i in range(how == "with main", 2)
+    ]
+    for thread in started:
+        thread.start()
+    if how == "with main":
+        results[0] = work(0)
+    for thread in started:
+        thread.join()
+    return [results[0], results[1]]
+
+
+@pytest.mark.parametrize("how", ["plain", "named", "pool", "with main"])
+@on_ranks(2, transports=["auto"])
+def test_threads_that_share_a_group_are_right_or_loud(rank, how):
+    rng, tensors = random.Random(rank), [zeros(world_mesh(), 16) for _ in range(2)]
+
+    def work(index):
+        errors = []
+        for step in range(3):
+            time.sleep(rng.random() / 200)
+            try:
+                assert values(tensors[index], 2 * step + index) == [2 * step + index]
+            except ash.MismatchError as error:
+                errors.append(str(error))
+        return errors
+
+    for _ in range(5):
+        errors = [error for each in in_threads(work, how) for error in each]
+        assert all("thread" in error for error in errors)
+        ash.barrier()
+        assert values(tensors[0], -1) == [-1]
+
+
+@pytest.mark.parametrize("how", ["plain", "pool", "with main"])
+@on_ranks(2, transports=TRANSPORTS)
+def test_threads_with_their_own_groups_work_independently(rank, how, tmp_path):
+    mesh, groups, done = world_mesh(), [dist.new_group([0, 1]) for _ in range(2)], threading.Event()
+
+    def work(index):
+        if index == rank:  # so the ranks come to the two groups in opposite orders
+            done.wait(0.2)
+        for step in range(9):
+            source = zeros(mesh, LENGTHS[step % 3]).fill_(2 * step + index)
+            ash.transfer(source, into=(out := torch.zeros(source.shape)), group=groups[index])
+            assert out.unique().tolist() == [2 * step + index]
+        ash.save({"x": source}, tmp_path / str(index), group=groups[index])
+        ash.barrier(groups[index])
+        done.set()
+        return ash.load(tmp_path / str(index), group=groups[index])["x"].unique().item()
+
+    assert in_threads(work, how) == [16, 17]
+
+
+@on_ranks(2, transports=["auto"])
+def test_one_thread_at_a_time_may_be_any_thread(rank):
+    z = zeros(world_mesh())
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(time.sleep, [0.01] * 3))  # starts them all
+        for step in range(10):
+            assert pool.submit(values, z, step).result() == [step]
+        assert (pool.submit(values, z, 1).result() if rank else values(z, 1)) == [1]
