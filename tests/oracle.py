@@ -22,7 +22,7 @@ def dense_parts(full, sharding, rank):
     """The local arrays that `rank` should have of `full`, partial placements aside."""
     place = sharding.mesh.coordinate(rank)
     if not sharding.placements:
-        return [full[(*box.slices, ...)] for box in sharding.held.get(rank, [])]
+        return [full[(*box.slices, ...)] for box in sharding.boxes_by_rank.get(rank, [])]
     if place is None:
         return []
     for axis in sharding.order:

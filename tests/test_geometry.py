@@ -6,15 +6,19 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import tensor as theirs
 
 import anyshard as ash
 from anyshard.geometry.box import Box, boxes_of_range
 from anyshard.geometry.layout import Layout
 from anyshard.geometry.mesh import Grid
 from anyshard.geometry.partition import partition
+from anyshard.geometry.placements import Placement
 from tests import oracle
+from tests.jobs import on_ranks
 
 layouts = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 12)), max_size=3).map(
     Layout.from_modes
@@ -195,3 +199,37 @@ assert ash.plan((8, 8), *ends).bytes_moved == 192
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "base, args",
+    [(Placement, ()), (ash.Replicate, ()), (ash.Shard, (0,)), (ash.Flat, ()), (ash.Partial, ())],
+)
+def test_a_placement_of_an_unknown_subclass_is_refused(base, args):
+    class Cyclic(base):
+        pass
+
+    mesh = ash.Mesh([0, 1])
+    with pytest.raises(ash.AnyshardError, match="Cyclic is an unknown subclass"):
+        ash.Sharding(mesh, [Cyclic(*args)])
+    with pytest.raises(TypeError, match="Cyclic is an unknown subclass"):
+        ash.Sharding(mesh, [ash.Replicate()]).with_placements([Cyclic(*args)])
+
+
+@on_ranks(2, transports=["auto"])
+def test_every_call_refuses_an_unknown_placement(rank):
+    mesh, whole = ash.init_device_mesh("cpu", (2,)), torch.ones(4, 4, requires_grad=True)
+    x = ash.distribute_tensor(whole, mesh, [ash.Shard(0)])
+    calls = [
+        lambda p: ash.distribute_tensor(whole, mesh, [p]),
+        lambda p: ash.ShardedTensor.from_local(whole, mesh, [p]),
+        lambda p: x.redistribute(mesh, [p]),
+        lambda p: x.to_local(grad_placements=[p]),
+        lambda p: x.full_tensor(grad_placements=[p]),
+        lambda p: ash.fully_shard(torch.nn.Linear(4, 4), mesh=mesh, shard_placement_fn=lambda _: p),
+    ]
+    for base in (ash.Shard, theirs.Shard):
+        for call in calls:
+            with pytest.raises(ash.AnyshardError, match="Cyclic"):
+                call(type("Cyclic", (base,), {"__module__": __name__})(0))
+    assert torch.equal(x.full_tensor(), whole)

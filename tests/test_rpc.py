@@ -236,8 +236,8 @@ def relay(ref, route):
 @rpc.expose
 def leftovers():
     agent = worker.running()
-    ledger = agent.ledger
-    return len(alive) + len(agent._pending) + len(ledger._pins) + sum(map(len, ledger._held))
+    rrefs = agent.rrefs
+    return len(alive) + len(agent._pending) + len(rrefs._pins) + sum(map(len, rrefs._held))
 
 
 @on_caller(3)
@@ -269,9 +269,9 @@ def test_large_tensors_on_every_path(rank, trusted):
         list(threads.map(work, [9001, 300_007] * 6 + [byte_stream.RING_BYTES // 3, 10]))
         own = torch.arange(byte_stream.RING_BYTES // 4)
         assert torch.equal(rpc.rpc_sync(rank, echo, args=(own,)), own)
-        lane = type(worker.running().links[1 - rank]._lane_in).__name__
+        stream = type(worker.running().connections[1 - rank]._stream_in).__name__
     is_shared = os.environ["ANYSHARD_TRANSPORT"] == "auto"
-    assert lane == ("_Ring" if is_shared else "Lane" if trusted else "NoneType")
+    assert stream == ("_SharedRing" if is_shared else "ByteStream" if trusted else "NoneType")
 
 
 @on_caller(2, max_message_bytes=1 << 20)
@@ -339,8 +339,8 @@ def test_a_malformed_message_drops_its_sender_and_harms_no_other_call(rank, case
         if rank == 0:
             future = rpc.rpc_async(1, wait_at, args=(f"malformed {case}",))
         if rank == 2:
-            (link := worker.running().links[1]).peer.send(BAD_MESSAGES[case])
-            eventually(lambda: link.peer.gone)
+            (connection := worker.running().connections[1]).peer.send(BAD_MESSAGES[case])
+            eventually(lambda: connection.peer.gone)
         dist.barrier()
         if rank == 0:
             rpc.rpc_sync(1, open_gate, args=(f"malformed {case}",))

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard import rpc
 from anyshard.net import byte_stream
-from anyshard.rpc import meeting, worker
+from anyshard.rpc import handshake, worker
 from tests.jobs import DIED, Job, on_ranks
 from tests.rpc_jobs import SECRET, echo, eventually, started
 
@@ -123,7 +123,7 @@ def test_bad_starts_are_refused(bare, tmp_path):
 
 
 def come_with(rank, method, secrets, grace):
-    meeting.REFUSAL_GRACE = grace
+    handshake.REFUSAL_GRACE = grace
     for secret in secrets[rank]:
         try:
             options = rpc.Options(init_method=method, secret=secret)
@@ -229,14 +229,14 @@ def cut_transfers_short(rank):
 
 @rpc.expose
 def die_in_the_reply():
-    lane = worker.running().links[0]._lane_out
-    write = lane.write
+    stream = worker.running().connections[0]._stream_out
+    write = stream.write
 
     def half(buffers, deadline):
         write([buffers[0][: 1 << 20]], deadline)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    lane.write = half
+    stream.write = half
     return torch.ones(1 << 22)
 
 

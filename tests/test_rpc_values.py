@@ -21,19 +21,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anyshard import AnyshardError, rpc
-from anyshard.rpc import failures, tensors, wire
-from anyshard.rpc.device_maps import DeviceMap, as_device
+from anyshard.rpc import wire
+from anyshard.rpc.device_maps import DeviceMap, DeviceRoute, as_device
 from anyshard.rpc.exposure import Exposed, name_of
 from anyshard.rpc.futures import Future
-from anyshard.rpc.link import Route
-from anyshard.rpc.values import MAX_NESTING, Decoder, Encoder
+from anyshard.rpc.serialize import MAX_NESTING, Decoder, Encoder, decode_error, encode_error
 from anyshard.runtime import torch_private
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def encoded(value):
-    encoder = Encoder(Route(DeviceMap(), "a", "b", is_reply=False).place)
+    encoder = Encoder(DeviceRoute(DeviceMap(), "a", "b", is_reply=False).place)
     payload = wire.Payload(encoder.encode(value), encoder.specs)
     return b"".join([wire.pack(wire.Reply(0, None, payload)), *encoder.buffers])
 
@@ -42,10 +41,10 @@ def decoded(message):
     envelope, rest = wire.unpack(memoryview(message))
     if (payload := getattr(envelope, "payload", None)) is None:
         return None
-    if tensors.size_on_wire(payload.tensors, {"cpu", "meta"}) != len(rest):
+    if wire.size_on_wire(payload.tensors, {"cpu", "meta"}) != len(rest):
         raise wire.MalformedError
-    made, views = tensors.allocate(payload.tensors)
-    tensors.fill(views, rest)
+    made, views = wire.allocate(payload.tensors)
+    wire.fill(views, rest)
     return Decoder(made, [], Exposed()).decode(payload.tree)
 
 
@@ -113,9 +112,9 @@ def test_a_value_arrives_with_its_type(value):
     assert getattr(got, "__dict__", None) == getattr(value, "__dict__", None)
 
 
-@pytest.mark.parametrize("name", [name for name in tensors.DTYPES if name[0] != "q"])
+@pytest.mark.parametrize("name", [name for name in wire.DTYPES if name[0] != "q"])
 def test_every_dtype_keeps_its_bits(name):
-    dtype = tensors.DTYPES[name]
+    dtype = wire.DTYPES[name]
     bits = torch.randint(2 if name == "bool" else 256, (3, 4 * dtype.itemsize), dtype=torch.uint8)
     got = sent(bits.view(dtype))
     assert got.dtype == dtype and torch.equal(got.view(torch.uint8), bits)
@@ -334,8 +333,8 @@ def test_an_exception_keeps_its_type_and_its_traceback(error, kind):
         try:
             raise got
         except BaseException as caught:
-            reply = wire.pack(wire.Reply(0, failures.describe(caught, worker)))
-        got = failures.rebuild(wire.unpack(memoryview(reply))[0].failure, Exposed())
+            reply = wire.pack(wire.Reply(0, encode_error(caught, worker)))
+        got = decode_error(wire.unpack(memoryview(reply))[0].failure, Exposed())
     assert type(got) is kind and (kind is UnicodeError or got.args == error.args)
     printed = "".join(traceback.format_exception(got))
     assert "raise got" in got.remote_traceback and "Raised on first" in printed
@@ -361,7 +360,7 @@ TABLE = [
 def test_device_maps_resolve(entries, start, arrive, summed, back):
     options = rpc.Options(device_maps={"b": entries})
     device_map = DeviceMap().extended(options.device_maps["b"], "b")
-    there, home = (Route(device_map, "a", "b", is_reply) for is_reply in (False, True))
+    there, home = (DeviceRoute(device_map, "a", "b", is_reply) for is_reply in (False, True))
     assert [there.place(as_device(each)) for each in start] == [str(as_device(d)) for d in arrive]
     assert home.place(as_device(summed)) == str(as_device(back))
     for route in (there, home):

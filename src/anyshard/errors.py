@@ -1,6 +1,12 @@
 """The exception types. Each derives from `AnyshardError` and from a fitting built-in."""
 
-from collections.abc import Iterable
+import errno
+import os
+import resource
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+OUT_OF_FILES = (errno.ENFILE, errno.EMFILE)  # in this order: the first's text contains the second's
 
 
 class AnyshardError(Exception):
@@ -38,6 +44,10 @@ class MissingFileError(CheckpointError, FileNotFoundError):
     """A checkpoint, or one of its files, does not exist."""
 
 
+class TooManyFilesError(AnyshardError, OSError):
+    """File descriptors have run out. The message says how to raise the limit."""
+
+
 class PeerError(AnyshardError, RuntimeError):
     """Another rank died or failed during a collective call. `ranks` says which."""
 
@@ -48,6 +58,62 @@ class PeerError(AnyshardError, RuntimeError):
 
 class PeerTimeoutError(PeerError, TimeoutError):
     """Another rank is stuck, or never made the call."""
+
+
+def explained(error: BaseException) -> BaseException:
+    """An error that names `ulimit -n` if `error` is for lack of file descriptors, or else `error`.
+
+    The new one is a TooManyFilesError, except that a CheckpointError stays a CheckpointError.
+    """
+    code = _shortage_code(error)
+    if code is None or (isinstance(error, AnyshardError) and "ulimit -n" in str(error)):
+        return error
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    reason = str(error).strip().partition("\n")[0]
+    kind = CheckpointError if isinstance(error, CheckpointError) else TooManyFilesError
+    clearer = kind(
+        f"{reason}. File descriptors have run out: this process may open {limit}. Raise that with "
+        "`ulimit -n` before it starts" + ", and the system's fs.file-max" * (code == errno.ENFILE)
+    )
+    clearer.errno, clearer.__cause__ = code, error
+    return clearer
+
+
+def _shortage_code(error: BaseException | None) -> int | None:
+    """ENFILE or EMFILE, if `error` or one of its causes reports that."""
+    seen: set[int] = set()
+    while isinstance(error, Exception) and id(error) not in seen:
+        seen.add(id(error))
+        is_text_only = isinstance(error, RuntimeError) and not isinstance(error, AnyshardError)
+        for code in OUT_OF_FILES:
+            if getattr(error, "errno", None) == code:
+                return code
+            if is_text_only and os.strerror(code) in str(error):  # as PyTorch reports it
+                return code
+        error = error.__cause__
+    return None
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    """Passes the errors of a block, or of a function that it decorates, through `explained`."""
+    try:
+        yield
+    except Exception as error:
+        if (clearer := explained(error)) is not error:
+            raise clearer from error
+        raise
+
+
+@contextmanager
+def tolerating(*kinds: type[Exception]) -> Iterator[None]:
+    """Like `contextlib.suppress`, except that a lack of file descriptors is raised, explained."""
+    with explaining():
+        try:
+            yield
+        except kinds as error:
+            if _shortage_code(error) is not None:
+                raise
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -98,7 +98,7 @@ def _summary(stored: "Stored") -> str:
 
 def verify(checkpoint: Source, as_json: JsonFlag = False) -> None:
     """Read a whole checkpoint and check it. Exit with 1 if it is damaged."""
-    from anyshard.formats import detect, verification
+    from anyshard.formats import detect, files
 
     try:
         stored = _open(checkpoint)
@@ -108,7 +108,7 @@ def verify(checkpoint: Source, as_json: JsonFlag = False) -> None:
         report: dict[str, Any] = {"ok": False, "path": checkpoint, "problems": [str(error)]}
     else:
         with output.progress("verifying", stored.nbytes) as advance:
-            problems, has_checksums = verification.verify(stored, advance)
+            problems, has_checksums = files.verify(stored, advance)
         report = {"ok": not problems, "path": stored.location, "problems": problems}
         report |= {"format": stored.format, "bytes": stored.nbytes, "checksums": has_checksums}
     if as_json:

@@ -79,7 +79,7 @@ def _print_costs(found: "Costs") -> None:
     if len(listed) > _RANKS_SHOWN:
         say(f"... and {len(listed) - _RANKS_SHOWN} more, which --json lists")
     if len(listed) < found.ranks:
-        say(f"BoxMap, rounds and staging: the worst among {len(listed)} of {found.ranks} ranks.")
+        say(f"Link, rounds and staging: the worst among {len(listed)} of {found.ranks} ranks.")
 
 
 def show(

@@ -19,7 +19,7 @@ from anyshard.comm.connections import Connections, Kind
 from anyshard.comm.shm import SharedMemory
 from anyshard.comm.transport import Split, Transport
 from anyshard.errors import InvalidValueError, PeerError, UnsupportedError, name_ranks
-from anyshard.net import directory
+from anyshard.net.addresses import job_host
 from anyshard.runtime import devices, settings
 
 T = TypeVar("T")
@@ -124,7 +124,7 @@ class Job:
         self._backends = dict(backends or {})
         self._links: Connections | None = None
         if store is not None and size > 1:
-            self._links = Connections(self._clone(), rank, host or directory.job_host(), name)
+            self._links = Connections(self._clone(), rank, host or job_host(), name)
         self._shared = None if self._links is None else SharedMemory(self._links)
         self._buffers: dict[int, torch.Tensor] = {}
         self._teams: dict[Ranks, _Team] = {}

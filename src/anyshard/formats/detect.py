@@ -76,7 +76,7 @@ def _folder(folder: str) -> Stored:
 
 
 def _check_all_there(folder: str, names: list[str]) -> None:
-    """With no index, the names of numbered shards still say how many there should be."""
+    """Raises if a numbered shard is missing, going by names like `model-00002-of-00005`."""
     for match in filter(None, map(re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)").fullmatch, names)):
         before = f"{match[1]}{int(match[2]) - 1:05d}{match[3]}"
         last = f"{match[1]}{match[4]}{match[3]}"

@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, Self
 
 import xxhash
 
-from anyshard.errors import AnyshardError, CheckpointError, MissingFileError
+from anyshard.errors import (
+    OUT_OF_FILES,
+    AnyshardError,
+    CheckpointError,
+    MissingFileError,
+    explained,
+)
 from anyshard.formats.stored import Extent, Record, Stored, StoredFile
 
 CHECKSUM_BYTES = 8
@@ -21,7 +27,7 @@ _OPEN_FILES = 64
 
 @contextmanager
 def naming(file: str, action: str = "read") -> Iterator[None]:
-    """Turns the system's errors into ours."""
+    """Turns an OSError into a CheckpointError that names `file`."""
     try:
         yield
     except AnyshardError:
@@ -32,7 +38,7 @@ def naming(file: str, action: str = "read") -> Iterator[None]:
         else:
             failure = CheckpointError(f"cannot {action} {file}: {error.strerror or error}")
         failure.errno = error.errno
-        raise failure from error
+        raise explained(failure) from error
 
 
 def open_file(file: str) -> BinaryIO:
@@ -185,3 +191,34 @@ def check_crc(file: str, record: Record, found: int) -> None:
     if record.crc and found != record.crc:
         stop = record.start + record.nbytes
         raise CheckpointError(f"{file} is corrupt: bytes {record.start} to {stop} fail their CRC")
+
+
+def verify(stored: Stored, advance: Callable[[int], object]) -> tuple[list[str], bool]:
+    """Reads every byte of a checkpoint, against whatever checksums its format has.
+
+    Returns the faults, and whether every tensor has checksums. `advance` is told the bytes read.
+    """
+    problems, broken, has_checksums = [], set(), True
+    seen: set[tuple[str, int]] = set()
+    with Files(stored) as files:
+        for file in stored.files:
+            try:
+                files.open(file)
+            except CheckpointError as error:
+                if error.errno in OUT_OF_FILES:  # no fault of the checkpoint's
+                    raise
+                problems.append(str(error))
+                broken.add(file)
+        for key, tensor in stored.tensors.items():
+            for box in tensor.boxes:
+                try:
+                    extent = box.extent
+                    has_checksums &= bool(extent.block or (extent.record and extent.record.crc))
+                    place = extent.file, (extent.record or extent).start
+                    if extent.file not in broken and place not in seen:
+                        seen.add(place)
+                        for count in files.scan(extent):
+                            advance(count)
+                except CheckpointError as error:
+                    problems.append(f"{error}, in {key!r}")
+    return problems, has_checksums

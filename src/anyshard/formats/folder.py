@@ -17,7 +17,7 @@ from contextlib import suppress
 
 import msgspec
 
-from anyshard.errors import CheckpointError
+from anyshard.errors import CheckpointError, tolerating
 from anyshard.formats import manifest
 from anyshard.formats.files import naming, read_whole, remove
 
@@ -35,7 +35,7 @@ def partial_file(folder: str, token: str, name: str) -> str:
 
 
 class Draft:
-    """The right to write at `path`, held by one process of one save at a time.
+    """A new checkpoint for `path`. As a context it locks the folder, so saves take turns.
 
     New files go in `folder`, with `token` in their names. On leaving the context, all files that
     saves have made and that the manifest doesn't list are deleted.
@@ -85,15 +85,16 @@ class Draft:
         os.close(self._fd)
 
     def _read_listed(self) -> Collection[str] | None:
+        """The files that the present manifest lists, or None if it is damaged."""
         file = os.path.join(self.folder, manifest.NAME)
         if self.folder == self._hidden:
             remove(file)
         if not os.path.lexists(file):
             return ()
-        with suppress(CheckpointError):
+        with tolerating(CheckpointError):
             return {entry.name for entry in manifest.read_content(self.folder)[0].files}
         damaged = any(map(OWN_FILE.fullmatch, os.listdir(self.folder)))
-        with suppress(ValueError, RecursionError):
+        with tolerating(ValueError, RecursionError):
             data = read_whole(file, manifest.MAX_MANIFEST_BYTES)
             damaged |= msgspec.json.decode(data, type=manifest.Envelope).format == manifest.FORMAT
         if not damaged:
@@ -103,6 +104,7 @@ class Draft:
         return None
 
     def _sweep(self, folder: str) -> None:
+        """Deletes saves' files that are not listed; with a damaged manifest, only our own."""
         for name in filter(OWN_FILE.fullmatch, os.listdir(folder)):
             if self.token in name if self._listed is None else name not in self._listed:
                 remove(os.path.join(folder, name))
@@ -133,7 +135,7 @@ class Draft:
             os.replace(partial_file(self.folder, self.token, name), file)
 
     def publish(self) -> None:
-        """Puts what has been placed on disk, and at `path`."""
+        """Syncs the folder to disk, and renames it to `path` if it was built under another name."""
         with naming(self.path, "write"):
             sync_folder(self.folder)
             if self.folder == self._hidden:
@@ -147,7 +149,7 @@ class Draft:
                 sync_folder(os.path.dirname(self.path))
 
     def _move_in(self) -> None:
-        """For a folder that has appeared at `path` meanwhile. What lists the others goes last."""
+        """Moves the files into a folder that has appeared at `path`. JSON indexes go last."""
         for name in sorted(os.listdir(self._hidden), key=lambda name: name.endswith(".json")):
             os.replace(os.path.join(self._hidden, name), os.path.join(self.path, name))
             sync_folder(self.path)
@@ -166,9 +168,9 @@ class Draft:
         self.stage(manifest.NAME, manifest.encode(content))
         with naming(self.path, "write"):
             sync_folder(self.folder)
-        # Until the rename is known to be on disk, either manifest may be the one that counts.
-        old, new = self._listed, {entry.name for entry in content.files}
-        self._listed = {*new, *(os.listdir(self.folder) if old is None else old)}
+            # Until the rename is known to be on disk, either manifest may be the one that counts.
+            old, new = self._listed, {entry.name for entry in content.files}
+            self._listed = {*new, *(os.listdir(self.folder) if old is None else old)}
         try:
             self.place(manifest.NAME)
         except CheckpointError:

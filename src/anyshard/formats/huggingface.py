@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError
+from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError, explained
 from anyshard.formats import safetensors
 from anyshard.formats.files import inside, read_whole, remove
 from anyshard.formats.folder import Draft
@@ -98,6 +98,8 @@ def download(repo: str, revision: str | None) -> str:
             if any(os.path.exists(os.path.join(folder, name)) for name in WEIGHTS):
                 return str(folder)
     except Exception as error:  # of whichever HTTP client the hub's library uses
+        if (clearer := explained(error)) is not error:
+            raise CheckpointError(f"cannot download {repo}: {clearer}") from error
         reason = str(error).strip().partition("\n")[0]
         raise MissingFileError(f"{absent}, and the hub did not give it: {reason}") from error
     raise MissingFileError(f"{absent}, and on the hub it has none of {', '.join(WEIGHTS)}")

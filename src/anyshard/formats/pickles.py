@@ -15,11 +15,16 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from anyshard.errors import CheckpointError
-from anyshard.formats import private
 from anyshard.formats.stored import DTYPES
 from anyshard.formats.values import TorchValue
 
 MAX_PICKLE_BYTES = 512 << 20
+
+# PyTorch's private names. Tests read files that the installed PyTorch wrote.
+_TENSOR_MAKERS = [f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")]
+_PARAMETER_MAKERS = [f"torch._utils._rebuild_parameter{kind}" for kind in ("", "_with_state")]
+_LAYOUT_MAKER = "torch.serialization._get_layout"
+_PRIVATE_DCP_CLASSES = ("_MEM_FORMAT_ENCODING", "_StorageInfo")
 
 
 class ForeignObjectError(CheckpointError):
@@ -27,15 +32,15 @@ class ForeignObjectError(CheckpointError):
 
 
 @dataclass(frozen=True)
-class Storage:
+class PickledStorage:
     key: str
     dtype: str
     numel: int
 
 
 @dataclass(frozen=True)
-class Tensor:
-    storage: Storage
+class PickledTensor:
+    storage: PickledStorage
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -54,12 +59,14 @@ class Inert:
         self.state = state
 
 
-def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Tensor:
+def _tensor(
+    storage: PickledStorage, offset: int, shape: Any, strides: Any, *rest: Any
+) -> PickledTensor:
     """After the strides: requires_grad, hooks, perhaps a dtype, and perhaps flags."""
     dtypes = [value.data for value in rest if isinstance(value, TorchValue)]
     if any(isinstance(flags, dict) and any(flags.values()) for flags in rest[2:]):
         raise ValueError("a tensor is lazily conjugated or negated")
-    return Tensor(storage, offset, sizes(shape), sizes(strides), [*dtypes, storage.dtype][0])
+    return PickledTensor(storage, offset, sizes(shape), sizes(strides), [*dtypes, storage.dtype][0])
 
 
 def sizes(value: Any) -> tuple[int, ...]:
@@ -67,11 +74,11 @@ def sizes(value: Any) -> tuple[int, ...]:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(private.TENSOR_MAKERS, _tensor),
-    **dict.fromkeys(private.PARAMETER_MAKERS, lambda tensor, *_: tensor),
+    **dict.fromkeys(_TENSOR_MAKERS, _tensor),
+    **dict.fromkeys(_PARAMETER_MAKERS, lambda tensor, *_: tensor),
     "torch.Size": lambda values=(): TorchValue("Size", list(values)),
     "torch.device": lambda *parts: TorchValue("device", ":".join(map(str, parts))),
-    private.LAYOUT_MAKER: lambda _: None,
+    _LAYOUT_MAKER: lambda _: None,
     "collections.OrderedDict": OrderedDict,
     "collections.Counter": Counter,
     "builtins.set": set,
@@ -104,7 +111,7 @@ _DCP_CLASSES = {
     "StorageMeta",
     "TensorProperties",
     "TensorStorageMetadata",
-    *private.DCP_CLASSES,
+    *_PRIVATE_DCP_CLASSES,
 }
 
 
@@ -112,7 +119,7 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, file: str, is_dcp: bool) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
         self._file, self._is_dcp = file, is_dcp
-        self.storages: dict[str, Storage] = {}
+        self.storages: dict[str, PickledStorage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         module = "builtins" if module == "__builtin__" else module
@@ -131,14 +138,16 @@ class _Unpickler(pickle.Unpickler):
             "values that can be read without running its code"
         )
 
-    def persistent_load(self, saved: Any) -> Storage:
+    def persistent_load(self, saved: Any) -> PickledStorage:
         _, dtype, key, _, numel, *view = saved
         if any(view) or dtype not in DTYPES:
             raise ValueError("a storage is of an unknown kind")
-        return self.storages.setdefault(str(key), Storage(str(key), dtype, int(numel)))
+        return self.storages.setdefault(str(key), PickledStorage(str(key), dtype, int(numel)))
 
 
-def load(stream: IO[bytes], file: str, is_dcp: bool = False) -> tuple[Any, dict[str, Storage]]:
+def load(
+    stream: IO[bytes], file: str, is_dcp: bool = False
+) -> tuple[Any, dict[str, PickledStorage]]:
     """The next pickle in `stream`, and the storages that it uses."""
     start = stream.tell()
     # A first pass finds its end, and lengths and memo numbers that would exhaust memory.

@@ -40,7 +40,7 @@ log = logging.getLogger("anyshard")
 
 @contextmanager
 def _parsing(file: str) -> Iterator[None]:
-    """Damaged archives and pickles raise errors of every kind."""
+    """Reports any error as damage to `file`, since archives and pickles raise every kind."""
     try:
         with naming(file):
             yield
@@ -51,7 +51,7 @@ def _parsing(file: str) -> Iterator[None]:
         raise CheckpointError(f"{file} is truncated or corrupt ({reason})") from None
 
 
-class _Window(io.RawIOBase):
+class _FileSlice(io.RawIOBase):
     """Some bytes of a file, as a file."""
 
     def __init__(self, fd: int, start: int, size: int) -> None:
@@ -82,10 +82,10 @@ class _Archive:
     def __init__(self, file: str, start: int, size: int) -> None:
         self._file, self._start, self._size = file, start, size
         with open_file(file) as raw, _parsing(file):
-            stream = io.BufferedReader(_Window(raw.fileno(), start, size), 2048)
+            stream = io.BufferedReader(_FileSlice(raw.fileno(), start, size), 2048)
             is_zip = stream.peek(4).startswith(ZIP_MAGIC)
             self.value, self._records = self._zip(stream) if is_zip else self._legacy(stream)
-            _count(self.value, {})
+            _count_values(self.value, {})
 
     def _zip(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
         records = {}
@@ -122,7 +122,7 @@ class _Archive:
             start += 8 + nbytes
         return value, records
 
-    def extent(self, tensor: pickles.Tensor) -> Extent:
+    def extent(self, tensor: pickles.PickledTensor) -> Extent:
         record, itemsize = self._records[tensor.storage.key], DTYPES[tensor.dtype][0]
         numbers = [tensor.offset, *tensor.strides]
         if not is_shape(tensor.shape) or not all(is_shape([number]) for number in numbers):
@@ -137,7 +137,7 @@ class _Archive:
         return Extent(self._file, record.start + start, nbytes, tensor.strides, record=record)
 
     def add_to(self, stored: Stored, prefix: Path) -> None:
-        owners: dict[pickles.Tensor, str] = {}
+        owners: dict[pickles.PickledTensor, str] = {}
         with _parsing(self._file):
             for path, leaf in tree.walk(self.value, _is_tensor, prefix):
                 if isinstance(leaf, tree.Plain):
@@ -151,16 +151,16 @@ class _Archive:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, pickles.Tensor)
+    return isinstance(value, pickles.PickledTensor)
 
 
-def _count(value: Any, known: dict[int, int]) -> int:
-    """A small pickle can refer to one list so often that no walk through it would end."""
+def _count_values(value: Any, known: dict[int, int]) -> int:
+    """Raises if there are too many values to walk: a small pickle can repeat a list endlessly."""
     if not isinstance(value, dict | list | tuple | set | frozenset):
         return 1
     if id(value) not in known:
         below = [*value, *value.values()] if isinstance(value, dict) else value
-        known[id(value)] = 1 + sum(_count(item, known) for item in below)
+        known[id(value)] = 1 + sum(_count_values(item, known) for item in below)
     if known[id(value)] > MAX_OBJECTS:
         raise ValueError(f"it holds more than {MAX_OBJECTS} values")
     return known[id(value)]
@@ -177,7 +177,7 @@ def read_file(file: str) -> Stored:
 def read_dcp(folder: str) -> Stored:
     stored, file = Stored(folder, "dcp"), os.path.join(folder, DCP_METADATA)
     with open_file(file) as raw, _parsing(file):
-        stream = io.BufferedReader(_Window(raw.fileno(), 0, describe(raw).size))
+        stream = io.BufferedReader(_FileSlice(raw.fileno(), 0, describe(raw).size))
         metadata = pickles.load(stream, file, is_dcp=True)[0].state
         places = {
             (index.state["fqn"], pickles.sizes(index.state.get("offset") or ())): _place(

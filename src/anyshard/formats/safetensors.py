@@ -34,7 +34,7 @@ if _sync_file_range is not None:
     _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -73,7 +73,7 @@ def read_header(file: str) -> Header:
     try:
         raw = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(raw.pop(METADATA, b"null"), type=dict[str, str] | None)
-        entries = {name: msgspec.json.decode(data, type=_Entry) for name, data in raw.items()}
+        entries = {name: msgspec.json.decode(data, type=_HeaderEntry) for name, data in raw.items()}
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{file} is corrupt: its header cannot be read ({error})") from None
     items = {_item(file, name, entry): entry.data_offsets for name, entry in entries.items()}
@@ -94,7 +94,7 @@ def read_header(file: str) -> Header:
     return Header(found, extents, metadata or {})
 
 
-def _item(file: str, name: str, entry: _Entry) -> Item:
+def _item(file: str, name: str, entry: _HeaderEntry) -> Item:
     if entry.dtype not in _NAMES:
         raise CheckpointError(f"{file}: {name!r} has the unsupported dtype {entry.dtype!r}")
     if not is_shape(entry.shape):
@@ -115,7 +115,7 @@ def _header(items: Iterable[Item]) -> bytes:
         if item.name in entries:
             raise InvalidValueError(f"a safetensors file cannot take another {item.name!r}")
         shape = item.shape if code else (*item.shape, itemsize)
-        entries[item.name] = _Entry(code or "U8", shape, (end, end + item.nbytes))
+        entries[item.name] = _HeaderEntry(code or "U8", shape, (end, end + item.nbytes))
         end += item.nbytes
     text = msgspec.json.encode(entries)
     text += b" " * (-(_LENGTH.size + len(text)) % 64)

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from anyshard.errors import CheckpointError, InvalidKeyError
-from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.box import Box, Shape, Tiling
 from anyshard.geometry.layout import row_major_strides
-from anyshard.geometry.tiling import Tiling
 
 Path = tuple[str | int, ...]
 

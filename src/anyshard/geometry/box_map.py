@@ -17,7 +17,7 @@ class BoxMap(NamedTuple):
         return BoxMap(Box.whole(shape), Box.whole(shape), tuple(range(len(shape))))
 
     def to_target(self, box: Box) -> Box | None:
-        """Where the linked part of a box of the source goes, if it has one."""
+        """Where the mapped part of a box of the source goes, if it has one."""
         if (shared := box.intersect(self.source)) is None:
             return None
         offsets, sizes = list(self.target.offsets), list(self.target.sizes)
@@ -27,7 +27,7 @@ class BoxMap(NamedTuple):
         return Box(tuple(offsets), tuple(sizes))
 
     def to_source(self, box: Box) -> Box | None:
-        """Where the linked part of a box of the target comes from, if it has one."""
+        """Where the mapped part of a box of the target comes from, if it has one."""
         if (shared := box.intersect(self.target)) is None:
             return None
         return Box(

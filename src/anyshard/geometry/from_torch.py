@@ -7,7 +7,7 @@ from typing import Any
 
 from anyshard.errors import InvalidTypeError, UnsupportedError
 from anyshard.geometry.mesh import Mesh
-from anyshard.geometry.placements import Partial, Placement, Replicate, Shard
+from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard
 
 
 class ForeignMesh(Mesh):
@@ -27,11 +27,19 @@ def as_mesh(mesh: Any) -> Mesh:
 
 
 def as_placement(placement: Any) -> Placement:
+    """One of our four placements, from itself or from PyTorch's equivalent."""
     if isinstance(placement, Placement):
+        if type(placement) not in (Replicate, Shard, Flat, Partial):
+            raise InvalidTypeError(
+                f"{type(placement).__qualname__} is an unknown subclass of a placement, so what it "
+                "does to a tensor is unknown too. Use Replicate, Shard, Flat or Partial "
+                "themselves, or Sharding.from_boxes for any other layout"
+            )
         return placement
     if not type(placement).__module__.startswith("torch."):
         raise InvalidTypeError(
             f"expected Replicate(), Shard(dim), Flat() or Partial(), not {placement!r}"
+            f" (a {type(placement).__qualname__})"
         )
     kind = type(placement).__name__  # subclasses, such as partial norms, mean something else
     if kind == "Replicate":

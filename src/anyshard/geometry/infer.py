@@ -16,13 +16,13 @@ from anyshard.geometry.sharding import BoxSharding, Sharding
 
 
 def infer(sharding: Sharding, shapes: Mapping[int, Shape]) -> tuple[Shape, Sharding]:
-    """The global shape, and `sharding` with the sizes spelt out if they are not its own.
+    """The global shape, and `sharding` with explicit sizes added if the parts are uneven.
 
     `shapes` has every rank of the mesh, all with one number of dims.
     """
     mesh, ndim = sharding.mesh, len(shapes[sharding.mesh.ranks[0]])
     if isinstance(sharding, BoxSharding):
-        ends = [box.ends for boxes in sharding.held.values() for box in boxes]
+        ends = [box.ends for boxes in sharding.boxes_by_rank.values() for box in boxes]
         return _first_fit(tuple(map(max, zip(*ends, strict=True))), [sharding], shapes)
     if ndim != 1 and any(isinstance(p, Flat) for p in sharding.placements):
         raise InvalidValueError(f"under {sharding} a local part is 1-D, but these have {ndim} dims")

@@ -90,7 +90,7 @@ class BoxPartition(Partition):
         self._boxes = sharding
 
     def _holding(self, rank: int) -> RankBoxes:
-        if not (boxes := self._boxes.held.get(rank)):
+        if not (boxes := self._boxes.boxes_by_rank.get(rank)):
             return NOTHING
         pieces = tuple(
             Piece(box, part, tuple(map(operator.neg, box.offsets)))

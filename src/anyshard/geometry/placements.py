@@ -14,7 +14,7 @@ REDUCTIONS = ("sum", "avg", "max", "min")
 
 
 class Placement:
-    """The base of `Replicate`, `Shard`, `Flat` and `Partial`."""
+    """The base of `Replicate`, `Shard`, `Flat` and `Partial`. Other subclasses are refused."""
 
     def is_replicate(self) -> bool:
         return isinstance(self, Replicate)

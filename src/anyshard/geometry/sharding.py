@@ -11,11 +11,10 @@ import numpy as np
 import xxhash
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError, name_ranks
-from anyshard.geometry.box import Box, Shape, as_int, as_sizes
+from anyshard.geometry.box import Box, Shape, Tiling, as_int, as_sizes
 from anyshard.geometry.from_torch import as_mesh, as_placement, strided_order
 from anyshard.geometry.mesh import Axis, Mesh
 from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard
-from anyshard.geometry.tiling import Tiling
 
 _PLACEMENTS = {kind.__name__: kind for kind in (Replicate, Shard, Flat, Partial)}
 
@@ -116,7 +115,10 @@ class Sharding:
         return self.with_placements([Replicate() if p.is_partial() else p for p in self.placements])
 
     def without_replicas(self) -> Sharding:
-        """Each element on one of its replicas, and in the same place among that rank's boxes."""
+        """A sharding in which just one of each element's replicas holds it.
+
+        A rank's boxes keep their positions in its list, so they still match its local tensors.
+        """
         shape = self._mesh.shape
         spread = [
             Flat() if p.is_replicate() and n > 1 else p
@@ -181,20 +183,20 @@ class BoxSharding(Sharding):
         self, boxes: Iterable[tuple[int, Sequence[int], Sequence[int]]], mesh: Any = None
     ) -> None:
         self._placements, self._order = (), ()
-        self.held: dict[int, list[Box]] = {}
+        self.boxes_by_rank: dict[int, list[Box]] = {}
         self.holders: dict[Box, list[int]] = {}
         for rank, box in sorted(map(_read_box, boxes), key=lambda entry: entry[0]):
             if box.numel and rank in self.holders.setdefault(box, [])[-1:]:
                 raise InvalidValueError(f"rank {rank} is given the box {box} twice")
-            self.held.setdefault(rank, []).append(box)
+            self.boxes_by_rank.setdefault(rank, []).append(box)
             if box.numel:
                 self.holders[box].append(rank)
-        if mesh is None and not self.held:
+        if mesh is None and not self.boxes_by_rank:
             raise InvalidValueError("a sharding needs at least one box, or a mesh")
-        self._mesh = Mesh(list(self.held)) if mesh is None else as_mesh(mesh)
-        if strangers := [rank for rank in self.held if rank not in self._mesh]:
+        self._mesh = Mesh(list(self.boxes_by_rank)) if mesh is None else as_mesh(mesh)
+        if strangers := [rank for rank in self.boxes_by_rank if rank not in self._mesh]:
             raise InvalidValueError(f"boxes are given to {name_ranks(strangers)}, outside {mesh}")
-        ndims = {len(box.sizes) for held in self.held.values() for box in held}
+        ndims = {len(box.sizes) for own in self.boxes_by_rank.values() for box in own}
         if len(ndims) > 1:
             raise InvalidValueError(f"the boxes have different numbers of dims: {sorted(ndims)}")
         self.tiling = Tiling(list(self.holders), max(ndims, default=0))
@@ -209,7 +211,7 @@ class BoxSharding(Sharding):
             self._check_covers(tuple(map(max, zip(*(b.ends for b in self.holders), strict=True))))
 
     def check_shape(self, shape: Shape) -> None:
-        for rank, boxes in self.held.items():
+        for rank, boxes in self.boxes_by_rank.items():
             for box in boxes:
                 if len(box.sizes) != len(shape) or any(map(int.__gt__, box.ends, shape)):
                     raise InvalidValueError(
@@ -235,7 +237,7 @@ class BoxSharding(Sharding):
                     if keeper.get(box, rank) == rank or not box.sizes
                     else (0,) * len(box.sizes),
                 )
-                for rank, boxes in self.held.items()
+                for rank, boxes in self.boxes_by_rank.items()
                 for box in boxes
             ),
             self._mesh,
@@ -245,10 +247,10 @@ class BoxSharding(Sharding):
         return BoxSharding([(ranks[r], at, sizes) for r, at, sizes in self._layout_data()[0]], mesh)
 
     def _layout_data(self) -> list[Any]:
-        return [[[rank, *box] for rank, boxes in self.held.items() for box in boxes]]
+        return [[[rank, *box] for rank, boxes in self.boxes_by_rank.items() for box in boxes]]
 
     def __str__(self) -> str:
-        boxes = [f"{rank}: {box}" for rank, held in self.held.items() for box in held]
+        boxes = [f"{rank}: {box}" for rank, own in self.boxes_by_rank.items() for box in own]
         more = [f"... {len(boxes)} in all, {self.digest[:8]}"] if len(boxes) > 16 else []
         return f"boxes {{{', '.join(boxes[:16] + more)}}} on {self._mesh.describe_ranks()}"
 

@@ -1,7 +1,6 @@
-"""Takes the channels' TCP sockets away from a forked child, such as a data loader's worker.
+"""Closes our sockets in a forked child, such as a data loader's worker.
 
-It would keep a port from being listened on again, and hide its parent's death from peers. ZeroMQ
-doesn't tell its descriptors, so they are found by their ports.
+A child that kept them would hide its parent's death from peers, and keep its ports in use.
 """
 
 from __future__ import annotations
@@ -10,46 +9,66 @@ import os
 import socket
 import weakref
 from contextlib import suppress
+from typing import Protocol
 
 from anyshard.net.addresses import Address
 
-_listening: weakref.WeakKeyDictionary[object, Address] = weakref.WeakKeyDictionary()
-_connected: weakref.WeakKeyDictionary[object, Address] = weakref.WeakKeyDictionary()
+
+class Closable(Protocol):
+    def close(self) -> object: ...
 
 
-def note(owner: object, address: Address, is_listening: bool) -> None:
-    (_listening if is_listening else _connected)[owner] = address
+_owners: weakref.WeakSet[Closable] = weakref.WeakSet()
 
 
-def forget(owner: object) -> None:
-    _listening.pop(owner, None)
-    _connected.pop(owner, None)
+def close_in_child(owner: Closable) -> None:
+    """Has `owner.close()` run in every forked child. It doesn't keep `owner` alive.
+
+    That `close` must take no lock, send nothing and unregister nothing from an epoll: the child
+    has none of the parent's other threads, and shares its sockets and epolls.
+    """
+    _owners.add(owner)
 
 
-def _is_ours(fd: int) -> bool:
-    sock = socket.socket(fileno=fd)
-    try:
-        if sock.family not in (socket.AF_INET, socket.AF_INET6) or sock.type != socket.SOCK_STREAM:
-            return False
-        host, port = sock.getsockname()[:2]
-        if any(
-            at.port == port and at.host in (host, "0.0.0.0", "::") for at in _listening.values()
-        ):
-            return True
-        return Address(*sock.getpeername()[:2]) in _connected.values()
-    finally:
-        sock.detach()
+class SocketsByAddress:
+    """TCP sockets whose descriptors we are not told, as with ZeroMQ. `close` looks for them."""
+
+    def __init__(self) -> None:
+        self.listening: dict[object, Address] = {}  # our end's address, under any key
+        self.connected: dict[object, Address] = {}  # the other end's address
+        close_in_child(self)
+
+    def close(self) -> None:
+        """Puts /dev/null in each one's place, so that its number isn't given out again."""
+        if self.listening or self.connected:
+            with open(os.devnull) as nothing:
+                for fd in map(int, os.listdir("/proc/self/fd")):
+                    with suppress(OSError):
+                        if self._includes(fd):
+                            os.dup2(nothing.fileno(), fd, inheritable=False)
+            self.listening.clear()
+            self.connected.clear()
+
+    def _includes(self, fd: int) -> bool:
+        sock = socket.socket(fileno=fd)
+        try:
+            is_ip = sock.family in (socket.AF_INET, socket.AF_INET6)
+            if not is_ip or sock.type != socket.SOCK_STREAM:
+                return False
+            host, port = sock.getsockname()[:2]
+            for at in self.listening.values():
+                if at.port == port and (at.host == host or at.is_wildcard):
+                    return True
+            return Address(*sock.getpeername()[:2]) in self.connected.values()
+        finally:
+            sock.detach()
 
 
-def _disown() -> None:
-    if _listening or _connected:
-        with suppress(OSError), open(os.devnull) as nothing:
-            for fd in map(int, os.listdir("/proc/self/fd")):
-                with suppress(OSError):
-                    if _is_ours(fd):
-                        os.dup2(nothing.fileno(), fd, inheritable=False)
-        _listening.clear()
-        _connected.clear()
+def _close_all() -> None:
+    for owner in list(_owners):
+        with suppress(Exception):  # one failure must not leave the others open
+            owner.close()
+    _owners.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_close_all)

@@ -14,7 +14,7 @@ from pathlib import Path
 import zmq
 from zmq.utils import z85
 
-from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.errors import InvalidTypeError, InvalidValueError, tolerating
 
 
 class Keys:
@@ -47,7 +47,7 @@ def _key_file() -> Path:
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     folders = [Path(home, "anyshard"), Path(tempfile.gettempdir(), f"anyshard-{os.geteuid()}")]
     for folder in folders:
-        with suppress(OSError):
+        with tolerating(OSError):
             if folder.is_absolute():
                 _create_key(folder / "key")
                 return folder / "key"

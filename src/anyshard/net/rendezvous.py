@@ -1,14 +1,16 @@
-"""Where rank 0 posts its address for the others: a c10d store, or a file.
+"""How processes first find each other, from torchrun's variables or an `init_method`.
 
-Anyone who reaches the board can write on it, so it holds no secret and nothing on it is trusted.
+`job_store` is for starting a process group, and `Rendezvous` is for starting RPC.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import secrets
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -16,16 +18,64 @@ from urllib.parse import urlparse
 
 import torch.distributed as dist
 
-from anyshard.errors import InvalidValueError, PeerTimeoutError
-from anyshard.net import directory
-from anyshard.net.addresses import Address
-from anyshard.runtime import torch_private
+from anyshard.errors import (
+    InvalidValueError,
+    PeerTimeoutError,
+    TooManyFilesError,
+    name_ranks,
+    tolerating,
+)
+from anyshard.net import sockets
+from anyshard.net.addresses import LOOPBACK, Address, host_towards, is_job_on_one_host, own_host
+from anyshard.runtime import settings, torch_private
 
-_LOOPBACK = "127.0.0.1"
+_STORE_DESCRIPTORS = 16  # a c10d store that lacks them retries until its timeout, or aborts
 
 
-class Board:
-    """`host` is the address that this worker should listen on."""
+def job_store() -> tuple[dist.Store, int, int]:
+    """Collective. An empty store that the job's ranks share, this one's rank, and their number."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 and "MASTER_PORT" not in os.environ:
+        return dist.HashStore(), 0, 1
+    sockets.require_descriptors(_STORE_DESCRIPTORS)
+    shared, rank, size = next(dist.rendezvous("env://"))
+    prefix = _new_prefix(dist.PrefixStore("anyshard", shared), rank, size)
+    return dist.PrefixStore(prefix, shared), rank, size
+
+
+def _new_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all ranks of this start of the job share, and no earlier start had.
+
+    torchrun keeps its store when it restarts workers, and Gloo would connect to the dead ones'
+    addresses in it. So rank 0 proposes a name, and confirms it when every rank has signed for it.
+    A rank that signs for an old name is one too many, or never sees it confirmed.
+    """
+    name, is_counted = "", False
+    if rank == 0:
+        store.set("proposal", secrets.token_hex(8))
+    for _ in _polls(time.monotonic() + settings.timeout()):
+        if store.check(["proposal"]) and (proposal := store.get("proposal").decode()) != name:
+            name = proposal
+            store.set(f"{name}/{rank}", "")
+            is_counted = store.add(f"{name}/count", 1) <= size
+        if rank == 0 and store.add(f"{name}/count", 0) == size:
+            store.set(f"{name}/confirmed", "")
+        if is_counted and store.check([f"{name}/confirmed"]):
+            return name
+    absent = [other for other in range(size) if not store.check([f"{name}/{other}"])]
+    absent = absent if is_counted and absent else [0]
+    raise PeerTimeoutError(
+        f"{name_ranks(absent)} did not start the process group within {settings.timeout():g} s. "
+        "Every rank must make the first mesh; ANYSHARD_TIMEOUT sets how long they wait",
+        absent,
+    )
+
+
+class Rendezvous:
+    """Short texts that workers post for each other, in a c10d store or in files.
+
+    Rank 0 posts its address here. Anyone who reaches the store can write to it, so it holds no
+    secret and nothing in it is trusted. `host` is the address that this worker should listen on.
+    """
 
     def __init__(self, init_method: str, rank: int, is_local: bool, deadline: float) -> None:
         """With `is_local` there is no secret, and nothing may listen beyond loopback."""
@@ -51,7 +101,7 @@ class Board:
                 "MASTER_PORT, or pass Options(init_method='tcp://127.0.0.1:29500')"
             )
         if master is None:
-            self.host = _LOOPBACK if is_local else directory.own_host()
+            self.host = LOOPBACK if is_local else own_host()
         else:
             self._open(master, rank, is_local, deadline)
 
@@ -62,7 +112,7 @@ class Board:
                 if self._store.check([key]):
                     return self._store.get(key)[:200].decode(errors="replace")
         else:
-            with suppress(FileNotFoundError), open(self._file(key), errors="replace") as file:
+            with tolerating(FileNotFoundError), open(self._file(key), errors="replace") as file:
                 return file.read(200)
         return ""
 
@@ -74,10 +124,10 @@ class Board:
         try:
             self._file(key).unlink(missing_ok=True)
             if text:
-                with self._file(key).open("x") as file:
+                with tolerating(FileExistsError), self._file(key).open("x") as file:
                     file.write(text)
-        except FileExistsError:
-            pass
+        except TooManyFilesError:
+            raise
         except OSError as error:
             raise InvalidValueError(f"init_method's folder can't be written: {error}") from None
 
@@ -88,6 +138,7 @@ class Board:
         return Path(f"{self._path}.rpc-{key}")  # beside the file, which a process group may use
 
     def _open(self, master: Address, rank: int, is_local: bool, deadline: float) -> None:
+        sockets.require_descriptors(_STORE_DESCRIPTORS)
         try:
             where = master.resolved()
         except OSError as error:
@@ -95,8 +146,7 @@ class Board:
         is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (
             str(master.port) == os.environ.get("MASTER_PORT")
         )
-        sizes = os.environ.get("LOCAL_WORLD_SIZE"), os.environ.get("WORLD_SIZE")
-        is_one_host = is_torchruns and sizes[0] == sizes[1]
+        is_one_host = is_torchruns and is_job_on_one_host()
         if is_local and not (where.is_loopback or is_one_host):
             raise InvalidValueError(
                 f"refusing to meet at {master} without a secret. Use 127.0.0.1 on one machine, "
@@ -105,13 +155,9 @@ class Board:
         # A machine's own name can mean loopback there, and its real address everywhere else.
         is_loopback = where.is_loopback and (is_local or master.host in (where.host, "localhost"))
         if is_loopback or is_one_host:
-            self.host = _LOOPBACK
-        elif where.is_loopback or os.environ.get("GLOO_SOCKET_IFNAME"):
-            self.host = directory.own_host()
+            self.host = LOOPBACK
         else:
-            with socket.socket(where.family, socket.SOCK_DGRAM) as probe:
-                probe.connect(where)  # picks a route, and sends nothing
-                self.host = probe.getsockname()[0]
+            self.host = own_host() if where.is_loopback else host_towards(where.host)
         if rank == 0 and not is_torchruns:
             self._store = _serve(where, is_loopback)
         else:
@@ -143,10 +189,16 @@ def _serve(where: Address, is_loopback: bool) -> dist.Store:
 
 
 def _join(where: Address, deadline: float) -> dist.Store:
-    while True:  # the store's own wait is deaf to Ctrl-C
-        with suppress(OSError, dist.DistError), socket.create_connection(where, 2) as probe:
-            if probe.getsockname() != probe.getpeername():
-                return dist.TCPStore(*where, timeout=timedelta(seconds=10))
-        if time.monotonic() > deadline:
-            raise PeerTimeoutError(f"init_rpc timed out: rank 0 never listened on {where}", [0])
-        time.sleep(0.02)
+    for _ in _polls(deadline):  # the store's own wait is deaf to Ctrl-C
+        with tolerating(OSError, dist.DistError), sockets.dial_tcp(where):
+            return dist.TCPStore(*where, timeout=timedelta(seconds=10))
+    raise PeerTimeoutError(f"init_rpc timed out: rank 0 never listened on {where}", [0])
+
+
+def _polls(deadline: float) -> Iterator[None]:
+    """Yields at once, and then after ever longer pauses until `deadline`."""
+    start = time.monotonic()
+    yield
+    while (now := time.monotonic()) < deadline:
+        time.sleep(min(0.002 + (now - start) / 10, 0.25))
+        yield

@@ -40,8 +40,8 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
-from anyshard.net import forks
+from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError, explaining
+from anyshard.net import forks, sockets
 from anyshard.net.addresses import Address
 from anyshard.net.keys import Keys
 
@@ -58,6 +58,7 @@ _GREETING = _HELLO + b"anyshard channel 1"
 _SIZE = struct.Struct("<Q")
 _READ_EVERY = 256
 _LINGER_MS = 2000
+_SPARE_DESCRIPTORS = 16  # ZeroMQ aborts the process, or retries in silence, if it runs short
 _HAS_EPOLL = hasattr(select, "epoll")
 _EVENTS, _POLLIN, _NOW = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MORE = int(zmq.SNDMORE | zmq.NOBLOCK)
@@ -71,7 +72,7 @@ class AuthenticationError(PeerError, PermissionError):
 
 
 class _Socket:
-    """A ZeroMQ socket that threads take turns at."""
+    """A ZeroMQ socket, with the lock that lets several threads use it."""
 
     def __init__(self, raw: zmq.Socket[bytes], monitor: _Socket | None = None) -> None:
         self.raw, self.monitor, self.lock = raw, monitor, threading.RLock()
@@ -89,7 +90,6 @@ class _Socket:
                 self.raw.monitor(None, 0)  # first, or ZeroMQ blocks on its next event
                 self.monitor.close(0)
             self.raw.close(linger_ms)
-            forks.forget(self)
 
 
 class Peer:
@@ -228,29 +228,33 @@ class Channel:
         secret: str | bytes | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
+        sockets.require_descriptors(_SPARE_DESCRIPTORS)
         self.keys, self.max_message_bytes = Keys(secret), max_message_bytes
         self.on_message, self._on_gone = on_message, on_gone
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._sockets: set[_Socket] = set()
+        self._tcp = forks.SocketsByAddress()
         self._tasks: list[Callable[[], object]] = []
         self._poller: Any = select.epoll() if _HAS_EPOLL else select.poll()  # `selectors` is slow
         self._by_fd: dict[int, _Socket] = {}
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._poller.register(self._bell, select.POLLIN)
+        self._wake_reader, self._wake_writer = socket.socketpair()  # wakes the thread for its tasks
+        self._wake_writer.setblocking(False)
+        self._poller.register(self._wake_reader, select.POLLIN)
         self._probe_at, self._probe_every = 0.0, 1.0
         self._is_closed, self._closing = False, threading.RLock()
 
         gate = _Socket(self._context.socket(zmq.REP))
         gate.raw.bind("inproc://zeromq.zap.01")  # where ZeroMQ asks whether to let a caller in
-        gate.handle = lambda request: gate.raw.send_multipart(self._verdict(request))
+        gate.handle = lambda request: gate.raw.send_multipart(self._authenticate(request))
         self._watch(gate)
         self._thread = threading.Thread(target=self._run, name="anyshard-channel", daemon=True)
         self._thread.start()
 
+    @explaining()
     def listen(self, address: str) -> str:
         """Accepts peers at "tcp://host:port". Returns the numeric address, with its real port."""
+        sockets.require_descriptors(_SPARE_DESCRIPTORS)
         try:
             where = self._permitted(Address.parse(address), "listen on")
         except OSError as error:
@@ -268,18 +272,20 @@ class Channel:
                 "Choose a free port on one of this machine's addresses"
             ) from None
         bound = sock.raw.getsockopt_string(zmq.LAST_ENDPOINT)
-        forks.note(sock, Address.parse(bound), is_listening=True)
+        self._tcp.listening[sock] = Address.parse(bound)
         self._adopt(sock, partial(self._from_caller, sock, bound), self._probe_soon)
         return bound
 
+    @explaining()
     def connect(self, address: str, timeout: float = 60.0) -> Peer:
         """Waits for a listener at `address`. Raises PeerTimeoutError or AuthenticationError."""
         deadline, target = time.monotonic() + timeout, Address.parse(address)
         refusals, pause = 0, 0.01
         while True:
+            sockets.require_descriptors(_SPARE_DESCRIPTORS)
             try:
                 where = self._permitted(target, "connect to")
-                _knock(where, min(max(deadline - time.monotonic(), 1), 5))
+                _check_listener(where, min(max(deadline - time.monotonic(), 1), 5))
                 if sock := self._shake_hands(where, max(deadline - time.monotonic(), 1)):
                     break
                 refusals, problem = refusals + 1, "it refused us; is the secret the same?"
@@ -297,7 +303,7 @@ class Channel:
                     f"nobody answered at {address} within {timeout:g} s ({problem})"
                 )
             time.sleep(pause := min(2 * pause, 0.1))
-        forks.note(sock, where, is_listening=False)
+        self._tcp.connected[sock] = where
         peer = sock.peers[b""] = Peer(self, sock, b"", address)
         sock.raw.send(_GREETING, _NOW)
         self._adopt(sock, partial(self._deliver, peer), lambda _: self._lose(peer))
@@ -379,8 +385,8 @@ class Channel:
     def _soon(self, task: Callable[[], object]) -> None:
         """Has the channel's thread run `task`."""
         self._tasks.append(task)
-        with suppress(OSError):  # it is ringing already, or closed
-            self._ringer.send(b"!")
+        with suppress(OSError):  # a wake-up is pending already, or the channel is closed
+            self._wake_writer.send(b"!")
 
     # The rest runs on the channel's thread.
 
@@ -392,8 +398,8 @@ class Channel:
                 for fd, _ in self._poller.poll(left if _HAS_EPOLL else 1000 * left):
                     if fd in self._by_fd:
                         self._drain(self._by_fd[fd])
-                    elif fd == self._bell.fileno():
-                        self._bell.recv(4096)
+                    elif fd == self._wake_reader.fileno():
+                        self._wake_reader.recv(4096)
                         self._run_tasks()
         finally:
             self._is_closed = True
@@ -403,7 +409,9 @@ class Channel:
                     peer.close("the channel is closed")
                 sock.close(_LINGER_MS)
             self._context.term()
-            for resource in (self._bell, self._ringer, *[self._poller] * _HAS_EPOLL):
+            self._tcp.listening.clear()
+            self._tcp.connected.clear()
+            for resource in (self._wake_reader, self._wake_writer, *[self._poller] * _HAS_EPOLL):
                 resource.close()
 
     def _run_tasks(self) -> None:
@@ -432,7 +440,7 @@ class Channel:
             sock.handle(frames)
         self._soon(partial(self._drain, sock))  # after the others have had a turn
 
-    def _verdict(self, request: list[bytes]) -> list[bytes]:
+    def _authenticate(self, request: list[bytes]) -> list[bytes]:
         expected = z85.decode(self.keys.caller_public)
         is_known = request[5] == b"CURVE" and hmac.compare_digest(request[6], expected)
         return [*request[:2], b"200" if is_known else b"400", b"", b"", b""]
@@ -481,6 +489,7 @@ class Channel:
             for each in filter(None, (sock, sock.monitor)):
                 self._poller.unregister(self._by_fd.pop(each.fd).fd)
             sock.close(_LINGER_MS if "lost" not in str(peer.gone) else 0)
+            del self._tcp.connected[sock]
         if not self._is_closed:
             try:
                 self._on_gone(peer)
@@ -488,11 +497,9 @@ class Channel:
                 _log.exception("while reporting that %s has gone", peer.name)
 
 
-def _knock(where: Address, timeout: float) -> None:
+def _check_listener(where: Address, timeout: float) -> None:
     """Raises OSError unless ZeroMQ listens there, so that a later refusal is about the secret."""
-    with socket.create_connection(where, timeout) as sock:
-        if sock.getsockname() == sock.getpeername():  # TCP lets a free port dial itself
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            raise ConnectionRefusedError("Connection refused")
+    with sockets.dial_tcp(where, timeout) as sock:
+        sock.settimeout(timeout)
         if sock.recv(1) != b"\xff":
             raise ConnectionError("what listens there is not anyshard")

@@ -16,7 +16,7 @@ from anyshard.rpc.api import (
 from anyshard.rpc.exposure import NotExposedError, expose
 from anyshard.rpc.options import Options
 from anyshard.rpc.rref import RRef
-from anyshard.rpc.values import register_type
+from anyshard.rpc.serialize import register_type
 from anyshard.rpc.worker import WorkerInfo
 
 TensorPipeRpcBackendOptions = Options

@@ -15,24 +15,25 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
-from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError, explaining
 from anyshard.net.addresses import Address
-from anyshard.net.byte_stream import Lanes
-from anyshard.net.rendezvous import Board
+from anyshard.net.byte_stream import StreamEndpoint
+from anyshard.net.rendezvous import Rendezvous
 from anyshard.rpc import pool, worker
 from anyshard.rpc.agent import Agent
 from anyshard.rpc.device_maps import real_devices
 from anyshard.rpc.exposure import Exposed, name_of
 from anyshard.rpc.futures import Future
-from anyshard.rpc.meeting import Meeting, Member
+from anyshard.rpc.handshake import Handshake
 from anyshard.rpc.options import Options, seconds
 from anyshard.rpc.rref import RRef
-from anyshard.rpc.worker import StateError, WorkerInfo
+from anyshard.rpc.worker import StateError, WorkerInfo, WorkerSetup
 from anyshard.runtime import settings
 
 To = str | int | WorkerInfo
 
-_changing = threading.Lock()
+_changing = threading.Lock()  # held while RPC starts or shuts down
+_running: Callable[[], Agent] = worker.running
 
 
 class BackendType(enum.Enum):
@@ -67,45 +68,49 @@ def init_rpc(
         raise InvalidValueError(f"a worker's name is 1 to 127 printable characters: got {name!r}")
     if backend is not None and str(getattr(backend, "name", backend)).upper() != "TENSORPIPE":
         raise InvalidValueError(f"backend must be None, as there is only one: got {backend!r}")
-    rank, world_size = _place(options.init_method, rank, world_size)
+    rank, world_size = _rank_and_size(options.init_method, rank, world_size)
     timeout = seconds(options.rpc_timeout)
     if options.rpc_timeout in (0, Options.rpc_timeout):
         timeout = settings.timeout()
     exposed = Exposed(options.expose, name)
-    with _changing, ExitStack() as undo:
+    with _changing, explaining(), ExitStack() as undo:
         if worker.agent is not None:
             raise StateError(f"RPC is running already, as {worker.agent.name}: call shutdown first")
-        meeting = Meeting(options.secret if secret is None else secret, options, timeout)
-        undo.callback(meeting.channel.close)
-        board = Board(options.init_method, rank, meeting.channel.keys.is_local, meeting.deadline)
-        undo.callback(board.close)
-        address = meeting.channel.listen(str(Address(options.host or board.host, 0)))
-        host, port = Address.parse(address)
-        host = board.host if host in ("0.0.0.0", "::") else host
-        lanes = Lanes(host, options.trusted_network)
-        undo.callback(lanes.close)
+        handshake = Handshake(options.secret if secret is None else secret, options, timeout)
+        undo.callback(handshake.channel.close)
+        rendezvous = Rendezvous(
+            options.init_method, rank, handshake.channel.keys.is_local, handshake.deadline
+        )
+        undo.callback(rendezvous.close)
+        address = Address.parse(
+            handshake.channel.listen(str(Address(options.host or rendezvous.host, 0)))
+        )
+        if address.is_wildcard:
+            address = address._replace(host=rendezvous.host)
+        endpoint = StreamEndpoint(address.host, options.trusted_network)
+        undo.callback(endpoint.close)
         maps = {
             to: [(str(a), str(b)) for a, b in m.items()] for to, m in options.device_maps.items()
         }
-        own = Member(
+        own = WorkerSetup(
             name=name,
             rank=rank,
             world_size=world_size,
-            address=str(Address(host, port)),
-            local=lanes.local,
-            plain=lanes.plain,
+            address=str(address),
+            unix_address=endpoint.unix_address,
+            tcp_address=endpoint.tcp_address,
             max_message_bytes=options.max_message_bytes,
             devices=real_devices(),
-            streams=list(map(str, options.devices)),
+            listed_devices=list(map(str, options.devices)),
             device_maps=maps,
         )
-        agent = Agent(own, meeting, meeting.attend(own, board), lanes, exposed, options)
+        agent = Agent(own, handshake, handshake.run(own, rendezvous), endpoint, exposed, options)
         undo.pop_all()
         worker.install(agent)
-        meeting.hand_over(agent.on_event)
+        handshake.hand_over(agent.on_event)
 
 
-def _place(init_method: str, rank: Any, world_size: Any) -> tuple[int, int]:
+def _rank_and_size(init_method: str, rank: Any, world_size: Any) -> tuple[int, int]:
     query = parse_qs(urlparse(str(init_method)).query)
     found = []
     for key, given, of_group in (
@@ -139,11 +144,11 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     limit = seconds(timeout)
     if graceful and pool.is_serving():
         raise StateError("a graceful shutdown inside a call or callback would wait for itself")
-    agent = worker.running()
+    agent = _running()
     try:
         if graceful:
             with _changing:
-                worker.running().await_all(limit)
+                _running().await_all(limit)
     finally:
         agent.close()
         if worker.agent is agent:
@@ -158,13 +163,13 @@ def _stop_at_exit() -> None:
 
 def get_worker_info(worker_name: To | None = None) -> WorkerInfo:
     """A worker's name and rank; by default, this one's."""
-    agent = worker.running()
-    return agent.link(agent.rank if worker_name is None else worker_name).info
+    agent = _running()
+    return agent.find(agent.rank if worker_name is None else worker_name).info
 
 
 def get_rpc_timeout() -> float:
     """The default timeout of a call, in seconds."""
-    return worker.running().rpc_timeout
+    return _running().rpc_timeout
 
 
 def rpc_sync(
@@ -178,8 +183,8 @@ def rpc_sync(
 
     `timeout` is in seconds: -1 is the options' `rpc_timeout`, and 0 is no limit.
     """
-    agent = worker.running()
-    return agent.call(agent.link(to), *_spelled(func, args, kwargs), agent.seconds(timeout))
+    agent = _running()
+    return agent.call(agent.find(to), *_named_call(func, args, kwargs), agent.seconds(timeout))
 
 
 def rpc_async(
@@ -190,8 +195,10 @@ def rpc_async(
     timeout: float = -1.0,
 ) -> Future[Any]:
     """Like `rpc_sync`, but returns a future. The arguments may be changed once it has returned."""
-    agent = worker.running()
-    return agent.call_async(agent.link(to), *_spelled(func, args, kwargs), agent.seconds(timeout))
+    agent = _running()
+    return agent.call_async(
+        agent.find(to), *_named_call(func, args, kwargs), agent.seconds(timeout)
+    )
 
 
 def remote(
@@ -202,11 +209,13 @@ def remote(
     timeout: float = -1.0,
 ) -> RRef[Any]:
     """Like `rpc_async`, but the result stays on `to`. An error is raised where it is used."""
-    agent = worker.running()
-    return agent.call_remote(agent.link(to), *_spelled(func, args, kwargs), agent.seconds(timeout))
+    agent = _running()
+    return agent.call_remote(
+        agent.find(to), *_named_call(func, args, kwargs), agent.seconds(timeout)
+    )
 
 
-def _spelled(func: Any, args: Any, kwargs: Any) -> tuple[str, Sequence[Any], dict[str, Any]]:
+def _named_call(func: Any, args: Any, kwargs: Any) -> tuple[str, Sequence[Any], dict[str, Any]]:
     """A call as a function's name, with all that was bound to it among the arguments."""
     args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
     if not isinstance(args, (tuple, list)):
@@ -215,7 +224,7 @@ def _spelled(func: Any, args: Any, kwargs: Any) -> tuple[str, Sequence[Any], dic
         raise InvalidTypeError(f"kwargs must be a dict: got {type(kwargs).__name__}")
     if type(func) is not FunctionType:
         if isinstance(func, functools.partial):
-            return _spelled(func.func, (*func.args, *args), {**func.keywords, **kwargs})
+            return _named_call(func.func, (*func.args, *args), {**func.keywords, **kwargs})
         bound = getattr(func, "__self__", None)
         if not isinstance(bound, type | ModuleType | None):
             func, args = getattr(type(bound), func.__name__), (bound, *args)

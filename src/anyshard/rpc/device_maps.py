@@ -74,7 +74,7 @@ class DeviceMap:
         return DeviceMap(tuple((target, source) for source, target in self.pairs))
 
     def resolve(self, device: torch.device) -> torch.device | None:
-        """Where a tensor on `device` lands. None if it may not be sent: see `unmapped`."""
+        """Where a tensor on `device` lands. None if it may not be sent."""
         for source, target in self.pairs:
             if source == device:
                 return target
@@ -93,7 +93,25 @@ class DeviceMap:
         ]
 
 
-def unmapped(device: torch.device, caller: str, callee: str, is_reply: bool) -> InvalidValueError:
+class DeviceRoute:
+    """Where tensors land in the requests from `caller` to `callee`, or in the replies to those."""
+
+    def __init__(self, device_map: DeviceMap, caller: str, callee: str, is_reply: bool) -> None:
+        self._map = device_map.inverse() if is_reply else device_map
+        self._names = (caller, callee, is_reply)
+        self._known: dict[torch.device, str] = {}
+        self.targets = {"cpu", *(self.place(source) for source, _ in self._map.pairs)}
+
+    def place(self, device: torch.device) -> str:
+        """The receiver's device for a tensor on `device`. Raises if the map has none."""
+        if device not in self._known:
+            if (target := self._map.resolve(device)) is None:
+                raise _unmapped(device, *self._names)
+            self._known[device] = "meta" if device.type == "meta" else str(target)  # it has no data
+        return self._known[device]
+
+
+def _unmapped(device: torch.device, caller: str, callee: str, is_reply: bool) -> InvalidValueError:
     """The error for a tensor that `resolve` has no place for."""
     what = f"the reply from {callee} to {caller}" if is_reply else f"the request to {callee}"
     entry = f"<its device>: '{device}'" if is_reply else f"'{device}': <a device there>"

@@ -1,4 +1,7 @@
-"""Results that come later."""
+"""Results that come later, and that keep accelerator work in order as they change threads.
+
+Tensors travel through host memory, by blocking copies on the current stream of each end.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -16,32 +19,47 @@ from typing import Any, TypeVar
 import torch
 
 from anyshard.errors import InvalidTypeError
-from anyshard.rpc import pool, streams
+from anyshard.rpc import pool
 from anyshard.rpc.worker import StateError
 from anyshard.runtime import torch_private
 
 T = TypeVar("T")
 S = TypeVar("S")
 
+StreamEvents = Sequence[tuple[torch.device, torch.Event]]
+
 _lock = threading.RLock()
+
+
+def record_events(devices: Iterable[torch.device]) -> StreamEvents:
+    """An event on each device's current stream."""
+    return [(each, torch.accelerator.current_stream(each).record_event()) for each in devices]
+
+
+def wait_events(events: StreamEvents, tensors: Iterable[torch.Tensor] = ()) -> None:
+    """Makes the current streams wait for `events`, and keeps `tensors` until they are done."""
+    for device, event in events:
+        torch.accelerator.current_stream(device).wait_event(event)
+    for tensor in tensors:
+        tensor.record_stream(torch.accelerator.current_stream(tensor.device))
 
 
 class Outcome:
     """A value or an error, set once."""
 
-    __slots__ = ("__weakref__", "_callbacks", "_gate", "error", "is_done", "marks", "value")
+    __slots__ = ("__weakref__", "_callbacks", "_gate", "error", "events", "is_done", "value")
 
     def __init__(self) -> None:
         self.is_done = False
         self.value: Any = None
         self.error: BaseException | None = None
-        self.marks: streams.Marks = ()
+        self.events: StreamEvents = ()
         self._callbacks: list[Callable[[], object]] = []
         self._gate = threading.Lock()
         self._gate.acquire()
 
     def settle(self, value: Any = None, error: BaseException | None = None) -> bool:
-        """False if it was settled already."""
+        """Sets the value or the error, and runs the callbacks. False if one was set already."""
         with _lock:
             if self.is_done:
                 return False
@@ -106,14 +124,14 @@ class Future(torch.futures.Future[T]):
     def wait(self) -> T:
         """The result, or its error. The call's timeout is the deadline."""
         if not self._outcome.is_done:
-            with nullcontext() if self._level == pool.next_level() else pool.standing_aside():
+            with nullcontext() if self._level == pool.next_level() else pool.freeing_place():
                 self._outcome.wait()
         return self.value()
 
     def value(self) -> T:
         if not self._outcome.is_done:
             raise StateError("the future is not done: call wait(), or check done() first")
-        streams.follow(self._outcome.marks, self._landed)
+        wait_events(self._outcome.events, self._landed)
         result: T = self._outcome.result()
         return result
 
@@ -123,7 +141,7 @@ class Future(torch.futures.Future[T]):
 
         def run() -> None:
             try:
-                streams.follow(self._outcome.marks, self._landed)
+                wait_events(self._outcome.events, self._landed)
                 result = callback(self)
             except BaseException as error:
                 following.set_exception(error)
@@ -152,7 +170,7 @@ class Future(torch.futures.Future[T]):
             # The collector can't see what PyTorch holds, so that must not lead back to frames.
             value = copy.copy(error) if _fresh(error) is not error else RuntimeError(repr(error))
         elif self._accelerators:
-            self._outcome.marks = streams.mark(self._accelerators)
+            self._outcome.events = record_events(self._accelerators)
         self._outcome._callbacks.insert(0, partial(super().set_result, value))
         self._outcome.settle(value, error)
 

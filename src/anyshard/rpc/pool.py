@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-LEVELS = 1024  # then they wrap round, since calls that don't wait can pass work on for ever
+LEVELS = 1024  # levels wrap round after this: a chain of asynchronous calls may never end
 MAX_WAITERS = 1024
 
 Task = Callable[[], object]
@@ -40,8 +40,8 @@ def is_serving() -> bool:
 
 
 @contextmanager
-def standing_aside() -> Iterator[None]:
-    """Lets another task have this thread's place, while it waits for one of its own level."""
+def freeing_place() -> Iterator[None]:
+    """Frees this thread's place in its level during a wait, which may be for a task there."""
     pool, key = _here.pool, _here.key
     if pool is None or not pool._give_way(key):
         yield

@@ -1,22 +1,58 @@
-"""`RRef`: a handle to a value that stays on one worker."""
+"""`RRef`, a handle to a value that stays on one worker, and the counts that say when to free it.
+
+An owner counts each worker's handles, so it can forget those of a worker that dies. A handle that
+is passed on stays pinned at the giver until the owner has counted the new one:
+
+    giver --RRef--> receiver --Hold--> owner --Unpin--> giver
+
+Messages between two workers keep their order, so a worker's Drop can't pass its own Hold.
+"""
 
 from __future__ import annotations
 
+import itertools
+import queue
+import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
-from anyshard.errors import InvalidTypeError, PeerTimeoutError
-from anyshard.rpc import pool, streams, worker
-from anyshard.rpc.futures import Outcome
+import torch
+
+from anyshard.errors import InvalidTypeError, PeerError, PeerTimeoutError
+from anyshard.rpc import wire, worker
+from anyshard.rpc.connection import Connection
+from anyshard.rpc.futures import Outcome, record_events, wait_events
+from anyshard.rpc.pool import Pool, freeing_place
+from anyshard.rpc.wire import RefId
 from anyshard.rpc.worker import StateError, WorkerInfo
 
-if TYPE_CHECKING:
-    from anyshard.rpc.agent import Agent
-    from anyshard.rpc.link import Link
-    from anyshard.rpc.wire import RefId
-
 T = TypeVar("T")
+Call = Callable[[Connection, str, Any, Any, float], Any]  # callee, function, args, kwargs, timeout
+TimerQueue = queue.SimpleQueue[tuple[Connection, RefId] | None]  # dropped handles; None only wakes
+
+
+class _Agent(Protocol):
+    """What RRefs need of this process's `Agent`."""
+
+    rank: int
+    connections: list[Connection]
+    departed: list[Connection]
+    accelerators: list[torch.device]
+    numbers: Iterator[int]
+    pool: Pool
+    rrefs: RRefCounts
+    timer_queue: TimerQueue
+
+    def seconds(self, timeout: Any) -> float: ...
+    @property
+    def call(self) -> Call: ...
+    @property
+    def call_async(self) -> Call: ...
+    @property
+    def call_remote(self) -> Call: ...
 
 
 class RRef(Generic[T]):
@@ -27,28 +63,29 @@ class RRef(Generic[T]):
 
     __slots__ = ("__weakref__", "_agent", "_creation", "_id", "_owner", "_value")
 
-    _agent: Agent
-    _owner: Link
+    _agent: _Agent
+    _owner: Connection
     _id: RefId
     _value: Outcome | None  # on the owner
     _creation: Outcome | None  # on the worker that called `remote`
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
-        agent = self._agent = worker.running()
-        self._owner, self._id = agent.links[agent.rank], (agent.rank, next(agent.numbers))
-        self._value, self._creation = agent.ledger.create(self._id), None
-        self._value.marks = streams.mark(agent.accelerators)
+        self._agent = worker.running()
+        agent = self._agent
+        self._owner, self._id = agent.connections[agent.rank], (agent.rank, next(agent.numbers))
+        self._value, self._creation = agent.rrefs.create(self._id), None
+        self._value.events = record_events(agent.accelerators)
         self._value.settle(value)
 
     @staticmethod
-    def _handle(agent: Agent, owner: Link, id: RefId, value: Outcome | None) -> RRef[Any]:
+    def _handle(agent: _Agent, owner: Connection, id: RefId, value: Outcome | None) -> RRef[Any]:
         ref: RRef[Any] = object.__new__(RRef)
         ref._agent, ref._owner, ref._id, ref._value, ref._creation = agent, owner, id, value, None
         return ref
 
     def __del__(self) -> None:
-        if getattr(self, "_value", self) is None:
-            self._agent.chores.put((self._owner, self._id))  # safe in a finalizer, unlike a send
+        if getattr(self, "_value", self) is None:  # a put is safe in a finalizer, unlike a send
+            self._agent.timer_queue.put((self._owner, self._id))
 
     def owner(self) -> WorkerInfo:
         return self._owner.info
@@ -78,7 +115,7 @@ class RRef(Generic[T]):
         deadline = time.monotonic() + limit
         for outcome in filter(None, (self._creation, self._value)):
             if not outcome.is_done:
-                with pool.standing_aside():
+                with freeing_place():
                     if not outcome.wait(deadline):
                         raise PeerTimeoutError(
                             f"timed out after {limit:g} s waiting for {self._owner.name} to make "
@@ -90,7 +127,7 @@ class RRef(Generic[T]):
             left = max(deadline - time.monotonic(), 1e-3)
             copy: T = self._agent.call(self._owner, ".", (self,), {}, left)
             return copy
-        streams.follow(self._value.marks)
+        wait_events(self._value.events)
         value: T = self._value.value
         return value
 
@@ -126,7 +163,7 @@ class RRef(Generic[T]):
 
 
 class _Proxy:
-    def __init__(self, ref: RRef[Any], call: Callable[..., Any], timeout: float) -> None:
+    def __init__(self, ref: RRef[Any], call: Call, timeout: float) -> None:
         self.__ref, self.__call, self.__timeout = ref, call, timeout
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -139,3 +176,120 @@ class _Proxy:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__getattr__("__call__")(*args, **kwargs)
+
+
+class RRefCounts:
+    """One worker's count of who holds the values that it owns, and its pins on others' values.
+
+    A value lives while a handle on its owner, or an entry in `_held`, refers to its Outcome.
+    """
+
+    def __init__(self, agent: _Agent) -> None:
+        self._agent, self._lock = agent, threading.RLock()
+        self._values: weakref.WeakValueDictionary[RefId, Outcome]
+        self._values = weakref.WeakValueDictionary()
+        self._expected: weakref.WeakValueDictionary[RefId, Outcome]  # named before it was made
+        self._expected = weakref.WeakValueDictionary()
+        self._held: list[dict[RefId, list[Outcome]]] = [{} for _ in agent.connections]  # by rank
+        self._pins: dict[int, tuple[int, RRef[Any]]] = {}  # with the receiver's rank
+        self._numbers = itertools.count()
+
+    def create(self, id: RefId, holder: int | None = None) -> Outcome:
+        """The Outcome for a value that this worker will own. `holder` has a handle already."""
+        with self._lock:
+            value = self._values.setdefault(id, Outcome())
+            self._expected.pop(id, None)
+            if holder is not None:
+                self._held[holder].setdefault(id, []).append(value)
+            return value
+
+    def pin(self, refs: Sequence[RRef[Any]], receiver: int) -> list[wire.Ref]:
+        """Keeps handles that are about to be sent alive, until `unpin`."""
+        if any(ref._agent is not self._agent for ref in refs):
+            raise StateError("an RRef from before the last shutdown can't be sent")
+        pinned = [wire.Ref(ref._owner.rank, ref._id, next(self._numbers)) for ref in refs]
+        with self._lock:
+            for ref, entry in zip(refs, pinned, strict=True):
+                if ref._owner.peer.gone is None:
+                    self._pins[entry.pin] = (receiver, ref)
+        return pinned
+
+    def unpin(self, pins: Iterable[int]) -> None:
+        with self._lock:
+            self._release([self._pins.pop(pin, None) for pin in pins])
+
+    def receive(self, giver: Connection, refs: Sequence[wire.Ref]) -> list[RRef[Any]]:
+        """Handles for the RRefs in a message. Tells their owners."""
+        agent, handles = self._agent, []
+        by_owner = defaultdict(list)
+        for ref in refs:
+            self._check(ref.owner, ref.id[0])
+            by_owner[ref.owner].append(ref)
+        for owner, some in by_owner.items():
+            if owner != agent.rank:
+                agent.connections[owner].tell(wire.Hold(giver.rank, some))
+        for ref in refs:
+            value = self._find(ref.id, giver) if ref.owner == agent.rank else None
+            handles.append(RRef._handle(agent, agent.connections[ref.owner], ref.id, value))
+        if agent.rank in by_owner:
+            giver.tell(wire.Unpin([ref.pin for ref in by_owner[agent.rank]]))
+        return handles
+
+    def hold(self, holder: Connection, note: wire.Hold) -> None:
+        self._check(note.giver, *(ref.id[0] for ref in note.refs))
+        giver = self._agent.connections[note.giver]
+        with self._lock:
+            for ref in note.refs:
+                self._held[holder.rank].setdefault(ref.id, []).append(self._find(ref.id, giver))
+        giver.tell(wire.Unpin([ref.pin for ref in note.refs]))
+
+    def drop(self, holder: Connection, ids: Iterable[RefId]) -> None:
+        released = []
+        with self._lock:
+            held = self._held[holder.rank]
+            for id in ids:
+                if id in held:
+                    released.append(held[id].pop())
+                    if not held[id]:
+                        del held[id]
+            self._release(released)
+
+    def forget(self, gone: Connection) -> None:
+        """Drops the handles of a worker that has gone, and fails values that awaited its call."""
+        with self._lock:
+            self._release([self._held[gone.rank]])
+            self._held[gone.rank] = {}
+            self.unpin(
+                [n for n, (to, ref) in self._pins.items() if gone.rank in (to, ref._owner.rank)]
+            )
+            orphans = [value for id, value in self._expected.items() if id[0] == gone.rank]
+        for value in orphans:
+            value.settle(error=gone.lost())
+
+    def close(self) -> None:
+        with self._lock:
+            held, pins = self._held, self._pins
+            self._held, self._pins = [{} for _ in held], {}
+            values = list(self._values.values())
+        for value in values:
+            value.settle(error=StateError("RPC was shut down before the RRef's value was made"))
+        del held, pins
+
+    def _find(self, id: RefId, giver: Connection) -> Outcome:
+        with self._lock:
+            if (value := self._values.get(id)) is None:
+                value = self._values[id] = self._expected[id] = Outcome()
+                for connection in (giver, self._agent.connections[id[0]]):
+                    if connection in self._agent.departed:
+                        error = f"the RRef's value was lost in passing: {connection.lost()}"
+                        value.settle(error=PeerError(error, [connection.rank]))
+            return value
+
+    def _check(self, *ranks: int) -> None:
+        if max(ranks) >= len(self._held):
+            raise wire.MalformedError(f"an RRef names rank {max(ranks)}")
+
+    def _release(self, things: list[Any]) -> None:
+        """Drops these references on a pool thread, as a value's finalizer may be slow."""
+        if things:
+            self._agent.pool.submit(("release", -1), things.clear)

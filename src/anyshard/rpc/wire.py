@@ -1,18 +1,34 @@
-"""The messages between workers. Nothing here does I/O.
+"""The messages between workers, and the memory for their tensors. Nothing here does I/O.
 
 4 bytes: the envelope's length | the envelope, in MessagePack | the tensors' bytes, if inline
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
 import msgspec
+import torch
 
 from anyshard.errors import AnyshardError
+from anyshard.rpc.device_maps import CPU
 from anyshard.rpc.pool import LEVELS
+from anyshard.runtime import memory
 
 MAX_DIMS = 64
+
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_ITEMSIZES = {
+    name: dtype.itemsize for name, dtype in DTYPES.items() if not name.startswith(("qi", "qu"))
+}
+_META = torch.device("meta")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 RefId = tuple[Count, Count]  # the rank that made the RRef, and a number that is unique there
@@ -39,11 +55,11 @@ class Ref(_Record):
 
 
 class Payload(_Record):
-    tree: Any  # see `values`
+    tree: Any  # see `serialize`
     tensors: list[TensorSpec]
     refs: list[Ref] = []
-    lane: bytes = b""  # the token of the lane that the tensors' bytes take; see `lanes`
-    is_waiting: bool = False  # all of them are in the lane already
+    stream: bytes = b""  # the token of the ByteStream that carries the tensors, if one does
+    is_waiting: bool = False  # all of them are in that stream already
 
 
 class Failure(_Record):
@@ -75,10 +91,14 @@ class Hold(_Record, tag=2):
 
 
 class Unpin(_Record, tag=3):
+    """To a giver: the owner has counted the receiver's handles."""
+
     pins: list[Count]
 
 
 class Drop(_Record, tag=4):
+    """To an owner: the sender has let go of these handles."""
+
     ids: list[RefId]
 
 
@@ -88,7 +108,13 @@ class Idle(_Record, tag=5):
     calls: Count
 
 
-Envelope = Request | Reply | Hold | Unpin | Drop | Idle
+class StreamFailed(_Record, tag=6):
+    """The sender could not read from this byte stream, so tensors must take a new one."""
+
+    token: bytes
+
+
+Envelope = Request | Reply | Hold | Unpin | Drop | Idle | StreamFailed
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode
@@ -108,3 +134,38 @@ def unpack(message: memoryview) -> tuple[Envelope, memoryview]:
         return _decode(message[4:end]), message[end:]
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise MalformedError(f"the envelope is malformed: {error}") from None
+
+
+def size_on_wire(specs: Sequence[TensorSpec], devices: Collection[str]) -> int:
+    """How many bytes travel, having checked each dtype and that each device is one of `devices`."""
+    total = 0
+    for spec in specs:
+        if spec.dtype not in _ITEMSIZES or spec.device not in devices:
+            raise MalformedError(f"a tensor can't be {spec.dtype[:40]!r} on {spec.device[:40]!r}")
+        if spec.device != "meta":
+            total += math.prod(spec.shape) * _ITEMSIZES[spec.dtype]
+    return total
+
+
+def allocate(specs: Sequence[TensorSpec]) -> tuple[list[torch.Tensor], list[memoryview]]:
+    """New tensors, on the CPU unless they are bound for meta, and the memory to fill in order."""
+    tensors, views = [], []
+    for spec in specs:
+        is_meta = spec.device == "meta"
+        # The size limit has bounded the shape of any other tensor.
+        if (is_meta or 0 in spec.shape) and math.prod(filter(None, spec.shape)) >= 1 << 58:
+            raise MalformedError(f"no tensor has the shape {spec.shape}")
+        tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=_META if is_meta else CPU)
+        tensors.append(tensor)
+        if not is_meta:
+            views.append(view := memory.bytes_of(tensor))
+            if len(view) >= 1 << 22:
+                memory.prefer_huge_pages(tensor)
+    return tensors, views
+
+
+def fill(views: Sequence[memoryview], data: memoryview) -> None:
+    """Copies inline bytes into the memory that `allocate` gave."""
+    start = 0
+    for view in views:
+        view[:] = data[start : (start := start + len(view))]

@@ -1,15 +1,16 @@
-"""Workers' names, and the agent that this process runs."""
+"""What is known about each worker, and the agent that this process runs."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
+
+import msgspec
+import torch
 
 from anyshard.errors import AnyshardError
-
-if TYPE_CHECKING:
-    from anyshard.rpc.agent import Agent
+from anyshard.rpc.device_maps import DeviceMap
 
 
 class StateError(AnyshardError, RuntimeError):
@@ -24,16 +25,35 @@ class WorkerInfo:
     id: int
 
 
-agent: Agent | None = None
+class WorkerSetup(msgspec.Struct):
+    """What a worker tells the others about itself when RPC starts."""
+
+    name: str
+    rank: int
+    world_size: int
+    address: str
+    unix_address: str  # of its StreamEndpoint, like the next
+    tcp_address: str
+    max_message_bytes: int
+    devices: list[str]  # all that it has
+    listed_devices: list[str]  # Options.devices
+    device_maps: dict[str, list[tuple[str, str]]]
+
+    def device_map(self, to: str) -> DeviceMap:
+        pairs = self.device_maps.get(to, ())
+        return DeviceMap(tuple((torch.device(a), torch.device(b)) for a, b in pairs))
 
 
-def running() -> Agent:
+agent: Any = None  # an `Agent`, whose module imports this one
+
+
+def running() -> Any:
     if agent is None:
         raise StateError("RPC is not running in this process: call rpc.init_rpc first")
     return agent
 
 
-def install(new: Agent | None) -> None:
+def install(new: Any) -> None:
     global agent
     agent = new
 

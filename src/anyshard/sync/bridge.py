@@ -19,8 +19,7 @@ from anyshard.errors import AnyshardError, MismatchError, name_ranks
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.program import Traffic
 from anyshard.move.shards import Shards
-from anyshard.net import directory
-from anyshard.net.addresses import Address
+from anyshard.net.addresses import Address, host_towards
 from anyshard.runtime import devices, memory
 from anyshard.sync import checks
 from anyshard.sync.deal import Deal, Load, Request
@@ -160,4 +159,4 @@ class Bridge:
 
 def _host_towards(address: str) -> str:
     """Where this rank listens for the other job: on the interface that leads to the hub."""
-    return directory.named_interface() or directory.route_to(Address.parse(address).host)
+    return host_towards(Address.parse(address).host)

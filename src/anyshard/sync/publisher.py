@@ -16,8 +16,7 @@ from anyshard.geometry.box import as_int
 from anyshard.move.dtypes import as_bits
 from anyshard.move.program import accelerator_of
 from anyshard.move.shards import Shards
-from anyshard.net import directory
-from anyshard.net.addresses import Address
+from anyshard.net.addresses import Address, own_host
 from anyshard.runtime import devices, memory, settings
 from anyshard.state.describe import Inventory
 from anyshard.state.walk import flatten, name_key
@@ -58,7 +57,7 @@ class Publisher:
                 self._hub = Hub(address, secret, len(call.ranks))
                 host, port = Address.parse(self._hub.address)
                 anywhere = host in ("0.0.0.0", "::")
-                reachable = str(Address(directory.own_host() if anywhere else host, port))
+                reachable = str(Address(own_host() if anywhere else host, port))
         self._address: str = call.gather(reachable)[0].value
         report = self._hub.report if self._hub else lambda *_: None
         with call.attempt():

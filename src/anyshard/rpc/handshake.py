@@ -1,4 +1,4 @@
-"""How workers meet.
+"""How workers introduce themselves in `init_rpc`.
 
 Each joins rank 0, which checks their names and device maps and sends everyone the roster. Then each
 connects to the ranks below it, and to itself.
@@ -16,41 +16,24 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
-import torch
 
 from anyshard.errors import MismatchError, PeerError, PeerTimeoutError, list_problems, name_ranks
-from anyshard.net.rendezvous import Board
+from anyshard.net import sockets
+from anyshard.net.rendezvous import Rendezvous
 from anyshard.net.secure_channel import AuthenticationError, Channel, Peer
-from anyshard.rpc.device_maps import DeviceMap
 from anyshard.rpc.options import Options
+from anyshard.rpc.worker import WorkerSetup
 
 REFUSAL_GRACE = 15.0  # how long rank 0 waits on, if all who came so far had another secret
 
 
-class Member(msgspec.Struct):
-    name: str
-    rank: int
-    world_size: int
-    address: str
-    local: str  # see `Lanes`
-    plain: str
-    max_message_bytes: int
-    devices: list[str]
-    streams: list[str]  # Options.devices
-    device_maps: dict[str, list[tuple[str, str]]]
-
-    def device_map(self, to: str) -> DeviceMap:
-        pairs = self.device_maps.get(to, ())
-        return DeviceMap(tuple((torch.device(a), torch.device(b)) for a, b in pairs))
-
-
 class _Join(msgspec.Struct, tag=True):
-    job: str  # tells this meeting from an earlier one on the same board
-    member: Member
+    job: str  # tells this start of RPC from an earlier one at the same rendezvous
+    member: WorkerSetup
 
 
 class _Roster(msgspec.Struct, tag=True):
-    members: list[Member]
+    members: list[WorkerSetup]
     problems: list[str]
     missing: list[int] = []
 
@@ -60,7 +43,7 @@ class _Hello(msgspec.Struct, tag=True):
     rank: int
 
 
-def problems_of(members: list[Member]) -> list[str]:
+def problems_of(members: list[WorkerSetup]) -> list[str]:
     """All that is wrong with these workers' names, ranks, sizes and device maps."""
     found = [
         f"{count} workers have the {what} {value!r}"
@@ -78,7 +61,7 @@ def problems_of(members: list[Member]) -> list[str]:
     if found:
         return found
     for member in members:
-        for device in set(member.streams) - set(member.devices):
+        for device in set(member.listed_devices) - set(member.devices):
             found.append(f"{member.name} lists {device} in devices=, but has no such device")
         for to in member.device_maps:
             if to in by_name:
@@ -92,12 +75,12 @@ def problems_of(members: list[Member]) -> list[str]:
     return found
 
 
-class Meeting:
-    """Owns the channel's events until `hand_over`. `peers` has a rank for each connection."""
+class Handshake:
+    """Opens the channel, and reads its messages until `hand_over`. `peers` has each one's rank."""
 
     def __init__(self, secret: str | bytes | None, options: Options, timeout: float) -> None:
         self.timeout, self.deadline = timeout, time.monotonic() + timeout
-        self.members: list[Member] = []
+        self.members: list[WorkerSetup] = []
         self.peers: dict[Peer, int] = {}
         self._job = ""
         self._greeted: set[int] = set()
@@ -112,9 +95,13 @@ class Meeting:
             max_message_bytes=options.max_message_bytes,
         )
 
-    def attend(self, own: Member, board: Board) -> dict[int, Peer]:
+    def run(self, own: WorkerSetup, rendezvous: Rendezvous) -> dict[int, Peer]:
         """Collective. Returns the connection on which to send to each rank."""
-        roster = self._host(own, board) if own.rank == 0 else self._visit(own, board)
+        roster = (
+            self._admit_all(own, rendezvous)
+            if own.rank == 0
+            else self._join_rank_0(own, rendezvous)
+        )
         if roster.missing:
             raise PeerTimeoutError(roster.problems[0], roster.missing)
         if roster.problems:
@@ -135,7 +122,7 @@ class Meeting:
         callers = {own.rank, *(range(own.rank, own.world_size) if own.rank else ())}
         while awaited := callers - self._greeted:
             self._check_time(awaited, f"connected to {own.name}")
-            stranger, _ = self._next()
+            stranger, _ = self._next_newcomer()
             if stranger is not None:
                 stranger.close()
         for peer, rank in self.peers.items():
@@ -160,8 +147,9 @@ class Meeting:
         with self._lock:
             self._handle(peer, message)
 
-    def _next(self) -> tuple[Peer | None, _Join | _Roster | None]:
+    def _next_newcomer(self) -> tuple[Peer | None, _Join | _Roster | None]:
         """A newcomer's message, if one comes in a moment. Workers' calls are kept for the agent."""
+        sockets.require_descriptors(1)  # or ZeroMQ would leave callers unanswered, in silence
         try:
             peer, message = self._events.get(timeout=0.1)
         except queue.Empty:
@@ -191,37 +179,39 @@ class Meeting:
                 awaited,
             )
 
-    def _host(self, own: Member, board: Board) -> _Roster:
+    def _admit_all(self, own: WorkerSetup, rendezvous: Rendezvous) -> _Roster:
         self._job = secrets.token_hex(8)
-        board.set("refused", "")
-        board.set("address", f"{own.address} {self._job} .")
-        guests: dict[Peer, Member] = {}
+        rendezvous.set("refused", "")
+        rendezvous.set("address", f"{own.address} {self._job} .")
+        joined: dict[Peer, WorkerSetup] = {}
         try:
-            roster = self._gather(own, board, guests)
+            roster = self._await_joins(own, rendezvous, joined)
         finally:
-            board.set("address", "")
-            board.set("refused", "")
-            board.close()  # before anyone goes on, perhaps to use its port again
-        for peer in guests:
+            rendezvous.set("address", "")
+            rendezvous.set("refused", "")
+            rendezvous.close()  # before anyone goes on, perhaps to use its port again
+        for peer in joined:
             with suppress(PeerError):
                 peer.send(msgspec.msgpack.encode(roster))
         return roster
 
-    def _gather(self, own: Member, board: Board, guests: dict[Peer, Member]) -> _Roster:
+    def _await_joins(
+        self, own: WorkerSetup, rendezvous: Rendezvous, joined: dict[Peer, WorkerSetup]
+    ) -> _Roster:
         refused_at = 0.0
-        while len(guests) + 1 < own.world_size:
-            peer, join = self._next()
+        while len(joined) + 1 < own.world_size:
+            peer, join = self._next_newcomer()
             if peer is not None and isinstance(join, _Join) and join.job == self._job:
-                guests[peer], self.peers[peer] = join.member, join.member.rank
+                joined[peer], self.peers[peer] = join.member, join.member.rank
                 if join.member.world_size != own.world_size:
                     break
             elif peer is not None:
                 peer.close()
-            elif not refused_at and board.get("refused"):
+            elif not refused_at and rendezvous.get("refused"):
                 refused_at = time.monotonic()
                 logging.getLogger("anyshard.rpc").warning("a worker came with another secret")
             now = time.monotonic()
-            if refused_at and not guests and now > min(refused_at + REFUSAL_GRACE, self.deadline):
+            if refused_at and not joined and now > min(refused_at + REFUSAL_GRACE, self.deadline):
                 raise AuthenticationError(
                     f"no worker that came shares {own.name}'s secret, which is from "
                     f"{self.channel.keys.source}. Give all the same secret= or ANYSHARD_SECRET"
@@ -234,31 +224,31 @@ class Meeting:
                     )
             except PeerTimeoutError as error:
                 return _Roster([], [str(error)], list(error.ranks))
-        members = sorted([own, *guests.values()], key=lambda member: member.rank)
+        members = sorted([own, *joined.values()], key=lambda member: member.rank)
         return _Roster(members, problems_of(members))
 
-    def _visit(self, own: Member, board: Board) -> _Roster:
-        host = None
-        while host is None:
+    def _join_rank_0(self, own: WorkerSetup, rendezvous: Rendezvous) -> _Roster:
+        leader = None
+        while leader is None:
             self._check_time({0}, "posted an address that answers")
-            if len(post := board.get("address").split()) != 3:
+            if len(post := rendezvous.get("address").split()) != 3:
                 time.sleep(0.02)
                 continue
             try:
-                host, self._job = self.channel.connect(post[0], 0.2), post[1]
+                leader, self._job = self.channel.connect(post[0], 0.2), post[1]
             except PeerTimeoutError:
                 pass  # perhaps an earlier job's address
             except AuthenticationError:
-                board.set("refused", "yes")
+                rendezvous.set("refused", "yes")
                 raise
-        board.close()
-        host.send(msgspec.msgpack.encode(_Join(self._job, own)))
+        rendezvous.close()
+        leader.send(msgspec.msgpack.encode(_Join(self._job, own)))
         self.deadline += 2  # rank 0 knows who is missing, and may be about to say so
         while True:
             self._check_time({0}, "sent the roster, so some worker has not joined")
-            peer, message = self._next()
-            if peer is host and isinstance(message, _Roster):
-                self.peers[host] = 0
+            peer, message = self._next_newcomer()
+            if peer is leader and isinstance(message, _Roster):
+                self.peers[leader] = 0
                 return message
-            if peer is host:
-                raise PeerError(f"rank 0 went during init_rpc: {host.gone}", [0])
+            if peer is leader:
+                raise PeerError(f"rank 0 went during init_rpc: {leader.gone}", [0])

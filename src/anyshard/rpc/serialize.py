@@ -1,7 +1,7 @@
-"""Values as plain trees plus tensors, and back. Nothing here does I/O, and nothing is unpickled.
+"""Values and exceptions as plain data, and back. Nothing here does I/O, and nothing is unpickled.
 
-In a tree, None, booleans, 64-bit integers, floats, strings and bytes stand for themselves. Any
-other value is a list: a tag, and then its parts.
+A value becomes a tree plus its tensors. In a tree, None, booleans, 64-bit integers, floats, strings
+and bytes stand for themselves. Any other value is a list: a tag, and then its parts.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
+import traceback
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from types import EllipsisType, MemberDescriptorType, ModuleType
 from typing import Any, TypeVar
@@ -19,12 +21,11 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError
+from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError, PeerError
 from anyshard.rpc.device_maps import CPU
 from anyshard.rpc.exposure import Exposed, already_defined, name_of
 from anyshard.rpc.rref import RRef
-from anyshard.rpc.tensors import DTYPES, NAMES, packed
-from anyshard.rpc.wire import MAX_DIMS, MalformedError, TensorSpec
+from anyshard.rpc.wire import DTYPE_NAMES, DTYPES, MAX_DIMS, Failure, MalformedError, TensorSpec
 from anyshard.rpc.worker import WorkerInfo
 from anyshard.runtime.memory import bytes_of
 
@@ -33,6 +34,7 @@ Split = Callable[[Any], Iterable[Any]]
 Join = Callable[[list[Any]], Any]
 
 MAX_NESTING = 100
+MAX_TEXT = 1 << 16  # characters of an error's message, or its traceback
 
 _PLAIN = frozenset({type(None), bool, float, bytes})
 _LEAVES = _PLAIN | {int, str}
@@ -71,6 +73,14 @@ def _numpy_description(dtype: np.dtype[Any]) -> Any:
     if dtype.hasobject:
         raise InvalidTypeError(f"a numpy array of {dtype} can't be sent: send its tolist()")
     return dtype_to_descr(dtype)
+
+
+def _packed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bits, contiguous and on the CPU. A copy from a device follows its current stream."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    if tensor.itemsize <= 2:  # some narrow dtypes have no copy kernel
+        tensor = tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    return tensor.contiguous().cpu()
 
 
 def _sparse_parts(tensor: torch.Tensor) -> list[Any]:
@@ -132,7 +142,7 @@ _COMPOSITES: dict[type, tuple[Split, Join]] = {
     slice: (lambda v: (v.start, v.stop, v.step), lambda p: slice(*p)),
     EllipsisType: (lambda v: (), lambda p: ...),
     torch.Size: (iter, torch.Size),
-    torch.dtype: (lambda v: [NAMES[v]], lambda p: DTYPES[p[0]]),
+    torch.dtype: (lambda v: [DTYPE_NAMES[v]], lambda p: DTYPES[p[0]]),
     torch.layout: (lambda v: [str(v)], lambda p: _LAYOUTS[p[0]]),
     torch.device: (lambda v: [str(v)], lambda p: torch.device("" + p[0])),
     WorkerInfo: (lambda v: (v.name, v.id), lambda p: WorkerInfo(*p)),
@@ -239,10 +249,10 @@ class Encoder:
             if (dense := tensor.detach().permute(order)).is_contiguous():
                 tensor, shape = dense, tuple(dense.shape)
                 node += [order.index(dim) for dim in range(len(shape))]
-        self.specs.append(TensorSpec(NAMES[dtype], shape, target))
+        self.specs.append(TensorSpec(DTYPE_NAMES[dtype], shape, target))
         if target != "meta":
             if not (is_ready and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
-                tensor = packed(tensor.detach())
+                tensor = _packed(tensor.detach())
             self.buffers.append(bytes_of(tensor))
         return node
 
@@ -396,3 +406,78 @@ def _instance(kind: type, state: dict[str, Any]) -> Any:
         else:
             vars(made)[key] = value
     return made
+
+
+class _Message(str):
+    """Equal to the original message, and shown with the remote traceback.
+
+    This lets `str(error)` have the traceback while the error keeps its exact type and `args`.
+    """
+
+    shown = ""
+
+    def __str__(self) -> str:
+        return self.shown
+
+    __repr__ = __str__  # KeyError shows its argument's repr
+
+
+def _sendable_text(text: str) -> str:
+    if len(text) > MAX_TEXT:
+        text = f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def _is_plain_argument(value: Any) -> bool:
+    if type(value) in (str, _Message):
+        return bool(_sendable_text(value) == value)
+    return type(value) in (float, bool, type(None)) or (type(value) is int and abs(value) < 1 << 63)
+
+
+def encode_error(error: BaseException, worker: str) -> Failure:
+    """An error that was raised on `worker`, with its classes and its traceback."""
+    text = "<it can't be printed>"
+    with suppress(Exception):
+        text = str(error)
+    args = list(error.args)
+    if isinstance(error, OSError) and error.filename is not None:
+        args.append(error.filename)
+    if len(args) > 16 or not all(map(_is_plain_argument, args)):
+        args = []
+    if len(args) == 1 and type(args[0]) is _Message:  # passed on from a third worker
+        text = args[0] = str.__str__(args[0])
+    lines = "".join(traceback.format_exception(error))
+    return Failure(
+        [name_of(kind) for kind in type(error).__mro__[:-1]],
+        [str.__str__(arg) if isinstance(arg, str) else arg for arg in args],
+        _sendable_text(text),
+        _sendable_text(f"Raised on {worker}:\n{lines}".rstrip()),
+    )
+
+
+def decode_error(failure: Failure, exposed: Exposed) -> Exception:
+    """An exception of the nearest class that is built in, anyshard's or exposed.
+
+    SystemExit and its like become RuntimeError: a peer can't end this process.
+    """
+    args: list[Any] = list(failure.args) or [failure.text]
+    shown = f"{failure.text}\n\n{failure.traceback}".lstrip()
+    for name in [*failure.types[:32], "builtins:RuntimeError"]:
+        is_known = name.startswith(("builtins:", "anyshard."))
+        kind = already_defined(name) if is_known else exposed.get(name)
+        if isinstance(kind, type) and issubclass(kind, Exception):
+            with suppress(Exception):  # such as UnicodeError's kin, which need their arguments
+                error = _new_error(kind, args, shown, runs_init=is_known)
+                if failure.traceback not in str(error):
+                    error.add_note(failure.traceback)
+                vars(error)["remote_traceback"] = failure.traceback
+                return error
+    return PeerError(shown)
+
+
+def _new_error(kind: type[Exception], args: list[Any], shown: str, runs_init: bool) -> Exception:
+    if len(args) == 1 and isinstance(args[0], str):
+        message = _Message(args[0])
+        message.shown = shown
+        args = [message]
+    return kind(*args) if runs_init else kind.__new__(kind, *args)
