@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
-from anyshard.tensor.operators import board, fills
+from anyshard.tensor.operators import fills, shared_seed
 from tests import oracle
 from tests.jobs import Job, accelerator_job, on_ranks, run_on_shared_job
 from tests.tensors import sliced, world_mesh
@@ -87,7 +87,7 @@ def test_the_cost_follows_the_local_part(rank):
 
 
 def fills_out_of_step(rank):
-    board.PATIENCE = 0.5
+    shared_seed.PATIENCE = 0.5
     x = sliced(torch.zeros(4, 3), world_mesh(), ash.Replicate())
 
     def all_agree(seed):

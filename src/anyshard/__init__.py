@@ -43,10 +43,10 @@ if TYPE_CHECKING:
     from anyshard.state.transfer import transfer as transfer
     from anyshard.sync import Publisher as Publisher
     from anyshard.sync import Subscriber as Subscriber
-    from anyshard.tensor.construct import distribute_tensor as distribute_tensor
     from anyshard.tensor.materialize import materialize as materialize
-    from anyshard.tensor.reshard import reshard as reshard
     from anyshard.tensor.sharded import ShardedTensor as ShardedTensor
+    from anyshard.tensor.sharded import distribute_tensor as distribute_tensor
+    from anyshard.tensor.sharded import reshard as reshard
 
 _EXPORTS = {
     "checkpoint": ("PerRank", "async_save", "export", "load", "save"),
@@ -73,11 +73,9 @@ _EXPORTS = {
     "picture": ("visualize",),
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),
-    "tensor.construct": ("distribute_tensor",),
     "state.fingerprint": ("fingerprint",),
     "tensor.materialize": ("materialize",),
-    "tensor.reshard": ("reshard",),
-    "tensor.sharded": ("ShardedTensor",),
+    "tensor.sharded": ("ShardedTensor", "distribute_tensor", "reshard"),
     "state.transfer": ("full_state_dict", "transfer"),
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}

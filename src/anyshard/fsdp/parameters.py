@@ -18,9 +18,8 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices, torch_private
 from anyshard.tensor import dtensor
-from anyshard.tensor.construct import distribute_tensor
 from anyshard.tensor.local import as_local
-from anyshard.tensor.sharded import ShardedTensor, fit
+from anyshard.tensor.sharded import ShardedTensor, distribute_tensor, fit
 
 PlacementFn = Callable[[nn.Parameter], Any]
 

@@ -34,7 +34,7 @@ def shared_fd(storage: torch.UntypedStorage) -> int | None:
     if not storage.is_shared():
         return None
     try:
-        fd: int = storage._get_shared_fd()
+        fd: int = storage._get_shared_fd()  # type: ignore[attr-defined]
     except RuntimeError:  # shared by a file's name
         return None
     return fd if fd >= 0 else None

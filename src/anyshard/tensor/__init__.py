@@ -1,3 +1,7 @@
-"""`ShardedTensor`, and what users call to make, move and check tensors and state dicts."""
+"""`ShardedTensor`, and what makes, moves and computes with one.
 
-from anyshard.tensor import operators as operators  # registers ShardedTensor's operators
+Each module imports only from those before it: `dispatch`, `base`, `dtensor`, `local`, `reshard`,
+`construct`, `autograd`, `sharded`, `operators`, `materialize`.
+"""
+
+from anyshard.tensor import operators as operators  # fills the tables in `dispatch`

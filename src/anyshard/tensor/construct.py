@@ -1,9 +1,9 @@
-"""Makes ShardedTensors from plain tensors."""
+"""Works out a new ShardedTensor's shape, sharding and parts from what each rank passes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,25 +25,33 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import as_bits, check_reducible, dtype_name, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices
-from anyshard.tensor import gradients
+from anyshard.tensor.base import as_sharding, fit, holds_zero_term
 from anyshard.tensor.local import as_local, check_dense
 from anyshard.tensor.reshard import single_move
-from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
+
+Ingredients = tuple[Shape, Sharding, Shards]  # the arguments of ShardedTensor's constructor
 
 
-def distribute_tensor(
+class _DistributeVote(NamedTuple):
+    is_meta_source: bool
+    is_on_accelerator: bool
+
+
+class _BoxesVote(NamedTuple):
+    """What one rank passed to `from_local_shards`."""
+
+    boxes: list[tuple[Shape, Shape]]  # offsets and sizes
+    dtypes: list[str]
+    device_type: str | None
+    requires_grad: bool
+
+
+def distribute(
     tensor: torch.Tensor,
     device_mesh: Any,
-    placements: Sequence[Any] | None = None,
-    *,
-    src_data_rank: int | None = 0,
-) -> ShardedTensor:
-    """Shards a whole tensor into a new leaf tensor. A `Sharding` may stand for mesh and placements.
-
-    The values come from the mesh's rank at position `src_data_rank`, and the call is collective
-    among the mesh's ranks. The others' tensors give only the shape and dtype, and may be on the
-    meta device. With `src_data_rank=None`, each rank slices its own tensor and waits for nobody.
-    """
+    placements: Sequence[Any] | None,
+    src_data_rank: int | None,
+) -> Ingredients:
     job, mesh = current_job(), _mesh_of(device_mesh)
     is_collective = src_data_rank is not None and job.rank in mesh
     group = job.group(_ranks(mesh) if is_collective else (job.rank,))
@@ -54,28 +62,27 @@ def distribute_tensor(
     is_source = root in (None, job.rank)
     device = device_of(mesh, devices.CPU if tensor.is_meta else tensor.device)
 
-    def body(call: Call) -> ShardedTensor:
+    def body(call: Call) -> Ingredients:
         terms = {"shape": shape, "dtype": dtype, "sharding": wanted, "src_data_rank": src_data_rank}
-        own = is_source and tensor.is_meta, devices.is_accelerator(device)
-        votes = [vote for vote, _ in call.agree({k: str(v) for k, v in terms.items()}, own)]
+        own = _DistributeVote(is_source and tensor.is_meta, devices.is_accelerator(device))
+        answers = call.agree({k: str(v) for k, v in terms.items()}, own, _DistributeVote)
+        votes = [answer.value for answer in answers]
         sharding, holding = fit(wanted, shape)
         check_reducible(sharding, dtype)
-        is_meta = any(is_meta for is_meta, _ in votes)
+        is_meta = any(vote.is_meta_source for vote in votes)
         shards = Shards.empty(holding, dtype, torch.device("meta") if is_meta else device)
         if is_meta:
-            return ShardedTensor(shape, sharding, shards)
+            return shape, sharding, shards
         if root is None or not is_collective:
             _slice(tensor, sharding, shards)
         else:
             program = single_move(shape, Sharding.replicated([root]), sharding, dtype, dtype)
             source = as_local(tensor, "the tensor").shards if is_source else None
-            wire = device if all(on_device for _, on_device in votes) else None
+            wire = device if all(vote.is_on_accelerator for vote in votes) else None
             program.run(call, [source], [shards], device=wire)
-        return ShardedTensor(shape, sharding, shards)
+        return shape, sharding, shards
 
-    result = group.run("distribute_tensor", body)
-    result.requires_grad_(tensor.requires_grad)
-    return result
+    return group.run("distribute_tensor", body)
 
 
 def _root(mesh: Mesh, src_data_rank: int | None) -> int | None:
@@ -90,13 +97,10 @@ def _root(mesh: Mesh, src_data_rank: int | None) -> int | None:
 
 
 def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
-    place = sharding.mesh.coordinate(current_job().rank) or ()
-    is_blank = any(
-        i and p.is_partial("sum") for i, p in zip(place, sharding.placements, strict=False)
-    )
+    is_blank = holds_zero_term(sharding)
     with torch.no_grad():
         for box, view in shards.boxes():
-            if is_blank:  # the first term of the sum has the values
+            if is_blank:
                 view.zero_()
             else:
                 as_bits(view).copy_(as_bits(whole)[box.slices])
@@ -104,7 +108,7 @@ def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
 
 def from_local(
     local: torch.Tensor, device_mesh: Any, placements: Sequence[Any] | None, shape: Any, check: bool
-) -> ShardedTensor:
+) -> Ingredients:
     job, mesh = current_job(), _mesh_of(device_mesh)
     is_collective = (shape is None or check) and job.rank in mesh
     group = job.group(_ranks(mesh) if is_collective else (job.rank,))
@@ -116,9 +120,9 @@ def from_local(
     if is_collective:
         terms = {"dtype": str(local.dtype), "dims": str(local.ndim), "sharding": str(sharding)}
         terms["shape"] = str(shape and tuple(shape))
-        answers = group.run("from_local", lambda call: call.agree(terms, tuple(local.shape)))
+        answers = group.run("from_local", lambda call: call.agree(terms, tuple(local.shape), Shape))
         if shape is None:
-            shape, sharding = infer(sharding, {r: tuple(s) for s, by in answers for r in by})
+            shape, sharding = infer(sharding, {r: sizes for sizes, ranks in answers for r in ranks})
     shape = as_sizes(shape, "shape")
     sharding, holding = fit(sharding, shape)
     check_reducible(sharding, local.dtype)
@@ -131,45 +135,48 @@ def from_local(
             )
         local = local.flatten()[:0].reshape(holding.shapes[0])
     local = local.to(device_of(mesh, local.device))
-    return gradients.wrap(shape, sharding, Shards([local], holding))
+    return shape, sharding, Shards([local], holding)
 
 
 def from_local_shards(
     shards: Sequence[tuple[Sequence[int], torch.Tensor]], shape: Sequence[int], group: Any
-) -> ShardedTensor:
+) -> Ingredients:
     group = as_group(group)
     with group.refusing("from_local_shards"):
         sizes, boxes = as_sizes(shape, "shape"), [_read_shard(shard) for shard in shards]
         parts = [tensor for _, tensor in shards]
         if len({part.device for part in parts}) > 1:
             raise InvalidValueError(f"a rank's shards need one device: {[p.device for p in parts]}")
-    own = (
+    own = _BoxesVote(
         boxes,
         [dtype_name(part.dtype) for part in parts],
-        [part.device.type for part in parts[:1]],
+        parts[0].device.type if parts else None,
         any(part.requires_grad for part in parts),
     )
-    answers = group.run("from_local_shards", lambda c: c.agree({"shape": str(sizes)}, own))
+    answers = group.run(
+        "from_local_shards", lambda c: c.agree({"shape": str(sizes)}, own, _BoxesVote)
+    )
     dtypes: dict[str, set[int]] = {}
-    for value, passed_by in answers:
-        for name in value[1]:
+    for vote, passed_by in answers:
+        for name in vote.dtypes:
             dtypes.setdefault(name, set()).update(passed_by)
     if len(dtypes) > 1:
         lines = [f"{name_ranks(passed_by)}: {name}" for name, passed_by in dtypes.items()]
         raise MismatchError(list_problems("the shards of one tensor need one dtype:", lines))
     everyones: list[Any] = [
-        (rank, *box) for value, by in answers for rank in by for box in value[0]
+        (rank, *box) for vote, ranks in answers for rank in ranks for box in vote.boxes
     ]
     sharding, holding = fit(Sharding.from_boxes(everyones, Mesh(list(group.ranks))), sizes)
     if not parts:
         dtype = next(map(named_dtype, dtypes), torch.get_default_dtype())
-        kind = next((kind for value, _ in answers for kind in value[2]), "cpu")
+        kind = next((vote.device_type for vote, _ in answers if vote.device_type), "cpu")
         usable = kind in ("meta", devices.default_device_type())
         parts = [
             torch.empty(0, dtype=dtype, device=devices.current_device(kind if usable else "cpu"))
         ]
-        parts[0].requires_grad_(any(value[3] for value, _ in answers))  # to join the backward
-    return gradients.wrap(sizes, sharding, Shards(parts, holding))
+        # This rank must join the backward, though it has no elements.
+        parts[0].requires_grad_(any(vote.requires_grad for vote, _ in answers))
+    return sizes, sharding, Shards(parts, holding)
 
 
 def _read_shard(shard: Any) -> tuple[Shape, Shape]:

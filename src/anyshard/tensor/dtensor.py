@@ -22,7 +22,7 @@ from anyshard.geometry.placements import Partial, Replicate, Shard, even_cuts
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.sharded import ShardedTensor
+from anyshard.tensor.base import ShardedBase
 
 
 def is_dtensor(value: object) -> bool:
@@ -32,6 +32,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
+    """A DTensor's sharding, and its local tensor."""
     shape, mesh = tuple(dtensor.shape), dtensor.device_mesh
     sharding = _sharding(id(mesh), mesh, tuple(dtensor.placements), shape)
     local = torch_private.dtensor_local(dtensor)
@@ -81,10 +82,11 @@ def _check_order(torch_mesh: Any, sharding: Sharding) -> None:
             )
 
 
-def wrap(x: ShardedTensor) -> Any:
+def wrap(x: ShardedBase) -> Any:
+    """A DTensor on the memory of `x`, outside autograd."""
     from torch.distributed import tensor as theirs
 
-    sharding, mesh = x.sharding, x.sharding.mesh
+    sharding, mesh = x._sharding, x._sharding.mesh
     placements: list[Any] = []
     for axis, placement in enumerate(sharding.placements):
         if isinstance(placement, Replicate):

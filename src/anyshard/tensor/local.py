@@ -14,7 +14,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.shards import Shards
 from anyshard.tensor import dtensor
-from anyshard.tensor.sharded import ShardedTensor
+from anyshard.tensor.base import ShardedBase
 
 
 class LocalTensor(NamedTuple):
@@ -29,8 +29,8 @@ class LocalTensor(NamedTuple):
 
 
 def as_local(value: Any, what: str) -> LocalTensor:
-    """`what` names the value in errors."""
-    if isinstance(value, ShardedTensor):
+    """What this rank holds of any kind of tensor, with no copy. `what` names it in errors."""
+    if isinstance(value, ShardedBase):
         return LocalTensor(value.shape, value.dtype, value._sharding, value._shards)
     if dtensor.is_dtensor(value):
         try:

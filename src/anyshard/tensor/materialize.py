@@ -18,8 +18,9 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices, torch_private
 from anyshard.tensor import dtensor
+from anyshard.tensor.base import OWN_ATTRIBUTES
 from anyshard.tensor.local import as_local
-from anyshard.tensor.operators import teams
+from anyshard.tensor.operators import collectives
 from anyshard.tensor.sharded import ShardedTensor
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,7 +31,7 @@ _UNSET = {True: 0xFF, False: 0xA5}  # each byte of a new tensor: NaN in any floa
 
 
 @dataclass(eq=False)
-class _Entry:
+class _ModelTensor:
     """One parameter or buffer, and every place at which the model has it."""
 
     name: str
@@ -64,7 +65,7 @@ def materialize(model: M, device: Any = None, *, init: Initialiser | None = None
     if home.type == "meta":
         raise InvalidValueError("materialize needs a real device, not meta")
 
-    made: dict[_Entry, torch.Tensor] = {}
+    made: dict[_ModelTensor, torch.Tensor] = {}
     for entry in pending:
         mesh = _mesh(entry.tensor) if device is None else None
         made[entry] = _allocate(entry, home if mesh is None else device_of(mesh, home))
@@ -90,18 +91,18 @@ def materialize(model: M, device: Any = None, *, init: Initialiser | None = None
     return model
 
 
-def _entries(model: nn.Module) -> list[_Entry]:
-    found: dict[int, _Entry] = {}
+def _entries(model: nn.Module) -> list[_ModelTensor]:
+    found: dict[int, _ModelTensor] = {}
     for prefix, module in model.named_modules():
         for slots in torch_private.tensor_slots(module):
             for key, tensor in slots.items():
                 if tensor is not None:
-                    entry = _Entry(f"{prefix}.{key}" if prefix else key, tensor)
+                    entry = _ModelTensor(f"{prefix}.{key}" if prefix else key, tensor)
                     found.setdefault(id(tensor), entry).places.append((module, slots, key))
     return list(found.values())
 
 
-def _described(entry: _Entry) -> str:
+def _described(entry: _ModelTensor) -> str:
     kind = "parameter" if isinstance(entry.tensor, nn.Parameter) else "buffer"
     return f"{entry.name} (a {kind} of {type(entry.places[0][0]).__name__})"
 
@@ -113,8 +114,8 @@ def _mesh(tensor: torch.Tensor) -> Mesh | None:
     return None if sharding is None else sharding.mesh
 
 
-def _home(entries: list[_Entry]) -> torch.device:
-    """Where plain tensors go."""
+def _home(entries: list[_ModelTensor]) -> torch.device:
+    """The device for plain tensors."""
     default = torch.get_default_device()
     default = devices.CPU if default.type == "meta" else default
     if mesh := next(filter(None, (_mesh(entry.tensor) for entry in entries)), None):
@@ -122,8 +123,8 @@ def _home(entries: list[_Entry]) -> torch.device:
     return next((entry.tensor.device for entry in entries if not entry.tensor.is_meta), default)
 
 
-def _allocate(entry: _Entry, device: torch.device) -> torch.Tensor:
-    """Memory that shows whether it was written. A DTensor is a ShardedTensor while it is filled."""
+def _allocate(entry: _ModelTensor, device: torch.device) -> torch.Tensor:
+    """A real tensor filled with `_UNSET`. A ShardedTensor stands in for a DTensor until the end."""
     shape, dtype, sharding, shards = as_local(entry.tensor, entry.name)
     if sharding is None:
         tensor = torch.empty(shape, dtype=dtype, device=device)
@@ -138,7 +139,7 @@ def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as a parameter, if `original` is one, and with the attributes set on it."""
     if isinstance(original, nn.Parameter):
         tensor = nn.Parameter(tensor, original.requires_grad)
-    skipped = {*vars(tensor), "_is_hf_initialized", "_layout", "_has_gradient_hook"}
+    skipped = {*vars(tensor), *OWN_ATTRIBUTES, "_is_hf_initialized"}
     vars(tensor).update({k: v for k, v in vars(original).items() if k not in skipped})
     return tensor
 
@@ -162,18 +163,18 @@ def _is_unset(tensor: torch.Tensor) -> bool:
 
 
 def _on_any_rank(names: list[str], meshes: list[Mesh], error: Exception | None = None) -> set[str]:
-    """A rank sees only its own parts, but all must raise."""
+    """The union of the ranks' `names`. If any passes an `error`, all raise. Collective."""
     job, found = current_job(), set(names)
-    for team in teams.spreading(meshes):
-        answers = job.group(team).run(
-            "materialize", lambda call: call.gather(sorted(found), error=error)
+    for ranks in collectives.relay_groups(meshes):
+        answers = job.group(ranks).run(
+            "materialize", lambda call: call.gather(sorted(found), list[str], error=error)
         )
         found.update(name for answer in answers for name in answer.value)
     return found
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    """What an initialiser may write to with no effect. It may want to read a buffer."""
+    """A tensor that an initialiser may write to with no effect. A buffer's keeps its values."""
     if not isinstance(tensor, nn.Parameter):
         return tensor.clone()
     blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
@@ -182,7 +183,7 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def _exposed(
-    entries: list[_Entry], pending: list[_Entry], made: dict[_Entry, torch.Tensor]
+    entries: list[_ModelTensor], pending: list[_ModelTensor], made: dict[_ModelTensor, torch.Tensor]
 ) -> Iterator[None]:
     """Gives the model the new tensors that are still to be set, and stand-ins for all others."""
     wanted = set(pending)
@@ -206,7 +207,7 @@ def _exposed(
 
 
 def _initialise(
-    model: nn.Module, pending: list[_Entry], init: Initialiser | None, is_quick: bool
+    model: nn.Module, pending: list[_ModelTensor], init: Initialiser | None, is_quick: bool
 ) -> None:
     """Runs the initialisers of the modules that have, or whose children have, pending tensors.
 
@@ -262,7 +263,7 @@ def _hook(module: nn.Module) -> Callable[[], object] | None:
     return None
 
 
-def _install(entry: _Entry, tensor: torch.Tensor) -> None:
+def _install(entry: _ModelTensor, tensor: torch.Tensor) -> None:
     """Gives the model's own tensor the new contents, so that whoever refers to it sees them."""
     old: Any = entry.tensor
     if dtensor.is_dtensor(old):

@@ -12,81 +12,44 @@ from anyshard.comm.background import Work
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.device_mesh import device_of
 from anyshard.comm.world import current_job
-from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Shape, as_int
 from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.mesh import Mesh
-from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.program import Program, accelerator_of
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.tensor import dtensor, gradients
+from anyshard.tensor.base import ShardedBase, as_sharding, fit
 from anyshard.tensor.local import as_local, check_readable, check_writable
-from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
 
 
-def reshard(
-    tensor: torch.Tensor,
-    sharding: Sharding,
-    *,
-    async_op: bool = False,
-    max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
-) -> Any:
-    """A new `ShardedTensor` with the values of a ShardedTensor or DTensor. Differentiable.
-
-    Collective among the ranks of the two shardings, whose meshes may be the same, overlapping or
-    disjoint. With `async_op=True` it returns a handle, whose `wait()` gives the tensor.
-    """
-    if not isinstance(sharding, Sharding):
-        raise InvalidTypeError(f"expected Sharding(mesh, placements), not {sharding!r}")
-    if dtensor.is_dtensor(tensor):
-        tensor = gradients.from_dtensor(tensor)
-    if not isinstance(tensor, ShardedTensor):
-        raise InvalidTypeError(
-            f"reshard takes a ShardedTensor or a DTensor, not {type(tensor).__name__}; "
-            "shard a plain tensor with distribute_tensor"
-        )
-    return redistribute(tensor, sharding, None, async_op, max_buffer_bytes)
-
-
-def redistribute(
-    x: ShardedTensor, mesh: Any, placements: Sequence[Any] | None, async_op: bool, cap: int
-) -> Any:
-    shape, origin = x.shape, x.sharding
+def move_to_sharding(
+    x: ShardedBase, mesh: Any, placements: Sequence[Any] | None, async_op: bool, cap: int
+) -> MoveTarget | Work[MoveTarget]:
+    """Moves `x` into new memory. Collective."""
     mesh = mesh if isinstance(mesh, Sharding) else as_mesh(mesh)
 
-    def target() -> _Target:
-        sharding, holding = fit(as_sharding(mesh, placements), shape)
-        return _Target(sharding, Shards.empty(holding, x.dtype, device_of(sharding.mesh, x.device)))
-
-    def result(done: _Target) -> ShardedTensor:
-        return gradients.attach(
-            [x],
-            lambda: ShardedTensor(shape, done.sharding, done.shards),
-            lambda gradient: [gradients.conform(gradient, origin)],
+    def target() -> MoveTarget:
+        sharding, holding = fit(as_sharding(mesh, placements), x.shape)
+        return MoveTarget(
+            sharding, Shards.empty(holding, x.dtype, device_of(sharding.mesh, x.device))
         )
 
     destination = mesh.mesh if isinstance(mesh, Sharding) else mesh
-    outcome = _move("reshard", x, destination, target, cap, async_op)
-    return outcome.map(result) if isinstance(outcome, Work) else result(outcome)
+    return _move("reshard", x, destination, target, cap, async_op)
 
 
-def full_tensor(x: ShardedTensor, grad_placements: Sequence[Any] | None) -> torch.Tensor:
-    mesh = x.sharding.mesh
-    whole: ShardedTensor = x.redistribute(mesh, [Replicate()] * mesh.ndim)
-    return whole.to_local(grad_placements=grad_placements)
-
-
-def gather(x: ShardedTensor, dst: int, out: torch.Tensor | None) -> torch.Tensor | None:
+def move_to_rank(x: ShardedBase, dst: int, out: torch.Tensor | None) -> torch.Tensor | None:
+    """The whole of `x` on rank `dst`, and None elsewhere. Collective."""
     sharding = Sharding.replicated([as_int(dst, "dst, a rank,")])
     is_receiver = current_job().rank == dst
 
-    def target() -> _Target:
+    def target() -> MoveTarget:
         if out is None or not is_receiver:
-            return _Target(sharding, Shards.empty(fit(sharding, x.shape)[1], x.dtype, x.device))
+            return MoveTarget(sharding, Shards.empty(fit(sharding, x.shape)[1], x.dtype, x.device))
         given = as_local(out, "out")
         if given.sharding is not None or given.shape != x.shape:
             raise InvalidValueError(
@@ -95,34 +58,40 @@ def gather(x: ShardedTensor, dst: int, out: torch.Tensor | None) -> torch.Tensor
             )
         check_readable(as_local(x, "the tensor"), "the tensor")
         check_writable(given, "out")
-        return _Target(sharding, given.shards, is_given=True)
+        return MoveTarget(sharding, given.shards, is_given=True)
 
     done = _move("gather", x, sharding.mesh, target, DEFAULT_BUFFER_BYTES, async_op=False)
-    assert isinstance(done, _Target)
+    assert isinstance(done, MoveTarget)
     return done.shards.parts[0] if is_receiver else None
 
 
-class _Target(NamedTuple):
+class MoveTarget(NamedTuple):
     sharding: Sharding
     shards: Shards
     is_given: bool = False  # by the user, so it may have another dtype or overlap the source
 
 
+class _MoveVote(NamedTuple):
+    is_on_accelerator: bool
+    has_copied_source: bool  # since it overlaps the target; the copy takes half of the cap
+    target_dtype: str | None  # if the user gave the target
+
+
 def _move(
     label: str,
-    x: ShardedTensor,
+    x: ShardedBase,
     mesh: Mesh,
-    make_target: Callable[[], _Target],
+    make_target: Callable[[], MoveTarget],
     cap: int,
     async_op: bool,
-) -> _Target | Work[_Target]:
+) -> MoveTarget | Work[MoveTarget]:
     """Moves `x` into the target on `mesh`. What goes wrong in making it is raised on every rank."""
-    peers, source = current_job(), x._shards
-    ranks = _union(x.sharding.mesh, mesh)
-    peers.check(ranks)
-    if not (takes_part := peers.rank in x.sharding.mesh or peers.rank in mesh):
-        ranks = (peers.rank,)
-    group = peers.group(ranks)
+    job, source = current_job(), x._shards
+    ranks = _union(x._sharding.mesh, mesh)
+    job.check(ranks)
+    if not (takes_part := job.rank in x._sharding.mesh or job.rank in mesh):
+        ranks = (job.rank,)
+    group = job.group(ranks)
     try:
         cap, target = check_cap(cap), make_target()
         if not x.is_meta:
@@ -132,21 +101,20 @@ def _move(
     except Exception as error:
         return group.refuse(label, error, async_op)
 
-    terms = _terms(x.shape, x.dtype, x.sharding, target.sharding, x.is_meta, cap)
+    terms = _terms(x.shape, x.dtype, x._sharding, target.sharding, x.is_meta, cap)
     device = accelerator_of([source, target.shards])
     dtype = dtype_name(target.shards.parts[0].dtype) if target.is_given else None
 
-    def body(call: Call) -> _Target:
+    def body(call: Call) -> MoveTarget:
         if not takes_part:
             return target
-        votes = [
-            v for v, _ in call.agree(terms, [device is not None, source is not x._shards, dtype])
-        ]
-        wanted = next((named_dtype(vote[2]) for vote in votes if vote[2]), x.dtype)
-        program = single_move(x.shape, x.sharding, target.sharding, x.dtype, wanted)
+        own = _MoveVote(device is not None, source is not x._shards, dtype)
+        votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
+        wanted = next((named_dtype(v.target_dtype) for v in votes if v.target_dtype), x.dtype)
+        program = single_move(x.shape, x._sharding, target.sharding, x.dtype, wanted)
         if not x.is_meta:
-            room = cap // 2 if any(vote[1] for vote in votes) else cap
-            wire = device if all(vote[0] for vote in votes) else None
+            room = cap // 2 if any(vote.has_copied_source for vote in votes) else cap
+            wire = device if all(vote.is_on_accelerator for vote in votes) else None
             program.run(call, [source], [target.shards], room, wire)
         return target
 

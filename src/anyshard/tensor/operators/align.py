@@ -11,7 +11,6 @@ from functools import lru_cache
 import torch
 
 from anyshard.comm.world import current_job
-from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.from_torch import ForeignMesh, as_mesh
 from anyshard.geometry.mesh import Mesh
@@ -19,17 +18,14 @@ from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
+from anyshard.tensor.base import (
+    as_sharding,
+    fit,
+    holds_zero_term,
+    is_whole,
+)
 from anyshard.tensor.local import as_local
-from anyshard.tensor.operators.table import unsupported
-from anyshard.tensor.sharded import ShardedTensor, as_sharding, fit
-
-
-def is_whole(x: torch.Tensor) -> bool:
-    """Whether `x` is plain, or has replicas on every axis of its mesh."""
-    if not isinstance(x, ShardedTensor):
-        return True
-    sharding = x._sharding
-    return bool(sharding.placements) and not sharding.order and not sharding.is_partial
+from anyshard.tensor.sharded import ShardedTensor
 
 
 def is_scalar(value: object) -> bool:
@@ -37,20 +33,6 @@ def is_scalar(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return type(value) is torch.Tensor and not value.ndim
     return True
-
-
-def whole_value(x: torch.Tensor, what: object) -> torch.Tensor:
-    """The plain tensor that `x` stands for, which this rank must hold. `what` needs it."""
-    if not isinstance(x, ShardedTensor):
-        return x
-    if not is_whole(x):
-        raise unsupported(what, x)
-    if x._shards.parts[0].shape != x.shape:
-        raise InvalidValueError(
-            f"{what} needs the value of {x}, but rank {current_job().rank} is outside its mesh; "
-            "redistribute() it to a mesh that has this rank"
-        )
-    return x._shards.parts[0]
 
 
 def replicated(value: torch.Tensor, mesh: Mesh, shape: Shape | None = None) -> ShardedTensor:
@@ -69,7 +51,7 @@ def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, Ra
 
 
 def reach(mesh: Mesh) -> frozenset[int]:
-    """The ranks of `mesh`, and if it is a slice, those that have a slice like it of their own."""
+    """The ranks of the mesh that `mesh` was sliced from, or its own if it is no slice."""
     if isinstance(mesh, ForeignMesh):
         return _rank_set(as_mesh(torch_private.root_mesh(mesh.original)))
     return _rank_set(getattr(mesh, "root", mesh))
@@ -151,16 +133,14 @@ def scalar(x: torch.Tensor) -> torch.Tensor:
 
 
 def blank_other_terms(x: ShardedTensor) -> None:
-    """After a value was written to every term of a partial sum, leaves it in the first alone."""
-    if x._sharding.is_partial:
-        place = x._sharding.mesh.coordinate(current_job().rank) or ()
-        if any(i and p.is_partial("sum") for i, p in zip(place, x.placements, strict=False)):
-            for part in x._shards.parts:
-                part.zero_()
+    """Zeroes all terms of a partial sum but the first, after a value was written to each."""
+    if x._sharding.is_partial and holds_zero_term(x._sharding):
+        for part in x._shards.parts:
+            part.zero_()
 
 
 def keep_gradient_sharded(x: torch.Tensor) -> None:
-    """Has the gradient of `x` arrive in its sharding, though it is computed in another."""
+    """Adds a hook that moves the gradient of `x` to the sharding of `x`."""
     if not (isinstance(x, ShardedTensor) and x.requires_grad and torch.is_grad_enabled()):
         return
     if not x.is_leaf or not x._has_gradient_hook:

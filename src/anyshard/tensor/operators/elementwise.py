@@ -11,11 +11,12 @@ from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Shape
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor import dtensor, gradients
+from anyshard.tensor import dtensor
+from anyshard.tensor.base import is_whole, whole_value
+from anyshard.tensor.dispatch import Args, Handler, Kwargs, ShapeError, handles_family, name_of
 from anyshard.tensor.operators import align
-from anyshard.tensor.operators.table import Args, Options, ShapeError, name_of
 from anyshard.tensor.operators.views import expanded
-from anyshard.tensor.sharded import Handler, ShardedTensor
+from anyshard.tensor.sharded import ShardedTensor
 
 # Elementwise operators that PyTorch does not tag as pointwise.
 _UNTAGGED = {
@@ -37,7 +38,8 @@ def _is_elementwise(name: str) -> bool:
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
-def handler(func: Any, name: str) -> Handler | None:
+@handles_family
+def _elementwise(func: Any, name: str) -> Handler | None:
     if not (_is_elementwise(name) or _is_elementwise(name.removesuffix("_"))):
         return None
     written = [position for position, _ in torch_private.written_arguments(func)]
@@ -45,15 +47,15 @@ def handler(func: Any, name: str) -> Handler | None:
         return _general
     run, is_in_place = torch_private.direct(func), bool(written)
 
-    def alike(func: Any, args: Args, kwargs: Options) -> Any:
-        """The common case: one part, of tensors that are sharded alike. Else the general one."""
+    def alike(func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """The fast path, for operands that are sharded alike and have one part each."""
         first = args[0]
-        if type(first) is not ShardedTensor or not (layout := first._layout):
+        if type(first) is not ShardedTensor or not (alignment := first._alignment):
             return _general(func, args, kwargs)
         local = []
         for arg in args:
             if type(arg) is ShardedTensor:
-                if arg._layout != layout:
+                if arg._alignment != alignment:
                     return _general(func, args, kwargs)
                 arg = arg._shards[0][0]
             elif type(arg) not in _NUMBERS and not align.is_scalar(arg):
@@ -65,13 +67,13 @@ def handler(func: Any, name: str) -> Handler | None:
     return alike
 
 
-def _general(func: Any, args: Args, kwargs: Options) -> Any:
-    """Broadcasting, plain operands, other shardings, several parts, terms and `out=`."""
+def _general(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Handles broadcasting, plain operands, mixed shardings, several parts, Partial and `out=`."""
     values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     written = [at if at < len(args) else name for at, name in torch_private.written_arguments(func)]
     targets = [values[key] for key in written]
     tensors = {
-        key: gradients.from_dtensor(value.detach()) if dtensor.is_dtensor(value) else value
+        key: ShardedTensor.from_dtensor(value.detach()) if dtensor.is_dtensor(value) else value
         for key, value in values.items()
         if isinstance(value, torch.Tensor)
     }
@@ -84,7 +86,7 @@ def _general(func: Any, args: Args, kwargs: Options) -> Any:
     results: list[Any] = targets
     if any(not isinstance(tensors[key], ShardedTensor) for key in written):
         what = f"{func} into a plain tensor"
-        run({key: align.whole_value(tensor, what) for key, tensor in tensors.items()})
+        run({key: whole_value(tensor, what) for key, tensor in tensors.items()})
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     lead = _lead(func, list(tensors.values()), [tensors[key] for key in written])
@@ -121,7 +123,7 @@ def _lead(func: Any, tensors: list[torch.Tensor], targets: list[Any]) -> Sharded
                 "whole tensor, not for this rank's part"
             )
     sharded = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    order = sorted(sharded, key=lambda x: (not _is_partial(x), align.is_whole(x), x.shape != shape))
+    order = sorted(sharded, key=lambda x: (not _is_partial(x), is_whole(x), x.shape != shape))
     for candidate in targets[:1] or order:
         lead: Any = candidate if candidate.shape == shape else expanded(candidate, shape)
         if all(x is candidate or align.serves(x, lead._sharding, lead.shape) for x in sharded):
@@ -150,7 +152,7 @@ def _is_partial(value: Any) -> bool:
 
 
 def _check_terms(func: Any, lead: ShardedTensor, values: dict[Any, Any]) -> bool:
-    """Refuses what cannot be done term by term. True if each term gets a whole value."""
+    """Raises unless `func` works on a Partial term by term. True if it overwrites the terms."""
     name, first, second = name_of(func).removesuffix("_"), values[0], values.get(1)
     if "out" not in values:
         if name in ("empty_like", "zeros_like", "zero", "clone", "_pin_memory"):

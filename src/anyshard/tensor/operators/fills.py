@@ -19,9 +19,15 @@ import torch
 
 from anyshard.geometry.box import Box, Shape
 from anyshard.runtime import torch_private
+from anyshard.tensor.dispatch import (
+    Args,
+    Kwargs,
+    handles,
+    name_of,
+    unsupported,
+)
 from anyshard.tensor.operators import align
-from anyshard.tensor.operators.board import first_ranks
-from anyshard.tensor.operators.table import Args, Options, handles, name_of, unsupported
+from anyshard.tensor.operators.shared_seed import value_of_first_rank
 from anyshard.tensor.sharded import ShardedTensor
 
 _TILE = 1 << 15  # elements. Changing it changes what every seed gives.
@@ -38,7 +44,7 @@ def _fill(x: ShardedTensor, name: str, draw: Draw, source: torch.Generator | Non
     sizes, seeded = _tile_sizes(x.shape), _seeder(x.device)
     scratch = x._shards.parts[0].new_empty(math.prod(sizes))
     draw(scratch[:1], seeded(b""))  # so that all ranks refuse bad arguments, whatever they hold
-    key = first_ranks(own, x, name)
+    key = value_of_first_rank(own, x, name)
     for box, view in x._shards.boxes():
         for tile, inside, place in _tiles(x.shape, sizes, box):
             values = scratch[: tile.numel].view(tile.sizes)
@@ -88,7 +94,7 @@ def _seeder(device: torch.device) -> Callable[[bytes], torch.Generator]:
 
 
 @handles("normal_", "uniform_", "random_", "exponential_", "geometric_", "log_normal_", "cauchy_")
-def _in_place(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _in_place(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     run = torch_private.direct(func)
 
     def draw(tile: torch.Tensor, generator: torch.Generator) -> None:
@@ -103,7 +109,7 @@ def _blank(x: ShardedTensor, **options: Any) -> torch.Tensor:
 
 
 @handles("rand_like", "randn_like", "randint_like")
-def _like(func: Any, args: Args, kwargs: Options) -> Any:
+def _like(func: Any, args: Args, kwargs: Kwargs) -> Any:
     options = dict(kwargs)
     generator = options.pop("generator", None)
     if "out" in options:
@@ -113,7 +119,7 @@ def _like(func: Any, args: Args, kwargs: Options) -> Any:
 
 
 @handles("bernoulli", "bernoulli_")
-def _bernoulli(func: Any, args: Args, kwargs: Options) -> Any:
+def _bernoulli(func: Any, args: Args, kwargs: Kwargs) -> Any:
     named = torch_private.named_arguments(func, args, kwargs)
     x, generator = args[0], named["generator"]
     p: Any = named.get("p", x)
@@ -127,7 +133,7 @@ def _bernoulli(func: Any, args: Args, kwargs: Options) -> Any:
 
 
 @handles("native_dropout")
-def _dropout(func: Any, args: Args, kwargs: Options) -> Any:
+def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """What `dropout` calls on an accelerator."""
     x, p, is_training = args
     kept = 1 if is_training is False else 1 - p
@@ -136,7 +142,7 @@ def _dropout(func: Any, args: Args, kwargs: Options) -> Any:
 
 
 @handles("normal")
-def _normal(func: Any, args: Args, kwargs: Options) -> Any:
+def _normal(func: Any, args: Args, kwargs: Kwargs) -> Any:
     named = torch_private.named_arguments(func, args, kwargs)
     if "out" in named:
         raise unsupported(func)

@@ -9,30 +9,41 @@ import torch
 
 from anyshard.errors import UnsupportedError
 from anyshard.runtime import torch_private
-from anyshard.tensor.operators import align, teams
-from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
-from anyshard.tensor.sharded import Handler, ShardedTensor
+from anyshard.tensor.base import is_whole, whole_value
+from anyshard.tensor.dispatch import (
+    Args,
+    Handler,
+    Kwargs,
+    ShapeError,
+    handles,
+    handles_family,
+    name_of,
+    unsupported,
+)
+from anyshard.tensor.operators import align, collectives
+from anyshard.tensor.sharded import ShardedTensor
 
 _NOT_ELEMENTWISE = ("_foreach_mm", "_foreach_powsum")
 _SINGULAR = {"maximum": "clamp_min", "minimum": "clamp_max"}  # these take numbers too
 
 
-def handler(name: str) -> Handler | None:
+@handles_family
+def _foreach_family(func: Any, name: str) -> Handler | None:
     return _foreach if name.startswith("_foreach_") and name not in _NOT_ELEMENTWISE else None
 
 
-def _foreach(func: Any, args: Args, kwargs: Options) -> Any:
-    """One call on the parts of all tensors that match across the lists, and one for each other."""
+def _foreach(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Runs the operator once on the local parts, if the lists' tensors are sharded alike."""
     leads: list[Any] = args[0] if isinstance(args[0], list) else []
-    layouts = _layouts(leads)
-    if not any(layouts) or "out" in kwargs:
+    alignments = _alignments(leads)
+    if not any(alignments) or "out" in kwargs:
         return _one_by_one(func, args, kwargs)
-    if not all(layouts):
-        return _apart(func, args, kwargs, list(map(bool, layouts)))
+    if not all(alignments):
+        return _apart(func, args, kwargs, list(map(bool, alignments)))
     local = []
     for arg in args:
         if isinstance(arg, list):
-            if arg is leads or _layouts(arg) == layouts:
+            if arg is leads or _alignments(arg) == alignments:
                 arg = [x._shards[0][0] for x in arg]
             elif not all(map(align.is_scalar, arg)):
                 return _one_by_one(func, args, kwargs)
@@ -47,8 +58,8 @@ def _foreach(func: Any, args: Args, kwargs: Options) -> Any:
     return list(map(ShardedTensor._with_part, leads, results))
 
 
-def _apart(func: Any, args: Args, kwargs: Options, is_usual: list[bool]) -> Any:
-    """Keeps a few plain or 0-dim tensors from slowing down all the others."""
+def _apart(func: Any, args: Args, kwargs: Kwargs, is_usual: list[bool]) -> Any:
+    """Runs the usual tensors in one call, and the few plain or 0-dim ones one by one."""
     lists = [arg for arg in args if isinstance(arg, list)]
     has_vector = any(isinstance(arg, torch.Tensor) and arg.ndim for arg in args)
     if has_vector or any(len(listed) != len(is_usual) for listed in lists):
@@ -62,17 +73,17 @@ def _apart(func: Any, args: Args, kwargs: Options, is_usual: list[bool]) -> Any:
     return usual and [(usual if flag else others).pop(0) for flag in is_usual]
 
 
-def _layouts(values: list[Any]) -> list[Any]:
-    return [x._layout if type(x) is ShardedTensor else None for x in values]
+def _alignments(values: list[Any]) -> list[Any]:
+    return [x._alignment if type(x) is ShardedTensor else None for x in values]
 
 
 def _is_known(scalar: ShardedTensor, x: ShardedTensor) -> bool:
     """Whether every rank of the mesh of `x` has the value of `scalar`."""
-    return align.is_whole(scalar) and align.serves(scalar, x._sharding, x.shape)
+    return is_whole(scalar) and align.serves(scalar, x._sharding, x.shape)
 
 
 @handles("_foreach_max")
-def _one_by_one(func: Any, args: Args, kwargs: Options) -> Any:
+def _one_by_one(func: Any, args: Args, kwargs: Kwargs) -> Any:
     name = name_of(func).removeprefix("_foreach_")
     base, is_in_place = name.removesuffix("_"), name.endswith("_")
     method = getattr(torch.Tensor, _SINGULAR.get(base, base) + "_" * is_in_place)
@@ -92,8 +103,8 @@ def _one_by_one(func: Any, args: Args, kwargs: Options) -> Any:
 
 
 @handles("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
-def _fused(func: Any, args: Args, kwargs: Options) -> None:
-    """The kernels take a parameter's tensors for equally long runs of memory, so we see to that."""
+def _fused(func: Any, args: Args, kwargs: Kwargs) -> None:
+    """Runs a fused optimizer on contiguous parts, since its kernel ignores strides."""
     names = list(torch_private.named_arguments(func, args, kwargs))
     columns: list[list[torch.Tensor]] = [[] for _ in args]
     copies = []
@@ -102,22 +113,20 @@ def _fused(func: Any, args: Args, kwargs: Options) -> None:
             if not listed:
                 continue
             if name == "state_steps":
-                column += [align.whole_value(listed[i], func)] * len(_filled(lead))
+                column += [whole_value(listed[i], func)] * len(_filled(lead))
                 continue
             if not _is_same(lead, listed[i]):
                 raise UnsupportedError(
                     f"{func} needs a parameter's gradient and state to be sharded like it, with "
-                    f"no Partial: got {_told(lead)} and {_told(listed[i])}. Use reshard(), or "
-                    "distribute_tensor() for a plain tensor"
+                    f"no Partial: got {_described(lead)} and {_described(listed[i])}. "
+                    "Use reshard(), or distribute_tensor() for a plain tensor"
                 )
             for part in _filled(listed[i]):
                 column.append(part.contiguous())
                 if column[-1] is not part:
                     copies.append((part, column[-1]))
     if columns[0]:
-        options = {
-            k: align.whole_value(v, func) if torch.is_tensor(v) else v for k, v in kwargs.items()
-        }
+        options = {k: whole_value(v, func) if torch.is_tensor(v) else v for k, v in kwargs.items()}
         func(*columns, **options)
     for part, dense in copies:
         part.copy_(dense)
@@ -134,16 +143,16 @@ def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return not isinstance(a, ShardedTensor) and not isinstance(b, ShardedTensor)
 
 
-def _told(x: torch.Tensor) -> str:
+def _described(x: torch.Tensor) -> str:
     return str(x) if isinstance(x, ShardedTensor) else f"a plain tensor of shape {tuple(x.shape)}"
 
 
 @handles("_amp_foreach_non_finite_check_and_unscale_")
-def _unscale(func: Any, args: Args, kwargs: Options) -> None:
+def _unscale(func: Any, args: Args, kwargs: Kwargs) -> None:
     """Collective, so that all ranks skip a step if any of them finds a gradient not finite."""
     gradients, found, inverse = args
     if parts := [part for gradient in gradients for part in _filled(gradient)]:
         func(parts, found, inverse)
     sharded = [x for x in gradients if isinstance(x, ShardedTensor)]
-    for team in teams.spreading(list(dict.fromkeys(x._sharding.mesh for x in sharded))):
-        found.copy_(teams.all_reduce(found, team, "max"))
+    for ranks in collectives.relay_groups(list(dict.fromkeys(x._sharding.mesh for x in sharded))):
+        found.copy_(collectives.all_reduce(found, ranks, "max"))

@@ -21,10 +21,18 @@ from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import ACCUMULATORS
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.operators import align, teams
-from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, name_of, unsupported
+from anyshard.tensor.base import fit
+from anyshard.tensor.dispatch import (
+    Args,
+    Kwargs,
+    ShapeError,
+    handles,
+    name_of,
+    unsupported,
+)
+from anyshard.tensor.operators import align, collectives
 from anyshard.tensor.operators.views import checked_dim, squeezed
-from anyshard.tensor.sharded import ShardedTensor, fit
+from anyshard.tensor.sharded import ShardedTensor
 
 Tensor = torch.Tensor
 Dims = tuple[int, ...]
@@ -38,7 +46,7 @@ _COMBINE: dict[str, Any] = {
 
 
 class _Recipe(NamedTuple):
-    """`term` reduces a box and keeps its dims, `op` combines terms, and `finish` ends."""
+    """A reduction: `term` reduces one box, `op` combines terms, and `finish` runs last."""
 
     term: Callable[[Tensor], Tensor]
     op: str
@@ -52,7 +60,9 @@ def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
     sharding, rank, part = x._sharding, current_job().rank, x._shards.parts[0]
     averaged = _terms_averaged(x, recipe.is_linear)
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
-    probe = recipe.term(part.new_ones([min(size, 1) for size in x.shape]))  # all ranks refuse alike
+    probe = recipe.term(
+        part.new_ones([min(size, 1) for size in x.shape])
+    )  # raises alike on all ranks
     is_grid = bool(x.placements) and not any(isinstance(p, Flat) for p in x.placements)
     if is_grid:
         kept = [isinstance(p, Shard) and p.dim % x.ndim not in dims for p in x.placements]
@@ -73,7 +83,9 @@ def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
             slices = [slice(None) if d in dims else s for d, s in enumerate(box.slices)]
             region = total[tuple(slices)]
             _COMBINE[recipe.op](region, recipe.term(view), out=region)
-    total = teams.all_reduce(total, teams.along(sharding.mesh, rank, axes), recipe.op)
+    total = collectives.all_reduce(
+        total, collectives.ranks_along(sharding.mesh, rank, axes), recipe.op
+    )
     total = recipe.finish(total / averaged if averaged > 1 else total)
     return ShardedTensor(shape, result, Shards([total], holding))
 
@@ -122,7 +134,7 @@ def reduction(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         @handles(*names)
-        def handler(func: Any, args: Args, kwargs: Options) -> Any:
+        def handler(func: Any, args: Args, kwargs: Kwargs) -> Any:
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
             named = torch_private.named_arguments(func, args, kwargs)
@@ -153,7 +165,7 @@ def _count(x: Tensor, dims: Dims) -> int:
 
 
 @reduction("sum", "nansum", "mean")
-def _sum(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTensor:
+def _sum(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTensor:
     is_exact = not (x.dtype.is_floating_point or x.dtype.is_complex)
     dtype = named.get("dtype") or (torch.int64 if is_exact else x.dtype)
     if name == "mean":
@@ -173,7 +185,7 @@ def _sum(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTens
 
 
 @reduction("prod")
-def _prod(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTensor:
+def _prod(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTensor:
     dtype = torch.ones((), dtype=x.dtype, device="cpu").prod(dtype=named.get("dtype")).dtype
 
     def term(tensor: Tensor) -> Tensor:
@@ -202,7 +214,7 @@ def _place_of(value: Tensor, x: ShardedTensor, dims: Dims) -> ShardedTensor:
 
 
 @reduction("amax", "amin", "max", "min", "argmax", "argmin", "aminmax")
-def _extremes(name: str, x: ShardedTensor, dims: Dims, named: Options) -> Any:
+def _extremes(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Any:
     if name == "aminmax":
         return _extreme(x, dims, "min"), _extreme(x, dims, "max")
     value = _extreme(x, dims, name[-3:])
@@ -212,7 +224,7 @@ def _extremes(name: str, x: ShardedTensor, dims: Dims, named: Options) -> Any:
 
 
 @reduction("any", "all", "_is_any_true", "_is_all_true")
-def _truth(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTensor:
+def _truth(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTensor:
     test, op = (torch.any, "max") if "any" in name else (torch.all, "min")
     dtype = torch.uint8 if x.dtype == torch.uint8 else torch.bool
     if named.get("dim") == []:  # for these two alone, that means no dim
@@ -222,7 +234,7 @@ def _truth(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTe
 
 
 @reduction("count_nonzero")
-def _count_nonzero(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTensor:
+def _count_nonzero(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTensor:
     return _reduce(x, dims, _Recipe(lambda t: (t != 0).sum(dims, keepdim=True), "sum"))
 
 
@@ -243,7 +255,7 @@ class _Norm(NamedTuple):
 
 
 @reduction("linalg_vector_norm", "norm")
-def _norm(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTensor:
+def _norm(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTensor:
     order = named.get("ord", named.get("p"))
     norm, dtype = _Norm(2 if order is None else order), named.get("dtype") or x.dtype
 
@@ -255,8 +267,8 @@ def _norm(name: str, x: ShardedTensor, dims: Dims, named: Options) -> ShardedTen
 
 
 @handles("_foreach_norm")
-def _foreach_norm(func: Any, args: Args, kwargs: Options) -> list[Tensor]:
-    """Takes one collective for each team of ranks, however many tensors there are."""
+def _foreach_norm(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """Takes one collective for each set of ranks, however many tensors there are."""
     tensors, order, dtype = torch_private.named_arguments(func, args, kwargs).values()
     rank, results = current_job().rank, {}
     batches: dict[tuple[Ranks, torch.dtype, torch.device], list[int]] = {}
@@ -264,15 +276,17 @@ def _foreach_norm(func: Any, args: Args, kwargs: Options) -> list[Tensor]:
     for i, x in enumerate(tensors):
         is_usual = isinstance(x, ShardedTensor) and 0 < order < math.inf
         if is_usual and rank in x._sharding.mesh and not x._sharding.is_partial:
-            if (team := known.get(digest := x._sharding.digest)) is None:
-                team = known[digest] = teams.along(x._sharding.mesh, rank, _split_axes(x))
-            batches.setdefault((team, dtype or x.dtype, x.device), []).append(i)
+            if (ranks := known.get(digest := x._sharding.digest)) is None:
+                ranks = known[digest] = collectives.ranks_along(
+                    x._sharding.mesh, rank, _split_axes(x)
+                )
+            batches.setdefault((ranks, dtype or x.dtype, x.device), []).append(i)
         else:
             results[i] = torch.linalg.vector_norm(x, order, dtype=dtype)
-    for (team, kind, device), members in batches.items():
+    for (ranks, kind, device), members in batches.items():
         views = [_counted_parts(tensors[i]) for i in members]
         total = _powers(views, _Norm(order), ACCUMULATORS[kind], device)
-        norms = _Norm(order).root(teams.all_reduce(total, team, "sum")).to(kind.to_real())
+        norms = _Norm(order).root(collectives.all_reduce(total, ranks, "sum")).to(kind.to_real())
         for i, value in zip(members, norms.unbind(), strict=True):
             align.keep_gradient_sharded(tensors[i])
             results[i] = align.replicated(value, tensors[i]._sharding.mesh)
@@ -291,7 +305,7 @@ def _powers(
 
 
 @reduction("var", "std", "var_mean", "std_mean")
-def _spread(name: str, x: ShardedTensor, dims: Dims, named: Options) -> Any:
+def _spread(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Any:
     wide: Any = x.to(ACCUMULATORS[x.dtype])
     align.keep_gradient_sharded(x)
     mean = _sum("mean", wide, dims, {})
@@ -303,7 +317,7 @@ def _spread(name: str, x: ShardedTensor, dims: Dims, named: Options) -> Any:
 
 
 @reduction("logsumexp")
-def _logsumexp(name: str, x: ShardedTensor, dims: Dims, named: Options) -> Any:
+def _logsumexp(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Any:
     values: Any = x if x.dtype.is_floating_point else x.to(torch.get_default_dtype())
     peak = _extreme(values, dims, "max").nan_to_num(0, 0, 0) if x.numel() else 0
     align.keep_gradient_sharded(x)
@@ -311,7 +325,7 @@ def _logsumexp(name: str, x: ShardedTensor, dims: Dims, named: Options) -> Any:
 
 
 @handles("dot")
-def _dot(func: Any, args: Args, kwargs: Options) -> Tensor:
+def _dot(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     a, b = args
     if kwargs or a.ndim != 1 or a.shape != b.shape:
         raise ShapeError(f"dot takes two 1-D tensors of one length, not {a.shape} and {b.shape}")
@@ -320,10 +334,10 @@ def _dot(func: Any, args: Args, kwargs: Options) -> Tensor:
 
 
 @handles("equal")
-def _equal(func: Any, args: Args, kwargs: Options) -> bool:
+def _equal(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(args[0].shape == args[1].shape and (args[0] == args[1]).all())
 
 
 @handles("allclose")
-def _allclose(func: Any, args: Args, kwargs: Options) -> bool:
+def _allclose(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(torch.isclose(*args, **kwargs).all())

@@ -10,37 +10,44 @@ import torch
 from anyshard.comm.world import current_job
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import NOTHING
-from anyshard.tensor.operators import align, teams
-from anyshard.tensor.operators.table import Args, Options, handles, name_of, unsupported
+from anyshard.tensor.base import is_whole, whole_value
+from anyshard.tensor.dispatch import (
+    Args,
+    Kwargs,
+    handles,
+    name_of,
+    unsupported,
+)
+from anyshard.tensor.operators import align, collectives
 from anyshard.tensor.sharded import ShardedTensor
 
 
 @handles("_local_scalar_dense")
-def _item(func: Any, args: Args, kwargs: Options) -> Any:
-    return align.whole_value(args[0], "item()").item()
+def _item(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return whole_value(args[0], "item()").item()
 
 
 @handles("is_same_size")
-def _is_same_size(func: Any, args: Args, kwargs: Options) -> bool:
+def _is_same_size(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(args[0].shape == args[1].shape)
 
 
 @handles("is_pinned")
-def _is_pinned(func: Any, args: Args, kwargs: Options) -> bool:
+def _is_pinned(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return all(part.is_pinned() for part in args[0]._shards.parts)
 
 
 def _value_or_zeros(x: torch.Tensor, func: Any) -> torch.Tensor:
     """The whole value, or a stand-in on a rank outside the mesh."""
-    if not isinstance(x, ShardedTensor) or not align.is_whole(x):
-        return align.whole_value(x, func)
+    if not isinstance(x, ShardedTensor) or not is_whole(x):
+        return whole_value(x, func)
     (part,), holding = x._shards
     return part.new_zeros(()).expand(x.shape) if holding is NOTHING else part
 
 
 @handles("stack")
-def _stack(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
-    """Joins results from several meshes, such as norms. That is collective where it must be."""
+def _stack(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
+    """Stacks replicated tensors, such as norms. Collective if some rank lacks one of them."""
     tensors, *dim = args
     if kwargs:
         raise unsupported(func)
@@ -50,13 +57,17 @@ def _stack(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
             id(x.sharding.mesh): x.sharding.mesh for x in tensors if isinstance(x, ShardedTensor)
         }.values()
     )
-    mesh, team, rank = max(meshes, key=Mesh.size), teams.bridge(meshes), current_job().rank
-    if team and len(team) > mesh.size():
-        mesh = Mesh(list(team))
-    if rank in team:
+    mesh, ranks, rank = (
+        max(meshes, key=Mesh.size),
+        collectives.ranks_joining(meshes),
+        current_job().rank,
+    )
+    if ranks and len(ranks) > mesh.size():
+        mesh = Mesh(list(ranks))
+    if rank in ranks:
         is_held = [not isinstance(x, ShardedTensor) or rank in x.sharding.mesh for x in tensors]
-        everyones = teams.all_gather(torch.stack(values), team)
-        holders = teams.all_gather(torch.tensor(is_held, device="cpu"), team).int().argmax(0)
+        everyones = collectives.all_gather(torch.stack(values), ranks)
+        holders = collectives.all_gather(torch.tensor(is_held, device="cpu"), ranks).int().argmax(0)
         values = [
             values[i] if is_held[i] else everyones[holder, i]
             for i, holder in enumerate(holders.tolist())
@@ -65,7 +76,7 @@ def _stack(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 
 @handles("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
-def _new(func: Any, args: Args, kwargs: Options) -> Any:
+def _new(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """A replica; or, of the tensor's own shape, a tensor sharded like it.
 
     `new_empty` always gives a replica, since `orthogonal_` asks it for the matrix to factorise.
@@ -82,7 +93,7 @@ def _new(func: Any, args: Args, kwargs: Options) -> Any:
 
 
 @handles("linalg_qr", "diagonal_copy", "t_")
-def _for_orthogonal(func: Any, args: Args, kwargs: Options) -> Any:
+def _for_orthogonal(func: Any, args: Args, kwargs: Kwargs) -> Any:
     x, *rest = args
     if kwargs:
         raise unsupported(func)

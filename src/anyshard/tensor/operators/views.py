@@ -20,8 +20,15 @@ from anyshard.geometry.placements import Flat, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, unsupported
-from anyshard.tensor.sharded import ShardedTensor, fit
+from anyshard.tensor.base import ShardedBase, fit
+from anyshard.tensor.dispatch import (
+    Args,
+    Kwargs,
+    ShapeError,
+    handles,
+    unsupported,
+)
+from anyshard.tensor.sharded import ShardedTensor
 
 
 class _Change(NamedTuple):
@@ -143,19 +150,19 @@ def _stretched(x: ShardedTensor, change: _Change) -> ShardedTensor:
 
 
 @handles("detach", "alias", "lift_fresh")
-def _alias(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _alias(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     return _same(args[0])
 
 
 @handles("_conj", "_neg_view")
-def _lazy(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _lazy(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x: ShardedTensor = args[0]
-    ShardedTensor._has_lazy_parts = True
+    ShardedBase._has_lazy_parts = True
     return x._view(x.shape, x._sharding, x._shards._replace(parts=[*map(func, x._shards.parts)]))
 
 
 @handles("slice")
-def _slice(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _slice(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dim, start, end, step = torch_private.named_arguments(func, args, kwargs).values()
     dim = checked_dim(dim, x.ndim)
     if step < 1:
@@ -164,7 +171,7 @@ def _slice(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 
 @handles("select")
-def _select(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _select(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dim, index = args
     dim = checked_dim(dim, x.ndim)
     if not -x.shape[dim] <= index < x.shape[dim]:
@@ -174,13 +181,13 @@ def _select(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 
 @handles("unbind")
-def _unbind(func: Any, args: Args, kwargs: Options) -> list[ShardedTensor]:
+def _unbind(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
     x, dim = torch_private.named_arguments(func, args, kwargs).values()
     return [_select(func, (x, dim, i), {}) for i in range(x.shape[checked_dim(dim, x.ndim)])]
 
 
 @handles("split", "split_with_sizes")
-def _split(func: Any, args: Args, kwargs: Options) -> list[ShardedTensor]:
+def _split(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
     x, sizes, dim = torch_private.named_arguments(func, args, kwargs).values()
     dim = checked_dim(dim, x.ndim)
     pieces = torch.empty((), device="cpu").expand(x.shape[dim]).split(sizes)
@@ -189,13 +196,13 @@ def _split(func: Any, args: Args, kwargs: Options) -> list[ShardedTensor]:
 
 
 @handles("unsqueeze")
-def _unsqueeze(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _unsqueeze(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     dim = checked_dim(args[1], args[0].ndim + 1)
     return _reshaped(args[0], dim, dim, (1,))
 
 
 @handles("squeeze")
-def _squeeze(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _squeeze(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dims = args[0], args[1] if len(args) > 1 else range(args[0].ndim)
     asked = {checked_dim(dim, x.ndim) for dim in ([dims] if isinstance(dims, int) else dims)}
     ones = [dim for dim, size in enumerate(x.shape) if size == 1 and dim in asked]
@@ -203,12 +210,12 @@ def _squeeze(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 
 @handles("expand")
-def _expand(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _expand(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     return expanded(args[0], args[1])
 
 
 @handles("view", "_unsafe_view")
-def _view(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _view(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, wanted = args
     if isinstance(wanted, torch.dtype):
         raise unsupported(func)
@@ -229,12 +236,12 @@ def _common(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 @handles("view_as_real")
-def _view_as_real(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _view_as_real(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     return _changed(args[0], _Change(args[0].ndim, args[0].ndim, (2,)), lambda _, t: func(t))
 
 
 @handles("view_as_complex")
-def _view_as_complex(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _view_as_complex(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x = args[0]
     if x.shape[-1:] != (2,):
         raise ShapeError(f"view_as_complex needs a last dim of size 2: got {x}")

@@ -9,15 +9,22 @@ import xxhash
 
 from anyshard.errors import MismatchError
 from anyshard.runtime import torch_private
+from anyshard.tensor.base import whole_value
+from anyshard.tensor.dispatch import (
+    Args,
+    Kwargs,
+    ShapeError,
+    handles,
+    unsupported,
+)
 from anyshard.tensor.operators import align
-from anyshard.tensor.operators.board import first_ranks
-from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, unsupported
+from anyshard.tensor.operators.shared_seed import value_of_first_rank
 from anyshard.tensor.operators.views import checked_dim
 from anyshard.tensor.sharded import ShardedTensor
 
 
 @handles("eye")
-def _eye(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _eye(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     out: ShardedTensor = kwargs["out"]
     if out.shape != (args[0], args[-1]):
         raise ShapeError(f"an identity matrix of shape {(args[0], args[-1])} does not fit {out}")
@@ -28,14 +35,14 @@ def _eye(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 
 @handles("index_fill_")
-def _index_fill(func: Any, args: Args, kwargs: Options) -> Any:
+def _index_fill(func: Any, args: Args, kwargs: Kwargs) -> Any:
     x, dim, index, value = args
     value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
     return _put(func, x, [None] * checked_dim(dim, x.ndim) + [index], value, False)
 
 
 @handles("index_put_", "_index_put_impl_")
-def _index_put(func: Any, args: Args, kwargs: Options) -> Any:
+def _index_put(func: Any, args: Args, kwargs: Kwargs) -> Any:
     x, indices, values, accumulate, *_ = torch_private.named_arguments(func, args, kwargs).values()
     mask = indices[0] if len(indices) == 1 else None
     is_mask = mask is not None and mask.dtype == torch.bool and mask.shape == x.shape[: mask.ndim]
@@ -47,7 +54,7 @@ def _index_put(func: Any, args: Args, kwargs: Options) -> Any:
 
 def _put(func: Any, x: Any, indices: list[Any], values: torch.Tensor, accumulate: bool) -> Any:
     """`x[indices] = values`, where each rank knows all the indices and all the values."""
-    given = {dim: align.whole_value(i, func) for dim, i in enumerate(indices) if i is not None}
+    given = {dim: whole_value(i, func) for dim, i in enumerate(indices) if i is not None}
     is_integer = all(i.dtype in (torch.int32, torch.int64) for i in given.values())
     if not isinstance(x, ShardedTensor) or x.sharding.is_partial or not is_integer:
         raise unsupported(func, x if isinstance(x, ShardedTensor) else "a ShardedTensor")
@@ -60,7 +67,7 @@ def _put(func: Any, x: Any, indices: list[Any], values: torch.Tensor, accumulate
         raise ShapeError(f"an index is out of range for dims {dims} of {x}")
     places = torch.where(places < 0, places + sizes, places)
     digest = xxhash.xxh3_128_digest(places.numpy().tobytes())
-    if first_ranks(digest, x, "a write by index") != digest:
+    if value_of_first_rank(digest, x, "a write by index") != digest:
         raise MismatchError(
             f"this rank writes to other indices of {x} than the mesh's first rank does. If they "
             "are random, as in sparse_(), give all ranks the same seed"
@@ -70,7 +77,7 @@ def _put(func: Any, x: Any, indices: list[Any], values: torch.Tensor, accumulate
     rest = [dim for dim in range(x.ndim) if dim not in given]
     at, count = dims[0] if dims[-1] - dims[0] < len(dims) else 0, lists[0].ndim
     others = [x.shape[dim] for dim in rest]
-    values = align.whole_value(values, func).to(x.device)
+    values = whole_value(values, func).to(x.device)
     values = values.expand([*others[:at], *lists[0].shape, *others[at:]])
     values = values.movedim([*range(at, at + count)], [*range(count)])
     values = values.reshape(places.shape[1], *others)

@@ -1,0 +1,225 @@
+"""`ShardedBase`: the half of `ShardedTensor` that makes it a PyTorch tensor.
+
+It holds the data, and answers PyTorch's protocols. The modules that implement moves and gradients
+work on it, and `ShardedTensor` adds the methods that call them. Every instance is a ShardedTensor.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+
+from anyshard.comm.world import current_job
+from anyshard.errors import InvalidValueError, UnsupportedError
+from anyshard.geometry.box import Shape
+from anyshard.geometry.from_torch import as_mesh
+from anyshard.geometry.partition import RankBoxes, partition
+from anyshard.geometry.placements import Replicate
+from anyshard.geometry.sharding import Sharding
+from anyshard.move.shards import Shards
+from anyshard.runtime import torch_private
+from anyshard.tensor.dispatch import Handler, handler_of, unsupported
+
+OWN_ATTRIBUTES = ("_sharding", "_shards", "_alignment", "_has_gradient_hook")
+
+_handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
+
+
+class ShardedBase(torch.Tensor):
+    """A tensor with the global shape and no memory of its own. `_shards` has this rank's parts."""
+
+    _sharding: Sharding
+    _shards: Shards
+    _has_gradient_hook = False
+    # Whether any tensor has had a part such as `z.conj()`. Dispatch is slower from then on.
+    _has_lazy_parts: ClassVar[bool] = False
+
+    __torch_function__ = torch_private.disabled_torch_function
+
+    def __new__(cls, shape: Sequence[int], sharding: Sharding, shards: Shards) -> Self:
+        first = shards.parts[0]
+        self: Self = torch_private.make_wrapper(cls, shape, dtype=first.dtype, device=first.device)
+        self._sharding, self._shards = sharding, shards
+        return self
+
+    @cached_property
+    def _alignment(self) -> tuple[str, Shape] | None:
+        """A key that two tensors share if an operator can pair their parts element by element.
+
+        It is None for a tensor that has several parts here, is partial, or has no dims.
+        """
+        if len(self._shards.parts) > 1 or self._sharding.is_partial or not self.ndim:
+            return None
+        return self._sharding.digest, tuple(self.shape)
+
+    def _with_part(self, part: torch.Tensor) -> Self:
+        """A tensor sharded like this one, on `part`. Most operators end here, so it is quick."""
+        alignment: Any = self._alignment
+        new: Self = torch_private.make_wrapper(
+            type(self), alignment[1], None, None, None, part.dtype, torch.strided, part.device
+        )
+        new._sharding, new._alignment = self._sharding, alignment
+        new._shards = tuple.__new__(Shards, ([part], self._shards[1]))
+        return new
+
+    def _view(self, shape: Sequence[int], sharding: Sharding, shards: Shards) -> Self:
+        """The result of a view operator, which is an inference tensor only if this one is."""
+        if torch.is_inference_mode_enabled() == self.is_inference():
+            return type(self)(shape, sharding, shards)
+        with torch.inference_mode(self.is_inference()):
+            return type(self)(shape, sharding, shards)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if (handler := _handlers.get(id(func))) is None:
+            handler = _handlers[id(func)] = handler_of(func)
+        if cls._has_lazy_parts:
+            with torch_private.lazy_bits():
+                return handler(func, args, kwargs or {})
+        return handler(func, args, kwargs or {})
+
+    # With these two, `Module.to` and its kin swap a parameter's contents, and so keep its ties.
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = list(map(_part_attribute, range(len(self._shards.parts))))
+        return names, (self._sharding, self._shards.holding)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, torch.Tensor], context: Any, shape: Sequence[int], strides: Any
+    ) -> Self:
+        sharding, holding = context
+        return cls(shape, sharding, Shards(list(parts.values()), holding))
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """A ShardedTensor's memory is adopted. Of a whole tensor, this rank's part is copied."""
+        if not isinstance(value, ShardedBase):
+            if not isinstance(value, torch.Tensor) or value.shape != self.shape:
+                raise InvalidValueError(
+                    f"the data of {self} must be a ShardedTensor or a tensor of that shape: got "
+                    f"{tuple(value.shape) if isinstance(value, torch.Tensor) else value!r}"
+                )
+            with torch.no_grad():
+                value = torch.empty_like(self, dtype=value.dtype, device=value.device).copy_(value)
+            assert isinstance(value, ShardedBase)
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self._sharding, self._shards, self._alignment = (
+            value._sharding,
+            value._shards,
+            value._alignment,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if not self.is_leaf:
+            raise UnsupportedError(f"only a leaf can be deep-copied; detach() {self} first")
+        shards = self._shards._replace(parts=[part.clone() for part in self._shards.parts])
+        twin = memo[id(self)] = type(self)(self.shape, self._sharding, shards)
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        twin.requires_grad_(self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have set on this object, such as the mark of a parameter."""
+        return {name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES}
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, ShardedBase) and index.dtype == torch.bool and not index.ndim:
+            self[None][index[None]] = value  # or PyTorch would ask each rank for the mask's value
+        else:
+            super().__setitem__(index, value)
+
+    def tolist(self) -> Any:
+        return whole_value(self, "tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return whole_value(self, "numpy()").numpy(force=force)
+
+    def __format__(self, spec: str) -> str:
+        return (
+            format(self.item(), spec) if spec and not self.ndim else object.__format__(self, spec)
+        )
+
+    def share_memory_(self) -> Self:
+        """Moves this rank's parts to shared memory, in place. Views follow. Not collective."""
+        for part in self._shards.parts:
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        """Whether all of this rank's parts are in shared memory."""
+        return all(part.is_shared() for part in self._shards.parts)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        part, value = self._shards.parts[0], ""
+        if not (part.ndim or part.is_meta or self._sharding.is_partial):
+            value = f"{part.item()}, "
+        return (
+            f"ShardedTensor({value}shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device={self.device}, sharding={self._sharding})"
+        )
+
+
+@cache
+def _part_attribute(index: int) -> str:
+    """The name of an attribute that gives a tensor's part. `__getattr__` would slow all others."""
+    name = f"_local_part_{index}"
+    setattr(ShardedBase, name, property(lambda x: x._shards.parts[index]))
+    return name
+
+
+def is_whole(x: torch.Tensor) -> bool:
+    """Whether `x` is plain, or has replicas on every axis of its mesh."""
+    if not isinstance(x, ShardedBase):
+        return True
+    sharding = x._sharding
+    return bool(sharding.placements) and not sharding.order and not sharding.is_partial
+
+
+def whole_value(x: torch.Tensor, what: object) -> torch.Tensor:
+    """The plain tensor that `x` stands for, which this rank must hold. `what` needs it."""
+    if not isinstance(x, ShardedBase):
+        return x
+    if not is_whole(x):
+        raise unsupported(what, x)
+    if x._shards.parts[0].shape != x.shape:
+        raise InvalidValueError(
+            f"{what} needs the value of {x}, but rank {current_job().rank} is outside its mesh; "
+            "redistribute() it to a mesh that has this rank"
+        )
+    return x._shards.parts[0]
+
+
+def as_sharding(mesh: Any, placements: Sequence[Any] | None) -> Sharding:
+    """From DTensor's pair of arguments, where no placements mean replicas, or from a `Sharding`."""
+    if isinstance(mesh, Sharding):
+        if placements is not None:
+            raise InvalidValueError(f"a Sharding has its placements, so drop {placements!r}")
+        return mesh
+    mesh = as_mesh(mesh)
+    return Sharding(mesh, [Replicate()] * mesh.ndim if placements is None else placements)
+
+
+def fit(sharding: Sharding, shape: Shape) -> tuple[Sharding, RankBoxes]:
+    """`sharding` with no negative dims, and what this rank holds of a tensor of `shape`."""
+    found = partition(sharding, shape)
+    if found.placements != sharding.placements:
+        sharding = sharding.with_placements(found.placements)
+    return sharding, found.holding(current_job().rank)
+
+
+def holds_zero_term(sharding: Sharding) -> bool:
+    """Whether this rank gets zeros when a value is stored as a sum, whose first term has it all."""
+    place = sharding.mesh.coordinate(current_job().rank) or ()
+    return any(i and p.is_partial("sum") for i, p in zip(place, sharding.placements, strict=False))
