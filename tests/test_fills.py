@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
+from anyshard.runtime import torch_private
 from anyshard.tensor.operators import fills, shared_seed
 from tests import oracle
 from tests.jobs import Job, accelerator_job, on_ranks, run_on_shared_job
@@ -128,6 +129,41 @@ def fills_out_of_step(rank):
 def test_a_fill_on_one_rank_does_not_hang_or_put_later_ones_out_of_step():
     with Job(3) as job:
         job.run(fills_out_of_step)
+
+
+def keys_in_the_store():
+    dist.barrier()
+    count = torch_private.default_store().num_keys()
+    dist.barrier()
+    return count
+
+
+def many_fills(rank):
+    mesh, seeds = world_mesh(), range(0, 4500, 500)
+    tensors = [sliced(torch.zeros(size), mesh, ash.Replicate()) for size in range(1, 10)]
+    expected = [alone(torch.Tensor.normal_, (1 + seed % 9,), seed) for seed in seeds]
+    tensors[0].full_tensor()
+    before, drawn = keys_in_the_store(), []
+    for i in range(4500):
+        torch.manual_seed(i + rank)
+        x = tensors[i % 9].normal_()
+        if i in seeds:
+            drawn.append(x.to_local().clone())
+    assert keys_in_the_store() == before
+    torch.testing.assert_close(drawn, expected, rtol=0, atol=0)
+
+    for _ in range(3):  # fills that the others never make
+        for _ in range(20 * (rank == 0)):
+            x.uniform_()
+        x.full_tensor()
+    x.normal_()
+    assert keys_in_the_store() == before
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_fills_leave_nothing_in_the_store(size):
+    with Job(size) as job:
+        job.run(many_fills)
 
 
 @on_ranks(3, transports=["auto"])

@@ -302,3 +302,70 @@ def test_each_private_name_does_what_we_rely_on(rank):
         1,
         1,
     ]
+
+
+def assigned(t, index, value):
+    t[index] = value
+    return t
+
+
+@on_ranks(1, 3, transports=["auto"])
+def test_complex_values_keep_their_imaginary_part(rank):
+    first = torch.tensor([0])
+    for rng, dense, x in cases(11, 25):
+        dense, x = (torch.complex(t / 4, 1 - t / 8) for t in (dense, x))
+        dim = rng.randrange(max(dense.ndim, 1))
+        for function in (
+            lambda t, d: t.logsumexp(d),
+            lambda t, d: (t * 400).logsumexp(d, keepdim=True).real,
+            lambda t, d: t.conj().logsumexp(d),
+            lambda t, d: (t.sum(d), t.mean(d), t.prod(d), t.norm(dim=d), t.count_nonzero(d)),
+            lambda t, d: torch.var_mean(t, d, correction=0) if t.numel() else t,
+            lambda t, d: t.clone().index_fill_(d, first, 2j) if t.numel() else t,
+            lambda t, d: t.abs().index_fill_(d, first, torch.tensor(2j)),
+            lambda t, d: t.abs().index_fill_(d, first, 2j),
+            lambda t, d: t.abs().index_put_((first,), torch.tensor(2j)),
+            lambda t, d: torch.prod(t, d, out=t.abs().sum(d)),
+            lambda t, d: torch.sum(t.abs(), d, out=t.abs().sum(d).long()),
+            lambda t, d: t.conj().clone().imag,
+        ):
+            both(function, dense, x, dim)
+        with pytest.raises(ash.AnyshardError, match="complex128, but out is"):
+            torch.logsumexp(x, dim, out=x.abs().sum(dim))
+    with pytest.raises(ash.AnyshardError, match="clone"):
+        torch.imag(sliced(torch.ones(3) * 1j, world_mesh(), ash.Shard(0)).conj())
+
+
+@on_ranks(1, 3, transports=["auto"])
+def test_a_tensor_with_no_dims_gives_the_result_or_says_why_not(rank):
+    dense, index = torch.tensor(3.0), torch.tensor([0])
+    for sharding in (
+        ash.Sharding(world_mesh(), [ash.Replicate()]),
+        ash.Sharding(world_mesh(), [ash.Flat()]),
+        ash.Sharding.replicated([0]),
+    ):
+        x = ash.distribute_tensor(dense, sharding, src_data_rank=None)
+        for function in (
+            lambda t: t.clone().index_fill_(0, index, 5),
+            lambda t: t.clone().index_fill_(-1, index - 1, torch.tensor(5.0)),
+            lambda t: t.clone().index_fill_(0, index[0], 5),
+            lambda t: t.clone().index_fill_(0, index[:0], 5),
+            lambda t: assigned(t.clone(), ..., 5),
+            lambda t: (t.sum(0), t.logsumexp(-1), *t.max(0), t.squeeze(0), t[None], t.expand(2)),
+        ):
+            check(function(x), function(dense))
+        for function in (
+            lambda t: t.index_fill_(0, index + 1, 5),
+            lambda t: t.index_fill_(1, index, 5),
+            lambda t: t.index_fill_(0, index[None], 5),
+            lambda t: t.index_put_((index,), torch.tensor(5.0)),
+            lambda t: t[None].index_put_((index, index), torch.tensor(5.0)),
+            lambda t: t[:],
+            lambda t: t.select(0, 0),
+            lambda t: t.split(1),
+            lambda t: t.unbind(),
+            lambda t: t.expand(-1),
+        ):
+            with pytest.raises(ash.AnyshardError) as caught:
+                function(x)
+            assert isinstance(caught.value, IndexError) and isinstance(caught.value, RuntimeError)

@@ -22,7 +22,7 @@ _families: list[Family] = []
 
 
 class ShapeError(InvalidValueError, RuntimeError, IndexError):
-    """Shapes or indices don't fit. For plain tensors PyTorch raises one of the last two bases."""
+    """Shapes, indices or dtypes don't fit. For plain tensors PyTorch raises one of these bases."""
 
 
 def handles(*names: str) -> Callable[[Handler], Handler]:

@@ -37,6 +37,7 @@ from anyshard.tensor.sharded import ShardedTensor
 Tensor = torch.Tensor
 Dims = tuple[int, ...]
 
+_COMPUTED_AS_OUT = ("sum", "nansum", "mean", "prod")  # these cast their input to the dtype of out=
 _COMBINE: dict[str, Any] = {
     "sum": torch.add,
     "prod": torch.mul,
@@ -146,12 +147,17 @@ def reduction(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
             if len(set(dims)) < len(dims):
                 raise ShapeError(f"{func} names a dim twice: {listed}")
             dims = dims[: x.ndim]
-            results = function(name_of(func), x, dims, named)
+            name, out = name_of(func), named.get("out")
+            if out is not None and name in _COMPUTED_AS_OUT:
+                named["dtype"] = named["dtype"] or out.dtype
+            results = function(name, x, dims, named)
             finals = [
                 result if named.get("keepdim") else squeezed(result, dims)
                 for result in (results if isinstance(results, tuple) else [results])
             ]
-            if (out := named.get("out")) is not None:
+            if out is not None:
+                if not torch.can_cast(finals[0].dtype, out.dtype):
+                    raise ShapeError(f"{func} gives {finals[0].dtype}, but out is {out.dtype}")
                 return out.copy_(finals[0])
             return tuple(finals) if isinstance(results, tuple) else finals[0]
 
@@ -318,8 +324,10 @@ def _spread(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Any:
 
 @reduction("logsumexp")
 def _logsumexp(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Any:
-    values: Any = x if x.dtype.is_floating_point else x.to(torch.get_default_dtype())
-    peak = _extreme(values, dims, "max").nan_to_num(0, 0, 0) if x.numel() else 0
+    is_exact = not (x.dtype.is_floating_point or x.dtype.is_complex)
+    values: Any = x.to(torch.get_default_dtype()) if is_exact else x
+    largest_real = _Recipe(lambda t: torch.amax(t.real, dims, keepdim=True), "max")
+    peak = _reduce(values, dims, largest_real).nan_to_num(0, 0, 0) if x.numel() else 0
     align.keep_gradient_sharded(x)
     return _sum("sum", (values - peak).exp(), dims, {}).log() + peak
 

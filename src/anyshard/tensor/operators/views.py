@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.partition import NOTHING, partition
 from anyshard.geometry.placements import Flat, Shard
@@ -32,7 +33,7 @@ from anyshard.tensor.sharded import ShardedTensor
 
 
 class _Change(NamedTuple):
-    """The dims from `start` to `stop` become dims of `sizes`. A slice says what it `picks`."""
+    """A view that replaces dims `start:stop` with dims of `sizes`. `picks` is a slice's indices."""
 
     start: int
     stop: int
@@ -56,7 +57,7 @@ class _Change(NamedTuple):
 def _changed(
     x: ShardedTensor, change: _Change, local: Callable[[Box, torch.Tensor], torch.Tensor]
 ) -> ShardedTensor:
-    """`local` makes the view of a plain tensor that, in the changed dims, holds the given box."""
+    """The view of `x` for `change`. `local(box, tensor)` makes that view of one local tensor."""
     shape, origin = change.shape(x.shape), x._sharding
     if (sharding := _sharding(id(origin.mesh), origin, x.shape, change)) is None:
         raise unsupported(f"A view of shape {shape}", x)
@@ -73,7 +74,10 @@ def _changed(
 
 @lru_cache(maxsize=4096)
 def _sharding(_: int, old: Sharding, shape: Shape, change: _Change) -> Sharding | None:
-    """The first argument keeps apart meshes that are equal but have different groups."""
+    """The view's sharding, or None if it has none.
+
+    The first argument keeps apart meshes that are equal but have different groups.
+    """
     start, stop, sizes, picks = change
     if old.placements and not any(
         isinstance(p, Flat) or (isinstance(p, Shard) and start <= p.dim % len(shape) < stop)
@@ -99,6 +103,12 @@ def checked_dim(dim: int, ndim: int) -> int:
     if not -max(ndim, 1) <= dim < max(ndim, 1):
         raise ShapeError(f"dim {dim} is out of range: expected {-ndim} to {ndim - 1}")
     return dim % max(ndim, 1)
+
+
+def _dim_to_cut(func: Any, x: ShardedTensor, dim: int) -> int:
+    if not x.ndim:
+        raise ShapeError(f"{func} needs a tensor with at least one dim: got {x}")
+    return checked_dim(dim, x.ndim)
 
 
 def _same(x: ShardedTensor) -> ShardedTensor:
@@ -134,8 +144,13 @@ def squeezed(x: ShardedTensor, dims: Sequence[int]) -> ShardedTensor:
 
 def expanded(x: ShardedTensor, shape: Sequence[int]) -> ShardedTensor:
     added = len(shape) - x.ndim
-    if added < 0 or any(
-        n not in (-1, m) and m != 1 for n, m in zip(shape[added:], x.shape, strict=True)
+    if (
+        added < 0
+        or any(n < 0 for n in shape[:added])
+        or any(
+            n not in (-1, m) and (m != 1 or n < 0)
+            for n, m in zip(shape[added:], x.shape, strict=True)
+        )
     ):
         raise ShapeError(f"{x} cannot be expanded to shape {tuple(shape)}")
     x = _reshaped(x, 0, 0, (1,) * added) if added else _same(x)
@@ -164,7 +179,7 @@ def _lazy(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
 @handles("slice")
 def _slice(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dim, start, end, step = torch_private.named_arguments(func, args, kwargs).values()
-    dim = checked_dim(dim, x.ndim)
+    dim = _dim_to_cut(func, x, dim)
     if step < 1:
         raise ShapeError(f"a slice's step must be positive, not {step}")
     return _sliced(x, dim, range(x.shape[dim])[start:end:step])
@@ -173,7 +188,7 @@ def _slice(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
 @handles("select")
 def _select(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dim, index = args
-    dim = checked_dim(dim, x.ndim)
+    dim = _dim_to_cut(func, x, dim)
     if not -x.shape[dim] <= index < x.shape[dim]:
         raise ShapeError(f"index {index} is out of range for dim {dim} of {x}")
     index %= x.shape[dim]
@@ -183,13 +198,13 @@ def _select(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
 @handles("unbind")
 def _unbind(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
     x, dim = torch_private.named_arguments(func, args, kwargs).values()
-    return [_select(func, (x, dim, i), {}) for i in range(x.shape[checked_dim(dim, x.ndim)])]
+    return [_select(func, (x, dim, i), {}) for i in range(x.shape[_dim_to_cut(func, x, dim)])]
 
 
 @handles("split", "split_with_sizes")
 def _split(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
     x, sizes, dim = torch_private.named_arguments(func, args, kwargs).values()
-    dim = checked_dim(dim, x.ndim)
+    dim = _dim_to_cut(func, x, dim)
     pieces = torch.empty((), device="cpu").expand(x.shape[dim]).split(sizes)
     cuts = itertools.accumulate(map(len, pieces), initial=0)
     return [_sliced(x, dim, range(*ends)) for ends in itertools.pairwise(cuts)]
@@ -237,7 +252,12 @@ def _common(a: Sequence[int], b: Sequence[int]) -> int:
 
 @handles("view_as_real")
 def _view_as_real(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
-    return _changed(args[0], _Change(args[0].ndim, args[0].ndim, (2,)), lambda _, t: func(t))
+    (x,) = args
+    if any(part.is_conj() for part in x._shards.parts):
+        raise UnsupportedError(
+            f"{x} is a conjugate view, whose real and imaginary parts have no view; clone() it"
+        )
+    return _changed(x, _Change(x.ndim, x.ndim, (2,)), lambda _, tensor: func(tensor))
 
 
 @handles("view_as_complex")

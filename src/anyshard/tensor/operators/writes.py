@@ -37,8 +37,14 @@ def _eye(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
 @handles("index_fill_")
 def _index_fill(func: Any, args: Args, kwargs: Kwargs) -> Any:
     x, dim, index, value = args
-    value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
-    return _put(func, x, [None] * checked_dim(dim, x.ndim) + [index], value, False)
+    if index.ndim > 1:
+        raise ShapeError(f"index_fill_ takes a vector of indices, not shape {tuple(index.shape)}")
+    # PyTorch's own operator converts the value, and refuses one that the dtype cannot hold.
+    cell = torch.empty(1, dtype=x.dtype, device=x.device)
+    func(cell, 0, cell.new_zeros(1, dtype=torch.int64), whole_value(value, func))
+    indices = [None] * checked_dim(dim, x.ndim) + [index]
+    _put(func, x if x.ndim else x.unsqueeze(0), indices, cell[0], False)
+    return x
 
 
 @handles("index_put_", "_index_put_impl_")
@@ -58,6 +64,10 @@ def _put(func: Any, x: Any, indices: list[Any], values: torch.Tensor, accumulate
     is_integer = all(i.dtype in (torch.int32, torch.int64) for i in given.values())
     if not isinstance(x, ShardedTensor) or x.sharding.is_partial or not is_integer:
         raise unsupported(func, x if isinstance(x, ShardedTensor) else "a ShardedTensor")
+    if not given or len(indices) > x.ndim:
+        raise ShapeError(f"{func} got {len(indices)} indices for {x}")
+    if values.dtype != x.dtype:
+        raise ShapeError(f"{func} cannot write values of {values.dtype} to {x}")
     if x.is_meta:
         return x
     dims, lists = list(given), torch.broadcast_tensors(*(i.cpu() for i in given.values()))
