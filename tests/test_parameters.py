@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -245,3 +246,53 @@ def on_accelerator(rank):
 def test_on_an_accelerator():
     with accelerator_job(3) as job:
         job.run(on_accelerator)
+
+
+@three_ranks
+def test_shared_memory_keeps_values_views_and_ties(rank):
+    plain, sharded = twins()
+    for x in twins()[1][:-1]:
+        view, empty = x[...], x[None][:0]
+        assert not x.is_shared()
+        assert x.share_memory_() is x and x.is_shared() and view.is_shared() and empty.is_shared()
+        assert all(part.is_shared() for part in x._shards.parts)
+        addresses = [part.data_ptr() for part in x._shards.parts]
+        assert [part.data_ptr() for part in x.share_memory_()._shards.parts] == addresses
+        x.data.fill_(7)
+        assert_same([torch.full(x.shape, 7.0)], [view])
+
+    sharded.append(sharded[0])
+    plain.append(plain[0])
+    before, rows = list(sharded), sharded[0].detach()[1:4]
+    optimizers = [optim.Adam(model.parameters()) for model in (plain, sharded)]
+    for step in range(3):
+        give_gradients(plain, sharded)
+        if step == 1:
+            assert sharded.share_memory() is sharded
+            assert all(x.grad.is_shared() for x in sharded)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert list(map(id, sharded)) == list(map(id, before))
+    assert all(x.is_shared() for x in sharded)
+    assert_same([*plain, plain[0][1:4]], [*sharded, rows])
+
+
+@on_ranks(2, transports=["auto"])
+def test_files_that_the_first_release_saved_still_open(rank):
+    mesh = world_mesh(names=("dp",))
+    boxes = [(0, (0, 0), (1, 3)), (1, (1, 0), (2, 3)), (0, (3, 0), (2, 3))]
+    shardings = {
+        "parameter": ash.Sharding(mesh, [ash.Shard(0)]),
+        "boxes": ash.Sharding.from_boxes(boxes, mesh),
+        "flat": ash.Sharding(mesh, [ash.Flat()]),
+        "sections": ash.Sharding(mesh, [ash.Shard(0, sections=[3, 2])]),
+        "partial": ash.Sharding(mesh, [ash.Partial()]),
+    }
+    assert ash.ShardedTensor  # importing it lets torch.load accept the file
+    saved = torch.load(Path(__file__).parent / f"fixtures/tensors-v1/rank{rank}.pt")
+    assert {name: x.sharding for name, x in saved.items()} == shardings
+    for x in saved.values():
+        assert type(x) is ash.ShardedTensor and torch.equal(x.full_tensor(), ramp(5, 3))
+    parameter = saved["parameter"]
+    assert isinstance(parameter, nn.Parameter) and parameter.requires_grad
+    assert parameter.scale == 0.25 and not isinstance(saved["flat"], nn.Parameter)

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anyshard as ash
-from anyshard.fsdp.layout import Layout
 from anyshard.fsdp.unit import gathered
+from anyshard.fsdp.unit_plan import UnitPlan
 from tests.jobs import on_ranks
 from tests.training import (
     Block,
@@ -154,7 +154,9 @@ class Checkpointed(Block):
 
 
 def count_gathers(model, loss):
-    with mock.patch.object(Layout, "gather", autospec=True, side_effect=Layout.gather) as gather:
+    with mock.patch.object(
+        UnitPlan, "gather", autospec=True, side_effect=UnitPlan.gather
+    ) as gather:
         loss(model, dist.get_rank(), 0).backward()
     return gather.call_count
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
-from anyshard.fsdp.layout import Layout, Reserve
+from anyshard.fsdp.unit_plan import PostForwardShard, UnitPlan
 from anyshard.runtime import torch_private
 from tests.jobs import on_ranks
 from tests.training import (
@@ -60,7 +60,9 @@ def test_hybrid_partial_and_mixed_meshes(rank):
     train(*pair(mesh=ash.DeviceMesh("cpu", [3, 1, 0, 2])), steps=1)
     train(*pair(mesh=mesh["shard"]), place=(rank % 2, 2), steps=2)
     train(*pair(sharder=lambda m: ash.fully_shard(shard(m, False, mesh=mesh))), steps=2)
-    with mock.patch.object(Reserve, "gather", autospec=True, side_effect=Reserve.gather) as spy:
+    with mock.patch.object(
+        PostForwardShard, "gather", autospec=True, side_effect=PostForwardShard.gather
+    ) as spy:
         train(*pair(reshard_after_forward=2), steps=2)
     assert spy.call_count == 2 * 4
 
@@ -162,7 +164,9 @@ def test_lists_ignored_parameters_and_no_root(rank):
 
     model, reference = pair(sharder=grouped)
     train(model, reference)
-    with mock.patch.object(Layout, "reduce", autospec=True, side_effect=Layout.reduce) as reduce:
+    with mock.patch.object(
+        UnitPlan, "reduce", autospec=True, side_effect=UnitPlan.reduce
+    ) as reduce:
         backward(model, rank, 0, squared)
     assert reduce.call_count == 3
     train(model, reference, lambda m, rank, step: m(batch(rank, step), path=[1, 1]).sum(), steps=2)
@@ -344,3 +348,39 @@ def test_private_names_do_what_we_rely_on(rank):
     before = torch_private.collectives_started()
     dist.all_reduce(plain)
     assert sum(torch_private.collectives_started().values()) > sum(before.values())
+
+
+def tied_net():
+    net = Net()
+    net.blocks[1].up.weight = net.blocks[0].up.weight
+    net.register_buffer("steps", torch.zeros(1))
+    return net
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("method", ["share_memory_", "share_memory"])
+def test_training_goes_on_in_shared_memory(rank, method):
+    model, reference = pair(tied_net)
+    parameters = list(model.parameters())
+    view = parameters[0][1:]
+
+    def sharing(model, rank, step):
+        loss = squared(model, rank, step)
+        if step == 1 and isinstance(model, ash.FSDPModule):  # the root is unsharded now
+            model.blocks[0].unshard(async_op=True)
+            assert getattr(model, method)() is model
+        return loss
+
+    train(model, reference, sharing, steps=4)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert all(tensor.is_shared() for tensor in (*parameters, model.steps))
+    torch.testing.assert_close(whole(view.detach()), reference.first.weight[1:])
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_plain_parent_shares_the_memory_of_its_units(rank):
+    model, reference = pair(root=False)
+    model.blocks[0].unshard()
+    model.share_memory()
+    assert all(p.is_shared() for p in model.parameters()) and not is_whole(model.blocks[0])
+    train(model.blocks[0], reference.blocks[0])

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
-from anyshard.fsdp import stalls
+from anyshard.fsdp import deadlock_watch
 from tests.jobs import Job, accelerator_job, on_ranks
 from tests.training import Net, batch, pair, squared, train
 
@@ -70,7 +70,7 @@ def test_paths_that_cannot_be_reconciled_are_named(rank):
 
 
 def blocked_in_its_own_collective(rank):
-    mock.patch.object(stalls, "_TICK", 0.1).start()
+    mock.patch.object(deadlock_watch, "_TICK", 0.1).start()
     model, reference = pair()
     dist.all_reduce(count := torch.ones(1, device=model.last.bias.device))
     time.sleep(rank)  # merely slow

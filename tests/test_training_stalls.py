@@ -4,14 +4,14 @@ import weakref
 import torch
 
 from anyshard.comm.world import current_job
-from anyshard.fsdp.stalls import StallWatch
+from anyshard.fsdp.deadlock_watch import DeadlockWatch
 from anyshard.runtime import memory
 
 
 def test_looking_for_a_stall_keeps_no_threads_tensors_alive():
     def step():
         activation = torch.ones(1)
-        watcher = threading.Thread(target=StallWatch(current_job())._find_block)
+        watcher = threading.Thread(target=DeadlockWatch(current_job())._find_block)
         watcher.start()
         watcher.join()
         return weakref.ref(activation)

@@ -23,14 +23,14 @@ from anyshard.tensor.sharded import ShardedTensor, distribute_tensor, fit
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
-_COVERS = "_anyshard_covers"
+_STACKS = "_anyshard_unsharded"
 
 # What each original became, so that a tied parameter stays one when a later unit meets it.
 _successors = WeakIdKeyDictionary()
 
 
 class TensorParallel(NamedTuple):
-    """How a parameter was a DTensor, and is one again whenever it is whole."""
+    """The mesh and placements of a parameter that is a DTensor whenever it is unsharded."""
 
     mesh: Any
     placements: tuple[Any, ...]
@@ -39,7 +39,7 @@ class TensorParallel(NamedTuple):
         return self
 
 
-class Slot(NamedTuple):
+class ParamSlot(NamedTuple):
     """An attribute of a module that holds a parameter. A tied parameter has several."""
 
     module: nn.Module
@@ -47,56 +47,59 @@ class Slot(NamedTuple):
     name: str  # within the unit
     parallel: TensorParallel | None
 
-    def shown(self) -> Any:
-        """What the module has there now."""
+    def registered(self) -> Any:
+        """What the module has there now: the sharded parameter, or an unsharded one."""
         return torch_private.tensor_slots(self.module)[0].get(self.attribute)
 
     def get(self) -> Any:
-        """The parameter itself, even while a whole one covers it."""
-        covers = self._covers()
-        return covers[None] if covers else self.shown()
+        """The sharded parameter, even while an unsharded one is registered in its place."""
+        stack = self._stack()
+        return stack[None] if stack else self.registered()
 
     def set(self, value: torch.Tensor) -> None:
         if value.is_leaf and type(self.module).__setattr__ is not nn.Module.__setattr__:
-            setattr(self.module, self.attribute, value)  # as an RNN, it may keep a list of its own
+            setattr(self.module, self.attribute, value)  # an RNN keeps a list of its own
         torch_private.tensor_slots(self.module)[0][self.attribute] = value
 
-    def cover(self, unit: int, whole: torch.Tensor) -> None:
-        """Shows a unit's whole parameter. Several may, if they share the module."""
-        covers = self._covers() or {None: self.shown()}
-        covers.pop(unit, None)
-        vars(self.module).setdefault(_COVERS, {})[self.attribute] = covers | {unit: whole}
-        self.set(whole)
+    def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
+        """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
+        stack = self._stack() or {None: self.registered()}
+        stack.pop(unit, None)
+        vars(self.module).setdefault(_STACKS, {})[self.attribute] = stack | {unit: unsharded}
+        self.set(unsharded)
 
-    def uncover(self, unit: int) -> None:
-        if covers := self._covers():
-            covers.pop(unit, None)
-            self.set(next(reversed(covers.values())))
-        if len(covers) < 2:
-            vars(self.module).get(_COVERS, {}).pop(self.attribute, None)
+    def unregister_unsharded(self, unit: int) -> None:
+        if stack := self._stack():
+            stack.pop(unit, None)
+            self.set(next(reversed(stack.values())))
+        if len(stack) < 2:
+            vars(self.module).get(_STACKS, {}).pop(self.attribute, None)
 
-    def _covers(self) -> dict[int | None, torch.Tensor]:
-        """The parameter and what covers it. Nothing if the program has put something there."""
-        covers = vars(self.module).get(_COVERS, {}).get(self.attribute)
-        return covers if covers and next(reversed(covers.values())) is self.shown() else {}
+    def _stack(self) -> dict[int | None, torch.Tensor]:
+        """The sharded parameter under None, then each unit's unsharded one; the last is registered.
+
+        It is empty if there is no unsharded one, or if the program has since assigned to the slot.
+        """
+        stack = vars(self.module).get(_STACKS, {}).get(self.attribute)
+        return stack if stack and next(reversed(stack.values())) is self.registered() else {}
 
 
 def find_slots(
     modules: Sequence[tuple[str, nn.Module]], ignored: Collection[int]
-) -> Iterator[Slot]:
+) -> Iterator[ParamSlot]:
     """The slots of these named modules, but for those whose parameter's `id` is ignored."""
     for prefix, module in modules:
         for attribute in torch_private.tensor_slots(module)[0]:
-            value = Slot(module, attribute, "", None).get()
+            value = ParamSlot(module, attribute, "", None).get()
             if value is not None and id(value) not in ignored:
                 parallel = None
                 if dtensor.is_dtensor(value):
                     parallel = TensorParallel(value.device_mesh, tuple(value.placements))
-                yield Slot(module, attribute, f"{prefix}.{attribute}".lstrip("."), parallel)
+                yield ParamSlot(module, attribute, f"{prefix}.{attribute}".lstrip("."), parallel)
 
 
 def shard_slots(
-    slots: Sequence[Slot],
+    slots: Sequence[ParamSlot],
     mesh: DeviceMesh,
     placement_fn: PlacementFn | None,
     offload: CPUOffloadPolicy | None,
@@ -111,9 +114,9 @@ def shard_slots(
 
 
 def _choose(
-    slot: Slot, mesh: DeviceMesh, placement_fn: PlacementFn | None
+    slot: ParamSlot, mesh: DeviceMesh, placement_fn: PlacementFn | None
 ) -> tuple[Sharding, Sharding] | None:
-    """The sharding over `mesh` of what this rank has, and the sharding of the whole parameter.
+    """The sharding over `mesh` of what this rank has, and the sharding of the global parameter.
 
     They differ under tensor parallelism. None if the parameter is sharded already.
     """
@@ -130,10 +133,10 @@ def _choose(
         both = DeviceMesh.concatenate([mesh, original.device_mesh])
         inner = [*theirs.order, *(a for a in range(theirs.mesh.ndim) if a not in theirs.order)]
         order = [*(mesh.ndim + axis for axis in inner), *range(mesh.ndim)]
-        whole = Sharding(both, [*local.placements, *theirs.placements], order=order)
-        if whole.is_partial or fit(whole, tuple(shape))[1].shapes != holding.shapes:
+        overall = Sharding(both, [*local.placements, *theirs.placements], order=order)
+        if overall.is_partial or fit(overall, tuple(shape))[1].shapes != holding.shapes:
             raise InvalidValueError(f"{placements[-1]} does not apply to a part of {theirs}")
-        return local, whole
+        return local, overall
     except AnyshardError as error:
         raise type(error)(f"cannot shard the parameter {slot.name!r}: {error}") from None
 
@@ -149,7 +152,7 @@ def _placement(parameter: nn.Parameter, placement_fn: PlacementFn | None) -> Pla
 
 
 def _shard(
-    original: nn.Parameter, local: Sharding, whole: Sharding, offload: CPUOffloadPolicy | None
+    original: nn.Parameter, local: Sharding, overall: Sharding, offload: CPUOffloadPolicy | None
 ) -> nn.Parameter:
     with torch.inference_mode(False), torch.no_grad():
         values = as_local(original, "the parameter").shards.parts[0].detach()
@@ -157,7 +160,7 @@ def _shard(
         if offload is not None and devices.is_accelerator(part.device):
             part = to_host(part, offload.pin_memory)
         shape = tuple(original.shape)
-        tensor = ShardedTensor(shape, whole, Shards([part], fit(whole, shape)[1]))
+        tensor = ShardedTensor(shape, overall, Shards([part], fit(overall, shape)[1]))
         parameter = nn.Parameter(tensor, original.requires_grad)
     if type(original) is nn.Parameter:
         vars(parameter).update(vars(original))
@@ -168,7 +171,7 @@ def to_host(tensor: torch.Tensor, pin: bool) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin).copy_(tensor)
 
 
-def data_parallel_sharding(parameter: ShardedTensor, mesh: DeviceMesh, slot: Slot) -> Sharding:
+def data_parallel_sharding(parameter: ShardedTensor, mesh: DeviceMesh, slot: ParamSlot) -> Sharding:
     """How `mesh` splits what tensor parallelism, if there is any, has left to this rank."""
     sharding = parameter.sharding
     if sharding.placements and not sharding.is_partial:

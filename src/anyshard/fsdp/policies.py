@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.comm.device_mesh import DeviceMesh
 from anyshard.errors import InvalidTypeError
 
 
@@ -16,7 +17,7 @@ class MixedPrecisionPolicy:
     """The dtypes in which a unit works. Its shards, and so the optimizer, keep their own.
 
     Args:
-        param_dtype: of whole floating-point parameters, in forward and backward.
+        param_dtype: of unsharded floating-point parameters, in forward and backward.
         reduce_dtype: in which gradients are accumulated and sent. By default, `param_dtype`.
         output_dtype: to which floating-point outputs are cast.
         cast_forward_inputs: whether floating-point inputs are cast to `param_dtype`.
@@ -48,6 +49,15 @@ class CPUOffloadPolicy(OffloadPolicy):
     """
 
     pin_memory: bool = True
+
+
+class UnitOptions(NamedTuple):
+    """The settings on which a unit's plan depends."""
+
+    mesh: DeviceMesh
+    precision: MixedPrecisionPolicy
+    offload: CPUOffloadPolicy | None
+    divisor: float | None = None  # of the sum of the ranks' gradients; by default, their number
 
 
 def as_precision(policy: Any) -> MixedPrecisionPolicy:

@@ -2,12 +2,15 @@
 
 It holds the data, and answers PyTorch's protocols. The modules that implement moves and gradients
 work on it, and `ShardedTensor` adds the methods that call them. Every instance is a ShardedTensor.
+
+An operator runs through a *handler*, which is called below autograd with the operator and its
+arguments. The modules in `operators` register theirs with `handles` and `handles_family`.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
@@ -22,10 +25,16 @@ from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.dispatch import Handler, handler_of, unsupported
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[[Any, Args, Kwargs], Any]
+Family = Callable[[Any, str], Handler | None]
 
 OWN_ATTRIBUTES = ("_sharding", "_shards", "_alignment", "_has_gradient_hook")
 
+_by_name: dict[str, Handler] = {}
+_families: list[Family] = []
 _handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
 
 
@@ -78,7 +87,7 @@ class ShardedBase(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if (handler := _handlers.get(id(func))) is None:
-            handler = _handlers[id(func)] = handler_of(func)
+            handler = _handlers[id(func)] = _handler_of(func)
         if cls._has_lazy_parts:
             with torch_private.lazy_bits():
                 return handler(func, args, kwargs or {})
@@ -114,11 +123,8 @@ class ShardedBase(torch.Tensor):
                 value = torch.empty_like(self, dtype=value.dtype, device=value.device).copy_(value)
             assert isinstance(value, ShardedBase)
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        self._sharding, self._shards, self._alignment = (
-            value._sharding,
-            value._shards,
-            value._alignment,
-        )
+        self._sharding, self._shards = value._sharding, value._shards
+        self._alignment = value._alignment
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
@@ -177,6 +183,51 @@ def _part_attribute(index: int) -> str:
     name = f"_local_part_{index}"
     setattr(ShardedBase, name, property(lambda x: x._shards.parts[index]))
     return name
+
+
+class ShapeError(InvalidValueError, RuntimeError, IndexError):
+    """Shapes, indices or dtypes don't fit. For plain tensors PyTorch raises one of these bases."""
+
+
+def handles(*names: str) -> Callable[[Handler], Handler]:
+    """Registers a handler for every overload of the operators with these names."""
+
+    def register(handler: Handler) -> Handler:
+        _by_name.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def handles_family(family: Family) -> Family:
+    """Registers `family(func, name)`, which gives a handler for the operators that it knows."""
+    _families.append(family)
+    return family
+
+
+def _handler_of(func: Any) -> Handler:
+    name = name_of(func)
+    if name in _by_name:
+        return _by_name[name]
+    return next(filter(None, (family(func, name) for family in _families)), _decomposed)
+
+
+def _decomposed(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Runs an operator as simpler ones. Autograd does that for us, except in inference mode."""
+    if (result := func.decompose(*args, **kwargs)) is NotImplemented:
+        raise unsupported(func)
+    return result
+
+
+def name_of(func: Any) -> str:
+    return torch_private.operator_name(func).removeprefix("aten::")
+
+
+def unsupported(what: object, on: object = "a ShardedTensor") -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} is not supported on {on}. Use to_dtensor() for PyTorch's distributed operators, "
+        "full_tensor() for the whole tensor, or to_local() for this rank's part"
+    )
 
 
 def is_whole(x: torch.Tensor) -> bool:

@@ -12,8 +12,16 @@ from anyshard.geometry.box import Shape
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
 from anyshard.tensor import dtensor
-from anyshard.tensor.base import is_whole, whole_value
-from anyshard.tensor.dispatch import Args, Handler, Kwargs, ShapeError, handles_family, name_of
+from anyshard.tensor.base import (
+    Args,
+    Handler,
+    Kwargs,
+    ShapeError,
+    handles_family,
+    is_whole,
+    name_of,
+    whole_value,
+)
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.views import expanded
 from anyshard.tensor.sharded import ShardedTensor

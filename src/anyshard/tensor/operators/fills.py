@@ -19,7 +19,7 @@ import torch
 
 from anyshard.geometry.box import Box, Shape
 from anyshard.runtime import torch_private
-from anyshard.tensor.dispatch import (
+from anyshard.tensor.base import (
     Args,
     Kwargs,
     handles,

@@ -9,16 +9,17 @@ import torch
 
 from anyshard.errors import UnsupportedError
 from anyshard.runtime import torch_private
-from anyshard.tensor.base import is_whole, whole_value
-from anyshard.tensor.dispatch import (
+from anyshard.tensor.base import (
     Args,
     Handler,
     Kwargs,
     ShapeError,
     handles,
     handles_family,
+    is_whole,
     name_of,
     unsupported,
+    whole_value,
 )
 from anyshard.tensor.operators import align, collectives
 from anyshard.tensor.sharded import ShardedTensor

@@ -21,11 +21,11 @@ from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import ACCUMULATORS
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.base import fit
-from anyshard.tensor.dispatch import (
+from anyshard.tensor.base import (
     Args,
     Kwargs,
     ShapeError,
+    fit,
     handles,
     name_of,
     unsupported,

@@ -10,13 +10,14 @@ import torch
 from anyshard.comm.world import current_job
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import NOTHING
-from anyshard.tensor.base import is_whole, whole_value
-from anyshard.tensor.dispatch import (
+from anyshard.tensor.base import (
     Args,
     Kwargs,
     handles,
+    is_whole,
     name_of,
     unsupported,
+    whole_value,
 )
 from anyshard.tensor.operators import align, collectives
 from anyshard.tensor.sharded import ShardedTensor

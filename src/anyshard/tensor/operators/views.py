@@ -21,11 +21,12 @@ from anyshard.geometry.placements import Flat, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.base import ShardedBase, fit
-from anyshard.tensor.dispatch import (
+from anyshard.tensor.base import (
     Args,
     Kwargs,
     ShapeError,
+    ShardedBase,
+    fit,
     handles,
     unsupported,
 )
@@ -66,9 +67,10 @@ def _changed(
         parts = [local(box, view) for box, view in x._shards.boxes() if change.box(box).numel]
     elif holding is not NOTHING:
         parts = [local(Box.whole(x.shape), x._shards.parts[0])]
-    if not parts:  # only the dtype counts
+    if not parts:  # an empty tensor of the view's dtype, on the same storage like any view
         part = x._shards.parts[0]
-        parts = [local(Box.whole(x.shape), part.new_empty(()).expand(x.shape)).new_empty(0)]
+        empty = local(Box.whole(x.shape), part.new_empty(()).expand(x.shape)).new_empty(0)
+        parts = [empty.set_(part.untyped_storage(), 0, (0,), (1,))]
     return x._view(shape, sharding, Shards(parts, holding))
 
 

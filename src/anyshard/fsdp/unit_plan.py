@@ -1,8 +1,15 @@
-"""`Layout`: a unit's parameters as they now are, with the programs that gather and reduce them."""
+"""`UnitPlan`: the shapes and dtypes of a unit's parameters, and how to gather and reduce them.
+
+A plan gathers the unsharded parameters into a `UnitBuffer`.
+"""
 
 from __future__ import annotations
 
+import math
+import mmap
+from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,12 +17,11 @@ import torch
 import xxhash
 
 from anyshard.comm.call import Call
-from anyshard.comm.device_mesh import DeviceMesh
 from anyshard.errors import InvalidTypeError, InvalidValueError
-from anyshard.fsdp.buffers import Buffer
-from anyshard.fsdp.parameters import Slot, data_parallel_sharding, to_host
-from anyshard.fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy
+from anyshard.fsdp.parameters import ParamSlot, data_parallel_sharding, to_host
+from anyshard.fsdp.policies import UnitOptions
 from anyshard.geometry.box import Shape
+from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import RankBoxes
 from anyshard.geometry.placements import Flat, Partial, Replicate
@@ -23,56 +29,56 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices
+from anyshard.runtime import devices, torch_private
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
 _MOST_PROGRAMS = 16  # there is a reduction for each set of used parameters
+_ALIGNMENT = 256  # of a tensor in a buffer, as matrix kernels like it
+_HUGE_PAGE = 2 << 20
+
+# Host memory that was let go during this pass. Filling it again is twice as fast as filling new
+# pages. An accelerator's allocator does the same by itself.
+_spares: deque[torch.Tensor] = deque(maxlen=2)
 
 Gradients = dict[int, torch.Tensor]  # by the number of the entry
 
 
-class Options(NamedTuple):
-    mesh: DeviceMesh
-    precision: MixedPrecisionPolicy
-    offload: CPUOffloadPolicy | None
-    divisor: float | None = None  # of the sum of the ranks' gradients; by default, their number
-
-
-class Entry(NamedTuple):
-    """One parameter. Under tensor parallelism, "whole" means this rank's part of the DTensor."""
+class PlanEntry(NamedTuple):
+    """One parameter. Under tensor parallelism, its unsharded form is a DTensor's local tensor."""
 
     parameter: ShardedTensor
-    slots: list[Slot]
-    shape: Shape  # when whole
-    dtype: torch.dtype  # when whole
+    slots: list[ParamSlot]
+    shape: Shape  # when unsharded
+    dtype: torch.dtype  # when unsharded
     reduce_dtype: torch.dtype
     sharding: Sharding  # over the unit's mesh
-    holding: RankBoxes
-    whole: RankBoxes
+    holding: RankBoxes  # of the shard
+    unsharded_holding: RankBoxes
 
     def shards(self) -> Shards:
         return Shards(self.parameter._shards.parts, self.holding)
 
 
 def _traits(parameter: Any) -> tuple[Any, ...]:
+    """What a plan depends on. If any of it changes, the unit needs a new plan."""
     if not isinstance(parameter, ShardedTensor):
         return ()
     return id(parameter), parameter.dtype, parameter.is_meta, parameter.sharding.digest
 
 
-class Layout:
+class UnitPlan:
     """Never changes, so that a background thread can use it. A unit makes a new one instead."""
 
-    def __init__(self, slots: Sequence[Slot], options: Options, unit: str) -> None:
+    def __init__(self, slots: Sequence[ParamSlot], options: UnitOptions, unit: str) -> None:
         self.options, self._slots = options, slots
         self._traits = [_traits(slot.get()) for slot in slots]
-        self._whole = Sharding(options.mesh, [Replicate()] * options.mesh.ndim)
+        self._unsharded = Sharding(options.mesh, [Replicate()] * options.mesh.ndim)
         self._reductions: dict[tuple[int, ...], Program] = {}
         self.device = devices.current_device(options.mesh.device_type)
         self.accelerator = self.device if devices.is_accelerator(self.device) else None
-        self.entries: list[Entry] = []
-        tied: dict[int, list[Slot]] = {}
+        self.entries: list[PlanEntry] = []
+        tied: dict[int, list[ParamSlot]] = {}
         for slot in slots:
             tied.setdefault(id(slot.get()), []).append(slot)
         for group in tied.values():
@@ -84,7 +90,7 @@ class Layout:
         self.digest = xxhash.xxh3_64_hexdigest(repr((terms, options.divisor)).encode())
         self.on_meta = [entry.slots[0].name for entry in self.entries if entry.parameter.is_meta]
 
-    def _add(self, slots: list[Slot], what: str) -> None:
+    def _add(self, slots: list[ParamSlot], what: str) -> None:
         mesh, precision = self.options.mesh, self.options.precision
         if not isinstance(parameter := slots[0].get(), ShardedTensor):
             raise InvalidTypeError(
@@ -98,41 +104,44 @@ class Layout:
         shape = tuple(parameter.shape)
         if sharding is not parameter.sharding:
             rest = parameter.placements[mesh.ndim :]
-            gathered = parameter.sharding.with_placements([*self._whole.placements, *rest])
+            gathered = parameter.sharding.with_placements([*self._unsharded.placements, *rest])
             (shape,) = fit(gathered, shape)[1].shapes
         dtype = reduce_dtype = parameter.dtype
         if dtype.is_floating_point:
             dtype = precision.param_dtype or dtype
             reduce_dtype = precision.reduce_dtype or dtype
-        holdings = fit(sharding, shape)[1], fit(self._whole, shape)[1]
+        holdings = fit(sharding, shape)[1], fit(self._unsharded, shape)[1]
         self.entries.append(
-            Entry(parameter, slots, shape, dtype, reduce_dtype, sharding, *holdings)
+            PlanEntry(parameter, slots, shape, dtype, reduce_dtype, sharding, *holdings)
         )
 
-    def is_current(self, options: Options) -> bool:
+    def is_current(self, options: UnitOptions) -> bool:
         """Whether the shards are as they were when this was made."""
         return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
 
-    def allocate(self) -> Buffer:
-        return Buffer([(e.shape, e.dtype) for e in self.entries], self.device)
+    def allocate(self) -> UnitBuffer:
+        return UnitBuffer([(e.shape, e.dtype) for e in self.entries], self.device)
 
     @cached_property
     def _gather(self) -> Program:
         return Program(
             [
-                make_move(e.shape, e.sharding, self._whole, e.parameter.dtype, e.dtype)
+                make_move(e.shape, e.sharding, self._unsharded, e.parameter.dtype, e.dtype)
                 for e in self.entries
             ]
         )
 
-    def gather(self, call: Call, buffer: Buffer) -> None:
+    def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Fills `buffer` from the shards. Collective."""
         sources = [entry.shards() for entry in self.entries]
         if self.accelerator is not None:
             sources = [
                 Shards([s.parts[0].to(self.device, non_blocking=True)], s.holding) for s in sources
             ]
-        targets = [Shards([t], e.whole) for t, e in zip(buffer.tensors, self.entries, strict=True)]
+        targets = [
+            Shards([t], e.unsharded_holding)
+            for t, e in zip(buffer.tensors, self.entries, strict=True)
+        ]
         self._gather.run(call, sources, targets, device=self.accelerator)
 
     def reduce(
@@ -144,7 +153,7 @@ class Layout:
             if (term := own.get(index)) is None:
                 zero = torch.zeros((), dtype=entry.reduce_dtype, device=self.device)
                 term = zero.expand(entry.shape)
-            sources.append(Shards([term], entry.whole))
+            sources.append(Shards([term], entry.unsharded_holding))
         targets = [Shards.empty(e.holding, e.parameter.dtype, self.device) for e in entries]
         self._reduction(used).run(call, sources, targets, device=self.accelerator)
         return {i: self._finish(i, t.parts[0]) for i, t in zip(used, targets, strict=True)}
@@ -164,7 +173,8 @@ class Layout:
         return self._reductions[used]
 
     def _finish(self, index: int, part: torch.Tensor) -> torch.Tensor:
-        _, _, offload, divisor = self.options
+        """Divides a reduced gradient, and moves it to its parameter's device."""
+        offload, divisor = self.options.offload, self.options.divisor
         if divisor is not None:
             part.div_(divisor)
         if (home := self.entries[index].parameter.device) == part.device:
@@ -174,7 +184,7 @@ class Layout:
         return part.to(home)
 
     def as_gradient(self, index: int, part: torch.Tensor) -> ShardedTensor:
-        """What `reduce` gave, maybe on another stream, as a tensor for the current one."""
+        """Wraps a result of `reduce` as a gradient that is safe to use on the current stream."""
         if devices.is_accelerator(part.device):
             part.record_stream(torch.accelerator.current_stream(part.device))
         parameter = self.entries[index].parameter
@@ -182,20 +192,81 @@ class Layout:
         return ShardedTensor(parameter.shape, parameter.sharding, shards)
 
 
-class Reserve:
-    """A rank's share of a buffer among `count` neighbours, who can refill it without the rest."""
+class PostForwardShard:
+    """What a rank keeps after forward under `reshard_after_forward=count`.
 
-    def __init__(self, layout: Layout, buffer: Buffer, count: int) -> None:
-        groups = Mesh.from_shape((layout.options.mesh.size() // count, count)).tolist()
-        mesh = Mesh([[layout.options.mesh.ranks[i] for i in group] for group in groups])
-        self.count, self._accelerator, shape = count, layout.accelerator, (len(buffer.bytes),)
+    It is one `count`th of the buffer, so that `count` neighbours can gather it among themselves.
+    """
+
+    def __init__(self, plan: UnitPlan, buffer: UnitBuffer, count: int) -> None:
+        groups = Mesh.from_shape((plan.options.mesh.size() // count, count)).tolist()
+        mesh = Mesh([[plan.options.mesh.ranks[i] for i in group] for group in groups])
+        self.count, self._accelerator, shape = count, plan.accelerator, (len(buffer.bytes),)
         split, holding = fit(Sharding(mesh, [Replicate(), Flat()]), shape)
-        whole, self._whole = fit(Sharding(mesh, [Replicate(), Replicate()]), shape)
-        self._program = single_move(shape, split, whole, torch.uint8, torch.uint8)
+        unsharded, self._unsharded = fit(Sharding(mesh, [Replicate(), Replicate()]), shape)
+        self._program = single_move(shape, split, unsharded, torch.uint8, torch.uint8)
         share = buffer.bytes.narrow(0, holding.start, holding.shapes[0][0])
         self._shards = Shards([share.clone()], holding)
 
-    def gather(self, call: Call, buffer: Buffer) -> None:
+    def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Collective among all ranks of the unit, though data moves only between neighbours."""
-        target = Shards([buffer.bytes], self._whole)
+        target = Shards([buffer.bytes], self._unsharded)
         self._program.run(call, [self._shards], [target], device=self._accelerator)
+
+
+class UnitBuffer:
+    """One allocation that holds several tensors. `starts` has each one's offset in bytes."""
+
+    def __init__(self, kinds: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -> None:
+        self.starts, size = [], 0
+        for shape, dtype in kinds:
+            self.starts.append(size)
+            size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        with torch.inference_mode(False):
+            spare = _take_spare(size, device)
+            self.bytes = _new_bytes(size, device) if spare is None else spare
+            self.tensors = [
+                self.view(dtype, start // dtype.itemsize, shape, row_major_strides(shape))
+                for (shape, dtype), start in zip(kinds, self.starts, strict=True)
+            ]
+
+    def view(
+        self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> torch.Tensor:
+        """A tensor on this memory. Autograd treats it as a tensor of its own, not as a view."""
+        tensor = self.bytes.new_empty(0, dtype=dtype)
+        return tensor.set_(self.bytes.untyped_storage(), offset, shape, strides)
+
+    def recycle(self) -> None:
+        """Offers the memory for reuse, which happens only if nothing refers to it by then."""
+        if self.bytes.is_cpu:
+            _spares.append(self.bytes)
+
+
+def _take_spare(nbytes: int, device: torch.device) -> torch.Tensor | None:
+    """A spare of this size, if there is one. Frees those passed over, to keep the peak low."""
+    with suppress(IndexError):
+        while True:
+            spare = _spares.pop()
+            if (len(spare), spare.device) == (nbytes, device) and torch_private.is_sole_user(spare):
+                return spare
+    return None
+
+
+def free_spares() -> None:
+    _spares.clear()
+
+
+def _new_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Large host buffers get huge pages of their own.
+
+    In the heap they would make it grow and shrink at every step, and each activation that then
+    landed on fresh pages would pay for their faults.
+    """
+    if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    with suppress(OSError):  # a kernel without them
+        pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=nbytes)

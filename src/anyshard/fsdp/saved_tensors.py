@@ -1,8 +1,8 @@
 """What autograd saves during a unit's forward.
 
-A saved view of a whole parameter is replaced with a note of where it lay, so that the buffer can
-go. Whichever saved tensor backward reads first brings the unit back. That covers every route by
-which a gradient can come: an auxiliary loss, a hook's capture, an output changed in place.
+A saved view of an unsharded parameter is replaced with its place in the buffer, so that the buffer
+can be freed. Whichever saved tensor backward reads first gathers the unit again. That covers every
+route by which a gradient can come: an auxiliary loss, a hook's capture, an output changed in place.
 """
 
 from __future__ import annotations
@@ -14,27 +14,27 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.errors import MismatchError, UnsupportedError
-from anyshard.fsdp.layout import Layout
 from anyshard.fsdp.unit import Unit, gathered
+from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.runtime import torch_private
 from anyshard.tensor.dtensor import is_dtensor
 
 Opener = Callable[[Unit], None]
 
 
-class _View(NamedTuple):
-    """Of a whole parameter."""
+class _SavedParameter(NamedTuple):
+    """Where a saved view of an unsharded parameter lay in its unit's buffer."""
 
     unit: Unit
-    layout: Layout
+    plan: UnitPlan
     entry: int
     version: int  # of the shard
     place: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
     wrap: Callable[[torch.Tensor], torch.Tensor] | None
 
     def read(self) -> torch.Tensor:
-        self.unit.check_layout(self.layout)
-        entry = self.layout.entries[self.entry]
+        self.unit.check_plan(self.plan)
+        entry = self.plan.entries[self.entry]
         if torch_private.version(entry.parameter) != self.version:
             raise _modified(f"the parameter {entry.slots[0].name!r} of {self.unit.title}")
         if self.unit.buffer is None:
@@ -45,8 +45,8 @@ class _View(NamedTuple):
         return tensor if self.wrap is None else self.wrap(tensor)
 
 
-class _Plain(NamedTuple):
-    """Autograd leaves it to hooks to notice a write, so the version is kept."""
+class _SavedActivation(NamedTuple):
+    """Any other saved tensor. With hooks in force, autograd leaves checking its version to us."""
 
     tensor: torch.Tensor
     version: int
@@ -64,7 +64,7 @@ def _modified(what: str) -> MismatchError:
     )
 
 
-def _as_view(tensor: torch.Tensor) -> _View | None:
+def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
     local = torch_private.dtensor_local(tensor) if (is_wrapped := is_dtensor(tensor)) else tensor
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
         return None
@@ -77,11 +77,11 @@ def _as_view(tensor: torch.Tensor) -> _View | None:
         or not local.numel()
     ):
         return None
-    offset, entries = int(local.storage_offset()), unit.layout.entries
+    offset, entries = int(local.storage_offset()), unit.plan.entries
     index = bisect.bisect_right(unit.buffer.starts, offset * local.itemsize) - 1
-    return _View(
+    return _SavedParameter(
         unit,
-        unit.layout,
+        unit.plan,
         index,
         torch_private.version(entries[index].parameter),
         (local.dtype, offset, local.shape, local.stride()),
@@ -89,7 +89,7 @@ def _as_view(tensor: torch.Tensor) -> _View | None:
     )
 
 
-class Saver:
+class UnitSaver:
     """The saved-tensor hooks of one forward.
 
     Only the innermost hooks apply, so these pass all but parameters on to the ones that were in
@@ -99,7 +99,9 @@ class Saver:
     def __init__(self, unit: Unit, opener: Opener) -> None:
         self._unit, self._opener = unit, opener
         self._outer = torch_private.saved_tensor_hooks()
-        if self._outer and isinstance(parent := getattr(self._outer[1], "__self__", None), Saver):
+        if self._outer and isinstance(
+            parent := getattr(self._outer[1], "__self__", None), UnitSaver
+        ):
             self._outer = parent._outer
         self.has_saved = False
 
@@ -110,18 +112,18 @@ class Saver:
     @torch_private.uncompiled
     def _pack(self, tensor: torch.Tensor) -> Any:
         self.has_saved = True
-        if (view := _as_view(tensor)) is not None:
+        if (view := _as_saved_parameter(tensor)) is not None:
             return view
         if self._outer is not None:
             return self._outer[0](tensor)
-        return _Plain(tensor.detach(), torch_private.version(tensor))
+        return _SavedActivation(tensor.detach(), torch_private.version(tensor))
 
     @torch_private.uncompiled
     def _unpack(self, packed: Any) -> torch.Tensor:
         if torch_private.in_backward():
             # Not only for parameters: a checkpoint inside the unit reads its inputs, then reruns.
-            self._opener(packed.unit if isinstance(packed, _View) else self._unit)
-        if isinstance(packed, _View) or self._outer is None:
+            self._opener(packed.unit if isinstance(packed, _SavedParameter) else self._unit)
+        if isinstance(packed, _SavedParameter) or self._outer is None:
             tensor: torch.Tensor = packed.read()
             return tensor
         return self._outer[1](packed)

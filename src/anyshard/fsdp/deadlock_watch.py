@@ -36,64 +36,74 @@ log = logging.getLogger("anyshard")
 
 
 class _Notice(msgspec.Struct, array_like=True):
-    """From a rank that is waiting for votes."""
+    """What a rank that is waiting for votes writes to the store, at each tick."""
 
     written_at: float
-    started: dict[str, int]
+    started: dict[str, int]  # operations, by the name of the process group
+
+
+class _Wait(NamedTuple):
+    """This rank's wait for the votes of `ranks`."""
+
+    ranks: Ranks
+    since: float
 
 
 class _Block(NamedTuple):
+    """Where this rank is blocked in a collective of the program's own."""
+
     place: str
     group: str | None = None  # its name, if that is known
 
 
-class StallWatch:
+class DeadlockWatch:
     def __init__(self, job: Job) -> None:
         self.is_busy: Callable[[], bool] = lambda: False  # with a request of this rank's own
         self._job = job
         self._store: dist.Store | None = None
-        self._vote: tuple[Ranks, float] | None = None
-        self._teams: dict[Ranks, bytes] = {}  # each with the notice that was last read for it
+        self._wait: _Wait | None = None
+        self._notices: dict[Ranks, bytes] = {}  # the last that was read for each set of ranks
         self._places: set[tuple[int, int, int]] = set()  # where threads were at the last tick
         self._stream: torch.Stream | None = None
 
     @contextmanager
     def waiting(self, ranks: Ranks) -> Iterator[None]:
         """Marks the time for which this rank waits for the votes of `ranks`."""
-        if len(ranks) > 1 and ranks not in self._teams:
+        if len(ranks) > 1 and ranks not in self._notices:
             self._watch(ranks)
-        self._vote = ranks, time.monotonic()
+        self._wait = _Wait(ranks, time.monotonic())
         try:
             yield
         finally:
-            self._vote = None
+            self._wait = None
 
     def _watch(self, ranks: Ranks) -> None:
-        self._teams[ranks] = b""
+        self._notices[ranks] = b""
         if self._store is None:
             store: Any = torch_private.default_store()
-            self._store = dist.PrefixStore("anyshard/stalls", store.clone())
+            self._store = dist.PrefixStore("anyshard/deadlock-watch", store.clone())
             if (kind := devices.default_device_type()) != "cpu" and _is_in_use(kind):
                 self._stream = torch.accelerator.current_stream()
-            name = "anyshard-stalls"
+            name = "anyshard-deadlock-watch"
             threading.Thread(
-                target=_patrol, args=(weakref.ref(self),), name=name, daemon=True
+                target=_watch_loop, args=(weakref.ref(self),), name=name, daemon=True
             ).start()
 
     def tick(self) -> None:
+        """Writes a notice if this rank waits for votes. If it is blocked, reads the others'."""
         assert self._store is not None
-        if (vote := self._vote) is not None:
-            if time.monotonic() - vote[1] > _TICK:
+        if (wait := self._wait) is not None:
+            if time.monotonic() - wait.since > _TICK:
                 notice = _Notice(time.time(), torch_private.collectives_started())
-                self._store.set(str(hash(vote[0])), msgspec.msgpack.encode(notice))  # type: ignore[arg-type]
+                self._store.set(str(hash(wait.ranks)), msgspec.msgpack.encode(notice))  # type: ignore[arg-type]
             self._places = set()
             return
         block = None if self.is_busy() else self._find_block()
-        for ranks, before in list(self._teams.items()):
+        for ranks, before in list(self._notices.items()):
             key, now = str(hash(ranks)), b""
             if block is not None:
                 now = self._store.get(key) if self._store.check([key]) else b"none"
-            self._teams[ranks] = now
+            self._notices[ranks] = now
             # Only a notice that was written while this rank was blocked says anything.
             is_new = before and now != before
             if block and is_new and _is_behind(now, block.group) and not self.is_busy():
@@ -130,7 +140,7 @@ class StallWatch:
         log.error("rank %d skipped a sharded module: %s", self._job.rank, refusal)
         with suppress(AnyshardError):
             self._job.group(ranks).run(LABEL, lambda call: call.gather(None, error=refusal))
-        self._teams[ranks] = b""
+        self._notices[ranks] = b""
 
 
 def _is_in_use(device_type: str) -> bool:
@@ -144,7 +154,7 @@ def _is_behind(notice: bytes, group: str | None) -> bool:
     return any(theirs.get(name, n) < n for name, n in own.items() if group in (None, name))
 
 
-def _patrol(watch: weakref.ref[StallWatch]) -> None:
+def _watch_loop(watch: weakref.ref[DeadlockWatch]) -> None:
     with suppress(RuntimeError):  # the store has gone, and the job with it
         while True:
             time.sleep(_TICK)

@@ -7,7 +7,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
@@ -16,13 +16,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from anyshard.comm import world
 from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh, init_device_mesh
 from anyshard.errors import InvalidTypeError, InvalidValueError
-from anyshard.fsdp import passes
-from anyshard.fsdp.layout import Options
+from anyshard.fsdp import hooks
 from anyshard.fsdp.parameters import PlacementFn, find_slots, shard_slots
-from anyshard.fsdp.policies import MixedPrecisionPolicy, OffloadPolicy, as_offload, as_precision
+from anyshard.fsdp.policies import (
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    UnitOptions,
+    as_offload,
+    as_precision,
+)
 from anyshard.fsdp.unit import Unit
 from anyshard.geometry.box import as_int
-from anyshard.runtime import devices
+from anyshard.runtime import devices, torch_private
 from anyshard.tensor.dtensor import is_dtensor
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
@@ -41,7 +46,7 @@ def fully_shard(
     offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
     ignored_params: Iterable[nn.Parameter] | None = None,
 ) -> M:
-    """Shards a module's parameters in place, as one unit that is whole only while it is in use.
+    """Shards a module's parameters in place, as one unit that is gathered only while in use.
 
     Call it on the inner modules first and on the root last: each call takes the parameters that
     no earlier one took. The module becomes an `FSDPModule`, and is returned. Every rank of the
@@ -52,7 +57,7 @@ def fully_shard(
         module: a module, or a list of modules that are to be gathered together.
         mesh: by default all ranks, on the accelerator if there is one. With two axes, parameters
             are replicated along the first and sharded along the second.
-        reshard_after_forward: whether whole parameters are dropped after forward and gathered
+        reshard_after_forward: whether unsharded parameters are dropped after forward and gathered
             again in backward. None means yes, except for the root. A number keeps them split
             among that many neighbouring ranks in between.
         shard_placement_fn: gives a parameter's `Shard`, `Flat` or `Replicate`; None is `Shard(0)`.
@@ -61,7 +66,7 @@ def fully_shard(
         ignored_params: are not sharded or moved, and their gradients are not reduced.
     """
     modules = _checked_modules(module)
-    options = Options(_checked_mesh(mesh), as_precision(mp_policy), as_offload(offload_policy))
+    options = UnitOptions(_checked_mesh(mesh), as_precision(mp_policy), as_offload(offload_policy))
     policy = _checked_policy(reshard_after_forward, options.mesh)
     members, children = _walk(modules)
     ignored = list(ignored_params or ())
@@ -70,8 +75,8 @@ def fully_shard(
     shard_slots(slots, options.mesh, shard_placement_fn, options.offload)
     _move_buffers(members, devices.current_device(options.mesh.device_type))
 
-    unit = Unit(modules, slots, options, policy)
-    unit.ignored = ignored
+    class_names = ", ".join(type(each).__name__ for each in modules)
+    unit = Unit(modules, class_names, slots, ignored, options, policy)
     _members.update(member for _, member in members)
     for name, child in children:
         if child.parent is None:
@@ -81,9 +86,9 @@ def fully_shard(
                 below.name = f"{name}.{below.name}".strip(".")
     unit.refresh()
     for owner in {id(slot.module): slot.module for slot in slots}.values():
-        owner.register_state_dict_pre_hook(functools.partial(_show_shards, unit))
-        owner.register_load_state_dict_pre_hook(functools.partial(_show_shards, unit))
-        owner.register_state_dict_post_hook(functools.partial(_give_shards, unit))
+        owner.register_state_dict_pre_hook(functools.partial(_register_shards, unit))
+        owner.register_load_state_dict_pre_hook(functools.partial(_register_shards, unit))
+        owner.register_state_dict_post_hook(functools.partial(_put_shards_in_state, unit))
     for each in modules:
         vars(each)[_UNIT] = unit
         if not isinstance(each, FSDPModule):
@@ -167,24 +172,26 @@ def _move_buffers(members: list[tuple[str, nn.Module]], device: torch.device) ->
                 buffer.data = buffer.to(device)
 
 
-def _show_shards(unit: Unit, *_: Any) -> None:
-    """A state dict is of the shards, and whoever has one may write to them."""
+def _register_shards(unit: Unit, *_: Any) -> None:
+    """Reshards the unit unless it is running, since the caller may read or write its shards."""
     if not unit.depth:
         unit.release()
 
 
-def _give_shards(unit: Unit, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """For a state dict that is taken in the middle of a forward."""
-    for entry in unit.layout.entries if unit.depth else ():
+def _put_shards_in_state(
+    unit: Unit, module: nn.Module, state: dict[str, Any], prefix: str, _: Any
+) -> None:
+    """Puts the shards in a state dict that is taken in the middle of a forward."""
+    for entry in unit.plan.entries if unit.depth else ():
         for slot in entry.slots:
             if slot.module is module and (key := prefix + slot.attribute) in state:
-                is_live = state[key] is slot.shown()
+                is_live = state[key] is slot.registered()
                 state[key] = entry.parameter if is_live else entry.parameter.detach()
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(passes.release_stepped)
+    register_optimizer_step_post_hook(hooks.release_stepped)
 
 
 @functools.cache
@@ -217,9 +224,9 @@ class UnshardHandle:
         self._unit = unit
 
     def wait(self) -> None:
-        """Waits for the whole parameters, and registers them. A forward would do so too."""
+        """Waits for the unsharded parameters, and registers them. A forward would do so too."""
         if self._unit.buffer is not None:
-            passes.unshard(self._unit, ahead=False)
+            hooks.unshard(self._unit, ahead=False)
 
 
 class FSDPModule:
@@ -229,21 +236,21 @@ class FSDPModule:
         call = super().__call__  # type: ignore[misc]
         if (unit := getattr(self, _UNIT, None)) is None:  # such as a slice of a Sequential
             return call(*args, **kwargs)
-        return passes.call_as_forward(unit, self, call, args, kwargs)
+        return hooks.call_as_forward(unit, self, call, args, kwargs)
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Gathers and registers this unit's whole parameters, not those of units inside it."""
-        passes.unshard(_unit(self), ahead=async_op)
+        """Gathers and registers this unit's unsharded parameters, not those of units inside it."""
+        hooks.unshard(_unit(self), ahead=async_op)
         return UnshardHandle(_unit(self)) if async_op else None
 
     def reshard(self) -> None:
-        """Drops this unit's whole parameters and registers the shards."""
+        """Drops this unit's unsharded parameters and registers the shards."""
         _unit(self).release()
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        """With False, whole gradients add up on each rank until a backward with True."""
+        """With False, unsharded gradients add up on each rank until a backward with True."""
         for unit in _units(self, recurse):
             unit.syncs_gradients = requires_gradient_sync
 
@@ -257,7 +264,7 @@ class FSDPModule:
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
-        """With False, whole parameters are kept for the next forward, unless the shards change."""
+        """With False, the unit stays gathered for the next forward, unless its shards change."""
         for unit in _units(self, recurse):
             unit.reshard_after_backward = reshard_after_backward
 
@@ -286,25 +293,43 @@ class FSDPModule:
         """Reshards every unit, and drops the gradients that have not been reduced."""
         for unit in _units(self):
             unit.release()
-            unit.take_gradients()
+            unit.pending_grads.take()
 
-    def _show_all_shards(self) -> None:
+    def share_memory_(self) -> Self:
+        """Moves this rank's shards, their gradients and the buffers to shared memory, in place."""
+        if any(unit.depth for unit in _units(self)):
+            raise InvalidValueError("call share_memory_() outside the module's forward")
+        self._settle()
+        module: Any = self
+        parameters = list(module.parameters())
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        for tensor in (*parameters, *gradients, *module.buffers()):
+            (torch_private.dtensor_local(tensor) if is_dtensor(tensor) else tensor).share_memory_()
+        return self
+
+    def share_memory(self) -> Self:
+        """As `share_memory_`."""
+        return self.share_memory_()
+
+    def _settle(self) -> None:
+        """Reshards every unit, and waits until nothing reads the shards in the background."""
         for unit in _units(self):
-            _show_shards(unit)
+            unit.coordinator.drain()
+            _register_shards(unit)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for unit in _units(self):
-            unit.take_gradients()
+            unit.pending_grads.take()
             if not unit.depth:
                 unit.unbind()
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._show_all_shards()
+        self._settle()
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
     def __getstate__(self) -> Any:
-        self._show_all_shards()
+        self._settle()
         return super().__getstate__()
 
 
@@ -324,4 +349,4 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 def _call_method(
     module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    return passes.call_as_forward(_unit(module), module, method, args, kwargs)
+    return hooks.call_as_forward(_unit(module), module, method, args, kwargs)

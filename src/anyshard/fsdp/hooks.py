@@ -1,11 +1,16 @@
-"""When units are gathered, released and reduced, in a forward and in a backward.
+"""What runs around a unit's forward and backward: when to gather, release and reduce.
+
+A call of a sharded module enters at `call_as_forward`. Autograd comes back through `BackwardEntry`,
+and hands over a unit's gradients through `_receiver`.
 
 Only memory and speed depend on the guesses made here. A unit that was released too early is
-gathered again on demand, and the exchange reconciles ranks that guessed differently.
+gathered again on demand, and the coordinator reconciles ranks that guessed differently.
 """
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -13,18 +18,19 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from anyshard.comm.call import Ranks
 from anyshard.errors import UnsupportedError
-from anyshard.fsdp.buffers import free_spares
-from anyshard.fsdp.containers import cast_floats, map_tensors
-from anyshard.fsdp.layout import Gradients, Layout
-from anyshard.fsdp.saved import Saver
+from anyshard.fsdp.saved_tensors import UnitSaver
 from anyshard.fsdp.unit import Receiver, Unit, gathered
+from anyshard.fsdp.unit_plan import Gradients, UnitPlan, free_spares
 from anyshard.runtime import torch_private
 
-_holders: weakref.WeakValueDictionary[tuple[Ranks, int], Unit] = weakref.WeakValueDictionary()
-"""The units that may hold whole gradients."""
+_with_pending_grads: weakref.WeakValueDictionary[tuple[Ranks, int], Unit] = (
+    weakref.WeakValueDictionary()
+)
+"""The units that may have gradients to reduce, by their ranks and number."""
 
 
 class _Pass:
@@ -34,12 +40,12 @@ class _Pass:
         self._guess: Unit | None = None
 
     def prefetch(self, unit: Unit, chosen: list[Unit], guess: Unit | None) -> None:
-        """Call it when `unit` has been fetched for use."""
+        """Once `unit` is gathered, starts on the units that were `chosen`, or else `guess`."""
         if self._guess is unit:
             self._guess = None
         for other in chosen:
             other.fetch(ahead=True)
-        if not chosen and guess and guess.buffer is None and guess.exchange.overlaps(guess):
+        if not chosen and guess and guess.buffer is None and guess.coordinator.overlaps(guess):
             self.drop_guess()
             self._guess = guess
             guess.fetch(ahead=True)
@@ -50,7 +56,7 @@ class _Pass:
         self._guess = None
 
 
-def _teams(units: Iterable[Unit]) -> list[Ranks]:
+def _rank_sets(units: Iterable[Unit]) -> list[Ranks]:
     """The sets of ranks of these units, in an order that all ranks share."""
     return sorted({unit.ranks for unit in units}, key=lambda ranks: (len(ranks), ranks))
 
@@ -63,7 +69,7 @@ class _Forward(_Pass):
     def __init__(self, root: Unit) -> None:
         super().__init__()
         self.root, self.units = root, dict.fromkeys(root.tree())
-        self.lingering: set[Unit] = set()  # to stay whole for the backward
+        self.kept_for_backward: set[Unit] = set()
         self.last_begun: Unit | None = None
         self.last_ended: Unit | None = None
         for unit in self.units:
@@ -86,22 +92,22 @@ class _Forward(_Pass):
         free_spares()
         for unit in self.units:
             unit.uncalled.clear()
-            if not (unit in self.lingering or unit.is_kept):
+            if not (unit in self.kept_for_backward or unit.is_kept):
                 unit.release()
         if failed:
             return self._abandon()
         try:
-            for ranks in _teams(self.root.tree()):
-                self.root.exchange.meet(ranks, self.root)
+            for ranks in _rank_sets(self.root.tree()):
+                self.root.coordinator.serve_until_done(ranks, self.root)
         except BaseException:
             self._abandon()
             raise
 
     def _abandon(self) -> None:
-        self.root.exchange.abandon(backward=False)
+        self.root.coordinator.abandon(backward=False)
         for unit in self.units:
             unit.release()
-            unit.expect_zero_grad()
+            unit.pending_grads.note_failure(unit.plan)
 
 
 class _Backward(_Pass):
@@ -111,7 +117,7 @@ class _Backward(_Pass):
 
     def __init__(self, first: Unit) -> None:
         super().__init__()
-        self._exchange = first.exchange
+        self._coordinator = first.coordinator
         self._roots: dict[Unit, None] = {}
         self._open: dict[Unit, None] = {}
         ending = partial(self._end)
@@ -120,16 +126,17 @@ class _Backward(_Pass):
 
     @staticmethod
     def reaching(unit: Unit) -> _Backward:
+        """The running backward, which begins now if `unit` is the first that it reaches."""
         if (backward := _Backward.current) is None:
             backward = _Backward.current = _Backward(unit)
-            if unit.exchange.is_recovering:  # a retry, with no forward since the failure
-                for ranks in _teams(unit.root.tree()):
-                    unit.exchange.meet(ranks, None)
+            if unit.coordinator.is_recovering:  # a retry, with no forward since the failure
+                for ranks in _rank_sets(unit.root.tree()):
+                    unit.coordinator.serve_until_done(ranks, None)
         backward._roots[unit.root] = None
         return backward
 
     def open(self, unit: Unit, before: Unit | None) -> None:
-        """Makes `unit` whole. Autograd goes from unit to unit, so unrelated ones are done."""
+        """Unshards `unit`, and closes the open units that are not around it or inside it."""
         if unit in self._open and (unit.buffer is not None or not unit.slots):
             return
         with torch_private.without_dispatch_modes():
@@ -143,30 +150,32 @@ class _Backward(_Pass):
                 unit.bind(_receiver(unit, is_last=False))
 
     def receive(self, unit: Unit, gradients: Gradients, is_last: bool) -> Gradients:
+        """Takes unsharded gradients. Returns sharded ones only to `torch.autograd.grad`."""
         returned = {}
         if torch_private.backward_fills_every_grad():
-            unit.hold(gradients)
-            _holders[unit.ranks, unit.number] = unit
+            unit.pending_grads.add(unit.prepared(gradients), copy=not unit.syncs_gradients)
+            _with_pending_grads[unit.ranks, unit.number] = unit
         elif torch.is_grad_enabled():
             raise UnsupportedError(
                 f"the sharded gradients of {unit.title} cannot be differentiated again; "
                 "use create_graph=True only for the gradients of activations"
             )
         else:
-            returned = unit.exchange.differentiate(unit, unit.prepared(gradients))
+            returned = unit.coordinator.differentiate(unit, unit.prepared(gradients))
         if is_last:
             self._close(unit)
         return returned
 
     def _close(self, unit: Unit) -> None:
+        """Reshards `unit`, and starts to reduce its gradients."""
         self._open.pop(unit, None)
         if unit.reshard_after_backward and not unit.depth:
             unit.release(recycle=True)
         elif not unit.depth:
             unit.unbind()
             unit.is_kept = unit.buffer is not None
-        if unit.held and unit.syncs_gradients:
-            unit.exchange.reduce(unit, unit.take_gradients())
+        if unit.pending_grads and unit.syncs_gradients:
+            unit.coordinator.reduce(unit, unit.pending_grads.take())
 
     def _units(self) -> list[Unit]:
         return [unit for root in self._roots for unit in root.tree()]
@@ -174,47 +183,54 @@ class _Backward(_Pass):
     def _end(self) -> None:
         try:
             self.drop_guess()
-            # Gradients may also be held from earlier backwards, by units that this one missed.
-            holders = [u for _, u in sorted(_holders.items()) if u.held and u.syncs_gradients]
-            for unit in (*self._units(), *holders):
+            # Units that this backward missed may have gradients from earlier ones.
+            earlier = [
+                u
+                for _, u in sorted(_with_pending_grads.items())
+                if u.pending_grads and u.syncs_gradients
+            ]
+            for unit in (*self._units(), *earlier):
                 self._close(unit)
-                unit.reserve = None
-            for ranks in _teams((*self._units(), *holders)):
-                self._exchange.meet(ranks, None)
+                unit.post_forward_shard = None
+            for ranks in _rank_sets((*self._units(), *earlier)):
+                self._coordinator.serve_until_done(ranks, None)
         except BaseException:
             self.abandon()
             raise
         _Backward.current = None
         free_spares()
-        self._exchange.run_gradient_hooks()
+        self._coordinator.run_gradient_hooks()
 
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""
         if _Backward.current is self:
             _Backward.current = None
             free_spares()
-            self._exchange.abandon(backward=True)
+            self._coordinator.abandon(backward=True)
             for unit in self._units():
-                unit.take_gradients()
+                unit.pending_grads.take()
                 if not unit.depth:
                     unit.release()
 
 
 def _receiver(unit: Unit, is_last: bool) -> Receiver:
-    """Holds the unit weakly: the garbage collector cannot see a cycle through autograd's graph."""
+    """The function to which autograd gives the unit's unsharded gradients.
+
+    It holds the unit weakly: the garbage collector cannot see a cycle through autograd's graph.
+    """
     reference = weakref.ref(unit)
 
-    def receive(layout: Layout, gradients: Gradients) -> Gradients:
+    def receive(plan: UnitPlan, gradients: Gradients) -> Gradients:
         if (unit := reference()) is None:
             return {}
-        unit.check_layout(layout)
+        unit.check_plan(plan)
         return _Backward.reaching(unit).receive(unit, gradients, is_last)
 
     return receive
 
 
-class _Route:
-    """The way back into one call of a unit."""
+class BackwardEntry:
+    """Gathers a unit again when autograd reaches one of its calls, and prefetches the next."""
 
     def __init__(self, unit: Unit) -> None:
         self._unit = weakref.ref(unit)
@@ -232,24 +248,24 @@ class _Route:
             self.open(unit)
 
 
-class Visit:
+class UnitCall:
     """One call of a unit's module: `begin`, then `finish` if the call returns, then `end`."""
 
     def __init__(self, unit: Unit, module: object) -> None:
         self._unit, self._module = unit, module
-        self._route = _Route(unit)
+        self._entry = BackwardEntry(unit)
         self._exits = ExitStack()
         self._has_finished = self._has_graph = False
 
     @torch_private.uncompiled
     def begin(self, inputs: Any) -> Any:
-        """Makes the unit whole, and gives `inputs` as the module is to get them."""
+        """Unshards the unit, and returns `inputs` on its device and in its dtype."""
         unit, precision = self._unit, self._unit.options.precision
         is_outermost = _Forward.current is None and not torch_private.in_backward()
         self._first_node = torch_private.next_node_number()
         with torch_private.without_dispatch_modes():
             if torch_private.in_backward():  # a checkpoint is being recomputed
-                self._route.open(unit)
+                self._entry.open(unit)
             else:
                 self._join_forward()
             if not unit.depth and id(self._module) not in unit.uncalled:
@@ -258,11 +274,11 @@ class Visit:
         unit.uncalled.discard(id(self._module))
         unit.depth += 1
         self._exits.callback(self._leave)
-        if is_outermost and (device := unit.layout.accelerator) is not None:
-            inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
+        if is_outermost and (device := unit.plan.accelerator) is not None:
+            inputs = _map_tensors(lambda tensor: tensor.to(device), inputs)
         if precision.cast_forward_inputs and precision.param_dtype is not None:
-            inputs = cast_floats(precision.param_dtype, inputs)
-        self._saver = Saver(unit, self._route.open)
+            inputs = _cast_floats(precision.param_dtype, inputs)
+        self._saver = UnitSaver(unit, self._entry.open)
         self._exits.enter_context(self._saver.hooks())
         return inputs
 
@@ -276,19 +292,19 @@ class Visit:
 
     @torch_private.uncompiled
     def finish(self, output: Any) -> Any:
-        """`output` as the caller is to get it."""
+        """Casts `output` if the policy says so, and hooks it for the backward."""
         if (dtype := self._unit.options.precision.output_dtype) is not None:
-            output = cast_floats(dtype, output)
+            output = _cast_floats(dtype, output)
         if torch.is_grad_enabled():
-            map_tensors(self._watch, output)
+            _map_tensors(self._watch, output)
         self._has_finished = True
         return output
 
     def _watch(self, output: torch.Tensor) -> torch.Tensor:
-        """Opens the unit at its outputs, so that ranks do it alike whatever each has saved."""
+        """Has backward unshard the unit at this output, so that ranks do it at the same point."""
         node = output.grad_fn
         if node is not None and torch_private.node_number(node) >= self._first_node:
-            node.register_prehook(self._route.reach_output)
+            node.register_prehook(self._entry.reach_output)
             self._has_graph = True
         return output
 
@@ -303,13 +319,13 @@ class Visit:
         if forward is None or torch_private.in_backward():
             return  # the backward closes the unit
         unit.before, forward.last_ended = forward.last_ended, unit
-        self._route.follows(unit.before)
+        self._entry.follows(unit.before)
         if unit.depth or (unit.uncalled and self._has_finished):
             return
         policy = unit.reshard_after_forward
         has_graph = self._has_finished and (self._has_graph or self._saver.has_saved)
         if policy is False or (policy is None and unit.parent is None and has_graph):
-            forward.lingering.add(unit)
+            forward.kept_for_backward.add(unit)
         else:
             unit.release(policy if has_graph and type(policy) is int else None, recycle=True)
 
@@ -317,21 +333,22 @@ class Visit:
 def call_as_forward(
     unit: Unit, module: object, method: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    visit = _new_visit(unit, module)
+    """Runs `method` with the unit unsharded. Collective."""
+    call = _new_call(unit, module)
     try:
-        args, kwargs = visit.begin((args, kwargs))
-        return visit.finish(method(*args, **kwargs))
+        args, kwargs = call.begin((args, kwargs))
+        return call.finish(method(*args, **kwargs))
     finally:
-        visit.end()
+        call.end()
 
 
 @torch_private.uncompiled
-def _new_visit(unit: Unit, module: object) -> Visit:
-    return Visit(unit, module)
+def _new_call(unit: Unit, module: object) -> UnitCall:
+    return UnitCall(unit, module)
 
 
 def unshard(unit: Unit, ahead: bool) -> None:
-    """Makes `unit` whole at the program's request, or with `ahead`, starts to. Collective."""
+    """Unshards `unit` at the program's request, or with `ahead`, starts to. Collective."""
     if unit.depth:
         return
     if _Forward.current is None and not torch_private.in_backward():
@@ -344,9 +361,45 @@ def unshard(unit: Unit, ahead: bool) -> None:
 
 @torch_private.uncompiled
 def release_stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Drops whole copies that a step has made stale. Fused optimizers leave no other trace."""
+    """Releases the units that a step has changed. A fused step bumps no version counter."""
     if units := [unit for unit in gathered.values() if not unit.depth]:
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for unit in units:
-            if any(id(entry.parameter) in stepped for entry in unit.layout.entries):
+            if any(id(entry.parameter) in stepped for entry in unit.plan.entries):
                 unit.release()
+
+
+def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with `function` applied to the tensors in its lists, tuples, dicts and dataclasses.
+
+    A container in which nothing changes is returned itself, since a module may write to it.
+    """
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        kept = value.batch_sizes
+        return PackedSequence(*_map_tensors(lambda x: x if x is kept else function(x), list(value)))
+    if isinstance(value, dict):
+        items = list(value.items())
+    elif isinstance(value, list | tuple):
+        items = list(enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    else:
+        return value
+    changed = {key: new for key, old in items if (new := _map_tensors(function, old)) is not old}
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))([changed.get(i, old) for i, old in items])
+    result: Any = copy.copy(value)
+    for key, new in changed.items():
+        if isinstance(value, dict | list):
+            result[key] = new
+        else:
+            object.__setattr__(result, key, new)  # the dataclass may be frozen
+    return result
+
+
+def _cast_floats(dtype: torch.dtype, value: Any) -> Any:
+    return _map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, value)
