@@ -30,9 +30,20 @@ def test_the_api_page_lists_every_export():
     assert all(getattr(anyshard, name) is not None for name in anyshard.__all__)
 
 
-def run_script(rank, script, folder):
+def run_script(rank, script, folder, wanted=()):
     os.chdir(folder)
-    exec(compile(script, "<docs>", "exec"), {"__name__": "__main__"})
+    exec(compile(script, "<docs>", "exec"), names := {"__name__": "__main__"})
+    return {name: list(map(float, names[name])) for name in wanted if name in names}
+
+
+def test_the_tutorial_resumes_on_fewer_ranks_with_the_same_losses(tmp_path):
+    script = "".join(code for _, code in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()))
+    with Job(4) as job:
+        ranks = job.run(run_script, script, str(tmp_path), ("resumed", "uninterrupted"))
+    assert ["resumed" in losses for losses in ranks] == [True, True, False, False]
+    for losses in ranks[:2]:
+        assert len(losses["resumed"]) == 5
+        assert losses["resumed"] == pytest.approx(losses["uninterrupted"], rel=1e-5)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
