@@ -14,18 +14,27 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.partition import NOTHING, partition
 from anyshard.geometry.placements import Flat, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.operators.table import Args, Options, ShapeError, handles, unsupported
-from anyshard.tensor.sharded import ShardedTensor, fit
+from anyshard.tensor.base import (
+    Args,
+    Kwargs,
+    ShapeError,
+    ShardedBase,
+    fit,
+    handles,
+    unsupported,
+)
+from anyshard.tensor.sharded import ShardedTensor
 
 
 class _Change(NamedTuple):
-    """The dims from `start` to `stop` become dims of `sizes`. A slice says what it `picks`."""
+    """A view that replaces dims `start:stop` with dims of `sizes`. `picks` is a slice's indices."""
 
     start: int
     stop: int
@@ -49,7 +58,7 @@ class _Change(NamedTuple):
 def _changed(
     x: ShardedTensor, change: _Change, local: Callable[[Box, torch.Tensor], torch.Tensor]
 ) -> ShardedTensor:
-    """`local` makes the view of a plain tensor that, in the changed dims, holds the given box."""
+    """The view of `x` for `change`. `local(box, tensor)` makes that view of one local tensor."""
     shape, origin = change.shape(x.shape), x._sharding
     if (sharding := _sharding(id(origin.mesh), origin, x.shape, change)) is None:
         raise unsupported(f"A view of shape {shape}", x)
@@ -58,15 +67,19 @@ def _changed(
         parts = [local(box, view) for box, view in x._shards.boxes() if change.box(box).numel]
     elif holding is not NOTHING:
         parts = [local(Box.whole(x.shape), x._shards.parts[0])]
-    if not parts:  # only the dtype counts
+    if not parts:  # an empty tensor of the view's dtype, on the same storage like any view
         part = x._shards.parts[0]
-        parts = [local(Box.whole(x.shape), part.new_empty(()).expand(x.shape)).new_empty(0)]
+        empty = local(Box.whole(x.shape), part.new_empty(()).expand(x.shape)).new_empty(0)
+        parts = [empty.set_(part.untyped_storage(), 0, (0,), (1,))]
     return x._view(shape, sharding, Shards(parts, holding))
 
 
 @lru_cache(maxsize=4096)
 def _sharding(_: int, old: Sharding, shape: Shape, change: _Change) -> Sharding | None:
-    """The first argument keeps apart meshes that are equal but have different groups."""
+    """The view's sharding, or None if it has none.
+
+    The first argument keeps apart meshes that are equal but have different groups.
+    """
     start, stop, sizes, picks = change
     if old.placements and not any(
         isinstance(p, Flat) or (isinstance(p, Shard) and start <= p.dim % len(shape) < stop)
@@ -92,6 +105,12 @@ def checked_dim(dim: int, ndim: int) -> int:
     if not -max(ndim, 1) <= dim < max(ndim, 1):
         raise ShapeError(f"dim {dim} is out of range: expected {-ndim} to {ndim - 1}")
     return dim % max(ndim, 1)
+
+
+def _dim_to_cut(func: Any, x: ShardedTensor, dim: int) -> int:
+    if not x.ndim:
+        raise ShapeError(f"{func} needs a tensor with at least one dim: got {x}")
+    return checked_dim(dim, x.ndim)
 
 
 def _same(x: ShardedTensor) -> ShardedTensor:
@@ -127,8 +146,13 @@ def squeezed(x: ShardedTensor, dims: Sequence[int]) -> ShardedTensor:
 
 def expanded(x: ShardedTensor, shape: Sequence[int]) -> ShardedTensor:
     added = len(shape) - x.ndim
-    if added < 0 or any(
-        n not in (-1, m) and m != 1 for n, m in zip(shape[added:], x.shape, strict=True)
+    if (
+        added < 0
+        or any(n < 0 for n in shape[:added])
+        or any(
+            n not in (-1, m) and (m != 1 or n < 0)
+            for n, m in zip(shape[added:], x.shape, strict=True)
+        )
     ):
         raise ShapeError(f"{x} cannot be expanded to shape {tuple(shape)}")
     x = _reshaped(x, 0, 0, (1,) * added) if added else _same(x)
@@ -143,30 +167,30 @@ def _stretched(x: ShardedTensor, change: _Change) -> ShardedTensor:
 
 
 @handles("detach", "alias", "lift_fresh")
-def _alias(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _alias(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     return _same(args[0])
 
 
 @handles("_conj", "_neg_view")
-def _lazy(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _lazy(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x: ShardedTensor = args[0]
-    ShardedTensor._has_lazy_parts = True
+    ShardedBase._has_lazy_parts = True
     return x._view(x.shape, x._sharding, x._shards._replace(parts=[*map(func, x._shards.parts)]))
 
 
 @handles("slice")
-def _slice(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _slice(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dim, start, end, step = torch_private.named_arguments(func, args, kwargs).values()
-    dim = checked_dim(dim, x.ndim)
+    dim = _dim_to_cut(func, x, dim)
     if step < 1:
         raise ShapeError(f"a slice's step must be positive, not {step}")
     return _sliced(x, dim, range(x.shape[dim])[start:end:step])
 
 
 @handles("select")
-def _select(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _select(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dim, index = args
-    dim = checked_dim(dim, x.ndim)
+    dim = _dim_to_cut(func, x, dim)
     if not -x.shape[dim] <= index < x.shape[dim]:
         raise ShapeError(f"index {index} is out of range for dim {dim} of {x}")
     index %= x.shape[dim]
@@ -174,28 +198,28 @@ def _select(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 
 @handles("unbind")
-def _unbind(func: Any, args: Args, kwargs: Options) -> list[ShardedTensor]:
+def _unbind(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
     x, dim = torch_private.named_arguments(func, args, kwargs).values()
-    return [_select(func, (x, dim, i), {}) for i in range(x.shape[checked_dim(dim, x.ndim)])]
+    return [_select(func, (x, dim, i), {}) for i in range(x.shape[_dim_to_cut(func, x, dim)])]
 
 
 @handles("split", "split_with_sizes")
-def _split(func: Any, args: Args, kwargs: Options) -> list[ShardedTensor]:
+def _split(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
     x, sizes, dim = torch_private.named_arguments(func, args, kwargs).values()
-    dim = checked_dim(dim, x.ndim)
+    dim = _dim_to_cut(func, x, dim)
     pieces = torch.empty((), device="cpu").expand(x.shape[dim]).split(sizes)
     cuts = itertools.accumulate(map(len, pieces), initial=0)
     return [_sliced(x, dim, range(*ends)) for ends in itertools.pairwise(cuts)]
 
 
 @handles("unsqueeze")
-def _unsqueeze(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _unsqueeze(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     dim = checked_dim(args[1], args[0].ndim + 1)
     return _reshaped(args[0], dim, dim, (1,))
 
 
 @handles("squeeze")
-def _squeeze(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _squeeze(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, dims = args[0], args[1] if len(args) > 1 else range(args[0].ndim)
     asked = {checked_dim(dim, x.ndim) for dim in ([dims] if isinstance(dims, int) else dims)}
     ones = [dim for dim, size in enumerate(x.shape) if size == 1 and dim in asked]
@@ -203,12 +227,12 @@ def _squeeze(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
 
 
 @handles("expand")
-def _expand(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _expand(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     return expanded(args[0], args[1])
 
 
 @handles("view", "_unsafe_view")
-def _view(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _view(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x, wanted = args
     if isinstance(wanted, torch.dtype):
         raise unsupported(func)
@@ -229,12 +253,17 @@ def _common(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 @handles("view_as_real")
-def _view_as_real(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
-    return _changed(args[0], _Change(args[0].ndim, args[0].ndim, (2,)), lambda _, t: func(t))
+def _view_as_real(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
+    (x,) = args
+    if any(part.is_conj() for part in x._shards.parts):
+        raise UnsupportedError(
+            f"{x} is a conjugate view, whose real and imaginary parts have no view; clone() it"
+        )
+    return _changed(x, _Change(x.ndim, x.ndim, (2,)), lambda _, tensor: func(tensor))
 
 
 @handles("view_as_complex")
-def _view_as_complex(func: Any, args: Args, kwargs: Options) -> ShardedTensor:
+def _view_as_complex(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
     x = args[0]
     if x.shape[-1:] != (2,):
         raise ShapeError(f"view_as_complex needs a last dim of size 2: got {x}")
