@@ -19,7 +19,7 @@ from anyshard.comm.connections import Connections
 from tests.jobs import DIED, TRANSPORTS, Job, on_ranks
 from tests.tensors import sliced, world_mesh
 
-LENGTHS = (4, 20_000, 200_000)  # sent inline, staged and read directly
+LENGTHS = (12, 20_000, 200_000)  # sent inline, staged and read directly
 
 
 def zeros(mesh, length=4):
@@ -53,7 +53,7 @@ def survive_a_death(rank, victim, frames, length, has_mesh):
 @pytest.mark.parametrize("has_mesh", [True, False])
 def test_survivors_that_failed_in_different_calls_go_on_together(has_mesh):
     with Job(3) as job:  # the fourth frame is the last of a tiny gather
-        first, second, _ = job.run(survive_a_death, 2, 3, 4, has_mesh, may_die=True)
+        first, second, _ = job.run(survive_a_death, 2, 3, 6, has_mesh, may_die=True)
     assert first[0] != second[0] and first[1] == second[1] == [[0], [1], [2]]
 
 
@@ -163,7 +163,7 @@ def fail_on_one_rank(rank):
     else:
         assert values(z, 1) == [1]
     for step in range(2 - rank, 5 - rank):  # rank 1 tries again, while rank 0 has gone on
-        with pytest.raises(ash.MismatchError, match="out of step"):
+        with pytest.raises(ash.AnyshardError, match=r"anyshard\.barrier\(\)"):
             values(z, step)
     ash.barrier()
     assert values(z, 9) == [9]

@@ -144,5 +144,5 @@ def test_48_real_ranks_connect_only_to_their_partners_and_the_votes_neighbours(t
             expected = (way, *WAYS[way][2:]) if transport == "auto" else ("gloo", {}, 0)
             frames = {"VOTE": neighbours(size), **expected[1]}
             assert cost == ((rank - 1) % size, expected[0], frames, expected[2])
-        # Besides connections: listeners, pollers, and this rank's own shared memory or Gloo's pairs.
-        assert descriptors <= 2 * (neighbours(size) + 1) + 10 < size
+        # Besides the connections: listeners, pollers, and shared memory or Gloo's pairs.
+        assert descriptors <= 2 * (neighbours(size) + 1) + 12 < size

@@ -56,23 +56,26 @@ class Report:
         self._reporting, self._awaited = 1 << rank, sum(1 << other for other in set(awaited))
         self._timed_out, self._dead = has_timed_out << rank, 0
         self.failed: dict[int, str] = {}  # ranks that raised, with their errors
+        self.broken = ""  # what c10d or the kernel said, if a rank gave up because of that
         self.crossed: list[Place] = []  # two calls, each of which waits for a rank in the other
 
     def encode(self) -> bytes:
         """Equal as long as nothing new is known."""
         masks = self._reporting, self._awaited, self._timed_out, self._dead
         first = sorted(self.failed.items())[:8]
-        return votes.encode([list(map(votes.as_bytes, masks)), dict(first), self.crossed])
+        return votes.encode(
+            [list(map(votes.as_bytes, masks)), dict(first), self.broken, self.crossed]
+        )
 
     def merge(self, message: bytes | bytearray) -> None:
-        masks, failed, crossed = _decode(message)
+        masks, failed, broken, crossed = _decode(message)
         reporting, awaited, timed_out, dead = map(int.from_bytes, masks)
         self._reporting |= reporting
         self._awaited |= awaited
         self._timed_out |= timed_out
         self._dead |= dead
         self.failed |= failed
-        self.crossed = self.crossed or crossed
+        self.broken, self.crossed = self.broken or broken, self.crossed or crossed
 
     def add_death(self, rank: int) -> None:
         self._dead |= 1 << rank
@@ -91,14 +94,9 @@ class Report:
         return bool(self.failed or self.dead or self.crossed)
 
     def verdict(
-        self,
-        label: str,
-        timeout: float,
-        name: Namer,
-        stop: str | None = None,
-        cause: Exception | None = None,
+        self, label: str, timeout: float, name: Namer, stop: str | None = None
     ) -> AnyshardError:
-        """The error to raise. `stop` is why this process ended the call, and `cause` is c10d's."""
+        """The error to raise. `stop` is why this process ended the call, if it did."""
         during = f"during {label}"
         if self.failed:
             rank = min(self.failed)
@@ -115,8 +113,8 @@ class Report:
             text = f"{name(silent)} did not answer within {timeout:g} s {during}"
             return PeerTimeoutError(f"{text}. {_ADVICE}", silent)
         awaited = votes.positions(self._awaited)
-        if cause is not None:
-            return PeerError(f"the link to {name(awaited)} failed {during}: {cause}", awaited)
+        if self.broken:
+            return PeerError(f"the link to {name(awaited)} failed {during}: {self.broken}", awaited)
         late = votes.positions(self._awaited & ~self._timed_out) or awaited
         late = [self.rank] if self.rank in late else late
         others = votes.positions(self._timed_out or self._reporting)
@@ -124,7 +122,7 @@ class Report:
         return PeerTimeoutError(f"{text}. {_ADVICE}", late)
 
 
-_decode = msgspec.msgpack.Decoder(tuple[list[bytes], dict[int, str], list[Place]]).decode
+_decode = msgspec.msgpack.Decoder(tuple[list[bytes], dict[int, str], str, list[Place]]).decode
 
 
 def _crossing(places: list[Place]) -> MismatchError:

@@ -17,7 +17,7 @@ from anyshard.comm.members import Members
 from anyshard.comm.votes import Answer as Answer
 from anyshard.comm.votes import Ballot, Refusal, Tally
 from anyshard.comm.votes import Ranks as Ranks
-from anyshard.errors import AnyshardError, MismatchError, list_problems
+from anyshard.errors import AnyshardError, MismatchError, explained, list_problems
 from anyshard.runtime import interrupts
 
 
@@ -160,8 +160,9 @@ class Call:
             finally:
                 interrupts.hold(was_held)
         except Exception as error:
-            if isinstance(error, AnyshardError):
-                error.args = (f"{error.args[0]}{outcome}",)
+            if isinstance(clearer := explained(error), AnyshardError):
+                clearer.args = (f"{clearer.args[0]}{outcome}",)
+                error = clearer
             self.gather(None, error=error)
 
     def is_one_host(self) -> bool:

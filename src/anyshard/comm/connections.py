@@ -16,7 +16,6 @@ import socket
 import struct
 import threading
 import time
-import weakref
 from collections import defaultdict, deque
 from enum import IntEnum
 from typing import Any
@@ -24,7 +23,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from anyshard.errors import AnyshardError, PeerError
+from anyshard.errors import PeerError, TooManyFilesError
+from anyshard.net import forks
 from anyshard.net.directory import Directory
 from anyshard.net.frames import LOST_FILE, MAX_FRAME_BYTES, Frame, Inlet, Outlet
 from anyshard.net.mappings import Loan, Mappings
@@ -83,7 +83,7 @@ class Connections:
         self._sleepers = 0
         for listener in self._directory.listeners:
             self._watch(listener, listener)
-        _EVERY.add(self)
+        forks.close_in_child(self)
 
     def interrupt(self, reason: str) -> None:
         """Ends every wait from now on, once the frames that are under way have arrived."""
@@ -93,6 +93,9 @@ class Connections:
         """The ranks with which there is a connection, either way."""
         with self._lock:
             return {*self._outlets, *self._inlets}
+
+    def has_sent_to(self, peer: int) -> bool:
+        return (outlet := self._outlets.get(peer)) is not None and outlet.is_used
 
     def local_socket(self, peer: int) -> socket.socket | None:
         """The Unix socket from `peer`, which has sent a frame, if it can share memory."""
@@ -126,12 +129,12 @@ class Connections:
                     self.send(peer, Kind.UNMAP, 0, loan.number)
 
     def has_backlog(self, peer: int) -> bool:
-        return bool(self._outlets[peer].backlog)
+        return (outlet := self._outlets.get(peer)) is not None and bool(outlet.backlog)
 
     def is_dead(self, peer: int) -> bool:
         if peer in self._inlets:  # everything that it sent comes before the end of this stream
             return peer in self._ended
-        broken_at = self._outlets[peer].broken_at if peer in self._outlets else None
+        broken_at = self._outlets.get(peer, Outlet()).broken_at
         return broken_at is not None and time.monotonic() - broken_at > GRACE / 2
 
     def keep_an_eye_on(self, peer: int) -> None:
@@ -192,9 +195,9 @@ class Connections:
             self.interrupt("the job's store, which is usually on rank 0, was lost")
         except PeerError as error:
             self.interrupt(str(error))
-        except OSError as error:
-            if isinstance(error, AnyshardError):  # our trouble, not the peer's
-                raise
+        except TooManyFilesError:  # our trouble, not the peer's
+            raise
+        except OSError:
             self._break(peer)
         if outlet.broken_at is not None or (outlet.sock is not None and not outlet.backlog):
             self.unsent.discard(peer)
@@ -249,6 +252,9 @@ class Connections:
             raise ConnectionAbortedError
         inlet.peer, inlet.limit = peer, MAX_FRAME_BYTES
         self._inlets[peer] = inlet
+        if peer in self._outlets and not self._outlets[peer].is_used:  # it only kept an eye on it
+            self._break(peer)
+            del self._outlets[peer]
 
     def close(self) -> None:
         """Takes no lock, as it also runs in a forked child."""
@@ -260,15 +266,3 @@ class Connections:
         self._watched.clear()
         self._poll.close()
         self.mappings.clear()
-
-
-_EVERY: weakref.WeakSet[Connections] = weakref.WeakSet()
-
-
-def _close_all() -> None:
-    for connections in list(_EVERY):
-        connections.close()
-
-
-# A forked data loader that kept these sockets open would hide its parent's death.
-os.register_at_fork(after_in_child=_close_all)

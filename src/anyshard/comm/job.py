@@ -24,9 +24,10 @@ from anyshard.errors import (
     InvalidValueError,
     PeerError,
     UnsupportedError,
+    explained,
     name_ranks,
 )
-from anyshard.net import directory
+from anyshard.net import addresses
 from anyshard.runtime import devices, interrupts, settings
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Job:
         connections = None
         if store is not None and size > 1:
             # A store's connection serves one request at a time, so each use gets a clone.
-            connections = Connections(store.clone(), rank, host or directory.job_host())
+            connections = Connections(store.clone(), rank, host or addresses.job_host())
             interrupts.watch()
         self.shared = Shared(rank, connections, store, dict(backends or {}), name)
         self._members: dict[tuple[Ranks, str, str], Members] = {}
@@ -101,7 +102,7 @@ class Job:
                 "Start it with torchrun and call init_device_mesh first, or use a smaller mesh"
             )
 
-    def board(self) -> dist.Store | None:
+    def notes(self) -> dist.Store | None:
         """A store for notes between ranks, which a restart of the job finds empty."""
         if self._notes is None and (connections := self.shared.connections) is not None:
             self._notes = dist.PrefixStore(f"notes/{connections.start}", self.shared.store.clone())
@@ -140,8 +141,10 @@ class Job:
                         connections.withdraw_freed()
                     result = body(call)
                 except BaseException as error:
-                    self._fail(call, error)
-                    raise
+                    self._fail(call, clearer := explained(error))
+                    if clearer is error:
+                        raise
+                    raise clearer from error
                 finally:
                     if is_foreground and call.has_met and not (members.name and call.has_threads):
                         self._clock = self.stamps[members.ranks] = call.clock

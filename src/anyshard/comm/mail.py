@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import threading
 import time
@@ -21,7 +22,7 @@ from anyshard.runtime import interrupts, memory
 T = TypeVar("T")
 
 _SPIN = 2e-4  # seconds of polling before a wait sleeps, as waking up costs more than a small move
-_SLOW = 0.1  # seconds after which a rank tells those that it waits for which call it is in
+_SLOW = 0.1  # seconds after which a rank tells its neighbours which call it is in
 
 _decode_place = msgspec.msgpack.Decoder(Place).decode
 
@@ -140,8 +141,6 @@ class Mail:
         return {peer: found[peer] for peer in peers if peer in found}
 
     def _have_left(self, peers: Collection[int]) -> bool:
-        for peer in peers:
-            self.connections.keep_an_eye_on(peer)
         return any(map(self.connections.is_dead, peers)) or bool(self._failures(peers))
 
     def _check_on(self, awaited: Collection[int], waited: float) -> None:
@@ -150,6 +149,10 @@ class Mail:
         if waited > self.timeout or (stop is not None and time.monotonic() > stop[0]):
             self.give_up(awaited, has_timed_out=True)
         if waited > _SLOW:
+            # Where all wait for all, each rank watches a few, and tells the rest what it sees.
+            rank = self._members.rank
+            for peer in heapq.nsmallest(votes.RADIX, awaited, key=lambda p: (p < rank, p)):
+                self.connections.keep_an_eye_on(peer)
             self._look_for_a_crossing(awaited, waited)
 
     def _look_for_a_crossing(self, awaited: Collection[int], waited: float) -> None:
@@ -164,8 +167,10 @@ class Mail:
             *(members.rank, members.key, self._number, self._label),
             *(members.name, name(members.ranks), self._is_main),
         )
-        for peer in awaited:
-            self._tell_place(peer, own)
+        if not self._told:
+            for peer in filter(self.connections.has_sent_to, self.connections.peers()):
+                if peer in members.rank_set:
+                    self._tell_place(peer, own)
         for (peer, group), frame in list(self.connections.waiting.items()):
             if group in histories and histories[group].number >= frame.call:
                 self.connections.waiting.pop((peer, group), None)
@@ -197,7 +202,7 @@ class Mail:
         """Leaves the call, finds out from the others who is to blame, and raises."""
         connections, shared = self.connections, self._members.shared
         report = self.report = Report(shared.rank, awaited, has_timed_out)
-        report.crossed = list(crossed)
+        report.crossed, report.broken = list(crossed), str(cause or "")[:2000]
         told, merged, deadline = b"", set(), time.monotonic() + GRACE
         while True:
             news = connections.news
@@ -221,7 +226,15 @@ class Mail:
                 if place.rank != shared.rank:
                     connections.send(place.rank, Kind.GAVE_UP, place.group, place.number, told)
         stop = connections.stop and connections.stop[1]
-        raise report.verdict(self._label, self.timeout, shared.name, stop, cause) from cause
+        error = report.verdict(self._label, self.timeout, shared.name, stop)
+        settled, endings = self._members.history.settled, list(self._box.endings.values())
+        if not report.dead and any(
+            settled < f.call < self._number for q in endings for f in list(q)
+        ):
+            error.args = (
+                f"{error}. That was an earlier call, which ended well here. {votes.CALL_BARRIER}",
+            )
+        raise error from cause
 
     def abandon(self, error: BaseException) -> None:
         """Tells the others that this rank has raised, in case they go on to wait for it."""

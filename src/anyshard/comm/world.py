@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from anyshard.comm.call import Ranks
 from anyshard.comm.job import Group, Job
-from anyshard.comm.launch import start_default_group
-from anyshard.errors import InvalidTypeError, InvalidValueError, name_ranks
+from anyshard.errors import InvalidTypeError, InvalidValueError, explaining, name_ranks
 from anyshard.geometry.from_torch import as_mesh
+from anyshard.net.rendezvous import job_store
 from anyshard.runtime import devices, torch_private
 
 
@@ -41,6 +41,7 @@ def current_job() -> Job:
     return job
 
 
+@explaining()
 def _join() -> Job:
     if not dist.is_initialized():
         return Job(None, 0, 1)
@@ -58,10 +59,20 @@ def default_backends() -> dict[str, str]:
 def start(device_type: str) -> Job:
     """Starts the default group if need be, and selects this rank's device."""
     if not dist.is_initialized():
-        start_default_group(device_type)
+        _start_default_group(device_type)
     job = current_job()
     devices.claim_device(device_type, job.rank)
     return job
+
+
+@explaining()
+def _start_default_group(device_type: str) -> None:
+    """From torchrun's variables, or as a world of one."""
+    backend = "gloo"
+    if device_type != "cpu" and (own := devices.default_backend(device_type)) != "gloo":
+        backend = f"cpu:gloo,{device_type}:{own}"
+    store, rank, size = job_store()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
 def as_group(group: Any) -> Group:

@@ -38,6 +38,8 @@ class Outlet:
         self.sock: socket.socket | None = None
         self.backlog: deque[tuple[bytes | memoryview, list[Any], object]] = deque()
         self.broken_at: float | None = None
+        self.is_used = False  # until it is, it can be closed without looking like a death
+        self._greeting: bytes | None = None  # until it is in the backlog
         self._sent: list[int] = []  # of the backlog's first entry, and not yet taken off it
 
     def put(
@@ -45,6 +47,7 @@ class Outlet:
     ) -> None:
         """`file` is a descriptor to pass along, and the object that keeps it open."""
         data = _HEADER.pack(kind, file is not None, group, call, len(payload)) + payload
+        self.is_used = True
         if file is None:
             self.backlog.append((data, [], None))
         else:
@@ -53,12 +56,15 @@ class Outlet:
 
     def open(self, sock: socket.socket, greeting: bytes) -> None:
         """Takes a connected socket. `greeting` is the payload of its first frame."""
-        self.backlog.appendleft((_HEADER.pack(0, False, 0, 0, len(greeting)) + greeting, [], None))
+        self._greeting = _HEADER.pack(0, False, 0, 0, len(greeting)) + greeting
         self.sock = sock
 
     def flush(self) -> None:
         """Sends what fits now. Raises OSError if the peer is gone."""
         backlog, sent = self.backlog, self._sent
+        if backlog and self._greeting is not None:
+            greeting, self._greeting = self._greeting, None
+            backlog.appendleft((greeting, [], None))
         while backlog and self.sock is not None:
             data, rights, _ = backlog[0]
             size = len(data)

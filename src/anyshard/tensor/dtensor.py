@@ -15,7 +15,7 @@ from anyshard.comm import world
 from anyshard.comm.device_mesh import as_device_mesh
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Shape
-from anyshard.geometry.from_torch import as_mesh, strided_order
+from anyshard.geometry.from_torch import as_mesh, as_placement, strided_order
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.partition import partition
 from anyshard.geometry.placements import Partial, Replicate, Shard, even_cuts
@@ -33,8 +33,8 @@ def is_dtensor(value: object) -> bool:
 
 def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
     """A DTensor's sharding, and its local tensor."""
-    shape, mesh = tuple(dtensor.shape), dtensor.device_mesh
-    sharding = _sharding(id(mesh), mesh, tuple(dtensor.placements), shape)
+    shape, mesh, placements = tuple(dtensor.shape), dtensor.device_mesh, tuple(dtensor.placements)
+    sharding = _sharding((id(mesh), *map(type, placements)), mesh, placements, shape)
     local = torch_private.dtensor_local(dtensor)
     if hasattr(local, "wait"):  # the result of a collective that is still running
         local = local.wait()
@@ -51,9 +51,11 @@ def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
 
 
 @lru_cache(maxsize=4096)
-def _sharding(_: int, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Sharding:
-    """The first argument keeps apart meshes that are equal but have different groups."""
+def _sharding(_: Any, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Sharding:
+    """The first argument keeps apart what only compares equal: meshes, and placements' types."""
     ours, converted = as_mesh(mesh), list(placements)
+    for placement in placements:
+        as_placement(placement)  # refuses those that we don't know
     if strided_order(ours, placements) is None:  # then a split factor counts sections
         for axis, placement in enumerate(placements):
             if hasattr(placement, "split_factor"):

@@ -139,7 +139,7 @@ _logs: WeakKeyDictionary[Job, dict[str, _Log]] = WeakKeyDictionary()
 def value_of_first_rank(own: bytes, x: ShardedTensor, what: str) -> bytes:
     """The value that the first rank of the mesh of `x` passes, or passed, for `what`."""
     job, mesh = current_job(), x._sharding.mesh
-    if mesh.size() == 1 or job.rank not in mesh or (store := job.board()) is None:
+    if mesh.size() == 1 or job.rank not in mesh or (store := job.notes()) is None:
         return own
     log = _logs.setdefault(job, {}).setdefault(mesh.digest, _Log(store, mesh, job.rank))
     members = set(mesh.ranks)
