@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 import anyshard as ash
-from anyshard.state.residues import PRIMES
+from anyshard.state.fingerprint import PRIMES
 from tests import oracle
 from tests.jobs import on_ranks
 from tests.tensors import bits, from_oracle, ramp, scattered, sliced, world_mesh

@@ -16,7 +16,7 @@ import anyshard as ash
 from anyshard import Replicate, Shard
 from anyshard.move.packing import Packer
 from anyshard.rules import Ignore, Rename, Transpose
-from anyshard.sync import deal
+from anyshard.sync import pull as pulls
 from tests import oracle
 from tests.jobs import DIED, TRANSPORTS, Job
 from tests.tensors import assert_holds, from_oracle, ramp, sliced, world_mesh
@@ -129,7 +129,7 @@ def test_any_shardings_rules_and_casts(address, transport):
 
 
 def count_plans(rank):
-    kept["spy"] = mock.patch.object(deal, "pair", wraps=deal.pair).start()
+    kept["spy"] = mock.patch.object(pulls, "PullPlan", wraps=pulls.PullPlan).start()
 
 
 def plans_made(rank):

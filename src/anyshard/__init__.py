@@ -11,11 +11,11 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from anyshard import rpc as rpc
     from anyshard import rules as rules
-    from anyshard.checkpoint import PerRank as PerRank
-    from anyshard.checkpoint import async_save as async_save
-    from anyshard.checkpoint import export as export
-    from anyshard.checkpoint import load as load
-    from anyshard.checkpoint import save as save
+    from anyshard.checkpoint.export import export as export
+    from anyshard.checkpoint.load import load as load
+    from anyshard.checkpoint.objects import PerRank as PerRank
+    from anyshard.checkpoint.save import async_save as async_save
+    from anyshard.checkpoint.save import save as save
     from anyshard.comm.device_mesh import DeviceMesh as DeviceMesh
     from anyshard.comm.device_mesh import init_device_mesh as init_device_mesh
     from anyshard.comm.world import LOCAL as LOCAL
@@ -49,7 +49,10 @@ if TYPE_CHECKING:
     from anyshard.tensor.sharded import ShardedTensor as ShardedTensor
 
 _EXPORTS = {
-    "checkpoint": ("PerRank", "async_save", "export", "load", "save"),
+    "checkpoint.export": ("export",),
+    "checkpoint.load": ("load",),
+    "checkpoint.objects": ("PerRank",),
+    "checkpoint.save": ("async_save", "save"),
     "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),
     "comm.world": ("LOCAL",),
     "errors": (

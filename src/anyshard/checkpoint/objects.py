@@ -1,15 +1,16 @@
-"""The objects that a checkpoint takes as they are, and the names of their parameters."""
+"""The kinds of object that a checkpoint's state may hold, and the names of their tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
+from anyshard.formats.stored import key_of
 from anyshard.move import aliases
+from anyshard.state.walk import Leaf, add_leaf
 from anyshard.tensor.local import as_local
 
 
@@ -43,40 +44,29 @@ def is_special(value: Any) -> bool:
     return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)
 
 
-def module_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
-    """Its state dict, and for each key the name without the wrappers of DDP and torch.compile."""
-    state, wrappers = module.state_dict(keep_vars=True), []
-    for name, inner in module.named_modules(remove_duplicate=False):
-        outer = f"{name}." if name else ""
-        if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            wrappers.append((outer, f"{outer}module."))
-        elif type(inner).__name__ == "OptimizedModule":
-            wrappers += [(outer, f"{outer}{child}.") for child, _ in inner.named_children()]
-    names = {key: key for key in state}
-    for outer, prefix in reversed(wrappers):
-        for key, name in names.items():
-            if name.startswith(prefix):
-                names[key] = outer + name.removeprefix(prefix)
-    return state, names
+def as_dict(state: Any) -> Any:
+    """An object's state dict as a plain dict, which is stored entry by entry."""
+    return dict(state) if isinstance(state, Mapping) else state
 
 
-class Names:
-    """The keys under which tensors appear in a state, for an optimizer to find its parameters."""
+class NamedTensors:
+    """The tensors found in a state, by key. An optimizer looks up its parameters' names here."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[torch.Tensor, str, str]] = []
-        self._found: dict[Hashable, list[tuple[str, str]]] = {}
+        self.leaves: dict[str, Leaf] = {}
+        self._added: list[tuple[torch.Tensor, str, str]] = []
+        self._by_memory: dict[Hashable, list[tuple[str, str]]] = {}
 
-    def add(self, tensor: torch.Tensor, key: str, short: str) -> None:
-        """`short` is the name within its module or dict."""
-        self._entries.append((tensor, key, short))
+    def add(self, leaf: Leaf) -> None:
+        add_leaf(self.leaves, key := key_of(leaf.path), leaf)
+        self._added.append((leaf.value, key, key_of(leaf.path[-1:])))
 
-    def of(self, tensor: torch.Tensor) -> list[tuple[str, str]]:
-        """Both names of each entry that is this tensor, or that `detach` made from it."""
-        if not self._found:
-            for known, key, short in self._entries:
-                self._found.setdefault(memory_of(known, key), []).append((key, short))
-        return self._found.get(memory_of(tensor, "a parameter"), [])
+    def names_of(self, tensor: torch.Tensor) -> list[tuple[str, str]]:
+        """For each place where this tensor's memory is: its key, and its name within its module."""
+        if not self._by_memory:
+            for known, key, short in self._added:
+                self._by_memory.setdefault(memory_of(known, key), []).append((key, short))
+        return self._by_memory.get(memory_of(tensor, "a parameter"), [])
 
 
 def memory_of(tensor: torch.Tensor, what: str) -> Hashable:

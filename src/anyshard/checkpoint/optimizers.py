@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from anyshard.checkpoint.objects import Names
-from anyshard.checkpoint.saved import substitute
+from anyshard.checkpoint.objects import NamedTensors
+from anyshard.checkpoint.restore_objects import substitute
 from anyshard.errors import UnsupportedError
 from anyshard.formats.stored import StoredTensor
-from anyshard.formats.tree import Slot
+from anyshard.formats.tree import TensorSlot
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.rules.resolution import near_miss
 from anyshard.runtime import devices, memory
@@ -34,7 +34,7 @@ class _Parameter(NamedTuple):
     tensor: torch.Tensor
     group: int
     position: int
-    names: list[tuple[str, str]]  # as `Names` gives them
+    names: list[tuple[str, str]]  # as `names_of` gives them
     given: str | None  # by the optimizer's own param_names
 
     @property
@@ -42,16 +42,16 @@ class _Parameter(NamedTuple):
         return self.names[0][0] if self.names else self.given or f"#{self.position}"
 
 
-def _parameters(optimizer: Optimizer, names: Names) -> Iterator[_Parameter]:
+def _parameters(optimizer: Optimizer, names: NamedTensors) -> Iterator[_Parameter]:
     position = 0
     for index, group in enumerate(optimizer.param_groups):
         given = group.get("param_names") or [None] * len(group["params"])
         for tensor, name in zip(group["params"], given, strict=True):
-            yield _Parameter(tensor, index, position, names.of(tensor), name)
+            yield _Parameter(tensor, index, position, names.names_of(tensor), name)
             position += 1
 
 
-def by_name(optimizer: Optimizer, names: Names) -> dict[str, Any]:
+def by_name(optimizer: Optimizer, names: NamedTensors) -> dict[str, Any]:
     """The optimizer's state dict, with names in place of numbers."""
     saved, parameters = optimizer.state_dict(), list(_parameters(optimizer, names))
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
@@ -95,7 +95,7 @@ class Restoration:
         key: str,
         saved: Any,
         tensors: Mapping[str, StoredTensor],
-        names: Names,
+        names: NamedTensors,
         former: Mapping[str, str | None],
     ) -> None:
         self.targets: dict[str, torch.Tensor] = {}  # to be filled, by their keys in the checkpoint
@@ -220,8 +220,8 @@ class Restoration:
             return None
         live = self._optimizer.state.get(tensor, {})
 
-        def place(field: str) -> Callable[[Slot], torch.Tensor]:
-            def target(slot: Slot) -> torch.Tensor:
+        def place(field: str) -> Callable[[TensorSlot], torch.Tensor]:
+            def target(slot: TensorSlot) -> torch.Tensor:
                 stored = self._tensors[slot.key]
                 present = live.get(field) if slot is member.state[field] else None
                 if not stored.shape and (shape or field in _COUNTERS):
@@ -239,14 +239,14 @@ class Restoration:
     def _evident(self, state: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape that a parameter must have had, if its state cannot go with `shape`."""
         for slot in (state or {}).values():
-            found = self._tensors[slot.key].shape if isinstance(slot, Slot) else ()
+            found = self._tensors[slot.key].shape if isinstance(slot, TensorSlot) else ()
             if len(found) == len(shape) and any(map(lambda a, b: a not in (1, b), found, shape)):
                 return found
         return shape
 
     def _target(
         self,
-        slot: Slot,
+        slot: TensorSlot,
         present: Any,
         like: torch.Tensor | None = None,
         dtype: torch.dtype | None = None,

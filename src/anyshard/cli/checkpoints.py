@@ -140,7 +140,7 @@ def diff(
     tolerance = None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
     if any(map(math.isnan, tolerance or ())):
         raise InvalidValueError("a tolerance must be a number")
-    from anyshard.checkpoint.comparing import Comparison
+    from anyshard.checkpoint.diff import Comparison
 
     comparison = Comparison(*ends, applied, tolerance)
     with output.progress("comparing", comparison.nbytes) as advance:
@@ -191,7 +191,7 @@ def convert(
     if os.path.realpath(path) == os.path.realpath(home):
         raise InvalidValueError(f"{path} is the source's own folder; convert into another")
     extras = {} if to is Format.ANYSHARD else huggingface.companions(config or home)
-    from anyshard.checkpoint.converting import Conversion
+    from anyshard.checkpoint.convert import Conversion
 
     job = Conversion(stored, applied, dtype)
     written = [i for i in job.items if to is not Format.ANYSHARD or job.owners[i.name] == i.name]

@@ -20,23 +20,27 @@ _SHELLS = {"dict": {"dict": []}, "list": [], "tuple": {"tuple": []}}
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A tensor's place."""
+class TensorSlot:
+    """Stands for the stored tensor with this key."""
 
     key: str
 
 
 @dataclass(frozen=True)
 class Plain:
+    """A value that holds no tensor, as `values.encode` gives it."""
+
     encoded: Any
 
 
-class Branch(dict[str | int, "Branch | Slot | Plain"]):
+class Branch(dict[str | int, "Branch | TensorSlot | Plain"]):
+    """A container, by the keys or indices of what it holds."""
+
     kind = "dict"  # or "list", "tuple" or PER_RANK
     ranks = 0  # that saved it, if it is PER_RANK
 
 
-Node = Branch | Slot | Plain
+Node = Branch | TensorSlot | Plain
 
 
 def name_path(path: Path) -> str:
@@ -102,7 +106,7 @@ def walk(
 def assemble(tensors: Mapping[str, Path], values: Iterable[tuple[Path, Any]]) -> Node:
     """The tree that has these paths, or an error if one path leads through another's value."""
     top = Branch()
-    leaves = [(path, Slot(key)) for key, path in tensors.items()]
+    leaves = [(path, TensorSlot(key)) for key, path in tensors.items()]
     for path, leaf in [*((path, _node(encoded)) for path, encoded in values), *leaves]:
         parent: Any = top
         *lead, last = (0, *path)

@@ -59,6 +59,14 @@ class Partition(ABC):
             holding = self._holdings[rank] = self._holding(rank)
         return holding
 
+    def holds_values(self, rank: int) -> bool:
+        """Whether `rank` gets the values, rather than zeros, when the tensor is filled.
+
+        Of the terms of a partial sum, only the first gets them.
+        """
+        place = zip(self.mesh.coordinate(rank) or (), self.placements, strict=False)
+        return not any(index and placement.is_partial("sum") for index, placement in place)
+
     @abstractmethod
     def _holding(self, rank: int) -> RankBoxes: ...
 

@@ -2,7 +2,7 @@
 
 They apply in order, each to the names that the ones before it left. In a pattern, `*` stands for
 any text, and `{name}` for one part between dots. Nothing is copied: `resolve` turns the rules into
-links from boxes of sources to boxes of targets.
+maps from boxes of sources to boxes of targets.
 """
 
 from anyshard.rules.files import Rules as Rules

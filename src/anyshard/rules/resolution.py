@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Shape
-from anyshard.rules.kinds import Ignore, Rule, Transpose
-from anyshard.rules.patterns import pattern
+from anyshard.rules.kinds import Ignore, Rule, Transpose, pattern
 from anyshard.rules.views import View
 
 
@@ -31,18 +30,26 @@ class Resolution:
 
 
 def near_miss(key: str, others: Collection[str]) -> str:
-    """Text to follow `key` in a message. One that only adds or lacks a prefix is likeliest."""
+    """A hint such as " (is it 'bias'?)", naming the one of `others` that is most like `key`."""
     near = [other for other in others if other.endswith(f".{key}") or key.endswith(f".{other}")]
     near = near or difflib.get_close_matches(key, list(others)[:2000], 1)
     return f" (is it {near[0]!r}?)" if near else ""
 
 
 def resolve(
-    rules: Sequence[Rule], sources: Mapping[str, Shape], targets: Mapping[str, Shape] | None = None
+    rules: Sequence[Rule],
+    sources: Mapping[str, Shape],
+    targets: Mapping[str, Shape] | None = None,
+    names: Mapping[str, str] | None = None,
 ) -> Resolution:
-    """Says which boxes of `sources` make each target. No `targets` means all there is."""
+    """Says which boxes of `sources` make each target. With no `targets`, all is wanted.
+
+    `names` gives some sources other names to be matched by. Views still refer to their keys.
+    """
     result = Resolution()
     views = {key: View.of(key, tuple(shape)) for key, shape in sources.items()}
+    if names:
+        views = {names.get(key, key): view for key, view in views.items()}
     for rule in rules:
         views = _apply(rule, views, targets or {}, result)
     if targets is None:
@@ -60,8 +67,13 @@ def resolve(
                 f"{repr(key) if key else 'the tensor'} has shape {views[key].shape} in the source, "
                 f"but {tuple(shape)} in the target"
             )
+    result.idle = [rule for rule in result.idle if not _ignores_any(rule, targets)]
     result.unused = {key: view for key, view in views.items() if key not in targets}
     return result
+
+
+def _ignores_any(rule: Rule, keys: Collection[str]) -> bool:
+    return isinstance(rule, Ignore) and any(pattern(rule.source).match(k) is not None for k in keys)
 
 
 def _apply(

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.box_map import BoxMap
 
+_whole = lru_cache(maxsize=4096)(BoxMap.whole)
+
 
 class View(NamedTuple):
-    """Its links cover it exactly once: each operation here keeps that true."""
+    """Its box maps cover it exactly once: each operation here keeps that true."""
 
     shape: Shape
-    links: tuple[tuple[str, BoxMap], ...]  # each with the key of its source
+    box_maps: tuple[tuple[str, BoxMap], ...]  # each with the key of its source
 
     @staticmethod
     def of(key: str, shape: Shape) -> View:
-        return View(shape, ((key, BoxMap.whole(shape)),))
+        """The source `key` as it is."""
+        return View(shape, ((key, _whole(shape)),))
+
+    @property
+    def sources(self) -> list[str]:
+        """The keys of the tensors that it is made of."""
+        return [key for key, _ in self.box_maps]
+
+    def origin(self, tensors: Mapping[str, Any]) -> Hashable:
+        """Equal for views of the same boxes of tied sources: `tensors` with the same `owner`."""
+        return tuple((tensors[key].owner, box_map) for key, box_map in self.box_maps)
 
     def dim(self, dim: int, extra: int = 0) -> int:
+        """`dim` counted from the front, in a view with `extra` more dims."""
         ndim = len(self.shape) + extra
         if not -ndim <= dim < ndim:
             raise InvalidValueError(f"shape {self.shape} has no dim {dim}")
@@ -28,11 +42,11 @@ class View(NamedTuple):
 
     def _rearranged(self, move: Callable[[Shape, int], Shape], where: Callable[[int], int]) -> View:
         """`move(values, filler)` reorders per-dim values; `where` gives a dim's new number."""
-        links = tuple(
+        box_maps = tuple(
             (key, BoxMap(source, Box(move(offsets, 0), move(sizes, 1)), tuple(map(where, dims))))
-            for key, (source, (offsets, sizes), dims) in self.links
+            for key, (source, (offsets, sizes), dims) in self.box_maps
         )
-        return View(move(self.shape, 1), links)
+        return View(move(self.shape, 1), box_maps)
 
     def transposed(self, a: int, b: int) -> View:
         order = list(range(len(self.shape)))
@@ -46,12 +60,12 @@ class View(NamedTuple):
     def narrowed(self, dim: int, start: int, stop: int) -> View:
         kept = Box.whole(self.shape).with_range(self.dim(dim), start, stop)
         back = tuple(-offset for offset in kept.offsets)
-        links = tuple(
-            (key, BoxMap(source, target.shifted(back), link.dims))
-            for key, link in self.links
-            if (source := link.to_source(kept)) and (target := link.to_target(source))
+        box_maps = tuple(
+            (key, BoxMap(source, target.shifted(back), box_map.dims))
+            for key, box_map in self.box_maps
+            if (source := box_map.to_source(kept)) and (target := box_map.to_target(source))
         )
-        return View(kept.sizes, links)
+        return View(kept.sizes, box_maps)
 
     @staticmethod
     def joined(views: Sequence[View], dim: int) -> View:
@@ -59,9 +73,11 @@ class View(NamedTuple):
         if len({(len(v.shape), v.shape[:at], v.shape[at + 1 :]) for v in views}) > 1:
             shapes = ", ".join(dict.fromkeys(str(view.shape) for view in views))
             raise InvalidValueError(f"shapes {shapes} differ in more than dim {dim}")
-        shift, links = [0] * len(views[0].shape), []
+        shift, box_maps = [0] * len(views[0].shape), []
         for view in views:
-            for key, link in view.links:
-                links.append((key, link._replace(target=link.target.shifted(tuple(shift)))))
+            for key, box_map in view.box_maps:
+                box_maps.append(
+                    (key, box_map._replace(target=box_map.target.shifted(tuple(shift))))
+                )
             shift[at] += view.shape[at]
-        return View(Box.whole(views[0].shape).with_range(at, 0, shift[at]).sizes, tuple(links))
+        return View(Box.whole(views[0].shape).with_range(at, 0, shift[at]).sizes, tuple(box_maps))

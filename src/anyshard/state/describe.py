@@ -1,15 +1,25 @@
-"""The catalog of a state dict: the union of what the ranks pass, known to them all."""
+"""Describes a state dict: what this rank passes, and the union of what all the ranks pass."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgspec
 import torch
+import xxhash
 
-from anyshard.comm.call import Answer, Ranks
-from anyshard.errors import InvalidTypeError, InvalidValueError, name_ranks
+from anyshard.comm.call import Answer, Call, Ranks
+from anyshard.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    MismatchError,
+    list_problems,
+    name_ranks,
+)
 from anyshard.geometry.box import Shape
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import partition
@@ -17,168 +27,302 @@ from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, named_dtype
+from anyshard.move.shards import Shards
 from anyshard.state.walk import Leaf, Path, name_key
-from anyshard.tensor.local import LocalTensor, as_local, check_writable
+from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
 
-_PLAIN, _BUFFER = -1, -2  # in place of a sharding's number
+T = TypeVar("T")
+
+SOURCE, TARGET = "source", "target"
 
 
-class Inventory:
-    """The tensors of a state dict on this rank. Other values are in `others`."""
+class _Form(msgspec.Struct, array_like=True):
+    """What many tensors of a state have in common."""
 
-    def __init__(self, leaves: Mapping[str, Leaf]) -> None:
-        self.leaves = leaves
-        self.tensors: dict[str, LocalTensor] = {}
-        self.others: dict[str, Any] = {}
-        for key, leaf in self.leaves.items():
-            if isinstance(leaf.value, torch.Tensor):
-                self.tensors[key] = as_local(leaf.value, name_key(key))
-            else:
-                self.others[key] = leaf.value
+    shape: Shape
+    dtype: str
+    sharding: int | None  # an index into `Description.shardings`; None for a plain tensor
+    is_buffer: bool
+
+
+class Description(msgspec.Struct, array_like=True):
+    """A `LocalState` as it is sent to the other ranks."""
+
+    shardings: list[Any]
+    forms: list[_Form]
+    keys: list[str]
+    paths: list[tuple[Any, ...]]
+    form_numbers: list[int]  # for each key, an index into `forms`
+    ties: dict[str, str]
+    bare_keys: dict[str, str]
+
+
+class LocalState:
+    """The tensors of a state dict on this rank.
+
+    Args:
+        role: what errors call the state. A `TARGET` is written to, and any other is read.
+    """
+
+    def __init__(self, leaves: Mapping[str, Leaf], role: str = "state") -> None:
+        self.leaves, self.role = leaves, role
+        self.tensors: dict[str, LocalTensor] = {
+            key: as_local(leaf.value, name_key(key))
+            for key, leaf in leaves.items()
+            if isinstance(leaf.value, torch.Tensor)
+        }
+        self.shards: dict[str, Shards] = {key: t.shards for key, t in self.tensors.items()}
+        self.addresses = {key: shards.parts[0].data_ptr() for key, shards in self.shards.items()}
         self.ties = self._find_ties()
+        self.bare_keys = {key: leaf.bare_key for key, leaf in leaves.items() if leaf.bare_key}
 
     def _find_ties(self) -> dict[str, str]:
-        """For each key of a tensor that an earlier key has too, that key."""
-        addresses = [tensor.shards.parts[0].data_ptr() for tensor in self.tensors.values()]
-        counts = Counter(addresses)
+        """Maps each later key of a tied tensor to its first key."""
+        counts = Counter(self.addresses.values())
+        if len(counts) == len(self.addresses):
+            return {}
         first: dict[Hashable, str] = {}
         owners = {
-            key: first.setdefault((tensor[:3], aliases.identity(tensor.shards)), key)
-            for (key, tensor), address in zip(self.tensors.items(), addresses, strict=True)
+            key: first.setdefault(self.identity(key), key)
+            for key, address in self.addresses.items()
             if counts[address] > 1
         }
         return {key: owner for key, owner in owners.items() if owner != key}
 
-    def require_tensors(self, role: str) -> None:
-        for key, value in self.others.items():
-            where = f"{key!r} in the {role}" if key else f"the {role}"
-            raise InvalidTypeError(
-                f"{where} is of type {type(value).__name__}, but only tensors, modules and dicts "
-                "or lists of them will do; leave it out"
-            )
+    def identity(self, key: str) -> Hashable:
+        """Equal, in any state on this rank, for keys that stand for the very same tensor."""
+        tensor = self.tensors[key]
+        return tensor.shape, tensor.dtype, tensor.sharding, aliases.identity(tensor.shards)
 
-    def require_writable(self) -> None:
-        self.require_tensors("target")
-        for key, tensor in self.tensors.items():
-            what = f"the target {key!r}" if key else "the target"
-            check_writable(tensor, what)
-            if self.leaves[key].is_copy:
-                raise InvalidValueError(
-                    f"{what} is a copy that a state_dict hook made, so the module would not "
-                    "change; fill its state_dict(), and pass that to load_state_dict"
+    def _name(self, key: str) -> str:
+        if self.role not in (SOURCE, TARGET):
+            return name_key(key)
+        return f"the {self.role} {key!r}" if key else f"the {self.role}"
+
+    def require_tensors(self) -> None:
+        """Refuses values that are not tensors."""
+        for key, leaf in self.leaves.items() if len(self.leaves) > len(self.tensors) else ():
+            if key not in self.tensors:
+                where = f"{key!r} in the {self.role}" if key else f"the {self.role}"
+                raise InvalidTypeError(
+                    f"{where} is of type {type(leaf.value).__name__}, but only tensors, modules "
+                    "and dicts or lists of them will do; leave it out"
                 )
 
-    def signature(self) -> Hashable:
-        """Equal for inventories with equal manifests."""
-        leaves = tuple((leaf.path, leaf.is_buffer) for leaf in self.leaves.values())
-        tensors = tuple(
-            (shape, dtype, sharding and sharding.digest)
-            for shape, dtype, sharding, _ in self.tensors.values()
-        )
-        return leaves, tensors, tuple(self.others), tuple(self.ties.items())
+    def require_readable(self, keys: Iterable[str] | None = None) -> None:
+        """Refuses tensors that have no memory: among those of `keys` that are here, or all."""
+        for key in self.tensors if keys is None else filter(self.tensors.__contains__, keys):
+            check_readable(self.tensors[key], self._name(key))
 
-    def manifest(self) -> list[Any]:
-        """What the other ranks need to know, as msgpack data."""
-        numbers: dict[Sharding, int] = {}
-        entries = []
-        for key, (shape, dtype, sharding, _) in self.tensors.items():
-            path, _, is_buffer, _ = self.leaves[key]
-            if sharding is None:
-                number = _BUFFER if is_buffer else _PLAIN
-            else:
-                number = numbers.setdefault(sharding, len(numbers))
-            entries.append(
-                [key, path, tuple(shape), dtype_name(dtype), number, self.ties.get(key, key)]
+    def require_writable(self, allow_meta: bool = False) -> None:
+        """Refuses anything that a move cannot fill."""
+        self.require_tensors()
+        for key, tensor in self.tensors.items():
+            if not (allow_meta and tensor.device.type == "meta"):
+                check_writable(tensor, self._name(key))
+            if self.leaves[key].is_copy:
+                raise InvalidValueError(
+                    f"{self._name(key)} is a copy that a state_dict hook made, so the module "
+                    "would not change; fill its state_dict(), and pass that to load_state_dict"
+                )
+
+    def mark_written(self, keys: Iterable[str]) -> None:
+        """Tells autograd that these tensors are about to change in place."""
+        torch.autograd.graph.increment_version([self.leaves[key].value for key in keys])
+
+    @cached_property
+    def _forms(self) -> tuple[dict[Any, int], tuple[int, ...]]:
+        """A number for each distinct form, and the number of each tensor's."""
+        forms: dict[Any, int] = {}
+        leaves = self.leaves
+        numbers = [
+            forms.setdefault(
+                (t.shape, t.dtype, t.sharding and t.sharding.digest, leaves[key].is_buffer),
+                len(forms),
             )
-        return [[sharding.to_data() for sharding in numbers], entries]
+            for key, t in self.tensors.items()
+        ]
+        return forms, tuple(numbers)
+
+    def signature(self) -> Hashable:
+        """Equal for states whose descriptions differ at most in how the keys are nested."""
+        forms, numbers = self._forms
+        names = tuple(self.tensors), tuple(self.ties.items()), tuple(self.bare_keys.items())
+        return names, tuple(forms), numbers
+
+    def to_wire(self) -> Description:
+        keys, numbers = list(self.tensors), self._forms[1]
+        shardings: dict[Sharding, int] = {}
+        forms = []
+        for key in dict(zip(numbers, keys, strict=True)).values():  # one key of each form
+            t = self.tensors[key]
+            index = None if t.sharding is None else shardings.setdefault(t.sharding, len(shardings))
+            forms.append(
+                _Form(tuple(t.shape), dtype_name(t.dtype), index, self.leaves[key].is_buffer)
+            )
+        paths = [self.leaves[key].path for key in keys]
+        table = [sharding.to_data() for sharding in shardings]
+        return Description(table, forms, keys, paths, list(numbers), self.ties, self.bare_keys)
 
 
-class Entry(NamedTuple):
-    """One tensor of a catalog."""
+class GlobalTensor(msgspec.Struct, gc=False):
+    """One tensor of a state dict, as every rank knows it."""
 
     path: Path
+    owner: str  # its first key, if every rank that passes it has it tied; otherwise its own
     shape: Shape
     dtype: torch.dtype
     sharding: Sharding
-    owner: str  # the first key of this very tensor on every rank that passes it: its own, if untied
-    is_presumed: bool  # ranks described it separately, and are taken to be replicas
+    is_presumed: bool = False  # its ranks count as replicas only because each passed this key
 
 
-class _Claim(NamedTuple):
-    """What some ranks say about a key."""
+class GlobalState(NamedTuple):
+    """The union of what the ranks pass. It is the same on every rank."""
+
+    tensors: dict[str, GlobalTensor]
+    bare_keys: dict[str, str]  # for the keys of wrapped modules, the keys without the wrappers
+    digest: str = ""  # of all the ranks' descriptions
+
+
+def describe(
+    call: Call,
+    local: LocalState,
+    terms: Mapping[str, str] | None = None,
+    own: Any = None,
+    kind: Any = Any,
+    headline: str = "",
+) -> tuple[GlobalState, list[Answer[Any]]]:
+    """Merges the ranks' states in one vote, or raises on all if they conflict. Collective.
+
+    The same vote checks `terms` and gathers `own`, as `Call.agree` does.
+    """
+    answers = call.agree(terms or {}, (local.to_wire(), own), tuple[Description, kind])
+    descriptions = [Answer(description, ranks) for (description, _), ranks in answers]
+    votes = [Answer(vote, ranks) for (_, vote), ranks in answers]
+    return merge(call, descriptions, local.role, headline), votes
+
+
+class PlanCache(Generic[T]):
+    """Keeps the last `size` plans that a kind of call made from the descriptions of its states."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._plans: dict[Hashable, tuple[str, T]] = {}
+
+    def agree(
+        self,
+        call: Call,
+        states: Sequence[LocalState],
+        plan: Callable[..., T],
+        terms: Mapping[str, str],
+        own: Any = None,
+        kind: Any = Any,
+        options: Hashable = None,
+    ) -> tuple[T, list[Any]]:
+        """The plan for these states, and the ranks' distinct values of `own`. Collective.
+
+        If no rank passes anything new, it takes one vote, on the digest of the descriptions.
+        Otherwise all ranks call `plan` with the `GlobalState` of each state. `options` is whatever
+        else the plan depends on, which `terms` must spell out too.
+        """
+        key = options, *(state.signature() for state in states)
+        if (known := self._plans.pop(key, None)) is not None:
+            self._plans[key] = known  # the first in the dict is the least recently used
+        votes = call.agree(terms, (known and known[0], own), tuple[str | None, kind])
+        if known is None or len({digest for (digest, _), _ in votes}) > 1:
+            described = [describe(call, state)[0] for state in states]
+            known = self._plans[key] = "".join(s.digest for s in described), plan(*described)
+            if len(self._plans) > self._size:
+                del self._plans[next(iter(self._plans))]
+        return known[1], [vote for (_, vote), _ in votes]
+
+
+@dataclass(eq=False)
+class _Claim:
+    """What some ranks say about every key of one form."""
 
     ranks: Ranks
-    path: Path
     shape: Shape
     dtype: str
     sharding: Sharding | None
     is_buffer: bool
-    owner: str
+    ties: Mapping[str, str]
 
     def __str__(self) -> str:
         return f"{name_ranks(self.ranks)}: {self.dtype} {self.shape}, {self.sharding or 'plain'}"
 
 
-class Catalog:
-    """Merges the ranks' manifests. Every rank gets the same entries, and the same `problems`.
+def merge(
+    call: Call, descriptions: Sequence[Answer[Description]], role: str, headline: str = ""
+) -> GlobalState:
+    """The union of the ranks' states, or an error that lists their conflicts. Not collective.
 
-    A plain tensor is replicated on the ranks that pass it. When reading, a module's buffer is on
-    the first of them alone. Equal placements on separate meshes of one shape, such as each data
-    parallel replica's own tensor-parallel mesh, are replicas too.
+    A plain tensor is replicated on the ranks that pass it. When it is read, a module's buffer is
+    on the first of them alone. Equal placements on separate meshes of one shape, such as each
+    data-parallel replica's own tensor-parallel mesh, are replicas too.
     """
-
-    def __init__(
-        self, manifests: Iterable[Answer[Any]], group: Ranks, role: str, reading: bool
-    ) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.problems: list[str] = []
-        self._group, self._reading = set(group), reading
-        self._shardings: dict[Hashable, Sharding | None] = {}
-        self._absent: dict[Hashable, list[int]] = {}
-        claims: dict[str, list[_Claim]] = {}
-        for (table, rows), by in manifests:
-            shardings, ranks = [Sharding.from_data(data) for data in table], tuple(by)
-            for key, path, shape, dtype, number, owner in rows:
-                sharding = shardings[number] if number >= 0 else None
-                claim = _Claim(
-                    ranks, tuple(path), tuple(shape), dtype, sharding, number == _BUFFER, owner
-                )
-                claims.setdefault(key, []).append(claim)
-        for key, made in claims.items():
-            if problem := self._add(key, made):
-                self.problems.append(f"{name_key(key)} in the {role} {problem}")
-
-    def _add(self, key: str, claims: list[_Claim]) -> str | None:
-        first = claims[0]
-        is_buffer = self._reading and all(claim.is_buffer for claim in claims)
-        situation = (is_buffer, *((claim.ranks, claim.sharding) for claim in claims))
-        if situation not in self._shardings:
-            self._shardings[situation] = _merged(claims, is_buffer)
-        sharding = self._shardings[situation]
-        if sharding is None or any(
-            (c.shape, c.dtype) != (first.shape, first.dtype) for c in claims
+    claims: dict[str, list[_Claim]] = {}
+    paths: dict[str, Path] = {}
+    bare_keys: dict[str, str] = {}
+    for said, ranks in descriptions:
+        table = dict[int | None, Sharding](enumerate(map(Sharding.from_data, said.shardings)))
+        made = [
+            _Claim(tuple(ranks), f.shape, f.dtype, table.get(f.sharding), f.is_buffer, said.ties)
+            for f in said.forms
+        ]
+        for key, path, number in zip(said.keys, said.paths, said.form_numbers, strict=True):
+            claims.setdefault(key, []).append(made[number])
+            paths.setdefault(key, path)
+        bare_keys |= said.bare_keys
+    tensors: dict[str, GlobalTensor] = {}
+    settled: dict[tuple[_Claim, ...], _Settled | str] = {}
+    problems = []
+    for key, made in claims.items():
+        if (form := settled.get(alike := tuple(made))) is None:
+            form = settled[alike] = _settle(made, call.ranks, role != TARGET)
+        if isinstance(form, str):
+            problems.append(f"{name_key(key)} in the {role} {form}")
+            continue
+        owner = made[0].ties.get(key, key)
+        if owner != key and not (
+            owner in tensors
+            and tensors[owner].sharding == form.sharding
+            and all(claim.ties.get(key) == owner for claim in made)
         ):
-            return f"differs between ranks - {'; '.join(map(str, _condensed(claims)))}"
-        if situation not in self._absent:
-            passed = {rank for claim in claims for rank in claim.ranks}
-            self._absent[situation] = [rank for rank in sharding.mesh.ranks if rank not in passed]
-        if absent := self._absent[situation]:
-            if outside := set(absent) - self._group:
-                return f"has {sharding}, but the group lacks {name_ranks(outside)}"
-            found = partition(sharding, first.shape)
-            if holders := [rank for rank in absent if found.holding(rank).pieces]:
-                return f"has {sharding}, but {name_ranks(holders)} did not pass it"
-        owner = first.owner if all(claim.owner == first.owner for claim in claims) else key
-        tied = self.entries.get(owner)
-        if tied is None or tied.sharding != sharding:
             owner = key
-        is_presumed = sharding != first.sharding and sharding.mesh.size() > 1
-        dtype = named_dtype(first.dtype)
-        self.entries[key] = Entry(first.path, first.shape, dtype, sharding, owner, is_presumed)
-        return None
+        tensors[key] = GlobalTensor(paths[key], owner, *form)
+    if problems:
+        headline = headline or f"ranks disagree about {call.label}:"
+        raise MismatchError(list_problems(headline, problems))
+    digest = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(descriptions))
+    return GlobalState(tensors, bare_keys, digest)
 
 
-def _merged(claims: Sequence[_Claim], is_buffer: bool) -> Sharding | None:
+class _Settled(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    sharding: Sharding
+    is_presumed: bool
+
+
+def _settle(claims: Sequence[_Claim], group: Ranks, is_read: bool) -> _Settled | str:
+    """What the claims about a key amount to, or the text of their conflict."""
+    first = claims[0]
+    sharding = _joint_sharding(claims, is_read and all(claim.is_buffer for claim in claims))
+    if sharding is None or any((c.shape, c.dtype) != (first.shape, first.dtype) for c in claims):
+        return f"differs between ranks - {'; '.join(map(str, _condensed(claims)))}"
+    passed = {rank for claim in claims for rank in claim.ranks}
+    if absent := [rank for rank in sharding.mesh.ranks if rank not in passed]:
+        if outside := set(absent) - set(group):
+            return f"has {sharding}, but the group lacks {name_ranks(outside)}"
+        found = partition(sharding, first.shape)
+        if holders := [rank for rank in absent if found.holding(rank).pieces]:
+            return f"has {sharding}, but {name_ranks(holders)} did not pass it"
+    is_presumed = sharding != first.sharding and sharding.mesh.size() > 1
+    return _Settled(first.shape, named_dtype(first.dtype), sharding, is_presumed)
+
+
+def _joint_sharding(claims: Sequence[_Claim], is_buffer: bool) -> Sharding | None:
     """The one sharding that the claims amount to, or None if they conflict."""
     distinct = list(dict.fromkeys(claim.sharding for claim in claims))
     if distinct == [None]:
@@ -204,8 +348,9 @@ def _merged(claims: Sequence[_Claim], is_buffer: bool) -> Sharding | None:
 
 
 def _condensed(claims: Iterable[_Claim]) -> Iterable[_Claim]:
+    """The claims, with those that say the same joined into one."""
     alike: dict[Hashable, _Claim] = {}
     for claim in claims:
         earlier = alike.get(kind := (claim.shape, claim.dtype, claim.sharding))
-        alike[kind] = claim._replace(ranks=(*earlier.ranks, *claim.ranks)) if earlier else claim
+        alike[kind] = replace(claim, ranks=(*earlier.ranks, *claim.ranks)) if earlier else claim
     return alike.values()

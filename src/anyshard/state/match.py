@@ -1,61 +1,155 @@
-"""Pairs a catalog of sources with a catalog of targets: the moves that fill every target."""
+"""Matches the tensors that exist with those that are wanted, by their keys and the rules."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anyshard.errors import AnyshardError, MismatchError, list_problems, name_ranks
+from anyshard.geometry.box import Shape
 from anyshard.geometry.box_map import BoxMap
 from anyshard.move.dtypes import make_move
 from anyshard.planner.schedule import Move
 from anyshard.rules import Resolution, Rule, resolve
-from anyshard.state.describe import Entry
+from anyshard.state.describe import GlobalState, GlobalTensor
 from anyshard.state.walk import name_key
+
+Tensors = Mapping[str, GlobalTensor]
+Names = Mapping[str, str]  # for some keys, the names that they go by
+
+
+@dataclass
+class Match(Resolution):
+    """A resolution that knows about ties: a tied target is missing only if all its keys are."""
+
+    chosen: dict[str, str] = field(default_factory=dict)  # by its owner, the key to fill each by
+
+    def notes(self) -> list[str]:
+        """Lines for an error message about the rules that did nothing."""
+        return [f"note that {rule} matches nothing" for rule in self.idle]
+
+
+def match(
+    have: Mapping[str, Shape],
+    want: Tensors | None,
+    rules: Sequence[Rule],
+    source_names: Names | None = None,
+    target_names: Names | None = None,
+) -> Match:
+    """Finds the source of each target. It never raises: the caller decides what is an error.
+
+    Of a tied target's keys, the last one with a source is chosen, as in `load_state_dict`.
+    With no `want`, the targets are everything that the rules leave.
+    """
+    if want is None:
+        found = Match(**vars(resolve(rules, have, None, source_names)))
+        found.chosen = {key: key for key in found.views}
+        return found
+    keys = {target_names.get(key, key): key for key in want} if target_names else None
+    named = {name: want[key] for name, key in keys.items()} if keys else want
+    shapes = {name: tensor.shape for name, tensor in named.items()}
+    found = Match(**vars(resolve(rules, have, shapes, source_names)))
+    if keys:
+        found.views = {keys[name]: view for name, view in found.views.items()}
+        found.missing = [keys[name] for name in found.missing]
+    found.chosen = {want[key].owner: key for key in found.views}
+    found.missing = [key for key in found.missing if want[key].owner not in found.chosen]
+    return found
+
+
+def match_states(
+    have: GlobalState, want: GlobalState | None, rules: Sequence[Rule], strict: bool = False
+) -> Match:
+    """Matches two live states, or raises if a target has no source.
+
+    With `strict`, it also raises if a source has no target. The keys of a wrapped module may be
+    meant with their prefixes or without, so it tries both, and takes the spelling that more rules
+    apply to and that fits best.
+    """
+    shapes = {key: tensor.shape for key, tensor in have.tensors.items()}
+    tries = [
+        match(shapes, want and want.tensors, rules, source_names, target_names)
+        for source_names in _spellings(have)
+        for target_names in (_spellings(want) if want else [None])
+    ]
+
+    def faults(found: Match) -> int:
+        left = _left_over(have.tensors, found) if strict else ()
+        return len(found.problems) + len(found.missing) + len(left)
+
+    found = min(tries, key=lambda found: (len(found.idle), faults(found)))
+    if faults(found) and not faults(tries[0]):
+        found = tries[0]
+    problems = list(found.problems)
+    for key in found.missing:
+        assert want is not None
+        ranks = name_ranks(want.tensors[key].sharding.mesh.ranks)
+        hint = found.hint(key) if len(problems) < 20 else ""
+        problems.append(f"{name_key(key)}, a target on {ranks}, has no source{hint}")
+    if problems:
+        headline = "the source does not fit the target:"
+        raise MismatchError(list_problems(headline, found.notes() + problems))
+    if strict and (left := _left_over(have.tensors, found)):
+        headline = "the target has no place for these; add an Ignore rule, or pass strict=False:"
+        raise MismatchError(list_problems(headline, list(map(name_key, left))))
+    return found
+
+
+def _spellings(state: GlobalState) -> list[Names | None]:
+    """The keys as they are, and without their wrappers, unless two would then be the same."""
+    bare = state.bare_keys
+    if bare and len({bare.get(key, key) for key in state.tensors}) == len(state.tensors):
+        return [None, bare]
+    return [None]
+
+
+def _left_over(have: Tensors, found: Match) -> list[str]:
+    """The sources that nothing takes, except those that are tied to one that is taken."""
+    if not found.unused:
+        return []
+    taken = {source for key in found.chosen.values() for source in found.views[key].sources}
+    owners = {have[source].owner for source in taken}
+    tied = {key for key, tensor in have.items() if tensor.owner in owners} - taken
+    return [key for key, view in found.unused.items() if not tied.issuperset(view.sources)]
+
+
+def untied_sources(have: Tensors, want: Tensors, found: Match) -> list[str]:
+    """The keys of tied targets whose sources are not tied, and so might differ."""
+    origins: dict[str, dict[Hashable, str]] = {}
+    for key, view in found.views.items():
+        origins.setdefault(want[key].owner, {})[view.origin(have)] = key
+    return [key for keys in origins.values() if len(keys) > 1 for key in keys.values()]
 
 
 class Pair(NamedTuple):
+    """A move from the source with one key into the target with another."""
+
     source: str
     target: str
     move: Move
 
 
-def pair(
-    have: Mapping[str, Entry], want: Mapping[str, Entry], rules: Sequence[Rule]
-) -> tuple[list[Pair], Resolution]:
-    """The moves, or a refusal that lists every target that they would not cover.
-
-    Of a tied target's keys, the last one with a source wins, as in `load_state_dict`.
-    """
-    found = resolve(rules, *({key: e.shape for key, e in side.items()} for side in (have, want)))
-    chosen = {want[key].owner: key for key in found.views}
-    problems = list(found.problems)
-    for key in found.missing:
-        if want[key].owner not in chosen:
-            ranks = name_ranks(want[key].sharding.mesh.ranks)
-            hint = found.hint(key) if len(problems) < 20 else ""
-            problems.append(f"{name_key(key)}, a target on {ranks}, has no source{hint}")
-    if problems:
-        idle = [f"note that {rule} matches nothing" for rule in found.idle]
-        raise MismatchError(list_problems("the source does not fit the target:", idle + problems))
-    return pairs_for(chosen.values(), have, want, found), found
+def pair_up(keys: Iterable[str], have: Tensors, want: Tensors, found: Match) -> list[Pair]:
+    """The moves that fill the targets `keys`. Tensors that move alike share one `Move`."""
+    moves: dict[Hashable, Move] = {}
+    pairs = []
+    for key in keys:
+        new = want[key]
+        for source, box_map in found.views[key].box_maps:
+            old = have[source]
+            ends = old.sharding.digest, new.sharding.digest, old.dtype, new.dtype
+            if (move := moves.get(kind := (ends, old.shape, new.shape, box_map))) is None:
+                move = moves[kind] = _move(old, new, box_map, key)
+            pairs.append(Pair(source, key, move))
+    return pairs
 
 
-def pairs_for(
-    keys: Iterable[str], have: Mapping[str, Entry], want: Mapping[str, Entry], found: Resolution
-) -> list[Pair]:
-    return [
-        Pair(source, key, _move(have[source], want[key], link, key))
-        for key in keys
-        for source, link in found.views[key].links
-    ]
-
-
-def _move(source: Entry, target: Entry, link: BoxMap, key: str) -> Move:
+def _move(source: GlobalTensor, target: GlobalTensor, box_map: BoxMap, key: str) -> Move:
     try:
         move = make_move(source.shape, source.sharding, target.sharding, source.dtype, target.dtype)
     except AnyshardError as error:
         raise type(error)(f"{name_key(key)}: {error}") from None
-    if source.shape == target.shape and link == BoxMap.whole(source.shape):
+    if source.shape == target.shape and box_map == BoxMap.whole(source.shape):
         return move
-    return move._replace(into=(target.shape, link))
+    return move._replace(into=(target.shape, box_map))

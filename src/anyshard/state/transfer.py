@@ -1,20 +1,16 @@
-"""Moves of whole state dicts, among the ranks of a group."""
+"""`transfer` and `full_state_dict`: moves of whole state dicts among the ranks of a group."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-import xxhash
+import msgspec
 
-from anyshard.comm.call import Answer, Call
-from anyshard.comm.job import Group
+from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import (
     InvalidValueError,
-    MismatchError,
-    list_problems,
     name_ranks,
 )
 from anyshard.geometry.box import as_int
@@ -26,20 +22,27 @@ from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, as_rules
 from anyshard.runtime import devices, memory
-from anyshard.state.describe import Catalog, Inventory
-from anyshard.state.fingerprint import check_presumed_replicas
-from anyshard.state.match import pair
+from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
+from anyshard.state.match import match_states, pair_up
+from anyshard.state.replicas import check_presumed_replicas
 from anyshard.state.walk import flatten, rebuild
-from anyshard.tensor.local import as_local, check_readable
+from anyshard.tensor.local import as_local
 
 _CACHED_PLANS = 32
 
 
-class _Plan(NamedTuple):
-    identity: str  # equal on ranks that planned from the same manifests
+class _TransferPlan(NamedTuple):
     sources: list[str]  # the keys of each move
     targets: list[str]
     program: Program
+
+
+class _TransferVote(msgspec.Struct, array_like=True):
+    """What may change from one transfer to the next without changing the plan."""
+
+    has_accelerator: bool
+    has_set_aside: bool  # copies of sources, which take half of the cap
+    is_readable: bool  # every source has memory
 
 
 @memory.collector_paused()
@@ -58,6 +61,7 @@ def transfer(
     passes None. Every target needs a source of the same key and shape; other sources are ignored.
     `rules` rename, fuse, split, stack and transpose the sources on the way: see `anyshard.rules`.
     A plain tensor is the same on every rank that passes it. The plan is made once and cached.
+    The prefixes that DDP and `torch.compile` add to a module's keys need not match.
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     It returns this rank's `bytes_sent` and `bytes_received`, or with `async_op=True` a handle
@@ -65,100 +69,79 @@ def transfer(
     """
     group = as_group(group)
     try:
-        cap, sources, targets = check_cap(max_buffer_bytes), _inventory(src), _inventory(into)
+        cap, applied = check_cap(max_buffer_bytes), as_rules(rules)
+        sources, targets = LocalState(flatten(src), SOURCE), LocalState(flatten(into), TARGET)
         targets.require_writable()
-        applied = as_rules(rules)
-        written = []
-        for key, tensor in targets.tensors.items():
-            if applied or not _is_its_own_source(key, sources, targets):
-                written.append(tensor.shards)
-        reading = {key: tensor.shards for key, tensor in sources.tensors.items()}
-        set_aside = aliases.protect(reading, written, cap // 2)
+        written = targets.shards.values() if applied else _changed_targets(sources, targets)
+        set_aside = aliases.protect(sources.shards, written, cap // 2)
     except Exception as error:
         return group.refuse("transfer", error, async_op)
-    reading |= set_aside
-    writing = {key: tensor.shards for key, tensor in targets.tensors.items()}
-    device = accelerator_of(reading.values(), writing.values())
+    reading = sources.shards | set_aside
+    device = accelerator_of(reading.values(), targets.shards.values())
 
     @memory.collector_paused()
     def body(call: Call) -> Traffic:
-        signature = (applied, sources.signature(), targets.signature())
-        plan: _Plan | None = group.cache.pop(signature, None)
-        if plan is not None:
-            group.cache[signature] = plan
-        own = plan and plan.identity, device is not None, bool(set_aside)
-        terms = {
-            "max_buffer_bytes": str(cap),
-            "rules": str(list(applied)),
-            "group": group.channel,
-        }
-        votes = [vote for vote, _ in call.agree(terms, own)]
-        if plan is None or any(vote[0] != plan.identity for vote in votes):
-            plan = _remember(group, signature, _plan(call, sources, targets, applied))
-        _agree_readable(call, sources, plan.sources)
-        torch.autograd.graph.increment_version([leaf.value for leaf in targets.leaves.values()])
+        plans: PlanCache[_TransferPlan] = group.cache.setdefault(
+            "transfer", PlanCache(_CACHED_PLANS)
+        )
+        plan, votes = plans.agree(
+            call,
+            (sources, targets),
+            lambda have, want: _plan(call, sources, have, want, applied),
+            {"max_buffer_bytes": str(cap), "rules": str(list(applied)), "group": group.channel},
+            _TransferVote(device is not None, bool(set_aside), _is_readable(sources)),
+            _TransferVote,
+            options=applied,
+        )
+        if not all(vote.is_readable for vote in votes):  # no error, unless the plan reads one
+            call.step(lambda: sources.require_readable(plan.sources))
+        targets.mark_written(targets.tensors)
         return plan.program.run(
             call,
-            [reading.get(key) for key in plan.sources],
-            [writing.get(key) for key in plan.targets],
-            cap // 2 if any(vote[2] for vote in votes) else cap,
-            device if all(vote[1] for vote in votes) else None,
+            list(map(reading.get, plan.sources)),
+            list(map(targets.shards.get, plan.targets)),
+            cap // 2 if any(vote.has_set_aside for vote in votes) else cap,
+            device if all(vote.has_accelerator for vote in votes) else None,
         )
 
     return group.launch("transfer", body, async_op, device)
 
 
-def _inventory(state: Any) -> Inventory:
-    return Inventory(flatten(state))
+def _changed_targets(sources: LocalState, targets: LocalState) -> list[Shards]:
+    """The targets, without those that are their own source: filling those changes nothing."""
+    return [
+        targets.shards[key]
+        for key, address in targets.addresses.items()
+        if sources.addresses.get(key) != address or sources.identity(key) != targets.identity(key)
+    ]
 
 
-def _is_its_own_source(key: str, sources: Inventory, targets: Inventory) -> bool:
-    source, target = sources.tensors.get(key), targets.tensors[key]
-    if source is None or source.shards.parts[0].data_ptr() != target.shards.parts[0].data_ptr():
+def _is_readable(state: LocalState) -> bool:
+    try:
+        state.require_readable()
+    except InvalidValueError:
         return False
-    return source[:3] == target[:3] and aliases.identity(source.shards) == aliases.identity(
-        target.shards
-    )
+    return True
 
 
-def _agree_readable(call: Call, sources: Inventory, keys: Sequence[str]) -> None:
-    """Refuses sources with no memory. Only those that a plan reads matter."""
-    with call.attempt():
-        for key in keys:
-            if key in sources.tensors:
-                check_readable(sources.tensors[key], f"the source {key!r}" if key else "the source")
-
-
-def _remember(group: Group, signature: Hashable, plan: _Plan) -> _Plan:
-    if len(group.cache) >= _CACHED_PLANS:
-        del group.cache[next(iter(group.cache))]
-    group.cache[signature] = plan
-    return plan
-
-
-def _plan(call: Call, sources: Inventory, targets: Inventory, rules: Sequence[Rule]) -> _Plan:
-    answers = call.gather([sources.manifest(), targets.manifest()])
-    have, want = (
-        Catalog([Answer(a.value[side], a.ranks) for a in answers], call.ranks, role, side == 0)
-        for side, role in enumerate(("source", "target"))
-    )
-    if problems := have.problems + want.problems:
-        raise MismatchError(list_problems("ranks disagree about transfer:", problems))
-    pairs, _ = pair(have.entries, want.entries, rules)
+def _plan(
+    call: Call, sources: LocalState, have: GlobalState, want: GlobalState, rules: Sequence[Rule]
+) -> _TransferPlan:
+    found = match_states(have, want, rules)
+    pairs = pair_up(found.chosen.values(), have.tensors, want.tensors, found)
     # Separate meshes that each fill a target of their own need not hold the same values.
     shared = {
-        source: have.entries[source]
+        source: have.tensors[source]
         for source, target, move in pairs
-        if move.src.mesh.ndim == 1
-        or not want.entries[target].is_presumed
+        if not want.tensors[target].is_presumed
+        or move.src.mesh.ndim == 1
         or move.src.mesh != move.dst.mesh
     }
     check_presumed_replicas(call, sources, shared)
-    return _Plan(
-        xxhash.xxh3_128_hexdigest(repr(answers).encode()),
-        [source for source, _, _ in pairs],
-        [target for _, target, _ in pairs],
-        Program([move for _, _, move in pairs]),
+    return _TransferPlan(
+        [pair.source for pair in pairs],
+        [pair.target for pair in pairs],
+        Program([pair.move for pair in pairs]),
     )
 
 
@@ -179,38 +162,35 @@ def full_state_dict(
     group = as_group(group)
     ranks = group.ranks
     try:
-        cap, sources = check_cap(max_buffer_bytes), _inventory(state)
+        cap, sources = check_cap(max_buffer_bytes), LocalState(flatten(state))
         if rank is not None and as_int(rank, "rank") not in ranks:
             raise InvalidValueError(f"rank {rank} is not in the group ({name_ranks(ranks)})")
     except Exception as error:
         return group.refuse("full_state_dict", error)
     destination = Sharding.replicated(ranks if rank is None else [rank])
-    device = accelerator_of(tensor.shards for tensor in sources.tensors.values())
+    device = accelerator_of(sources.shards.values())
 
     def body(call: Call) -> Any:
         terms = {"rank": str(rank), "max_buffer_bytes": str(cap)}
-        votes = call.agree(terms, device is not None)
-        catalog = Catalog(call.gather(sources.manifest()), ranks, "state", reading=True)
-        if catalog.problems:
-            raise MismatchError(list_problems("ranks disagree about the state:", catalog.problems))
-        entries = {key: entry for key, entry in catalog.entries.items() if entry.owner == key}
-        _agree_readable(call, sources, list(entries))
-        check_presumed_replicas(call, sources, entries)
+        have, votes = describe(call, sources, terms, device is not None, bool)
+        tensors = {key: tensor for key, tensor in have.tensors.items() if tensor.owner == key}
+        call.step(lambda: sources.require_readable(tensors))
+        check_presumed_replicas(call, sources, tensors)
         wholes: dict[str, Shards] = {}
         if call.rank in destination.mesh:
             wholes = {
-                key: as_local(memory.empty(entry.shape, entry.dtype, devices.CPU), key).shards
-                for key, entry in entries.items()
+                key: as_local(memory.empty(tensor.shape, tensor.dtype, devices.CPU), key).shards
+                for key, tensor in tensors.items()
             }
         moves = [
-            make_move(e.shape, e.sharding, destination, e.dtype, e.dtype) for e in entries.values()
+            make_move(t.shape, t.sharding, destination, t.dtype, t.dtype) for t in tensors.values()
         ]
-        reading = [t.shards if (t := sources.tensors.get(key)) else None for key in entries]
+        reading, writing = list(map(sources.shards.get, tensors)), list(map(wholes.get, tensors))
         wire = device if all(vote.value for vote in votes) else None
-        Program(moves).run(call, reading, [wholes.get(key) for key in entries], cap, wire)
+        Program(moves).run(call, reading, writing, cap, wire)
         if call.rank not in destination.mesh:
             return {}
-        values = {entry.path: wholes[entry.owner].parts[0] for entry in catalog.entries.values()}
+        values = {tensor.path: wholes[tensor.owner].parts[0] for tensor in have.tensors.values()}
         return rebuild({} if state is None else state, values)
 
     return group.run("full_state_dict", body)

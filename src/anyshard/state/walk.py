@@ -1,70 +1,117 @@
-"""State dicts: tensors, modules and nested containers of them, under flat, dotted keys."""
+"""Walks a state dict: tensors, modules and nested containers of them, under dotted keys."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
+from torch import nn
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 
 Path = tuple[str | int, ...]
 
 
-class Leaf(NamedTuple):
+class Leaf(msgspec.Struct):
+    """A tensor, or another value that is no container, and its place in a state dict."""
+
     path: Path
     value: Any
     is_buffer: bool = False  # of a module
     is_copy: bool = False  # made by a module's state_dict hook, so that writing to it is in vain
+    bare_key: str | None = None  # in a wrapped module, its key without the wrappers' prefixes
 
 
 def flatten(state: Any) -> dict[str, Leaf]:
-    """Everything in `state` but None, by its path joined with dots. A bare tensor's key is ""."""
+    """Everything in `state` but None, by its path joined with dots. A lone tensor's key is ""."""
     leaves: dict[str, Leaf] = {}
     _visit(leaves, "", (), state)
     return leaves
 
 
 def _visit(leaves: dict[str, Leaf], key: str, path: Path, value: Any) -> None:
-    if isinstance(value, torch.Tensor) or (children := _children(value)) is None:
-        if value is not None:
-            _add(leaves, key, Leaf(path, value))
-        return
-    prefix = f"{key}." if path else ""
-    if isinstance(value, torch.nn.Module):
-        for name, leaf in module_leaves(value, children, path).items():
-            _add(leaves, prefix + name, leaf)
-        return
-    for name, child in children.items():
-        _visit(leaves, f"{prefix}{name}", (*path, _step(name)), child)
+    if isinstance(value, torch.Tensor):
+        add_leaf(leaves, key, Leaf(path, value))
+    elif isinstance(value, nn.Module):
+        prefix = f"{key}." if path else ""
+        for name, leaf in ModuleState(value).tensors(path, prefix).items():
+            add_leaf(leaves, prefix + name, leaf)
+    elif (children := _children(value)) is not None:
+        prefix = f"{key}." if path else ""
+        for name, child in children.items():
+            _visit(leaves, f"{prefix}{name}", (*path, _step(name)), child)
+    elif value is not None:
+        add_leaf(leaves, key, Leaf(path, value))
 
 
-def _add(leaves: dict[str, Leaf], key: str, leaf: Leaf) -> None:
+def add_leaf(leaves: dict[str, Leaf], key: str, leaf: Leaf) -> None:
+    """Adds `leaf`, or refuses if another one has its key."""
     if leaves.setdefault(key, leaf) is not leaf:
         raise InvalidValueError(f"{leaves[key].path} and {leaf.path} are both called {key!r}")
 
 
-def module_leaves(module: torch.nn.Module, state: Mapping[str, Any], path: Path) -> dict[str, Leaf]:
-    """The tensors in a module's state dict, without its extra state."""
-    buffers = {id(buffer): buffer for buffer in module.buffers()}
-    own = {id(parameter): parameter for parameter in module.parameters()} | buffers
-    tensors = {
-        name: value
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor) and name.rpartition(".")[2] != "_extra_state"
-    }
-    others = {name: t for name, t in tensors.items() if id(t) not in own and _is_plain(t)}
-    memory = {t.untyped_storage().data_ptr() for t in own.values() if others and _is_plain(t)}
-    copies = {name for name, t in others.items() if t.untyped_storage().data_ptr() not in memory}
-    return {
-        name: Leaf((*path, name), tensor, id(tensor) in buffers, name in copies)
-        for name, tensor in tensors.items()
-    }
+class ModuleState:
+    """A module's state dict, with what its keys and values alone don't tell."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.values: dict[str, Any] = module.state_dict(keep_vars=True)
+        self.bare_names = {name: name for name in self.values}  # without the wrappers' prefixes
+        for outer, prefix in reversed(list(_wrapper_prefixes(module))):
+            for name, bare in self.bare_names.items():
+                if bare.startswith(prefix):
+                    self.bare_names[name] = outer + bare.removeprefix(prefix)
+        self._buffers = dict(module.named_buffers(remove_duplicate=False))
+        hooked = [self.values[name] for name in self._buffers if name in self.values]  # maybe cast
+        self.buffer_ids = frozenset(map(id, [*self._buffers.values(), *hooked]))
+
+    def own_tensors(self) -> dict[int, torch.Tensor]:
+        """The module's parameters and buffers, by their `id`."""
+        return {id(t): t for t in (*self.module.parameters(), *self._buffers.values())}
+
+    def tensors(self, path: Path = (), prefix: str = "") -> dict[str, Leaf]:
+        """Its tensors without its extra state, by name, for a module at `path` in a state."""
+        tensors = {
+            name: value
+            for name, value in self.values.items()
+            if isinstance(value, torch.Tensor) and not is_extra_state(name)
+        }
+        own = self.own_tensors()
+        others = {name: t for name, t in tensors.items() if id(t) not in own and _is_plain(t)}
+        memory = {t.untyped_storage().data_ptr() for t in own.values() if others and _is_plain(t)}
+        copies = {n for n, t in others.items() if t.untyped_storage().data_ptr() not in memory}
+        bare = {name: prefix + bare for name, bare in self.bare_names.items() if bare != name}
+        return {
+            name: Leaf((*path, name), t, id(t) in self.buffer_ids, name in copies, bare.get(name))
+            for name, t in tensors.items()
+        }
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether this entry of a module's state dict comes from `get_extra_state`."""
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def is_wrapper(module: Any) -> bool:
+    """Whether it is one of the modules that DDP, DataParallel and torch.compile put around one."""
+    is_parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    return is_parallel or type(module).__name__ == "OptimizedModule"
+
+
+def _wrapper_prefixes(module: nn.Module) -> Iterator[tuple[str, str]]:
+    """For each wrapper, outermost first: the prefix of its keys without its own part, and with."""
+    for name, inner in module.named_modules(remove_duplicate=False):
+        if is_wrapper(inner):
+            outer = f"{name}." if name else ""
+            for child, _ in inner.named_children():
+                if child in ("module", "_orig_mod"):
+                    yield outer, f"{outer}{child}."
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
 def _step(name: Any) -> str | int:
@@ -74,7 +121,7 @@ def _step(name: Any) -> str | int:
 def _children(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, torch.nn.Module):
+    if isinstance(value, nn.Module):
         return value.state_dict(keep_vars=True)
     if isinstance(value, Iterator):
         raise InvalidTypeError(f"a state holds {value!r}, which can be read only once; use dict()")

@@ -1,17 +1,21 @@
-"""`Publisher`: the training job's end of a weight sync."""
+"""`Publisher`: the training job's end of a weight sync, and the server behind each of its ranks."""
 
 from __future__ import annotations
 
 import atexit
+import logging
+import threading
 import time
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
-from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
 from anyshard.geometry.box import as_int
 from anyshard.move.dtypes import as_bits
 from anyshard.move.program import accelerator_of
@@ -19,12 +23,23 @@ from anyshard.move.shards import Shards
 from anyshard.net import directory
 from anyshard.net.addresses import Address
 from anyshard.runtime import devices, memory, settings
-from anyshard.state.describe import Inventory
-from anyshard.state.walk import flatten, name_key
-from anyshard.sync.hub import Hub, Offer
-from anyshard.sync.server import Publication, Server
-from anyshard.sync.survey import Surveyor
-from anyshard.tensor.local import check_readable
+from anyshard.state.describe import LocalState, PlanCache
+from anyshard.state.walk import flatten
+from anyshard.sync.coordinator import Hub, HubClient, HubStore, Offer
+from anyshard.sync.pull import Bridge, Document, Sides, summarise
+
+log = logging.getLogger("anyshard")
+
+
+@dataclass
+class Publication:
+    """One version of the weights, as this rank holds it."""
+
+    summary: Document
+    tensors: Mapping[str, Shards]
+    device: torch.device | None
+    readers: int = 0
+    is_retired: bool = False
 
 
 class Publisher:
@@ -39,9 +54,9 @@ class Publisher:
         self, address: str, *, group: Any = None, secret: str | bytes | None = None
     ) -> None:
         self._group = as_group(group)
-        self._surveyor = Surveyor("published state", reading=True)
+        self._summaries = PlanCache[Document](1)
         self._hub: Hub | None = None
-        self._server: Server | None = None
+        self._server: PullServer | None = None
         self._snapshot: Publication | None = None
         self._offer = Offer(serial=0, version=-1)
         try:
@@ -59,10 +74,10 @@ class Publisher:
                 host, port = Address.parse(self._hub.address)
                 anywhere = host in ("0.0.0.0", "::")
                 reachable = str(Address(directory.own_host() if anywhere else host, port))
-        self._address: str = call.gather(reachable)[0].value
+        self._address: str = call.gather(reachable, str | None)[0].value
         report = self._hub.report if self._hub else lambda *_: None
         with call.attempt():
-            self._server = Server(self._address, secret, call.index, report)
+            self._server = PullServer(self._address, secret, call.index, report)
 
     @property
     def address(self) -> str:
@@ -91,35 +106,35 @@ class Publisher:
         the copy is served in the background until the next publication.
         """
         server = self._open_server()
+        with self._group.refusing("publish"):
+            if server.lost:
+                raise PeerError(server.lost)
+            number = self._offer.version + 1 if version is None else as_int(version, "version")
+            if wait_for is not None and as_int(wait_for, "wait_for") < 1:
+                raise InvalidValueError(f"wait_for counts jobs, from 1: got {wait_for}")
+            deadline = time.monotonic() + settings.seconds(timeout)
+            local = LocalState(flatten(state), "published state")
+            if not isinstance(state, Mapping | list | tuple | torch.nn.Module):
+                local.require_tensors()
+            local.require_readable()
 
         def body(call: Call) -> None:
-            with call.attempt():
-                if server.lost:
-                    raise PeerError(server.lost)
-                number = self._offer.version + 1 if version is None else as_int(version, "version")
-                if wait_for is not None and as_int(wait_for, "wait_for") < 1:
-                    raise InvalidValueError(f"wait_for counts jobs, from 1: got {wait_for}")
-                deadline = time.monotonic() + settings.seconds(timeout)
-                inventory = Inventory(flatten(state))
-                if not isinstance(state, Mapping | list | tuple | torch.nn.Module):
-                    inventory.require_tensors("state")
-                for key, tensor in inventory.tensors.items():
-                    check_readable(tensor, name_key(key))
             terms = {"version": str(number), "wait_for": str(wait_for)}
-            survey = self._surveyor.survey(call, inventory, terms)
+            summary, _ = self._summaries.agree(
+                call, [local], partial(summarise, call, local), terms
+            )
             spare = self._retire_snapshot(server)
-            tensors = {key: tensor.shards for key, tensor in inventory.tensors.items()}
             self._offer = Offer(self._offer.serial + 1, number)
             if wait_for is None:
-                self._snapshot = Publication(survey, _copied(tensors, inventory.ties, spare), None)
+                self._snapshot = Publication(summary, _take_snapshot(local, spare), None)
                 self._open(call, server, self._snapshot)
             else:
-                live = Publication(survey, tensors, accelerator_of(tensors.values()))
+                live = Publication(summary, local.shards, accelerator_of(local.shards.values()))
                 self._serve_live(call, server, live, wait_for, deadline)
 
         self._group.run("publish", body)
 
-    def _retire_snapshot(self, server: Server) -> Mapping[str, Shards]:
+    def _retire_snapshot(self, server: PullServer) -> Mapping[str, Shards]:
         """Stops offering the last snapshot. Returns its memory, unless a pull is still reading."""
         old, self._snapshot = self._snapshot, None
         if old is None:
@@ -129,7 +144,7 @@ class Publisher:
         server.await_retirement(old)
         return {} if old.readers else old.tensors
 
-    def _open(self, call: Call, server: Server, publication: Publication) -> None:
+    def _open(self, call: Call, server: PullServer, publication: Publication) -> None:
         if publication.device is not None:
             devices.settle(publication.device)
         server.add(self._offer.serial, publication)
@@ -138,7 +153,7 @@ class Publisher:
             self._hub.open(self._offer)
 
     def _serve_live(
-        self, call: Call, server: Server, live: Publication, wanted: int, deadline: float
+        self, call: Call, server: PullServer, live: Publication, wanted: int, deadline: float
     ) -> None:
         hub, pause = self._hub, settings.pause()
         try:
@@ -149,7 +164,7 @@ class Publisher:
                 if hub:
                     served, refusal = hub.progress(wanted, min(pause, deadline - time.monotonic()))
                     is_over = served >= wanted or bool(refusal) or time.monotonic() >= deadline
-                is_over = call.gather(is_over)[0].value
+                is_over = call.gather(is_over, bool)[0].value
             if hub:
                 hub.retire()
             server.await_retirement(live)
@@ -160,14 +175,15 @@ class Publisher:
             server.withdraw(live, "the publisher gave up")  # its tensors are about to change
             raise
         with call.attempt():
-            if hub and (progress := hub.progress(wanted, 0))[0] < wanted:
-                raise progress[1] or PeerTimeoutError(
-                    f"only {progress[0]} of {wanted} job(s) pulled version {self._offer.version} "
+            served, refusal = hub.progress(wanted, 0) if hub else (wanted, None)
+            if served < wanted:
+                raise refusal or PeerTimeoutError(
+                    f"only {served} of {wanted} job(s) pulled version {self._offer.version} "
                     f"from {self._address} in time{', and one was still reading' * is_cut}; "
                     "see that they are running, or pass a longer timeout"
                 )
 
-    def _open_server(self) -> Server:
+    def _open_server(self) -> PullServer:
         if self._server is None:
             raise InvalidValueError("this Publisher is closed")
         return self._server
@@ -204,31 +220,34 @@ class Publisher:
         self._shut()  # after an exception, the other ranks may not come to close
 
 
+class _ReadersVote(NamedTuple):
+    has_readers: bool
+    is_late: bool
+
+
 def _let_finish(
-    call: Call, server: Server, publication: Publication | None, deadline: float
+    call: Call, server: PullServer, publication: Publication | None, deadline: float
 ) -> bool:
-    """Waits until no rank has a reader, and says so; or ends the pulls at the deadline."""
+    """Waits until no rank has a reader. At the deadline, it ends the pulls and returns False."""
     while True:
-        own = (publication or server).readers, time.monotonic() >= deadline
-        readers, late = zip(*(answer.value for answer in call.gather(own)), strict=True)
-        if not any(readers):
+        own = _ReadersVote((publication or server).readers > 0, time.monotonic() >= deadline)
+        votes = [vote for vote, _ in call.gather(own, _ReadersVote)]
+        if not any(vote.has_readers for vote in votes):
             return True
-        if any(late):
+        if any(vote.is_late for vote in votes):
             server.withdraw(publication, "the publisher's timeout passed")
             return False
         server.await_readers(publication, settings.pause())
 
 
-def _copied(
-    tensors: Mapping[str, Shards], ties: Mapping[str, str], spare: Mapping[str, Shards]
-) -> dict[str, Shards]:
-    """Copies in host memory, in the tensors of `spare` where those fit."""
+def _take_snapshot(local: LocalState, spare: Mapping[str, Shards]) -> dict[str, Shards]:
+    """Copies this rank's shards to host memory, reusing the tensors of `spare` that fit."""
     copies: dict[str, Shards] = {}
     taken: set[int] = set()  # tied keys of `spare` share one copy
     with torch.inference_mode():
-        for key, shards in tensors.items():
-            if key in ties:
-                copies[key] = copies[ties[key]]
+        for key, shards in local.shards.items():
+            if key in local.ties:
+                copies[key] = copies[local.ties[key]]
                 continue
             copy, dtype = spare.get(key), shards.parts[0].dtype
             if (
@@ -243,3 +262,130 @@ def _copied(
                 if source.numel():
                     as_bits(target).copy_(as_bits(source))
     return copies
+
+
+class PullServer:
+    """Serves, on one rank and in the background, the pulls that the hub grants.
+
+    Each pull has a thread, so a slow or dead subscriber holds up nobody else.
+    `report(serial, job, error)` is called when one ends.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        secret: str | bytes | None,
+        rank: int,
+        report: Callable[[int, str, Exception | None], None],
+    ) -> None:
+        self.bytes_sent = 0
+        self.lost: str | None = None  # why the hub is out of reach
+        self._address, self._rank, self._report = address, rank, report
+        self._changed = threading.Condition()
+        self._publications: dict[int, Publication] = {}
+        self._bridges: dict[str, Bridge | None] = {}  # None until its first pull has made it
+        self.readers = 0
+        self._threads: list[threading.Thread] = []
+        self._client = HubClient(secret, self._on_notice)
+        try:
+            self._client.connect(address, settings.timeout())
+            self._client.ask("enlist")
+        except BaseException:
+            self._client.close()
+            raise
+
+    def add(self, serial: int, publication: Publication) -> None:
+        with self._changed:
+            self._publications[serial] = publication
+
+    def await_retirement(self, publication: Publication) -> None:
+        """Waits until the hub has retired `publication`, which then gains no more readers."""
+        with self._changed:
+            self._changed.wait_for(lambda: publication.is_retired or self.lost, settings.timeout())
+            self._retire(publication)
+
+    def await_readers(self, publication: Publication | None, seconds: float | None) -> None:
+        """Waits until nobody reads `publication`, or with None, any publication.
+
+        Even with no `seconds` this ends, since each reader's waits have deadlines.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: not (publication or self).readers, seconds)
+
+    def withdraw(self, publication: Publication | None, reason: str) -> None:
+        """Ends the pulls that are running, and serves `publication` no more."""
+        with self._changed:
+            if publication is not None:
+                self._retire(publication)
+            for name in list(self._bridges):
+                self._drop(name, reason)
+        self.await_readers(None, None)
+
+    def close(self) -> None:
+        self._client.close()
+        self.withdraw(None, "the publisher was closed")
+        self._publications.clear()
+        for thread in self._threads:
+            thread.join()
+
+    def _retire(self, publication: Publication) -> None:
+        publication.is_retired = True
+        self._publications = {s: p for s, p in self._publications.items() if p is not publication}
+
+    def _drop(self, name: str, reason: str) -> None:
+        if (bridge := self._bridges.pop(name, None)) is not None:
+            bridge.interrupt(reason)
+            self._spawn(bridge.close)
+
+    def _spawn(self, task: Callable[..., None], *arguments: Any) -> None:
+        thread = threading.Thread(target=task, args=arguments, name="anyshard-serve", daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+
+    def _on_notice(self, notice: str, *arguments: Any) -> None:
+        with self._changed:
+            if notice == "serve" and (publication := self._publications.get(arguments[-1])):
+                publication.readers += 1
+                self.readers += 1
+                self._bridges.setdefault(arguments[0], None)
+                self._spawn(self._serve, publication, *arguments)
+            elif notice == "retire" and arguments[0] in self._publications:
+                self._retire(self._publications[arguments[0]])
+            elif notice == "drop":
+                self._drop(arguments[0], "the subscriber has gone")
+            elif notice == "gone":
+                self.lost = arguments[0]
+                for name in list(self._bridges):
+                    self._drop(name, arguments[0])
+            self._changed.notify_all()
+
+    def _serve(self, publication: Publication, name: str, job: str, size: int, serial: int) -> None:
+        failure, sent = None, 0
+        try:
+            bridge, device = self._bridge(name, size), publication.device
+            with devices.side_stream(device)():
+                agreed = bridge.open([publication.summary], publication.tensors, device)
+                for bucket in agreed.plan.buckets:
+                    sent += bridge.carry(agreed, bucket, publication.tensors, device).bytes_sent
+        except Exception as error:  # a subscriber's trouble must not reach the training loop
+            failure = error
+            if self._rank == 0 or not isinstance(error, MismatchError | PeerError):
+                log.warning("a subscriber was not served: %s", error)
+        self._report(serial, job, failure)
+        with self._changed:
+            publication.readers -= 1
+            self.readers -= 1
+            self.bytes_sent += sent
+            self._changed.notify_all()
+
+    def _bridge(self, name: str, size: int) -> Bridge:
+        if (bridge := self._bridges.get(name)) is not None:
+            return bridge
+        sides = Sides(self._client.publisher_size, size)
+        bridge = Bridge(HubStore(self._client, name), self._address, sides, self._rank)
+        with self._changed:
+            if name in self._bridges:
+                self._bridges[name] = bridge
+                return bridge
+        bridge.close()
+        raise PeerError("the subscriber has gone")

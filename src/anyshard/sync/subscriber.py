@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
+import msgspec
 import torch
 
 from anyshard.comm.call import Call
-from anyshard.comm.job import PARTLY_WRITTEN
+from anyshard.comm.job import PARTLY_WRITTEN, Group
 from anyshard.comm.world import as_group, current_job
 from anyshard.errors import AnyshardError, InvalidValueError, PeerError, PeerTimeoutError
 from anyshard.move.dtypes import dtype_name
@@ -21,13 +24,10 @@ from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules
 from anyshard.runtime import devices, memory, settings
-from anyshard.state.describe import Inventory
+from anyshard.state.describe import TARGET, LocalState, PlanCache
 from anyshard.state.walk import flatten
-from anyshard.sync.bridge import Bridge, Sides, Terms
-from anyshard.sync.deal import Load, Request
-from anyshard.sync.hub import Offer
-from anyshard.sync.line import HubStore, Line
-from anyshard.sync.survey import Document, Surveyor
+from anyshard.sync.coordinator import Grant, HubClient, HubStore, Offer
+from anyshard.sync.pull import Agreed, Bridge, Bucket, Document, PullOptions, Sides, summarise
 from anyshard.tensor.local import as_local
 
 T = TypeVar("T")
@@ -41,6 +41,15 @@ class _Turn(NamedTuple):
     publisher: str
     offer: Offer
     bridge: Bridge
+
+
+class _WaitVote(msgspec.Struct, array_like=True):
+    """How the wait for a publication stands. The first rank's grant and clock decide."""
+
+    publisher: str | None  # that this rank is connected to
+    grant: Grant | None
+    is_late: bool
+    is_lost: bool  # the publisher has gone, and no successor has come
 
 
 class Subscriber:
@@ -57,21 +66,21 @@ class Subscriber:
         # A channel of its own, so that a pull may wait in one thread while others make calls.
         self._group, self._own_job = as_group(group).on_channel("subscriber"), current_job()
         self._address, self._index = address, self._group.index
-        self._surveyor = Surveyor("target", reading=False)
+        self._summaries = PlanCache[Document](1)
         self._news = threading.Event()
         self._bridge: Bridge | None = None
         self._publisher: str | None = None  # whom all ranks were last connected to
         self._pulled: tuple[str, Offer] | None = None
         self._turn: _Turn | None = None
-        self._loads_left = 0  # of the stream that has the turn
+        self._buckets_left = 0  # of the stream that has the turn
         self._is_closed = False
         self._bytes_received = 0
 
         def body(call: Call) -> None:
             with call.attempt():
                 Address.parse(address)
-                self._line = Line(secret, self._on_notice)
-            self._job: str = call.agree({"address": address}, secrets.token_hex(8))[0].value
+                self._client = HubClient(secret, self._on_notice)
+            self._job: str = call.agree({"address": address}, secrets.token_hex(8), str)[0].value
 
         self._run("Subscriber", body)
 
@@ -90,11 +99,13 @@ class Subscriber:
 
         def body(call: Call) -> bool:
             offer = None
+            if self._publisher is not None and self._publishers(call) != [self._publisher]:
+                self._reset()
             if self._connect(call, 0) and self._index == 0:
                 with suppress(PeerError):
-                    offer = self._line.ask("peek")
-            offer = call.gather(offer)[0].value
-            return offer is not None and offer[0] != self._pulled_serial()
+                    offer = self._client.peek()
+            offer = call.gather(offer, Offer | None)[0].value
+            return offer is not None and offer.serial != self._pulled_serial()
 
         return self._run("poll", body)
 
@@ -121,26 +132,25 @@ class Subscriber:
             verify: compare the fingerprints of what was sent and what landed.
             skip_unchanged: leave out tensors that have changed on neither side since the last pull.
         """
-
-        def prepare(call: Call) -> tuple[Inventory, list[Document], float]:
-            with call.attempt():
-                seconds, targets = settings.seconds(timeout), Inventory(flatten(into))
-                request = _request(
+        self._give_up_stream()
+        with self._pulling(touched=False):
+            with self._open_group().refusing("pull"):
+                seconds, targets = settings.seconds(timeout), LocalState(flatten(into), TARGET)
+                options = _options(
                     rules, max_buffer_bytes, verify, strict=strict, skip_unchanged=skip_unchanged
                 )
                 targets.require_writable()
-            survey = self._surveyor.survey(call, targets, {"arguments": repr(request)})
-            return targets, [Document.of(request), survey], seconds
 
-        self._give_up_stream()
-        with self._pulling(touched=False):
-            targets, documents, seconds = self._run("pull", prepare)
-            own = {key: tensor.shards for key, tensor in targets.tensors.items()}
-            device = accelerator_of(own.values())
-            turn, terms = self._begin(documents, device, seconds)
+            def describe(call: Call) -> Document:
+                plan, terms = partial(summarise, call, targets), {"arguments": repr(options)}
+                return self._summaries.agree(call, [targets], plan, terms)[0]
+
+            documents = [Document.of(options), self._run("pull", describe)]
+            device = accelerator_of(targets.shards.values())
+            turn, agreed = self._begin(documents, device, seconds)
         with self._pulling(touched=True):
-            torch.autograd.graph.increment_version([leaf.value for leaf in targets.leaves.values()])
-            self._carry(turn, terms, terms.deal.loads[0], own, device)
+            targets.mark_written(targets.tensors)
+            self._carry(turn, agreed, agreed.plan.buckets[0], targets.shards, device)
         return self._finish(turn)
 
     def stream(
@@ -163,39 +173,30 @@ class Subscriber:
             device: where they go, or a map to that from the publisher's device types, such as
                 `{"cuda": "cuda:1"}`. Types that it lacks go to the CPU.
         """
-
-        def prepare(call: Call) -> tuple[Request, dict[str | None, torch.device], float]:
-            with call.attempt():
+        self._give_up_stream()
+        with self._pulling(touched=False):
+            with self._open_group().refusing("stream"):
                 seconds, places = settings.seconds(timeout), _device_map(device)
                 if dtype is not None and not getattr(dtype, "is_floating_point", False):
                     raise InvalidValueError(f"dtype must be a floating torch.dtype: got {dtype!r}")
                 name = None if dtype is None else dtype_name(dtype)
-                request = _request(rules, max_buffer_bytes, verify, dtype=name)
+                options = _options(rules, max_buffer_bytes, verify, dtype=name)
                 check_cap(max_buffer_bytes // 2)
-            call.agree({"arguments": repr(request)})
-            return request, places, seconds
-
-        self._give_up_stream()
-        with self._pulling(touched=False):
-            request, places, seconds = self._run("stream", prepare)
+            self._run("stream", lambda call: call.agree({"arguments": repr(options)}))
             wire = next(filter(devices.is_accelerator, places.values()), None)
-            turn, terms = self._begin([Document.of(request)], wire, seconds)
-        for index, load in enumerate(terms.deal.loads):
+            turn, agreed = self._begin([Document.of(options)], wire, seconds)
+        for index, bucket in enumerate(agreed.plan.buckets):
             if self._turn is not turn:
                 raise InvalidValueError("this stream was given up when the next call began")
             with self._pulling(touched=index > 0):
-                bucket = {}
-                for source, key, _ in load.pairs:
-                    place = places.get(terms.device_types[source], places.get(None, devices.CPU))
-                    if key not in bucket:
-                        bucket[key] = memory.empty(*terms.deal.want[key][1:3], place)
+                new = _new_tensors(agreed, bucket, places)
                 self._carry(
-                    turn, terms, load, {k: as_local(t, k).shards for k, t in bucket.items()}, wire
+                    turn, agreed, bucket, {k: as_local(t, k).shards for k, t in new.items()}, wire
                 )
-            self._loads_left = len(terms.deal.loads) - index - 1
+            self._buckets_left = len(agreed.plan.buckets) - index - 1
             try:
-                while bucket:
-                    yield (key := next(iter(bucket))), bucket.pop(key)
+                while new:
+                    yield (key := next(iter(new))), new.pop(key)
             except GeneratorExit:
                 if self._turn is turn:
                     self._give_up_stream()
@@ -203,20 +204,20 @@ class Subscriber:
         self._finish(turn)
 
     def _give_up_stream(self) -> None:
-        """Leaves a stream that is half read, so that nobody waits for this rank's next load."""
-        if self._turn is not None and self._loads_left:
+        """Leaves a stream that is half read, so that nobody waits for this rank's next bucket."""
+        if self._turn is not None and self._buckets_left:
             self._reset()
             self._group.leave("pull", "it stopped reading the stream")
         self._turn = None
 
     def _begin(
         self, documents: list[Document], device: torch.device | None, seconds: float
-    ) -> tuple[_Turn, Terms]:
+    ) -> tuple[_Turn, Agreed]:
         turn = self._turn = self._run("pull", lambda call: self._await_turn(call, seconds))
         return turn, self._together(lambda: turn.bridge.open(documents, {}, device))
 
-    def _carry(self, turn: _Turn, terms: Terms, load: Load, own: Any, device: Any) -> None:
-        traffic = self._together(lambda: turn.bridge.carry(terms, load, own, device))
+    def _carry(self, turn: _Turn, agreed: Agreed, bucket: Bucket, own: Any, device: Any) -> None:
+        traffic = self._together(lambda: turn.bridge.carry(agreed, bucket, own, device))
         self._bytes_received += traffic.bytes_received
 
     def _finish(self, turn: _Turn) -> int:
@@ -234,6 +235,7 @@ class Subscriber:
 
     @contextmanager
     def _pulling(self, touched: bool) -> Iterator[None]:
+        """After an error, drops the connection, and adds whether the target was `touched`."""
         try:
             yield
         except BaseException as error:
@@ -247,74 +249,80 @@ class Subscriber:
             raise
 
     def _await_turn(self, call: Call, seconds: float) -> _Turn:
-        """Waits in short steps, in which the ranks see each other's failures."""
-        deadline, give_up = time.monotonic() + seconds, None
+        """Waits for a grant, in short steps in which the ranks see each other's failures."""
+        deadline, give_up = time.monotonic() + seconds, math.inf
         while True:
             memory.limit_pause()
             pause = max(min(settings.pause(), deadline - time.monotonic()), 0)
             had_one, grant = self._publisher is not None, None
             self._news.clear()
             if is_connected := self._connect(call, pause):
-                give_up = None
+                give_up = math.inf
                 if self._index == 0:
                     with suppress(PeerError):
-                        grant = self._line.ask(
-                            "claim", self._job, len(self._group.ranks), self._pulled_serial()
-                        )
-            elif had_one:
-                give_up = time.monotonic() + _SUCCESSION
+                        size, pulled = len(self._group.ranks), self._pulled_serial()
+                        grant = self._client.claim(self._job, size, pulled)
             now = time.monotonic()
-            verdict = grant, now >= deadline, give_up is not None and now >= min(give_up, deadline)
-            grant, is_late, is_lost = call.gather(verdict)[0].value
-            if grant is not None:
-                return self._take(call, grant[0], Offer(*grant[1]))
-            if is_lost:
+            own = _WaitVote(self._client.publisher, grant, now >= deadline, now >= give_up)
+            votes: list[_WaitVote] = [vote for vote, _ in call.gather(own, _WaitVote)]
+            first = votes[0]
+            if is_connected and any(vote.publisher != self._publisher for vote in votes):
+                self._reset()
+                give_up = min(time.monotonic() + _SUCCESSION, deadline)
+                if had_one:  # look for a successor at least once
+                    continue
+            elif first.grant is not None:
+                return self._take(call, first.grant)
+            if first.is_lost:
                 raise PeerError(
                     f"the publisher at {self._address} has died or closed; "
                     "call again to wait for its successor"
                 )
-            if is_late:
+            if first.is_late:
                 what = "published nothing new" if is_connected else "did not answer"
                 raise PeerTimeoutError(
                     f"the publisher at {self._address} {what} within {seconds:g} s"
                 )
-            if is_connected and self._index == 0:
+            if self._publisher is not None and self._index == 0:
                 self._news.wait(pause)
 
-    def _take(self, call: Call, name: str, offer: Offer) -> _Turn:
+    def _take(self, call: Call, grant: Grant) -> _Turn:
+        """Takes up a grant. The first from each publisher makes the bridge to it."""
         assert self._publisher is not None
         if self._bridge is None:
-            sides = Sides(self._line.publisher_size, len(self._group.ranks))
+            sides = Sides(self._client.publisher_size, len(self._group.ranks))
             try:
                 with call.attempt():
-                    store = HubStore(self._line, name)
+                    store = HubStore(self._client, grant.bridge)
                     self._bridge = Bridge(
                         store, self._address, sides, sides.publishers + self._index
                     )
             except BaseException:
                 self._reset()
                 raise
-        return _Turn(self._publisher, offer, self._bridge)
+        return _Turn(self._publisher, grant.offer, self._bridge)
 
     def _connect(self, call: Call, seconds: float) -> bool:
-        """Whether all ranks are connected to one publisher, after trying for `seconds`."""
+        """Tries for `seconds` to connect all ranks to one publisher, unless they have been."""
         if self._publisher is not None:
-            if [a.value for a in call.gather(self._line.publisher)] == [self._publisher]:
-                return True
-            self._reset()
+            return True
         with call.attempt():
             try:
-                if self._line.publisher is None:
-                    self._line.connect(self._address, seconds)
+                if self._client.publisher is None:
+                    self._client.connect(self._address, seconds)
             except PeerError as error:
                 if isinstance(error, PermissionError):
                     raise
-        publishers = [answer.value for answer in call.gather(self._line.publisher)]
+        publishers = self._publishers(call)
         self._publisher = publishers[0] if len(publishers) == 1 else None
         return self._publisher is not None
 
+    def _publishers(self, call: Call) -> list[str | None]:
+        """The distinct publishers that the ranks are connected to, with None for none."""
+        return [publisher for publisher, _ in call.gather(self._client.publisher, str | None)]
+
     def _pulled_serial(self) -> int | None:
-        """Of the publisher that is there now. A restarted one's publications are all new."""
+        """The serial of the last pull, or None if it came from an earlier publisher."""
         return (
             self._pulled[1].serial if self._pulled and self._pulled[0] == self._publisher else None
         )
@@ -327,16 +335,19 @@ class Subscriber:
     def _reset(self) -> None:
         """Drops the connection, which makes the publisher drop its end of the bridge."""
         bridge, self._bridge, self._publisher, self._turn = self._bridge, None, None, None
-        self._line.hang_up()
+        self._client.hang_up()
         if bridge is not None:
             bridge.close()
 
     def _run(self, label: str, body: Callable[[Call], T]) -> T:
+        return self._open_group().run(label, body)
+
+    def _open_group(self) -> Group:
         if self._is_closed:
             raise InvalidValueError("this Subscriber is closed")
         if current_job() is not self._own_job:
             raise InvalidValueError("the process group has changed; make the Subscriber after it")
-        return self._group.run(label, body)
+        return self._group
 
     def close(self) -> None:
         """Leaves the publisher. Not collective."""
@@ -344,7 +355,7 @@ class Subscriber:
             self._is_closed = True
             self._give_up_stream()
             self._reset()
-            self._line.close()
+            self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -353,14 +364,26 @@ class Subscriber:
         self.close()
 
 
-def _request(rules: Rules, cap: int, verify: bool, **options: Any) -> Request:
-    return Request(
-        [rule.to_data() for rule in as_rules(rules)], check_cap(cap), bool(verify), **options
+def _options(rules: Rules, cap: int, verify: bool, **more: Any) -> PullOptions:
+    return PullOptions(
+        [rule.to_data() for rule in as_rules(rules)], check_cap(cap), bool(verify), **more
     )
 
 
+def _new_tensors(
+    agreed: Agreed, bucket: Bucket, places: Mapping[str | None, torch.device]
+) -> dict[str, torch.Tensor]:
+    """The tensors that a bucket of a stream fills."""
+    new: dict[str, torch.Tensor] = {}
+    for source, key, _ in bucket.pairs:
+        if key not in new:
+            place = places.get(agreed.device_types[source], places.get(None, devices.CPU))
+            new[key] = memory.empty(agreed.plan.want[key].shape, agreed.plan.want[key].dtype, place)
+    return new
+
+
 def _device_map(device: Any) -> dict[str | None, torch.device]:
-    """Places by the publisher's device type, with None for every type."""
+    """The device for each of the publisher's device types. The key None stands for any type."""
     places = {}
     for kind, place in device.items() if isinstance(device, Mapping) else [(None, device)]:
         try:

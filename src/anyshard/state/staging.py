@@ -1,4 +1,4 @@
-"""Tensors as the bytes that files take and give, wherever and however they are laid out."""
+"""Host memory through which tensors of any strides and devices become plain bytes, and back."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ def typed(buffer: torch.Tensor, start: int, sizes: Shape, dtype: torch.dtype) ->
 
 
 def host_tensor(sizes: Shape, dtype: torch.dtype, partner: torch.device) -> torch.Tensor:
-    """For copies to and from `partner`, and so pinned if that is an accelerator."""
+    """A CPU tensor for copies to and from `partner`. It is pinned if that is an accelerator."""
     pinned = devices.is_accelerator(partner) and partner.type != "mps"
     return torch.empty(sizes, dtype=dtype, device=devices.CPU, pin_memory=pinned)
 
 
 class Staging:
-    """Host memory of at most `cap` bytes, used again and again."""
+    """A reusable host buffer of at most `cap` bytes."""
 
     def __init__(self, cap: int = DEVICE_STAGING_BYTES) -> None:
         self._cap = max(cap - cap % 16, 16)  # the widest element

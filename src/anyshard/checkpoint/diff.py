@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from anyshard.checkpoint import buffers, exporting
-from anyshard.checkpoint.converting import Advance, stream
-from anyshard.checkpoint.reading import Reader
+from anyshard.checkpoint import export
+from anyshard.checkpoint.convert import Advance, stream
+from anyshard.checkpoint.read import Reader
 from anyshard.formats import tree
 from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import Stored
 from anyshard.move.dtypes import ACCUMULATORS, named_dtype
 from anyshard.rules import Rule, View
-from anyshard.runtime import devices
+from anyshard.runtime import devices, memory
 
 _STEP = 1 << 20  # elements
 
@@ -31,7 +31,10 @@ class Difference(NamedTuple):
 
 
 class Comparison:
-    """Rules apply to the first. With no `tolerance`, an (rtol, atol), bits and dtypes count."""
+    """Compares `first`, after the rules, with `second`.
+
+    `tolerance` is (rtol, atol). With None, the dtypes and all the bits must be equal.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Comparison:
         self._items: list[dict[str, Item]] = []
         for stored, applied in ((first, rules), (second, ())):
             forms = {key: (tensor.shape, tensor.dtype) for key, tensor in stored.tensors.items()}
-            views, items = exporting.shaped(forms, applied, None)
+            views, items = export.shaped(forms, applied, None)
             self._views.append(views)
             self._items.append({item.name: item for item in items})
         ours, theirs = self._items
@@ -69,18 +72,14 @@ class Comparison:
         return found
 
     def _only_in(self, side: int, kind: str) -> list[Difference]:
-        """Safetensors files leave out the second name of a tied tensor, so that doesn't count."""
+        """The tensors that one side alone has, except tied names that safetensors leaves out."""
         tensors, views = self._stored[side].tensors, self._views[side]
-
-        def origin(key: str) -> object:
-            return tuple((tensors[source].owner, link) for source, link in views[key].links)
-
         has_ties = self._stored[1 - side].format != "safetensors"
-        compared = set() if has_ties else set(map(origin, self.shared))
+        compared = set() if has_ties else {views[key].origin(tensors) for key in self.shared}
         return [
             Difference(key, kind, f"{item.dtype} {list(item.shape)}")
             for key, item in self._items[side].items()
-            if key not in self._items[1 - side] and origin(key) not in compared
+            if key not in self._items[1 - side] and views[key].origin(tensors) not in compared
         ]
 
     def _compare(self, key: str, readers: Sequence[Reader], advance: Advance) -> Difference | None:
@@ -110,7 +109,7 @@ class Comparison:
 
 
 def _same_bytes(x: torch.Tensor, y: torch.Tensor) -> bool:
-    return bytes(buffers.bytes_of(x)) == bytes(buffers.bytes_of(y))
+    return bytes(memory.bytes_of(x)) == bytes(memory.bytes_of(y))
 
 
 def _measure(

@@ -1,36 +1,100 @@
-"""Walks what a load fills beside what was saved: which tensors it asks for, and what else to do."""
+"""The part of a load that is not tensors: plain values, and the state of modules and objects."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
-from anyshard.checkpoint import hooks
-from anyshard.checkpoint.contents import add_leaf, as_dict
 from anyshard.checkpoint.objects import (
-    Names,
+    NamedTensors,
     PerRank,
+    as_dict,
     is_special,
     memory_of,
-    module_state,
     rank_step,
 )
-from anyshard.checkpoint.saved import ABSENT, ByRank, entries, like, substitute
-from anyshard.errors import InvalidTypeError
-from anyshard.formats import tree
-from anyshard.formats.stored import Path, StoredTensor, key_of
+from anyshard.errors import CheckpointError, InvalidTypeError, InvalidValueError
+from anyshard.formats import tree, values
+from anyshard.formats.stored import Path, Stored, StoredTensor, key_of
+from anyshard.move.dtypes import named_dtype
 from anyshard.rules.resolution import near_miss
-from anyshard.state.walk import Leaf
+from anyshard.state.walk import Leaf, ModuleState, is_extra_state
 
-EXTRA_STATE = "_extra_state"  # the last step of its key in a module's state dict
+ABSENT: Any = object()  # in place of what the checkpoint lacks
+
 
 Finish = Callable[[], Any]  # run once the tensors are filled; gives the loaded entry
 
 
+@dataclass(frozen=True)
+class ByRank:
+    """What `PerRank` saved."""
+
+    ranks: int
+    values: dict[str | int, Any]
+
+
+def saved_state(stored: Stored) -> Any:
+    """A checkpoint's nested state: its plain values, with a `TensorSlot` for each tensor."""
+    try:
+        return _built(tree.of_stored(stored))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise CheckpointError(f"{stored.location} is corrupt: {error}") from None
+
+
+def _built(node: tree.Node) -> Any:
+    if isinstance(node, tree.TensorSlot):
+        return node
+    if isinstance(node, tree.Plain):
+        return values.decode(node.encoded, _of_torch)
+    below = {step: _built(child) for step, child in node.items()}
+    if node.kind == tree.PER_RANK:
+        return ByRank(node.ranks, below)
+    if node.kind == "dict" or below.keys() != set(range(len(below))):
+        return below
+    return (list if node.kind == "list" else tuple)(below[i] for i in range(len(below)))
+
+
+def _of_torch(kind: str, data: Any) -> Any:
+    return {"dtype": named_dtype, "device": torch.device, "Size": torch.Size}[kind](data)  # type: ignore[operator]
+
+
+def entries(saved: Any) -> dict[Any, Any]:
+    """What lies directly below a container. Anything else has nothing below it."""
+    if isinstance(saved, dict):
+        return saved
+    return dict(enumerate(saved)) if type(saved) in (list, tuple) else {}
+
+
+def like(template: Any, items: dict[Any, Any]) -> Any:
+    """`items` as a list or tuple if `template` is one and none of its items is lacking."""
+    if isinstance(template, list | tuple) and items.keys() == set(range(len(template))):
+        ordered = [items[index] for index in range(len(items))]
+        return ordered if isinstance(template, list) else tuple(ordered)
+    return items
+
+
+def substitute(saved: Any, replace: Callable[[Any], Any]) -> Any:
+    """`saved` with each `TensorSlot` and `ByRank` replaced. What becomes ABSENT is left out."""
+    if isinstance(saved, tree.TensorSlot | ByRank):
+        return replace(saved)
+    before = entries(saved)
+    after = {step: substitute(child, replace) for step, child in before.items()}
+    if all(after[step] is child for step, child in before.items()):
+        return saved
+    kept = {step: child for step, child in after.items() if child is not ABSENT}
+    return like(saved, kept) if kept else ABSENT
+
+
 class Binding:
-    """Changes nothing until `finish` is called. Not collective.
+    """Pairs each part of `into` with what was saved at the same path. Not collective.
+
+    It lists the tensors to fill. Once they are filled, `finish` hands objects their state and
+    updates plain values; until then nothing changes.
 
     Args:
         position: of this rank among the `ranks` that load.
@@ -39,8 +103,8 @@ class Binding:
     def __init__(
         self, into: Any, saved: Any, tensors: Mapping[str, StoredTensor], position: int, ranks: int
     ) -> None:
-        self.leaves: dict[str, Leaf] = {}
-        self.names = Names()
+        self.named = NamedTensors()
+        self.leaves = self.named.leaves
         self.modules: list[torch.nn.Module] = []
         self.optimizers: list[tuple[str, torch.optim.Optimizer, Any]] = []
         self.missing: dict[str, str] = {}  # plain values, each with a hint
@@ -63,9 +127,9 @@ class Binding:
         self._separate(self._of_objects - self._of_modules)
 
     def _separate(self, replaceable: set[str]) -> None:
-        """An object's tensor may start as an alias of another, as an average does of its model.
+        """Gives an object's tensor its own memory if it aliases one that was saved apart from it.
 
-        If the two were saved apart, it gets memory of its own.
+        A running average, for one, may start as an alias of its model's weights.
         """
         sources: dict[Hashable, str] = {}
         for key in sorted(self.leaves, key=replaceable.__contains__) if replaceable else ():
@@ -75,16 +139,17 @@ class Binding:
             source = saved.owner if saved else key
             first = sources.setdefault(memory_of(leaf.value, key), source)
             if first != source and key in replaceable:
-                self.leaves[key] = leaf._replace(value=leaf.value.detach().clone())
+                self.leaves[key] = Leaf(leaf.path, leaf.value.detach().clone())
 
     def finish(self) -> dict[Any, Any]:
         """Gives objects their state, and returns the entries of the load's result."""
         loaded = self._finish()
-        if isinstance(self._saved, tree.Slot) and isinstance(loaded, torch.Tensor):
+        if isinstance(self._saved, tree.TensorSlot) and isinstance(loaded, torch.Tensor):
             return {"": loaded}
         return dict(entries(self._filled(self._saved) if is_special(loaded) else loaded))
 
     def _own(self, saved: Any) -> Any:
+        """This rank's part of what `PerRank` saved, if the group has the same size."""
         if isinstance(saved, ByRank) and saved.ranks == self._ranks:
             return saved.values.get(rank_step(self._position), ABSENT)
         return ABSENT
@@ -94,7 +159,9 @@ class Binding:
         substitute(saved, lambda at: self.want_whole(self._own(at)))
 
     def want_whole(self, saved: Any) -> None:
-        def note(place: tree.Slot | ByRank) -> None:
+        """Asks for a new tensor for each one that lies within `saved`."""
+
+        def note(place: tree.TensorSlot | ByRank) -> None:
             if isinstance(place, ByRank):
                 self.want_whole(self._own(place))
             else:
@@ -103,7 +170,9 @@ class Binding:
         substitute(saved, note)
 
     def _filled(self, saved: Any) -> Any:
-        def replace(place: tree.Slot | ByRank) -> Any:
+        """`saved` with its new tensors in it, and without the tensors that nobody asked for."""
+
+        def replace(place: tree.TensorSlot | ByRank) -> Any:
             if isinstance(place, ByRank):
                 return self._filled(self._own(place))
             return ABSENT if (tensor := self.extras.get(place.key)) is None else tensor
@@ -114,7 +183,7 @@ class Binding:
         """`is_inner` is true within an object's state, which is replaced and never updated."""
         tree.check_depth(path, len(path))
         if isinstance(live, torch.Tensor):
-            add_leaf(self.leaves, self.names, Leaf(path, live))
+            self.named.add(Leaf(path, live))
             return lambda: self.leaves[key_of(path)].value
         if isinstance(live, PerRank):
             return self._bind_per_rank(live, saved, path)
@@ -148,7 +217,7 @@ class Binding:
             found, key = there.get(step, ABSENT), key_of((*path, step))
             if isinstance(found, ByRank):
                 self.missing[key] = " (it was saved for each rank: ask for it with PerRank)"
-            elif isinstance(found, tree.Slot) and found.key not in self.extras:
+            elif isinstance(found, tree.TensorSlot) and found.key not in self.extras:
                 self.missing[key] = " (it is a tensor there)"
             elif found is ABSENT:
                 others = [key_of((*path, other)) for other in there if other not in below]
@@ -197,15 +266,16 @@ class Binding:
         return finish
 
     def _bind_module(self, module: torch.nn.Module, saved: Any, path: Path) -> Finish:
-        state, names = module_state(module)
+        opened = ModuleState(module)
+        state, names = opened.values, opened.bare_names
         self.modules.append(module)
-        there, copies = entries(saved), set(hooks.copies(module, state))
+        there, copies = entries(saved), set(_hook_copies(opened))
         made: dict[str, Finish] = {}  # extra state, and what hooks put in place of a tensor
         for key, value in state.items():
             place, old = (*path, names[key]), there.get(names[key], ABSENT)
             self._of_modules.add(key_of(place))
             if key in copies:
-                value = hooks.widened(module, key, value, self._tensors.get(key_of(place)))
+                value = _widened(module, key, value, self._tensors.get(key_of(place)))
             elif not isinstance(value, torch.Tensor):
                 self.whole.append(key_of(place))
                 self.want_whole(old)
@@ -213,7 +283,7 @@ class Binding:
                     self.missing[key_of(place)] = ""
                     continue
             finish_entry = self._bind(value, old, place, True)
-            is_extra = not torch.is_tensor(value) or key.rpartition(".")[2] == EXTRA_STATE
+            is_extra = not torch.is_tensor(value) or is_extra_state(key)
             if is_extra or key in copies:
                 made[key] = finish_entry
 
@@ -223,7 +293,7 @@ class Binding:
                 for key in made:
                     if key_of((*path, names[key])) in self.unfilled:
                         del state[key]
-                hooks.hand_back(module, state, copies)
+                _hand_back(module, state, copies)
             return module
 
         return finish
@@ -258,3 +328,46 @@ class Binding:
             return live
 
         return finish
+
+
+def _hook_copies(module: ModuleState) -> list[str]:
+    """The keys of tensors that state_dict hooks made, which only `load_state_dict` takes back."""
+    live, found = module.own_tensors(), []
+    for key, leaf in module.tensors().items():
+        if id(leaf.value) in live:
+            continue
+        if leaf.value.is_meta:
+            raise InvalidValueError(
+                f"a state_dict hook stands between {key!r} and the module's own tensor, which "
+                "would stay on the meta device; call anyshard.materialize(model) before loading"
+            )
+        if leaf.is_copy or type(leaf.value) not in (torch.Tensor, nn.Parameter):
+            found.append(key)
+    return found
+
+
+def _widened(module: nn.Module, key: str, copy: torch.Tensor, saved: StoredTensor | None) -> Any:
+    """A hook's copy, in a dtype wide enough that loading through it loses no precision.
+
+    `saved` is None if the checkpoint has it under another key, which rules will map.
+    """
+    own: Any = module
+    for step in key.split("."):
+        own = getattr(own, step, None)
+    dtype = named_dtype(saved.dtype) if saved else own.dtype if torch.is_tensor(own) else copy.dtype
+    if dtype.is_floating_point and copy.is_floating_point() and dtype.itemsize >= copy.itemsize:
+        return copy.detach().to(dtype)
+    return copy
+
+
+def _hand_back(module: nn.Module, state: dict[str, Any], filled: Collection[str]) -> None:
+    """Loads `state` into the module, which must take the `filled` copies."""
+    result = module.load_state_dict(state, strict=False)
+    if not (left := [key for key in getattr(result, "unexpected_keys", ()) if key in filled]):
+        return
+    again = module.state_dict(keep_vars=True)  # a tensor that it keeps unregistered is no copy
+    if lost := [key for key in left if memory_of(again[key], key) != memory_of(state[key], key)]:
+        raise InvalidValueError(
+            f"{type(module).__name__} is only partly loaded: a state_dict hook makes {lost[:12]}, "
+            "and its load_state_dict does not take them back; register a hook that does"
+        )

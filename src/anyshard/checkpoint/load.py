@@ -1,32 +1,34 @@
-"""`load`."""
+"""`load`: matches the target with what was saved, fills its tensors, and restores the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import msgspec
 import torch
 import xxhash
 
 from anyshard.checkpoint import meta
-from anyshard.checkpoint.binding import Binding
-from anyshard.checkpoint.filling import Target, check_files, fill
 from anyshard.checkpoint.optimizers import Restoration
-from anyshard.checkpoint.reading import Reader, check_cast, common_dtype
-from anyshard.checkpoint.saved import saved_state
-from anyshard.checkpoint.saving import wait_for_saves
+from anyshard.checkpoint.read import Reader, Target, check_cast, check_files, common_dtype, fill
+from anyshard.checkpoint.restore_objects import Binding, saved_state
+from anyshard.checkpoint.save import wait_for_saves
 from anyshard.comm.call import Answer, Call
+from anyshard.comm.job import Group
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidKeyError, InvalidValueError, MismatchError, list_problems
 from anyshard.formats.detect import Location, as_path, hub_id, open_checkpoint
 from anyshard.formats.stored import Stored
 from anyshard.move.dtypes import named_dtype
+from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.rules import Resolution, Rules, View, as_rules, resolve
+from anyshard.rules import Rules, View, as_rules
 from anyshard.runtime import devices, memory
-from anyshard.state.describe import Catalog, Entry, Inventory
+from anyshard.state.describe import TARGET, Description, GlobalTensor, LocalState, describe, merge
+from anyshard.state.match import Match, match
 from anyshard.state.walk import Leaf, name_key
-from anyshard.tensor.local import as_local, check_writable
+from anyshard.tensor.local import as_local
 
 _MAX_REPEATS = 1 << 30  # bytes that new tensors may take beyond the size of the files
 
@@ -78,45 +80,60 @@ def load(
     Wrong shapes are an error before anything is written. So are missing and unexpected keys,
     unless `strict=False`. `rules` map the checkpoint's names and shapes to the target's.
 
-    Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
+    Collective over `group`: the whole steps by default, a mesh, a process group, or `LOCAL`.
     """
     group = as_group(group)
     wait_for_saves()
-    position, size, cap = group.index, len(group.ranks), max_buffer_bytes
-    job = group.step("load", lambda: _Load(path, into, rules, position, size, cap))
+    steps = group.step("load", lambda: _Load(path, into, rules, group, max_buffer_bytes))
 
     def read(call: Call) -> None:
-        job.match(call, strict)
-        with Reader(job.stored, job.cap // 4) as reader:
+        steps.match(call, strict)
+        with Reader(steps.stored, steps.cap // 4) as reader:
             check_files(call, reader)
-            call.step(job.allocate)
-            fill(call, reader, job.targets, job.own, job.cap)
+            call.step(steps.allocate)
+            fill(call, reader, steps.targets, steps.own, steps.cap)
 
     group.run("load", read)
-    loaded: Loaded = group.step("load", job.finish)
+    loaded: Loaded = group.step("load", steps.finish)
     return loaded
+
+
+class _Asked(msgspec.Struct, array_like=True):
+    """What a rank asks of a checkpoint, besides its tensors."""
+
+    scopes: list[str]  # the entries in which a tensor that nothing takes is unexpected
+    whole: list[str]  # the entries within those that come back whole
+    optimizers: list[str]
+    wants_all: bool
+
+
+class _OptimizerNeeds(msgspec.Struct, array_like=True):
+    """How a rank's optimizers fit their saved state."""
+
+    tensors: Description
+    missing: dict[str, str]  # each with a hint
+    problems: list[str]
+    unclaimed: dict[str, list[str]]  # for each optimizer, the saved parameters that it lacks
 
 
 class _Load:
     """One rank's side of a load, step by step."""
 
-    def __init__(
-        self, path: Location, into: Any, rules: Rules, position: int, ranks: int, cap: int
-    ) -> None:
+    def __init__(self, path: Location, into: Any, rules: Rules, group: Group, cap: int) -> None:
         self.cap, self.rules = check_cap(cap), as_rules(rules)
         self.stored = open_checkpoint(path)
-        self.targets: dict[str, Target] = {}
-        self.own: dict[str, Any] = {}
+        self.targets: dict[str, Target] = {}  # of all the ranks
+        self.own: dict[str, tuple[View, Shards]] = {}  # what this rank fills
         self._place = ascii(path if hub_id(path) else as_path(path))
-        self._saved, self._is_open = saved_state(self.stored), into is None
-        self._binding = Binding(into, self._saved, self.stored.tensors, position, ranks)
-        self._inventory = Inventory(self._binding.leaves)
+        self._saved, self._wants_all = saved_state(self.stored), into is None
+        self._binding = Binding(
+            into, self._saved, self.stored.tensors, group.index, len(group.ranks)
+        )
+        self._local = LocalState(self._binding.leaves, TARGET)
+        self._local.require_writable(allow_meta=True)
         self._restorations: list[Restoration] = []
         self._renamed: dict[str, View] | None = None  # the whole checkpoint, after the rules
-        self._extras: dict[str, View] = {}
-        for key, tensor in self._inventory.tensors.items():
-            if tensor.device.type != "meta":
-                check_writable(tensor, f"the target {key!r}" if key else "the target")
+        self._extras: dict[str, View] = {}  # the tensors that the load makes
 
     def match(self, call: Call, strict: bool) -> None:
         """Decides what fills each target, or refuses on every rank. Collective."""
@@ -129,26 +146,16 @@ class _Load:
             "max_buffer_bytes": str(self.cap),
         }
         optimizers = [key for key, _, _ in binding.optimizers]
-        own = self._inventory.manifest(), binding.scopes, binding.whole, optimizers, self._is_open
-        answers = call.agree(terms, own)
-        entries = _entries(call, answers)
-        scopes, whole, apart = ({key for a in answers for key in a.value[i]} for i in (1, 2, 3))
-        shapes = {k: shape for k, shape in stored.shapes.items() if not _is_within(k, apart)}
-        if all(answer.value[4] for answer in answers):
+        own = _Asked(binding.scopes, binding.whole, optimizers, self._wants_all)
+        want, votes = describe(call, self._local, terms, own, _Asked)
+        asked: list[_Asked] = [vote.value for vote in votes]
+        if all(each.wants_all for each in asked):
             found = self._everything()
         else:
-            found = resolve(self.rules, shapes, {k: entry.shape for k, entry in entries.items()})
-            chosen = {entries[key].owner: key for key in found.views}  # of ties, the last wins
-            self.targets = {key: Target(entries[key], found.views[key]) for key in chosen.values()}
-            found.missing = [key for key in found.missing if entries[key].owner not in chosen]
-            binding.unfilled = {key for key in binding.leaves if entries[key].owner not in chosen}
-            taken = {source for view in found.views.values() for source, _ in view.links}
-            self._extras = {
-                key: View.of(key, stored.tensors[key].shape)
-                for key in binding.extras
-                if key not in taken and key in shapes
-            }
+            found = self._match_tensors(want.tensors, {key for a in asked for key in a.optimizers})
         missing = {key: found.hint(key) if i < 20 else "" for i, key in enumerate(found.missing)}
+        scopes = {key for each in asked for key in each.scopes}
+        whole = {key for each in asked for key in each.whole}
         self.unexpected = [
             key
             for key in found.unexpected
@@ -161,18 +168,32 @@ class _Load:
             problems += [f"... and {len(missing) - 12} more are missing"] * (len(missing) > 12)
             problems += [f"{name_key(key)} is unexpected" for key in self.unexpected]
         if problems:
-            advice = " Map names with rules=, or pass strict=False" * (
-                strict and bool(missing or self.unexpected)
-            )
-            headline = f"{stored.location} does not fit the target, which is unchanged.{advice}"
-            idle = [f"note that {rule} matches nothing" for rule in found.idle]
-            raise MismatchError(list_problems(f"{headline.rstrip('.')}:", idle + problems, 40))
+            headline = f"{stored.location} does not fit the target, which is unchanged"
+            if strict and (missing or self.unexpected):
+                headline += ". Map names with rules=, or pass strict=False"
+            raise MismatchError(list_problems(f"{headline}:", found.notes() + problems, 40))
         for key, (entry, view) in self.targets.items():
-            for source, _ in view.links:
+            for source in view.sources:
                 check_cast(key, named_dtype(stored.tensors[source].dtype), entry.dtype)
 
-    def _everything(self) -> Resolution:
-        found = resolve(self.rules, self.stored.shapes)
+    def _match_tensors(self, want: Mapping[str, GlobalTensor], optimizers: set[str]) -> Match:
+        """Matches all but the state of `optimizers`, which goes by their parameters' names."""
+        binding = self._binding
+        shapes = {k: s for k, s in self.stored.shapes.items() if not _is_within(k, optimizers)}
+        found = match(shapes, want, self.rules)
+        self.targets = {key: Target(want[key], found.views[key]) for key in found.chosen.values()}
+        binding.unfilled = {key for key in binding.leaves if want[key].owner not in found.chosen}
+        taken = {source for view in found.views.values() for source in view.sources}
+        self._extras = {
+            key: View.of(key, shapes[key])
+            for key in binding.extras
+            if key not in taken and key in shapes
+        }
+        return found
+
+    def _everything(self) -> Match:
+        """Asks for the whole checkpoint, as new tensors."""
+        found = match(self.stored.shapes, None, self.rules)
         if self.rules:
             self._extras = self._renamed = found.views
         else:
@@ -180,50 +201,52 @@ class _Load:
             self._extras = {key: found.views[key] for key in self._binding.extras}
         return found
 
-    def _match_optimizers(
-        self, call: Call, found: Resolution, missing: dict[str, str]
-    ) -> list[str]:
-        """Adds their tensors to the targets, and what any rank misses to `missing`."""
+    def _match_optimizers(self, call: Call, found: Match, missing: dict[str, str]) -> list[str]:
+        """Adds the optimizers' tensors to the targets, and what any rank lacks to `missing`.
+
+        It returns the problems of all ranks. Collective.
+        """
         binding, tensors = self._binding, self.stored.tensors
         former = {
             key: source if view == View.of(source, tensors[source].shape) else None
             for key, view in (found.views.items() if self.rules else ())
-            for source, _ in view.links[:1]
+            for source in view.sources[:1]
         }
 
-        def restore() -> list[Any]:
+        def restore() -> _OptimizerNeeds:
             leaves: dict[str, Leaf] = {}
             lacking, problems, unclaimed = dict(binding.missing), [], {}
             for key, optimizer, saved in binding.optimizers:
-                each = Restoration(optimizer, key, saved, tensors, binding.names, former)
+                each = Restoration(optimizer, key, saved, tensors, binding.named, former)
                 self._restorations.append(each)
                 leaves |= {k: Leaf(tensors[k].path, tensor) for k, tensor in each.targets.items()}
                 lacking |= each.missing
                 problems += each.problems
                 unclaimed[key] = each.unclaimed
-            self._inventory = Inventory({**binding.leaves, **leaves})
-            return [Inventory(leaves).manifest(), lacking, problems, unclaimed]
+            self._local = LocalState(binding.leaves | leaves, TARGET)
+            return _OptimizerNeeds(LocalState(leaves).to_wire(), lacking, problems, unclaimed)
 
-        answers = call.step(restore)
-        for key, entry in _entries(call, answers).items():
-            self.targets[key] = Target(entry, View.of(key, entry.shape))
+        answers: list[Answer[_OptimizerNeeds]] = call.step(restore, _OptimizerNeeds)
+        want = merge(call, [Answer(needs.tensors, ranks) for needs, ranks in answers], TARGET)
+        for key, tensor in want.tensors.items():
+            self.targets[key] = Target(tensor, View.of(key, tensor.shape))
         unclaimed: dict[str, list[str]] = {}
-        for (_, lacking, _, left), _ in answers:
-            missing |= lacking
-            for key, names in left.items():  # another rank's optimizer may have that parameter
+        for needs, _ in answers:
+            missing |= needs.missing
+            for key, names in needs.unclaimed.items():  # another rank may have that parameter
                 unclaimed[key] = list(filter(set(names).__contains__, unclaimed.get(key, names)))
         self.unexpected += [name for names in unclaimed.values() for name in names]
-        return list(dict.fromkeys(problem for answer in answers for problem in answer.value[2]))
+        return list(dict.fromkeys(problem for needs, _ in answers for problem in needs.problems))
 
     def allocate(self) -> None:
         """Makes the tensors that don't exist yet, and lists all that this rank fills."""
-        inventory, tensors = self._inventory, self.stored.tensors
-        keys = [key for key in self.targets if key in inventory.tensors]
+        local, tensors = self._local, self.stored.tensors
+        keys = [key for key in self.targets if key in local.tensors]
         made: dict[Any, torch.Tensor] = {}
         room = sum(file.size for file in self.stored.files.values()) + _MAX_REPEATS
         for key, view in self._extras.items():
-            sources = [tensors[source] for source, _ in view.links]
-            alike = view.shape, *((tensors[source].owner, link) for source, link in view.links)
+            sources = [tensors[source] for source in view.sources]
+            alike = view.shape, view.origin(tensors)
             if alike not in made:
                 dtype = named_dtype(common_dtype(key, {source.dtype for source in sources}))
                 if (room := room - torch.Size(view.shape).numel() * dtype.itemsize) < 0:
@@ -234,10 +257,10 @@ class _Load:
                 made[alike] = memory.empty(view.shape, dtype, devices.CPU)
                 self.own[f"\0{key}"] = view, as_local(made[alike], key).shards
             self._binding.extras[key] = made[alike]
-        if meta.allocate(inventory, keys):
-            inventory = Inventory(inventory.leaves)
-        self.own |= {key: (self.targets[key].view, inventory.tensors[key].shards) for key in keys}
-        torch.autograd.graph.increment_version([inventory.leaves[key].value for key in keys])
+        if meta.allocate(local, keys):
+            local = LocalState(local.leaves, TARGET)
+        self.own |= {key: (self.targets[key].view, local.shards[key]) for key in keys}
+        local.mark_written(keys)
 
     def finish(self) -> Loaded:
         for restoration in self._restorations:
@@ -247,16 +270,8 @@ class _Load:
         else:
             tensors = {key: self._binding.extras.pop(key) for key in self._renamed}
             items = self._binding.finish() | tensors
-        meta.initialise_buffers(self._binding.modules, self._inventory)
+        meta.initialise_buffers(self._binding.modules, self._local)
         return Loaded(items, self.missing, self.unexpected)
-
-
-def _entries(call: Call, answers: Sequence[Answer[Any]]) -> dict[str, Entry]:
-    manifests = [Answer(answer.value[0], answer.ranks) for answer in answers]
-    catalog = Catalog(manifests, call.ranks, "target", reading=False)
-    if catalog.problems:
-        raise MismatchError(list_problems("ranks disagree about load:", catalog.problems))
-    return catalog.entries
 
 
 def _is_within(key: str, prefixes: set[str]) -> bool:

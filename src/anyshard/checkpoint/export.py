@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.checkpoint import buffers
-from anyshard.checkpoint.contents import Contents, unite
-from anyshard.checkpoint.reading import check_cast, common_dtype, window
-from anyshard.checkpoint.steps import open_draft
+from anyshard.checkpoint.read import check_cast, common_dtype, window
+from anyshard.checkpoint.save import StateToSave, open_draft
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidTypeError, InvalidValueError, MismatchError, list_problems
@@ -30,10 +28,13 @@ from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.program import Program
+from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT, DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, View, as_rules, resolve
 from anyshard.runtime import devices, memory
-from anyshard.state.describe import Entry, Inventory
+from anyshard.state import staging
+from anyshard.state.describe import GlobalTensor, LocalState
+from anyshard.state.walk import is_wrapper
 from anyshard.tensor.local import as_local
 
 _WINDOW_BYTES = 32 << 20
@@ -63,8 +64,9 @@ def export(
     with group.refusing("export"):
         place, cap, applied = as_path(path), check_cap(max_buffer_bytes), as_rules(rules)
         limit, cast = huggingface.parse_size(max_shard_size), checked_dtype(dtype)
-        contents = Contents(model, group.index, len(group.ranks))
-        inner = _unwrapped(model)
+        own, inner = StateToSave(model, group), model
+        while is_wrapper(inner):
+            inner = next(inner.children())
         extras = _configuration(inner, config)
 
     @torch.no_grad()
@@ -76,15 +78,16 @@ def export(
             "rules": applied,
             "cap": cap,
         }
-        entries = unite(call, contents, {name: ascii(term) for name, term in terms.items()}).entries
-        declared = {key for keys, _ in call.gather(_declared_ties(inner, entries)) for key in keys}
+        entries = own.agree(call, {name: ascii(term) for name, term in terms.items()}).tensors
+        answers = call.gather(_declared_ties(inner, entries), list[str])
+        declared = {key for keys, _ in answers for key in keys}
         forms = {k: (e.shape, dtype_name(e.dtype)) for k, e in entries.items() if k not in declared}
         views, items = shaped(forms, applied, cast)
         files = huggingface_files(items, limit)
         with ExitStack() as stack:
             draft, folder, token = open_draft(call, place, stack)
-            paths = {partial_file(folder, token, name): group for name, group in files.items()}
-            _Stream(call, contents.inventory, entries, views, cap).write(paths)
+            paths = {partial_file(folder, token, name): held for name, held in files.items()}
+            _Stream(call, own.local, entries, views, cap).write(paths)
 
             def commit() -> None:
                 if draft is not None:
@@ -116,7 +119,7 @@ def shaped(
         raise MismatchError(list_problems("the rules do not fit:", found.problems))
     items = []
     for key, view in found.views.items():
-        before = {forms[source][1] for source, _ in view.links}
+        before = {forms[source][1] for source in view.sources}
         wanted = None if key in uncast else cast
         after = common_dtype(key, {wanted if wanted and _is_castable(d) else d for d in before})
         items.append(Item(key, after, view.shape))
@@ -138,16 +141,7 @@ def huggingface_files(items: Sequence[Item], limit: int) -> dict[str, list[Item]
     return huggingface.shards(items, limit)
 
 
-def _unwrapped(model: Any) -> Any:
-    """The module inside DDP's and torch.compile's wrappers."""
-    while isinstance(model, torch.nn.parallel.DistributedDataParallel) or (
-        type(model).__name__ == "OptimizedModule"
-    ):
-        model = next(model.children())
-    return model
-
-
-def _declared_ties(model: Any, entries: Mapping[str, Entry]) -> list[str]:
+def _declared_ties(model: Any, entries: Mapping[str, GlobalTensor]) -> list[str]:
     """The keys that `from_pretrained` will tie by itself. Any other tie needs a second copy."""
     tied = getattr(model, "all_tied_weights_keys", None)
     if not isinstance(tied, Mapping):
@@ -161,6 +155,7 @@ def _declared_ties(model: Any, entries: Mapping[str, Entry]) -> list[str]:
 
 
 def _configuration(model: Any, config: Any) -> dict[str, bytes]:
+    """The configuration files to write beside the weights, by name."""
     files, is_own = {}, config is None
     if is_own and hasattr(getattr(model, "config", None), "to_json_string"):
         config = model.config
@@ -182,25 +177,22 @@ def _configuration(model: Any, config: Any) -> dict[str, bytes]:
 
 
 def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, bytes]:
-    """`from_pretrained` casts to the dtype in config.json, so that must be the weights'."""
+    """`extras` with the weights' main dtype in config.json, since `from_pretrained` casts to it."""
     files, weights = dict(extras), dict[str, int]()
     for item in items:
         if _is_castable(item.dtype) and DTYPES[item.dtype][0] > 1:
             weights[item.dtype] = weights.get(item.dtype, 0) + item.nbytes
     if weights and "config.json" in files:
         settings = json.loads(files["config.json"])
-        for field in [field for field in ("dtype", "torch_dtype") if field in settings] or [
-            "dtype"
-        ]:
+        for field in settings.keys() & {"dtype", "torch_dtype"} or {"dtype"}:
             settings[field] = max(weights, key=weights.__getitem__)
         files["config.json"] = huggingface.pretty(settings)
     return files
 
 
-class _Window(NamedTuple):
+class _Part(NamedTuple):
     item: Item
     box: Box
-    start: int  # in the writer's buffer
 
 
 class _Stream:
@@ -209,13 +201,13 @@ class _Stream:
     def __init__(
         self,
         call: Call,
-        inventory: Inventory,
-        entries: Mapping[str, Entry],
+        local: LocalState,
+        entries: Mapping[str, GlobalTensor],
         views: Mapping[str, View],
         cap: int,
     ) -> None:
         self._call, self._cap = call, cap
-        self._tensors, self._entries, self._views = inventory.tensors, entries, views
+        self._shards, self._entries, self._views = local.shards, entries, views
         self._size = min(cap // 2 - cap // 2 % ALIGNMENT, _WINDOW_BYTES)
         self._buffer = memory.empty((self._size,), torch.uint8, devices.CPU)
 
@@ -235,37 +227,35 @@ class _Stream:
 
             call.step(start)
             queues = [self._batches(items) for _, items in files.values()]
-            for batches in itertools.zip_longest(*queues, fillvalue=[]):
-                filled = self._receive(dict(zip(files, batches, strict=True)))
+            for turn in itertools.zip_longest(*queues, fillvalue=[]):
+                filled = self._receive(dict(zip(files, turn, strict=True)))
                 call.step(lambda: _append(writers, filled))  # noqa: B023
             call.step(stack.close)
 
-    def _batches(self, items: list[Item]) -> Iterator[list[_Window]]:
-        batch, used = list[_Window](), 0
-        for item in filter(lambda item: item.nbytes, items):  # widest first, and so aligned
-            itemsize = DTYPES[item.dtype][0]
-            for box in Box.whole(item.shape).cut(self._size // itemsize):
-                if used + box.numel * itemsize > self._size:
-                    yield batch
-                    batch, used = [], 0
-                batch.append(_Window(item, box, used))
-                used += box.numel * itemsize
-        yield batch
+    def _batches(self, items: list[Item]) -> Iterator[list[_Part]]:
+        parts = (
+            _Part(item, box)
+            for item in items  # widest first, and so aligned
+            if item.nbytes
+            for box in Box.whole(item.shape).cut(self._size // DTYPES[item.dtype][0])
+        )
+        return batches(parts, lambda part: part.box.numel * DTYPES[part.item.dtype][0], self._size)
 
-    def _receive(self, batches: Mapping[int, list[_Window]]) -> torch.Tensor:
+    def _receive(self, by_writer: Mapping[int, list[_Part]]) -> torch.Tensor:
+        """Moves a batch to each writer. Returns the bytes that came to this rank."""
         moves, sources, targets, used = [], [], [], 0
-        for writer, batch in batches.items():
+        for writer, batch in by_writer.items():
             there = Sharding.replicated([writer])
-            for item, box, start in batch:
+            for item, box in batch:
                 dtype, landing = named_dtype(item.dtype), None
                 if writer == self._call.rank:
-                    out = buffers.typed(self._buffer, start, box.sizes, dtype)
-                    landing, used = as_local(out, item.name).shards, start + out.nbytes
-                for key, link in window(self._views[item.name], box).links:
-                    entry, tensor = self._entries[key], self._tensors.get(key)
+                    out = staging.typed(self._buffer, used, box.sizes, dtype)
+                    landing, used = as_local(out, item.name).shards, used + out.nbytes
+                for key, box_map in window(self._views[item.name], box).box_maps:
+                    entry = self._entries[key]
                     move = make_move(entry.shape, entry.sharding, there, entry.dtype, dtype)
-                    moves.append(move._replace(into=(box.sizes, link)))
-                    sources.append(tensor and tensor.shards)
+                    moves.append(move._replace(into=(box.sizes, box_map)))
+                    sources.append(self._shards.get(key))
                     targets.append(landing)
         Program(moves).run(self._call, sources, targets, self._cap // 2)
         return self._buffer[:used]
@@ -273,4 +263,4 @@ class _Stream:
 
 def _append(writers: list[safetensors.Writer], filled: torch.Tensor) -> None:
     for writer in writers:
-        writer.write(buffers.bytes_of(filled))
+        writer.write(memory.bytes_of(filled))
