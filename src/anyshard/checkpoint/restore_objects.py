@@ -25,8 +25,6 @@ from anyshard.rules.resolution import near_miss
 from anyshard.state.walk import Leaf, ModuleState, is_extra_state
 
 ABSENT: Any = object()  # in place of what the checkpoint lacks
-
-
 Finish = Callable[[], Any]  # run once the tensors are filled; gives the loaded entry
 
 

@@ -20,6 +20,7 @@ from anyshard.errors import (
     list_problems,
     name_ranks,
 )
+from anyshard.formats.stored import Path
 from anyshard.geometry.box import Shape
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import partition
@@ -28,7 +29,7 @@ from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.move.shards import Shards
-from anyshard.state.walk import Leaf, Path, name_key
+from anyshard.state.walk import Leaf, name_key
 from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ T = TypeVar("T")
 SOURCE, TARGET = "source", "target"
 
 
-class _Form(msgspec.Struct, array_like=True):
+class _TensorForm(msgspec.Struct, array_like=True):
     """What many tensors of a state have in common."""
 
     shape: Shape
@@ -49,7 +50,7 @@ class Description(msgspec.Struct, array_like=True):
     """A `LocalState` as it is sent to the other ranks."""
 
     shardings: list[Any]
-    forms: list[_Form]
+    forms: list[_TensorForm]
     keys: list[str]
     paths: list[tuple[Any, ...]]
     form_numbers: list[int]  # for each key, an index into `forms`
@@ -158,7 +159,7 @@ class LocalState:
             t = self.tensors[key]
             index = None if t.sharding is None else shardings.setdefault(t.sharding, len(shardings))
             forms.append(
-                _Form(tuple(t.shape), dtype_name(t.dtype), index, self.leaves[key].is_buffer)
+                _TensorForm(tuple(t.shape), dtype_name(t.dtype), index, self.leaves[key].is_buffer)
             )
         paths = [self.leaves[key].path for key in keys]
         table = [sharding.to_data() for sharding in shardings]

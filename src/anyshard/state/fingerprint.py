@@ -8,10 +8,9 @@ summed by a float64 matrix product, in which every value is an integer below 2**
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,7 @@ import xxhash
 
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group, current_job
-from anyshard.errors import (
-    AnyshardError,
-    InvalidValueError,
-)
+from anyshard.errors import AnyshardError, InvalidValueError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.layout import IntArray, row_major_strides
 from anyshard.move.dtypes import as_bits, dtype_name
@@ -72,7 +68,7 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
             if job.rank in members and failure is not None:
                 (given or job.group(members)).refuse("fingerprint", failure)
             elif job.rank in members:
-                body = functools.partial(_fingerprints, LocalState(leaves))
+                body = partial(_fingerprints, LocalState(leaves))
                 found |= (given or job.group(members)).run("fingerprint", body)
         except AnyshardError as error:  # the ranks of the other meshes are waiting too
             failure = failure or error
@@ -93,7 +89,7 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
 
 
 class _WrappedFingerprints(dict[str, str]):
-    """Those of a wrapped module. Lookups and `==` accept keys with the prefixes or without."""
+    """A wrapped module's fingerprints. Lookups and `==` accept keys with or without prefixes."""
 
     def __init__(self, digests: Mapping[str, str], bare_keys: Mapping[str, str]) -> None:
         super().__init__(digests)

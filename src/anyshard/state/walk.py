@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
-
-Path = tuple[str | int, ...]
+from anyshard.formats.stored import Path
 
 
 class Leaf(msgspec.Struct):

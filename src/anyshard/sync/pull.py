@@ -16,12 +16,7 @@ import xxhash
 
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.job import Job
-from anyshard.errors import (
-    AnyshardError,
-    InvalidValueError,
-    MismatchError,
-    name_ranks,
-)
+from anyshard.errors import AnyshardError, InvalidValueError, MismatchError, name_ranks
 from anyshard.geometry.box import Shape
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
