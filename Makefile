@@ -30,4 +30,5 @@ lint: setup
 
 # make bench ONLY="reshard planning"
 bench: setup
+	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,8 +1,11 @@
 """Starts ranks, times work beside its peer, and prints tables."""
 
 import os
+import pickle
 import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -32,6 +35,17 @@ def on_ranks(size, function, *args, **env):
     """What `function(*args)` returns on rank 0 of a new Gloo job, with one thread a rank."""
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_rank, (size, folder, env, function, args), nprocs=size)
+        return torch.load(f"{folder}/result")
+
+
+def on_mpi_ranks(size, function, *args):
+    """As `on_ranks`, in processes that MPICH has started, so that they can use MPI too."""
+    launcher = Path(sys.executable).with_name("mpiexec.gforker")  # it listens on no socket
+    env = {**os.environ, "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "task").write_bytes(pickle.dumps((function, args)))
+        command = [launcher, "-n", str(size), sys.executable, "-m", "benchmarks.harness", folder]
+        subprocess.run(command, env=env, check=True, timeout=600)
         return torch.load(f"{folder}/result")
 
 
@@ -88,3 +102,10 @@ def show(title, header, rows):
     for row in rows:
         table.add_row(*map(str, row))
     Console(width=140, markup=False).print(table)
+
+
+if __name__ == "__main__":  # one of `on_mpi_ranks`
+    from mpi4py import MPI
+
+    task = pickle.loads(Path(sys.argv[1], "task").read_bytes())
+    _rank(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, sys.argv[1], {}, *task)

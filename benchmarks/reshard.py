@@ -1,4 +1,4 @@
-"""Moves between 2 ranks, beside DTensor."""
+"""Moves between 2 ranks, beside DTensor, MPICH and one local pass over the same bytes."""
 
 import statistics
 
@@ -7,7 +7,17 @@ import torch.distributed as dist
 from torch.distributed import tensor as dt
 
 import anyshard as ash
-from benchmarks.harness import medians, mib, ms, on_ranks, peak_bytes, seconds, show, verdict
+from benchmarks.harness import (
+    medians,
+    mib,
+    ms,
+    on_mpi_ranks,
+    on_ranks,
+    peak_bytes,
+    seconds,
+    show,
+    verdict,
+)
 
 SHAPE = (4096, 4096)
 MOVES = {
@@ -33,16 +43,72 @@ def new_tensor(name):
     return medians(calls), peaks, ash.plan(SHAPE, x.sharding, target).bytes_moved
 
 
-def existing_tensor():
+def mpich_ways(name, local, out):
+    """The ways in which an MPI programmer would make the move. The fastest counts."""
+    from mpi4py import MPI
+
+    comm, half = MPI.COMM_WORLD, SHAPE[0] // 2
+    rank, peer, source, target = comm.rank, 1 - comm.rank, local.numpy(), out.numpy()
+    spare = torch.empty_like(out)
+
+    def swap(sent, received):
+        comm.Sendrecv(sent, peer, recvbuf=received, source=peer)
+
+    if name == "Shard(0) -> Shard(1)":
+        columns = MPI.FLOAT.Create_vector(half, half, SHAPE[1]).Create_resized(0, 4 * half).Commit()
+        rows = MPI.FLOAT.Create_contiguous(half * half).Commit()
+
+        def packed():
+            swap(spare[:half].copy_(local.chunk(2, 1)[peer]).numpy(), out.chunk(2)[peer].numpy())
+            out.chunk(2)[rank].copy_(local.chunk(2, 1)[rank])
+
+        return [lambda: comm.Alltoall([source, 1, columns], [target, 1, rows]), packed]
+    if name == "Shard(0) -> Replicate":
+        return [lambda: comm.Allgather(source, target)]
+
+    def added():
+        swap(local.chunk(2)[peer].numpy(), target)
+        out.add_(local.chunk(2)[rank])
+
+    return [lambda: comm.Reduce_scatter_block(source, target), added]
+
+
+def existing_tensor(name):
+    """Seconds from ordinary memory, from shared memory, for one local pass, and for MPICH."""
+    old, new = MOVES[name]
     mesh = ash.init_device_mesh("cpu", (2,))
-    torch.manual_seed(0)
-    full = torch.randn(SHAPE)
-    x = ash.distribute_tensor(full, mesh, [ash.Shard(0)])
-    y = ash.distribute_tensor(torch.zeros(SHAPE), mesh, [ash.Shard(1)])
-    spare = ash.reshard(x, x.sharding).to_local()  # allocated as the target is
-    times = medians([lambda: ash.transfer(x, into=y), lambda: spare.copy_(x.to_local())], 41)
-    assert torch.equal(y.full_tensor(), full)
-    return times
+    torch.manual_seed(dist.get_rank())
+    local = torch.randn(SHAPE if old.is_partial() else (SHAPE[0] // 2, SHAPE[1]))
+    x = ash.ShardedTensor.from_local(local, mesh, [old])
+    shared, other = x.clone().share_memory_(), local.clone()
+    expected = x.to_dtensor().redistribute(placements=[new]).to_local()
+    y = ash.ShardedTensor.from_local(out := expected.clone(), mesh, [new])
+
+    def local_pass():
+        """The same reads and writes, with a tensor of this rank's in place of the other's."""
+        if old.is_partial():
+            torch.add(local.chunk(2)[0], other.chunk(2)[0], out=out)
+        else:
+            for half, source in zip(out.chunk(2), (local, other), strict=True):
+                half.copy_(source[:, : half.shape[1]])
+
+    ways = [lambda: ash.transfer(x, into=y), lambda: ash.transfer(shared, into=y)]
+    ways += mpich_ways(name, local, out)
+    for way in ways:
+        out.zero_()
+        way()
+        assert torch.equal(out, expected)
+    limit, ordinary, mapped, *mpich = medians([local_pass, *ways], 41)
+    return ordinary, mapped, limit, min(mpich)
+
+
+def tiny_gather(calls=200):
+    mesh = ash.init_device_mesh("cpu", (2,))
+    x = ash.distribute_tensor(full := torch.arange(1024.0).reshape(32, 32), mesh, [ash.Shard(0)])
+    ways = [x.full_tensor, x.to_dtensor().full_tensor]
+    assert all(torch.equal(way(), full) for way in ways)
+    loops = [lambda way=way: [way() for _ in range(calls)] for way in ways]
+    return [took / calls for took in medians(loops, 11)]
 
 
 def small_tensors():
@@ -76,8 +142,8 @@ def small_tensors():
     return first, *times
 
 
-def main():
-    for transport, target in (("auto", 8), ("c10d", 3)):
+def into_new_tensors():
+    for transport, target in (("auto", 12), ("c10d", 3)):
         rows, ratios = [], []
         for name in MOVES:
             (ours, theirs), peaks, moved = on_ranks(
@@ -94,30 +160,54 @@ def main():
         header = ["move", "anyshard", "DTensor", "faster", "moved", "our peak", "DTensor's peak"]
         show(f"4096x4096 float32 into a new tensor, ANYSHARD_TRANSPORT={transport}", header, rows)
 
-    move, copy = on_ranks(2, existing_tensor)
-    first, few, many, loop = on_ranks(2, small_tensors)
+
+def into_existing_tensors():
+    times = {name: on_mpi_ranks(2, existing_tensor, name) for name in MOVES}
     rows = [
         [
-            "Shard(0) -> Shard(1), existing",
-            ms(move),
-            f"one copy: {ms(copy)}",
-            f"{move / copy:.2f}x as long",
-            f"at most 2x: {verdict(move <= 2 * copy)}",
-        ],
-        [
-            "2,000 of 32x32",
-            ms(few),
-            f"DTensor loop: {ms(loop)}",
-            f"{loop / few:.0f}x faster",
-            f"20x: {verdict(loop >= 20 * few)}",
-        ],
-        ["the same, planning included", ms(first), "", f"{loop / first:.0f}x faster"],
-        [
-            "20,000 of 32x32",
-            ms(many),
-            f"2,000: {ms(few)}",
-            f"{many / few:.1f}x as long",
-            f"at most 12x: {verdict(many <= 12 * few)}",
-        ],
+            *(
+                name,
+                ms(limit),
+                f"{ms(own)}, {own / limit:.2f}x",
+                f"{ms(mapped)}, {mapped / limit:.2f}x",
+            ),
+            f"{ms(mpich)}: {mpich / own:.2f}x ours ({verdict(own <= mpich)})",
+        ]
+        for name, (own, mapped, limit, mpich) in times.items()
     ]
-    show("transfer", ["work", "anyshard", "beside", "ratio", "target"], rows)
+    means = [statistics.geometric_mean(t[i] / t[2] for t in times.values()) for i in (0, 1)]
+    goals = [
+        f"{m:.2f}x (at most {t}x: {verdict(m <= t)})"
+        for m, t in zip(means, (1.55, 1.2), strict=True)
+    ]
+    header = ["move", "one local pass", "from ordinary memory", "from shared memory", "MPICH"]
+    show("Into an existing tensor", header, [*rows, ["geometric mean", "", *goals]])
+
+
+def small_moves():
+    def faster(work, ours, peer, theirs, target):
+        goal = f"{target}x: {verdict(theirs >= target * ours)}"
+        return [
+            work,
+            f"{ours * 1e3:.3g} ms",
+            f"{peer}: {theirs * 1e3:.4g} ms",
+            f"{theirs / ours:.1f}x faster",
+            goal,
+        ]
+
+    gather, theirs = on_ranks(2, tiny_gather)
+    first, few, many, loop = on_ranks(2, small_tensors)
+    growth = f"{many / few:.1f}x as long", f"at most 12x: {verdict(many <= 12 * few)}"
+    rows = [
+        faster("full_tensor() of 32x32", gather, "DTensor", theirs, 5),
+        faster("transfer of 2,000 of 32x32", few, "DTensor loop", loop, 20),
+        faster("the same, planning included", first, "DTensor loop", loop, 25),
+        ["20,000 of 32x32", ms(many), f"2,000: {ms(few)}", *growth],
+    ]
+    show("Small tensors", ["work", "anyshard", "beside", "ratio", "target"], rows)
+
+
+def main():
+    into_new_tensors()
+    into_existing_tensors()
+    small_moves()

@@ -21,7 +21,7 @@ from anyshard.errors import (
     list_problems,
 )
 
-BARRIER = "barrier()"  # its label
+BARRIER = "barrier()"  # how a barrier's label ends
 
 _ADVICE = "Every rank involved must make the call; ANYSHARD_TIMEOUT sets how long they wait"
 
@@ -40,7 +40,7 @@ class Place(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def is_barrier(self) -> bool:
-        return self.label == BARRIER
+        return self.label.endswith(BARRIER)
 
     def excludes(self, other: Place) -> bool:
         """Whether a rank that is in one of the two calls can't make the other meanwhile."""

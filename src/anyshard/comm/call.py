@@ -173,10 +173,14 @@ class Call:
             self.group.is_one_host = all(a.value for a in self.gather(is_local, bool))
         return self.group.is_one_host is not False
 
+    def new_token(self) -> str:
+        """Random text that all the ranks share. Collective."""
+        token: str = self.gather(secrets.token_hex(8) if self.index == 0 else "", str)[0].value
+        return token
+
     def new_store(self) -> dist.Store:
         """A part of the job's store that is new to all ranks, for a c10d group. Collective."""
-        nonce = self.gather(secrets.token_hex(8) if self.index == 0 else "", str)[0].value
-        return dist.PrefixStore(nonce, self.group.shared.store.clone())
+        return dist.PrefixStore(self.new_token(), self.group.shared.store.clone())
 
 
 _WITH_TERMS: dict[Any, Any] = {}

@@ -51,6 +51,7 @@ class Job:
             accelerators' tensors are staged through the CPU.
         host: the address to listen on, if not the one that suits a torchrun job.
         name: how errors name ranks.
+        counts_interrupts: whether Ctrl-C may make this rank skip a call.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Job:
         backends: Mapping[str, str] | None = None,
         host: str | None = None,
         name: Namer = name_ranks,
+        counts_interrupts: bool = True,
     ) -> None:
         self.rank, self.size = rank, size
         self.everyone = tuple(range(size))
@@ -78,7 +80,7 @@ class Job:
         self._last_resets: dict[tuple[Members, bool], _Reset] = {}
         self._notes: dist.Store | None = None
         self._clock = self._failures = 0
-        self._is_closed = False
+        self._counts_interrupts, self._is_closed = counts_interrupts, False
 
     def group(self, ranks: Ranks, name: str = "", is_own: bool = False) -> Group:
         """The group of `ranks`, which are sorted and include this rank.
@@ -155,12 +157,12 @@ class Job:
 
     def _begin(self, members: Members, label: str, is_main: bool) -> None:
         history, epoch = members.history, members.history.epoch
-        if label == BARRIER:
+        if label.endswith(BARRIER):
             history.forget_failures()
         else:
             reset = self._last_reset(members, is_main)
             history.start_generation(reset.generation)
-            if is_main and interrupts.count() != reset.interrupts:
+            if is_main and self._counts_interrupts and interrupts.count() != reset.interrupts:
                 history.doubt = "Ctrl-C may have made it skip a call"
         history.begin()
         if history.epoch != epoch:
@@ -193,7 +195,7 @@ class Job:
             members.retire_transports()
             mail.connections.mappings.send_again(members.rank_set)
 
-    def _barrier(self, members: Members, caller: Caller) -> None:
+    def _barrier(self, members: Members, label: str, caller: Caller) -> None:
         ranks, name = members.ranks, members.name
         last = self._resets.get((ranks, name), self._start)
 
@@ -217,7 +219,7 @@ class Job:
         while True:
             try:
                 with members.lock:
-                    return self._run(own, BARRIER, noting, caller, True, timeout)
+                    return self._run(own, label, noting, caller, True, timeout)
             except PeerError:
                 # A rank that has left this barrier may yet come to its next one.
                 report = mails[0].report if mails else None
@@ -264,9 +266,9 @@ class Group:
     def __init__(self, job: Job, members: Members, is_own: bool) -> None:
         self.job, self._members, self._is_own = job, members, is_own
         self.rank, self.ranks, self.index = members.rank, members.ranks, members.index
-        self.channel, self.cache = members.name, members.cache
+        self.name, self.cache = members.name, members.cache
 
-    def on_channel(self, name: str) -> Group:
+    def named(self, name: str) -> Group:
         """The same ranks, with calls of their own."""
         return self.job.group(self.ranks, name)
 
@@ -292,6 +294,10 @@ class Group:
                 return self.job._run(self._members, label, body, caller, False)
 
         return self.job._worker(self._members, caller).submit(task)
+
+    def is_idle(self) -> bool:
+        """Whether a call that this thread submits now would start at once."""
+        return self.job._worker(self._members, self._caller()).drain(0)
 
     def launch(
         self,
@@ -332,12 +338,13 @@ class Group:
         with suppress(PeerError):
             self.job._run(self._members, label, body, self._caller(), False)
 
-    def barrier(self) -> None:
+    def barrier(self, within: str = "") -> None:
         """Waits for all the ranks, fails calls that some are still in, and puts them in step."""
         caller = self._caller()
         if len(self.ranks) > 1:
             self.job._worker(self._members, caller).drain()
-            self.job._barrier(self._members, caller)
+            label = f"the start of {within}, which is a {BARRIER}" if within else BARRIER
+            self.job._barrier(self._members, label, caller)
 
     def close(self) -> None:
         """Forgets a named group that has had its last call."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 
 import torch
 
@@ -66,22 +66,38 @@ def protect(
 
 
 class SourceWatch:
-    """Notices if tensors are freed, moved or written to, as far as PyTorch keeps track of that."""
+    """Notices if sources are freed, moved or written to, as far as PyTorch keeps track of that.
 
-    def __init__(self, parts: Iterable[torch.Tensor]) -> None:
-        self._states = [(part, part.data_ptr(), torch_private.version(part)) for part in parts]
+    Each comes with the tensor whose parts it is, if known: an operator counts its write on that.
+    """
 
-    def check(self, targets: Iterable[torch.Tensor]) -> None:
-        for part, address, version in self._states:
-            is_changed = part.data_ptr() != address
-            if not is_changed and torch_private.version(part) != version:
-                # Views share one count, so a write to a target or a neighbour proves nothing.
-                storage, targets = part.untyped_storage(), list(targets)
-                is_target = any(target.untyped_storage() is storage for target in targets)
-                is_changed = part.nbytes >= storage.nbytes() and not is_target
-            if is_changed:
+    def __init__(self, sources: Iterable[tuple[torch.Tensor | None, Shards]]) -> None:
+        self._sources = [(owner, shards, *_state(owner, shards)) for owner, shards in sources]
+
+    def check(self, targets: Iterable[Shards], among: Container[int] | None = None) -> None:
+        """Raises if one has changed. `among` has the `id` of each source that matters."""
+        targets = list(targets)
+        for owner, shards, addresses, versions in self._sources:
+            now = _state(owner, shards)
+            if now == (addresses, versions) or (among is not None and id(shards) not in among):
+                continue
+            if now[0] != addresses or not _shares_its_count(shards, targets):
                 raise InvalidValueError(
-                    f"a source, whose local shape is {tuple(part.shape)}, was freed, moved or "
-                    "written to while other ranks were reading it; leave it alone until the call "
+                    f"a source, whose local shape is {tuple(shards.holding.shapes[0])}, was freed, "
+                    "moved or written to while it was being read; leave it alone until the call "
                     "has ended"
                 )
+
+
+def _state(owner: torch.Tensor | None, shards: Shards) -> tuple[list[int], list[int]]:
+    counted = shards.parts if owner is None else [owner, *shards.parts]
+    return [part.data_ptr() for part in shards.parts], list(map(torch_private.version, counted))
+
+
+def _shares_its_count(source: Shards, targets: list[Shards]) -> bool:
+    """Whether a write to a target, or to another view of its memory, would raise its version."""
+    written = {id(part.untyped_storage()) for shards in targets for part in shards.parts}
+    return any(
+        part.nbytes < (storage := part.untyped_storage()).nbytes() or id(storage) in written
+        for part in source.parts
+    )

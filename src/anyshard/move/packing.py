@@ -43,11 +43,12 @@ class Packer:
             for part in self._targets[move].parts:
                 part.zero_()
 
-    def source_parts(self, moves: Iterable[int]) -> list[torch.Tensor]:
-        return [part for move in moves for part in self._sources[move].parts]
+    def source(self, move: int) -> Shards:
+        shards: Shards = self._sources[move]
+        return shards
 
-    def target_parts(self) -> Iterator[torch.Tensor]:
-        return (part for shards in self._targets if shards for part in shards.parts)
+    def all_targets(self) -> Iterator[Shards]:
+        return filter(None, self._targets)
 
     def sources(self, chunks: Iterable[Chunk]) -> list[torch.Tensor]:
         return [self._sources[c.move].view(c.source, c.sizes) for c in chunks]

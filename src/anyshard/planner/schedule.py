@@ -134,6 +134,15 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """Where things of these sizes start in one buffer, and the buffer's size."""
+    starts, end = [], 0
+    for size in sizes:
+        starts.append(end)
+        end += aligned(size)
+    return starts, end
+
+
 def check_cap(max_buffer_bytes: int) -> int:
     if (cap := as_int(max_buffer_bytes, "max_buffer_bytes")) < 4 * ALIGNMENT:
         raise InvalidValueError(f"max_buffer_bytes must be at least {4 * ALIGNMENT}: got {cap}")

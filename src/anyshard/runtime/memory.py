@@ -10,12 +10,12 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
-from anyshard.runtime import torch_private
+from anyshard.runtime import settings, torch_private
 
 _HUGE_PAGE = 2 << 20
 _LONGEST_PAUSE = 2.0
@@ -124,6 +124,14 @@ _segment_fds: dict[int, int] = {}  # by the id of the storage
 def shared_fd(storage: torch.UntypedStorage) -> int | None:
     """The file behind a CPU storage in shared memory, ours or PyTorch's. The storage owns it."""
     return _segment_fds.get(id(storage)) or torch_private.shared_fd(storage)
+
+
+def shared_if_possible(nbytes: int) -> torch.Tensor:
+    """New bytes that other ranks of this host can map, unless that is switched off or refused."""
+    if nbytes and settings.transport() == "auto":
+        with suppress(OSError, AttributeError):
+            return Segment.create(nbytes).bytes
+    return empty((nbytes,), torch.uint8, torch.device("cpu"))
 
 
 class Segment:

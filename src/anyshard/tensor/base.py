@@ -268,9 +268,3 @@ def fit(sharding: Sharding, shape: Shape) -> tuple[Sharding, RankBoxes]:
     if found.placements != sharding.placements:
         sharding = sharding.with_placements(found.placements)
     return sharding, found.holding(current_job().rank)
-
-
-def holds_zero_term(sharding: Sharding) -> bool:
-    """Whether this rank gets zeros when a value is stored as a sum, whose first term has it all."""
-    place = sharding.mesh.coordinate(current_job().rank) or ()
-    return any(i and p.is_partial("sum") for i, p in zip(place, sharding.placements, strict=False))

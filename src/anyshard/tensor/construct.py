@@ -21,11 +21,12 @@ from anyshard.geometry.box import Shape, as_int, as_sizes
 from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.infer import infer
 from anyshard.geometry.mesh import Mesh
+from anyshard.geometry.partition import partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import as_bits, check_reducible, dtype_name, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices
-from anyshard.tensor.base import as_sharding, fit, holds_zero_term
+from anyshard.tensor.base import as_sharding, fit
 from anyshard.tensor.local import as_local, check_dense
 from anyshard.tensor.reshard import single_move
 
@@ -97,7 +98,7 @@ def _root(mesh: Mesh, src_data_rank: int | None) -> int | None:
 
 
 def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
-    is_blank = holds_zero_term(sharding)
+    is_blank = not partition(sharding, tuple(whole.shape)).holds_values(current_job().rank)
     with torch.no_grad():
         for box, view in shards.boxes():
             if is_blank:

@@ -75,6 +75,7 @@ class _MoveVote(NamedTuple):
     is_on_accelerator: bool
     has_copied_source: bool  # since it overlaps the target; the copy takes half of the cap
     target_dtype: str | None  # if the user gave the target
+    is_async: bool  # so the program may touch the source too early
 
 
 def _move(
@@ -105,10 +106,13 @@ def _move(
     device = accelerator_of([source, target.shards])
     dtype = dtype_name(target.shards.parts[0].dtype) if target.is_given else None
 
+    early = aliases.SourceWatch([(x, source)]) if async_op and group.is_idle() else None
+
     def body(call: Call) -> MoveTarget:
         if not takes_part:
             return target
-        own = _MoveVote(device is not None, source is not x._shards, dtype)
+        watch = early or aliases.SourceWatch([(x, source)] if async_op else ())
+        own = _MoveVote(device is not None, source is not x._shards, dtype, bool(async_op))
         votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
         wanted = next((named_dtype(v.target_dtype) for v in votes if v.target_dtype), x.dtype)
         program = single_move(x.shape, x._sharding, target.sharding, x.dtype, wanted)
@@ -116,6 +120,8 @@ def _move(
             room = cap // 2 if any(vote.has_copied_source for vote in votes) else cap
             wire = device if all(vote.is_on_accelerator for vote in votes) else None
             program.run(call, [source], [target.shards], room, wire)
+        if any(vote.is_async for vote in votes):
+            call.step(lambda: watch.check([]))
         return target
 
     return group.launch(label, body, async_op, device)

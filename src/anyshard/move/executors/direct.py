@@ -26,8 +26,7 @@ from anyshard.move.aliases import SourceWatch
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.move.executors.base import Run, Setting
 from anyshard.move.packing import Packer, copy_all
-from anyshard.move.transports.base import lay_out
-from anyshard.planner.schedule import Message, Phase
+from anyshard.planner.schedule import Message, Phase, lay_out
 from anyshard.runtime.processes import Region
 
 MAPPED, READV = "mapped memory", "process_vm_readv"
@@ -85,7 +84,7 @@ class Reads:
         self._lent: set[tuple[int, int]] = set()  # by round and peer, as is the next
         self._sources: dict[tuple[int, int], list[_Source]] = {}
         offered = {c.move for each in direct.sends.values() for _, m in each for c in m.chunks}
-        self._watch = SourceWatch(packer.source_parts(offered))
+        self._watch = SourceWatch((None, packer.source(move)) for move in offered)
         own: dict[int, _Offer] = {}
         views: dict[int, list[torch.Tensor]] = {}  # of a message that goes to several peers
         for peer in direct.sends.keys() | direct.receives.keys():
@@ -202,7 +201,7 @@ class Reads:
             self._mail.send(peer, Kind.READ)
         if readers:
             self._mail.receive(readers, Kind.READ)
-            self._watch.check(self._packer.target_parts())
+            self._watch.check(self._packer.all_targets())
         for peer in readers:
             self._mail.send(peer, Kind.UNCHANGED)
         self._mail.receive(senders, Kind.UNCHANGED)

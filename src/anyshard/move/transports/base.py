@@ -8,13 +8,13 @@ A transport has two slots, and a round occupies one from `start` to `release`:
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from anyshard.comm.mail import Mail
 from anyshard.move.packing import Packer
-from anyshard.planner.schedule import Message, aligned
+from anyshard.planner.schedule import Message
 from anyshard.runtime import devices, memory
 
 Receives = Sequence[tuple[int, Message]]  # each with its sender
@@ -58,12 +58,3 @@ class Transport(ABC):
 
     def drain(self) -> None:  # noqa: B027
         """Waits until the peers need nothing more from this rank."""
-
-
-def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
-    """Where messages of these sizes start in one buffer, and the buffer's size."""
-    starts, end = [], 0
-    for size in sizes:
-        starts.append(end)
-        end += aligned(size)
-    return starts, end

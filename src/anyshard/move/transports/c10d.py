@@ -19,8 +19,8 @@ import torch.distributed as dist
 from anyshard.comm.mail import Mail
 from anyshard.comm.votes import Ranks
 from anyshard.move.packing import Packer
-from anyshard.move.transports.base import Receives, Staging, Transport, lay_out
-from anyshard.planner.schedule import Message
+from anyshard.move.transports.base import Receives, Staging, Transport
+from anyshard.planner.schedule import Message, lay_out
 from anyshard.runtime import devices, torch_private
 
 _MEET_TAG, _ABORT_TAG = 2, 3  # rounds take turns at 0 and 1

@@ -15,8 +15,8 @@ import torch
 from anyshard.comm.connections import Kind
 from anyshard.comm.mail import Mail
 from anyshard.move.packing import Packer
-from anyshard.move.transports.base import Receives, Staging, Transport, lay_out
-from anyshard.planner.schedule import Message
+from anyshard.move.transports.base import Receives, Staging, Transport
+from anyshard.planner.schedule import Message, lay_out
 from anyshard.runtime import memory
 
 _FILLED = struct.Struct("<QQ")  # the number under which the memory is lent, the message's offset

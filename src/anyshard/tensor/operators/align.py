@@ -21,7 +21,6 @@ from anyshard.runtime import torch_private
 from anyshard.tensor.base import (
     as_sharding,
     fit,
-    holds_zero_term,
     is_whole,
 )
 from anyshard.tensor.local import as_local
@@ -134,7 +133,8 @@ def scalar(x: torch.Tensor) -> torch.Tensor:
 
 def blank_other_terms(x: ShardedTensor) -> None:
     """Zeroes all terms of a partial sum but the first, after a value was written to each."""
-    if x._sharding.is_partial and holds_zero_term(x._sharding):
+    sharding, rank = x._sharding, current_job().rank
+    if sharding.is_partial and not partition(sharding, tuple(x.shape)).holds_values(rank):
         for part in x._shards.parts:
             part.zero_()
 
