@@ -26,7 +26,7 @@ class Fabric:
         self.lock, self.streams, self.collectives = threading.Lock(), defaultdict(deque), 0
 
     def launch(self, work):
-        with self.lock:
+        with self.lock, torch.inference_mode():
             self.streams[work.group.owner].append(work)
             while any([self._advance(stream[0]) for stream in self.streams.values() if stream]):  # noqa: C419
                 pass

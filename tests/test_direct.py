@@ -18,6 +18,8 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard.move.executors import direct
+from anyshard.move.executors.direct import Direct
+from anyshard.move.packing import Packer
 from anyshard.move.program import Program
 from anyshard.move.transports.shared_memory import Inline
 from anyshard.runtime import processes
@@ -45,20 +47,20 @@ def moved(full, old, new, is_shared=False, dtype=None, **options):
     return set(traffic.received_by)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(60))
 def test_strided_memory_is_read_in_order(seed):
     rng, (near, _far) = random.Random(seed), socket.socketpair()
-    sizes = [[rng.choice([1, 3, 40, 57]) for _ in range(rng.randrange(4))] for _ in range(3)]
+    shape = [rng.choice([1, 3, 40, 57]) for _ in range(rng.randrange(4))]
 
     def view(shape):
         order = rng.sample(range(len(shape)), len(shape))
         padded = torch.rand([shape[dim] + rng.randrange(2) for dim in order])
         return padded.permute([order.index(d) for d in range(len(shape))])[tuple(map(slice, shape))]
 
-    ends = [list(map(view, sizes)) for _ in range(2)]
-    regions = [[Region.of(v.data_ptr(), v.shape, v.stride(), 4) for v in end] for end in ends]
+    ends = view(shape), view(shape)
+    regions = [Region.of(end.data_ptr(), end.shape, end.stride(), 4) for end in ends]
     processes.Process(near, processes.badge()).read(*regions)
-    assert all(map(torch.equal, *ends))
+    assert torch.equal(*ends)
 
 
 @on_ranks(2, 3, transports=["auto"])
@@ -67,12 +69,12 @@ def test_each_source_goes_the_cheapest_way(rank):
     for old, new in ((S0, S1), (S1, S0), (S0, R), (P, S0), (P, R)):
         assert moved(full, old, new) == {direct.READV}
         assert direct.MAPPED in moved(full, old, new, is_shared=True)
-    assert moved(full, S0, S1, max_buffer_bytes=1 << 19) <= {direct.READV, "shared memory"}
+    assert moved(full, S0, S1, max_buffer_bytes=1 << 19) == {direct.READV}
     assert moved(full.T.contiguous(), S0, S1) == {"shared memory"}  # its runs are short
     assert moved(full.T.contiguous(), S1, S0) == {direct.READV}  # only the target's are
     assert moved(full.T.contiguous(), S0, S1, is_shared=True) == {direct.MAPPED}
     assert moved(full, S0, S1, dtype=torch.float64) == {direct.READV}
-    assert moved(full, S0, S1, dtype=torch.float16) == {"shared memory"}  # the sender casts
+    assert moved(full, S0, S1, dtype=torch.float16) == {direct.READV}
     assert moved(full, S0, S1, is_shared=True, dtype=torch.float16) == {direct.MAPPED}
     assert moved(ramp(6, 6), S0, S1, is_shared=True) == {"Unix socket"}
 
@@ -92,7 +94,9 @@ def test_random_shardings_are_read_directly(rank, way):
 
     ways, run = set(), Program.run
     with (
-        mock.patch.multiple(direct, SMALLEST_BOX=0, SHORTEST_RUN=0, _SHORTEST_OWN_RUN=8),
+        mock.patch.multiple(
+            direct, SMALLEST_BOX=0, SHORTEST_RUN=0, SHORTEST_OWN_RUN=8, PIECE_BYTES=48
+        ),
         mock.patch.object(Inline, "LARGEST_MESSAGE", 0),
         mock.patch.object(Program, "run", on_shared_memory),
     ):
@@ -131,18 +135,15 @@ def read_too_late(rank, is_shared, fate):
     source = torch.ones(SHAPE).share_memory_() if is_shared else torch.ones(SHAPE)
     ends = (source, None) if rank == 0 else (None, torch.zeros(SHAPE))
     ash.transfer(*ends)
-    store, copy, finish = (
-        dist.distributed_c10d._get_default_store(),
-        direct.Reads.copy,
-        direct.Reads.finish,
-    )
+    store, read, copy = dist.distributed_c10d._get_default_store(), Direct._read, Packer.copy
 
     def late(*args):
         store.wait(["struck"])
         time.sleep(0.05)
-        copy(*args)
+        read(*args)
 
-    def strike(reads):
+    def strike(*args):
+        """A sender copies its own boxes between its offer and its wait for the reader."""
         if fate == "left":
             raise MemoryError
         if fate == "freed":
@@ -152,9 +153,9 @@ def read_too_late(rank, is_shared, fate):
         store.set("struck", "")
         if fate == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        finish(reads)
+        copy(*args)
 
-    patch = mock.patch.object(direct.Reads, *(("finish", strike) if rank == 0 else ("copy", late)))
+    patch = mock.patch.object(*((Packer, "copy", strike) if rank == 0 else (Direct, "_read", late)))
     with patch, pytest.raises((ash.AnyshardError, MemoryError)) as caught:
         ash.transfer(*ends)
     if rank == 0:

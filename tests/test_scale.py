@@ -23,7 +23,7 @@ from anyshard.move import program
 from anyshard.move.dtypes import make_move
 from anyshard.move.shards import Shards
 from anyshard.net.frames import Frame
-from anyshard.runtime import processes
+from anyshard.runtime import memory, processes
 from tests.jobs import Job
 
 
@@ -57,14 +57,20 @@ def cost_of_a_shift(job, length, is_shared=False):
     group.run("a move", body)
     with (
         mock.patch.object(connections, "send", wraps=connections.send) as send,
-        mock.patch.object(processes, "_calls", wraps=processes._calls) as reads,
+        mock.patch.object(processes, "_vectors", wraps=processes._vectors) as reads,
+        mock.patch.object(memory, "move_bytes", wraps=memory.move_bytes) as moves,
         mock.patch.object(program, "schedule", side_effect=AssertionError),
         Copies() as copies,
     ):
         (way,) = group.run("a move", body).received_by
     frames = Counter(Kind(c.args[1]).name for c in send.call_args_list if c.args[1] != Kind.WAITING)
-    large_reads = sum(c.args[0][0].run > 16 for c in reads.call_args_list)
-    return target.parts[0].unique().item(), way, frames, copies.count + large_reads
+    large_reads = sum(c.args[0].run > 16 for c in reads.call_args_list)
+    return (
+        target.parts[0].unique().item(),
+        way,
+        frames,
+        copies.count + moves.call_count + large_reads,
+    )
 
 
 class Mirror(Connections):
@@ -94,7 +100,7 @@ class Mirror(Connections):
         return self.pair[0]
 
 
-DIRECT = {"OFFER": 2, "READ": 1, "UNCHANGED": 1}
+DIRECT = {"OFFER": 1, "READ": 1, "UNCHANGED": 1}
 WAYS = {  # elements, whether they are in shared memory, frames besides the vote's, and copies
     "Unix socket": (16, False, {"DATA": 1}, 1),
     "shared memory": (5000, False, {"FILLED": 1, "EMPTIED": 1}, 2),

@@ -12,8 +12,8 @@ from anyshard.comm.votes import Answer, Ballot, Refusal, Tally
 from anyshard.errors import InvalidValueError, name_ranks
 
 
-def ballot(value=None, label="a call", history=0, doubt="", refusal=None):
-    return Ballot(label, 1, history, doubt, "", 0, 0, refusal, votes.encode(value))
+def ballot(value=None, label="a call", history=0, doubt="", refusal=None, terms=None):
+    return Ballot(label, 1, terms or {}, votes.encode(value), refusal, history, doubt, 0, 0, "")
 
 
 def vote(ballots, absent=()):
@@ -63,6 +63,7 @@ def test_values_come_back_typed():
         (ballot(refusal=Refusal.of(InvalidValueError("no"))), ValueError, "on rank 700: no"),
         (ballot(refusal=Refusal.of(MemoryError("full"))), ash.PeerError, "MemoryError: full"),
         (ballot(label="save"), ash.MismatchError, "rank 700: save"),
+        (ballot(terms={"shape": "3"}), ash.MismatchError, "rank 700: 3"),
         (ballot(history=5), ash.MismatchError, "and on rank 700"),
         (ballot(doubt="Ctrl-C"), ash.MismatchError, "rank 700: Ctrl-C"),
     ],

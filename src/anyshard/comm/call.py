@@ -58,12 +58,25 @@ class Call:
         Values travel as msgpack, and come back as the type `kind`. If any rank passes an `error`,
         or is in another call, all of them raise.
         """
+        return self._gather({}, value, kind, error)
+
+    def _gather(
+        self, terms: Mapping[str, str], value: Any, kind: Any, error: Exception | None
+    ) -> list[Answer[Any]]:
         self._step += 1
         history, name = self.group.history, self.group.shared.name
         refusal = None if error is None else Refusal.of(error)
         own = Ballot(
-            *(self.label, self._step, history.digest, history.doubt, self._caller.kind),
-            *(history.epoch, self.clock, refusal, votes.encode(value)),
+            self.label,
+            self._step,
+            terms,
+            votes.encode(value),
+            refusal,
+            history.digest,
+            history.doubt,
+            history.epoch,
+            self.clock,
+            self._caller.kind,
         )
         ballots = self._vote(own)
         self.has_met = True
@@ -82,15 +95,14 @@ class Call:
         return votes.answers(ballots, kind)
 
     def _vote(self, own: Ballot) -> list[Answer[Ballot]]:
-        tally, ranks, index = Tally(own), self.ranks, self.index
-        for distances in votes.steps(len(ranks)):
+        tally = Tally(own)
+        for distances, receivers, senders in self.group.steps:
             mail, message = self.mail, tally.message()
-            for distance in distances:
-                mail.send(ranks[(index + distance) % len(ranks)], Kind.VOTE, message)
-            senders = [ranks[index - distance] for distance in distances]
+            for peer in receivers:
+                mail.send(peer, Kind.VOTE, message)
             messages = mail.receive(senders, Kind.VOTE)
             tally.add(zip(distances, map(messages.__getitem__, senders), strict=True))
-        return tally.ballots(ranks, index)
+        return tally.ballots(self.ranks, self.index)
 
     def _check_threads(self, kinds: set[str]) -> None:
         """Refuses the call if the threads that make it on the ranks may not belong together."""
@@ -124,14 +136,7 @@ class Call:
 
         `own` may differ, and is gathered as the type `kind`.
         """
-        if (both := _WITH_TERMS.get(kind)) is None:
-            both = _WITH_TERMS[kind] = tuple[dict[str, str], kind]
-        answers = self.gather((terms, own), both)
-        if len(answers) > 1:
-            sides = [Answer(theirs, ranks) for (theirs, _), ranks in answers]
-            if problems := votes.differences(sides):
-                raise MismatchError(list_problems(f"ranks disagree about {self.label}:", problems))
-        return [Answer(value, ranks) for (_, value), ranks in answers]
+        return self._gather(terms, own, kind, None)
 
     def step(
         self, step: Callable[[], Any], kind: Any = Any, outcome: str = ""
@@ -181,6 +186,3 @@ class Call:
     def new_store(self) -> dist.Store:
         """A part of the job's store that is new to all ranks, for a c10d group. Collective."""
         return dist.PrefixStore(self.new_token(), self.group.shared.store.clone())
-
-
-_WITH_TERMS: dict[Any, Any] = {}

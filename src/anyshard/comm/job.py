@@ -129,13 +129,14 @@ class Job:
         if (connections := self.shared.connections) is None:
             raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
         timeout = settings.timeout() if timeout is None else timeout
-        history, is_main = members.history, not caller.kind
-        with members.entered_by(caller.thread):
-            was_held = interrupts.hold(True)
-            try:
+        was_held = False
+        try:
+            members.callers.add(caller.thread)
+            with members.lock:
+                was_held = interrupts.hold(True)
                 if self._is_closed:
                     raise PeerError(f"the connections for {label} have been closed")
-                self._begin(members, label, is_main)
+                self._begin(members, label, is_main := not caller.kind)
                 mail = Mail(members, connections, label, timeout, is_main)
                 call = Call(members, label, caller, mail, self._clock + 1 if is_foreground else 0)
                 try:
@@ -150,10 +151,11 @@ class Job:
                 finally:
                     if is_foreground and call.has_met and not (members.name and call.has_threads):
                         self._clock = self.stamps[members.ranks] = call.clock
-                history.succeed()
+                members.history.succeed()
                 return result
-            finally:
-                interrupts.hold(was_held)
+        finally:
+            members.callers.discard(caller.thread)
+            interrupts.hold(was_held)
 
     def _begin(self, members: Members, label: str, is_main: bool) -> None:
         history, epoch = members.history, members.history.epoch

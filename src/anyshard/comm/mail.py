@@ -243,7 +243,6 @@ class Mail:
             self._tell_all(Kind.FAILED, text[:2000].encode(errors="replace"))
 
     def _tell_all(self, kind: Kind, payload: bytes) -> None:
-        ranks, index = self._members.ranks, self._members.index
-        voters = {ranks[(index + d) % len(ranks)] for step in votes.steps(len(ranks)) for d in step}
+        voters = {peer for _, receivers, _ in self._members.steps for peer in receivers}
         for peer in voters | self.connections.peers() & self._members.rank_set:
             self.send(peer, kind, payload)

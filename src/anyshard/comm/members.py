@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -45,21 +44,20 @@ class Members:
         self.shared, self.rank, self.ranks, self.name = shared, shared.rank, ranks, name
         self.index, self.rank_set = ranks.index(shared.rank), frozenset(ranks)
         self.key = xxhash.xxh3_64_intdigest(votes.encode([purpose, name, ranks]))
+        self.steps = [  # of a vote: the distances, and the ranks to send to and to hear from
+            (
+                step,
+                [ranks[(self.index + d) % len(ranks)] for d in step],
+                [ranks[self.index - d] for d in step],
+            )
+            for step in votes.steps(len(ranks))
+        ]
         self.history = shared.histories[self.key]
         self.cache: dict[Any, Any] = {}  # for the layers above
         self.transports: Abortable | None = None
         self.is_one_host: bool | None = None
         self.lock = threading.RLock()
         self.callers: set[threading.Thread] = set()  # that are in a call, or waiting to begin one
-
-    @contextmanager
-    def entered_by(self, thread: threading.Thread) -> Iterator[None]:
-        try:
-            self.callers.add(thread)
-            with self.lock:
-                yield
-        finally:
-            self.callers.discard(thread)
 
     def retire_transports(self) -> None:
         transports, self.transports, self.is_one_host = self.transports, None, None

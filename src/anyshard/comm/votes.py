@@ -7,7 +7,7 @@ ballots travel once, with a bit for each rank that cast them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -56,13 +56,14 @@ class Refusal(msgspec.Struct, array_like=True):
 class Ballot(msgspec.Struct, array_like=True):
     label: str  # of the call
     step: int  # how many votes the call has taken
+    terms: Mapping[str, str]  # which must be equal on all ranks
+    value: bytes  # which may differ
+    refusal: Refusal | None
     history: int  # a digest of the group's earlier calls that failed on this rank
     doubt: str  # why this rank may have skipped a call, if it may
-    thread: str  # the kind of thread that calls; empty for the main one
     epoch: int
     clock: int
-    refusal: Refusal | None
-    value: bytes
+    thread: str  # the kind of thread that calls; empty for the main one
 
 
 encode = msgspec.msgpack.Encoder().encode
@@ -140,7 +141,7 @@ def out_of_step(ballots: Sequence[Answer[Ballot]], name: Namer) -> MismatchError
 
 
 def objection(ballots: Sequence[Answer[Ballot]], own: Ballot, name: Namer) -> Exception | None:
-    """The error to raise if a rank has refused, or is in another call."""
+    """The error to raise if a rank has refused, is in another call, or has other terms."""
     for ballot, ranks in ballots:
         if ballot.refusal is not None:
             return ballot.refusal.error(own.label, ranks, name)
@@ -148,6 +149,9 @@ def objection(ballots: Sequence[Answer[Ballot]], own: Ballot, name: Namer) -> Ex
         calls = _by_value((f"{b.label}, vote {b.step}", ranks) for b, ranks in ballots)
         lines = [f"{name(ranks)}: {call}" for call, ranks in calls.items()]
         return MismatchError(list_problems(DIFFERENT_CALLS, lines))
+    if any(ballot.terms != own.terms for ballot, _ in ballots):
+        lines = differences(Answer(ballot.terms, ranks) for ballot, ranks in ballots)
+        return MismatchError(list_problems(f"ranks disagree about {own.label}:", lines))
     return None
 
 

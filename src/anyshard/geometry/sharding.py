@@ -103,6 +103,10 @@ class Sharding:
     def is_partial(self) -> bool:
         return any(isinstance(placement, Partial) for placement in self._placements)
 
+    @cached_property
+    def replicated_on_its_mesh(self) -> Sharding:
+        return Sharding(self._mesh, [Replicate()] * self._mesh.ndim)
+
     def with_placements(self, placements: Sequence[Placement]) -> Sharding:
         """Other placements on this mesh. Axes that did not split before split last."""
         rest = [axis for axis in range(self._mesh.ndim) if axis not in self._order]

@@ -1,17 +1,16 @@
-"""Copies thousands of small boxes at once, by address.
+"""Copies boxes by address.
 
-A view and a `copy_` cost microseconds each, far more than a small box's bytes. So boxes of one
-shape are copied by one numpy indexing operation on their addresses. That is done only for
-contiguous CPU tensors of exactly the expected shapes, in which every box is known to lie.
+A view and a `copy_` cost microseconds each, far more than a small box's bytes. So a box that is one
+run of bytes is copied with `memmove`, and many boxes of one shape by one numpy indexing operation
+on their addresses. That is done only for contiguous CPU tensors of exactly the expected shapes, in
+which every box is known to lie.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,9 +21,10 @@ from anyshard.geometry.box import Shape
 from anyshard.geometry.layout import IntArray, row_major_strides
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Move, Spot
+from anyshard.runtime import memory
 
-FEWEST_CHUNKS = 32
-_LARGEST_CHUNK = 4096  # elements
+_FEWEST_IN_BATCH = 8
+_LARGEST_IN_BATCH = 4096  # elements
 _STEP_BYTES = 128 << 10  # gathered at a time
 
 
@@ -33,6 +33,8 @@ class Side:
 
     def __init__(self, shards: Sequence[Shards | None]) -> None:
         self.shards = shards
+        self.addresses = list(map(_address, shards))  # 0 where there is none to go by
+        self.dtypes = hash(tuple([each and each.parts[0].dtype for each in shards]))
         self._is_marked = False
 
     def mark_written(self) -> None:
@@ -41,25 +43,21 @@ class Side:
             torch.autograd.graph.increment_version([s.parts[0] for s in self.shards if s])
             self._is_marked = True
 
-    @cached_property
-    def addresses(self) -> IntArray:
-        """Where each move's local tensor starts, or 0 if it can't be reached by address."""
-        return np.fromiter(map(_address, self.shards), np.int64, len(self.shards))
-
-    @cached_property
-    def dtypes(self) -> Hashable:
-        return hash(tuple(shards and shards.parts[0].dtype for shards in self.shards))
-
 
 def _address(shards: Shards | None) -> int:
     if shards is None or len(shards.parts) > 1:
         return 0
     part = shards.parts[0]
-    is_plain = part.is_cpu and part.is_contiguous() and not (part.is_conj() or part.is_neg())
-    return part.data_ptr() if is_plain and part.shape == shards.holding.shapes[0] else 0
+    is_plain = memory.is_plain_memory(part) and part.shape == shards.holding.shapes[0]
+    return part.data_ptr() if is_plain else 0
+
+
+End = Side | int  # a number is the address of a message's buffer, or 0 if that is on a device
 
 
 class _Form(NamedTuple):
+    """How a box lies at one end."""
+
     dtype: torch.dtype
     strides: Shape
 
@@ -71,74 +69,108 @@ class _Batch(NamedTuple):
     offsets: IntArray  # in bytes; a row for reading and a row for writing
 
 
-class Batches:
-    """Some chunks, sorted by shape. None for a side stands for a message's buffer."""
+class _Run(NamedTuple):
+    chunk: Chunk
+    read: int  # offsets in bytes
+    written: int
+    nbytes: int
+
+
+class AddressPlan:
+    """How to copy some chunks, worked out once for the dtypes of their ends."""
 
     def __init__(
-        self,
-        chunks: Sequence[Chunk],
-        moves: Sequence[Move],
-        source: Side | None,
-        target: Side | None,
+        self, chunks: Sequence[Chunk], moves: Sequence[Move], source: End, target: End
     ) -> None:
-        groups: dict[Any, list[tuple[Chunk, int, int]]] = defaultdict(list)
         self._chunks = chunks  # so that nothing else takes its id
-        self.rest: list[Chunk] = []  # what is better, or only, copied through views
+        self._rest: list[Chunk] = []  # what is better, or only, copied through views
+        self._runs: list[_Run] = []
+        self._batches: list[_Batch] = []
+        sides = [end.shards if isinstance(end, Side) else None for end in (source, target)]
+        alike: dict[Any, list[Chunk]] = {}
         for chunk in chunks:
-            if math.prod(chunk.sizes) > _LARGEST_CHUNK:
-                self.rest.append(chunk)
-                continue
-            read, start = _place(chunk, moves[chunk.move], source, chunk.source)
-            written, end = _place(chunk, moves[chunk.move], target, chunk.target)
-            if target is not None and (into := moves[chunk.move].into):
-                written = written._replace(strides=tuple(written.strides[d] for d in into[1].dims))
-            groups[chunk.sizes, (read, written)].append((chunk, start, end))
-        self._batches = []
-        for (sizes, forms), rows in groups.items():
-            if len(rows) < FEWEST_CHUNKS // 4:
-                self.rest.extend(row[0] for row in rows)
-            else:
-                table = np.array([(chunk.move, start, end) for chunk, start, end in rows]).T
-                self._batches.append(_Batch(sizes, forms, table[0], table[1:]))
+            dtypes = [shards[chunk.move].parts[0].dtype for shards in sides if shards]  # type: ignore[union-attr]
+            alike.setdefault((id(moves[chunk.move]), chunk[1:4], *dtypes), []).append(chunk)
+        groups: dict[Any, list[tuple[Chunk, int, int]]] = {}
+        for some in alike.values():
+            first, move = some[0], moves[some[0].move]
+            read, start = _place(first, move, sides[0], first.source)
+            written, end = _place(first, move, sides[1], first.target)
+            if sides[1] is not None and move.into:
+                strides = tuple(written.strides[dim] for dim in move.into[1].dims)
+                written = written._replace(strides=strides)
+            groups.setdefault((first.sizes, read, written), []).extend(
+                (c, c.offset if start is None else start, c.offset if end is None else end)
+                for c in some
+            )
+        for (sizes, read, written), rows in groups.items():
+            self._add(sizes, read, written, rows)
 
-    def copy(self, source: Side | torch.Tensor, target: Side | torch.Tensor) -> bool:
-        """Copies all but `rest`; or nothing, and says so, if a tensor has no usable address."""
-        bases = [[_bases(end, batch) for end in (source, target)] for batch in self._batches]
-        if not all(base.all() for pair in bases for base in pair):
-            return False
-        for batch, (read, written) in zip(self._batches, bases, strict=True):
-            _copy(batch, read + batch.offsets[0], written + batch.offsets[1])
-        if isinstance(target, Side) and self._batches:
+    def _add(
+        self, sizes: Shape, read: _Form, written: _Form, rows: list[tuple[Chunk, int, int]]
+    ) -> None:
+        numel = math.prod(sizes)
+        if len(rows) >= _FEWEST_IN_BATCH and numel <= _LARGEST_IN_BATCH:
+            table = np.array([(chunk.move, start, end) for chunk, start, end in rows]).T
+            self._batches.append(_Batch(sizes, (read, written), table[0], table[1:]))
+        elif read.dtype == written.dtype and _longest_run(sizes, read, written)[1] == numel:
+            self._runs.extend(_Run(*row, numel * read.dtype.itemsize) for row in rows)
+        else:
+            self._rest.extend(row[0] for row in rows)
+
+    def copy(self, source: End, target: End) -> Sequence[Chunk]:
+        """Copies what it can, and returns the other chunks."""
+        rest = self._rest
+        if self._batches:
+            tables = [np.array(e.addresses) if isinstance(e, Side) else e for e in (source, target)]
+            bases = [[_bases(table, batch) for table in tables] for batch in self._batches]
+            if not all(base.all() for pair in bases for base in pair):
+                return self._chunks
+            for batch, (read, written) in zip(self._batches, bases, strict=True):
+                _copy(batch, read + batch.offsets[0], written + batch.offsets[1])
+        left = []
+        for chunk, start, end, nbytes in self._runs:
+            old = source if isinstance(source, int) else source.addresses[chunk.move]
+            new = target if isinstance(target, int) else target.addresses[chunk.move]
+            if not (old and new and memory.move_bytes(new + end, old + start, nbytes)):
+                left.append(chunk)
+        if isinstance(target, Side) and len(rest) + len(left) < len(self._chunks):
             target.mark_written()
-        return True
+        return [*rest, *left] if left else rest
 
 
-def _bases(end: Side | torch.Tensor, batch: _Batch) -> IntArray:
-    if isinstance(end, Side):
-        return end.addresses[batch.moves]
-    return np.array([end.data_ptr() if end.is_cpu else 0])
+def _bases(table: IntArray | int, batch: _Batch) -> IntArray:
+    return np.array([table]) if isinstance(table, int) else table[batch.moves]
 
 
-def _place(chunk: Chunk, move: Move, side: Side | None, spot: Spot | None) -> tuple[_Form, int]:
+def _place(
+    chunk: Chunk, move: Move, side: Sequence[Shards | None] | None, spot: Spot | None
+) -> tuple[_Form, int | None]:
+    """How a chunk lies at one end, and its offset in bytes unless that end is a message."""
     if side is None:
-        return _Form(move.dtype, row_major_strides(chunk.sizes)), chunk.offset
-    shards = side.shards[chunk.move]
+        return _Form(move.dtype, row_major_strides(chunk.sizes)), None
+    shards = side[chunk.move]
     assert shards is not None and spot is not None
     holding, dtype = shards.holding, shards.parts[0].dtype
     strides = row_major_strides(holding.shapes[spot[0]] if holding.frame is None else holding.frame)
-    return _Form(dtype, strides), (
-        sum(map(operator.mul, spot[1], strides)) - holding.start
-    ) * dtype.itemsize
+    offset = sum(map(operator.mul, spot[1], strides)) - holding.start
+    return _Form(dtype, strides), offset * dtype.itemsize
 
 
-def _copy(batch: _Batch, starts: IntArray, ends: IntArray) -> None:
-    sizes, (read, written) = batch.sizes, batch.forms
-    dims, run = len(sizes), 1  # the last dims are one run of elements if they are so at both ends
+def _longest_run(sizes: Shape, read: _Form, written: _Form) -> tuple[int, int]:
+    """The dim from which on a box is one run of elements at both ends, and that run's length."""
+    dims, run = len(sizes), 1
     while dims and (
         sizes[dims - 1] == 1 or read.strides[dims - 1] == written.strides[dims - 1] == run
     ):
         dims -= 1
         run *= sizes[dims]
+    return dims, run
+
+
+def _copy(batch: _Batch, starts: IntArray, ends: IntArray) -> None:
+    sizes, (read, written) = batch.sizes, batch.forms
+    dims, run = _longest_run(sizes, read, written)
     source, starts = _window(starts, sizes[:dims], read, run)
     target, ends = _window(ends, sizes[:dims], written, run)
     step = max(

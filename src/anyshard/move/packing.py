@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from anyshard.geometry.layout import row_major_strides
-from anyshard.move.bulk import FEWEST_CHUNKS, Batches, Side
+from anyshard.move.bulk import AddressPlan, End, Side
 from anyshard.move.dtypes import ACCUMULATORS, as_bits, reduce_into
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Message, Move, second_leg
-from anyshard.runtime import torch_private
+from anyshard.runtime import memory, torch_private
 
 
 class Packer:
@@ -23,19 +23,19 @@ class Packer:
         moves: Sequence[Move],
         sources: Sequence[Shards | None],
         targets: Sequence[Shards | None],
-        batches: dict[Any, Batches] | None = None,
+        plans: dict[Any, AddressPlan],
     ) -> None:
-        """`batches` is a cache that the runs of one schedule may share."""
+        """`plans` is a cache that the runs of one schedule share."""
         self.moves = moves
         self._sources: list[Any] = list(map(_copyable, sources))
         self._targets: list[Any] = list(map(_copyable, targets))
         self._sides = Side(self._sources), Side(self._targets)
-        self._batches = {} if batches is None else batches
+        self._plans = plans
 
     def second_leg(self) -> Packer:
         """The packer for a phase that moves reduced values from target to target."""
         return Packer(
-            [second_leg(move) for move in self.moves], self._targets, self._targets, self._batches
+            [second_leg(move) for move in self.moves], self._targets, self._targets, self._plans
         )
 
     def clear(self, move: int) -> None:
@@ -57,8 +57,12 @@ class Packer:
         pairs = ((c, self.moves[c.move].into) for c in chunks)
         return [self._targets[c.move].view(c.target, c.sizes, to and to[1].dims) for c, to in pairs]
 
-    def slots(self, chunks: Iterable[Chunk], buffer: torch.Tensor) -> list[torch.Tensor]:
+    def slots(
+        self, chunks: Iterable[Chunk], buffer: torch.Tensor | bytearray
+    ) -> list[torch.Tensor]:
         """A view of each chunk in a message's bytes."""
+        if isinstance(buffer, bytearray):
+            buffer = torch.frombuffer(buffer, dtype=torch.uint8)
         typed: dict[Any, tuple[torch.Tensor, int]] = {}
         views = []
         for chunk in chunks:
@@ -71,27 +75,23 @@ class Packer:
         return views
 
     def copy(self, chunks: Sequence[Chunk]) -> None:
-        if chunks:
-            chunks = self._in_bulk(chunks, *self._sides)
-            copy_all(self.targets(chunks), self.sources(chunks))
+        if chunks and (rest := self._by_address(chunks, *self._sides)):
+            copy_all(self.targets(rest), self.sources(rest))
 
-    def pack(self, message: Message, buffer: torch.Tensor) -> None:
-        chunks = self._in_bulk(message.chunks, self._sides[0], buffer)
-        copy_all(self.slots(chunks, buffer), self.sources(chunks))
+    def pack(self, message: Message, buffer: torch.Tensor | bytearray) -> None:
+        if rest := self._by_address(message.chunks, self._sides[0], memory.host_address(buffer)):
+            copy_all(self.slots(rest, buffer), self.sources(rest))
 
-    def unpack(self, message: Message, buffer: torch.Tensor) -> None:
-        chunks = self._in_bulk(message.chunks, buffer, self._sides[1])
-        copy_all(self.targets(chunks), self.slots(chunks, buffer))
+    def unpack(self, message: Message, buffer: torch.Tensor | bytearray) -> None:
+        if rest := self._by_address(message.chunks, memory.host_address(buffer), self._sides[1]):
+            copy_all(self.targets(rest), self.slots(rest, buffer))
 
-    def _in_bulk(self, chunks: Sequence[Chunk], *ends: Side | torch.Tensor) -> Sequence[Chunk]:
+    def _by_address(self, chunks: Sequence[Chunk], source: End, target: End) -> Sequence[Chunk]:
         """Copies what can be copied by address, and returns the rest."""
-        if len(chunks) < FEWEST_CHUNKS:
-            return chunks
-        source, target = (end if isinstance(end, Side) else None for end in ends)
-        key = id(chunks), source and source.dtypes, target and target.dtypes
-        if (batches := self._batches.get(key)) is None:
-            batches = self._batches[key] = Batches(chunks, self.moves, source, target)
-        return batches.rest if batches.copy(*ends) else chunks
+        key = id(chunks), getattr(source, "dtypes", None), getattr(target, "dtypes", None)
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = AddressPlan(chunks, self.moves, source, target)
+        return plan.copy(source, target)
 
     def reduce(
         self, message: Message, terms: Sequence[list[torch.Tensor]], reduction: tuple[str, int]
@@ -119,6 +119,12 @@ def _copyable(shards: Shards | None) -> Shards | None:
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if len(targets) > 1 and targets[0].is_cpu:
         torch_private.foreach_copy(targets, sources)
-    else:  # the fused accelerator kernels don't know every dtype
-        for target, source in zip(targets, sources, strict=True):
+        return
+    for target, source in zip(targets, sources, strict=True):  # fused kernels lack some dtypes
+        is_bytes = target.dtype == source.dtype and all(
+            map(memory.is_plain_memory, (target, source))
+        )
+        if is_bytes and memory.move_bytes(target.data_ptr(), source.data_ptr(), target.nbytes):
+            torch.autograd.graph.increment_version(target)
+        else:
             target.copy_(source)

@@ -11,7 +11,7 @@ import torch
 
 from anyshard.comm.call import Call
 from anyshard.errors import PeerError
-from anyshard.move.bulk import Batches
+from anyshard.move.bulk import AddressPlan
 from anyshard.move.executors import compile_phase
 from anyshard.move.executors.base import Run, Runner, Setting
 from anyshard.move.packing import Packer
@@ -53,7 +53,7 @@ class _Compiled(NamedTuple):
     zeroed: list[int]
     phases: list[tuple[Runner, bool]]  # each with whether it is a second leg
     traffic: _Bytes
-    batches: dict[Any, Batches]
+    plans: dict[Any, AddressPlan]
 
 
 class Program:
@@ -83,9 +83,12 @@ class Program:
         except IndexError:
             staging = Staging()
         run = Run(call, reach, accelerator or reach.gloo, staging, Counter())
-        packer = Packer(self.moves, sources, targets, compiled.batches)
+        packer = Packer(self.moves, sources, targets, compiled.plans)
         try:
-            with torch_private.profiler_range(f"anyshard::{call.label}"), torch.inference_mode():
+            with (
+                torch_private.profiler_range(f"anyshard::{call.label}"),
+                torch_private.inference_mode(True),
+            ):
                 for move in compiled.zeroed:
                     packer.clear(move)
                 for runner, is_second_leg in compiled.phases:
@@ -118,7 +121,9 @@ class Program:
             near = partners.intersection(() if accelerator else reach.near)
             backend = accelerator or reach.gloo
             has_collectives = bool(backend and backend.runs_collectives and not near)
-            setting = Setting(call.rank, self.moves, near, has_collectives)
+            setting = Setting(
+                call.rank, self.moves, near, near.intersection(reach.direct), has_collectives
+            )
             phases = [(compile_phase(phase, setting), phase.second_leg) for phase in plan.phases]
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -81,6 +81,17 @@ class Round(NamedTuple):
     copies: list[Chunk]  # within this rank, made while the messages travel
 
 
+class Uncut(NamedTuple):
+    """All that goes one way between some ranks in a phase, for an executor that needs no buffer."""
+
+    moves: Sequence[Move] = ()
+    cells: Sequence[tuple[int, Cell]] = ()  # each with the index of its move
+    nbytes: int = 0
+
+    def chunks(self) -> list[Chunk]:
+        return [Chunk(i, *_placed(self.moves[i], cell, cell.box)) for i, cell in self.cells]
+
+
 @dataclass
 class Phase:
     """Rounds of one kind. A phase ends before the next one starts.
@@ -97,6 +108,11 @@ class Phase:
     copies: list[Chunk] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     scratch_bytes: int = 0
+    message_bytes: int = 0  # the most that one may have
+    # The same boxes again, not cut into rounds.
+    sent: dict[int, Uncut] = field(default_factory=dict)
+    received: dict[Ranks, Uncut] = field(default_factory=dict)
+    kept: Uncut = Uncut()  # noqa: RUF009
 
 
 @dataclass(frozen=True)
@@ -158,20 +174,17 @@ def schedule(
     """`rank`'s part in `moves`. Every rank must pass the same arguments, `rank` aside."""
     cap = check_cap(max_buffer_bytes)
     groups: dict[_PhaseKey, list[tuple[int, Router]]] = defaultdict(list)
-    known: dict[Router, tuple[_PhaseKey, bool]] = {}
+    known: dict[int, list[tuple[_PhaseKey, Router, bool]]] = {}  # by a move's id: many are one
     zeroed = []
     for index, move in enumerate(moves):
-        for leg, router in enumerate(routers(move.shape, move.src, move.dst, move.cast, move.into)):
-            if router not in known:
-                known[router] = _phase_key(router, leg == 1), router.starts_from_zeros(rank)
-            key, zeros = known[router]
-            if key.kind == "reduce_scatter":
-                key = key._replace(dtype=move.dtype)
+        if (legs := known.get(id(move))) is None:
+            legs = known[id(move)] = _legs(move, rank)
+        for key, router, starts_from_zeros in legs:
             groups[key].append((index, router))
-            if zeros and leg == 0:
+            if starts_from_zeros:
                 zeroed.append(index)
     # Buffers are kept from phase to phase, so every phase leaves room for a reduction's scratch.
-    scratch = max((-(-move.scratch // move.itemsize) for move in moves), default=0)
+    scratch = max((-(-move.scratch // move.itemsize) for move in moves if move.scratch), default=0)
     limits = _Limits(cap, message_bytes, scratch)
     ordered = sorted(groups.items(), key=lambda group: group[0].second_leg)
     phases = [_phase(key, legs, moves, rank, limits) for key, legs in ordered]
@@ -212,12 +225,22 @@ class _PhaseKey(NamedTuple):
     dtype: Hashable = None
 
 
-def _phase_key(router: Router, second_leg: bool) -> _PhaseKey:
+def _legs(move: Move, rank: int) -> list[tuple[_PhaseKey, Router, bool]]:
+    """Each leg's phase and router, and whether `rank` must first clear its target."""
+    found = routers(move.shape, move.src, move.dst, move.cast, move.into)
+    return [
+        (_phase_key(router, leg == 1, move), router, leg == 0 and router.starts_from_zeros(rank))
+        for leg, router in enumerate(found)
+    ]
+
+
+def _phase_key(router: Router, second_leg: bool, move: Move) -> _PhaseKey:
     """Legs with equal keys share their messages."""
     mesh, crossed = router.src.mesh, tuple(router.crossed or ())
     if router.summed:
         kind: Kind = "reduce_scatter" if router.is_reduce_scatter else "reduce"
-        return _PhaseKey(kind, False, mesh.digest, crossed, tuple(router.summed), router.reduction)
+        summed, dtype = tuple(router.summed), move.dtype if router.is_reduce_scatter else None
+        return _PhaseKey(kind, False, mesh.digest, crossed, summed, router.reduction, dtype)
     if router.is_all_gather:
         return _PhaseKey("all_gather", second_leg, mesh.digest, crossed)
     return _PhaseKey("exchange", second_leg)
@@ -240,9 +263,11 @@ def _phase(
         if router not in routes:
             routes[router] = router.routes(rank)
         for peer, cells in routes[router].sends.items():
-            sends[peer].extend((index, cell) for cell in cells)
+            for cell in cells:
+                sends[peer].append((index, cell))
         for senders, cells in routes[router].receives.items():
-            receives[senders].extend((index, cell) for cell in cells)
+            for cell in cells:
+                receives[senders].append((index, cell))
     own = receives.pop((rank,), [])
 
     meshes = {end.mesh.digest: end.mesh for r in routes for end in (r.src, r.dst)}.values()
@@ -252,6 +277,7 @@ def _phase(
     else:
         phase.ranks = tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
     size, width = limits.for_phase(phase)
+    phase.message_bytes = size
     if phase.kind == "all_gather" and width < len(phase.ranks) - 1:
         phase.kind = "exchange"
     position = {member: i for i, member in enumerate(phase.ranks)}
@@ -263,10 +289,12 @@ def _phase(
     outgoing: dict[tuple[int, int], dict[tuple[int, tuple[Chunk, ...], bool], list[int]]] = {}
     incoming: dict[tuple[int, int], list[Message]] = defaultdict(list)
     for peer, listed in sends.items():
-        for turn, contents in enumerate(_pack(listed, moves, size)):
+        messages, phase.sent[peer] = _pack(listed, moves, size)
+        for turn, contents in enumerate(messages):
             outgoing.setdefault((turn, batch(rank, peer)), {}).setdefault(contents, []).append(peer)
     for senders, listed in sorted(receives.items()):
-        for turn, contents in enumerate(_pack(listed, moves, size)):
+        messages, phase.received[senders] = _pack(listed, moves, size)
+        for turn, contents in enumerate(messages):
             number = (turn, 0 if key.summed else batch(senders[0], rank))
             incoming[number].append(Message(senders, *contents))
             if key.summed:
@@ -275,6 +303,7 @@ def _phase(
         sent = [Message(tuple(to), *contents) for contents, to in outgoing.get(number, {}).items()]
         phase.rounds.append(Round(number, sent, incoming.get(number, []), []))
     if not key.second_leg:  # there, what a rank has is already in its place
+        phase.kept = Uncut(moves, own)
         _place_copies(phase, own, moves, limits.message_bytes)
     return phase
 
@@ -284,37 +313,52 @@ def _place_copies(
 ) -> None:
     """Spreads large copies over the rounds, whose packing has just read the same rows."""
     large: list[Chunk] = []
-    for index, cell in own:
-        limit = size // moves[index].itemsize
-        is_large = bool(phase.rounds) and cell.box.numel * 4 >= limit
-        for box in cell.box.cut(limit) if is_large else [cell.box]:
-            (large if is_large else phase.copies).append(_chunk(index, moves[index], cell, box, 0))
+    for index, parts in _cut(own, moves, size if phase.rounds else None):
+        is_large = bool(phase.rounds) and (len(parts) > 1 or parts[0][0] * 4 >= size)
+        for _, placed in parts:
+            (large if is_large else phase.copies).append(Chunk(index, *placed))
     for position, chunk in enumerate(large):
         phase.rounds[position * len(phase.rounds) // len(large)].copies.append(chunk)
 
 
 def _pack(
-    cells: Iterable[tuple[int, Cell]], moves: Sequence[Move], size: int
-) -> Iterable[tuple[int, tuple[Chunk, ...], bool]]:
-    """The cells between two ranks, in order, as the sizes and contents of messages."""
+    cells: Sequence[tuple[int, Cell]], moves: Sequence[Move], size: int
+) -> tuple[list[tuple[int, tuple[Chunk, ...], bool]], Uncut]:
+    """The cells between two ranks, in order: as the fields of messages, and uncut."""
+    messages = []
     chunks: list[Chunk] = []
-    used = 0
-    for index, cell in cells:
-        itemsize = moves[index].itemsize
-        for box in cell.box.cut(max(size // itemsize, 1)):
-            offset, nbytes = -(-used // itemsize) * itemsize, box.numel * itemsize
+    used = total = 0
+    for index, parts in _cut(cells, moves, size):
+        for nbytes, placed in parts:
+            offset = used + -used % moves[index].itemsize
             if chunks and offset + nbytes > size:
-                yield used, tuple(chunks), False
+                messages.append((used, tuple(chunks), False))
                 chunks, offset = [], 0
-            chunks.append(_chunk(index, moves[index], cell, box, offset))
-            used = offset + nbytes
-    if chunks:
-        yield used, tuple(chunks), True
+            chunks.append(Chunk(index, *placed, offset))
+            used, total = offset + nbytes, total + nbytes
+    messages.append((used, tuple(chunks), True))
+    return messages, Uncut(moves, cells, total)
 
 
-def _chunk(index: int, move: Move, cell: Cell, box: Box, offset: int) -> Chunk:
+_Placed = tuple[Shape, Spot | None, Spot | None]  # a chunk's sizes, source and target
+
+
+def _cut(
+    cells: Iterable[tuple[int, Cell]], moves: Sequence[Move], size: int | None
+) -> Iterator[tuple[int, list[tuple[int, _Placed]]]]:
+    """For each cell: its move's index, and its parts of at most `size` bytes, with their bytes."""
+    known: dict[tuple[int, int], list[tuple[int, _Placed]]] = {}  # tensors of one shape share cells
+    for index, cell in cells:
+        move = moves[index]
+        if (parts := known.get(key := (id(cell), move.itemsize))) is None:
+            boxes = [cell.box] if size is None else cell.box.cut(max(size // move.itemsize, 1))
+            parts = known[key] = [(b.numel * move.itemsize, _placed(move, cell, b)) for b in boxes]
+        yield index, parts
+
+
+def _placed(move: Move, cell: Cell, box: Box) -> _Placed:
     landing = (move.into and move.into[1].to_target(box)) or box
-    return Chunk(index, box.sizes, _spot(cell.source, box), _spot(cell.target, landing), offset)
+    return box.sizes, _spot(cell.source, box), _spot(cell.target, landing)
 
 
 def _spot(piece: Piece | None, box: Box) -> Spot | None:

@@ -18,6 +18,7 @@ import torch
 from anyshard.runtime import settings, torch_private
 
 _HUGE_PAGE = 2 << 20
+_PARALLEL_BYTES = 256 << 10
 _LONGEST_PAUSE = 2.0
 _pauses: list[float] = []  # when the collector's present pause began
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
@@ -51,6 +52,20 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
 def is_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are the bytes at its address, in row-major order."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def host_address(buffer: torch.Tensor | bytearray) -> int:
+    """Where a contiguous buffer starts, or 0 if that is not in host memory."""
+    if isinstance(buffer, bytearray):
+        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    return buffer.data_ptr() if buffer.is_cpu else 0
+
+
+def move_bytes(target: int, source: int, nbytes: int) -> bool:
+    """Copies between two addresses; or returns False, if `copy_` would use several threads."""
+    if is_faster := nbytes < _PARALLEL_BYTES or torch.get_num_threads() == 1:
+        ctypes.memmove(target, source, nbytes)
+    return is_faster
 
 
 class _Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]

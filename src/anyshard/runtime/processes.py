@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import math
 import os
 import secrets
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ import numpy as np
 
 from anyshard.geometry.box import Shape
 
-_IOV_MAX = 1024  # runs in one call, on either side
+_IOVEC = struct.Struct("PN")
+_IOV_MAX = 1023  # runs in one call, on either side; a cut may leave a part of one more
+_MOST_BYTES = 1 << 30  # in one call; the kernel stops short of 2 GiB
 
 _readv: Any = getattr(ctypes.CDLL(None, use_errno=True), "process_vm_readv", None)
 if _readv is not None:
@@ -77,56 +80,44 @@ class Process:
             Region(at, (), (), size) for at in (ctypes.addressof(self._seen), self._address)
         )
         try:
-            self.read([own], [theirs])
+            self.read(own, theirs)
         except OSError:
             return False
         return bool(self._seen.raw == self._token)
 
-    def read(self, own: Sequence[Region], theirs: Sequence[Region]) -> None:
+    def read(self, own: Region, theirs: Region) -> None:
         """Fills `own` with the bytes of `theirs`, both in row-major order. Raises OSError."""
         if _readv is None:
             raise OSError(errno.ENOSYS, "this system has no process_vm_readv")
-        for *vectors, nbytes, _ in _calls(tuple(own), tuple(theirs)):
-            if (done := _readv(self._pid, *vectors, 0)) != nbytes:
+        for mine, their, nbytes in _vectors(own, theirs):
+            counts = len(mine) // _IOVEC.size, len(their) // _IOVEC.size
+            if (done := _readv(self._pid, mine, counts[0], their, counts[1], 0)) != nbytes:
                 code = ctypes.get_errno() if done < 0 else errno.EFAULT
                 raise OSError(code, f"process_vm_readv: {os.strerror(code)}")
 
 
-@lru_cache(maxsize=256)
-def _calls(own: tuple[Region, ...], theirs: tuple[Region, ...]) -> list[tuple[Any, ...]]:
-    """For each system call: each side's vector and count, the bytes, and the vectors' arrays."""
-    sides = [_runs(own), _runs(theirs)]
-    ends = [np.cumsum(runs[:, 1]) for runs in sides]
-    step = _IOV_MAX - 1  # a cut may leave a part of one more run
-    cuts = sorted({0, int(ends[0][-1])}.union(*(e[step - 1 :: step].tolist() for e in ends)))
-    if max(map(len, sides)) <= _IOV_MAX:
-        cuts = [0, cuts[-1]]
-    calls = []
-    for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
-        a, b = (_between(runs, end, start, stop) for runs, end in zip(sides, ends, strict=True))
-        calls.append((a.ctypes.data, len(a), b.ctypes.data, len(b), stop - start, (a, b)))
-    return calls
+def _vectors(own: Region, theirs: Region) -> Iterator[tuple[bytes, bytes, int]]:
+    """For each system call: the two sides' arrays of `struct iovec`, and its number of bytes."""
+    total = math.prod(own.sizes) * own.run
+    step = min(_IOV_MAX * min(own.run, theirs.run), _MOST_BYTES)
+    for start in range(0, total, step):
+        stop = min(start + step, total)
+        yield _runs(own, start, stop), _runs(theirs, start, stop), stop - start
 
 
-def _runs(regions: Sequence[Region]) -> Any:
-    """A row for each run: its address and its length, as in `struct iovec`."""
-    tables = []
-    for address, sizes, strides, run in regions:
-        starts = np.array([address], np.int64)
-        for size, stride in zip(sizes, strides, strict=True):
-            starts = (starts[:, None] + np.arange(size) * stride).reshape(-1)
-        tables.append(table := np.empty((len(starts), 2), np.int64))
-        table[:, 0], table[:, 1] = starts, run
-    return tables[0] if len(tables) == 1 else np.concatenate(tables)
-
-
-def _between(runs: Any, ends: Any, start: int, stop: int) -> Any:
-    """The runs that hold bytes `start` to `stop` of them all, cut to those."""
-    if not start and stop == ends[-1]:
-        return runs
-    first, last = np.searchsorted(ends, start, "right"), np.searchsorted(ends, stop, "left")
-    part = runs[first : last + 1].copy()
-    before = start - (ends[first] - runs[first, 1])
-    part[0] += before, -before
-    part[-1, 1] -= ends[last] - stop
-    return part
+def _runs(region: Region, start: int, stop: int) -> bytes:
+    """The runs that hold a region's bytes from `start` to `stop`, cut to those."""
+    address, sizes, strides, run = region
+    if not sizes:
+        return _IOVEC.pack(address + start, stop - start)
+    numbers = np.arange(start // run, -(-stop // run))
+    table = np.empty((len(numbers), 2), np.int64)
+    table[:] = address, run
+    for size, stride in zip(sizes[:0:-1], strides[:0:-1], strict=True):
+        numbers, index = np.divmod(numbers, size)
+        table[:, 0] += index * stride
+    table[:, 0] += numbers * strides[0]
+    if start % run or stop % run:
+        table[0] += start % run, -(start % run)
+        table[-1, 1] -= -stop % run
+    return table.tobytes()

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import lru_cache
 
 from anyshard.errors import InvalidValueError
 
@@ -10,7 +11,11 @@ DEFAULT_TIMEOUT = 600.0
 
 def timeout() -> float:
     """How many seconds a rank waits for another: `ANYSHARD_TIMEOUT`."""
-    text = os.environ.get("ANYSHARD_TIMEOUT", "").strip()
+    return _parse_timeout(os.environ.get("ANYSHARD_TIMEOUT", "").strip())
+
+
+@lru_cache(maxsize=1)
+def _parse_timeout(text: str) -> float:
     try:
         seconds = float(text or DEFAULT_TIMEOUT)
     except ValueError:

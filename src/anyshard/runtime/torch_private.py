@@ -21,6 +21,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_typ
 
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+inference_mode: Any = torch._C._InferenceMode  # the public one costs as much as a small copy
 foreach_copy: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
 
 

@@ -12,14 +12,14 @@ from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedErro
 from anyshard.geometry.box import Shape
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import partition
-from anyshard.geometry.placements import Placement, Replicate
+from anyshard.geometry.placements import Placement
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.tensor import autograd, construct
 from anyshard.tensor.base import ShardedBase, fit
 from anyshard.tensor.dtensor import is_dtensor
-from anyshard.tensor.reshard import move_to_rank
+from anyshard.tensor.reshard import move_to_rank, move_to_sharding
 
 
 class ShardedTensor(ShardedBase):
@@ -120,8 +120,12 @@ class ShardedTensor(ShardedBase):
 
         It is differentiable. If ranks compute different gradients, say so with `grad_placements`.
         """
-        mesh = self._sharding.mesh
-        whole: ShardedTensor = self.redistribute(mesh, [Replicate()] * mesh.ndim)
+        replicated, cap = self._sharding.replicated_on_its_mesh, DEFAULT_BUFFER_BYTES
+        if not self.requires_grad:
+            moved: Any = move_to_sharding(self, replicated, None, False, cap)
+            part: torch.Tensor = moved.shards.parts[0]
+            return part
+        whole: ShardedTensor = self.redistribute(replicated)
         return whole.to_local(grad_placements=grad_placements)
 
     def gather(  # type: ignore[override]

@@ -1,16 +1,16 @@
-"""Executors: each turns a phase of a schedule into a function that runs it.
+"""Executors: each is compiled from a phase of a schedule, and then runs it any number of times.
 
 | executor | when | cost |
 | --- | --- | --- |
 | `native` | the phase is an all-gather or a reduce-scatter, on NCCL or XCCL | collectives |
 | `direct` | the receiver can reach the sender's memory, and the boxes are large | one copy |
-| `staged` | anything else, through a transport | two copies |
-
-The last two share a phase, message by message, so `staged` runs the rounds for both.
+| `staged` | every pair that is left, through a transport | two copies |
 """
 
-from anyshard.move.executors import native, staged
+from anyshard.move.executors import native
 from anyshard.move.executors.base import Runner, Setting
+from anyshard.move.executors.direct import Direct
+from anyshard.move.executors.staged import Staged
 from anyshard.planner.schedule import Phase
 
 
@@ -19,4 +19,7 @@ def compile_phase(phase: Phase, setting: Setting) -> Runner:
         return lambda _, packer: packer.copy(phase.copies)
     if native.accepts(phase, setting):
         return native.Native(phase).run
-    return staged.Staged(phase, setting).run
+    staged = Staged(phase, setting)
+    if direct := Direct(phase, setting):
+        return lambda run, packer: staged.run(run, packer, direct.run(run, packer))
+    return staged.run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 from anyshard.comm.call import Call
@@ -20,6 +20,7 @@ class Setting(NamedTuple):
     rank: int
     moves: Sequence[Move]
     near: frozenset[int]  # the partners that can share memory with this rank
+    direct: frozenset[int]  # those of them that allow direct reads
     runs_collectives: bool
 
 
@@ -31,6 +32,14 @@ class Run(NamedTuple):
     backend: Backend | None  # for the partners that are not near
     staging: Staging
     received: Counter[str]  # bytes, by what carried them. What only carried sends has 0
+
+
+class Covered(NamedTuple):
+    """What an executor has done of a phase, and the next may leave out."""
+
+    sent_to: Set[int] = frozenset()
+    received_from: Set[int] = frozenset()
+    has_own: bool = False  # the copies within this rank
 
 
 Runner = Callable[[Run, Packer], None]

@@ -4,8 +4,8 @@ A source in shared memory is mapped. Any other is read with `process_vm_readv`, 
 that and its runs of bytes are long. Tensors may lie elsewhere at each run, so a pair says three
 things, however much it moves:
 
-1. OFFER: where the sender's boxes lie, and whether it can read its peer's memory in turn.
-2. READ: the receiver is done.
+1. OFFER: where the sender's boxes lie, or that they are better staged.
+2. READ: the receiver is done, or can't read them.
 3. UNCHANGED: the sender was still in the call, and its sources had not been freed, moved or written
    to. Without this word the receiver raises, so it never returns bytes that it read too late.
 """
@@ -13,6 +13,7 @@ things, however much it moves:
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,19 +22,22 @@ import torch
 
 from anyshard.comm import votes
 from anyshard.comm.connections import Kind
-from anyshard.geometry.box import Shape
+from anyshard.geometry.box import Box, Shape
 from anyshard.move.aliases import SourceWatch
-from anyshard.move.dtypes import dtype_name, named_dtype
-from anyshard.move.executors.base import Run, Setting
+from anyshard.move.dtypes import dtype_name, named_dtype, reduce_into
+from anyshard.move.executors.base import Covered, Run, Setting
 from anyshard.move.packing import Packer, copy_all
-from anyshard.planner.schedule import Message, Phase, lay_out
+from anyshard.planner.schedule import ALIGNMENT, Chunk, Phase, Uncut
 from anyshard.runtime.processes import Region
 
 MAPPED, READV = "mapped memory", "process_vm_readv"
 
 SMALLEST_BOX = 32 << 10  # on average, in bytes; smaller ones cost more to describe than to stage
 SHORTEST_RUN = 4 << 10  # on average; the kernel pins the sender's pages anew for each run
-_SHORTEST_OWN_RUN = 256
+SHORTEST_OWN_RUN = 256
+PIECE_BYTES = 2 << 20  # of a box that is worked on after it is read; it is still in the cache then
+
+_DONE, _DECLINED = b"done", b"declined"
 
 
 class _Source(msgspec.Struct, array_like=True):
@@ -45,178 +49,192 @@ class _Source(msgspec.Struct, array_like=True):
     dtype: str
 
 
-class _Offer(msgspec.Struct, array_like=True):
-    can_read: bool
-    messages: list[list[_Source] | None]  # one for each of the pair's large messages
+_decode_offer = msgspec.msgpack.Decoder(list[_Source] | None).decode
 
 
-_decode_offer = msgspec.msgpack.Decoder(_Offer).decode
+class _Remote(NamedTuple):
+    """A box in another process's private memory."""
 
-_Messages = dict[int, list[tuple[int, Message]]]  # by peer, each with the index of its round
-
-
-class Direct(NamedTuple):
-    """The messages that may be read directly. Both ends of a pair list the same ones."""
-
-    sends: _Messages
-    receives: _Messages
-
-    @staticmethod
-    def compile(phase: Phase, setting: Setting) -> Direct | None:
-        found = Direct({}, {})
-        for index, step in enumerate(phase.rounds if setting.near else ()):
-            for table, messages in zip(found, (step.sends, step.receives), strict=True):
-                for message in messages:
-                    if message.nbytes >= SMALLEST_BOX * len(message.chunks):
-                        for peer in setting.near.intersection(message.peers):
-                            table.setdefault(peer, []).append((index, message))
-        return found if any(found) else None
-
-    def begin(self, run: Run, packer: Packer) -> Reads:
-        return Reads(self, run, packer)
+    peer: int
+    address: int
+    strides: Shape
+    dtype: torch.dtype
 
 
-class Reads:
-    """The direct reads of one run of a phase. Making it exchanges the offers."""
+class Direct:
+    """The pairs of a phase that may read directly. Both ends of a pair list the same boxes."""
 
-    def __init__(self, direct: Direct, run: Run, packer: Packer) -> None:
-        self._run, self._packer, self._mail = run, packer, run.call.mail
-        self._lent: set[tuple[int, int]] = set()  # by round and peer, as is the next
-        self._sources: dict[tuple[int, int], list[_Source]] = {}
-        offered = {c.move for each in direct.sends.values() for _, m in each for c in m.chunks}
-        self._watch = SourceWatch((None, packer.source(move)) for move in offered)
-        own: dict[int, _Offer] = {}
-        views: dict[int, list[torch.Tensor]] = {}  # of a message that goes to several peers
-        for peer in direct.sends.keys() | direct.receives.keys():
-            is_wanted = peer in direct.receives and run.reach.reads_directly
-            own[peer] = _Offer(is_wanted and run.reach.near[peer].is_readable(), [])
-            for _, message in direct.sends.get(peer, ()):
-                if id(message) not in views:
-                    views[id(message)] = packer.sources(message.chunks)
-                own[peer].messages.append(self._describe(peer, message, views[id(message)]))
-            self._mail.send(peer, Kind.OFFER, votes.encode(own[peer]))
-        for peer, payload in self._mail.receive(own, Kind.OFFER).items():
-            theirs = _decode_offer(payload)
-            for index, sources in _taken(direct.sends.get(peer, ()), own[peer], theirs):
-                self._lent.add((index, peer))
-                run.received[MAPPED if sources[0].loan else READV] += 0
-            for index, sources in _taken(direct.receives.get(peer, ()), theirs, own[peer]):
-                self._sources[index, peer] = sources
+    def __init__(self, phase: Phase, setting: Setting) -> None:
+        def is_worth_it(boxes: Uncut) -> bool:
+            return boxes.nbytes >= SMALLEST_BOX * len(boxes.cells)
 
-    def _describe(
-        self, peer: int, message: Message, views: list[torch.Tensor]
-    ) -> list[_Source] | None:
-        """Where a message's boxes lie, or None if staging it is the better way."""
-        if not self._run.reach.reads_directly or not all(map(_is_plain, views)):
-            return None
-        connections, sources = self._mail.connections, []
-        storages = [view.untyped_storage() for view in views]
-        if all(map(connections.mappings.can_lend, storages)):
-            for view, storage in zip(views, storages, strict=True):
-                loan = connections.lend(peer, storage)
-                assert loan is not None
-                start = int(view.storage_offset())
-                sources.append(_Source(loan.number, start, view.stride(), dtype_name(view.dtype)))
-            return sources
-        if not self._are_long(message, views, SHORTEST_RUN):
-            return None
-        return [_Source(0, view.data_ptr(), view.stride(), "") for view in views]
-
-    def _are_long(self, message: Message, views: list[torch.Tensor], shortest: int) -> bool:
-        """Whether the views hold the bytes as they travel, in runs of about `shortest` or more."""
-        moves, runs = self._packer.moves, 0
-        for chunk, view in zip(message.chunks, views, strict=True):
-            if view.dtype != moves[chunk.move].dtype:
-                return False
-            runs += math.prod(Region.of(0, chunk.sizes, view.stride(), view.itemsize).sizes)
-        return runs * shortest <= message.nbytes
-
-    def left_over(
-        self, index: int, sends: list[Message], receives: list[tuple[int, Message]]
-    ) -> tuple[list[Message], list[tuple[int, Message]]]:
-        """What a transport must still carry in a round."""
-        staged = [
-            message._replace(peers=peers)
-            for message in sends
-            if (peers := tuple(peer for peer in message.peers if (index, peer) not in self._lent))
-        ]
-        return staged, [entry for entry in receives if (index, entry[0]) not in self._sources]
-
-    def copy(self, index: int, message: Message) -> None:
-        """Reads a message into its targets, if it is one of those to be read."""
-        (peer,) = message.peers
-        if (sources := self._sources.get((index, peer))) is None:
-            return
-        targets = self._packer.targets(message.chunks)
-        if sources[0].loan:
-            copy_all(targets, self._mapped(peer, message, sources))
-        elif all(map(_is_plain, targets)) and self._are_long(message, targets, _SHORTEST_OWN_RUN):
-            self._read(peer, message, sources, targets)
-            torch.autograd.graph.increment_version(targets)
-        else:
-            buffer = self._run.staging.buffer(READV, 0, message.nbytes)
-            self._read(peer, message, sources, slots := self._packer.slots(message.chunks, buffer))
-            copy_all(targets, slots)
-
-    def terms(self, index: int, message: Message) -> dict[int, list[torch.Tensor]]:
-        """The boxes of each contributor to a reduction that is read directly."""
-        offered = {p: found for p in message.peers if (found := self._sources.get((index, p)))}
-        terms = {
-            p: self._mapped(p, message, found) for p, found in offered.items() if found[0].loan
+        near, rank = setting.direct, setting.rank
+        self._phase, self._rank = phase, rank
+        self._sends = {
+            peer: boxes.chunks()
+            for peer, boxes in phase.sent.items()
+            if peer in near and is_worth_it(boxes)
         }
-        if unmapped := [peer for peer in offered if peer not in terms]:
-            starts, size = lay_out(message.nbytes for _ in unmapped)
-            buffer = self._run.staging.buffer(READV, 0, size)
-            for peer, start in zip(unmapped, starts, strict=True):
-                terms[peer] = self._packer.slots(message.chunks, buffer[start:size])
-                self._read(peer, message, offered[peer], terms[peer])
-        return terms
+        # Each rank begins with the one after it, so that they don't all read the same one.
+        received = sorted(phase.received.items(), key=lambda entry: (entry[0][0] < rank, entry[0]))
+        self._receives = [
+            (senders, boxes.chunks())
+            for senders, boxes in received
+            if near.intersection(senders) and is_worth_it(boxes)
+        ]
+        self._offering = {peer for senders, _ in self._receives for peer in senders} & near
+        self._own = phase.kept.chunks() if self else []
 
-    def _mapped(self, peer: int, message: Message, sources: list[_Source]) -> list[torch.Tensor]:
-        self._run.received[MAPPED] += message.nbytes
-        views = []
-        for chunk, source in zip(message.chunks, sources, strict=True):
-            data, dtype = self._mail.borrowed(peer, source.loan), named_dtype(source.dtype)
-            whole = data[: len(data) - len(data) % dtype.itemsize].view(dtype)
-            views.append(whole.as_strided(chunk.sizes, source.strides, source.start))
-        return views
+    def __bool__(self) -> bool:
+        return bool(self._sends or self._receives)
+
+    def run(self, run: Run, packer: Packer) -> Covered:
+        """Moves all that it can, and this rank's own boxes."""
+        mail = run.call.mail
+        moves = {chunk.move for chunks in self._sends.values() for chunk in chunks}
+        watch, offered = SourceWatch((None, packer.source(move)) for move in moves), {}
+        for peer, chunks in self._sends.items():
+            mail.send(peer, Kind.OFFER, votes.encode(offer := _offer(run, peer, packer, chunks)))
+            if offer is not None:
+                offered[peer] = MAPPED if offer[0].loan else READV
+        offers = {p: _decode_offer(o) for p, o in mail.receive(self._offering, Kind.OFFER).items()}
+        accepted = [entry for entry in self._receives if self._accepts(run, entry[0], offers)]
+        senders = {peer for contributors, _ in accepted for peer in contributors} - {self._rank}
+        for peer, offer in offers.items():
+            if offer is not None and peer not in senders:
+                mail.send(peer, Kind.READ, _DECLINED)
+        for contributors, chunks in accepted:
+            self._read(run, packer, contributors, chunks, offers)
+        for peer in senders:
+            mail.send(peer, Kind.READ, _DONE)
+        packer.copy(self._own)
+        readers = {p for p, word in mail.receive(offered, Kind.READ).items() if word == _DONE}
+        if readers:
+            watch.check(packer.all_targets())
+        for peer in readers:
+            mail.send(peer, Kind.UNCHANGED)
+            run.received[offered[peer]] += 0
+        mail.receive(senders, Kind.UNCHANGED)
+        return Covered(readers, senders, has_own=True)
+
+    def _accepts(
+        self, run: Run, senders: Sequence[int], offers: dict[int, list[_Source] | None]
+    ) -> bool:
+        """Whether every one of a box's contributors can be read."""
+        return all(
+            (offer := offers.get(peer)) is not None
+            and (all(source.loan for source in offer) or run.reach.direct[peer].is_readable())
+            for peer in senders
+            if peer != self._rank
+        )
 
     def _read(
-        self, peer: int, message: Message, sources: list[_Source], views: list[torch.Tensor]
+        self,
+        run: Run,
+        packer: Packer,
+        senders: Sequence[int],
+        chunks: Sequence[Chunk],
+        offers: dict[int, list[_Source] | None],
     ) -> None:
-        self._run.received[READV] += message.nbytes
-        own, theirs = [], []
-        for chunk, source, view in zip(message.chunks, sources, views, strict=True):
-            own.append(Region.of(view.data_ptr(), chunk.sizes, view.stride(), view.itemsize))
-            theirs.append(Region.of(source.start, chunk.sizes, source.strides, view.itemsize))
-        try:
-            self._run.reach.near[peer].read(own, theirs)
-        except OSError as error:
-            self._mail.give_up([peer], error)
+        for index, (chunk, target) in enumerate(zip(chunks, packer.targets(chunks), strict=True)):
+            terms: list[torch.Tensor | _Remote] = []
+            for peer in senders:
+                if peer == self._rank:
+                    terms += packer.sources([chunk])
+                elif offer := offers[peer]:
+                    terms.append(_locate(run, peer, offer[index], chunk.sizes))
+                    way = MAPPED if offer[index].loan else READV
+                    run.received[way] += math.prod(chunk.sizes) * packer.moves[chunk.move].itemsize
+            if len(terms) == 1 and isinstance(terms[0], _Remote) and _can_land(terms[0], target):
+                _fetch(run, terms[0], (), target)
+                torch.autograd.graph.increment_version(target)
+            elif any(isinstance(term, _Remote) for term in terms):
+                self._piece_by_piece(run, target, terms)
+            else:
+                self._combine(target, terms)  # type: ignore[arg-type]
 
-    def finish(self) -> None:
-        """Raises on both ends of a pair unless all that was read was the call's own data."""
-        senders, readers = {p for _, p in self._sources}, {p for _, p in self._lent}
-        for peer in senders:
-            self._mail.send(peer, Kind.READ)
-        if readers:
-            self._mail.receive(readers, Kind.READ)
-            self._watch.check(self._packer.all_targets())
-        for peer in readers:
-            self._mail.send(peer, Kind.UNCHANGED)
-        self._mail.receive(senders, Kind.UNCHANGED)
+    def _piece_by_piece(
+        self, run: Run, target: torch.Tensor, terms: list[torch.Tensor | _Remote]
+    ) -> None:
+        """Reads each term that isn't mapped into a buffer, or the first of them into the target."""
+        remote = {index: term for index, term in enumerate(terms) if isinstance(term, _Remote)}
+        first, dtype = next((index, term.dtype) for index, term in remote.items())
+        # The first step of a reduction takes two terms, and may write over either.
+        is_first_in_place = first < 2 and len(terms) > 1 and _can_land(remote[first], target)
+        is_first_in_place &= all(isinstance(t, _Remote) or t.is_cpu for t in terms)
+        size = min(PIECE_BYTES, self._phase.message_bytes, target.numel() * dtype.itemsize)
+        size += -size % ALIGNMENT
+        count = len(remote) - is_first_in_place
+        spare = run.staging.buffer(READV, 0, count * size)[: count * size].view(dtype)
+        for box in Box.whole(target.shape).cut(size // dtype.itemsize):
+            slices, pieces, used = box.slices, [], 0
+            out = target[slices]
+            for index, term in enumerate(terms):
+                if not isinstance(term, _Remote):
+                    piece = term[slices]
+                elif index == first and is_first_in_place:
+                    _fetch(run, term, box.offsets, piece := out)
+                else:
+                    piece = spare[used : (used := used + box.numel)].view(box.sizes)
+                    _fetch(run, term, box.offsets, piece)
+                pieces.append(piece)
+            self._combine(out, pieces)
+
+    def _combine(self, target: torch.Tensor, terms: list[torch.Tensor]) -> None:
+        if len(terms) == 1:
+            copy_all([target], terms)
+        else:
+            reduce_into(target, terms, *self._phase.reduction)
+
+
+def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list[_Source] | None:
+    """Where this rank's boxes for `peer` lie, or None if staging them is the better way."""
+    connections, views = run.call.mail.connections, packer.sources(chunks)
+    if not all(map(_is_plain, views)):
+        return None
+    storages = [view.untyped_storage() for view in views]
+    is_shared = list(map(connections.mappings.can_lend, storages))
+    runs = sum(_runs(view) for view, shared in zip(views, is_shared, strict=True) if not shared)
+    if runs * SHORTEST_RUN > sum(view.nbytes for view in views):
+        return None
+    offer = []
+    for view, storage, shared in zip(views, storages, is_shared, strict=True):
+        loan = connections.lend(peer, storage) if shared else None
+        place = (loan.number, int(view.storage_offset())) if loan else (0, view.data_ptr())
+        offer.append(_Source(*place, view.stride(), dtype_name(view.dtype)))
+    return offer
+
+
+def _locate(run: Run, peer: int, source: _Source, sizes: Shape) -> torch.Tensor | _Remote:
+    dtype = named_dtype(source.dtype)
+    if not source.loan:
+        return _Remote(peer, source.start, source.strides, dtype)
+    data = run.call.mail.borrowed(peer, source.loan)
+    if extra := data.nbytes % dtype.itemsize:
+        data = data[:-extra]
+    return data.view(dtype).as_strided(sizes, source.strides, source.start)
+
+
+def _fetch(run: Run, remote: _Remote, offsets: Shape, out: torch.Tensor) -> None:
+    """Fills `out` with the part of a remote box that starts at `offsets`."""
+    sizes, itemsize = out.shape, out.itemsize
+    address = remote.address + sum(map(operator.mul, offsets, remote.strides)) * itemsize
+    own = Region.of(out.data_ptr(), sizes, out.stride(), itemsize)
+    try:
+        run.reach.direct[remote.peer].read(own, Region.of(address, sizes, remote.strides, itemsize))
+    except OSError as error:
+        run.call.mail.give_up([remote.peer], error)
+
+
+def _can_land(remote: _Remote, target: torch.Tensor) -> bool:
+    """Whether the kernel had best write the box straight into `target`."""
+    is_alike = _is_plain(target) and target.dtype == remote.dtype
+    return is_alike and (_runs(target) - 1) * SHORTEST_OWN_RUN <= target.nbytes
+
+
+def _runs(view: torch.Tensor) -> int:
+    return math.prod(Region.of(0, view.shape, view.stride(), view.itemsize).sizes)
 
 
 def _is_plain(view: torch.Tensor) -> bool:
     return view.is_cpu and not (view.is_conj() or view.is_neg())
-
-
-def _taken(
-    messages: Sequence[tuple[int, Message]], sender: _Offer, receiver: _Offer
-) -> list[tuple[int, list[_Source]]]:
-    """The rounds in which a pair's message is read directly, with its boxes."""
-    return [
-        (index, sources)
-        for (index, _), sources in zip(messages, sender.messages, strict=True)
-        if sources is not None and (sources[0].loan or receiver.can_read)
-    ]

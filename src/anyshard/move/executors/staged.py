@@ -1,7 +1,6 @@
 """Runs a phase round by round: pack, hand to a transport, then unpack or reduce.
 
 Two rounds are in flight, so packing overlaps with delivery. The transport is chosen pair by pair.
-A message that its receiver reads directly skips the packing and the transport.
 """
 
 from __future__ import annotations
@@ -11,13 +10,14 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.move.executors import direct
-from anyshard.move.executors.base import Run, Setting
+from anyshard.move.executors.base import Covered, Run, Setting
 from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Transport
 from anyshard.move.transports.c10d import C10d
 from anyshard.move.transports.shared_memory import Inline, SharedMemory
 from anyshard.planner.schedule import Message, Phase, Round
+
+_NOTHING = Covered()
 
 
 class _Way(Enum):  # the slowest starts first
@@ -32,11 +32,22 @@ class _Load(NamedTuple):
     sends: list[Message]
     receives: list[tuple[int, Message]]
 
+    def without(self, covered: Covered) -> _Load:
+        sends = [
+            message._replace(peers=peers)
+            for message in self.sends
+            if (peers := tuple(peer for peer in message.peers if peer not in covered.sent_to))
+        ]
+        return _Load(
+            sends, [each for each in self.receives if each[0] not in covered.received_from]
+        )
+
 
 class Staged:
     def __init__(self, phase: Phase, setting: Setting) -> None:
         self._phase, self._rank = phase, setting.rank
-        self._direct = direct.Direct.compile(phase, setting)
+        senders = {peer for peers in phase.received for peer in peers} - {setting.rank}
+        self._partners = set(phase.sent), senders
         rounds = [self._split(step, setting) for step in phase.rounds]
         self._ways = [way for way in _Way if any(any(loads[way]) for loads in rounds)]
         self._loads = [[loads[way] for way in self._ways] for loads in rounds]
@@ -63,47 +74,43 @@ class Staged:
                     loads[way(peer, message)].receives.append((peer, message))
         return loads
 
-    def run(self, run: Run, packer: Packer) -> None:
+    def run(self, run: Run, packer: Packer, covered: Covered = _NOTHING) -> None:
         phase = self._phase
+        if covered.has_own and covered[:2] == self._partners:
+            return
         transports = [_transport(way, run, packer) for way in self._ways]
-        reads = self._direct and self._direct.begin(run, packer)
         for index, step in enumerate(phase.rounds):
-            for transport, (sends, receives) in zip(transports, self._loads[index], strict=True):
-                if reads is not None:
-                    sends, receives = reads.left_over(index, sends, receives)
+            for transport, load in zip(transports, self._loads[index], strict=True):
+                sends, receives = load if covered is _NOTHING else load.without(covered)
                 if sends or receives:
-                    run.received[transport.name] += sum(message.nbytes for _, message in receives)
+                    run.received[transport.name] += sum([m.nbytes for _, m in receives])
                 transport.start(index % 2, sends, receives)
-            packer.copy(step.copies)
-            if index == 0:
-                packer.copy(phase.copies)
-            else:
-                self._land(index - 1, packer, transports, reads)
-        self._land(len(phase.rounds) - 1, packer, transports, reads)
-        if reads is not None:
-            reads.finish()
+            if not covered.has_own:
+                packer.copy(step.copies)
+                packer.copy(phase.copies if index == 0 else ())
+            if index > 0:
+                self._land(index - 1, packer, transports, covered)
+        self._land(len(phase.rounds) - 1, packer, transports, covered)
         for transport in transports:
             transport.drain()
 
     def _land(
-        self, index: int, packer: Packer, transports: list[Transport], reads: direct.Reads | None
+        self, index: int, packer: Packer, transports: list[Transport], covered: Covered
     ) -> None:
-        buffers: dict[int, torch.Tensor] = {}
+        buffers: dict[int, torch.Tensor | bytearray] = {}
         for transport in reversed(transports):
-            buffers |= transport.receive(index % 2)
+            buffers.update(transport.receive(index % 2))
         for message in self._phase.rounds[index].receives:
-            if len(message.peers) > 1:
-                terms = reads.terms(index, message) if reads else {}
-                for peer in message.peers:
-                    if peer == self._rank:
-                        terms[peer] = packer.sources(message.chunks)
-                    elif peer not in terms:
-                        terms[peer] = packer.slots(message.chunks, buffers[peer])
-                packer.reduce(message, [terms[p] for p in message.peers], self._phase.reduction)
-            elif (buffer := buffers.get(message.peers[0])) is not None:
-                packer.unpack(message, buffer)
-            elif reads is not None:
-                reads.copy(index, message)
+            chunks, peers = message.chunks, message.peers
+            if len(peers) == 1:
+                if peers[0] in buffers:
+                    packer.unpack(message, buffers[peers[0]])
+            elif covered.received_from.isdisjoint(peers):
+                terms = [
+                    packer.sources(chunks) if p == self._rank else packer.slots(chunks, buffers[p])
+                    for p in peers
+                ]
+                packer.reduce(message, terms, self._phase.reduction)
         for transport in transports:
             transport.release(index % 2)
 

@@ -8,7 +8,7 @@ A transport has two slots, and a round occupies one from `start` to `release`:
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -18,6 +18,7 @@ from anyshard.planner.schedule import Message
 from anyshard.runtime import devices, memory
 
 Receives = Sequence[tuple[int, Message]]  # each with its sender
+Buffers = Mapping[int, torch.Tensor | bytearray]  # by sender
 
 
 class Staging:
@@ -50,7 +51,7 @@ class Transport(ABC):
         """Packs and posts a round."""
 
     @abstractmethod
-    def receive(self, slot: int) -> dict[int, torch.Tensor]:
+    def receive(self, slot: int) -> Buffers:
         """Waits for a round. The bytes from each peer, unless they went straight to their place."""
 
     def release(self, slot: int) -> None:  # noqa: B027

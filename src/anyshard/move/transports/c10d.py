@@ -19,7 +19,7 @@ import torch.distributed as dist
 from anyshard.comm.mail import Mail
 from anyshard.comm.votes import Ranks
 from anyshard.move.packing import Packer
-from anyshard.move.transports.base import Receives, Staging, Transport
+from anyshard.move.transports.base import Buffers, Receives, Staging, Transport
 from anyshard.planner.schedule import Message, lay_out
 from anyshard.runtime import devices, torch_private
 
@@ -222,7 +222,7 @@ class C10d(Transport):
             return None
         return view.as_strided((view.numel(),), (1,)).view(torch.uint8)
 
-    def receive(self, slot: int) -> dict[int, torch.Tensor]:
+    def receive(self, slot: int) -> Buffers:
         """It waits for the round's sends too, so `drain` has nothing to do."""
         operations, works, staged = self._flights[slot]
         self._backend.finish(self._mail, works, [operation.peer for operation in operations])

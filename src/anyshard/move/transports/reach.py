@@ -20,9 +20,9 @@ class Reach:
 
     def __init__(self) -> None:
         self.serial = next(_serials)
-        self.near: dict[int, processes.Process] = {}  # the peers that can share memory with us
+        self.near: set[int] = set()  # the peers that can share memory with us
+        self.direct: dict[int, processes.Process] = {}  # those of them that allow direct reads
         self.gloo: Gloo | None = None
-        self.reads_directly = settings.transport() == "auto"
         self._met: set[int] = set()
         self._on_device: dict[str, Backend | None] = {}
 
@@ -52,12 +52,15 @@ class Reach:
         if self._met.issuperset(partners):
             return
         mail, new = call.mail, set(partners) - self._met
+        badge = processes.badge() if settings.transport() == "auto" else b""
         for peer in new:
-            mail.send(peer, Kind.MEET, processes.badge())
-        for peer, badge in mail.receive(new, Kind.MEET).items():
+            mail.send(peer, Kind.MEET, badge)
+        for peer, theirs in mail.receive(new, Kind.MEET).items():
             if (sock := mail.connections.local_socket(peer)) is not None:
-                self.near[peer] = processes.Process(sock, bytes(badge))
-        if far := new - self.near.keys():
+                self.near.add(peer)
+                if badge and theirs:
+                    self.direct[peer] = processes.Process(sock, bytes(theirs))
+        if far := new - self.near:
             assert self.gloo is not None
             self.gloo.meet(mail, far)
         self._met |= new

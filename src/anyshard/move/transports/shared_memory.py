@@ -10,14 +10,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-import torch
-
 from anyshard.comm.connections import Kind
 from anyshard.comm.mail import Mail
 from anyshard.move.packing import Packer
-from anyshard.move.transports.base import Receives, Staging, Transport
+from anyshard.move.transports.base import Buffers, Receives, Staging, Transport
 from anyshard.planner.schedule import Message, lay_out
-from anyshard.runtime import memory
 
 _FILLED = struct.Struct("<QQ")  # the number under which the memory is lent, the message's offset
 
@@ -46,7 +43,7 @@ class SharedMemory(Transport):
                 self._mail.send(peer, Kind.FILLED, _FILLED.pack(loan.number, start))
             self._readers[slot].extend(message.peers)
 
-    def receive(self, slot: int) -> dict[int, torch.Tensor]:
+    def receive(self, slot: int) -> Buffers:
         if not (receives := self._receives[slot]):
             return {}
         signals, buffers = self._mail.receive([peer for peer, _ in receives], Kind.FILLED), {}
@@ -82,14 +79,9 @@ class Inline(Transport):
     def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
         self._senders[slot] = [peer for peer, _ in receives]
         for message in sends:
-            if (view := self._packer.in_place(message, sending=True)) is not None and view.is_cpu:
-                data: memoryview | bytearray = memory.bytes_of(view)
-            else:
-                data = bytearray(message.nbytes)
-                self._packer.pack(message, torch.frombuffer(data, dtype=torch.uint8))
+            self._packer.pack(message, data := bytearray(message.nbytes))
             for peer in message.peers:
                 self._mail.send(peer, Kind.DATA, data)
 
-    def receive(self, slot: int) -> dict[int, torch.Tensor]:
-        payloads = self._mail.receive(self._senders[slot], Kind.DATA)
-        return {peer: torch.frombuffer(data, dtype=torch.uint8) for peer, data in payloads.items()}
+    def receive(self, slot: int) -> Buffers:
+        return self._mail.receive(self._senders[slot], Kind.DATA)
