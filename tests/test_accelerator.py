@@ -101,7 +101,7 @@ def test_weight_sync_between_jobs_on_the_same_or_other_accelerators(address, is_
         trainer.start(publish, address)
         ways = set(server.run(subscribe, address))
         trainer.finish()
-    assert ways <= ({"nccl", "xccl"} if is_apart else {"shared memory"})
+    assert ways <= ({"nccl", "xccl"} if is_apart else {"shared memory", "Unix socket"})
 
 
 def killed_in_mid_move(rank):

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import anyshard as ash
-from anyshard.formats import open_checkpoint
+from anyshard.formats.detect import open_checkpoint
 from anyshard.formats.stored import DTYPES
 from anyshard.rules import Fuse, Ignore, Rename, Split, Stack, Transpose
 from tests import oracle

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import anyshard as ash
-from anyshard.formats import detect, open_checkpoint
+from anyshard.formats import detect
+from anyshard.formats.detect import open_checkpoint
 from anyshard.rules import Ignore, Rename, Split, Transpose
 from tests.jobs import on_ranks, run_on_shared_job
 from tests.tensors import bits, ramp, scattered, sliced, world_mesh

@@ -18,7 +18,8 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard import rpc
 from anyshard.errors import explained
-from anyshard.formats import files, open_checkpoint
+from anyshard.formats import files
+from anyshard.formats.detect import open_checkpoint
 from anyshard.formats.folder import Draft
 from anyshard.net import byte_stream, forks, sockets
 from anyshard.net.directory import Directory

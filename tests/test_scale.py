@@ -102,7 +102,7 @@ class Mirror(Connections):
 
 DIRECT = {"OFFER": 1, "READ": 1, "UNCHANGED": 1}
 WAYS = {  # elements, whether they are in shared memory, frames besides the vote's, and copies
-    "Unix socket": (16, False, {"DATA": 1}, 1),
+    "Unix socket": (16, False, {"DATA": 1}, 2),
     "shared memory": (5000, False, {"FILLED": 1, "EMPTIED": 1}, 2),
     "process_vm_readv": (50_000, False, DIRECT, 1),
     "mapped memory": (50_000, True, DIRECT, 1),

@@ -177,7 +177,7 @@ def test_a_repeated_transfer_takes_one_vote_and_still_sees_freed_memory(rank):
     ash.transfer(source, into=target)
     with (
         mock.patch.object(Program, "run"),
-        mock.patch.object(Call, "gather", autospec=True, side_effect=Call.gather) as gather,
+        mock.patch.object(Call, "_vote", autospec=True, side_effect=Call._vote) as gather,
     ):
         ash.transfer(source, into=target)
     assert gather.call_count == 1

@@ -89,7 +89,8 @@ def on_device(rank):
     train(*pair(), wandering, steps=6, **loose)
     model, reference = pair(offload_policy=ash.CPUOffloadPolicy())
     train(model, reference, loss, **loose)
-    assert model.first.weight.to_local().is_pinned() and model.first.weight.grad.is_cpu
+    local = model.first.weight.to_local()  # an empty tensor has no memory to pin
+    assert (local.is_pinned() or not local.numel()) and model.first.weight.grad.is_cpu
     if dist.get_world_size() == 4:
         train(*pair(mesh=ash.init_device_mesh(None, (2, 2))), loss, **loose)
         train(*pair(reshard_after_forward=2), loss, **loose)

@@ -8,18 +8,19 @@ import anyshard as ash
 from anyshard.comm import threads, votes
 from anyshard.comm.blame import Report
 from anyshard.comm.history import History
-from anyshard.comm.votes import Answer, Ballot, Refusal, Tally
+from anyshard.comm.votes import Answer, Heading, Refusal, Tally
 from anyshard.errors import InvalidValueError, name_ranks
 
 
 def ballot(value=None, label="a call", history=0, doubt="", refusal=None, terms=None):
-    return Ballot(label, 1, terms or {}, votes.encode(value), refusal, history, doubt, 0, 0, "")
+    return Heading(label, 1, terms or {}, refusal, history, doubt, 0, 0, ""), value
 
 
-def vote(ballots, absent=()):
+def vote(ballots, absent=(), ranks=None):
     """Each rank's tally, whom it is left waiting for, and the size of each message of rank 0."""
     size, sent = len(ballots), []
-    tallies, awaited = list(map(Tally, ballots)), {rank: [] for rank in absent}
+    tallies = [Tally(*each, ranks or range(size), index) for index, each in enumerate(ballots)]
+    awaited = {rank: [] for rank in absent}
     for distances in votes.steps(size):
         messages = {r: tally.message() for r, tally in enumerate(tallies) if r not in awaited}
         sent += [len(messages.get(0, b""))] * len(distances)
@@ -40,9 +41,9 @@ def test_every_rank_learns_every_value(size):
     expected = {}
     for rank, value in zip(ranks, values, strict=True):
         expected.setdefault(value, []).append(rank)
-    tallies, _, _ = vote(list(map(ballot, values)))
+    tallies, _, _ = vote(list(map(ballot, values)), ranks=ranks)
     for index in rng.sample(range(size), min(size, 50)):
-        assert votes.answers(tallies[index].ballots(ranks, index), int) == list(expected.items())
+        assert tallies[index].values(int) == list(expected.items())
 
 
 def test_a_votes_messages_grow_with_the_logarithm_of_the_job():
@@ -52,8 +53,8 @@ def test_a_votes_messages_grow_with_the_logarithm_of_the_job():
 
 
 def test_values_come_back_typed():
-    tally = Tally(ballot(threads.Callers("a", ["b"])))
-    ((value, _),) = votes.answers(tally.ballots((0,), 0), threads.Callers)
+    tally = Tally(*ballot(threads.Callers("a", ["b"])), (0,), 0)
+    ((value, _),) = tally.values(threads.Callers)
     assert value.others == ["b"]
 
 
@@ -71,9 +72,9 @@ def test_values_come_back_typed():
 def test_one_rank_in_1024_stops_them_all(odd, kind, text):
     tallies, _, _ = vote([odd if rank == 700 else ballot() for rank in range(1024)])
     for rank in (0, 699, 701, 1023):
-        ballots = tallies[rank].ballots(tuple(range(1024)), rank)
+        ballots = tallies[rank].headings()
         error = votes.out_of_step(ballots, name_ranks) or votes.objection(
-            ballots, ballot(), name_ranks
+            ballots, ballot()[0], name_ranks
         )
         assert isinstance(error, kind) and text in str(error)
 

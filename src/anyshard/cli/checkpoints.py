@@ -13,7 +13,7 @@ from anyshard.cli.output import JsonFlag, human_bytes, print_json, print_table, 
 from anyshard.errors import CheckpointError, InvalidValueError
 
 if TYPE_CHECKING:
-    from anyshard.formats import Stored
+    from anyshard.formats.stored import Stored
 
 _ANY = "A checkpoint folder, a safetensors or torch.save file, a DCP folder or a hub id."
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
@@ -36,7 +36,7 @@ class Format(enum.StrEnum):
 
 
 def _open(location: str, entry: str | None = None) -> "Stored":
-    from anyshard.formats import open_checkpoint
+    from anyshard.formats.detect import open_checkpoint
 
     stored = open_checkpoint(location)
     return stored if entry is None else stored.entry(entry)

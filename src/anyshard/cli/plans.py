@@ -119,7 +119,7 @@ def _moves(
 
     if (shape := parse_shape(what)) is not None:
         return [Move(shape, src, dst, _itemsize(dtype) if dtype else 4)], 0
-    from anyshard.formats import open_checkpoint
+    from anyshard.formats.detect import open_checkpoint
 
     moves, fitted = [], {}
     for key, tensor in open_checkpoint(what).tensors.items():

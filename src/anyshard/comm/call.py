@@ -15,7 +15,7 @@ from anyshard.comm.connections import Kind
 from anyshard.comm.mail import Mail
 from anyshard.comm.members import Members
 from anyshard.comm.votes import Answer as Answer
-from anyshard.comm.votes import Ballot, Refusal, Tally
+from anyshard.comm.votes import Heading, Refusal, Tally
 from anyshard.comm.votes import Ranks as Ranks
 from anyshard.errors import AnyshardError, MismatchError, explained, list_problems
 from anyshard.runtime import interrupts
@@ -66,11 +66,10 @@ class Call:
         self._step += 1
         history, name = self.group.history, self.group.shared.name
         refusal = None if error is None else Refusal.of(error)
-        own = Ballot(
+        own = Heading(
             self.label,
             self._step,
             terms,
-            votes.encode(value),
             refusal,
             history.digest,
             history.doubt,
@@ -78,36 +77,36 @@ class Call:
             self.clock,
             self._caller.kind,
         )
-        ballots = self._vote(own)
+        tally = self._vote(Tally(own, value, self.ranks, self.index))
         self.has_met = True
-        if len(ballots) > 1 or own.doubt or error is not None:
-            self.clock = max(ballot.clock for ballot, _ in ballots)
-            if (epoch := max(ballot.epoch for ballot, _ in ballots)) > history.epoch:
+        kinds = {own.thread}
+        if own.doubt or error is not None or not tally.is_unanimous():
+            headings = tally.headings()
+            kinds = {heading.thread for heading, _ in headings}
+            self.clock = max(heading.clock for heading, _ in headings)
+            if (epoch := max(heading.epoch for heading, _ in headings)) > history.epoch:
                 history.epoch = epoch
                 self.group.retire_transports()
             self.verdict = (
-                votes.out_of_step(ballots, name) or error or votes.objection(ballots, own, name)
+                votes.out_of_step(headings, name) or error or votes.objection(headings, own, name)
             )
             if self.verdict is not None:
                 raise self.verdict
-        if self._step == 1 and self._mail is not None and (own.thread or len(ballots) > 1):
-            self._check_threads({ballot.thread for ballot, _ in ballots} - {threads.MAIN})
-        return votes.answers(ballots, kind)
+        if self._step == 1 and self._mail is not None and any(kinds):
+            self._check_threads(kinds - {threads.MAIN})
+        return tally.values(kind)
 
-    def _vote(self, own: Ballot) -> list[Answer[Ballot]]:
-        tally = Tally(own)
+    def _vote(self, tally: Tally) -> Tally:
         for distances, receivers, senders in self.group.steps:
             mail, message = self.mail, tally.message()
             for peer in receivers:
                 mail.send(peer, Kind.VOTE, message)
             messages = mail.receive(senders, Kind.VOTE)
             tally.add(zip(distances, map(messages.__getitem__, senders), strict=True))
-        return tally.ballots(self.ranks, self.index)
+        return tally
 
     def _check_threads(self, kinds: set[str]) -> None:
         """Refuses the call if the threads that make it on the ranks may not belong together."""
-        if not kinds:
-            return
         self.has_threads = True
         thread, kind, has_own_group = self._caller
         if has_own_group:

@@ -53,11 +53,12 @@ class Refusal(msgspec.Struct, array_like=True):
         return error
 
 
-class Ballot(msgspec.Struct, array_like=True):
+class Heading(msgspec.Struct, array_like=True):
+    """All that a rank says in a vote besides its value. It is usually the same on every rank."""
+
     label: str  # of the call
     step: int  # how many votes the call has taken
     terms: Mapping[str, str]  # which must be equal on all ranks
-    value: bytes  # which may differ
     refusal: Refusal | None
     history: int  # a digest of the group's earlier calls that failed on this rank
     doubt: str  # why this rank may have skipped a call, if it may
@@ -67,7 +68,8 @@ class Ballot(msgspec.Struct, array_like=True):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_decode_ballot = msgspec.msgpack.Decoder(Ballot).decode
+_decode_heading = msgspec.msgpack.Decoder(Heading).decode
+_decoders: dict[Any, Callable[[bytes], Any]] = {}
 _decode_known = msgspec.msgpack.Decoder(dict[bytes, bytes]).decode
 
 
@@ -94,11 +96,16 @@ def positions(bits: int) -> list[int]:
 
 
 class Tally:
-    """What one rank knows so far. Bit i of a ballot's mask stands for the rank i places behind."""
+    """What one rank knows so far.
 
-    def __init__(self, ballot: Ballot) -> None:
-        self._own = ballot
-        self._known = {encode(ballot): 1}
+    A ballot is a heading's length, the heading and a value. Bit i of a ballot's mask stands for the
+    rank i places behind this one, which is `ranks[index]`.
+    """
+
+    def __init__(self, heading: Heading, value: Any, ranks: Ranks, index: int) -> None:
+        self._ranks, self._index, data = ranks, index, encode(heading)
+        self._start = len(data).to_bytes(4) + data
+        self._known = {self._start + encode(value): 1}
         self._message = b""
 
     def message(self) -> bytes:
@@ -116,56 +123,66 @@ class Tally:
             for data, mask in theirs:
                 known[data] = known.get(data, 0) | mask << distance
 
-    def ballots(self, ranks: Ranks, index: int) -> list[Answer[Ballot]]:
-        """Each different ballot, by lowest rank. This rank is `ranks[index]`."""
-        if len(self._known) == 1:
-            return [Answer(self._own, list(ranks))]
+    def is_unanimous(self) -> bool:
+        """Whether all ranks have the same heading."""
+        start = self._start
+        return len(self._known) == 1 or all([data.startswith(start) for data in self._known])  # noqa: C419
+
+    def headings(self) -> list[Answer[Heading]]:
+        """Each different heading, by lowest rank."""
+        return self._parts(lambda data: data[4 : _end_of_heading(data)], _decode_heading)
+
+    def values(self, kind: Any) -> list[Answer[Any]]:
+        """Each different value, as the type `kind`, by lowest rank."""
+        if (decode := _decoders.get(kind)) is None:
+            decode = _decoders[kind] = msgspec.msgpack.Decoder(kind).decode
+        return self._parts(lambda data: data[_end_of_heading(data) :], decode)
+
+    def _parts(
+        self, part: Callable[[bytes], bytes], decode: Callable[[bytes], T]
+    ) -> list[Answer[T]]:
+        masks: dict[bytes, int] = {}
+        for data, mask in self._known.items():
+            masks[key] = masks.get(key := part(data), 0) | mask
+        ranks, index = self._ranks, self._index
+        if len(masks) == 1:
+            return [Answer(decode(key), list(ranks))]
         once = (1 << len(ranks)) - 1  # the last step may go round the ring again
         found = [
-            Answer(_decode_ballot(data), sorted(ranks[index - i] for i in positions(mask & once)))
-            for data, mask in self._known.items()
+            (sorted([ranks[index - i] for i in positions(m & once)]), d) for d, m in masks.items()
         ]
-        return sorted(found, key=lambda answer: answer.ranks[0])
+        return [Answer(decode(data), voters) for voters, data in sorted(found)]
 
 
-def out_of_step(ballots: Sequence[Answer[Ballot]], name: Namer) -> MismatchError | None:
+def _end_of_heading(ballot: bytes) -> int:
+    return 4 + int.from_bytes(ballot[:4])
+
+
+def out_of_step(headings: Sequence[Answer[Heading]], name: Namer) -> MismatchError | None:
     """The error to raise if the ranks may not be at the same point of their program."""
-    reasons = _by_value((b.doubt, ranks) for b, ranks in ballots if b.doubt)
+    reasons = _by_value((b.doubt, ranks) for b, ranks in headings if b.doubt)
     lines = [f"{name(ranks)}: {doubt}" for doubt, ranks in reasons.items()]
-    if not lines and len(sides := _by_value((b.history, ranks) for b, ranks in ballots)) > 1:
+    if not lines and len(sides := _by_value((b.history, ranks) for b, ranks in headings)) > 1:
         lines = [f"earlier calls ended differently on {' and on '.join(map(name, sides.values()))}"]
     if not lines:
         return None
-    headline = f"the ranks may be out of step, so {ballots[0].value.label} could mix their values"
+    headline = f"the ranks may be out of step, so {headings[0].value.label} could mix their values"
     return MismatchError(list_problems(f"{headline}. {CALL_BARRIER}:", lines))
 
 
-def objection(ballots: Sequence[Answer[Ballot]], own: Ballot, name: Namer) -> Exception | None:
+def objection(headings: Sequence[Answer[Heading]], own: Heading, name: Namer) -> Exception | None:
     """The error to raise if a rank has refused, is in another call, or has other terms."""
-    for ballot, ranks in ballots:
-        if ballot.refusal is not None:
-            return ballot.refusal.error(own.label, ranks, name)
-    if any(ballot.label != own.label or ballot.step != own.step for ballot, _ in ballots):
-        calls = _by_value((f"{b.label}, vote {b.step}", ranks) for b, ranks in ballots)
+    for heading, ranks in headings:
+        if heading.refusal is not None:
+            return heading.refusal.error(own.label, ranks, name)
+    if any(heading.label != own.label or heading.step != own.step for heading, _ in headings):
+        calls = _by_value((f"{b.label}, vote {b.step}", ranks) for b, ranks in headings)
         lines = [f"{name(ranks)}: {call}" for call, ranks in calls.items()]
         return MismatchError(list_problems(DIFFERENT_CALLS, lines))
-    if any(ballot.terms != own.terms for ballot, _ in ballots):
-        lines = differences(Answer(ballot.terms, ranks) for ballot, ranks in ballots)
+    if any(heading.terms != own.terms for heading, _ in headings):
+        lines = differences(Answer(heading.terms, ranks) for heading, ranks in headings)
         return MismatchError(list_problems(f"ranks disagree about {own.label}:", lines))
     return None
-
-
-_decoders: dict[Any, Callable[[bytes], Any]] = {}
-
-
-def answers(ballots: Sequence[Answer[Ballot]], kind: Any) -> list[Answer[Any]]:
-    """Each different value in the ballots, as the type `kind`."""
-    if (decode := _decoders.get(kind)) is None:
-        decode = _decoders[kind] = msgspec.msgpack.Decoder(kind).decode
-    if len(ballots) == 1:
-        return [Answer(decode(ballots[0].value.value), ballots[0].ranks)]
-    merged = _by_value((ballot.value, ranks) for ballot, ranks in ballots)
-    return [Answer(decode(data), sorted(ranks)) for data, ranks in merged.items()]
 
 
 def differences(answers: Iterable[Answer[Any]]) -> list[str]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -33,8 +34,9 @@ class Side:
 
     def __init__(self, shards: Sequence[Shards | None]) -> None:
         self.shards = shards
+        self.dtypes = [each and each.parts[0].dtype for each in shards]
+        self.key = hash(tuple(self.dtypes))
         self.addresses = list(map(_address, shards))  # 0 where there is none to go by
-        self.dtypes = hash(tuple([each and each.parts[0].dtype for each in shards]))
         self._is_marked = False
 
     def mark_written(self) -> None:
@@ -87,10 +89,13 @@ class AddressPlan:
         self._runs: list[_Run] = []
         self._batches: list[_Batch] = []
         sides = [end.shards if isinstance(end, Side) else None for end in (source, target)]
-        alike: dict[Any, list[Chunk]] = {}
+        old, new = (end.dtypes if isinstance(end, Side) else None for end in (source, target))
+        alike: dict[Any, list[Chunk]] = defaultdict(list)
         for chunk in chunks:
-            dtypes = [shards[chunk.move].parts[0].dtype for shards in sides if shards]  # type: ignore[union-attr]
-            alike.setdefault((id(moves[chunk.move]), chunk[1:4], *dtypes), []).append(chunk)
+            index = chunk.move
+            alike[id(moves[index]), chunk[1:4], old and old[index], new and new[index]].append(
+                chunk
+            )
         groups: dict[Any, list[tuple[Chunk, int, int]]] = {}
         for some in alike.values():
             first, move = some[0], moves[some[0].move]
@@ -99,9 +104,10 @@ class AddressPlan:
             if sides[1] is not None and move.into:
                 strides = tuple(written.strides[dim] for dim in move.into[1].dims)
                 written = written._replace(strides=strides)
+            offsets = [chunk.offset for chunk in some]
+            starts, ends = (offsets if at is None else [at] * len(some) for at in (start, end))
             groups.setdefault((first.sizes, read, written), []).extend(
-                (c, c.offset if start is None else start, c.offset if end is None else end)
-                for c in some
+                zip(some, starts, ends, strict=True)
             )
         for (sizes, read, written), rows in groups.items():
             self._add(sizes, read, written, rows)
@@ -111,7 +117,8 @@ class AddressPlan:
     ) -> None:
         numel = math.prod(sizes)
         if len(rows) >= _FEWEST_IN_BATCH and numel <= _LARGEST_IN_BATCH:
-            table = np.array([(chunk.move, start, end) for chunk, start, end in rows]).T
+            chunks, starts, ends = zip(*rows, strict=True)
+            table = np.array([[chunk.move for chunk in chunks], starts, ends])
             self._batches.append(_Batch(sizes, (read, written), table[0], table[1:]))
         elif read.dtype == written.dtype and _longest_run(sizes, read, written)[1] == numel:
             self._runs.extend(_Run(*row, numel * read.dtype.itemsize) for row in rows)

@@ -88,7 +88,7 @@ class Packer:
 
     def _by_address(self, chunks: Sequence[Chunk], source: End, target: End) -> Sequence[Chunk]:
         """Copies what can be copied by address, and returns the rest."""
-        key = id(chunks), getattr(source, "dtypes", None), getattr(target, "dtypes", None)
+        key = id(chunks), getattr(source, "key", None), getattr(target, "key", None)
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = AddressPlan(chunks, self.moves, source, target)
         return plan.copy(source, target)

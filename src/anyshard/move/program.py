@@ -100,9 +100,7 @@ class Program:
             raise
         spares.append(staging)  # not after a failure, when a peer may still be using it
         call.is_moving = False
-        ways = " and ".join(sorted(run.received)) or "no transport"
-        text = "rank %d: %s sent %d and received %d bytes by %s"
-        log.debug(text, call.rank, call.label, *compiled.traffic, ways)
+        log_move(call, *compiled.traffic, run.received)
         traffic = Traffic(*compiled.traffic)
         traffic.received_by = {way: count for way, count in run.received.items() if count}
         return traffic
@@ -130,6 +128,13 @@ class Program:
             traffic = _Bytes(sum(sent.values()), sum(received.values()))
             compiled = self._compiled[key] = _Compiled(plan.zeroed, phases, traffic, {})
         return compiled
+
+
+def log_move(call: Call, sent: int, received: int, ways: Iterable[str]) -> None:
+    text = "rank %d: %s sent %d and received %d bytes by %s"
+    log.debug(
+        text, call.rank, call.label, sent, received, " and ".join(sorted(ways)) or "no transport"
+    )
 
 
 def accelerator_of(*sides: Iterable[Shards]) -> torch.device | None:

@@ -113,13 +113,16 @@ class LocalState:
     def require_readable(self, keys: Iterable[str] | None = None) -> None:
         """Refuses tensors that have no memory: among those of `keys` that are here, or all."""
         for key in self.tensors if keys is None else filter(self.tensors.__contains__, keys):
-            check_readable(self.tensors[key], self._name(key))
+            if not self.addresses[key] or len(self.shards[key].parts) > 1:
+                check_readable(self.tensors[key], self._name(key))
 
     def require_writable(self, allow_meta: bool = False) -> None:
         """Refuses anything that a move cannot fill."""
         self.require_tensors()
         for key, tensor in self.tensors.items():
-            if not (allow_meta and tensor.device.type == "meta"):
+            parts = tensor.shards.parts
+            is_usual = self.addresses[key] and len(parts) == 1 and parts[0].is_contiguous()
+            if not (is_usual or (allow_meta and parts[0].is_meta)):
                 check_writable(tensor, self._name(key))
             if self.leaves[key].is_copy:
                 raise InvalidValueError(

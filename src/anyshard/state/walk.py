@@ -40,7 +40,11 @@ def _visit(leaves: dict[str, Leaf], key: str, path: Path, value: Any) -> None:
     elif (children := _children(value)) is not None:
         prefix = f"{key}." if path else ""
         for name, child in children.items():
-            _visit(leaves, f"{prefix}{name}", (*path, _step(name)), child)
+            below = f"{prefix}{name}"
+            if type(name) is str and isinstance(child, torch.Tensor) and below not in leaves:
+                leaves[below] = Leaf((*path, name), child)  # the usual case, without three calls
+            else:
+                _visit(leaves, below, (*path, _step(name)), child)
     elif value is not None:
         add_leaf(leaves, key, Leaf(path, value))
 

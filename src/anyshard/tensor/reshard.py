@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from anyshard.comm.background import Work
@@ -19,11 +20,13 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
-from anyshard.move.program import Program, accelerator_of
+from anyshard.move.executors import in_vote
+from anyshard.move.program import Program, accelerator_of, log_move
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
+from anyshard.runtime import settings, torch_private
 from anyshard.tensor.base import ShardedBase, as_sharding, fit
-from anyshard.tensor.local import as_local, check_readable, check_writable
+from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
 
 
 def move_to_sharding(
@@ -71,11 +74,12 @@ class MoveTarget(NamedTuple):
     is_given: bool = False  # by the user, so it may have another dtype or overlap the source
 
 
-class _MoveVote(NamedTuple):
+class _MoveVote(msgspec.Struct, array_like=True):
     is_on_accelerator: bool
     has_copied_source: bool  # since it overlaps the target; the copy takes half of the cap
     target_dtype: str | None  # if the user gave the target
     is_async: bool  # so the program may touch the source too early
+    shard: bytearray | None = None  # if the move is small enough to run in the vote
 
 
 def _move(
@@ -87,41 +91,49 @@ def _move(
     async_op: bool,
 ) -> MoveTarget | Work[MoveTarget]:
     """Moves `x` into the target on `mesh`. What goes wrong in making it is raised on every rank."""
-    job, source = current_job(), x._shards
-    ranks = _union(x._sharding.mesh, mesh)
+    job, source, origin = current_job(), x._shards, x._sharding
+    shape, dtype, is_meta = x.shape, x.dtype, x.is_meta
+    ranks = _union(origin.mesh, mesh)
     job.check(ranks)
-    if not (takes_part := job.rank in x._sharding.mesh or job.rank in mesh):
-        ranks = (job.rank,)
-    group = job.group(ranks)
+    takes_part = job.rank in origin.mesh or job.rank in mesh
+    group = job.group(ranks if takes_part else (job.rank,))
     try:
         cap, target = check_cap(cap), make_target()
-        if not x.is_meta:
-            check_readable(as_local(x, "the tensor"), "the tensor")
+        if not is_meta:
+            check_readable(LocalTensor(shape, dtype, origin, source), "the tensor")
         if target.is_given:
             source = aliases.protect({"": source}, [target.shards], cap // 2).get("", source)
+        terms, tiny = _prepare(shape, dtype, origin, target.sharding, is_meta, cap, job.rank)
     except Exception as error:
         return group.refuse(label, error, async_op)
-
-    terms = _terms(x.shape, x.dtype, x._sharding, target.sharding, x.is_meta, cap)
     device = accelerator_of([source, target.shards])
-    dtype = dtype_name(target.shards.parts[0].dtype) if target.is_given else None
-
+    given = dtype_name(target.shards.parts[0].dtype) if target.is_given else None
     early = aliases.SourceWatch([(x, source)]) if async_op and group.is_idle() else None
 
     def body(call: Call) -> MoveTarget:
         if not takes_part:
             return target
-        watch = early or aliases.SourceWatch([(x, source)] if async_op else ())
-        own = _MoveVote(device is not None, source is not x._shards, dtype, bool(async_op))
-        votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
-        wanted = next((named_dtype(v.target_dtype) for v in votes if v.target_dtype), x.dtype)
-        program = single_move(x.shape, x._sharding, target.sharding, x.dtype, wanted)
-        if not x.is_meta:
-            room = cap // 2 if any(vote.has_copied_source for vote in votes) else cap
-            wire = device if all(vote.is_on_accelerator for vote in votes) else None
-            program.run(call, [source], [target.shards], room, wire)
+        watch = early or (aliases.SourceWatch([(x, source)]) if async_op else None)
+        own = _MoveVote(device is not None, source is not x._shards, given, bool(async_op))
+        if tiny and device is None and not target.is_given:
+            packer, own.shard = tiny.start(source, target.shards)
+        answers = call.agree(terms, own, _MoveVote)
+        votes = [vote for vote, _ in answers]
+        if tiny and len(
+            shards := [(v.shard, by) for v, by in answers if v.shard is not None]
+        ) == len(votes):
+            with torch_private.profiler_range(f"anyshard::{label}"):
+                tiny.finish(packer, shards)
+            log_move(call, tiny.bytes_sent, tiny.bytes_received, [in_vote.NAME])
+        else:
+            wanted = next((named_dtype(v.target_dtype) for v in votes if v.target_dtype), dtype)
+            program = single_move(shape, origin, target.sharding, dtype, wanted)
+            if not is_meta:
+                room = cap // 2 if any(vote.has_copied_source for vote in votes) else cap
+                wire = device if all(vote.is_on_accelerator for vote in votes) else None
+                program.run(call, [source], [target.shards], room, wire)
         if any(vote.is_async for vote in votes):
-            call.step(lambda: watch.check([]))
+            call.step(lambda: watch.check([]) if watch else None)
         return target
 
     return group.launch(label, body, async_op, device)
@@ -133,16 +145,27 @@ def _union(a: Mesh, b: Mesh) -> Ranks:
 
 
 @lru_cache(maxsize=4096)
-def _terms(
-    shape: Shape, dtype: torch.dtype, src: Sharding, dst: Sharding, is_meta: bool, cap: int
-) -> dict[str, str]:
-    return {
+def _prepare(
+    shape: Shape,
+    dtype: torch.dtype,
+    src: Sharding,
+    dst: Sharding,
+    is_meta: bool,
+    cap: int,
+    rank: int,
+) -> tuple[dict[str, str], in_vote.InVote | None]:
+    """The terms that the ranks must agree on, and the move itself if it can run in their vote."""
+    terms = {
         "shape": str(tuple(shape)),
         "dtype": dtype_name(dtype),
         "source": f"{src}{' (meta)' if is_meta else ''}",
         "target": str(dst),
         "max_buffer_bytes": str(cap),
     }
+    if is_meta or src.is_partial or dst.is_partial or not settings.shared_memory_allowed():
+        return terms, None
+    (move,) = single_move(shape, src, dst, dtype, dtype).moves
+    return terms, in_vote.InVote(move, rank) if in_vote.accepts(move, cap) else None
 
 
 @lru_cache(maxsize=1024)
