@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import random
 import re
 import statistics
 import subprocess
@@ -67,9 +68,12 @@ def seconds(function):
 
 
 def medians(functions, repeats=15, warmups=2):
-    """Median seconds of each function. They take turns, so that noise falls on all alike."""
-    rounds = [[seconds(function) for function in functions] for _ in range(warmups + repeats)]
-    return [statistics.median(column) for column in zip(*rounds[warmups:], strict=True)]
+    """Median seconds of each function. They take turns in shuffled order, so noise falls alike."""
+    times, rng = [[] for _ in functions], random.Random(0)
+    for _ in range(warmups + repeats):
+        for index in rng.sample(range(len(functions)), len(functions)):
+            times[index].append(seconds(functions[index]))
+    return [statistics.median(column[warmups:]) for column in times]
 
 
 def status_bytes(field):

@@ -73,16 +73,27 @@ def mpich_ways(name, local, out):
     return [lambda: comm.Reduce_scatter_block(source, target), added]
 
 
-def existing_tensor(name):
-    """Seconds from ordinary memory, from shared memory, for one local pass, and for MPICH."""
+def existing_tensor(name, is_ours):
+    """Seconds from ordinary memory, from shared memory, for one local pass, and for MPICH.
+
+    With `is_ours`, anyshard has allocated the tensors, as `distribute_tensor` and `reshard` do.
+    """
     old, new = MOVES[name]
     mesh = ash.init_device_mesh("cpu", (2,))
     torch.manual_seed(dist.get_rank())
     local = torch.randn(SHAPE if old.is_partial() else (SHAPE[0] // 2, SHAPE[1]))
-    x = ash.ShardedTensor.from_local(local, mesh, [old])
-    shared, other = x.clone().share_memory_(), local.clone()
+
+    def allocated(values):
+        return (
+            ash.distribute_tensor(values, mesh, src_data_rank=None).to_local()
+            if is_ours
+            else values.clone()
+        )
+
+    x = ash.ShardedTensor.from_local(local := allocated(local), mesh, [old])
+    shared, other = x.clone().share_memory_(), allocated(local)
     expected = x.to_dtensor().redistribute(placements=[new]).to_local()
-    y = ash.ShardedTensor.from_local(out := expected.clone(), mesh, [new])
+    y = ash.ShardedTensor.from_local(out := allocated(expected), mesh, [new])
 
     def local_pass():
         """The same reads and writes, with a tensor of this rank's in place of the other's."""
@@ -134,7 +145,8 @@ def small_tensors():
         for source, target in theirs:
             target.to_local().copy_(source.redistribute(placements=target.placements).to_local())
 
-    first = seconds(lambda: ash.transfer(*few))
+    transfer = ash.transfer  # imports it, which is no part of planning
+    first = seconds(lambda: transfer(*few))
     times = medians([lambda: ash.transfer(*few), lambda: ash.transfer(*many), loop], 5, 1)
     expected = fulls.chunk(2, 2)[dist.get_rank()]
     for targets in (few[1].values(), many[1].values(), [target for _, target in theirs]):
@@ -161,8 +173,8 @@ def into_new_tensors():
         show(f"4096x4096 float32 into a new tensor, ANYSHARD_TRANSPORT={transport}", header, rows)
 
 
-def into_existing_tensors():
-    times = {name: on_mpi_ranks(2, existing_tensor, name) for name in MOVES}
+def into_existing_tensors(is_ours):
+    times = {name: on_mpi_ranks(2, existing_tensor, name, is_ours) for name in MOVES}
     rows = [
         [
             *(
@@ -181,7 +193,11 @@ def into_existing_tensors():
         for m, t in zip(means, (1.55, 1.2), strict=True)
     ]
     header = ["move", "one local pass", "from ordinary memory", "from shared memory", "MPICH"]
-    show("Into an existing tensor", header, [*rows, ["geometric mean", "", *goals]])
+    show(
+        f"Into an existing tensor, allocated by {'anyshard' if is_ours else 'PyTorch'}",
+        header,
+        [*rows, ["geometric mean", "", *goals]],
+    )
 
 
 def small_moves():
@@ -209,5 +225,6 @@ def small_moves():
 
 def main():
     into_new_tensors()
-    into_existing_tensors()
+    into_existing_tensors(is_ours=True)
+    into_existing_tensors(is_ours=False)
     small_moves()

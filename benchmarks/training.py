@@ -110,7 +110,7 @@ def growth(steps=200):
 
 def speed():
     rows = []
-    for transport, targets in {"auto": {"FSDP2": 1.5, "DDP": 1}, "c10d": {"FSDP2": 1.2}}.items():
+    for transport, targets in {"auto": {"FSDP2": 1.5, "DDP": 1.05}, "c10d": {"FSDP2": 1.2}}.items():
         ways = ["anyshard", *targets, *["alone"] * (transport == "auto")]
         times = on_ranks(RANKS, step_times, ways, ANYSHARD_TRANSPORT=transport)
         for way in ways[1:]:

@@ -5,7 +5,7 @@ import torch
 
 from anyshard.comm.world import current_job
 from anyshard.fsdp.deadlock_watch import DeadlockWatch
-from anyshard.runtime import memory
+from anyshard.runtime import patches
 
 
 def test_looking_for_a_stall_keeps_no_threads_tensors_alive():
@@ -16,5 +16,5 @@ def test_looking_for_a_stall_keeps_no_threads_tensors_alive():
         watcher.join()
         return weakref.ref(activation)
 
-    with memory.collector_paused():
+    with patches.collector_paused():
         assert step()() is None

@@ -18,7 +18,7 @@ import anyshard as ash
 from anyshard import Flat, Replicate, Shard, ShardedTensor
 from anyshard.move import bulk, program
 from anyshard.rules import Stack
-from anyshard.runtime import memory
+from anyshard.runtime import memory, segments
 from tests import oracle
 from tests.jobs import Job, on_ranks
 from tests.tensors import assert_holds, from_oracle, ramp, random_moves, sliced, world_mesh
@@ -268,14 +268,14 @@ def test_moves_show_in_the_profiler(rank):
 
 
 def staged_bytes(rank, cap):
-    sizes, empty, create = [], memory.empty, memory.Segment.create
+    sizes, empty, create = [], memory.empty, segments.Segment.create
     mesh = world_mesh()
     full = ramp(300, 301)
     sources = sliced(full, mesh, Shard(1)), sliced(full, mesh, ash.Partial())
     target = sliced(torch.zeros_like(full), mesh, Shard(0, sections=[100, 200]))
     with (
         mock.patch.object(memory, "empty", lambda s, *a: sizes.append(s[0]) or empty(s, *a)),
-        mock.patch.object(memory.Segment, "create", lambda n: sizes.append(n) or create(n)),
+        mock.patch.object(segments.Segment, "create", lambda n: sizes.append(n) or create(n)),
     ):
         for source in sources:
             ash.transfer(source, into=target, max_buffer_bytes=cap)

@@ -31,7 +31,7 @@ from anyshard.move.program import Program
 from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT, DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, View, as_rules, resolve
-from anyshard.runtime import devices, memory
+from anyshard.runtime import devices, memory, patches
 from anyshard.state import staging
 from anyshard.state.describe import GlobalTensor, LocalState
 from anyshard.state.walk import is_wrapper
@@ -40,7 +40,7 @@ from anyshard.tensor.local import as_local
 _WINDOW_BYTES = 32 << 20
 
 
-@memory.collector_paused()
+@patches.collector_paused()
 def export(
     model: Any,
     path: Location,

@@ -24,7 +24,7 @@ from anyshard.move.dtypes import named_dtype
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, View, as_rules
-from anyshard.runtime import devices, memory
+from anyshard.runtime import devices, memory, patches
 from anyshard.state.describe import TARGET, Description, GlobalTensor, LocalState, describe, merge
 from anyshard.state.match import Match, match
 from anyshard.state.walk import Leaf, name_key
@@ -61,7 +61,7 @@ class Loaded(Mapping[Any, Any]):
         return f"Loaded({list(self)}, missing={self.missing}, unexpected={self.unexpected})"
 
 
-@memory.collector_paused()
+@patches.collector_paused()
 def load(
     path: Location,
     into: Any = None,

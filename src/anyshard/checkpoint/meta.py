@@ -12,7 +12,7 @@ from anyshard.runtime import devices, memory
 from anyshard.state.describe import LocalState
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import as_local
-from anyshard.tensor.materialize import materialize
+from anyshard.tensor.materialize import become, materialize
 
 
 def initialise_buffers(modules: Iterable[torch.nn.Module], asked: LocalState) -> None:
@@ -50,24 +50,8 @@ def allocate(local: LocalState, keys: Collection[str]) -> bool:
             new = torch.empty_like(leaf.value, device=default if home.type == "meta" else home)
             for part in as_local(new, key).shards.parts:
                 memory.prefer_huge_pages(part)
-        try:
-            _become(leaf.value, new)
-        except RuntimeError as error:
-            raise InvalidValueError(
-                f"{name_key(key)} cannot leave the meta device while a view of it, a weak "
-                "reference to it or a graph that used it is alive; drop those first"
-            ) from error
+        old = leaf.value
+        new = torch.nn.Parameter(new, False) if isinstance(old, torch.nn.Parameter) else new
+        vars(new).update(vars(old) | vars(new))
+        become(old, new.requires_grad_(old.requires_grad), name_key(key))
     return True
-
-
-def _become(tensor: torch.Tensor, new: torch.Tensor) -> None:
-    """The object stays, so ties and an optimizer's references hold."""
-    if isinstance(tensor, torch.nn.Parameter):
-        new = torch.nn.Parameter(new, tensor.requires_grad)
-    else:
-        new.requires_grad_(tensor.requires_grad)
-    if type(new) in (torch.Tensor, torch.nn.Parameter):
-        new.__class__ = type(tensor)
-    attributes = vars(tensor) | vars(new)
-    torch.utils.swap_tensors(tensor, new)
-    vars(tensor).update(attributes)

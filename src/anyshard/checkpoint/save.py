@@ -35,7 +35,7 @@ from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices, memory, settings
+from anyshard.runtime import devices, memory, patches, settings
 from anyshard.state import staging
 from anyshard.state.describe import GlobalTensor, LocalState, describe
 from anyshard.state.replicas import check_presumed_replicas
@@ -134,7 +134,7 @@ def wait_for_saves(but: int = 0) -> None:
     _pending[:] = [future for future in _pending if not future.done()]
 
 
-@memory.collector_paused()
+@patches.collector_paused()
 def _plan(
     state: Any, path: Location, group: Group, label: str, snapshot: bool = False
 ) -> _SavePlan:

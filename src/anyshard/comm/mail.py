@@ -17,7 +17,7 @@ from anyshard.comm import votes
 from anyshard.comm.blame import Place, Report
 from anyshard.comm.connections import GRACE, Connections, Kind
 from anyshard.comm.members import Members
-from anyshard.runtime import interrupts, memory
+from anyshard.runtime import interrupts, patches
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ class Mail:
         return any(map(self.connections.is_dead, peers)) or bool(self._failures(peers))
 
     def _check_on(self, awaited: Collection[int], waited: float) -> None:
-        memory.limit_pause()
+        patches.limit_pause()
         stop = self.connections.stop
         if waited > self.timeout or (stop is not None and time.monotonic() > stop[0]):
             self.give_up(awaited, has_timed_out=True)

@@ -143,7 +143,8 @@ class Tally:
     ) -> list[Answer[T]]:
         masks: dict[bytes, int] = {}
         for data, mask in self._known.items():
-            masks[key] = masks.get(key := part(data), 0) | mask
+            key = part(data)
+            masks[key] = masks.get(key, 0) | mask
         ranks, index = self._ranks, self._index
         if len(masks) == 1:
             return [Answer(decode(key), list(ranks))]

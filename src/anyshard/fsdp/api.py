@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from anyshard.comm import world
 from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh, init_device_mesh
@@ -27,7 +26,7 @@ from anyshard.fsdp.policies import (
 )
 from anyshard.fsdp.unit import Unit
 from anyshard.geometry.box import as_int
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, patches, torch_private
 from anyshard.tensor.dtensor import is_dtensor
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
@@ -94,7 +93,7 @@ def fully_shard(
         if not isinstance(each, FSDPModule):
             kind: type = type(each)
             each.__class__ = _sharded_class(kind)
-    _watch_optimizers()
+    patches.after_optimizer_steps(hooks.release_stepped)
     return module
 
 
@@ -187,11 +186,6 @@ def _put_shards_in_state(
             if slot.module is module and (key := prefix + slot.attribute) in state:
                 is_live = state[key] is slot.registered()
                 state[key] = entry.parameter if is_live else entry.parameter.detach()
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(hooks.release_stepped)
 
 
 @functools.cache

@@ -6,7 +6,6 @@ A plan gathers the unsharded parameters into a `UnitBuffer`.
 from __future__ import annotations
 
 import math
-import mmap
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -29,13 +28,12 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, memory, torch_private
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
 _MOST_PROGRAMS = 16  # there is a reduction for each set of used parameters
 _ALIGNMENT = 256  # of a tensor in a buffer, as matrix kernels like it
-_HUGE_PAGE = 2 << 20
 
 # Host memory that was let go during this pass. Filling it again is twice as fast as filling new
 # pages. An accelerator's allocator does the same by itself.
@@ -224,7 +222,7 @@ class UnitBuffer:
             size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         with torch.inference_mode(False):
             spare = _take_spare(size, device)
-            self.bytes = _new_bytes(size, device) if spare is None else spare
+            self.bytes = memory.outside_the_heap(size, device) if spare is None else spare
             self.tensors = [
                 self.view(dtype, start // dtype.itemsize, shape, row_major_strides(shape))
                 for (shape, dtype), start in zip(kinds, self.starts, strict=True)
@@ -255,18 +253,3 @@ def _take_spare(nbytes: int, device: torch.device) -> torch.Tensor | None:
 
 def free_spares() -> None:
     _spares.clear()
-
-
-def _new_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
-    """Large host buffers get huge pages of their own.
-
-    In the heap they would make it grow and shrink at every step, and each activation that then
-    landed on fresh pages would pay for their faults.
-    """
-    if device.type != "cpu" or nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
-    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    with suppress(OSError):  # a kernel without them
-        pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
-    return torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=nbytes)

@@ -22,7 +22,8 @@ from anyshard.errors import TooManyFilesError, explaining, tolerating
 from anyshard.net import sockets
 from anyshard.net.addresses import Address
 from anyshard.net.secure_channel import Peer
-from anyshard.runtime.memory import Segment, bytes_of
+from anyshard.runtime.memory import bytes_of
+from anyshard.runtime.segments import Segment
 
 RING_BYTES = 8 << 20
 PIECE_BYTES = 512 << 10

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import torch
 
 from anyshard.net.frames import LOST_FILE
-from anyshard.runtime import memory
+from anyshard.runtime import segments
 
 _MOST_LOANS = 4096  # each is a mapping in every reader, and Linux allows a process 65,530
 
@@ -44,7 +44,7 @@ class Mappings:
             if entry[0].address == storage.data_ptr():
                 return entry[0]
             self.freed.append(self._loans.pop(key)[0])
-        if (fd := memory.shared_fd(storage)) is None:
+        if (fd := segments.shared_fd(storage)) is None:
             return None
         loan, loans, freed = (
             Loan(next(self._numbers), fd, storage.data_ptr()),
@@ -56,7 +56,7 @@ class Mappings:
 
     def can_lend(self, storage: torch.UntypedStorage) -> bool:
         has_room = len(self._loans) < _MOST_LOANS or id(storage) in self._loans
-        return has_room and memory.shared_fd(storage) is not None
+        return has_room and segments.shared_fd(storage) is not None
 
     def send_again(self, peers: Set[int]) -> None:
         """After a failure, in which a peer may have been unable to take a file."""
@@ -69,7 +69,7 @@ class Mappings:
             self._borrowed[peer, number] = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             return
         try:
-            self._borrowed[peer, number] = memory.map_file(fd, is_writable=False)
+            self._borrowed[peer, number] = segments.map_file(fd, is_writable=False)
         except OSError as error:
             self._borrowed[peer, number] = error
         finally:

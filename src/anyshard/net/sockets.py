@@ -17,7 +17,7 @@ from anyshard.errors import explaining, tolerating
 from anyshard.net import forks
 from anyshard.net.addresses import Address
 from anyshard.runtime import settings
-from anyshard.runtime.memory import Segment
+from anyshard.runtime.segments import Segment
 
 DIAL_TIMEOUT = 2.0
 TOKEN_BYTES = 16

@@ -1,34 +1,25 @@
-"""Host memory: new tensors on huge pages, and segments that two processes can share."""
+"""This process's host memory: new tensors that are quick to fill, and tensors as bytes."""
 
 from __future__ import annotations
 
 import ctypes
-import fcntl
-import gc
+import math
 import mmap
-import os
-import time
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
-from anyshard.runtime import settings, torch_private
+from anyshard.geometry.layout import row_major_strides
+from anyshard.runtime import torch_private
 
 _HUGE_PAGE = 2 << 20
 _PARALLEL_BYTES = 256 << 10
-_LONGEST_PAUSE = 2.0
-_pauses: list[float] = []  # when the collector's present pause began
 _MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
 _MADV_POPULATE_WRITE = 23
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_madvise = _libc.madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+madvise = ctypes.CDLL(None).madvise
+madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -38,15 +29,71 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tor
     return tensor
 
 
+def outside_the_heap(nbytes: int, device: torch.device) -> torch.Tensor:
+    """New bytes for a buffer that comes and goes. A large one on the host gets its own huge pages.
+
+    In the heap it would make that grow and shrink, and each tensor that then landed on fresh pages
+    would pay for their faults.
+    """
+    if device.type != "cpu" or nbytes < _HUGE_PAGE or _MADV_HUGEPAGE is None:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    with suppress(OSError):  # a kernel without them
+        pages.madvise(_MADV_HUGEPAGE, start, nbytes)
+    return torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=nbytes)
+
+
+class Recycler:
+    """Gives the memory of a large result to a later one of its size, once nothing refers to it.
+
+    The kernel clears every new page, which takes half as long as the move that then fills it. Only
+    a size that is asked for twice in a row is kept, and at most two results of it.
+    """
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+        self._kept: list[tuple[torch.Tensor, int]] = []  # each with its storage's reference count
+
+    def empty(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, limit: int
+    ) -> torch.Tensor:
+        """As `empty`. It keeps no more than `limit` bytes."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < 2 * _HUGE_PAGE or device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=device)
+        is_repeated, self._nbytes = nbytes == self._nbytes, nbytes
+        kept, self._kept = self._kept if is_repeated else [], []  # so no other thread takes them
+        if not is_repeated or nbytes > limit:
+            return empty(shape, dtype, device)
+        free = next((i for i, each in enumerate(kept) if _is_free(*each, nbytes)), None)
+        entry = _counted(empty((nbytes,), torch.uint8, device)) if free is None else kept.pop(free)
+        tensor = torch.empty(0, dtype=dtype, device=device)
+        tensor.set_(entry[0].untyped_storage(), 0, shape, row_major_strides(shape))
+        self._kept = [entry, *kept][: min(limit // nbytes, 2)]
+        return tensor
+
+
+def _counted(data: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return data, sys.getrefcount(data.untyped_storage())
+
+
+def _is_free(data: torch.Tensor, references: int, nbytes: int) -> bool:
+    if _counted(data)[1] != references or not torch_private.is_sole_user(data):
+        return False
+    storage = data.untyped_storage()
+    return storage.nbytes() == nbytes and storage.resizable() and not storage.is_shared()
+
+
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
     """Asks for huge pages under a new, contiguous tensor. The kernel is free to decline."""
     if _MADV_HUGEPAGE is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         stop = tensor.data_ptr() + tensor.nbytes
-        _madvise(start, stop - start, _MADV_HUGEPAGE)
+        madvise(start, stop - start, _MADV_HUGEPAGE)
         # No huge page fits at the ends. One call maps their small pages faster than faults do.
-        _madvise(start, -start % _HUGE_PAGE, _MADV_POPULATE_WRITE)
-        _madvise(stop - stop % _HUGE_PAGE, stop % _HUGE_PAGE, _MADV_POPULATE_WRITE)
+        madvise(start, -start % _HUGE_PAGE, _MADV_POPULATE_WRITE)
+        madvise(stop - stop % _HUGE_PAGE, stop % _HUGE_PAGE, _MADV_POPULATE_WRITE)
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -80,107 +127,3 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     window = _Window.from_address(tensor.data_ptr())
     window.owner = tensor
     return memoryview(window).cast("B")[:nbytes]
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Holds off Python's cycle collector, until the end or `limit_pause`.
-
-    Thousands of short-lived objects set off full collections, which can cost more than the move.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    _pauses.append(time.monotonic())
-    try:
-        yield
-    finally:
-        _pauses.clear()
-        gc.enable()
-
-
-def limit_pause() -> None:
-    """For long waits: other threads may be making garbage meanwhile."""
-    if any(time.monotonic() > start + _LONGEST_PAUSE for start in _pauses[:1]):
-        _pauses.clear()
-        gc.enable()
-
-
-class _Mapping(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
-    """Unlike Python's `mmap`, it keeps no descriptor open."""
-
-    __slots__ = ("nbytes", "pid")
-    nbytes: int
-    pid: int
-
-    def __del__(self, unmap: Any = _libc.munmap, getpid: Any = os.getpid) -> None:
-        if getpid() == self.pid:  # a forked child does not have it
-            unmap(self, self.nbytes)
-
-
-def map_file(fd: int, is_writable: bool) -> torch.Tensor:
-    """The bytes of a file in shared memory. They stay valid when `fd` is closed."""
-    nbytes = os.fstat(fd).st_size
-    protection = mmap.PROT_READ | mmap.PROT_WRITE * is_writable
-    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * is_writable
-    if (address := _libc.mmap(None, nbytes, protection, flags, fd, 0)) == -1:
-        raise OSError(code := ctypes.get_errno(), f"can't map shared memory: {os.strerror(code)}")
-    mapping = _Mapping.from_address(address)
-    mapping.nbytes, mapping.pid = nbytes, os.getpid()
-    _madvise(address, nbytes, mmap.MADV_DONTFORK)
-    with torch.inference_mode(False):
-        return torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes)
-
-
-_segment_fds: dict[int, int] = {}  # by the id of the storage
-
-
-def shared_fd(storage: torch.UntypedStorage) -> int | None:
-    """The file behind a CPU storage in shared memory, ours or PyTorch's. The storage owns it."""
-    return _segment_fds.get(id(storage)) or torch_private.shared_fd(storage)
-
-
-def shared_if_possible(nbytes: int) -> torch.Tensor:
-    """New bytes that other ranks of this host can map, unless that is switched off or refused."""
-    if nbytes and settings.transport() == "auto":
-        with suppress(OSError, AttributeError):
-            return Segment.create(nbytes).bytes
-    return empty((nbytes,), torch.uint8, torch.device("cpu"))
-
-
-class Segment:
-    """Shared memory with no name: only a process that is handed `fd` can reach it.
-
-    It is a memfd, so the size of /dev/shm doesn't limit it, and it goes with its last user.
-    """
-
-    def __init__(self, fd: int) -> None:
-        """Maps a segment. Its descriptor is closed when the last view of `bytes` has gone."""
-        try:
-            self.fd, self.bytes = fd, map_file(fd, is_writable=True)
-        except BaseException:
-            os.close(fd)
-            raise
-        _segment_fds[key := id(storage := self.bytes.untyped_storage())] = fd
-        weakref.finalize(storage, lambda: os.close(_segment_fds.pop(key))).atexit = False
-
-    @staticmethod
-    def create(nbytes: int) -> Segment:
-        fd = os.memfd_create("anyshard", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            os.fchmod(fd, 0o600)
-            os.posix_fallocate(fd, 0, nbytes)  # a shortage is an error here, not a SIGBUS later
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        except BaseException:
-            os.close(fd)
-            raise
-        return Segment(fd)
-
-    @staticmethod
-    def available() -> bool:
-        try:
-            Segment.create(mmap.PAGESIZE)
-        except (OSError, AttributeError):  # forbidden, or not Linux
-            return False
-        return True

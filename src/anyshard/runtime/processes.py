@@ -105,6 +105,7 @@ def _vectors(own: Region, theirs: Region) -> Iterator[tuple[bytes, bytes, int]]:
         yield _runs(own, start, stop), _runs(theirs, start, stop), stop - start
 
 
+@lru_cache(maxsize=256)
 def _runs(region: Region, start: int, stop: int) -> bytes:
     """The runs that hold a region's bytes from `start` to `stop`, cut to those."""
     address, sizes, strides, run = region

@@ -21,7 +21,7 @@ from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, as_rules
-from anyshard.runtime import devices, memory
+from anyshard.runtime import devices, memory, patches
 from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
 from anyshard.state.match import match_states, pair_up
 from anyshard.state.replicas import check_presumed_replicas
@@ -46,7 +46,7 @@ class _TransferVote(msgspec.Struct, array_like=True):
     is_async: bool  # so the program may touch a source too early
 
 
-@memory.collector_paused()
+@patches.collector_paused()
 def transfer(
     src: Any,
     into: Any,
@@ -86,7 +86,7 @@ def transfer(
 
     early = watch_sources() if async_op and group.is_idle() else None
 
-    @memory.collector_paused()
+    @patches.collector_paused()
     def body(call: Call) -> Traffic:
         watch = early or watch_sources()
         plans: PlanCache[_TransferPlan] = group.cache.setdefault(
@@ -159,7 +159,7 @@ def _plan(
     )
 
 
-@memory.collector_paused()
+@patches.collector_paused()
 def full_state_dict(
     state: Any,
     rank: int | None = 0,

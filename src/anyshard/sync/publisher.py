@@ -22,7 +22,7 @@ from anyshard.move.program import accelerator_of
 from anyshard.move.shards import Shards
 from anyshard.net.addresses import Address, own_host
 from anyshard.planner.schedule import lay_out
-from anyshard.runtime import devices, memory, settings
+from anyshard.runtime import devices, patches, segments, settings
 from anyshard.state import staging
 from anyshard.state.describe import LocalState, PlanCache
 from anyshard.state.walk import flatten
@@ -91,7 +91,7 @@ class Publisher:
         """All that this rank has sent to subscribers, in pulls that have ended."""
         return self._open_server().bytes_sent
 
-    @memory.collector_paused()
+    @patches.collector_paused()
     def publish(
         self,
         state: Any,
@@ -162,7 +162,7 @@ class Publisher:
             self._open(call, server, live)
             is_over = False
             while not is_over:  # in short steps, in which the ranks see each other's failures
-                memory.limit_pause()
+                patches.limit_pause()
                 if hub:
                     served, refusal = hub.progress(wanted, min(pause, deadline - time.monotonic()))
                     is_over = served >= wanted or bool(refusal) or time.monotonic() >= deadline
@@ -247,7 +247,9 @@ def _take_snapshot(summary: Document, local: LocalState, spare: torch.Tensor | N
     own = {key: shards for key, shards in local.shards.items() if key not in local.ties}
     parts = [part for shards in own.values() for part in shards.parts]
     starts, size = lay_out(part.nbytes for part in parts)
-    buffer = spare if spare is not None and len(spare) == size else memory.shared_if_possible(size)
+    buffer = (
+        spare if spare is not None and len(spare) == size else segments.shared_if_possible(size)
+    )
     copies = [
         staging.typed(buffer, at, p.shape, p.dtype) for at, p in zip(starts, parts, strict=True)
     ]

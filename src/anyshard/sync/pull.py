@@ -25,7 +25,7 @@ from anyshard.move.shards import Shards
 from anyshard.net.addresses import Address, host_towards
 from anyshard.planner.batches import batches
 from anyshard.rules import as_rules
-from anyshard.runtime import devices, memory
+from anyshard.runtime import devices, patches
 from anyshard.state.describe import TARGET, GlobalState, GlobalTensor, LocalState
 from anyshard.state.match import Match, Pair, match_states, pair_up, untied_sources
 from anyshard.state.replicas import check_presumed_replicas
@@ -324,7 +324,7 @@ class Bridge:
         return self._run(body)
 
     def _run(self, body: Callable[[Call], T]) -> T:
-        with memory.collector_paused():
+        with patches.collector_paused():
             return self._group.run(_LABEL, body)
 
     def interrupt(self, reason: str) -> None:

@@ -22,7 +22,7 @@ from anyshard.move.program import PARTLY_WRITTEN, accelerator_of
 from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules
-from anyshard.runtime import devices, memory, settings
+from anyshard.runtime import devices, memory, patches, settings
 from anyshard.state.describe import TARGET, LocalState, PlanCache
 from anyshard.state.walk import flatten
 from anyshard.sync.coordinator import Grant, HubClient, HubStore, Offer
@@ -111,7 +111,7 @@ class Subscriber:
         self._open_group().barrier("poll")
         return self._run("poll", body)
 
-    @memory.collector_paused()
+    @patches.collector_paused()
     def pull(
         self,
         into: Any,
@@ -256,7 +256,7 @@ class Subscriber:
         """Waits for a grant, in short steps in which the ranks see each other's failures."""
         deadline, give_up = time.monotonic() + seconds, math.inf
         while True:
-            memory.limit_pause()
+            patches.limit_pause()
             pause = max(min(settings.pause(), deadline - time.monotonic()), 0)
             had_one, grant = self._publisher is not None, None
             self._news.clear()

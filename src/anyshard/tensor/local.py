@@ -31,7 +31,8 @@ class LocalTensor(NamedTuple):
 def as_local(value: Any, what: str) -> LocalTensor:
     """What this rank holds of any kind of tensor, with no copy. `what` names it in errors."""
     if isinstance(value, ShardedBase):
-        return LocalTensor(value.shape, value.dtype, value._sharding, value._shards)
+        fields = value.shape, value.dtype, value._sharding, value._shards
+        return tuple.__new__(LocalTensor, fields)  # a state dict may have 100,000 of these
     if dtensor.is_dtensor(value):
         try:
             sharding, shards = dtensor.unwrap(value)

@@ -269,15 +269,23 @@ def _install(entry: _ModelTensor, tensor: torch.Tensor) -> None:
     if dtensor.is_dtensor(old):
         assert isinstance(tensor, ShardedTensor)
         tensor = _like(old, torch_private.dtensor_maker(old)(tensor._shards.parts[0]))
-    elif type(old) is not type(tensor):  # a subclass of Parameter
-        tensor.__class__ = type(old)
     old.grad = None
     try:
-        torch.utils.swap_tensors(old, tensor)
-    except RuntimeError as error:
+        become(old, tensor, entry.name)
+    except InvalidValueError:
         if isinstance(old, nn.Parameter) and isinstance(old, ShardedTensor):
-            raise InvalidValueError(
-                f"{entry.name} cannot be allocated while a view of it, a weak reference to it or "
-                "a graph that used it is alive; drop those first"
-            ) from error
+            raise
         entry.put(tensor)
+
+
+def become(meta: torch.Tensor, real: torch.Tensor, name: str) -> None:
+    """Gives a meta tensor the contents of `real`. The object stays, so ties and optimizers hold."""
+    if type(real) in (torch.Tensor, nn.Parameter):
+        real.__class__ = type(meta)  # which may be a subclass
+    try:
+        torch.utils.swap_tensors(meta, real)
+    except RuntimeError as error:
+        raise InvalidValueError(
+            f"{name} cannot leave the meta device while a view of it, a weak reference to it or a "
+            "graph that used it is alive; drop those first"
+        ) from error

@@ -24,9 +24,11 @@ from anyshard.move.executors import in_vote
 from anyshard.move.program import Program, accelerator_of, log_move
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.runtime import settings, torch_private
+from anyshard.runtime import memory, settings, torch_private
 from anyshard.tensor.base import ShardedBase, as_sharding, fit
 from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
+
+_results = memory.Recycler()
 
 
 def move_to_sharding(
@@ -37,9 +39,9 @@ def move_to_sharding(
 
     def target() -> MoveTarget:
         sharding, holding = fit(as_sharding(mesh, placements), x.shape)
-        return MoveTarget(
-            sharding, Shards.empty(holding, x.dtype, device_of(sharding.mesh, x.device))
-        )
+        device = device_of(sharding.mesh, x.device)
+        parts = [_results.empty(shape, x.dtype, device, cap // 2) for shape in holding.shapes]
+        return MoveTarget(sharding, Shards(parts, holding))
 
     destination = mesh.mesh if isinstance(mesh, Sharding) else mesh
     return _move("reshard", x, destination, target, cap, async_op)

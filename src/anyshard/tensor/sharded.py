@@ -16,6 +16,7 @@ from anyshard.geometry.placements import Placement
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
+from anyshard.runtime import patches
 from anyshard.tensor import autograd, construct
 from anyshard.tensor.base import ShardedBase, fit
 from anyshard.tensor.dtensor import is_dtensor
@@ -208,4 +209,4 @@ def _rebuild(
     return x
 
 
-torch.serialization.add_safe_globals([_rebuild])
+patches.admit_tensor_class(ShardedTensor, _rebuild)

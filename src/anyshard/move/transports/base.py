@@ -15,7 +15,7 @@ import torch
 from anyshard.comm.mail import Mail
 from anyshard.move.packing import Packer
 from anyshard.planner.schedule import Message
-from anyshard.runtime import devices, memory
+from anyshard.runtime import devices, memory, segments
 
 Receives = Sequence[tuple[int, Message]]  # each with its sender
 Buffers = Mapping[int, torch.Tensor | bytearray]  # by sender
@@ -32,7 +32,7 @@ class Staging:
         if (key := (purpose, slot)) not in self._buffers or len(self._buffers[key]) < nbytes:
             self._buffers.pop(key, None)  # frees it first
             if is_shared:
-                self._buffers[key] = memory.Segment.create(nbytes).bytes
+                self._buffers[key] = segments.Segment.create(nbytes).bytes
             else:
                 self._buffers[key] = memory.empty((nbytes,), torch.uint8, devices.CPU)
         return self._buffers[key]

@@ -1,6 +1,5 @@
 """What PyTorch's operators do on a `ShardedTensor`. Importing a module registers its handlers."""
 
-from anyshard.runtime import torch_private
 from anyshard.tensor.operators import elementwise as elementwise
 from anyshard.tensor.operators import fills as fills
 from anyshard.tensor.operators import lists as lists
@@ -8,6 +7,3 @@ from anyshard.tensor.operators import reductions as reductions
 from anyshard.tensor.operators import replicas as replicas
 from anyshard.tensor.operators import views as views
 from anyshard.tensor.operators import writes as writes
-from anyshard.tensor.sharded import ShardedTensor
-
-torch_private.allow_foreach(ShardedTensor)

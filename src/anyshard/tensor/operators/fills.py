@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from anyshard.geometry.box import Box, Shape
-from anyshard.runtime import torch_private
+from anyshard.runtime import patches, torch_private
 from anyshard.tensor.base import (
     Args,
     Kwargs,
@@ -167,4 +167,4 @@ def _tile_by_tile(original: Any) -> Any:
     return trunc_normal
 
 
-torch_private.wrap_trunc_normal(_tile_by_tile)
+patches.wrap_trunc_normal(_tile_by_tile)

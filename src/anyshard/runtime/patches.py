@@ -1,0 +1,77 @@
+"""Everything that anyshard changes for the whole process. The manual has the same list.
+
+Changes to PyTorch and to the interpreter are made here:
+
+- `admit_tensor_class`, when ShardedTensor is imported: optimizers and clipping may use their
+  `foreach` operators on it, and `torch.load` accepts its pickles.
+- `wrap_trunc_normal`, at the same time: `nn.init.trunc_normal_` draws a ShardedTensor tile by tile.
+- `after_optimizer_steps`, at the first `fully_shard`: a hook runs after every optimizer's step.
+- `collector_paused`, during calls on whole state dicts: Python's cycle collector is off.
+
+These are made beside the state that they look after, and a test keeps this list complete:
+
+- `runtime/interrupts.py` puts a handler in front of the program's for SIGINT.
+- `runtime/torch_private.py` sets TORCH_NCCL_BLOCKING_WAIT while it makes a communicator, and enters
+  a mesh's groups in c10d's registry.
+- `net/forks.py`, `formats/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked child
+  drop its parent's sockets, locks, saves and RPC worker.
+- `comm/background.py`, `sync/publisher.py` and `rpc/api.py` end their threads at exit.
+"""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from anyshard.runtime import torch_private
+
+_LONGEST_PAUSE = 2.0
+_pauses: list[float] = []  # when the collector's present pause began
+
+
+def admit_tensor_class(cls: type[torch.Tensor], rebuild: Callable[..., Any]) -> None:
+    """`rebuild` is the function that its pickles name."""
+    torch_private.allow_foreach(cls)
+    torch.serialization.add_safe_globals([rebuild])
+
+
+def wrap_trunc_normal(decorator: Callable[[Any], Any]) -> None:
+    torch_private.wrap_trunc_normal(decorator)
+
+
+@cache
+def after_optimizer_steps(hook: Callable[..., None]) -> None:
+    """Registers `hook`, once."""
+    register_optimizer_step_post_hook(hook)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Holds off Python's cycle collector, until the end or `limit_pause`.
+
+    Thousands of short-lived objects set off full collections, which can cost more than the move.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    _pauses.append(time.monotonic())
+    try:
+        yield
+    finally:
+        _pauses.clear()
+        gc.enable()
+
+
+def limit_pause() -> None:
+    """For long waits: other threads may be making garbage meanwhile."""
+    if any(time.monotonic() > start + _LONGEST_PAUSE for start in _pauses[:1]):
+        _pauses.clear()
+        gc.enable()
