@@ -17,7 +17,7 @@ demo: setup
 	$(if $(MODEL),,$(BIN)/python examples/lifecycle/run.py)
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-gpu: setup
 	$(BIN)/pytest -m accelerator

@@ -79,6 +79,57 @@ def test_each_source_goes_the_cheapest_way(rank):
     assert moved(ramp(6, 6), S0, S1, is_shared=True) == {"Unix socket"}
 
 
+@on_ranks(3, 4, transports=["auto"])
+def test_a_tiny_gather_needs_only_its_vote(rank):
+    full, grid = (
+        ramp(7, 3),
+        world_mesh().unflatten(0, (2, -1) if dist.get_world_size() == 4 else (3, 1)),
+    )
+    ends = [(world_mesh(), p) for p in (S0, ash.Flat(), ash.Shard(-2, multiple_of=4))]
+    tensors = [sliced(full, *end) for end in [*ends, (grid, S0, S0), (grid, S0, ash.Flat())]]
+    with mock.patch.object(Program, "run", side_effect=AssertionError):
+        assert all(torch.equal(x.full_tensor(), full) for x in tensors)
+    rows = ramp(3, 2 * dist.get_world_size()).T.chunk(dist.get_world_size())[rank]
+    x = ash.ShardedTensor.from_local(rows if rank else rows.contiguous(), world_mesh(), [S0])
+    assert torch.equal(x.full_tensor(), ramp(3, 2 * dist.get_world_size()).T)
+
+
+@pytest.mark.parametrize("kind", ["reshard", "transfer"])
+@on_ranks(2)
+def test_a_write_to_the_source_of_a_background_move_is_an_error_on_all_ranks(rank, kind):
+    x, out = sliced(ramp(*SHAPE), world_mesh(), S0), torch.zeros(SHAPE)
+
+    def start():
+        return (
+            x.redistribute(async_op=True)
+            if kind == "reshard"
+            else ash.transfer(x, out, async_op=True)
+        )
+
+    work = start() if rank == 0 else None
+    if rank == 0:
+        x.add_(1)
+    dist.barrier()
+    with pytest.raises(ash.AnyshardError, match="written to while it was being read"):
+        (work or start()).wait()
+    start().wait()
+
+
+@on_ranks(2, transports=["auto"])
+def test_a_results_memory_is_used_again_only_when_nothing_refers_to_it(rank):
+    x = sliced(torch.zeros(1024, 1024), world_mesh(), S0)
+    x.full_tensor()
+    assert x.full_tensor().data_ptr() == x.full_tensor().data_ptr()
+    keep = [lambda t: t, lambda t: t[3], torch.Tensor.numpy, torch.Tensor.untyped_storage]
+    for hold in keep:
+        held = hold(x.fill_(1).full_tensor())
+        assert all(x.fill_(2).full_tensor().eq(2).all() for _ in range(3))
+        values = torch.empty(0).set_(held) if hold is keep[-1] else torch.as_tensor(held)
+        assert values.eq(1).all()
+    x.full_tensor().untyped_storage().resize_(0)
+    assert x.full_tensor().eq(2).all()
+
+
 @pytest.mark.parametrize("way", [direct.READV, direct.MAPPED])
 @on_ranks(2, 4, transports=["auto"])
 def test_random_shardings_are_read_directly(rank, way):

@@ -42,7 +42,7 @@ class Side:
     def mark_written(self) -> None:
         """Tells autograd, as `copy_` would."""
         if not self._is_marked:
-            torch.autograd.graph.increment_version([s.parts[0] for s in self.shards if s])
+            torch.autograd.graph.increment_version([p for s in self.shards if s for p in s.parts])
             self._is_marked = True
 
 

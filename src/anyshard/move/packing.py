@@ -43,6 +43,10 @@ class Packer:
             for part in self._targets[move].parts:
                 part.zero_()
 
+    def mark_written(self) -> None:
+        """Tells autograd about writes that PyTorch doesn't make."""
+        self._sides[1].mark_written()
+
     def source(self, move: int) -> Shards:
         shards: Shards = self._sources[move]
         return shards

@@ -81,7 +81,7 @@ class _MoveVote(msgspec.Struct, array_like=True):
     has_copied_source: bool  # since it overlaps the target; the copy takes half of the cap
     target_dtype: str | None  # if the user gave the target
     is_async: bool  # so the program may touch the source too early
-    shard: bytearray | None = None  # if the move is small enough to run in the vote
+    stretch: in_vote.Stretch | None = None  # if the move is small enough to run in the vote
 
 
 def _move(
@@ -105,7 +105,7 @@ def _move(
             check_readable(LocalTensor(shape, dtype, origin, source), "the tensor")
         if target.is_given:
             source = aliases.protect({"": source}, [target.shards], cap // 2).get("", source)
-        terms, tiny = _prepare(shape, dtype, origin, target.sharding, is_meta, cap, job.rank)
+        terms, start = _prepare(shape, dtype, origin, target.sharding, is_meta, cap, job.rank)
     except Exception as error:
         return group.refuse(label, error, async_op)
     device = accelerator_of([source, target.shards])
@@ -117,16 +117,15 @@ def _move(
             return target
         watch = early or (aliases.SourceWatch([(x, source)]) if async_op else None)
         own = _MoveVote(device is not None, source is not x._shards, given, bool(async_op))
-        if tiny and device is None and not target.is_given:
-            packer, own.shard = tiny.start(source, target.shards)
-        answers = call.agree(terms, own, _MoveVote)
-        votes = [vote for vote, _ in answers]
-        if tiny and len(
-            shards := [(v.shard, by) for v, by in answers if v.shard is not None]
-        ) == len(votes):
+        if start is not None and device is None and not target.is_given:
+            own.stretch = in_vote.stretch_of(source.parts[0], start)
+        votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
+        stretches = [vote.stretch for vote in votes if vote.stretch]
+        if own.stretch and len(stretches) == len(votes):
             with torch_private.profiler_range(f"anyshard::{label}"):
-                tiny.finish(packer, shards)
-            log_move(call, tiny.bytes_sent, tiny.bytes_received, [in_vote.NAME])
+                in_vote.fill(whole := target.shards.parts[0], stretches)
+            mine = len(own.stretch[1])
+            log_move(call, mine * (len(ranks) - 1), whole.nbytes - mine, [in_vote.NAME])
         else:
             wanted = next((named_dtype(v.target_dtype) for v in votes if v.target_dtype), dtype)
             program = single_move(shape, origin, target.sharding, dtype, wanted)
@@ -155,8 +154,8 @@ def _prepare(
     is_meta: bool,
     cap: int,
     rank: int,
-) -> tuple[dict[str, str], in_vote.InVote | None]:
-    """The terms that the ranks must agree on, and the move itself if it can run in their vote."""
+) -> tuple[dict[str, str], int | None]:
+    """The terms that the ranks must agree on, and this rank's place if the vote can carry it."""
     terms = {
         "shape": str(tuple(shape)),
         "dtype": dtype_name(dtype),
@@ -164,10 +163,9 @@ def _prepare(
         "target": str(dst),
         "max_buffer_bytes": str(cap),
     }
-    if is_meta or src.is_partial or dst.is_partial or not settings.shared_memory_allowed():
+    if is_meta or not settings.shared_memory_allowed():
         return terms, None
-    (move,) = single_move(shape, src, dst, dtype, dtype).moves
-    return terms, in_vote.InVote(move, rank) if in_vote.accepts(move, cap) else None
+    return terms, in_vote.start_of_shard(tuple(shape), dtype.itemsize, src, dst, cap, rank)
 
 
 @lru_cache(maxsize=1024)

@@ -103,6 +103,8 @@ class Direct:
         for peer, offer in offers.items():
             if offer is not None and peer not in senders:
                 mail.send(peer, Kind.READ, _DECLINED)
+        if accepted:
+            packer.mark_written()
         for contributors, chunks in accepted:
             self._read(run, packer, contributors, chunks, offers)
         for peer in senders:
@@ -147,7 +149,6 @@ class Direct:
                     run.received[way] += math.prod(chunk.sizes) * packer.moves[chunk.move].itemsize
             if len(terms) == 1 and isinstance(terms[0], _Remote) and _can_land(terms[0], target):
                 _fetch(run, terms[0], (), target)
-                torch.autograd.graph.increment_version(target)
             elif any(isinstance(term, _Remote) for term in terms):
                 self._piece_by_piece(run, target, terms)
             else:
@@ -165,17 +166,18 @@ class Direct:
         size = min(PIECE_BYTES, self._phase.message_bytes, target.numel() * dtype.itemsize)
         size += -size % ALIGNMENT
         count = len(remote) - is_first_in_place
-        spare = run.staging.buffer(READV, 0, count * size)[: count * size].view(dtype)
+        spare = run.staging.buffer(READV, 0, count * size) if count else target
         for box in Box.whole(target.shape).cut(size // dtype.itemsize):
-            slices, pieces, used = box.slices, [], 0
-            out = target[slices]
+            slices, pieces, used = None if box.sizes == target.shape else box.slices, [], 0
+            out = target if slices is None else target[slices]
             for index, term in enumerate(terms):
                 if not isinstance(term, _Remote):
-                    piece = term[slices]
+                    piece = term if slices is None else term[slices]
                 elif index == first and is_first_in_place:
                     _fetch(run, term, box.offsets, piece := out)
                 else:
-                    piece = spare[used : (used := used + box.numel)].view(box.sizes)
+                    nbytes = box.numel * dtype.itemsize
+                    piece = spare[used : (used := used + nbytes)].view(dtype).view(box.sizes)
                     _fetch(run, term, box.offsets, piece)
                 pieces.append(piece)
             self._combine(out, pieces)
@@ -233,6 +235,8 @@ def _can_land(remote: _Remote, target: torch.Tensor) -> bool:
 
 
 def _runs(view: torch.Tensor) -> int:
+    if view.is_contiguous():
+        return 1
     return math.prod(Region.of(0, view.shape, view.stride(), view.itemsize).sizes)
 
 

@@ -7,56 +7,48 @@ no message of its own, and no connection to each of the other ranks.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable
-from typing import Any
 
-from anyshard.move.bulk import AddressPlan
-from anyshard.move.packing import Packer
-from anyshard.move.shards import Shards
-from anyshard.planner.routes import routers
-from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, Move, schedule
-from anyshard.runtime import torch_private
+import torch
+
+from anyshard.geometry.box import Shape
+from anyshard.geometry.layout import row_major_strides
+from anyshard.geometry.partition import partition
+from anyshard.geometry.placements import Flat, Shard
+from anyshard.geometry.sharding import Sharding
+from anyshard.runtime import memory
 
 NAME = "the vote"
 LARGEST_TENSOR = 16 << 10
 
-
-def accepts(move: Move, max_buffer_bytes: int) -> bool:
-    """The answer is the same on every rank."""
-    if not 0 < math.prod(move.shape) * move.itemsize <= LARGEST_TENSOR:
-        return False
-    first, *others = routers(move.shape, move.src, move.dst, move.cast, move.into)
-    is_gather = first.is_all_gather and not (others or move.src.is_partial or move.dst.is_partial)
-    return is_gather and max_buffer_bytes >= 64 * LARGEST_TENSOR
+Stretch = tuple[int, bytes]  # some of a tensor's bytes, after the position of the first
 
 
-class InVote:
-    def __init__(self, move: Move, rank: int) -> None:
-        self._moves = [move]
-        phases = schedule(self._moves, rank, DEFAULT_BUFFER_BYTES).phases
-        rounds = [step for phase in phases for step in phase.rounds]
-        self._own = [chunk for phase in phases for chunk in phase.copies]
-        self._own += [chunk for step in rounds for chunk in step.copies]
-        self._send = next((message for step in rounds for message in step.sends), None)
-        self._receives = {m.peers[0]: m for step in rounds for m in step.receives}
-        self._plans: dict[Any, AddressPlan] = {}
-        self.bytes_sent = sum(m.nbytes * len(m.peers) for step in rounds for m in step.sends)
-        self.bytes_received = sum(message.nbytes for message in self._receives.values())
+def start_of_shard(
+    shape: Shape, itemsize: int, src: Sharding, dst: Sharding, cap: int, rank: int
+) -> int | None:
+    """Where this rank's bytes lie among the tensor's. None, on every rank, for any other move."""
+    nbytes, source = math.prod(shape) * itemsize, partition(src, shape)
+    if not (0 < nbytes <= min(LARGEST_TENSOR, cap // 64) and src.placements):
+        return None
+    is_in_stretches = all(
+        isinstance(p, Flat) or (isinstance(p, Shard) and p.dim == 0 and p.sections is None)
+        for p in source.placements
+    )
+    if not is_in_stretches or dst != src.replicated_on_its_mesh:
+        return None
+    corners = [piece.box.offsets for piece in source.holding(rank).pieces] or [(0,)]
+    return sum(map(operator.mul, min(corners), row_major_strides(shape))) * itemsize
 
-    def start(self, source: Shards, target: Shards) -> tuple[Packer, bytearray]:
-        """The bytes for this rank to put in its vote, and what `finish` needs."""
-        packer = Packer(self._moves, [source], [target], self._plans)
-        data = bytearray(self._send.nbytes if self._send else 0)
-        if self._send is not None:
-            with torch_private.inference_mode(True):
-                packer.pack(self._send, data)
-        return packer, data
 
-    def finish(self, packer: Packer, said: Iterable[tuple[bytearray, list[int]]]) -> None:
-        """Fills the target from the bytes that the ranks have voted."""
-        with torch_private.inference_mode(True):
-            packer.copy(self._own)
-            for data, ranks in said:
-                for rank in ranks:
-                    if rank in self._receives:
-                        packer.unpack(self._receives[rank], data)
+def stretch_of(shard: torch.Tensor, start: int) -> Stretch | None:
+    """What this rank puts in its vote; or None, if its shard isn't one run of host memory."""
+    return (start, bytes(memory.bytes_of(shard))) if memory.is_plain_memory(shard) else None
+
+
+def fill(whole: torch.Tensor, stretches: Iterable[Stretch]) -> None:
+    """Writes what the ranks have voted into a new, contiguous tensor."""
+    target = memory.bytes_of(whole)
+    for start, data in stretches:
+        target[start : start + len(data)] = data
