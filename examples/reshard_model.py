@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 import anyshard as ash
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHARED = ("a 2x2 grid",)
 
 
 def read_weights(model):
@@ -88,7 +90,7 @@ def main():
         return 1
 
     expected = ash.fingerprint(state, group=everyone)
-    say(f"\n{'move':<46}{'bytes moved':>14}{'time':>10}  fingerprints")
+    say(f"\n{'move':<54}{'bytes moved':>14}{'time':>10}  fingerprints  carried by")
     previous, all_match = "rank 0", True
     for name, sharding_of in shardings.items():
         target = {
@@ -99,12 +101,19 @@ def main():
         }
         dist.barrier()
         start = time.perf_counter()
-        sent = ash.transfer(state, into=target).bytes_sent
-        dist.all_reduce(moved := torch.tensor(sent))
+        traffic = ash.transfer(state, into=target)
+        dist.all_reduce(moved := torch.tensor(traffic.bytes_sent))
         took = time.perf_counter() - start
+        dist.all_gather_object(ways := [None] * 4, traffic.received_by)
+        carried = ", ".join(way for way, _ in sum(map(Counter, ways), Counter()).most_common())
         match = ash.fingerprint(target, group=everyone) == expected
         outcome = "match" if match else "DIFFER"
-        say(f"{f'{previous} -> {name}':<46}{moved.item():>14,}{took * 1e3:>7.0f} ms  {outcome}")
+        figures = f"{moved.item():>14,}{took * 1e3:>7.0f} ms"
+        say(f"{f'{previous} -> {name}':<54}{figures}  {outcome:<12}  {carried or 'nothing'}")
+        if name in SHARED:  # the next move's receivers can then map their sources
+            name += " (shared)"
+            for tensor in target.values():
+                tensor.share_memory_()
         state, previous, all_match = target, name, all_match and match
     return 0 if all_match else 1
 

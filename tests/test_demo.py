@@ -29,7 +29,7 @@ def test_the_resharding_demo_moves_a_users_file(tmp_path):
     save_file(tensors, path := tmp_path / "my model.safetensors")
     done = torchrun(4, EXAMPLES / "reshard_model.py", path)
     assert done.returncode == 0, done.stderr
-    assert "3 tensors" in done.stdout and done.stdout.count(" match\n") == 4
+    assert "3 tensors" in done.stdout and done.stdout.count(" match ") == 4
 
 
 def test_offline_it_says_that_the_weights_are_generated(tmp_path):
@@ -37,7 +37,9 @@ def test_offline_it_says_that_the_weights_are_generated(tmp_path):
         4, EXAMPLES / "reshard_model.py", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path)
     )
     assert done.returncode == 0, done.stderr
-    assert "generated weights" in done.stdout and done.stdout.count(" match\n") == 4
+    assert "generated weights" in done.stdout and done.stdout.count(" match ") == 4
+    ways = ("process_vm_readv", "mapped memory", "shared memory")
+    assert all(way in done.stdout for way in ways), done.stdout
 
 
 @pytest.fixture(scope="module")

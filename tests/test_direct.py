@@ -83,7 +83,7 @@ def test_each_source_goes_the_cheapest_way(rank):
 def test_a_tiny_gather_needs_only_its_vote(rank):
     full, grid = (
         ramp(7, 3),
-        world_mesh().unflatten(0, (2, -1) if dist.get_world_size() == 4 else (3, 1)),
+        world_mesh().unflatten(0, (2, 2) if dist.get_world_size() == 4 else (3, 1)),
     )
     ends = [(world_mesh(), p) for p in (S0, ash.Flat(), ash.Shard(-2, multiple_of=4))]
     tensors = [sliced(full, *end) for end in [*ends, (grid, S0, S0), (grid, S0, ash.Flat())]]

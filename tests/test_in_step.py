@@ -156,7 +156,7 @@ def test_ctrl_c_between_calls_is_noticed():
 
 def fail_on_one_rank(rank):
     z = zeros(world_mesh())
-    broken = mock.patch("anyshard.move.packing.Packer.unpack", side_effect=MemoryError)
+    broken = mock.patch("anyshard.move.executors.in_vote.fill", side_effect=MemoryError)
     if rank == 1:
         with broken, pytest.raises(MemoryError):
             values(z, 1)

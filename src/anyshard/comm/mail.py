@@ -177,9 +177,8 @@ class Mail:
                 if histories[group].settled == frame.call:  # it had no connection to be told on
                     self.connections.send(peer, Kind.FAILED, group, frame.call, b"it has left")
                 continue
-            if peer not in members.rank_set or not own.excludes(
-                their := _decode_place(frame.payload)
-            ):
+            their = _decode_place(frame.payload)
+            if peer not in members.rank_set or not own.excludes(their):
                 continue
             is_barrier = own.is_barrier or their.is_barrier
             if their.holds_up == (own.group, own.number) and own.is_barrier <= their.is_barrier:
@@ -227,14 +226,14 @@ class Mail:
                     connections.send(place.rank, Kind.GAVE_UP, place.group, place.number, told)
         stop = connections.stop and connections.stop[1]
         error = report.verdict(self._label, self.timeout, shared.name, stop)
-        settled, endings = self._members.history.settled, list(self._box.endings.values())
-        if not report.dead and any(
-            settled < f.call < self._number for q in endings for f in list(q)
-        ):
-            error.args = (
-                f"{error}. That was an earlier call, which ended well here. {votes.CALL_BARRIER}",
-            )
+        if not report.dead and self._has_missed_a_failure():
+            advice = f"That was an earlier call, which ended well here. {votes.CALL_BARRIER}"
+            error.args = (f"{error}. {advice}",)
         raise error from cause
+
+    def _has_missed_a_failure(self) -> bool:
+        frames = [frame for queue in list(self._box.endings.values()) for frame in list(queue)]
+        return any(self._members.history.settled < frame.call < self._number for frame in frames)
 
     def abandon(self, error: BaseException) -> None:
         """Tells the others that this rank has raised, in case they go on to wait for it."""

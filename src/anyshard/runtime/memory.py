@@ -61,7 +61,7 @@ class Recycler:
         """As `empty`. It keeps no more than `limit` bytes."""
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < 2 * _HUGE_PAGE or device.type != "cpu":
-            return torch.empty(shape, dtype=dtype, device=device)
+            return empty(shape, dtype, device)
         is_repeated, self._nbytes = nbytes == self._nbytes, nbytes
         kept, self._kept = self._kept if is_repeated else [], []  # so no other thread takes them
         if not is_repeated or nbytes > limit:

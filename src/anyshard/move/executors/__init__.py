@@ -2,7 +2,7 @@
 
 | executor | when | cost |
 | --- | --- | --- |
-| `in_vote` | the move is the all-gather of one tiny tensor's rows, on the host | no further message |
+| `in_vote` | the move is the all-gather of one tiny tensor's rows | no further message |
 | `native` | the phase is an all-gather or a reduce-scatter, on NCCL or XCCL | collectives |
 | `direct` | the receiver can reach the sender's memory, and the boxes are large | one copy |
 | `staged` | every pair that is left, through a transport | two copies |
