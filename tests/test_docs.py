@@ -60,3 +60,9 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path):
         size = re.search(r"<!-- ranks: (\d+) -->", text)
         with Job(int(size[1]) if size else 4) as job:
             job.run(run_script, script, str(tmp_path))
+
+
+def test_the_architecture_page_names_files_that_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    files = [str(path) for folder in ("src", "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert names and not [n for n in names if not any(file.endswith(f"/{n}") for file in files)]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import anyshard as ash
-from anyshard.runtime import torch_private
+from anyshard.runtime import patches, torch_private
 from tests.jobs import on_ranks
 from tests.tensors import ramp
 
@@ -49,3 +49,14 @@ def test_each_private_name_does_what_we_rely_on(rank):
     assert torch_private.strided_shard(0, 2).split_factor == 2
     dtensor = ash.ShardedTensor.from_local(out, mesh["a"], [ash.Shard(0)]).to_dtensor()
     assert torch_private.dtensor_local(dtensor).data_ptr() == out.data_ptr()
+
+
+def test_every_process_wide_change_is_listed():
+    changes = re.compile(
+        r"atexit\.register|register_at_fork|signal\.signal\(|gc\.disable|add_safe_globals"
+        r"|register_optimizer_|os\.environ\[\w+\] = |allow_foreach\(|private.wrap_trunc"
+    )
+    root = Path(ash.__file__).parent
+    for path in root.rglob("*.py"):
+        if path.name != "patches.py" and changes.search(path.read_text()):
+            assert f"`{path.relative_to(root)}`" in patches.__doc__
