@@ -14,7 +14,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -27,8 +28,8 @@ from anyshard.move.aliases import SourceWatch
 from anyshard.move.dtypes import dtype_name, named_dtype, reduce_into
 from anyshard.move.executors.base import Covered, Run, Setting
 from anyshard.move.packing import Packer, copy_all
-from anyshard.planner.schedule import ALIGNMENT, Chunk, Phase, Uncut
-from anyshard.runtime.processes import Region
+from anyshard.planner.schedule import Chunk, Phase, Uncut
+from anyshard.runtime.processes import Process, Region
 
 MAPPED, READV = "mapped memory", "process_vm_readv"
 
@@ -38,6 +39,7 @@ SHORTEST_OWN_RUN = 256
 PIECE_BYTES = 2 << 20  # of a box that is worked on after it is read; it is still in the cache then
 
 _DONE, _DECLINED = b"done", b"declined"
+_Step = Callable[[], None]
 
 
 class _Source(msgspec.Struct, array_like=True):
@@ -55,7 +57,7 @@ _decode_offer = msgspec.msgpack.Decoder(list[_Source] | None).decode
 class _Remote(NamedTuple):
     """A box in another process's private memory."""
 
-    peer: int
+    process: Process
     address: int
     strides: Shape
     dtype: torch.dtype
@@ -138,6 +140,8 @@ class Direct:
         chunks: Sequence[Chunk],
         offers: dict[int, list[_Source] | None],
     ) -> None:
+        """Lists its steps before it takes any: Python is slow once a copy has emptied the cache."""
+        steps: list[_Step] = []
         for index, (chunk, target) in enumerate(zip(chunks, packer.targets(chunks), strict=True)):
             terms: list[torch.Tensor | _Remote] = []
             for peer in senders:
@@ -148,23 +152,27 @@ class Direct:
                     way = MAPPED if offer[index].loan else READV
                     run.received[way] += math.prod(chunk.sizes) * packer.moves[chunk.move].itemsize
             if len(terms) == 1 and isinstance(terms[0], _Remote) and _can_land(terms[0], target):
-                _fetch(run, terms[0], (), target)
+                steps.append(_fetching(terms[0], (), target))
             elif any(isinstance(term, _Remote) for term in terms):
-                self._piece_by_piece(run, target, terms)
+                steps += self._piece_by_piece(run, target, terms)
             else:
-                self._combine(target, terms)  # type: ignore[arg-type]
+                steps.append(self._combining(target, terms))  # type: ignore[arg-type]
+        try:
+            for step in steps:
+                step()
+        except OSError as error:
+            run.call.mail.give_up(set(senders) - {self._rank}, error)
 
     def _piece_by_piece(
         self, run: Run, target: torch.Tensor, terms: list[torch.Tensor | _Remote]
-    ) -> None:
+    ) -> Iterator[_Step]:
         """Reads each term that isn't mapped into a buffer, or the first of them into the target."""
         remote = {index: term for index, term in enumerate(terms) if isinstance(term, _Remote)}
         first, dtype = next((index, term.dtype) for index, term in remote.items())
         # The first step of a reduction takes two terms, and may write over either.
         is_first_in_place = first < 2 and len(terms) > 1 and _can_land(remote[first], target)
         is_first_in_place &= all(isinstance(t, _Remote) or t.is_cpu for t in terms)
-        size = min(PIECE_BYTES, self._phase.message_bytes, target.numel() * dtype.itemsize)
-        size += -size % ALIGNMENT
+        size = min(PIECE_BYTES, self._phase.message_bytes)
         count = len(remote) - is_first_in_place
         spare = run.staging.buffer(READV, 0, count * size) if count else target
         for box in Box.whole(target.shape).cut(size // dtype.itemsize):
@@ -172,21 +180,20 @@ class Direct:
             out = target if slices is None else target[slices]
             for index, term in enumerate(terms):
                 if not isinstance(term, _Remote):
-                    piece = term if slices is None else term[slices]
-                elif index == first and is_first_in_place:
-                    _fetch(run, term, box.offsets, piece := out)
-                else:
-                    nbytes = box.numel * dtype.itemsize
-                    piece = spare[used : (used := used + nbytes)].view(dtype).view(box.sizes)
-                    _fetch(run, term, box.offsets, piece)
+                    pieces.append(term if slices is None else term[slices])
+                    continue
+                piece = out
+                if index != first or not is_first_in_place:
+                    piece = spare[used : (used := used + box.numel * dtype.itemsize)]
+                    piece = piece.view(dtype).view(box.sizes)
                 pieces.append(piece)
-            self._combine(out, pieces)
+                yield _fetching(term, box.offsets, piece)
+            yield self._combining(out, pieces)
 
-    def _combine(self, target: torch.Tensor, terms: list[torch.Tensor]) -> None:
+    def _combining(self, target: torch.Tensor, terms: list[torch.Tensor]) -> _Step:
         if len(terms) == 1:
-            copy_all([target], terms)
-        else:
-            reduce_into(target, terms, *self._phase.reduction)
+            return partial(copy_all, [target], terms)
+        return partial(reduce_into, target, terms, *self._phase.reduction)
 
 
 def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list[_Source] | None:
@@ -210,22 +217,19 @@ def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list
 def _locate(run: Run, peer: int, source: _Source, sizes: Shape) -> torch.Tensor | _Remote:
     dtype = named_dtype(source.dtype)
     if not source.loan:
-        return _Remote(peer, source.start, source.strides, dtype)
+        return _Remote(run.reach.direct[peer], source.start, source.strides, dtype)
     data = run.call.mail.borrowed(peer, source.loan)
     if extra := data.nbytes % dtype.itemsize:
         data = data[:-extra]
     return data.view(dtype).as_strided(sizes, source.strides, source.start)
 
 
-def _fetch(run: Run, remote: _Remote, offsets: Shape, out: torch.Tensor) -> None:
-    """Fills `out` with the part of a remote box that starts at `offsets`."""
+def _fetching(remote: _Remote, offsets: Shape, out: torch.Tensor) -> _Step:
+    """What fills `out` with the part of a remote box that starts at `offsets`."""
     sizes, itemsize = out.shape, out.itemsize
     address = remote.address + sum(map(operator.mul, offsets, remote.strides)) * itemsize
     own = Region.of(out.data_ptr(), sizes, out.stride(), itemsize)
-    try:
-        run.reach.direct[remote.peer].read(own, Region.of(address, sizes, remote.strides, itemsize))
-    except OSError as error:
-        run.call.mail.give_up([remote.peer], error)
+    return partial(remote.process.read, own, Region.of(address, sizes, remote.strides, itemsize))
 
 
 def _can_land(remote: _Remote, target: torch.Tensor) -> bool:
