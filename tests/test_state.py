@@ -160,6 +160,41 @@ def test_results_have_the_keys_of_the_modules_own_state_dict(rank):
     assert digests != ash.fingerprint(model(1)) and digests != ash.fingerprint(compiled(model(1)))
 
 
+@on_ranks(2, transports=AUTO)
+def test_fingerprints_of_other_ranks_wrapped_modules_go_by_both_spellings(rank):
+    digests = ash.fingerprint({f"stage{rank}": compiled(model(rank))}, group=world_mesh())
+    plain = ash.fingerprint({"stage0": model(0), "stage1": model(1)})
+    assert digests == plain
+    assert all(key in digests and digests.get(key) == plain[key] for key in plain)
+    assert "stage1._orig_mod.0.bias" in digests and digests.get("stage1._orig_mod.0.bias")
+    assert "other" not in digests and digests.get("other", 7) == 7
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("left", ["meta", 0, 20])
+@on_ranks(1)
+def test_a_view_with_an_address_but_no_memory_is_refused(rank, left, step, tmp_path):
+    view = torch.ones(8, device="meta" if left == "meta" else "cpu")[4::step]
+    sound = torch.ones(view.shape)
+    ash.save(sound, tmp_path / "sound")
+    calls = [
+        lambda: ash.transfer(view, into=sound),
+        lambda: ash.transfer(sound, into=view),
+        lambda: by_sync({"a": view}, {"a": sound}),
+        lambda: by_sync({"a": sound}, {"a": view}),
+        lambda: ash.save(view, tmp_path / "c"),
+        lambda: ash.export({"a": view}, tmp_path / "c"),
+        lambda: ash.full_state_dict(view),
+        lambda: ash.fingerprint(view),
+    ]
+    if left != "meta":
+        view.untyped_storage().resize_(left)
+        calls.append(lambda: ash.load(tmp_path / "sound", into=view))
+    for call in calls:
+        with pytest.raises(ValueError, match="meta device" if left == "meta" else "been freed"):
+            call()
+
+
 @on_ranks(1)
 def test_keys_that_differ_only_by_a_wrapper_stay_apart(rank):
     def state(seed):

@@ -80,7 +80,7 @@ def load(
     Wrong shapes are an error before anything is written. So are missing and unexpected keys,
     unless `strict=False`. `rules` map the checkpoint's names and shapes to the target's.
 
-    Collective over `group`: the whole steps by default, a mesh, a process group, or `LOCAL`.
+    Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
     group = as_group(group)
     wait_for_saves()

@@ -30,7 +30,7 @@ from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.state.walk import Leaf, name_key
-from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
+from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable, has_memory
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ class LocalState:
     def require_readable(self, keys: Iterable[str] | None = None) -> None:
         """Refuses tensors that have no memory: among those of `keys` that are here, or all."""
         for key in self.tensors if keys is None else filter(self.tensors.__contains__, keys):
-            if not self.addresses[key] or len(self.shards[key].parts) > 1:
+            if not all(map(has_memory, self.shards[key].parts)):
                 check_readable(self.tensors[key], self._name(key))
 
     def require_writable(self, allow_meta: bool = False) -> None:
@@ -121,7 +121,7 @@ class LocalState:
         self.require_tensors()
         for key, tensor in self.tensors.items():
             parts = tensor.shards.parts
-            is_usual = self.addresses[key] and len(parts) == 1 and parts[0].is_contiguous()
+            is_usual = len(parts) == 1 and parts[0].is_contiguous() and has_memory(parts[0])
             if not (is_usual or (allow_meta and parts[0].is_meta)):
                 check_writable(tensor, self._name(key))
             if self.leaves[key].is_copy:

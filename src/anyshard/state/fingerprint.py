@@ -62,6 +62,7 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
         own = (job.rank,) if tensor.sharding is None else tuple(sorted(tensor.sharding.mesh.ranks))
         by_ranks.setdefault(ranks or own, {})[key] = local.leaves[key]
     found: dict[str, str] = {}
+    bare: dict[str, str] = {}
     failure = None
     for members, leaves in sorted(by_ranks.items()):  # one order, whatever else each rank passes
         try:
@@ -69,7 +70,8 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
                 (given or job.group(members)).refuse("fingerprint", failure)
             elif job.rank in members:
                 body = partial(_fingerprints, LocalState(leaves))
-                found |= (given or job.group(members)).run("fingerprint", body)
+                digests, bare_keys = (given or job.group(members)).run("fingerprint", body)
+                found, bare = found | digests, bare | bare_keys
         except AnyshardError as error:  # the ranks of the other meshes are waiting too
             failure = failure or error
     if failure is not None:
@@ -82,7 +84,6 @@ def fingerprint(value: Any, *, group: Any = None) -> Any:
     if "" in found and not isinstance(value, Mapping):
         return found[""]
     digests = {key: found[key] for key in (*local.tensors, *found)}
-    bare = local.bare_keys
     if bare and len({bare.get(key, key) for key in digests}) == len(digests):
         return _WrappedFingerprints(digests, bare)
     return digests
@@ -98,6 +99,12 @@ class _WrappedFingerprints(dict[str, str]):
     def __missing__(self, key: str) -> str:
         return self._bare[key]
 
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or key in self._bare
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key, self._bare.get(key, default))
+
     def __eq__(self, other: object) -> bool:
         # If `other` is of this class too, the second test comes back here with the sides swapped.
         return dict.__eq__(self, other) is True or other == self._bare
@@ -106,8 +113,9 @@ class _WrappedFingerprints(dict[str, str]):
         return not self == other
 
 
-def _fingerprints(local: LocalState, call: Call) -> dict[str, str]:
-    tensors = describe(call, local, headline="cannot fingerprint:")[0].tensors
+def _fingerprints(local: LocalState, call: Call) -> tuple[dict[str, str], dict[str, str]]:
+    """The fingerprint of each tensor that any rank passes, and the keys without their wrappers."""
+    tensors, bare_keys, _ = describe(call, local, headline="cannot fingerprint:")[0]
     for key, tensor in tensors.items():
         if tensor.sharding.is_partial:
             raise InvalidValueError(
@@ -125,7 +133,8 @@ def _fingerprints(local: LocalState, call: Call) -> dict[str, str]:
         return {key: shares(local.shards[key], tensors[key].shape) for key in mine}
 
     totals = add_up(call, own_shares, "replicas differ:")
-    return {key: _digest(t.shape, t.dtype, totals.get(t.owner, ZERO)) for key, t in tensors.items()}
+    digests = {k: _digest(t.shape, t.dtype, totals.get(t.owner, ZERO)) for k, t in tensors.items()}
+    return digests, bare_keys
 
 
 def _digest(shape: Shape, dtype: torch.dtype, total: Residues) -> str:

@@ -61,7 +61,7 @@ def _as_sent(
     want: Mapping[str, GlobalTensor],
     sources: Mapping[str, Shards],
 ) -> dict[str, Residues]:
-    """The residues that pair target will have. Collective."""
+    """The residues that each target will have. Collective."""
 
     def own_shares() -> Shares:
         found: Shares = {}

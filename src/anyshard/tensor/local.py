@@ -61,13 +61,22 @@ def check_dense(value: Any, what: str) -> None:
         )
 
 
+def has_memory(part: torch.Tensor) -> bool:
+    """Whether memory lies under every element. A view has an address even when none does."""
+    count = part.numel()
+    if count and not part.is_contiguous():
+        count = 1 + sum((n - 1) * step for n, step in zip(part.shape, part.stride(), strict=True))
+    end = (part.storage_offset() + count) * part.itemsize
+    return not part.is_meta and end <= part.untyped_storage().nbytes()
+
+
 def check_readable(tensor: LocalTensor, what: str) -> None:
     for part in tensor.shards.parts if tensor.shards.holding.pieces else ():
         if part.is_meta:
             raise InvalidValueError(
                 f"{what} is on the meta device and has no memory; allocate it with to_empty()"
             )
-        if not part.data_ptr() and part.numel():
+        if part.numel() and not has_memory(part):
             raise InvalidValueError(f"the memory of {what} has been freed")
 
 
