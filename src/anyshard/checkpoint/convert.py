@@ -53,7 +53,7 @@ class Conversion:
         self, path: str, limit: int, extras: dict[str, bytes], advance: Advance
     ) -> list[str]:
         """Returns the names of the weights' files. A tied tensor is written under each name."""
-        files = export.huggingface_files(self.items, limit)
+        files = huggingface.shards(self.items, limit)
         extras = export.with_dtype(extras, self.items)
         with Reader(self._stored) as reader, Draft(path, settings.timeout()) as draft:
             for name, items in files.items():

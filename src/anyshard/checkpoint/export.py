@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.checkpoint.read import check_cast, common_dtype, window
-from anyshard.checkpoint.save import StateToSave, open_draft
+from anyshard.checkpoint.save import StateToSave, shared_draft
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
-from anyshard.errors import InvalidTypeError, InvalidValueError, MismatchError, list_problems
+from anyshard.errors import InvalidTypeError, MismatchError, list_problems
 from anyshard.formats import huggingface, safetensors
 from anyshard.formats.detect import Location, as_path
 from anyshard.formats.folder import partial_file
@@ -83,18 +83,11 @@ def export(
         declared = {key for keys, _ in answers for key in keys}
         forms = {k: (e.shape, dtype_name(e.dtype)) for k, e in entries.items() if k not in declared}
         views, items = shaped(forms, applied, cast)
-        files = huggingface_files(items, limit)
-        with ExitStack() as stack:
-            draft, folder, token = open_draft(call, place, stack)
+        files = huggingface.shards(items, limit)
+        with shared_draft(call, place) as (folder, token, finish):
             paths = {partial_file(folder, token, name): held for name, held in files.items()}
             _Stream(call, own.local, entries, views, cap).write(paths)
-
-            def commit() -> None:
-                if draft is not None:
-                    with stack:
-                        huggingface.commit(draft, files, with_dtype(extras, items))
-
-            call.step(commit)
+            finish(lambda draft: huggingface.commit(draft, files, with_dtype(extras, items)))
 
     group.run("export", body)
 
@@ -130,15 +123,6 @@ def shaped(
 
 def _is_castable(name: str) -> bool:
     return named_dtype(name).is_floating_point
-
-
-def huggingface_files(items: Sequence[Item], limit: int) -> dict[str, list[Item]]:
-    for item in items:
-        if DTYPES[item.dtype][1] is None:
-            raise InvalidTypeError(f"{item.name!r} is {item.dtype}, which safetensors lacks")
-    if not items:
-        raise InvalidValueError("there is no tensor to write")
-    return huggingface.shards(items, limit)
 
 
 def _declared_ties(model: Any, entries: Mapping[str, GlobalTensor]) -> list[str]:

@@ -84,17 +84,17 @@ def load(
     """
     group = as_group(group)
     wait_for_saves()
-    steps = group.step("load", lambda: _Load(path, into, rules, group, max_buffer_bytes))
+    loader = group.step("load", lambda: _Loader(path, into, rules, group, max_buffer_bytes))
 
     def read(call: Call) -> None:
-        steps.match(call, strict)
-        with Reader(steps.stored, steps.cap // 4) as reader:
+        loader.match(call, strict)
+        with Reader(loader.stored, loader.cap // 4) as reader:
             check_files(call, reader)
-            call.step(steps.allocate)
-            fill(call, reader, steps.targets, steps.own, steps.cap)
+            call.step(loader.allocate)
+            fill(call, reader, loader.targets, loader.own, loader.cap)
 
     group.run("load", read)
-    loaded: Loaded = group.step("load", steps.finish)
+    loaded: Loaded = group.step("load", loader.finish)
     return loaded
 
 
@@ -116,7 +116,7 @@ class _OptimizerNeeds(msgspec.Struct, array_like=True):
     unclaimed: dict[str, list[str]]  # for each optimizer, the saved parameters that it lacks
 
 
-class _Load:
+class _Loader:
     """One rank's side of a load, step by step."""
 
     def __init__(self, path: Location, into: Any, rules: Rules, group: Group, cap: int) -> None:

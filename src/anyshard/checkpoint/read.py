@@ -25,7 +25,7 @@ from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.partition import partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move, named_dtype
-from anyshard.move.program import Program
+from anyshard.move.program import PARTLY_WRITTEN, Program
 from anyshard.move.shards import Shards
 from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT, Move
@@ -36,8 +36,7 @@ from anyshard.state.describe import GlobalTensor
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import as_local
 
-PARTLY_WRITTEN = ". The targets may be partly written"
-
+_OUTCOME = f". {PARTLY_WRITTEN}"
 _BATCH_BYTES = 8 << 20  # that each rank reads between two exchanges
 _BATCHES_PER_REPORT = 32
 _MIN_SLAB_BYTES = 64 << 10
@@ -55,8 +54,7 @@ class Read(NamedTuple):
 
     @staticmethod
     def of(stored: StoredBox, dtype: str, box: Box, out: torch.Tensor) -> Read:
-        back = tuple(map(operator.neg, stored.box.offsets))
-        return Read(stored.extent, named_dtype(dtype), box.shifted(back), out)
+        return Read(stored.extent, named_dtype(dtype), box.relative_to(stored.box), out)
 
     @property
     def nbytes(self) -> int:
@@ -124,7 +122,7 @@ class Reader(Files):
 
     def __init__(self, stored: Stored, cap: int = staging.DEVICE_STAGING_BYTES) -> None:
         super().__init__(stored)
-        self.stored, self._staging = stored, staging.Staging(cap)
+        self.stored, self._staging = stored, staging.HostBuffer(cap)
 
     def run(self, read: Read) -> None:
         extent, dtype, box, out = read
@@ -133,13 +131,12 @@ class Reader(Files):
         if in_order and out.dtype == dtype and memory.is_plain_memory(out):
             self.read(extent, _position(read, box), memory.bytes_of(out))
             return
-        buffer, back = self._staging.buffer(out.device), tuple(map(operator.neg, box.offsets))
+        buffer = self._staging.buffer(out.device)
         for cell in read.cells(len(buffer) // dtype.itemsize):
             staged = staging.typed(buffer, 0, (read.span(cell),), dtype)
             self.read(extent, _position(read, cell), memory.bytes_of(staged))
-            staging.copy(
-                out[cell.shifted(back).slices], staged.as_strided(cell.sizes, extent.strides)
-            )
+            values = staged.as_strided(cell.sizes, extent.strides)
+            staging.copy(out[cell.relative_to(box).slices], values)
 
     def fill(self, view: View, box: Box, out: torch.Tensor) -> None:
         """Reads a box of the tensor that `view` describes into a plain tensor."""
@@ -220,7 +217,7 @@ def fill(
         for read in sorted(alone, key=lambda read: read.extent[:2]):
             reader.run(read)
 
-    call.step(read_alone, outcome=PARTLY_WRITTEN)
+    call.step(read_alone, outcome=_OUTCOME)
     if wasteful:
         shared = {key: target for key, target in targets.items() if key in wasteful}
         _read_in_turn(call, reader, shared, {k: s for k, (_, s) in own.items()}, cap)
@@ -258,8 +255,8 @@ def _read_in_turn(
         program = program_of(tuple(slab.move for slab in batch))
         program.run(call, sources, [own.get(slab.key) for slab in batch], cap // 2)
         if not number % _BATCHES_PER_REPORT:
-            call.step(report, outcome=PARTLY_WRITTEN)
-    call.step(report, outcome=PARTLY_WRITTEN)
+            call.step(report, outcome=_OUTCOME)
+    call.step(report, outcome=_OUTCOME)
 
 
 def _gets_zeros(tensor: GlobalTensor, rank: int) -> bool:

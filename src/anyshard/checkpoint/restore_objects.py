@@ -119,7 +119,8 @@ class Binding:
         asked = {"": into} if is_special(into) else into
         asked = asked if isinstance(asked, Mapping) else entries(asked)
         self.scopes = [str(step) for step, entry in asked.items() if entry is not None]
-        self._note_own(saved)
+        # This rank's own state comes back like a plain value, tensors and all.
+        substitute(saved, lambda at: self.want_whole(self._own(at)))
         self._finish = self._bind({} if into is None else into, saved, (), False)
         self._saved = saved
         self._separate(self._of_objects - self._of_modules)
@@ -151,10 +152,6 @@ class Binding:
         if isinstance(saved, ByRank) and saved.ranks == self._ranks:
             return saved.values.get(rank_step(self._position), ABSENT)
         return ABSENT
-
-    def _note_own(self, saved: Any) -> None:
-        """This rank's own state comes back like a plain value, tensors and all."""
-        substitute(saved, lambda at: self.want_whole(self._own(at)))
 
     def want_whole(self, saved: Any) -> None:
         """Asks for a new tensor for each one that lies within `saved`."""

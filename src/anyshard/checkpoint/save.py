@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import ExitStack
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,18 +30,21 @@ from anyshard.formats.detect import Location, as_path
 from anyshard.formats.folder import Draft, data_file
 from anyshard.formats.stored import DTYPES, Path
 from anyshard.geometry.box import Box, Shape
-from anyshard.geometry.sharding import BoxSharding, Sharding
+from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices, memory, patches, settings
 from anyshard.state import staging
 from anyshard.state.describe import GlobalTensor, LocalState, describe
-from anyshard.state.replicas import check_presumed_replicas
+from anyshard.state.fingerprint import check_presumed_replicas
 from anyshard.state.walk import Leaf, ModuleState, name_key
+from anyshard.tensor.operators.collectives import ranks_along
 from anyshard.tensor.sharded import fit
 
 log = logging.getLogger("anyshard")
+
+Commit = Callable[[Draft], None]
 
 _MAX_PENDING = 2
 _MIN_STRIPED_BYTES = 1 << 20
@@ -245,19 +247,14 @@ def _own_shares(call: Call, local: LocalState, contents: Contents) -> list[Share
             if isinstance(sharding, BoxSharding):
                 holders = tuple(sharding.holders[box])
             else:
-                holders = _replicas(sharding, call.rank)
+                axes = tuple(i for i, p in enumerate(sharding.placements) if p.is_replicate())
+                holders = ranks_along(sharding.mesh, call.rank, axes)
             alike.setdefault(holders, []).append(Share(key, box, view))
     return [
         share
         for holders, shares in alike.items()
         for share in _dealt(shares, len(holders), holders.index(call.rank))
     ]
-
-
-@lru_cache(maxsize=256)
-def _replicas(sharding: Sharding, rank: int) -> Ranks:
-    axes = [axis for axis, placement in enumerate(sharding.placements) if placement.is_replicate()]
-    return tuple(sorted(sharding.mesh.through(rank, axes).ranks)) if axes else (rank,)
 
 
 def _dealt(shares: list[Share], count: int, own: int) -> Iterable[Share]:
@@ -271,13 +268,12 @@ def _dealt(shares: list[Share], count: int, own: int) -> Iterable[Share]:
     large = max(sum(share.view.nbytes for share in shares) // (4 * count), _MIN_STRIPED_BYTES)
     loads = [0] * count
     for key, box, view in sorted(shares, key=lambda share: (-share.view.nbytes, *share[:2])):
-        back = tuple(-offset for offset in box.offsets)
         stripes = min(count, -(-view.nbytes // _MIN_STRIPED_BYTES)) if view.nbytes > large else 1
         for stripe in box.stripes(stripes):
             writer = loads.index(min(loads))
             loads[writer] += stripe.numel * view.itemsize
             if writer == own:
-                yield Share(key, stripe, view[stripe.shifted(back).slices])
+                yield Share(key, stripe, view[stripe.relative_to(box).slices])
 
 
 def _snapshot(shares: list[Share]) -> None:
@@ -297,32 +293,34 @@ def _snapshot(shares: list[Share]) -> None:
         devices.settle(device)
 
 
-def open_draft(call: Call, path: str, stack: ExitStack) -> tuple[Draft | None, str, str]:
-    """Starts a new checkpoint at `path`, which the first rank holds until `stack` closes.
+@contextmanager
+def shared_draft(call: Call, path: str) -> Iterator[tuple[str, str, Callable[[Commit], object]]]:
+    """Starts a new checkpoint at `path`, which the first rank holds. Collective.
 
-    It returns the draft (None on other ranks), its folder, and the token in its files' names.
+    It gives the folder, the token in its files' names, and a collective function that has the
+    first rank commit the draft. Without that, the draft is discarded.
     """
     # The others must not give up on the first rank while it waits for its turn at the folder.
-    draft = Draft(path, settings.timeout() / 2) if call.rank == call.ranks[0] else None
-    answers = call.step(
-        lambda: draft and (stack.enter_context(draft).folder, draft.token), tuple[str, str] | None
-    )
-    folder, token = answers[0].value
-    return draft, folder, token
+    draft = Draft(path, settings.timeout() / 2) if call.index == 0 else None
+    with ExitStack() as stack:
+
+        def start() -> tuple[str, str] | None:
+            return (stack.enter_context(draft).folder, draft.token) if draft else None
+
+        def end(commit: Commit) -> None:
+            if draft is not None:
+                with stack:
+                    commit(draft)
+
+        folder, token = call.step(start, tuple[str, str] | None)[0].value
+        yield folder, token, lambda commit: call.step(lambda: end(commit))
 
 
 def _write(call: Call, plan: _SavePlan) -> None:
-    with ExitStack() as stack:
-        draft, folder, token = open_draft(call, plan.path, stack)
+    with shared_draft(call, plan.path) as (folder, token, finish):
         file = data_file(folder, token, call.index)
         written = call.step(lambda: _write_file(file, plan), bytes | None, _UNCHANGED)
-
-        def commit() -> None:
-            if draft is not None:
-                with stack:
-                    draft.commit(_manifest(plan.contents, written))
-
-        call.step(commit)
+        finish(lambda draft: draft.commit(_manifest(plan.contents, written)))
 
 
 def item_name(key: str, box: Box, shape: Shape) -> str:
@@ -341,7 +339,7 @@ def _write_file(file: str, plan: _SavePlan) -> bytes | None:
         )
         for key, box, view in plan.shares
     ]
-    buffer = staging.Staging()
+    buffer = staging.HostBuffer()
     with safetensors.Writer(file, items) as writer, torch.no_grad():
         for share in plan.shares:
             for data in buffer.stream(share.view):

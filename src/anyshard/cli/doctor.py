@@ -1,12 +1,22 @@
-"""`doctor`, which every rank of a job runs."""
+"""`doctor`, which every rank of a job runs. It loads torch only then."""
 
 import os
-from typing import Annotated
+import socket
+import time
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import anyshard as ash
 from anyshard.cli.output import NO, JsonFlag, human_bytes, print_json, print_table, say
 from anyshard.errors import name_ranks
+
+if TYPE_CHECKING:
+    import torch
+
+    from anyshard.comm.call import Call
+
+_ELEMENTS = 1 << 22  # that each rank sends
 
 
 def doctor(
@@ -19,10 +29,8 @@ def doctor(
     """
     import torch.distributed as dist
 
-    from anyshard.cli.checkup import check_up
-
     os.environ["ANYSHARD_TIMEOUT"] = str(timeout)
-    reports = check_up()
+    reports = _check_up()
     is_first = dist.get_rank() == 0
     dist.destroy_process_group()
     problems = [
@@ -52,6 +60,61 @@ def doctor(
         say("\n".join(["", *(problems or [fine])]))
     if problems:
         raise typer.Exit(NO)
+
+
+def _check_up() -> list[dict[str, Any]]:
+    """Each rank's report. Collective over the job, which it starts if need be."""
+    import torch
+
+    from anyshard.comm import world
+    from anyshard.move.transports.reach import Reach
+    from anyshard.runtime import devices
+
+    kind = devices.default_device_type()
+    job, device = world.start(kind), devices.current_device(kind)
+    module = torch.get_device_module(kind)
+    report: dict[str, Any] = {
+        "rank": job.rank,
+        "host": socket.gethostname(),
+        "device": kind if kind == "cpu" else f"{device} ({module.get_device_name(device)})",
+        "torch": str(torch.__version__),
+        "anyshard": ash.__version__,
+        "bad_data_from": [],
+    }
+    for place in dict.fromkeys((devices.CPU, device)):
+        wrong, rate = _all_to_all(job.rank, job.size, place)
+        report["bad_data_from"] += wrong
+        report["bytes_per_second"] = rate
+
+    def body(call: "Call") -> list[dict[str, Any]]:
+        call.gather(None)
+        reach, others = Reach.of(call), [rank for rank in call.ranks if rank != call.rank]
+        own = None if kind == "cpu" else reach.accelerator(call, device)
+        reach.meet(call, others)
+        routes: dict[str, list[int]] = {}
+        for peer in others:
+            routes.setdefault("shared memory" if peer in reach.near else "gloo", []).append(peer)
+            if own is not None:
+                routes.setdefault(own.name, []).append(peer)
+        return [answer.value for answer in call.gather({**report, "transports": routes})]
+
+    return job.group(job.everyone).run("doctor", body)
+
+
+def _all_to_all(rank: int, size: int, device: "torch.device") -> tuple[list[int], int]:
+    """The ranks whose numbers arrived wrong, and how fast this rank received."""
+    import torch
+
+    mesh, length = ash.Mesh.from_shape([size]), max(_ELEMENTS // size, 1)
+    pairs = torch.arange(size, device=device).reshape(1, size, 1) + rank * size
+    local = pairs.repeat(1, 1, length)
+    x = ash.ShardedTensor.from_local(local, mesh, [ash.Shard(0)], (size, size, length))
+    x.redistribute(mesh, [ash.Shard(1)])  # connects
+    start = time.perf_counter()
+    arrived = x.redistribute(mesh, [ash.Shard(1)]).to_local().reshape(size, length)
+    rate = int((size - 1) * length * arrived.itemsize / (time.perf_counter() - start))
+    expected = torch.arange(size, device=device).reshape(size, 1) * size + rank
+    return (arrived != expected).any(dim=1).nonzero().flatten().tolist(), rate
 
 
 COMMANDS = [doctor]

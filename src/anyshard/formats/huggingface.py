@@ -5,17 +5,24 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError, explained
+from anyshard.errors import (
+    CheckpointError,
+    InvalidTypeError,
+    InvalidValueError,
+    MissingFileError,
+    explained,
+)
 from anyshard.formats import safetensors
 from anyshard.formats.files import inside, read_whole, remove
 from anyshard.formats.folder import Draft
-from anyshard.formats.stored import Stored, StoredBox, StoredTensor
+from anyshard.formats.stored import DTYPES, Stored, StoredBox, StoredTensor
 from anyshard.geometry.box import Box
+from anyshard.planner.batches import batches
 
 SINGLE, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 WEIGHTS = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -130,16 +137,14 @@ def parse_size(size: int | str) -> int:
     raise InvalidValueError(f"a size is a number of bytes, or like '5GB' or '512MiB': got {size!r}")
 
 
-def shards(items: Iterable[safetensors.Item], limit: int) -> dict[str, list[safetensors.Item]]:
+def shards(items: Sequence[safetensors.Item], limit: int) -> dict[str, list[safetensors.Item]]:
     """The files of a model. A tensor above the limit has a file to itself."""
-    groups: list[list[safetensors.Item]] = [[]]
-    used = 0
     for item in items:
-        if groups[-1] and used + item.nbytes > limit:
-            groups.append([])
-            used = 0
-        groups[-1].append(item)
-        used += item.nbytes
+        if DTYPES[item.dtype][1] is None:
+            raise InvalidTypeError(f"{item.name!r} is {item.dtype}, which safetensors lacks")
+    if not items:
+        raise InvalidValueError("there is no tensor to write")
+    groups = list(batches(items, lambda item: item.nbytes, limit))
     names = [f"model-{i + 1:05d}-of-{len(groups):05d}.safetensors" for i in range(len(groups))]
     return {
         name: sorted(group, key=lambda item: safetensors.widest_first(item.dtype))

@@ -56,6 +56,10 @@ class Box(NamedTuple):
     def shifted(self, by: Shape) -> Box:
         return Box(tuple(map(operator.add, self.offsets, by)), self.sizes)
 
+    def relative_to(self, outer: Box) -> Box:
+        """This box with its offsets counted from the corner of `outer`."""
+        return Box(tuple(map(operator.sub, self.offsets, outer.offsets)), self.sizes)
+
     def with_range(self, dim: int, start: int, stop: int) -> Box:
         """This box with one dim's range replaced."""
         return Box(

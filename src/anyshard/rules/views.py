@@ -59,9 +59,8 @@ class View(NamedTuple):
 
     def narrowed(self, dim: int, start: int, stop: int) -> View:
         kept = Box.whole(self.shape).with_range(self.dim(dim), start, stop)
-        back = tuple(-offset for offset in kept.offsets)
         box_maps = tuple(
-            (key, BoxMap(source, target.shifted(back), box_map.dims))
+            (key, BoxMap(source, target.relative_to(kept), box_map.dims))
             for key, box_map in self.box_maps
             if (source := box_map.to_source(kept)) and (target := box_map.to_target(source))
         )

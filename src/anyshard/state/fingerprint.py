@@ -1,4 +1,4 @@
-"""`fingerprint`: a short digest of a tensor that is the same under every sharding.
+"""Fingerprints, which are the same under every sharding, and checks that replicas are equal.
 
 A tensor's bytes are read as one huge integer, whose remainders by three primes are its residues.
 That integer is the sum of each byte times 256 to the power of its position. So any box's share can
@@ -9,35 +9,43 @@ summed by a float64 matrix product, in which every value is an integer below 2**
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import xxhash
 
-from anyshard.comm.call import Call
+from anyshard.comm.call import Answer, Call
 from anyshard.comm.world import as_group, current_job
-from anyshard.errors import AnyshardError, InvalidValueError
+from anyshard.errors import (
+    AnyshardError,
+    InvalidValueError,
+    MismatchError,
+    list_problems,
+    name_ranks,
+)
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.layout import IntArray, row_major_strides
 from anyshard.move.dtypes import as_bits, dtype_name
 from anyshard.move.shards import Shards
-from anyshard.state.describe import LocalState, describe
-from anyshard.state.replicas import agreed_digests
+from anyshard.state.describe import GlobalTensor, LocalState, describe
+from anyshard.state.staging import HostBuffer
 from anyshard.state.walk import flatten, name_key
 
 # Safe primes, so that the powers of 256 repeat only after 67 million bytes, and together never.
 PRIMES = (134217323, 134216987, 134216543)
 Residues = tuple[int, ...]
 Shares = dict[str, list[tuple[Box, Residues]]]  # by key, the residues of each box
+Digest = TypeVar("Digest", bound=Hashable)
 ZERO: Residues = (0,) * len(PRIMES)
 
 _MODULI = np.array(PRIMES, np.int64)[:, None]
 _ROW = 1024  # digits of 16 bits, times weights of 27 bits, times this many, stay below 2**53
 _HOST_DIGITS = 1 << 18  # at a time, to stay in the cache
 _DEVICE_DIGITS = 1 << 24
+_UNEQUAL = "replicas differ, though a plain tensor means the same on every rank that passes it:"
 
 
 def fingerprint(value: Any, *, group: Any = None) -> Any:
@@ -146,9 +154,56 @@ def add_up(call: Call, own_shares: Callable[[], Shares], headline: str) -> dict[
     """Each tensor's residues, from all the ranks' shares. Raises on all if replicas differ."""
     totals: dict[str, Residues] = {}
     answers = call.step(torch.inference_mode()(own_shares), Shares)
-    for key, share in agreed_digests(answers, headline):
+    for key, share in _agreed_digests(answers, headline):
         totals[key] = _add(totals.get(key, ZERO), share)
     return totals
+
+
+def check_presumed_replicas(
+    call: Call, local: LocalState, tensors: Mapping[str, GlobalTensor], headline: str = _UNEQUAL
+) -> None:
+    """Compares the tensors that are replicas only because several ranks pass them. Collective."""
+    keys = dict.fromkeys(tensor.owner for tensor in tensors.values() if tensor.is_presumed)
+    if not keys:
+        return
+    buffer = HostBuffer()
+
+    def digest_of(view: torch.Tensor) -> int:
+        digest = xxhash.xxh3_64()
+        for data in buffer.stream(view):
+            digest.update(data)
+        return digest.intdigest()
+
+    @torch.no_grad()
+    def digests() -> dict[str, list[tuple[Box, int]]]:
+        local.require_readable(keys)
+        own = (key for key in keys if key in local.shards)
+        return {k: [(box, digest_of(view)) for box, view in local.shards[k].boxes()] for k in own}
+
+    answers = call.step(digests, dict[str, list[tuple[Box, int]]])
+    _agreed_digests(answers, headline, "{key} differs between ranks at {box} - ")
+
+
+def _agreed_digests(
+    answers: Iterable[Answer[Mapping[str, Sequence[tuple[Box, Digest]]]]],
+    headline: str,
+    line: str = "{key} at {box} - ",
+) -> list[tuple[str, Digest]]:
+    """The key and digest of each distinct box, or an error that lists those whose ranks differ."""
+    versions: dict[tuple[str, Box], dict[Digest, list[int]]] = {}
+    for digests, ranks in answers:
+        for key, boxes in digests.items():
+            for box, digest in boxes:
+                versions.setdefault((key, box), {}).setdefault(digest, []).extend(ranks)
+    problems = [
+        line.format(key=name_key(key), box=box)
+        + " against ".join(map(name_ranks, list(seen.values())[:4]))
+        for (key, box), seen in versions.items()
+        if len(seen) > 1
+    ]
+    if problems:
+        raise MismatchError(list_problems(headline, problems))
+    return [(key, next(iter(seen))) for (key, _), seen in versions.items()]
 
 
 def _add(a: Residues, b: Residues) -> Residues:

@@ -31,7 +31,7 @@ def host_tensor(sizes: Shape, dtype: torch.dtype, partner: torch.device) -> torc
     return torch.empty(sizes, dtype=dtype, device=devices.CPU, pin_memory=pinned)
 
 
-class Staging:
+class HostBuffer:
     """A reusable host buffer of at most `cap` bytes."""
 
     def __init__(self, cap: int = DEVICE_STAGING_BYTES) -> None:

@@ -23,8 +23,8 @@ from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, as_rules
 from anyshard.runtime import devices, memory, patches
 from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
+from anyshard.state.fingerprint import check_presumed_replicas
 from anyshard.state.match import match_states, pair_up
-from anyshard.state.replicas import check_presumed_replicas
 from anyshard.state.walk import flatten, rebuild
 from anyshard.tensor.local import as_local
 

@@ -139,9 +139,8 @@ class Hub:
         return Grant(self._bridges[peer], self._offer)
 
     def _store(self, bridge: str) -> _PullStore:
-        return (
-            self._stores.get(bridge) or _PullStore()
-        )  # a dropped bridge's ranks are about to hear
+        """An empty one for a dropped bridge, whose ranks are about to hear of that."""
+        return self._stores.get(bridge) or _PullStore()
 
     def _answer_set(self, peer: Peer, _: int, bridge: str, key: str, value: bytes) -> None:
         self._store(bridge).values[key] = value

@@ -17,7 +17,6 @@ from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
 from anyshard.geometry.box import as_int
-from anyshard.move.dtypes import as_bits
 from anyshard.move.program import accelerator_of
 from anyshard.move.shards import Shards
 from anyshard.net.addresses import Address, own_host
@@ -73,9 +72,8 @@ class Publisher:
         with call.attempt():
             if call.rank == call.ranks[0]:
                 self._hub = Hub(address, secret, len(call.ranks))
-                host, port = Address.parse(self._hub.address)
-                anywhere = host in ("0.0.0.0", "::")
-                reachable = str(Address(own_host() if anywhere else host, port))
+                bound = Address.parse(self._hub.address)
+                reachable = str(bound._replace(host=own_host()) if bound.is_wildcard else bound)
         self._address: str = call.gather(reachable, str | None)[0].value
         report = self._hub.report if self._hub else lambda *_: None
         with call.attempt():
@@ -256,7 +254,7 @@ def _take_snapshot(summary: Document, local: LocalState, spare: torch.Tensor | N
     with torch.inference_mode():
         for copy, part in zip(copies, parts, strict=True):
             if part.numel():
-                as_bits(copy).copy_(as_bits(part))
+                staging.copy(copy, part)
     rest = iter(copies)
     own = {key: s._replace(parts=[next(rest) for _ in s.parts]) for key, s in own.items()}
     tensors = {key: own[local.ties.get(key, key)] for key in local.shards}

@@ -27,8 +27,8 @@ from anyshard.planner.batches import batches
 from anyshard.rules import as_rules
 from anyshard.runtime import devices, patches
 from anyshard.state.describe import TARGET, GlobalState, GlobalTensor, LocalState
+from anyshard.state.fingerprint import check_presumed_replicas
 from anyshard.state.match import Match, Pair, match_states, pair_up, untied_sources
-from anyshard.state.replicas import check_presumed_replicas
 from anyshard.state.walk import name_key
 from anyshard.sync import verify
 from anyshard.sync.coordinator import HubStore

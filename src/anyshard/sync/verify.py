@@ -86,7 +86,7 @@ def _as_in_target(pair: Pair, source: Shards | None) -> Iterator[tuple[Box, torc
             box_map = pair.move.into[1]
             part = box_map.to_source(there)
             assert part is not None
-            view = view[part.shifted(tuple(-offset for offset in box.offsets)).slices]
+            view = view[part.relative_to(box).slices]
             order = sorted(range(view.ndim), key=box_map.dims.__getitem__)
             yield there, view.permute(order).view(there.sizes)
 

@@ -18,11 +18,7 @@ from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.base import (
-    as_sharding,
-    fit,
-    is_whole,
-)
+from anyshard.tensor.base import as_sharding, fit, is_whole
 from anyshard.tensor.local import as_local
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -106,7 +102,7 @@ def parts_for(operand: torch.Tensor, lead: ShardedTensor) -> Sequence[torch.Tens
     boxes = [(_stretched(box, operand.shape, shape), view) for box, view in shards.boxes()]
 
     def cut(box: Box, view: torch.Tensor, region: Box) -> torch.Tensor:
-        return view.expand(box.sizes)[region.shifted(tuple(-o for o in box.offsets)).slices]
+        return view.expand(box.sizes)[region.relative_to(box).slices]
 
     if len(holding.pieces) == 1 and holding.shapes == (holding.pieces[0].box.sizes,):
         wanted = holding.pieces[0].box

@@ -19,13 +19,7 @@ import torch
 
 from anyshard.geometry.box import Box, Shape
 from anyshard.runtime import patches, torch_private
-from anyshard.tensor.base import (
-    Args,
-    Kwargs,
-    handles,
-    name_of,
-    unsupported,
-)
+from anyshard.tensor.base import Args, Kwargs, handles, name_of, unsupported
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.shared_seed import value_of_first_rank
 from anyshard.tensor.sharded import ShardedTensor

@@ -21,16 +21,9 @@ from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import ACCUMULATORS
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.base import (
-    Args,
-    Kwargs,
-    ShapeError,
-    fit,
-    handles,
-    name_of,
-    unsupported,
-)
-from anyshard.tensor.operators import align, collectives
+from anyshard.tensor.base import Args, Kwargs, ShapeError, fit, handles, name_of, unsupported
+from anyshard.tensor.operators import align
+from anyshard.tensor.operators.collectives import all_reduce, ranks_along
 from anyshard.tensor.operators.views import checked_dim, squeezed
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -61,9 +54,8 @@ def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
     sharding, rank, part = x._sharding, current_job().rank, x._shards.parts[0]
     averaged = _terms_averaged(x, recipe.is_linear)
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
-    probe = recipe.term(
-        part.new_ones([min(size, 1) for size in x.shape])
-    )  # raises alike on all ranks
+    # Bad arguments raise here, alike on all ranks.
+    probe = recipe.term(part.new_ones([min(size, 1) for size in x.shape]))
     is_grid = bool(x.placements) and not any(isinstance(p, Flat) for p in x.placements)
     if is_grid:
         kept = [isinstance(p, Shard) and p.dim % x.ndim not in dims for p in x.placements]
@@ -84,9 +76,7 @@ def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
             slices = [slice(None) if d in dims else s for d, s in enumerate(box.slices)]
             region = total[tuple(slices)]
             _COMBINE[recipe.op](region, recipe.term(view), out=region)
-    total = collectives.all_reduce(
-        total, collectives.ranks_along(sharding.mesh, rank, axes), recipe.op
-    )
+    total = all_reduce(total, ranks_along(sharding.mesh, rank, axes), recipe.op)
     total = recipe.finish(total / averaged if averaged > 1 else total)
     return ShardedTensor(shape, result, Shards([total], holding))
 
@@ -283,16 +273,14 @@ def _foreach_norm(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
         is_usual = isinstance(x, ShardedTensor) and 0 < order < math.inf
         if is_usual and rank in x._sharding.mesh and not x._sharding.is_partial:
             if (ranks := known.get(digest := x._sharding.digest)) is None:
-                ranks = known[digest] = collectives.ranks_along(
-                    x._sharding.mesh, rank, _split_axes(x)
-                )
+                ranks = known[digest] = ranks_along(x._sharding.mesh, rank, _split_axes(x))
             batches.setdefault((ranks, dtype or x.dtype, x.device), []).append(i)
         else:
             results[i] = torch.linalg.vector_norm(x, order, dtype=dtype)
     for (ranks, kind, device), members in batches.items():
         views = [_counted_parts(tensors[i]) for i in members]
         total = _powers(views, _Norm(order), ACCUMULATORS[kind], device)
-        norms = _Norm(order).root(collectives.all_reduce(total, ranks, "sum")).to(kind.to_real())
+        norms = _Norm(order).root(all_reduce(total, ranks, "sum")).to(kind.to_real())
         for i, value in zip(members, norms.unbind(), strict=True):
             align.keep_gradient_sharded(tensors[i])
             results[i] = align.replicated(value, tensors[i]._sharding.mesh)

@@ -10,15 +10,7 @@ import torch
 from anyshard.comm.world import current_job
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import NOTHING
-from anyshard.tensor.base import (
-    Args,
-    Kwargs,
-    handles,
-    is_whole,
-    name_of,
-    unsupported,
-    whole_value,
-)
+from anyshard.tensor.base import Args, Kwargs, handles, is_whole, name_of, unsupported, whole_value
 from anyshard.tensor.operators import align, collectives
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -58,11 +50,8 @@ def _stack(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
             id(x.sharding.mesh): x.sharding.mesh for x in tensors if isinstance(x, ShardedTensor)
         }.values()
     )
-    mesh, ranks, rank = (
-        max(meshes, key=Mesh.size),
-        collectives.ranks_joining(meshes),
-        current_job().rank,
-    )
+    mesh, rank = max(meshes, key=Mesh.size), current_job().rank
+    ranks = collectives.ranks_joining(meshes)
     if ranks and len(ranks) > mesh.size():
         mesh = Mesh(list(ranks))
     if rank in ranks:

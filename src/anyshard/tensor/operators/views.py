@@ -21,15 +21,7 @@ from anyshard.geometry.placements import Flat, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor.base import (
-    Args,
-    Kwargs,
-    ShapeError,
-    ShardedBase,
-    fit,
-    handles,
-    unsupported,
-)
+from anyshard.tensor.base import Args, Kwargs, ShapeError, ShardedBase, fit, handles, unsupported
 from anyshard.tensor.sharded import ShardedTensor
 
 

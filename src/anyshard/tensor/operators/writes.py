@@ -9,14 +9,7 @@ import xxhash
 
 from anyshard.errors import MismatchError
 from anyshard.runtime import torch_private
-from anyshard.tensor.base import (
-    Args,
-    Kwargs,
-    ShapeError,
-    handles,
-    unsupported,
-    whole_value,
-)
+from anyshard.tensor.base import Args, Kwargs, ShapeError, handles, unsupported, whole_value
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.shared_seed import value_of_first_rank
 from anyshard.tensor.operators.views import checked_dim
