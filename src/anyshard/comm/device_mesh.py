@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from anyshard.comm import world
 from anyshard.comm.call import Ranks
-from anyshard.comm.process_groups import Backend, group_of
+from anyshard.comm.process_groups import BackendChoice, group_of
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.from_torch import ForeignMesh, as_mesh
 from anyshard.geometry.mesh import Axis, Grid, Mesh
@@ -60,9 +60,11 @@ class DeviceMesh(Mesh):
         self._rank, self._groups, self._parent, self._flattened = job.rank, [], None, {}
         self._root = None
 
-    def _backends(self, override: Mapping[Axis, Any] | Sequence[Any] | None) -> dict[int, Backend]:
+    def _backends(
+        self, override: Mapping[Axis, Any] | Sequence[Any] | None
+    ) -> dict[int, BackendChoice]:
         choices = override if isinstance(override, Mapping) else dict(enumerate(override or ()))
-        backends = {self.axis(axis): Backend.read(choice) for axis, choice in choices.items()}
+        backends = {self.axis(axis): BackendChoice.read(choice) for axis, choice in choices.items()}
         if len(backends) < len(choices):
             raise InvalidValueError(f"backend_override names an axis twice: {override}")
         return backends
@@ -71,13 +73,13 @@ class DeviceMesh(Mesh):
         return self.through(self._rank, axis).ranks
 
     def _connect(
-        self, known: Mapping[Ranks, dist.ProcessGroup], backends: dict[int, Backend]
+        self, known: Mapping[Ranks, dist.ProcessGroup], backends: dict[int, BackendChoice]
     ) -> None:
         for axis in range(self.ndim if self._rank in self else 0):
             line = self._axis_ranks(axis)
             if axis in backends or line not in known:
                 self._groups.append(
-                    group_of(line, self._device_type, backends.get(axis, Backend()))
+                    group_of(line, self._device_type, backends.get(axis, BackendChoice()))
                 )
             else:
                 self._groups.append(known[line])

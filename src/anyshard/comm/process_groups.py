@@ -14,24 +14,24 @@ from anyshard.errors import InvalidValueError
 from anyshard.runtime import devices, torch_private
 
 
-class Backend(NamedTuple):
+class BackendChoice(NamedTuple):
     """A mesh axis's choice of backend. None stands for the default."""
 
     name: str | None = None
     options: Any = None
 
     @staticmethod
-    def read(choice: Any) -> Backend:
+    def read(choice: Any) -> BackendChoice:
         """From PyTorch's forms: a name, options, or both in a tuple."""
         if isinstance(choice, Sequence) and not isinstance(choice, str):
-            return Backend(*choice)
-        return Backend(choice) if isinstance(choice, str) else Backend(None, choice)
+            return BackendChoice(*choice)
+        return BackendChoice(choice) if isinstance(choice, str) else BackendChoice(None, choice)
 
 
 _made: dict[tuple[Ranks, str, Any], dist.ProcessGroup] = {}
 
 
-def group_of(ranks: Ranks, device_type: str, backend: Backend) -> dist.ProcessGroup:
+def group_of(ranks: Ranks, device_type: str, backend: BackendChoice) -> dist.ProcessGroup:
     """The group of `ranks`, numbered in that order. Collective among them the first time."""
     job, default = current_job(), dist.get_backend()
     if not (name := backend.name):

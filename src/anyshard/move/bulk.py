@@ -51,7 +51,9 @@ def _address(shards: Shards | None) -> int:
         return 0
     part = shards.parts[0]
     is_plain = memory.is_plain_memory(part) and part.shape == shards.holding.shapes[0]
-    return part.data_ptr() if is_plain else 0
+    if not is_plain or (part.storage_offset() and not part.untyped_storage().nbytes()):
+        return 0  # a view of freed memory has its offset for an address
+    return part.data_ptr()
 
 
 End = Side | int  # a number is the address of a message's buffer, or 0 if that is on a device
