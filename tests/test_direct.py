@@ -277,3 +277,47 @@ def zeros_in_shared_memory():
 def test_running_out_of_descriptors_names_the_limit(is_warm):
     with Job(2) as job:
         job.run(out_of_descriptors, is_warm)
+
+
+@on_ranks(2, transports=["auto"])
+def test_a_queued_move_may_read_an_earlier_ones_target_but_no_changed_source(rank):
+    a, b, c, d = (sliced(torch.ones(n), world_mesh(), S0) for n in (8, 8, 8, 8))
+    if rank:
+        dist.barrier()
+    works = [ash.transfer(a.fill_(3), b, async_op=True)]
+    works += [x.redistribute(async_op=True) for x in (b, c, d)]
+    if not rank:
+        c.fill_(7)
+        d.to_local().untyped_storage().resize_(0)
+        dist.barrier()
+    assert works[1].wait().to_local().tolist() == [3] * 8
+    for work in works[2:]:
+        with pytest.raises(ash.AnyshardError, match="freed, moved or written"):
+            work.wait()
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@on_ranks(2, transports=["auto"])
+def test_a_source_may_share_its_version_with_a_target(rank, async_op):
+    model = torch.nn.Linear(300, 300)
+    state = model.state_dict()
+    model.bfloat16()
+    done = ash.transfer(None if rank else state, into=model, async_op=async_op)
+    assert (done.wait() if async_op else done).bytes_received == rank * 2 * 300 * 301
+
+
+@on_ranks(2, transports=["auto"])
+def test_a_storage_that_is_given_another_file_is_mapped_again(rank):
+    x = shared(sliced(torch.ones(SHAPE), world_mesh(), S0))
+    x.full_tensor()
+    x.to_local().untyped_storage()._share_filename_cpu_()
+    x.to_local().untyped_storage()._share_fd_cpu_()
+    assert x.fill_(2).full_tensor().eq(2).all()
+
+
+@on_ranks(2, transports=["auto"])
+def test_targets_may_be_conjugate_views(rank):
+    full = ramp(4, 4) * (1 + 2j)
+    targets = [torch.zeros_like(full).conj() for _ in range(3)]
+    ash.transfer([sliced(full, world_mesh(), S1) for _ in targets], into=targets)
+    assert all(torch.equal(target, full) for target in targets)

@@ -1,12 +1,15 @@
 """Calls never pair wrongly: after deaths, timeouts and Ctrl-C, or from several threads."""
 
+import _thread
+import asyncio
+import gc
 import os
 import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from unittest import mock
 
 import pytest
@@ -18,6 +21,7 @@ from anyshard.comm import votes
 from anyshard.comm.connections import Connections
 from tests.jobs import DIED, TRANSPORTS, Job, on_ranks
 from tests.tensors import sliced, world_mesh
+from tests.training import pair, squared, train
 
 LENGTHS = (12, 20_000, 200_000)  # sent inline, staged and read directly
 
@@ -111,7 +115,11 @@ def test_random_interrupts(size, transport, tmp_path):
 
 def recover_from_alarms(rank):
     """Another signal's handler may raise anywhere, since nothing holds it back."""
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def ring(*_):
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, ring)
     rng, mesh = random.Random(rank), world_mesh()
     for trial in range(60):
         z = zeros(mesh, LENGTHS[trial % 3])
@@ -174,6 +182,89 @@ def test_a_call_that_failed_on_one_rank_alone_stops_all_until_a_barrier():
         job.run(fail_on_one_rank)
 
 
+def time_out_in_one_row(rank):
+    mesh = ash.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    everyone, row = zeros(world_mesh()), zeros(mesh["tp"])
+    values(everyone, 0), values(row, 0)
+    if rank == 0:
+        with mock.patch.dict(os.environ, ANYSHARD_TIMEOUT="0.05"), pytest.raises(TimeoutError):
+            values(row, 1)
+    dist.barrier()
+    if rank:
+        with pytest.raises(TimeoutError) if rank == 1 else nullcontext():
+            values(row, 1)
+    assert values(row, 2) == [2]
+    with pytest.raises(ash.MismatchError, match="a call among ranks 0, 1 failed"):
+        values(everyone, rank // 2)  # one row tries its step again
+    ash.barrier()
+    assert values(everyone, 3) == values(row, 3) == [3]
+
+
+def test_a_timeout_that_only_some_ranks_saw_stops_the_others_until_a_barrier():
+    with Job(4) as job:
+        job.run(time_out_in_one_row)
+
+
+def interrupt_training(rank, folder):
+    rng = random.Random(rank)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for _ in range(15):
+        model, reference = pair()
+        train(model, reference, steps=1)
+        with suppress(KeyboardInterrupt):
+            interrupt_in(0.002 + rng.random() / 30, signal.SIGINT)
+            with suppress(ash.AnyshardError):
+                while True:
+                    squared(model, rank, 0).backward()
+            time.sleep(10)
+        ash.barrier()
+        ash.save(model, folder)
+        torch.testing.assert_close(dict(ash.load(folder)), dict(reference.state_dict()))
+        model.zero_grad()
+        train(model, reference, steps=1)
+
+
+def test_training_goes_on_and_saves_after_ctrl_c_and_a_barrier(tmp_path):
+    with Job(2) as job:
+        job.run(interrupt_training, tmp_path)
+
+
+def interrupt_a_subscriber(rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    source, target = zeros(world_mesh()), zeros(world_mesh())
+    with ash.Publisher("tcp://127.0.0.1:0") as pub, ash.Subscriber(pub.address) as sub:
+        for version in range(3):
+            pub.publish(source.fill_(version), version)
+            if version == 1:
+                with pytest.raises(ash.MismatchError if rank else KeyboardInterrupt):
+                    sub.pull(target) if rank else signal.raise_signal(signal.SIGINT)
+                ash.barrier()
+            assert sub.pull(target, timeout=10) == version == target.to_local()[0]
+
+
+def test_a_barrier_ends_a_pull_that_another_rank_skipped():
+    with Job(2) as job:
+        job.run(interrupt_a_subscriber)
+
+
+def cancel_a_task(rank):
+    async def task():
+        values(z, 0)
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.sleep(10)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    z = zeros(world_mesh())
+    for _ in range(2):
+        asyncio.run(task())
+
+
+def test_ctrl_c_still_cancels_asyncios_main_task():
+    with Job(2) as job:
+        job.run(cancel_a_task)
+
+
 def meet_at_barriers(rank, radix):
     votes.RADIX, z = radix, zeros(world_mesh(), 8)
     for step in range(20):  # a rank that is still finishing its last call is left to
@@ -211,10 +302,10 @@ def test_barriers(radix):
 
 @on_ranks(3, transports=["auto"])
 def test_calls_among_different_ranks_that_wait_for_each_other_are_named(rank):
-    everyone, pair = zeros(world_mesh()), zeros(ash.Mesh([0, 1]))
+    everyone, two = zeros(world_mesh()), zeros(ash.Mesh([0, 1]))
     with pytest.raises(ash.MismatchError, match=r"different calls(.|\n)*ranks 0, 1, 2"):
-        values(everyone if rank else pair, 1)
-    assert values(everyone, 2) == [2] and (rank == 2 or values(pair, 3) == [3])
+        values(everyone if rank else two, 1)
+    assert values(everyone, 2) == [2] and (rank == 2 or values(two, 3) == [3])
 
 
 def in_threads(work, how):
@@ -222,6 +313,12 @@ def in_threads(work, how):
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(work, range(2)))
     results = {}
+    if how == "foreign":
+        done = threading.Semaphore(0)
+        for i in range(2):
+            _thread.start_new_thread(lambda i: (results.update({i: work(i)}), done.release()), (i,))
+        assert done.acquire(timeout=30) and done.acquire(timeout=30)
+        return [results[0], results[1]]
     names = ["a", "b"] if how == "named" else [None, None]
     started = [
         threading.Thread(target=lambda i=i: results.update({i: work(i)}), name=names[i])
@@ -236,7 +333,7 @@ def in_threads(work, how):
     return [results[0], results[1]]
 
 
-@pytest.mark.parametrize("how", ["plain", "named", "pool", "with main"])
+@pytest.mark.parametrize("how", ["plain", "named", "pool", "with main", "foreign"])
 @on_ranks(2, transports=["auto"])
 def test_threads_that_share_a_group_are_right_or_loud(rank, how):
     rng, tensors = random.Random(rank), [zeros(world_mesh(), 16) for _ in range(2)]
@@ -258,6 +355,17 @@ def test_threads_that_share_a_group_are_right_or_loud(rank, how):
         assert values(tensors[0], -1) == [-1]
 
 
+def call_from_a_pool_while_collections_give_up_the_gil(rank):
+    gc.set_threshold(1)
+    gc.callbacks.append(lambda *_: time.sleep(1e-5))
+    test_threads_that_share_a_group_are_right_or_loud.body(rank, "pool")
+
+
+def test_looking_at_other_threads_does_not_deadlock_the_interpreter():
+    with Job(2) as job:
+        job.run(call_from_a_pool_while_collections_give_up_the_gil)
+
+
 @pytest.mark.parametrize("how", ["plain", "pool", "with main"])
 @on_ranks(2, transports=TRANSPORTS)
 def test_threads_with_their_own_groups_work_independently(rank, how, tmp_path):
@@ -271,6 +379,8 @@ def test_threads_with_their_own_groups_work_independently(rank, how, tmp_path):
             ash.transfer(source, into=(out := torch.zeros(source.shape)), group=groups[index])
             assert out.unique().tolist() == [2 * step + index]
         ash.save({"x": source}, tmp_path / str(index), group=groups[index])
+        for _ in range(5):
+            ash.async_save({"x": source}, tmp_path / str(index), group=groups[index])
         ash.barrier(groups[index])
         done.set()
         return ash.load(tmp_path / str(index), group=groups[index])["x"].unique().item()
@@ -283,6 +393,36 @@ def test_one_thread_at_a_time_may_be_any_thread(rank):
     z = zeros(world_mesh())
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(time.sleep, [0.01] * 3))  # starts them all
+        pool.submit(lambda: time.sleep(0.5))  # other work
         for step in range(10):
             assert pool.submit(values, z, step).result() == [step]
         assert (pool.submit(values, z, 1).result() if rank else values(z, 1)) == [1]
+
+
+@on_ranks(3, transports=["auto"])
+def test_two_threads_that_name_one_group_are_loud(rank):
+    mesh = ash.Mesh([0, 1])
+
+    def work(index):
+        time.sleep(0.1 * (index != rank))
+        with pytest.raises(ash.MismatchError, match="thread"):
+            ash.transfer(zeros(mesh).fill_(index), into=torch.zeros(4), group=mesh)
+        time.sleep(0.1)
+
+    if rank < 2:
+        in_threads(work, "plain")
+    ash.barrier()
+
+
+def use_groups_and_destroy_them(rank):
+    x, counts = zeros(world_mesh()), []
+    for _ in range(6):
+        ash.transfer(x, into=torch.zeros(4), group=(group := dist.new_group([0, 1])))
+        dist.destroy_process_group(group)
+        counts.append(len(os.listdir("/proc/self/fd")))
+    assert counts[-1] <= counts[1]
+
+
+def test_a_destroyed_group_leaves_no_connections():
+    with Job(2, "c10d") as job:
+        job.run(use_groups_and_destroy_them)

@@ -7,13 +7,13 @@ import pytest
 import anyshard as ash
 from anyshard.comm import threads, votes
 from anyshard.comm.blame import Report
-from anyshard.comm.history import History
+from anyshard.comm.history import History, JobHistory
 from anyshard.comm.votes import Answer, Heading, Refusal, Tally
 from anyshard.errors import InvalidValueError, name_ranks
 
 
 def ballot(value=None, label="a call", history=0, doubt="", refusal=None, terms=None):
-    return Heading(label, 1, terms or {}, refusal, history, doubt, 0, 0, ""), value
+    return Heading(label, 1, terms or {}, refusal, (history, 0), doubt, 0, 0, ""), value
 
 
 def vote(ballots, absent=(), ranks=None):
@@ -122,6 +122,23 @@ def test_histories_are_equal_only_after_the_same_failures():
     for history in different:
         history.start_generation(3)
     assert len({(history.digest, history.number) for history in different}) == 1
+
+
+def test_a_failure_in_one_group_puts_in_doubt_those_with_ranks_that_missed_it():
+    past, (world, row, column) = (
+        JobHistory(0),
+        ((frozenset(r), "") for r in ({0, 1, 2, 3}, {0, 1}, {0, 2})),
+    )
+    past.note_failure(world, was_abandoned=True, was_a_death=False)
+    assert past.standing(row, 0, False, 0) == (0, 1, "")
+    past.note_failure(row, was_abandoned=False, was_a_death=False)
+    assert not past.standing(column, 0, False, 0).doubt
+    past.note_failure(row, was_abandoned=True, was_a_death=True)
+    assert "ranks 0, 1" in past.standing(column, 0, False, 0).doubt
+    assert not past.standing(world, past.failures, False, 0).doubt  # it is new since the death
+    assert past.standing(column, 0, True, None) == (0, 0, "")
+    past.note_barrier(world, [past.barrier_vote(world, 0), (4, False)], 0)
+    assert past.standing(column, 0, False, 0) == (5, 0, "")
 
 
 def test_a_call_that_never_ended_puts_a_rank_in_doubt():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -76,6 +76,8 @@ class _SavePlan(NamedTuple):
 class SaveFuture(futures.Future[None]):
     """Done when the checkpoint is on disk. `wait` is another name for `result`."""
 
+    queues: set[Hashable]  # its thread and its group: it follows the earlier saves of both
+
     def wait(self, timeout: float | None = None) -> None:
         self.result(timeout)
 
@@ -111,7 +113,10 @@ def async_save(state: Any, path: Location, *, group: Any = None) -> SaveFuture:
     # Calls of its own, so that it can run beside others, and never pairs with another save's.
     token = group.run("async_save", lambda call: call.new_token())
     writers = group.named(f"async_save {token}")
-    future, before = SaveFuture(), _pending[-1:]
+    # Another thread's saves, on a group of its own, may begin in another order on other ranks.
+    future = SaveFuture()
+    future.queues = {threading.current_thread(), (group.ranks, group.name)}
+    before = [other for other in _pending if other.queues & future.queues]
     future.set_running_or_notify_cancel()  # a rank that cancelled would strand the others
 
     def finish() -> None:

@@ -40,7 +40,8 @@ class Place(msgspec.Struct, array_like=True, frozen=True):
 
     @property
     def is_barrier(self) -> bool:
-        return self.label.endswith(BARRIER)
+        """Whether it is one that the program asked for, rather than the start of another call."""
+        return self.label == BARRIER
 
     def excludes(self, other: Place) -> bool:
         """Whether a rank that is in one of the two calls can't make the other meanwhile."""

@@ -71,7 +71,7 @@ class Call:
             self._step,
             terms,
             refusal,
-            history.digest,
+            (history.digest, history.failures_above),
             history.doubt,
             history.epoch,
             self.clock,
@@ -110,12 +110,10 @@ class Call:
         self.has_threads = True
         thread, kind, has_own_group = self._caller
         if has_own_group:
-            others = sorted(
-                {threads.kind_of(t) for t in list(self.group.callers) if t is not thread}
-            )
+            own = threads.on_its_own_group(thread, kind, list(self.group.callers))
         else:
-            others = threads.busy_kinds(thread, kinds)
-        if rivals := threads.rivals(self.gather(threads.Callers(kind, others), threads.Callers)):
+            own = threads.on_a_shared_group(thread, kind, kinds)
+        if rivals := threads.rivals(self.gather(own, threads.Callers)):
             name = self.group.shared.name
             headline = (
                 f"{self.label} cannot tell which threads of the ranks belong together. Give each "
@@ -144,19 +142,20 @@ class Call:
 
         `outcome` ends the message of such an error.
         """
-        with self._alone(outcome):
+        with self.refusing(outcome):
             value = step()
         return self.gather(value, kind)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """As `step`, for a block."""
-        with self._alone(""):
+        with self.refusing():
             yield
         self.gather(None)
 
     @contextmanager
-    def _alone(self, outcome: str) -> Iterator[None]:
+    def refusing(self, outcome: str = "") -> Iterator[None]:
+        """For a block just before a vote. If the block raises, that vote raises on every rank."""
         try:
             was_held = interrupts.hold(False)  # it may take long, and has no part in the protocol
             try:

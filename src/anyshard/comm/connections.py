@@ -128,6 +128,12 @@ class Connections:
                 for peer in loan.peers:
                     self.send(peer, Kind.UNMAP, 0, loan.number)
 
+    def last_ending(self, group: int) -> int:
+        """The latest of a group's calls that a peer has left, as far as word has arrived."""
+        self.pump(0, self.news)
+        queues = list(self.mailboxes[group].endings.values())
+        return max((frame.call for queue in queues for frame in list(queue)), default=0)
+
     def has_backlog(self, peer: int) -> bool:
         return (outlet := self._outlets.get(peer)) is not None and bool(outlet.backlog)
 

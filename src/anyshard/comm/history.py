@@ -7,7 +7,11 @@ and ranks whose digests differ can make no more calls until a barrier starts a n
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import xxhash
+
+from anyshard.errors import name_ranks
 
 _GENERATION_SHIFT = 32
 
@@ -17,6 +21,7 @@ class History:
         self.number = 0  # of the last call that was begun
         self.settled = 0  # up to this call, another rank's failure is no news
         self.digest = 0
+        self.failures_above = 0  # see `Standing`
         self.doubt = ""  # why this rank may have skipped a call
         self.epoch = 0  # counts failures that may have left a transport in mid-message
         self._is_open = False
@@ -28,10 +33,17 @@ class History:
             self.epoch += self._is_open
             self.digest, self.doubt, self._is_open = 0, "", False
 
-    def forget_failures(self) -> None:
-        """For barriers, which pair with the others' next one whatever became of the last."""
+    def catch_up(self, abandoned: int) -> None:
+        """For barriers, which pair with the others' next one whatever became of the last.
+
+        `abandoned` is the latest that another rank is known to have left.
+        """
         self.digest, self._is_open = 0, False
-        self.settled = self.number
+        self.number = self.settled = max(self.number, abandoned)
+
+    def take_on(self, standing: Standing) -> None:
+        self.start_generation(standing.generation)
+        self.failures_above, self.doubt = standing.failures_above, self.doubt or standing.doubt
 
     def begin(self) -> None:
         if self._is_open:
@@ -54,3 +66,102 @@ class History:
         if number > self.number:
             self.number = number
             self.fail("")
+
+
+class _Reset(NamedTuple):
+    """What this rank had been through when a barrier last put some ranks back in step."""
+
+    generation: int
+    interrupts: int
+    failures: int
+
+
+class _Failure(NamedTuple):
+    serial: int
+    was_abandoned: bool  # the ranks gave up waiting; otherwise one raised
+    was_a_death: bool
+
+
+class Standing(NamedTuple):
+    """What the past of the whole job means for the next call of one group."""
+
+    generation: int
+    failures_above: int  # in groups that contain it. All its ranks were in those, so must agree
+    doubt: str
+
+
+GroupId = tuple[frozenset[int], str]  # its ranks and its name
+
+
+class JobHistory:
+    """The barriers and failures of all groups. A program that one error derails uses several."""
+
+    def __init__(self, interrupts: int) -> None:
+        self.failures = 0
+        self._start = _Reset(0, interrupts, 0)
+        self._resets: dict[GroupId, _Reset] = {}
+        self._failed: dict[GroupId, list[_Failure]] = {}
+        self._standings: dict[tuple[GroupId, bool, int | None], Standing] = {}
+
+    def note_failure(self, group: GroupId | None, was_abandoned: bool, was_a_death: bool) -> None:
+        """`group` is None for a failure that can't change which calls the main program makes."""
+        self.failures += 1
+        if group is not None:
+            failure = _Failure(self.failures, was_abandoned, was_a_death)
+            self._failed.setdefault(group, []).append(failure)
+        self._standings = {}
+
+    def barrier_vote(self, group: GroupId, interrupts: int) -> tuple[int, bool]:
+        """The latest generation, and whether anything has gone wrong since the group's last."""
+        last = self._resets.get(group, self._start)
+        latest = max(self._resets.values(), default=self._start).generation
+        return latest, (interrupts, self.failures) != (last.interrupts, last.failures)
+
+    def note_barrier(self, group: GroupId, votes: list[tuple[int, bool]], interrupts: int) -> None:
+        if any(has_had_trouble for _, has_had_trouble in votes):
+            generation = 1 + max(latest for latest, _ in votes)
+            self._resets[group] = _Reset(generation, interrupts, self.failures)
+            self._standings = {}
+
+    def forget(self, group: GroupId) -> None:
+        self._resets.pop(group, None)
+        self._standings = {}
+
+    def standing(
+        self, group: GroupId, made_at: int, is_apart: bool, interrupts: int | None
+    ) -> Standing:
+        """Works out a group's standing, or remembers it.
+
+        Args:
+            made_at: how many failures there had been when this rank first used the group.
+            is_apart: whether its calls run beside the main program's, whose failures don't count.
+            interrupts: how often Ctrl-C has struck, or None if that is of no concern to the caller.
+        """
+        known = self._standings
+        if (found := known.get(key := (group, is_apart, interrupts))) is None:
+            found = known[key] = self._work_out(group, made_at, is_apart, interrupts)
+        return found
+
+    def _work_out(
+        self, group: GroupId, made_at: int, is_apart: bool, interrupts: int | None
+    ) -> Standing:
+        ranks, name = group
+        covering = [
+            reset
+            for (others, other_name), reset in list(self._resets.items())
+            if ranks <= others and (other_name == name or not (other_name or is_apart))
+        ]
+        reset, above, doubt = max(covering, default=self._start), 0, ""
+        for other, failures in () if is_apart else list(self._failed.items()):
+            recent = [each for each in failures if each.serial > reset.failures and other != group]
+            if ranks <= other[0]:
+                above += len(recent)
+            # Some of this group's ranks were not there, and have gone on without a break. But the
+            # survivors of a death may start afresh on a new group.
+            elif any(
+                f.was_abandoned and not (f.was_a_death and f.serial <= made_at) for f in recent
+            ):
+                doubt = f"a call among {name_ranks(other[0])} failed, which the others don't know"
+        if interrupts not in (None, reset.interrupts):
+            doubt = "Ctrl-C may have made it skip a call"
+        return Standing(reset.generation, above, doubt)

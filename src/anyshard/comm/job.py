@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from anyshard.comm.background import Work, Worker
 from anyshard.comm.blame import BARRIER
 from anyshard.comm.call import Call, Caller
 from anyshard.comm.connections import Connections
+from anyshard.comm.history import JobHistory
 from anyshard.comm.mail import Mail
 from anyshard.comm.members import Members, Shared
 from anyshard.comm.votes import Namer, Ranks
@@ -33,14 +34,6 @@ from anyshard.runtime import devices, interrupts, settings
 T = TypeVar("T")
 
 
-class _Reset(NamedTuple):
-    """What this rank had been through when a barrier last put some ranks back in step."""
-
-    generation: int
-    interrupts: int
-    failures: int
-
-
 class Job:
     """Needs a store and no more.
 
@@ -51,7 +44,6 @@ class Job:
             accelerators' tensors are staged through the CPU.
         host: the address to listen on, if not the one that suits a torchrun job.
         name: how errors name ranks.
-        counts_interrupts: whether Ctrl-C may make this rank skip a call.
     """
 
     def __init__(
@@ -62,7 +54,6 @@ class Job:
         backends: Mapping[str, str] | None = None,
         host: str | None = None,
         name: Namer = name_ranks,
-        counts_interrupts: bool = True,
     ) -> None:
         self.rank, self.size = rank, size
         self.everyone = tuple(range(size))
@@ -72,15 +63,13 @@ class Job:
             # A store's connection serves one request at a time, so each use gets a clone.
             connections = Connections(store.clone(), rank, host or addresses.job_host())
             interrupts.watch()
-        self.shared = Shared(rank, connections, store, dict(backends or {}), name)
+        past = JobHistory(interrupts.count())
+        self.shared = Shared(rank, connections, store, dict(backends or {}), name, past)
         self._members: dict[tuple[Ranks, str, str], Members] = {}
         self._workers: dict[Members | None, Worker] = {None: Worker(self.interrupt)}
-        self._start = _Reset(0, interrupts.count(), 0)
-        self._resets: dict[tuple[Ranks, str], _Reset] = {}
-        self._last_resets: dict[tuple[Members, bool], _Reset] = {}
         self._notes: dist.Store | None = None
-        self._clock = self._failures = 0
-        self._counts_interrupts, self._is_closed = counts_interrupts, False
+        self._clock = 0
+        self._is_closed = False
 
     def group(self, ranks: Ranks, name: str = "", is_own: bool = False) -> Group:
         """The group of `ranks`, which are sorted and include this rank.
@@ -136,15 +125,15 @@ class Job:
                 was_held = interrupts.hold(True)
                 if self._is_closed:
                     raise PeerError(f"the connections for {label} have been closed")
-                self._begin(members, label, is_main := not caller.kind)
-                mail = Mail(members, connections, label, timeout, is_main)
+                self._begin(members, label, caller, connections)
+                mail = Mail(members, connections, label, timeout, not caller.kind)
                 call = Call(members, label, caller, mail, self._clock + 1 if is_foreground else 0)
                 try:
                     if connections.mappings.freed:
                         connections.withdraw_freed()
                     result = body(call)
                 except BaseException as error:
-                    self._fail(call, clearer := explained(error))
+                    self._fail(call, caller, clearer := explained(error))
                     if clearer is error:
                         raise
                     raise clearer from error
@@ -157,36 +146,29 @@ class Job:
             members.callers.discard(caller.thread)
             interrupts.hold(was_held)
 
-    def _begin(self, members: Members, label: str, is_main: bool) -> None:
+    def _begin(
+        self, members: Members, label: str, caller: Caller, connections: Connections
+    ) -> None:
         history, epoch = members.history, members.history.epoch
         if label.endswith(BARRIER):
-            history.forget_failures()
+            history.catch_up(connections.last_ending(members.key))
         else:
-            reset = self._last_reset(members, is_main)
-            history.start_generation(reset.generation)
-            if is_main and self._counts_interrupts and interrupts.count() != reset.interrupts:
-                history.doubt = "Ctrl-C may have made it skip a call"
+            counts = not (caller.kind or members.is_apart)
+            is_apart, count = _is_apart(members, caller), interrupts.count() if counts else None
+            history.take_on(self.shared.past.standing(members.id, members.made_at, is_apart, count))
         history.begin()
         if history.epoch != epoch:
             members.retire_transports()
 
-    def _last_reset(self, members: Members, is_main: bool) -> _Reset:
-        """The last barrier that all the members took part in, on behalf of these calls."""
-        if (found := self._last_resets.get((members, is_main))) is None:
-            covering = [
-                reset
-                for (ranks, name), reset in list(self._resets.items())
-                if name == members.name or (is_main and not name)
-                if members.rank_set.issubset(ranks)
-            ]
-            found = self._last_resets[members, is_main] = max(covering, default=self._start)
-        return found
-
-    def _fail(self, call: Call, error: BaseException) -> None:
+    def _fail(self, call: Call, caller: Caller, error: BaseException) -> None:
         members, mail = call.group, call.mail
-        self._failures += 1
-        is_known = call.has_met or (mail.report is not None and mail.report.crossed)
-        members.history.fail("" if is_known else call.label)
+        report = mail.report
+        is_crossed = report is not None and bool(report.crossed)
+        members.history.fail("" if call.has_met or is_crossed else call.label)
+        is_contained = is_crossed or _is_apart(members, caller) or call.label.endswith(BARRIER)
+        self.shared.past.note_failure(
+            None if is_contained else members.id, report is not None, bool(report and report.dead)
+        )
         with suppress(AnyshardError):  # such as a lack of descriptors, which `error` is about
             mail.abandon(error)
         # What the ranks work out from a vote, all of them raise. After any other error, some may
@@ -198,35 +180,26 @@ class Job:
             mail.connections.mappings.send_again(members.rank_set)
 
     def _barrier(self, members: Members, label: str, caller: Caller) -> None:
-        ranks, name = members.ranks, members.name
-        last = self._resets.get((ranks, name), self._start)
+        own, past = self._members_of(members.ranks, members.name, BARRIER), self.shared.past
+        timeout = settings.timeout()
+        halfway, mail = time.monotonic() + timeout / 2, None
 
         def body(call: Call) -> None:
-            latest = max(self._resets.values(), default=self._start).generation
-            now = _Reset(latest, interrupts.count(), self._failures)
-            answers = call.gather((latest, now[1:] != last[1:]), tuple[int, bool])
-            if any(has_had_trouble for (_, has_had_trouble), _ in answers):
-                generation = 1 + max(theirs for (theirs, _), _ in answers)
-                self._resets[ranks, name] = now._replace(generation=generation)
-                self._last_resets = {}
-
-        own = self._members_of(ranks, name, BARRIER)
-        timeout = settings.timeout()
-        deadline, mails = time.monotonic() + timeout, list[Mail]()
-
-        def noting(call: Call) -> None:
-            mails[:] = [call.mail] if len(ranks) > 1 else []
-            body(call)
+            nonlocal mail
+            mail, count = call.mail, interrupts.count()
+            answers = call.gather(past.barrier_vote(members.id, count), tuple[int, bool])
+            past.note_barrier(members.id, [vote for vote, _ in answers], count)
 
         while True:
             try:
                 with members.lock:
-                    return self._run(own, label, noting, caller, True, timeout)
+                    return self._run(own, label, body, caller, True, timeout)
             except PeerError:
                 # A rank that has left this barrier may yet come to its next one.
-                report = mails[0].report if mails else None
-                is_late = deadline - time.monotonic() < timeout / 2
-                if report is None or report.dead or is_late or mails[0].connections.stop:
+                is_hopeless = (
+                    not (mail and mail.report) or mail.report.dead or mail.connections.stop
+                )
+                if is_hopeless or time.monotonic() > halfway:
                     raise
 
     def interrupt(self, reason: str) -> None:
@@ -237,12 +210,20 @@ class Job:
             if (transports := members.transports) is not None:
                 transports.wake()
 
+    def _release(self, members: Members) -> None:
+        """Frees a group's threads, c10d groups and plans. It can still be used."""
+        if (worker := self._workers.pop(members, None)) is not None:
+            worker.close()
+        with members.lock:
+            members.history.epoch += 1  # so that the others drop their ends too
+            members.retire_transports()
+            members.cache.clear()
+
     def _forget(self, members: Members) -> None:
+        self._release(members)
         self._members.pop((members.ranks, members.name, "calls"), None)
         self._members.pop((members.ranks, members.name, BARRIER), None)
-        self._resets.pop((members.ranks, members.name), None)
-        self._last_resets = {}
-        self._workers.pop(members, None)
+        self.shared.past.forget(members.id)
         self.shared.histories.pop(members.key, None)
         if (connections := self.shared.connections) is not None:
             connections.mailboxes.pop(members.key, None)
@@ -262,6 +243,11 @@ class Job:
             self.shared.connections.close()
 
 
+def _is_apart(members: Members, caller: Caller) -> bool:
+    """Whether a call runs beside the main program's, and keeps no order with those."""
+    return members.is_apart or bool(caller.kind and caller.has_own_group)
+
+
 class Group:
     """Ranks that make collective calls together: one at a time, and in one order on all."""
 
@@ -271,12 +257,14 @@ class Group:
         self.name, self.cache = members.name, members.cache
 
     def named(self, name: str) -> Group:
-        """The same ranks, with calls of their own."""
-        return self.job.group(self.ranks, name)
+        """The same ranks, for calls that the library makes beside the program's."""
+        group = self.job.group(self.ranks, name)
+        group._members.is_apart = True
+        return group
 
     def _caller(self) -> Caller:
         thread = threading.current_thread()
-        return Caller(thread, threads.kind_of(thread), self._is_own)
+        return Caller(thread, threads.own_kind(thread), self._is_own)
 
     def run(self, label: str, body: Callable[[Call], T]) -> T:
         """Runs `body` as a call, after those that this thread has started in the background."""
@@ -296,10 +284,6 @@ class Group:
                 return self.job._run(self._members, label, body, caller, False)
 
         return self.job._worker(self._members, caller).submit(task)
-
-    def is_idle(self) -> bool:
-        """Whether a call that this thread submits now would start at once."""
-        return self.job._worker(self._members, self._caller()).drain(0)
 
     def launch(
         self,
@@ -347,6 +331,10 @@ class Group:
             self.job._worker(self._members, caller).drain()
             label = f"the start of {within}, which is a {BARRIER}" if within else BARRIER
             self.job._barrier(self._members, label, caller)
+
+    def release(self) -> None:
+        """Frees what is kept for a group that will probably not be used again."""
+        self.job._release(self._members)
 
     def close(self) -> None:
         """Forgets a named group that has had its last call."""

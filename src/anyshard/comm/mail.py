@@ -14,7 +14,7 @@ import msgspec
 import torch
 
 from anyshard.comm import votes
-from anyshard.comm.blame import Place, Report
+from anyshard.comm.blame import BARRIER, Place, Report
 from anyshard.comm.connections import GRACE, Connections, Kind
 from anyshard.comm.members import Members
 from anyshard.runtime import interrupts, patches
@@ -136,7 +136,9 @@ class Mail:
         found = {p: text.decode(errors="replace") for p, text in self._endings(Kind.FAILED)}
         for peer in peers:
             ahead = self._box.frames.get((peer, Kind.VOTE))
-            if peer not in found and ahead and ahead[0].call > self._number + 1:
+            # A peer that has done its part may be in the next call; but a barrier is only a vote.
+            latest = self._number + (not self._label.endswith(BARRIER))
+            if peer not in found and ahead and ahead[0].call > latest:
                 found[peer] = f"it has gone on to a later call. {votes.CALL_BARRIER}"
         return {peer: found[peer] for peer in peers if peer in found}
 

@@ -12,7 +12,7 @@ import xxhash
 
 from anyshard.comm import votes
 from anyshard.comm.connections import Connections
-from anyshard.comm.history import History
+from anyshard.comm.history import History, JobHistory
 from anyshard.comm.votes import Namer, Ranks
 
 
@@ -33,6 +33,7 @@ class Shared:
     store: Any
     backends: Mapping[str, str]
     name: Namer
+    past: JobHistory
     histories: dict[int, History] = field(default_factory=lambda: defaultdict(History))
     spares: list[Any] = field(default_factory=list)  # staging memory that no move is using
 
@@ -52,7 +53,9 @@ class Members:
             )
             for step in votes.steps(len(ranks))
         ]
+        self.id, self.made_at = (self.rank_set, name), shared.past.failures
         self.history = shared.histories[self.key]
+        self.is_apart = False  # its calls are the library's own, and run beside the program's
         self.cache: dict[Any, Any] = {}  # for the layers above
         self.transports: Abortable | None = None
         self.is_one_host: bool | None = None

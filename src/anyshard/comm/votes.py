@@ -60,7 +60,7 @@ class Heading(msgspec.Struct, array_like=True):
     step: int  # how many votes the call has taken
     terms: Mapping[str, str]  # which must be equal on all ranks
     refusal: Refusal | None
-    history: int  # a digest of the group's earlier calls that failed on this rank
+    history: tuple[int, int]  # of the calls that failed on this rank, in the group and above it
     doubt: str  # why this rank may have skipped a call, if it may
     epoch: int
     clock: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import threading
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -23,6 +24,7 @@ class _Local(enum.Enum):
 LOCAL = _Local.LOCAL
 
 _lock = threading.Lock()
+_named: dict[str, tuple[weakref.ref[Any], Group]] = {}  # process groups, until they are destroyed
 _current: tuple[object, Job | None] = None, None  # the default group, and the job made for it
 
 
@@ -37,6 +39,7 @@ def current_job() -> Job:
         if job is None or owner is not group:
             if job is not None:
                 job.close()
+                _named.clear()
             _current = group, (job := _join())
     return job
 
@@ -80,7 +83,14 @@ def as_group(group: Any) -> Group:
     is_own = isinstance(group, dist.ProcessGroup) and group is not dist.group.WORLD
     name = str(group.group_name) if is_own and not group.group_name.startswith("anyshard") else ""
     job, ranks = current_job(), _ranks_of(group)
-    return job.group(ranks, name, is_own=len(ranks) < job.size)
+    found = job.group(ranks, name, is_own=len(ranks) < job.size)
+    if name and name not in _named:
+        for old, (reference, ours) in list(_named.items()):
+            if (theirs := reference()) is None or not torch_private.is_registered(theirs):
+                _named.pop(old, None)
+                ours.release()
+        _named[name] = weakref.ref(group), found
+    return found
 
 
 def barrier(group: Any = None) -> None:

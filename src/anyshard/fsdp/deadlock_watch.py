@@ -10,7 +10,6 @@ share. The thread then casts the missing vote, as a refusal.
 from __future__ import annotations
 
 import logging
-import sys
 import threading
 import time
 import weakref
@@ -26,7 +25,7 @@ from torch.distributed import distributed_c10d as c10d
 from anyshard.comm.call import Ranks
 from anyshard.comm.job import Job
 from anyshard.errors import AnyshardError, MismatchError
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, patches, torch_private
 
 LABEL = "fully_shard"
 
@@ -111,9 +110,7 @@ class DeadlockWatch:
 
     def _find_block(self) -> _Block | None:
         """Where a thread has been waiting for c10d since the last tick."""
-        others = sys._current_frames()
-        # With this very frame among them, a cycle would keep every thread's locals alive.
-        del others[threading.get_ident()]
+        others = patches.other_stacks()
         frames = {(t, id(frame), frame.f_lasti): frame for t, frame in others.items()}
         still = {place[0]: frame for place, frame in frames.items() if place in self._places}
         self._places = set(frames)

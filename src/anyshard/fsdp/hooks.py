@@ -25,7 +25,7 @@ from anyshard.errors import UnsupportedError
 from anyshard.fsdp.saved_tensors import UnitSaver
 from anyshard.fsdp.unit import Receiver, Unit, gathered
 from anyshard.fsdp.unit_plan import Gradients, UnitPlan, free_spares
-from anyshard.runtime import torch_private
+from anyshard.runtime import interrupts, torch_private
 
 _with_pending_grads: weakref.WeakValueDictionary[tuple[Ranks, int], Unit] = (
     weakref.WeakValueDictionary()
@@ -249,17 +249,21 @@ class BackwardEntry:
 
 
 class UnitCall:
-    """One call of a unit's module: `begin`, then `finish` if the call returns, then `end`."""
+    """One call of a unit's module: `begin`, then `finish` if the call returns, then `end`.
+
+    Ctrl-C is held back during those, since `end` could not undo half of one.
+    """
 
     def __init__(self, unit: Unit, module: object) -> None:
         self._unit, self._module = unit, module
         self._entry = BackwardEntry(unit)
         self._exits = ExitStack()
-        self._has_finished = self._has_graph = False
+        self._has_finished = self._has_graph = self._was_held = False
 
     @torch_private.uncompiled
     def begin(self, inputs: Any) -> Any:
         """Unshards the unit, and returns `inputs` on its device and in its dtype."""
+        self._was_held = interrupts.hold(True)
         unit, precision = self._unit, self._unit.options.precision
         is_outermost = _Forward.current is None and not torch_private.in_backward()
         self._first_node = torch_private.next_node_number()
@@ -280,6 +284,7 @@ class UnitCall:
             inputs = _cast_floats(precision.param_dtype, inputs)
         self._saver = UnitSaver(unit, self._entry.open)
         self._exits.enter_context(self._saver.hooks())
+        interrupts.hold(self._was_held)
         return inputs
 
     def _join_forward(self) -> None:
@@ -293,6 +298,7 @@ class UnitCall:
     @torch_private.uncompiled
     def finish(self, output: Any) -> Any:
         """Casts `output` if the policy says so, and hooks it for the backward."""
+        interrupts.hold(True)
         if (dtype := self._unit.options.precision.output_dtype) is not None:
             output = _cast_floats(dtype, output)
         if torch.is_grad_enabled():
@@ -310,8 +316,12 @@ class UnitCall:
 
     @torch_private.uncompiled
     def end(self) -> None:
-        with torch_private.without_dispatch_modes():
-            self._exits.close()
+        interrupts.hold(True)
+        try:
+            with torch_private.without_dispatch_modes():
+                self._exits.close()
+        finally:
+            interrupts.hold(self._was_held)
 
     def _leave(self) -> None:
         unit, forward = self._unit, _Forward.current

@@ -250,9 +250,9 @@ class Unit:
     def unbind(self) -> None:
         """Registers the shards again, and keeps the buffer."""
         if self._is_bound:
-            self._is_bound = False
             for slot in self.slots:
                 slot.unregister_unsharded(id(self))
+            self._is_bound = False  # only now, so that it is done again if Ctrl-C cuts it short
             self._keep_writes()
 
     @torch.no_grad()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Container, Hashable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from functools import cached_property
 
 import torch
 
@@ -68,36 +70,63 @@ def protect(
 class SourceWatch:
     """Notices if sources are freed, moved or written to, as far as PyTorch keeps track of that.
 
-    Each comes with the tensor whose parts it is, if known: an operator counts its write on that.
+    Args:
+        sources: each with the tensor whose parts it is, if known: operators count writes on that.
+        written: the tensors that the move itself writes to.
+        is_queued: whether the move runs in the background, after others that may fill its sources.
     """
 
-    def __init__(self, sources: Iterable[tuple[torch.Tensor | None, Shards]]) -> None:
-        self._sources = [(owner, shards, *_state(owner, shards)) for owner, shards in sources]
+    def __init__(
+        self,
+        sources: Iterable[tuple[torch.Tensor | None, Shards]],
+        written: Callable[[], list[torch.Tensor]] = list,
+        is_queued: bool = False,
+    ) -> None:
+        self._sources = [(owner, shards, _state(owner, shards)) for owner, shards in sources]
+        self._written = written
+        self._earlier = [watch._written for watch in _queued] if is_queued else []
+        if is_queued:
+            _queued.add(self)
 
-    def check(self, targets: Iterable[Shards], among: Container[int] | None = None) -> None:
-        """Raises if one has changed. `among` has the `id` of each source that matters."""
-        targets = list(targets)
-        for owner, shards, addresses, versions in self._sources:
-            now = _state(owner, shards)
-            if now == (addresses, versions) or (among is not None and id(shards) not in among):
+    def check(self, among: Container[int] | None = None) -> None:
+        """Raises if a source has changed. `among` has the `id` of each one that matters."""
+        for owner, shards, before in self._sources:
+            if (now := _state(owner, shards)) == before or (
+                among is not None and id(shards) not in among
+            ):
                 continue
-            if now[0] != addresses or not _shares_its_count(shards, targets):
+            if now[0] != before[0] or not self._counts_other_writes(shards):
                 raise InvalidValueError(
                     f"a source, whose local shape is {tuple(shards.holding.shapes[0])}, was freed, "
                     "moved or written to while it was being read; leave it alone until the call "
                     "has ended"
                 )
 
+    def _counts_other_writes(self, source: Shards) -> bool:
+        """Whether a harmless write would raise its version too: tensors can share one count."""
+        storages = [part.untyped_storage() for part in source.parts]
+        if any(p.nbytes < s.nbytes() for p, s in zip(source.parts, storages, strict=True)):
+            return True
+        if any(id(storage) in self._filled_earlier for storage in storages):
+            return True
+        return id(source) in self._tied_to_targets
+
+    @cached_property
+    def _filled_earlier(self) -> set[int]:
+        plain = (t for written in self._earlier for t in written() if t.data_ptr())
+        return {id(tensor.untyped_storage()) for tensor in plain}
+
+    @cached_property
+    def _tied_to_targets(self) -> set[int]:
+        before = [_state(owner, shards) for owner, shards, _ in self._sources]
+        torch.autograd.graph.increment_version(self._written())
+        pairs = zip(self._sources, before, strict=True)
+        return {id(shards) for (owner, shards, _), old in pairs if _state(owner, shards) != old}
+
+
+_queued: weakref.WeakSet[SourceWatch] = weakref.WeakSet()  # each goes when its move has ended
+
 
 def _state(owner: torch.Tensor | None, shards: Shards) -> tuple[list[int], list[int]]:
     counted = shards.parts if owner is None else [owner, *shards.parts]
     return [part.data_ptr() for part in shards.parts], list(map(torch_private.version, counted))
-
-
-def _shares_its_count(source: Shards, targets: list[Shards]) -> bool:
-    """Whether a write to a target, or to another view of its memory, would raise its version."""
-    written = {id(part.untyped_storage()) for shards in targets for part in shards.parts}
-    return any(
-        part.nbytes < (storage := part.untyped_storage()).nbytes() or id(storage) in written
-        for part in source.parts
-    )

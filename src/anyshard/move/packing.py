@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -51,8 +51,8 @@ class Packer:
         shards: Shards = self._sources[move]
         return shards
 
-    def all_targets(self) -> Iterator[Shards]:
-        return filter(None, self._targets)
+    def target_parts(self) -> list[torch.Tensor]:
+        return [part for shards in self._targets if shards for part in shards.parts]
 
     def sources(self, chunks: Iterable[Chunk]) -> list[torch.Tensor]:
         return [self._sources[c.move].view(c.source, c.sizes) for c in chunks]
@@ -121,7 +121,11 @@ def _copyable(shards: Shards | None) -> Shards | None:
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if len(targets) > 1 and targets[0].is_cpu:
+    if (
+        len(targets) > 1
+        and targets[0].is_cpu
+        and not any(t.is_conj() or t.is_neg() for t in targets)
+    ):
         torch_private.foreach_copy(targets, sources)
         return
     for target, source in zip(targets, sources, strict=True):  # fused kernels lack some dtypes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.comm.call import Call
-from anyshard.errors import PeerError
+from anyshard.errors import AnyshardError
 from anyshard.move.bulk import AddressPlan
 from anyshard.move.executors import compile_phase
 from anyshard.move.executors.base import Run, Runner, Setting
@@ -95,7 +95,7 @@ class Program:
                     runner(run, packer.second_leg() if is_second_leg else packer)
             if any(compiled.traffic):
                 call.mail.flush()
-        except PeerError as error:
+        except AnyshardError as error:
             error.args = (f"{error}. {PARTLY_WRITTEN}",)
             raise
         spares.append(staging)  # not after a failure, when a peer may still be using it

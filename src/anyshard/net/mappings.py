@@ -26,7 +26,7 @@ _MOST_LOANS = 4096  # each is a mapping in every reader, and Linux allows a proc
 class Loan:
     number: int
     fd: int
-    address: int  # of the storage, in this process
+    inode: int  # a storage can be given another file, even at the same address
     peers: set[int] = field(default_factory=set)  # that may have mapped it
     sent_to: set[int] = field(default_factory=set)  # that need not be sent the file again
 
@@ -40,17 +40,15 @@ class Mappings:
 
     def loan(self, storage: torch.UntypedStorage) -> Loan | None:
         """The record under which `storage` is lent, or None if it is not in shared memory."""
-        if (entry := self._loans.get(key := id(storage))) is not None:
-            if entry[0].address == storage.data_ptr():
+        fd, key = segments.shared_fd(storage), id(storage)
+        file = fd, None if fd is None else os.fstat(fd).st_ino
+        if (entry := self._loans.get(key)) is not None:
+            if (entry[0].fd, entry[0].inode) == file:
                 return entry[0]
             self.freed.append(self._loans.pop(key)[0])
-        if (fd := segments.shared_fd(storage)) is None:
+        if file[0] is None or file[1] is None:
             return None
-        loan, loans, freed = (
-            Loan(next(self._numbers), fd, storage.data_ptr()),
-            self._loans,
-            self.freed,
-        )
+        loan, loans, freed = Loan(next(self._numbers), file[0], file[1]), self._loans, self.freed
         loans[key] = loan, weakref.ref(storage, lambda _: freed.append(loans.pop(key)[0]))
         return loan
 

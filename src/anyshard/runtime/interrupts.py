@@ -52,8 +52,17 @@ def count() -> int:
 def watch() -> None:
     """Puts our handler in front of the program's, unless it is there already."""
     theirs = _signal.getsignal(_signal.SIGINT)
-    if type(theirs) is not _Handler and callable(theirs) and threading.current_thread() is _MAIN():
-        signal.signal(signal.SIGINT, _Handler(theirs))
+    if (
+        type(theirs) is _Handler
+        or not callable(theirs)
+        or threading.current_thread() is not _MAIN()
+    ):
+        return
+    # `asyncio.run` takes over only from Python's default handler, and later looks for its own.
+    if getattr(getattr(theirs, "func", None), "__module__", "") != "asyncio.runners":
+        signal.signal(signal.SIGINT, ours := _Handler(theirs))
+        if theirs is signal.default_int_handler:
+            signal.default_int_handler = ours  # type: ignore[assignment]
 
 
 def hold(is_held: bool) -> bool:

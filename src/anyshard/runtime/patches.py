@@ -6,11 +6,13 @@ Changes to PyTorch and to the interpreter are made here:
   `foreach` operators on it, and `torch.load` accepts its pickles.
 - `wrap_trunc_normal`, at the same time: `nn.init.trunc_normal_` draws a ShardedTensor tile by tile.
 - `after_optimizer_steps`, at the first `fully_shard`: a hook runs after every optimizer's step.
-- `collector_paused`, during calls on whole state dicts: Python's cycle collector is off.
+- `collector_paused`, during calls on whole state dicts: Python's cycle collector is off. It also
+  stands still for the instant in which `other_stacks` looks at the threads.
 
 These are made beside the state that they look after, and a test keeps this list complete:
 
-- `runtime/interrupts.py` puts a handler in front of the program's for SIGINT.
+- `runtime/interrupts.py` puts a handler in front of the program's for SIGINT, and makes that
+  `signal.default_int_handler` if the program's was.
 - `runtime/torch_private.py` sets TORCH_NCCL_BLOCKING_WAIT while it makes a communicator, and enters
   a mesh's groups in c10d's registry.
 - `net/forks.py`, `formats/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked child
@@ -21,10 +23,13 @@ These are made beside the state that they look after, and a test keeps this list
 from __future__ import annotations
 
 import gc
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,6 +39,7 @@ from anyshard.runtime import torch_private
 
 _LONGEST_PAUSE = 2.0
 _pauses: list[float] = []  # when the collector's present pause began
+_looking = threading.RLock()
 
 
 def admit_tensor_class(cls: type[torch.Tensor], rebuild: Callable[..., Any]) -> None:
@@ -68,6 +74,23 @@ def collector_paused() -> Iterator[None]:
     finally:
         _pauses.clear()
         gc.enable()
+
+
+def other_stacks() -> dict[int, FrameType]:
+    """The innermost frame of every other thread, by its ident.
+
+    Before Python 3.11.9, a collection within `_current_frames` can deadlock the interpreter. A
+    threshold of 0 prevents one, even if another thread enables the collector meanwhile.
+    """
+    with _looking:
+        thresholds = gc.get_threshold()
+        try:
+            gc.set_threshold(0)
+            frames = sys._current_frames()
+        finally:
+            gc.set_threshold(*thresholds)
+    del frames[threading.get_ident()]  # a cycle with this frame would keep all their locals alive
+    return frames
 
 
 def limit_pause() -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+import torch
 
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
@@ -80,15 +81,10 @@ def transfer(
     reading = sources.shards | set_aside
     device = accelerator_of(reading.values(), targets.shards.values())
 
-    def watch_sources() -> aliases.SourceWatch:
-        keys = sources.shards.keys() - set_aside.keys() if async_op else ()
-        return aliases.SourceWatch((sources.leaves[key].value, sources.shards[key]) for key in keys)
-
-    early = watch_sources() if async_op and group.is_idle() else None
+    watch = _watch(sources, targets, set_aside) if async_op else None
 
     @patches.collector_paused()
     def body(call: Call) -> Traffic:
-        watch = early or watch_sources()
         plans: PlanCache[_TransferPlan] = group.cache.setdefault(
             "transfer", PlanCache(_CACHED_PLANS)
         )
@@ -114,11 +110,24 @@ def transfer(
             device if all(vote.has_accelerator for vote in votes) else None,
         )
         if any(vote.is_async for vote in votes):
-            written, among = targets.shards.values(), set(map(id, read))
-            call.step(lambda: watch.check(written, among), outcome=f". {PARTLY_WRITTEN}")
+            among, outcome = set(map(id, read)), f". {PARTLY_WRITTEN}"
+            call.step(lambda: watch.check(among) if watch else None, outcome=outcome)
         return traffic
 
     return group.launch("transfer", body, async_op, device)
+
+
+def _watch(
+    sources: LocalState, targets: LocalState, set_aside: Container[str]
+) -> aliases.SourceWatch:
+    """For a transfer in the background, during which the program may touch its sources."""
+
+    def written() -> list[torch.Tensor]:
+        parts = [part for shards in targets.shards.values() for part in shards.parts]
+        return [*parts, *(leaf.value for leaf in targets.leaves.values())]
+
+    read = [(sources.leaves[k].value, s) for k, s in sources.shards.items() if k not in set_aside]
+    return aliases.SourceWatch(read, written, is_queued=True)
 
 
 def _changed_targets(sources: LocalState, targets: LocalState) -> list[Shards]:

@@ -244,9 +244,8 @@ class Bridge:
             {kind: backend} if backend != "gloo" and dist.is_backend_available(backend) else {},
             host=host_towards(Address.parse(address).host),
             name=sides.name,
-            counts_interrupts=False,  # the hub starts each pull on both sides, so none is skipped
         )
-        self._group = self._job.group(self._job.everyone, "bridge")
+        self._group = self._job.group(self._job.everyone).named("bridge")
 
     def open(
         self, documents: list[Document], sources: Mapping[str, Shards], device: torch.device | None

@@ -82,6 +82,7 @@ class Subscriber:
             call.agree({"address": address})
             self._job = call.new_token()
 
+        self._group.barrier("Subscriber")
         self._run("Subscriber", body)
         self._group = self._group.named(f"subscriber {self._job}")
 
@@ -360,6 +361,7 @@ class Subscriber:
             self._give_up_stream()
             self._reset()
             self._client.close()
+            self._group.close()
 
     def __enter__(self) -> Self:
         return self

@@ -110,12 +110,14 @@ def _move(
         return group.refuse(label, error, async_op)
     device = accelerator_of([source, target.shards])
     given = dtype_name(target.shards.parts[0].dtype) if target.is_given else None
-    early = aliases.SourceWatch([(x, source)]) if async_op and group.is_idle() else None
+    watch = aliases.SourceWatch([(x, source)], is_queued=True) if async_op else None
 
     def body(call: Call) -> MoveTarget:
         if not takes_part:
             return target
-        watch = early or (aliases.SourceWatch([(x, source)]) if async_op else None)
+        if watch is not None:
+            with call.refusing():
+                watch.check()
         own = _MoveVote(device is not None, source is not x._shards, given, bool(async_op))
         if start is not None and device is None and not target.is_given:
             own.stretch = in_vote.stretch_of(source.parts[0], start)
@@ -134,7 +136,7 @@ def _move(
                 wire = device if all(vote.is_on_accelerator for vote in votes) else None
                 program.run(call, [source], [target.shards], room, wire)
         if any(vote.is_async for vote in votes):
-            call.step(lambda: watch.check([]) if watch else None)
+            call.step(lambda: watch.check() if watch else None)
         return target
 
     return group.launch(label, body, async_op, device)

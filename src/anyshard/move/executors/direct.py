@@ -94,7 +94,8 @@ class Direct:
         """Moves all that it can, and this rank's own boxes."""
         mail = run.call.mail
         moves = {chunk.move for chunks in self._sends.values() for chunk in chunks}
-        watch, offered = SourceWatch((None, packer.source(move)) for move in moves), {}
+        watch = SourceWatch([(None, packer.source(move)) for move in moves], packer.target_parts)
+        offered = {}
         for peer, chunks in self._sends.items():
             mail.send(peer, Kind.OFFER, votes.encode(offer := _offer(run, peer, packer, chunks)))
             if offer is not None:
@@ -114,7 +115,7 @@ class Direct:
         packer.copy(self._own)
         readers = {p for p, word in mail.receive(offered, Kind.READ).items() if word == _DONE}
         if readers:
-            watch.check(packer.all_targets())
+            watch.check()
         for peer in readers:
             mail.send(peer, Kind.UNCHANGED)
             run.received[offered[peer]] += 0

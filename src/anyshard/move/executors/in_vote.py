@@ -44,7 +44,8 @@ def start_of_shard(
 
 def stretch_of(shard: torch.Tensor, start: int) -> Stretch | None:
     """What this rank puts in its vote; or None, if its shard isn't one run of host memory."""
-    return (start, bytes(memory.bytes_of(shard))) if memory.is_plain_memory(shard) else None
+    is_plain = memory.is_plain_memory(shard) and shard.untyped_storage().nbytes() >= shard.nbytes
+    return (start, bytes(memory.bytes_of(shard))) if is_plain else None
 
 
 def fill(whole: torch.Tensor, stretches: Iterable[Stretch]) -> None:
