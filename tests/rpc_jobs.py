@@ -5,7 +5,7 @@ import inspect
 import time
 from contextlib import contextmanager
 
-from anyshard import rpc
+from anyshard import barrier, rpc
 from tests.jobs import TRANSPORTS, on_ranks
 
 SECRET = "for tests only"
@@ -37,6 +37,7 @@ def on_caller(size, transports=TRANSPORTS[:1], **options):
             with started(rank, **options):
                 if rank == 0:
                     body(**kwargs)
+            barrier()  # the body may have pressed Ctrl-C, and later tests use the same ranks
 
         first = inspect.Parameter("rank", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         rest = inspect.signature(body).parameters.values()

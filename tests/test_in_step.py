@@ -6,6 +6,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard.comm import votes
 from anyshard.comm.connections import Connections
+from anyshard.runtime import patches
 from tests.jobs import DIED, TRANSPORTS, Job, on_ranks
 from tests.tensors import sliced, world_mesh
 from tests.training import pair, squared, train
@@ -355,15 +357,22 @@ def test_threads_that_share_a_group_are_right_or_loud(rank, how):
         assert values(tensors[0], -1) == [-1]
 
 
-def call_from_a_pool_while_collections_give_up_the_gil(rank):
+def list_stacks_while_threads_start_and_collections_give_up_the_gil(rank):
+    def pause(phase, info):
+        if (caller := sys._getframe().f_back) and "_current_frames" in caller.f_code.co_names:
+            time.sleep(0.002)
+
     gc.set_threshold(1)
-    gc.callbacks.append(lambda *_: time.sleep(1e-5))
-    test_threads_that_share_a_group_are_right_or_loud.body(rank, "pool")
+    gc.callbacks.append(pause)
+    starter = threading.Thread(target=lambda: [in_threads(abs, "plain") for _ in range(40)])
+    starter.start()
+    while starter.is_alive():
+        assert threading.get_ident() not in patches.other_stacks()
 
 
 def test_looking_at_other_threads_does_not_deadlock_the_interpreter():
-    with Job(2) as job:
-        job.run(call_from_a_pool_while_collections_give_up_the_gil)
+    with Job(1) as job:
+        job.run(list_stacks_while_threads_start_and_collections_give_up_the_gil)
 
 
 @pytest.mark.parametrize("how", ["plain", "pool", "with main"])
