@@ -131,11 +131,14 @@ def at_two_sizes(folder):
 
 def command(*arguments):
     """The seconds and the peak resident bytes of a Python process."""
+    # A child starts out with its parent's peak, so a small process stands in between.
+    parent = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - start, 1024 * usage.ru_maxrss
+    output = subprocess.check_output([sys.executable, "-c", parent, sys.executable, *arguments])
+    return time.perf_counter() - start, 1024 * int(output.split()[-1])
 
 
 def compare(side):

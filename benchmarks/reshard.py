@@ -213,11 +213,13 @@ def small_moves():
 
     gather, theirs = on_ranks(2, tiny_gather)
     first, few, many, loop = on_ranks(2, small_tensors)
+    c10d_first, _, _, c10d_loop = on_ranks(2, small_tensors, ANYSHARD_TRANSPORT="c10d")
     growth = f"{many / few:.1f}x as long", f"at most 12x: {verdict(many <= 12 * few)}"
     rows = [
         faster("full_tensor() of 32x32", gather, "DTensor", theirs, 5),
         faster("transfer of 2,000 of 32x32", few, "DTensor loop", loop, 20),
         faster("the same, planning included", first, "DTensor loop", loop, 25),
+        faster("the same, with c10d", c10d_first, "DTensor loop", c10d_loop, 1),
         ["20,000 of 32x32", ms(many), f"2,000: {ms(few)}", *growth],
     ]
     show("Small tensors", ["work", "anyshard", "beside", "ratio", "target"], rows)
