@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from unittest import mock
@@ -162,6 +163,23 @@ def skip_a_call(rank):
 def test_ctrl_c_between_calls_is_noticed():
     with Job(2) as job:
         job.run(skip_a_call)
+
+
+def interrupt_a_finalizer(rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    z, finished = zeros(world_mesh()), []
+    values(z, 0)
+    weakref.finalize(z, lambda: finished.append(signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        del z
+        gc.collect()
+        time.sleep(10)
+    assert finished
+
+
+def test_ctrl_c_in_a_finalizer_is_not_lost():
+    with Job(2) as job:
+        job.run(interrupt_a_finalizer)
 
 
 def fail_on_one_rank(rank):

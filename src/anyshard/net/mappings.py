@@ -13,6 +13,8 @@ import weakref
 from collections import deque
 from collections.abc import Set
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -49,7 +51,7 @@ class Mappings:
         if file[0] is None or file[1] is None:
             return None
         loan, loans, freed = Loan(next(self._numbers), file[0], file[1]), self._loans, self.freed
-        loans[key] = loan, weakref.ref(storage, lambda _: freed.append(loans.pop(key)[0]))
+        loans[key] = loan, weakref.ref(storage, partial(_finalize, loans, key, freed))
         return loan
 
     def can_lend(self, storage: torch.UntypedStorage) -> bool:
@@ -88,3 +90,8 @@ class Mappings:
     def clear(self) -> None:
         self._borrowed.clear()
         self._loans.clear()
+
+
+def _finalize(loans: dict[int, Any], key: int, freed: Any, _: object) -> None:
+    """Notes that a lent storage has gone. Its name tells `interrupts` that it is a finalizer."""
+    freed.append(loans.pop(key)[0])

@@ -7,17 +7,22 @@ with the call that the others are still making. Only a signal handler can know t
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # signal.getsignal costs as much as a small move
+import _thread
 import signal
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 _MAIN = threading.main_thread
+_DEFAULT = _signal.default_int_handler
+_MOST_RETRIES = 20  # after which Ctrl-C breaks into a finalizer that may be stuck
 
 
 class _State:
     count = 0  # how often the program's handler has raised
+    retries = 0
     is_held = False
     pending: Callable[[], None] | None = None
 
@@ -31,7 +36,11 @@ class _Handler:
     def __call__(self, number: int, frame: Any) -> None:
         if _State.is_held and _State.pending is None:  # a second Ctrl-C gets through anywhere
             _State.pending = partial(self._run, number, frame)
+        elif self._theirs is _DEFAULT and _State.retries < _MOST_RETRIES and _in_finalizer(frame):
+            _State.retries += 1
+            _thread.start_new_thread(_signal_again, (number,))
         else:
+            _State.retries = 0
             self._run(number, frame)
 
     def _run(self, number: int, frame: Any) -> None:
@@ -43,6 +52,21 @@ class _Handler:
             raise
         finally:
             _State.is_held = was_held
+
+
+def _in_finalizer(frame: Any) -> bool:
+    """Whether Python would swallow an exception that was raised here, and so lose the Ctrl-C."""
+    while frame is not None:
+        is_weakrefs = frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
+        if is_weakrefs or frame.f_code.co_name in ("__del__", "_finalize"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _signal_again(number: int) -> None:
+    time.sleep(0.002)
+    signal.pthread_kill(_MAIN().ident or 0, number)
 
 
 def count() -> int:
