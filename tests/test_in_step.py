@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from unittest import mock
 
@@ -334,11 +334,19 @@ def in_threads(work, how):
             return list(pool.map(work, range(2)))
     results = {}
     if how == "foreign":
-        done = threading.Semaphore(0)
+        outcomes, begun = [Future(), Future()], threading.Semaphore(0)
+
+        def run(i):
+            begun.release()
+            try:
+                outcomes[i].set_result(work(i))
+            except BaseException as error:
+                outcomes[i].set_exception(error)
+
         for i in range(2):
-            _thread.start_new_thread(lambda i: (results.update({i: work(i)}), done.release()), (i,))
-        assert done.acquire(timeout=30) and done.acquire(timeout=30)
-        return [results[0], results[1]]
+            _thread.start_new_thread(run, (i,))
+            assert begun.acquire(timeout=30)  # as `Thread.start` waits
+        return [outcome.result(30) for outcome in outcomes]
     names = ["a", "b"] if how == "named" else [None, None]
     started = [
         threading.Thread(target=lambda i=i: results.update({i: work(i)}), name=names[i])
@@ -373,6 +381,26 @@ def test_threads_that_share_a_group_are_right_or_loud(rank, how):
         assert all("thread" in error for error in errors)
         ash.barrier()
         assert values(tensors[0], -1) == [-1]
+
+
+@pytest.mark.parametrize("how", ["plain", "pool", "foreign"])
+@on_ranks(2, transports=["auto"])
+def test_a_thread_that_has_yet_to_make_its_first_call_counts_as_a_rival(rank, how):
+    tensor, is_over = zeros(world_mesh(), 16), threading.Event()
+
+    def work(index):
+        if index != rank:
+            return is_over.wait(20)
+        try:
+            time.sleep(0.05)
+            with pytest.raises(ash.MismatchError, match="thread"):
+                values(tensor, index)
+        finally:
+            is_over.set()
+        return True
+
+    assert in_threads(work, how) == [True, True]
+    ash.barrier()
 
 
 def list_stacks_while_threads_start_and_collections_give_up_the_gil(rank):

@@ -23,6 +23,7 @@ from anyshard.runtime import patches, torch_private
 
 MAIN = ""
 
+_FOREIGN = "thread that the threading module did not start"
 _PATIENCE = 0.05  # seconds for a thread that has just finished its work to exit or go idle
 _places: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
 
@@ -50,6 +51,8 @@ def _kind(thread: threading.Thread) -> str | None:
         return MAIN
     is_alive, task = _activity(thread)
     kind = f"{type(thread).__name__} {re.sub(r'[0-9]+', 'N', thread.name)!r}"
+    if isinstance(thread, threading._DummyThread):
+        kind = _FOREIGN
     return None if not is_alive or task == "" else kind + (f" running {task}" if task else "")
 
 
@@ -70,7 +73,12 @@ def on_a_shared_group(caller: threading.Thread, kind: str, kinds: set[str]) -> C
     """Any thread of one of the callers' `kinds` might be about to use the group."""
     deadline = time.monotonic() + _PATIENCE
     while True:
-        others = kinds.intersection(_kinds(threading.enumerate(), but=caller))
+        known = threading.enumerate()
+        at_work = _kinds(known, but=caller)
+        # `threading` learns of a foreign thread only when that first asks for its own name.
+        if _FOREIGN in kinds and patches.other_stacks().keys() - {t.ident for t in known}:
+            at_work.add(_FOREIGN)
+        others = kinds & at_work
         if not others or time.monotonic() > deadline:
             return Callers(kind, sorted(others))
         time.sleep(_PATIENCE / 10)
