@@ -15,6 +15,7 @@ from tests.tensors import ramp
 from tests.test_checkpoint_damage import FIXTURE, flip
 from tests.test_checkpoint_foreign import assert_same
 from tests.test_checkpoint_training import Net, train
+from tests.test_net import descriptors_left
 
 
 @pytest.fixture
@@ -53,6 +54,14 @@ def test_inspect(run):
     ash.save({"[red]x[/]\x1b[2J": ramp(1), "note": "[bold]"}, "c")
     text = run("inspect", "c")
     assert r"[red]x[/]\x1b[2J" in text and "'[bold]'" in text and "\x1b" not in text
+
+
+@pytest.mark.parametrize("writer", [ash.save, torch.save])
+def test_verify_takes_no_shortage_of_descriptors_for_damage(run, writer):
+    writer({"a": ramp(100)}, "c")
+    run("verify", "c")
+    with descriptors_left(0):
+        assert "ulimit -n" in run("verify", "c", "--json", code=2)["error"]
 
 
 def test_verify(run, tmp_path):

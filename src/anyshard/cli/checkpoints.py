@@ -105,7 +105,8 @@ def verify(checkpoint: Source, as_json: JsonFlag = False) -> None:
     except CheckpointError as error:
         if not os.path.exists(detect.as_path(checkpoint)):
             raise
-        report: dict[str, Any] = {"ok": False, "path": checkpoint, "problems": [str(error)]}
+        problems = [files.as_damage(error)]
+        report: dict[str, Any] = {"ok": False, "path": checkpoint, "problems": problems}
     else:
         with output.progress("verifying", stored.nbytes) as advance:
             problems, has_checksums = files.verify(stored, advance)
@@ -117,7 +118,7 @@ def verify(checkpoint: Source, as_json: JsonFlag = False) -> None:
         caveat = "" if has_checksums else " (no checksums: only the structure could be checked)"
         say(f"ok: {_summary(stored)}{caveat}")
     else:
-        say("\n".join(f"damaged: {problem}" for problem in report["problems"]))
+        say("\n".join(f"damaged: {problem}" for problem in problems))
     raise typer.Exit(0 if report["ok"] else output.NO)
 
 

@@ -205,9 +205,7 @@ def verify(stored: Stored, advance: Callable[[int], object]) -> tuple[list[str],
             try:
                 files.open(file)
             except CheckpointError as error:
-                if error.errno in OUT_OF_FILES:  # no fault of the checkpoint's
-                    raise
-                problems.append(str(error))
+                problems.append(as_damage(error))
                 broken.add(file)
         for key, tensor in stored.tensors.items():
             for box in tensor.boxes:
@@ -220,5 +218,12 @@ def verify(stored: Stored, advance: Callable[[int], object]) -> tuple[list[str],
                         for count in files.scan(extent):
                             advance(count)
                 except CheckpointError as error:
-                    problems.append(f"{error}, in {key!r}")
+                    problems.append(f"{as_damage(error)}, in {key!r}")
     return problems, has_checksums
+
+
+def as_damage(error: CheckpointError) -> str:
+    """The error's text. A lack of file descriptors is no fault of the checkpoint, and is raised."""
+    if error.errno in OUT_OF_FILES:
+        raise error
+    return str(error)
