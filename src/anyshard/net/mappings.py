@@ -13,7 +13,6 @@ import weakref
 from collections import deque
 from collections.abc import Set
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -37,22 +36,28 @@ class Mappings:
     def __init__(self) -> None:
         self.freed: deque[Loan] = deque()  # whose peers have yet to be told
         self._numbers = itertools.count(1)
-        self._loans: dict[int, tuple[Loan, object]] = {}  # by the storage's id
+        self._loans: dict[int, tuple[Loan, weakref.finalize[Any, Any]]] = {}  # by the storage's id
         self._borrowed: dict[tuple[int, int], torch.Tensor | OSError] = {}
 
     def loan(self, storage: torch.UntypedStorage) -> Loan | None:
         """The record under which `storage` is lent, or None if it is not in shared memory."""
         fd, key = segments.shared_fd(storage), id(storage)
-        file = fd, None if fd is None else os.fstat(fd).st_ino
-        if (entry := self._loans.get(key)) is not None:
-            if (entry[0].fd, entry[0].inode) == file:
-                return entry[0]
-            self.freed.append(self._loans.pop(key)[0])
-        if file[0] is None or file[1] is None:
+        if key in self._loans:
+            loan, end = self._loans[key]
+            if fd == loan.fd and os.fstat(fd).st_ino == loan.inode:
+                return loan
+            end()
+        if fd is None:
             return None
-        loan, loans, freed = Loan(next(self._numbers), file[0], file[1]), self._loans, self.freed
-        loans[key] = loan, weakref.ref(storage, partial(_finalize, loans, key, freed))
+        loan = Loan(next(self._numbers), fd, os.fstat(fd).st_ino)
+        end = weakref.finalize(storage, self._end_loan, key)
+        end.atexit = False
+        self._loans[key] = loan, end
         return loan
+
+    def _end_loan(self, key: int) -> None:
+        if (entry := self._loans.pop(key, None)) is not None:
+            self.freed.append(entry[0])
 
     def can_lend(self, storage: torch.UntypedStorage) -> bool:
         has_room = len(self._loans) < _MOST_LOANS or id(storage) in self._loans
@@ -90,8 +95,3 @@ class Mappings:
     def clear(self) -> None:
         self._borrowed.clear()
         self._loans.clear()
-
-
-def _finalize(loans: dict[int, Any], key: int, freed: Any, _: object) -> None:
-    """Notes that a lent storage has gone. Its name tells `interrupts` that it is a finalizer."""
-    freed.append(loans.pop(key)[0])

@@ -58,7 +58,7 @@ def _in_finalizer(frame: Any) -> bool:
     """Whether Python would swallow an exception that was raised here, and so lose the Ctrl-C."""
     while frame is not None:
         is_weakrefs = frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
-        if is_weakrefs or frame.f_code.co_name in ("__del__", "_finalize"):
+        if is_weakrefs or frame.f_code.co_name == "__del__":
             return True
         frame = frame.f_back
     return False
