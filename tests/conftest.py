@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import simgpu
 from tests.jobs import close_shared_jobs
 
 settings.register_profile(
@@ -18,6 +19,9 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="anyshard-config-")
     os.environ["XDG_CONFIG_HOME"] = folder.name  # for the key file; ranks inherit it
     config.add_cleanup(folder.cleanup)
+    reports = tempfile.TemporaryDirectory(prefix="anyshard-reports-")
+    os.environ["SIM_REPORTS"] = reports.name
+    config.add_cleanup(reports.cleanup)
 
 
 @pytest.fixture
@@ -30,6 +34,16 @@ def address():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("accelerator") and not torch.accelerator.is_available():
         pytest.skip("no accelerator")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Fails a test in which any process, even one that has died, made the simulator report."""
+    try:
+        return (yield)
+    finally:
+        if reports := simgpu.collect_reports():
+            pytest.fail(f"the simulated accelerator reports:\n{reports}", pytrace=False)
 
 
 def pytest_sessionfinish():

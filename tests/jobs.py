@@ -20,7 +20,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import simgpu
+
 TRANSPORTS = ("auto", "c10d")
+ACCELERATOR = "accelerator"
 DIED = "the rank died"
 
 _context = multiprocessing.get_context("forkserver")
@@ -82,7 +85,7 @@ class Job:
             self.pipes[rank].send((function.__module__, function.__name__, args, kwargs))
 
     def finish(self, ranks=None, timeout=100, may_die=False):
-        """What each rank returned, or DIED. Raises the first traceback."""
+        """What each rank returned, or DIED. Raises tracebacks and the simulator's reports."""
         ranks = self._running if ranks is None else ranks
         pending, results = {self.pipes[rank]: rank for rank in ranks}, {}
         deadline = time.monotonic() + timeout
@@ -95,10 +98,14 @@ class Job:
                     results[rank] = DIED if may_die else RankFailure(f"rank {rank} died")
                 if isinstance(results[rank], RankFailure):
                     deadline = min(deadline, time.monotonic() + 2)
-        if failures := [str(r) for r in results.values() if isinstance(r, RankFailure)]:
+        failures = [str(r) for r in results.values() if isinstance(r, RankFailure)]
+        if pending and not failures:
+            failures.append(f"ranks {sorted(pending.values())} hung")
+        for rank in ranks:
+            if reports := simgpu.collect_reports(self.processes[rank].pid):
+                failures.append(f"on rank {rank}, the simulated accelerator reports:\n{reports}")
+        if failures:
             raise RankFailure("\n".join(failures))
-        if pending:
-            raise RankFailure(f"ranks {sorted(pending.values())} hung")
         return [results[rank] for rank in ranks]
 
     def run(self, function, *args, ranks=None, may_die=False, **kwargs):
@@ -122,9 +129,23 @@ class Job:
 _shared = {}
 
 
+def select_device(rank):
+    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+    torch.accelerator.set_device_index(index)
+
+
+def _new_shared_job(size, transport):
+    if transport != ACCELERATOR:
+        return Job(size, transport)
+    job = accelerator_job(size)
+    job.run(select_device)
+    return job
+
+
 def run_on_shared_job(size, transport, function, /, *args, **kwargs):
+    """`transport` may also be ACCELERATOR, for an `accelerator_job`."""
     if (size, transport) not in _shared:
-        _shared[size, transport] = Job(size, transport)
+        _shared[size, transport] = _new_shared_job(size, transport)
     try:
         return _shared[size, transport].run(function, *args, **kwargs)
     except BaseException:
@@ -156,6 +177,11 @@ def on_ranks(*sizes, transports=TRANSPORTS):
         return pytest.mark.parametrize("job", jobs, ids=[f"{n}-{t}" for n, t in jobs])(test)
 
     return decorate
+
+
+def on_accelerators(*sizes):
+    """As `on_ranks`, with an accelerator for each rank and the accelerators' own backend."""
+    return lambda body: pytest.mark.accelerator(on_ranks(*sizes, transports=[ACCELERATOR])(body))
 
 
 def accelerator_job(size, env=None, first=0):
