@@ -1,12 +1,14 @@
 """Ranks as threads of one process, whose "NCCL" gives no more than the real one promises.
 
 There are no tags and no buffers. A rank's operations run one at a time, in the order of their
-launch. A send ends only when the peer's present batch receives it, and a collective only when it
-is the present operation of every member. Everything above c10d is the library's own code.
+launch, and its thread stands for its stream: it blocks where that would. A send ends only when the
+peer's present batch receives it, and a collective only when it is the present operation of every
+member. Everything above c10d is the library's own code.
 """
 
 import os
 import threading
+import time
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -67,11 +69,11 @@ class Work:
         self.group, self.collective, self.tensors, self.is_done = group, collective, tensors, False
         self.sends, self.receives = defaultdict(deque), defaultdict(deque)
 
-    def is_completed(self):
-        return self.is_done
-
     def wait(self):
-        """Orders a stream, and does not block."""
+        while not (self.is_done or self.group.is_aborted):
+            time.sleep(0.0002)
+
+    block_current_stream = wait
 
 
 def all_gather(members):
@@ -86,14 +88,17 @@ def reduce_scatter(members):
         own.copy_(part)
 
 
-def meet(members):
-    """The all-reduce with which a communicator is opened."""
+def all_reduce(members):
+    total = sum(tensor.double() for (tensor,) in members)
+    for (tensor,) in members:
+        tensor.copy_(total)
 
 
 class Communicator:
     def __init__(self, fabric, store, rank, size, owner):
         self.fabric, self.rank, self.size, self.owner = fabric, rank, size, owner
         self.name = store.compare_set("name", "", str(id(self)))
+        self.is_aborted = False
 
     def _start_coalescing(self, device):
         self.batch = Work(self)
@@ -107,17 +112,21 @@ class Communicator:
     def _end_coalescing(self, device):
         return self.fabric.launch(self.batch)
 
-    def allreduce(self, tensors):
-        return self.fabric.launch(Work(self, meet, tensors))
+    def _collective(self, function, *tensors):
+        (work := self.fabric.launch(Work(self, function, tensors))).wait()
+        return work
 
-    def _allgather_base(self, whole, own):
-        return self.fabric.launch(Work(self, all_gather, (whole, own)))
+    def allreduce(self, tensors, options=None):
+        return self._collective(all_reduce, *tensors)
 
-    def _reduce_scatter_base(self, own, whole):
-        return self.fabric.launch(Work(self, reduce_scatter, (own, whole)))
+    def _allgather_base(self, whole, own, options):
+        self._collective(all_gather, whole, own)
+
+    def _reduce_scatter_base(self, own, whole, options):
+        self._collective(reduce_scatter, own, whole)
 
     def abort(self):
-        pass
+        self.is_aborted = True
 
 
 @contextmanager

@@ -38,8 +38,11 @@ def test_each_private_name_does_what_we_rely_on(rank):
         "gloo", out.device, store, rank, 2, timedelta(seconds=30)
     )
     torch_private.all_gather_single(group, out, torch.tensor([float(rank)])).wait()
-    torch_private.reduce_scatter_single(group, own := torch.zeros(1), out).wait()
+    torch_private.reduce_scatter_single(group, own := torch.zeros(1), out, dist.ReduceOp.SUM).wait()
     assert (out.tolist(), own.item()) == ([0, 1], 2 * rank)
+    torch_private.follow(torch_private.all_reduce_single(group, own, dist.ReduceOp.MAX))
+    torch_private.chunk_cat([own, ramp(3)], rows := torch.empty(2, 3))
+    assert rows.tolist() == [[2, 1, 2], [0, 3, 0]]
     assert hasattr(group, "_start_coalescing") and hasattr(group, "_end_coalescing")
 
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b"))

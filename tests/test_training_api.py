@@ -345,9 +345,10 @@ def test_private_names_do_what_we_rely_on(rank):
     assert torch_private.is_sole_user(plain) and torch_private.version(plain.add_(1)) == 1
     view = plain[1:]
     assert not torch_private.is_sole_user(plain) and torch_private.version(view) == 1
-    before = torch_private.collectives_started()
+    counters = torch_private.operation_counters().values()
+    before = sum(count() for count in counters)
     dist.all_reduce(plain)
-    assert sum(torch_private.collectives_started().values()) > sum(before.values())
+    assert sum(count() for count in counters) > before
 
 
 def tied_net():

@@ -60,6 +60,10 @@ class PeerTimeoutError(PeerError, TimeoutError):
     """Another rank is stuck, or never made the call."""
 
 
+class PeerMismatchError(PeerError, MismatchError):
+    """Another rank has found that the ranks disagree, and has left the call."""
+
+
 def explained(error: BaseException) -> BaseException:
     """An error that names `ulimit -n` if `error` is for lack of file descriptors, or else `error`.
 

@@ -14,6 +14,7 @@ from anyshard.checkpoint.optimizers import Restoration
 from anyshard.checkpoint.read import Reader, Target, check_cast, check_files, common_dtype, fill
 from anyshard.checkpoint.restore_objects import Binding, saved_state
 from anyshard.checkpoint.save import wait_for_saves
+from anyshard.comm import damage
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group
@@ -95,6 +96,8 @@ def load(
 
     group.run("load", read)
     loaded: Loaded = group.step("load", loader.finish)
+    if into is not None:
+        damage.repair()
     return loaded
 
 

@@ -29,9 +29,9 @@ class Work(Generic[T]):
 
     def wait(self, timeout: float | timedelta | None = None) -> T:
         """The call's result, or its error. With no `timeout`, the call's own deadline applies."""
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        seconds = in_seconds(timeout)
         if not self._future.done() and not futures.wait([self._future], seconds).done:
-            raise PeerTimeoutError(f"the call is still running after {seconds:g} s; wait again")
+            raise still_running(seconds or 0)
         if not self._result:
             self._result.append(self._finish(self._future.result()))
         return self._result[0]
@@ -41,7 +41,28 @@ class Work(Generic[T]):
 
     def map(self, function: Callable[[T], U]) -> Work[U]:
         """A handle whose `wait` passes this one's result through `function`."""
-        return Work(self._future, lambda _: function(self.wait()))
+        return _Mapped(self, function)
+
+
+class _Mapped(Work[U]):
+    def __init__(self, work: Work[T], function: Callable[[T], U]) -> None:
+        super().__init__(work._future, lambda _: function(work.wait()))
+        self._work = work
+
+    def wait(self, timeout: float | timedelta | None = None) -> U:
+        self._work.wait(timeout)
+        return super().wait()
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+
+def in_seconds(timeout: float | timedelta | None) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+
+def still_running(seconds: float) -> PeerTimeoutError:
+    return PeerTimeoutError(f"the call is still running after {seconds:g} s; wait again")
 
 
 class Worker:

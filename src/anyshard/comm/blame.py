@@ -17,6 +17,7 @@ from anyshard.errors import (
     AnyshardError,
     MismatchError,
     PeerError,
+    PeerMismatchError,
     PeerTimeoutError,
     list_problems,
 )
@@ -100,8 +101,10 @@ class Report:
         """The error to raise. `stop` is why this process ended the call, if it did."""
         during = f"during {label}"
         if self.failed:
-            rank = min(self.failed)
-            return PeerError(f"{name([rank])} failed {during}: {self.failed[rank]}", self.failed)
+            text = self.failed[rank := min(self.failed)]
+            is_mismatch = text.partition(":")[0] == MismatchError.__name__
+            kind = PeerMismatchError if is_mismatch else PeerError
+            return kind(f"{name([rank])} failed {during}: {text}", self.failed)
         if dead := self.dead:
             return PeerError(
                 f"{name(dead)} died or left the job {during}; its log may say why", dead

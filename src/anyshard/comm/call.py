@@ -45,6 +45,10 @@ class Call:
         self._caller, self._mail, self._step = caller, mail, 0
 
     @property
+    def is_in_background(self) -> bool:
+        return self._caller.thread is not threading.current_thread()
+
+    @property
     def mail(self) -> Mail:
         """The call's frames. Only a call among several ranks has them."""
         assert self._mail is not None
@@ -78,7 +82,7 @@ class Call:
             self._caller.kind,
         )
         tally = self._vote(Tally(own, value, self.ranks, self.index))
-        self.has_met = True
+        self.has_met, self.group.last_vote = True, history.number
         kinds = {own.thread}
         if own.doubt or error is not None or not tally.is_unanimous():
             headings = tally.headings()

@@ -51,6 +51,7 @@ class Kind(IntEnum):
     WAITING = 11  # the payload is the sender's `Place`
     MAP = 12
     UNMAP = 13
+    ABORTED = 14  # the sender has aborted what its accelerator had of this call and later ones
 
 
 class Mailbox:
@@ -68,6 +69,7 @@ class Connections:
         self.start = self._directory.own.start
         self.mailboxes: dict[int, Mailbox] = defaultdict(Mailbox)  # by group
         self.waiting: dict[tuple[int, int], Frame] = {}  # the last such frame, by peer and group
+        self.aborted: dict[int, list[Frame]] = {}  # such frames, by group
         self.mappings = Mappings()
         self.unsent: set[int] = set()  # peers that are not connected yet, or have a backlog
         self.news = 0  # goes up whenever the sockets have been read
@@ -245,6 +247,8 @@ class Connections:
             self._greet(inlet, frame)
         elif frame.kind == Kind.WAITING:
             self.waiting[inlet.peer, frame.group] = frame
+        elif frame.kind == Kind.ABORTED:
+            self.aborted[frame.group] = [*self.aborted.get(frame.group, ()), frame]
         elif frame.fd is not None:
             self.mappings.borrow(inlet.peer, frame.call, frame.fd)
         else:

@@ -43,6 +43,10 @@ class History:
             self.digest, self._is_open = 0, False
             self.doubt = "a call failed after the last barrier" * (self._failed_at > began_at)
 
+    def is_recent(self, number: int) -> bool:
+        """Whether no barrier has started a generation since that call."""
+        return number >> _GENERATION_SHIFT >= self.number >> _GENERATION_SHIFT
+
     def catch_up(self, abandoned: int) -> None:
         """For barriers, which pair with the others' next one whatever became of the last.
 

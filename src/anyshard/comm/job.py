@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,12 +12,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import threads
+from anyshard.comm import damage, flights, threads
 from anyshard.comm.background import Work, Worker
 from anyshard.comm.blame import BARRIER
 from anyshard.comm.call import Call, Caller
 from anyshard.comm.connections import Connections
 from anyshard.comm.history import JobHistory
+from anyshard.comm.launched import Launched, Watch
 from anyshard.comm.mail import Mail
 from anyshard.comm.members import Members, Shared
 from anyshard.comm.votes import Namer, Ranks
@@ -29,7 +31,7 @@ from anyshard.errors import (
     name_ranks,
 )
 from anyshard.net import addresses
-from anyshard.runtime import devices, interrupts, settings
+from anyshard.runtime import interrupts, settings
 
 T = TypeVar("T")
 
@@ -67,6 +69,7 @@ class Job:
         self.shared = Shared(rank, connections, store, dict(backends or {}), name, past)
         self._members: dict[tuple[Ranks, str, str], Members] = {}
         self._workers: dict[Members | None, Worker] = {None: Worker(self.interrupt)}
+        self.launched = Launched()
         self._notes: dist.Store | None = None
         self._clock = 0
         self._is_closed = False
@@ -114,6 +117,7 @@ class Job:
         timeout: float | None = None,
     ) -> T:
         if len(members.ranks) == 1:
+            _raise_damage(members, label)
             return body(Call(members, label, caller, None))
         if (connections := self.shared.connections) is None:
             raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
@@ -129,6 +133,7 @@ class Job:
                 mail = Mail(members, connections, label, timeout, not caller.kind)
                 call = Call(members, label, caller, mail, self._clock + 1 if is_foreground else 0)
                 try:
+                    _raise_damage(members, label)
                     if connections.mappings.freed:
                         connections.withdraw_freed()
                     result = body(call)
@@ -157,6 +162,10 @@ class Job:
             is_apart, count = _is_apart(members, caller), interrupts.count() if counts else None
             history.take_on(self.shared.past.standing(members.id, members.made_at, is_apart, count))
         history.begin()
+        if connections.aborted:
+            flights.listen(members)
+        if members.is_broken:
+            history.epoch, members.is_broken = history.epoch + 1, False
         if history.epoch != epoch:
             members.retire_transports()
 
@@ -176,6 +185,7 @@ class Job:
         is_shared = isinstance(error, AnyshardError) and not isinstance(error, PeerError | OSError)
         if call.is_moving or not (is_shared or error is call.verdict):
             members.history.epoch += 1
+            members.last_failure = _without_traceback(error, call)
             members.retire_transports()
             mail.connections.mappings.send_again(members.rank_set)
 
@@ -230,6 +240,14 @@ class Job:
             for peer in connections.peers():
                 connections.waiting.pop((peer, members.key), None)
 
+    def drop_communicators(self) -> None:
+        """Ends the c10d groups of the program's calls, once those are done."""
+        for members in list(self._members.values()):
+            if members.transports is not None and not members.is_apart:
+                self._workers[None].drain()
+                self._release(members)
+                flights.close(members)
+
     def close(self) -> None:
         """Waits for the calls that are running."""
         for worker in list(self._workers.values()):
@@ -238,9 +256,21 @@ class Job:
         for members in list(self._members.values()):
             with members.lock:
                 members.retire_transports()
+            flights.close(members)
         self.shared.spares.clear()
         if self.shared.connections is not None:
             self.shared.connections.close()
+
+
+def _without_traceback(error: BaseException, call: Call) -> AnyshardError:
+    if isinstance(error, AnyshardError):
+        return copy.copy(error)
+    return PeerError(f"rank {call.rank} failed during {call.label}: {error!r}", [call.rank])
+
+
+def _raise_damage(members: Members, label: str) -> None:
+    if not (members.is_apart or label.endswith(BARRIER)) and (error := damage.take_news()):
+        raise error
 
 
 def _is_apart(members: Members, caller: Caller) -> bool:
@@ -262,28 +292,40 @@ class Group:
         group._members.is_apart = True
         return group
 
+    @property
+    def epoch(self) -> int:
+        """Goes up when a failure has ended the group's transports."""
+        return self._members.history.epoch
+
     def _caller(self) -> Caller:
         thread = threading.current_thread()
         return Caller(thread, threads.own_kind(thread), self._is_own)
 
+    def _take_turn(self, drains: bool = True) -> Caller:
+        """Sees to it that a call comes after those that this thread has started before."""
+        caller = self._caller()
+        if (before_call := self._members.before_call) is not None:
+            before_call()
+        if drains and len(self.ranks) > 1:
+            self.job._worker(self._members, caller).drain()
+        return caller
+
+    def before_next_call(self, callback: Callable[[], None] | None) -> None:
+        """Has `callback` run before each call of the group, until None is passed."""
+        self._members.before_call = callback
+
     def run(self, label: str, body: Callable[[Call], T]) -> T:
         """Runs `body` as a call, after those that this thread has started in the background."""
-        caller = self._caller()
-        if len(self.ranks) > 1:
-            self.job._worker(self._members, caller).drain()
+        caller = self._take_turn()
+        self.job.launched.join()
         return self.job._run(self._members, label, body, caller, True)
 
-    def submit(
-        self, label: str, body: Callable[[Call], T], device: torch.device | None = None
-    ) -> Work[T]:
-        """As `run`, in the background: on a side stream of `device`, if that is an accelerator."""
-        caller, stream = self._caller(), devices.side_stream(device)
-
-        def task() -> T:
-            with stream():
-                return self.job._run(self._members, label, body, caller, False)
-
-        return self.job._worker(self._members, caller).submit(task)
+    def submit(self, label: str, body: Callable[[Call], T]) -> Work[T]:
+        """As `run`, on a background thread. It must launch nothing on an accelerator."""
+        caller = self._take_turn(drains=False)
+        return self.job._worker(self._members, caller).submit(
+            lambda: self.job._run(self._members, label, body, caller, False)
+        )
 
     def launch(
         self,
@@ -291,8 +333,18 @@ class Group:
         body: Callable[[Call], T],
         async_op: bool,
         device: torch.device | None = None,
+        sources: Watch | None = None,
     ) -> T | Work[T]:
-        return self.submit(label, body, device) if async_op else self.run(label, body)
+        """Runs a call that takes `async_op`. On an accelerator, that means on a side stream."""
+        if not async_op:
+            return self.run(label, body)
+        if device is None:
+            return self.submit(label, body)
+        caller = self._take_turn()
+        return self.job.launched.add(
+            lambda wrapped: self.job._run(self._members, label, wrapped, caller, False),
+            *(body, device, sources),
+        )
 
     def refuse(self, label: str, error: Exception, async_op: bool = False) -> Work[Any]:
         """Joins a call only to make it raise on every rank: here at once, or from `wait`."""
@@ -315,22 +367,27 @@ class Group:
         self.run(label, lambda call: call.gather(None))
         return result
 
-    def leave(self, label: str, reason: str) -> None:
+    def leave(self, label: str, reason: AnyshardError) -> None:
         """Passes over the next call without waiting. Ranks that make it raise, with `reason`."""
 
         def body(call: Call) -> None:
-            raise PeerError(reason)
+            call.is_moving = True  # others may be in a transport, if the call has no vote
+            raise reason
 
-        with suppress(PeerError):
+        with suppress(AnyshardError):
             self.job._run(self._members, label, body, self._caller(), False)
 
     def barrier(self, within: str = "") -> None:
         """Waits for all the ranks, fails calls that some are still in, and puts them in step."""
-        caller = self._caller()
+        with suppress(AnyshardError):  # whatever is left of earlier calls, it is over now
+            self._take_turn()
+        caller = self._take_turn()
         if len(self.ranks) > 1:
-            self.job._worker(self._members, caller).drain()
             label = f"the start of {within}, which is a {BARRIER}" if within else BARRIER
             self.job._barrier(self._members, label, caller)
+        if not within:
+            flights.catch_up()
+            damage.acknowledge()
 
     def release(self) -> None:
         """Frees what is kept for a group that will probably not be used again."""

@@ -35,16 +35,17 @@ class Mail:
     ) -> None:
         self.connections, self.timeout = connections, timeout
         self.report: Report | None = None  # once this rank has given up
-        self._members, self._label, self._is_main = members, label, is_main
-        self._number, self._box = members.history.number, connections.mailboxes[members.key]
+        self.is_in_flight = False  # on an accelerator, so that hosts may be in later calls
+        self.members, self._label, self._is_main = members, label, is_main
+        self.number, self._box = members.history.number, connections.mailboxes[members.key]
         self._told: set[tuple[int, tuple[int, int] | None]] = set()
 
     def send(self, peer: int, kind: Kind, payload: Any = b"") -> None:
-        self.connections.send(peer, kind, self._members.key, self._number, payload)
+        self.connections.send(peer, kind, self.members.key, self.number, payload)
 
     def receive(self, peers: Collection[int], kind: Kind) -> dict[int, bytearray]:
         """The next frame of this kind from each peer. Raises if one of them won't send it."""
-        connections, frames, number = self.connections, self._box.frames, self._number
+        connections, frames, number = self.connections, self._box.frames, self.number
         payloads: dict[int, bytearray] = {}
         started = None
         while True:
@@ -59,10 +60,10 @@ class Mail:
                     else:
                         missing.append(peer)
             if not missing and connections.unsent:
-                unsent = self._members.rank_set.intersection(list(connections.unsent))
+                unsent = self.members.rank_set.intersection(list(connections.unsent))
                 missing = list(filter(connections.has_backlog, unsent))
             interrupts.deliver()
-            if self._box.endings and self._endings(Kind.GAVE_UP):
+            if self.is_given_up():
                 self.give_up(missing)
             if not missing:
                 return payloads
@@ -73,7 +74,7 @@ class Mail:
                     os.sched_yield()
                 continue
             # Another thread may have read a peer's last frame, and then its end, since we looked.
-            if self._have_left(missing) and connections.news == news:
+            if self.have_left(missing) and connections.news == news:
                 self.give_up(missing)
             self._check_on(missing, waited)
             connections.pump(min(0.001 + waited / 20, 0.1) if connections.unsent else 0.05, news)
@@ -96,9 +97,9 @@ class Mail:
             now = time.monotonic()
             interrupts.deliver()
             # A peer may finish its side and exit a moment before ours is seen to be done.
-            if left_at is None and self._have_left(peers):
+            if left_at is None and self.have_left(peers):
                 left_at = now
-            if self._endings(Kind.GAVE_UP) or (left_at and now - left_at > 2 * GRACE):
+            if self.is_given_up() or (left_at and now - left_at > 2 * GRACE):
                 self.give_up(peers)
             self._check_on(peers, now - started)
             self.connections.pump(0 if now - started < 0.02 else 0.001, self.connections.news)
@@ -114,7 +115,7 @@ class Mail:
                 outcome.set_exception(error)
 
         threading.Thread(target=run, name="anyshard-connect", daemon=True).start()
-        others = [rank for rank in peers if rank != self._members.rank]
+        others = [rank for rank in peers if rank != self.members.rank]
         self.wait_until(outcome.done, others)
         try:
             return outcome.result()
@@ -123,12 +124,12 @@ class Mail:
 
     def _endings(self, kind: Kind) -> list[tuple[int, bytearray]]:
         """How peers have left this call, or an earlier one that went well on this rank."""
-        found, settled = [], self._members.history.settled
+        found, settled = [], self.members.history.settled
         for peer, queue in list(self._box.endings.items()):
             while queue and queue[0].call <= settled:
                 queue.popleft()
             found += [
-                (peer, f.payload) for f in list(queue) if f.kind == kind and f.call <= self._number
+                (peer, f.payload) for f in list(queue) if f.kind == kind and f.call <= self.number
             ]
         return found
 
@@ -137,24 +138,33 @@ class Mail:
         for peer in peers:
             ahead = self._box.frames.get((peer, Kind.VOTE))
             # A peer that has done its part may be in the next call; but a barrier is only a vote.
-            latest = self._number + (not self._label.endswith(BARRIER))
-            if peer not in found and ahead and ahead[0].call > latest:
+            latest = self.number + (not self._label.endswith(BARRIER))
+            if peer not in found and ahead and ahead[0].call > latest and not self.is_in_flight:
                 found[peer] = f"it has gone on to a later call. {votes.CALL_BARRIER}"
         return {peer: found[peer] for peer in peers if peer in found}
 
-    def _have_left(self, peers: Collection[int]) -> bool:
+    def have_left(self, peers: Collection[int]) -> bool:
         return any(map(self.connections.is_dead, peers)) or bool(self._failures(peers))
+
+    def is_given_up(self) -> bool:
+        """Whether a peer has stopped waiting in this call, or in an earlier one."""
+        return bool(self._box.endings and self._endings(Kind.GAVE_UP))
+
+    def is_overdue(self, awaited: Collection[int], waited: float) -> bool:
+        """Whether the deadline has passed. In a long wait, it also makes a death show."""
+        if waited > _SLOW:
+            # Where all wait for all, each rank watches a few, and tells the rest what it sees.
+            rank = self.members.rank
+            for peer in heapq.nsmallest(votes.RADIX, awaited, key=lambda p: (p < rank, p)):
+                self.connections.keep_an_eye_on(peer)
+        stop = self.connections.stop
+        return waited > self.timeout or (stop is not None and time.monotonic() > stop[0])
 
     def _check_on(self, awaited: Collection[int], waited: float) -> None:
         patches.limit_pause()
-        stop = self.connections.stop
-        if waited > self.timeout or (stop is not None and time.monotonic() > stop[0]):
+        if self.is_overdue(awaited, waited):
             self.give_up(awaited, has_timed_out=True)
         if waited > _SLOW:
-            # Where all wait for all, each rank watches a few, and tells the rest what it sees.
-            rank = self._members.rank
-            for peer in heapq.nsmallest(votes.RADIX, awaited, key=lambda p: (p < rank, p)):
-                self.connections.keep_an_eye_on(peer)
             self._look_for_a_crossing(awaited, waited)
 
     def _look_for_a_crossing(self, awaited: Collection[int], waited: float) -> None:
@@ -163,10 +173,10 @@ class Mail:
         A rank that hears of a call which it has not begun says that it holds that call up. If the
         other has not begun this rank's call either, it raises. A barrier lets the other call fail.
         """
-        members = self._members
+        members = self.members
         name, histories = members.shared.name, members.shared.histories
         own = Place(
-            *(members.rank, members.key, self._number, self._label),
+            *(members.rank, members.key, self.number, self._label),
             *(members.name, name(members.ranks), self._is_main),
         )
         if not self._told:
@@ -201,7 +211,7 @@ class Mail:
         crossed: Iterable[Place] = (),
     ) -> NoReturn:
         """Leaves the call, finds out from the others who is to blame, and raises."""
-        connections, shared = self.connections, self._members.shared
+        connections, shared = self.connections, self.members.shared
         report = self.report = Report(shared.rank, awaited, has_timed_out)
         report.crossed, report.broken = list(crossed), str(cause or "")[:2000]
         told, merged, deadline = b"", set(), time.monotonic() + GRACE
@@ -216,7 +226,7 @@ class Mail:
                 if peer not in report.failed and connections.is_dead(peer):
                     report.add_death(peer)
             if told != (told := report.encode()):
-                self._tell_all(Kind.GAVE_UP, told)
+                self.members.tell_all(Kind.GAVE_UP, self.number, told)
             if report.is_conclusive or time.monotonic() > deadline:
                 break
             interrupts.deliver()
@@ -235,15 +245,10 @@ class Mail:
 
     def _has_missed_a_failure(self) -> bool:
         frames = [frame for queue in list(self._box.endings.values()) for frame in list(queue)]
-        return any(self._members.history.settled < frame.call < self._number for frame in frames)
+        return any(self.members.history.settled < frame.call < self.number for frame in frames)
 
     def abandon(self, error: BaseException) -> None:
         """Tells the others that this rank has raised, in case they go on to wait for it."""
         if self.report is None:
             text = f"{type(error).__name__}: {error}".removesuffix(": ")
-            self._tell_all(Kind.FAILED, text[:2000].encode(errors="replace"))
-
-    def _tell_all(self, kind: Kind, payload: bytes) -> None:
-        voters = {peer for _, receivers, _ in self._members.steps for peer in receivers}
-        for peer in voters | self.connections.peers() & self._members.rank_set:
-            self.send(peer, kind, payload)
+            self.members.tell_all(Kind.FAILED, self.number, text[:2000].encode(errors="replace"))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import xxhash
 
 from anyshard.comm import votes
-from anyshard.comm.connections import Connections
+from anyshard.comm.connections import Connections, Kind
 from anyshard.comm.history import History, JobHistory
 from anyshard.comm.votes import Namer, Ranks
+from anyshard.errors import AnyshardError
 
 
 class Abortable(Protocol):
@@ -61,6 +62,21 @@ class Members:
         self.is_one_host: bool | None = None
         self.lock = threading.RLock()
         self.callers: set[threading.Thread] = set()  # that are in a call, or waiting to begin one
+        self.before_call: Callable[[], None] | None = None  # ends a series of calls with no vote
+
+        # Of launches on an accelerator, by the numbers of their calls. See `flights`.
+        self.last_vote = 0
+        self.last_exposed = 0
+        self.aborted: set[int] = set()
+        self.last_failure: AnyshardError | None = None  # that ended its transports
+        self.is_broken = False  # whether they were aborted, and have yet to be replaced
+
+    def tell_all(self, kind: Kind, number: int, payload: bytes) -> None:
+        """Sends a frame to the members that this rank talks to, which are enough to spread it."""
+        if (connections := self.shared.connections) is not None:
+            voters = {peer for _, receivers, _ in self.steps for peer in receivers}
+            for peer in voters | connections.peers() & self.rank_set:
+                connections.send(peer, kind, self.key, number, payload)
 
     def retire_transports(self) -> None:
         transports, self.transports, self.is_one_host = self.transports, None, None

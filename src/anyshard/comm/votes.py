@@ -46,8 +46,13 @@ class Refusal(msgspec.Struct, array_like=True):
         return Refusal("PeerError", f"{type(error).__name__}: {error}", None)
 
     def error(self, label: str, ranks: list[int], name: Namer) -> Exception:
-        kind, text = getattr(errors, self.kind), f"{label} failed on {name(ranks)}: {self.text}"
-        error: Exception = kind(text, ranks) if issubclass(kind, PeerError) else kind(text)
+        return self.rebuilt(f"{label} failed on {name(ranks)}: {self.text}", ranks)
+
+    def rebuilt(self, text: str, ranks: list[int]) -> errors.AnyshardError:
+        kind = getattr(errors, self.kind)
+        error: errors.AnyshardError = (
+            kind(text, ranks) if issubclass(kind, PeerError) else kind(text)
+        )
         if isinstance(error, OSError):
             error.errno = self.errno
         return error

@@ -51,7 +51,9 @@ def _join() -> Job:
     store = dist.PrefixStore("anyshard/main", torch_private.default_store())
     backends = {d: b for d, b in default_backends().items() if b in ("nccl", "xccl") and d != "cpu"}
     is_fake = dist.get_backend() == "fake"
-    return Job(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
+    job = Job(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
+    torch_private.at_destruction(job.drop_communicators)
+    return job
 
 
 def default_backends() -> dict[str, str]:

@@ -65,14 +65,15 @@ def fully_shard(
         ignored_params: are not sharded or moved, and their gradients are not reduced.
     """
     modules = _checked_modules(module)
-    options = UnitOptions(_checked_mesh(mesh), as_precision(mp_policy), as_offload(offload_policy))
+    device = devices.current_device((mesh := _checked_mesh(mesh)).device_type)
+    options = UnitOptions(mesh, as_precision(mp_policy), as_offload(offload_policy), device)
     policy = _checked_policy(reshard_after_forward, options.mesh)
     members, children = _walk(modules)
     ignored = list(ignored_params or ())
     inherited = (p for _, child in children for unit in child.tree() for p in unit.ignored)
     slots = list(find_slots(members, set(map(id, itertools.chain(ignored, inherited)))))
     shard_slots(slots, options.mesh, shard_placement_fn, options.offload)
-    _move_buffers(members, devices.current_device(options.mesh.device_type))
+    _move_buffers(members, device)
 
     class_names = ", ".join(type(each).__name__ for each in modules)
     unit = Unit(modules, class_names, slots, ignored, options, policy)
@@ -278,7 +279,7 @@ class FSDPModule:
         unit.options = unit.options._replace(divisor=float(factor))
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        """Has no effect: on a hybrid mesh, one reduction spans both axes."""
+        """Has no effect: on a hybrid mesh, every reduction spans both axes."""
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Has no effect: every backward ends with its reductions done."""

@@ -1,10 +1,13 @@
 """Ends a deadlock between `fully_shard` and a collective of the program's own.
 
 A rank that skips a unit may go on to block in, say, `dist.all_reduce`, while the others wait for
-its vote. To them it looks like a rank that is merely slow, which must not be an error. So a thread
-on each rank looks out for the pair of facts that prove a deadlock: this rank is blocked in c10d,
-and a rank that is waiting for a vote has started fewer operations than it on a group that they
-share. The thread then casts the missing vote, as a refusal.
+it in a gather. To them it looks like a rank that is merely slow, which must not be an error. So a
+thread on each rank looks out for the pair of facts that prove a deadlock: this rank is blocked in
+c10d, and a rank that is waiting in a call which this one has not begun has started fewer operations
+than it on a group that they share. The thread then refuses that call.
+
+An accelerator's collectives don't block the host, so there both ranks may have launched both, in
+different orders. If the accelerators then stand still, the thread aborts ours.
 """
 
 from __future__ import annotations
@@ -22,8 +25,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from anyshard.comm.call import Ranks
+from anyshard.comm import flights
+from anyshard.comm.call import Call, Ranks
 from anyshard.comm.job import Job
+from anyshard.comm.members import Members
 from anyshard.errors import AnyshardError, MismatchError
 from anyshard.runtime import devices, patches, torch_private
 
@@ -34,17 +39,44 @@ _TICK = 1.0  # seconds
 log = logging.getLogger("anyshard")
 
 
+Counts = dict[str, dict[str, int]]  # operations started, by a group's name and device type
+
+
+class OwnCollectives:
+    """Counts the program's collectives on the groups that have others of `ranks`, or on all."""
+
+    def __init__(self, ranks: Ranks | None = None) -> None:
+        ours = set(ranks or ())
+        self._counters = torch_private.operation_counters(
+            lambda theirs: ranks is None or len(ours.intersection(theirs)) > 1
+        )
+        self._at_first = self.numbers()
+
+    def numbers(self) -> list[int]:
+        return [count() for count in self._counters.values()]
+
+    def named(self, numbers: list[int] | None = None) -> Counts:
+        counts: Counts = {}
+        for (name, kind), number in zip(self._counters, numbers or self._at_first, strict=True):
+            counts.setdefault(name, {})[kind] = number
+        return counts
+
+    def have_run(self) -> bool:
+        """Whether any has been started since this was made."""
+        return self.numbers() != self._at_first
+
+
 class _Notice(msgspec.Struct, array_like=True):
-    """What a rank that is waiting for votes writes to the store, at each tick."""
+    """What a rank that is waiting in a call writes to the store, at each tick."""
 
     written_at: float
-    started: dict[str, int]  # operations, by the name of the process group
+    call: int
+    started: Counts  # so far; or on an accelerator, before the launch that is stuck
 
 
 class _Wait(NamedTuple):
-    """This rank's wait for the votes of `ranks`."""
-
     ranks: Ranks
+    call: int
     since: float
 
 
@@ -56,28 +88,36 @@ class _Block(NamedTuple):
 
 
 class DeadlockWatch:
-    def __init__(self, job: Job) -> None:
+    """`refuse(ranks, error)` must end the next call of those ranks."""
+
+    def __init__(self, job: Job, refuse: Callable[[Ranks, MismatchError], None]) -> None:
         self.is_busy: Callable[[], bool] = lambda: False  # with a request of this rank's own
-        self._job = job
+        self._job, self._refuse = job, refuse
         self._store: dist.Store | None = None
         self._wait: _Wait | None = None
+        self._groups: dict[Ranks, Members] = {}
+        self._launches: dict[tuple[Ranks, int], tuple[OwnCollectives, list[int]]] = {}  # by call
         self._notices: dict[Ranks, bytes] = {}  # the last that was read for each set of ranks
         self._places: set[tuple[int, int, int]] = set()  # where threads were at the last tick
         self._stream: torch.Stream | None = None
 
     @contextmanager
-    def waiting(self, ranks: Ranks) -> Iterator[None]:
-        """Marks the time for which this rank waits for the votes of `ranks`."""
-        if len(ranks) > 1 and ranks not in self._notices:
-            self._watch(ranks)
-        self._wait = _Wait(ranks, time.monotonic())
+    def waiting(self, call: Call) -> Iterator[None]:
+        """Marks the time for which this rank may wait for the others to begin `call`."""
+        if call.ranks not in self._groups:
+            self._groups[call.ranks] = call.group
+            self._start()
+        self._wait = _Wait(call.ranks, call.mail.number, time.monotonic())
         try:
             yield
         finally:
             self._wait = None
 
-    def _watch(self, ranks: Ranks) -> None:
-        self._notices[ranks] = b""
+    def note_launch(self, call: Call, collectives: OwnCollectives | None) -> None:
+        collectives = collectives or OwnCollectives(call.ranks)
+        self._launches[call.ranks, call.mail.number] = collectives, collectives.numbers()
+
+    def _start(self) -> None:
         if self._store is None:
             store: Any = torch_private.default_store()
             self._store = dist.PrefixStore("anyshard/deadlock-watch", store.clone())
@@ -89,24 +129,69 @@ class DeadlockWatch:
             ).start()
 
     def tick(self) -> None:
-        """Writes a notice if this rank waits for votes. If it is blocked, reads the others'."""
+        """Says so if this rank waits for others. If it is held up, reads what they say."""
         assert self._store is not None
-        if (wait := self._wait) is not None:
-            if time.monotonic() - wait.since > _TICK:
-                notice = _Notice(time.time(), torch_private.collectives_started())
-                self._store.set(str(hash(wait.ranks)), msgspec.msgpack.encode(notice))  # type: ignore[arg-type]
+        wait = self._wait
+        block = None if wait is not None or self.is_busy() else self._find_block()
+        if wait is not None:
             self._places = set()
-            return
-        block = None if self.is_busy() else self._find_block()
-        for ranks, before in list(self._notices.items()):
-            key, now = str(hash(ranks)), b""
-            if block is not None:
+        for ranks, members in list(self._groups.items()):
+            key, before, now = str(hash(ranks)), self._notices.get(ranks), b""
+            stuck = self._stuck_launch(members)
+            if block is not None or stuck is not None:
                 now = self._store.get(key) if self._store.check([key]) else b"none"
+            own = stuck
+            if (
+                own is None
+                and wait
+                and wait.ranks == ranks
+                and time.monotonic() - wait.since > _TICK
+            ):
+                own = _Notice(time.time(), wait.call, OwnCollectives().named())
             self._notices[ranks] = now
-            # Only a notice that was written while this rank was blocked says anything.
-            is_new = before and now != before
-            if block and is_new and _is_behind(now, block.group) and not self.is_busy():
-                self._refuse(ranks, block.place)
+            # Only a notice that was written while this rank was held up says anything.
+            if before and now not in (b"", b"none", before):
+                self._judge(members, msgspec.msgpack.decode(now, type=_Notice), stuck, block)
+            if own is not None:
+                self._store.set(key, written := msgspec.msgpack.encode(own))  # type: ignore[arg-type]
+                self._notices[ranks] = now and written
+
+    def _stuck_launch(self, members: Members) -> _Notice | None:
+        """The group's oldest launch, if that has not moved for a tick. Forgets earlier ones."""
+        first = members.history.number
+        oldest = next(iter(flights.pending(members)), None)
+        first = first if oldest is None else oldest.mail.number
+        for ranks, number in list(self._launches):
+            if ranks == members.ranks and number < first:
+                del self._launches[ranks, number]
+        launch = self._launches.get((members.ranks, first))
+        if oldest is None or launch is None or time.monotonic() - oldest.since < _TICK:
+            return None
+        return _Notice(time.time(), first, launch[0].named(launch[1]))
+
+    def _judge(
+        self, members: Members, theirs: _Notice, stuck: _Notice | None, block: _Block | None
+    ) -> None:
+        advice = "Call the same sharded modules on every rank between two collectives of your own"
+        if stuck is not None and stuck.call == theirs.call:
+            if any(kind != "cpu" and a != b for _, kind, a, b in _paired(stuck.started, theirs)):
+                text = (
+                    f"rank {members.rank} and another have launched a collective of {LABEL} and "
+                    f"one of the program's own in different orders, and are stuck. {advice}"
+                )
+                flights.abort(members, MismatchError(text))
+        elif block is not None and members.history.number < theirs.call:
+            pairs = _paired(OwnCollectives().named(), theirs)
+            is_ahead = any(a > b for name, _, a, b in pairs if block.group in (None, name))
+            if is_ahead and not self.is_busy():
+                refusal = MismatchError(
+                    f"it is blocked in {block.place}, which waits for the ranks that are waiting "
+                    f"here. {advice}"
+                )
+                log.error("rank %d skipped a sharded module: %s", self._job.rank, refusal)
+                with suppress(AnyshardError):
+                    self._refuse(members.ranks, refusal)
+                self._notices[members.ranks] = b""
 
     def _find_block(self) -> _Block | None:
         """Where a thread has been waiting for c10d since the last tick."""
@@ -129,26 +214,16 @@ class DeadlockWatch:
             return _Block("a collective on its accelerator")
         return None
 
-    def _refuse(self, ranks: Ranks, place: str) -> None:
-        refusal = MismatchError(
-            f"it is blocked in {place}, which waits for the ranks that are waiting here. Call the "
-            "same sharded modules on every rank between two collectives of your own"
-        )
-        log.error("rank %d skipped a sharded module: %s", self._job.rank, refusal)
-        with suppress(AnyshardError):
-            self._job.group(ranks).run(LABEL, lambda call: call.gather(None, error=refusal))
-        self._notices[ranks] = b""
-
 
 def _is_in_use(device_type: str) -> bool:
     return bool(getattr(torch.get_device_module(device_type), "is_initialized", lambda: True)())
 
 
-def _is_behind(notice: bytes, group: str | None) -> bool:
-    """Whether the notice's writer has yet to start something that this rank has started."""
-    theirs = msgspec.msgpack.decode(notice, type=_Notice).started
-    own = torch_private.collectives_started()
-    return any(theirs.get(name, n) < n for name, n in own.items() if group in (None, name))
+def _paired(own: Counts, notice: _Notice) -> Iterator[tuple[str, str, int, int]]:
+    """Each group and device type that both ranks have, with this rank's count and the other's."""
+    for name, counts in own.items():
+        for kind, theirs in notice.started.get(name, {}).items():
+            yield name, kind, counts.get(kind, theirs), theirs
 
 
 def _watch_loop(watch: weakref.ref[DeadlockWatch]) -> None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -59,6 +59,11 @@ class _Pass:
 def _rank_sets(units: Iterable[Unit]) -> list[Ranks]:
     """The sets of ranks of these units, in an order that all ranks share."""
     return sorted({unit.ranks for unit in units}, key=lambda ranks: (len(ranks), ranks))
+
+
+def _begin_pass(root: Unit, *kind: Hashable) -> None:
+    if len(root.ranks) > 1:
+        root.coordinator.begin_pass(root, (*kind, hash(tuple(map(Unit.expectation, root.tree())))))
 
 
 class _Forward(_Pass):
@@ -132,6 +137,7 @@ class _Backward(_Pass):
             if unit.coordinator.is_recovering:  # a retry, with no forward since the failure
                 for ranks in _rank_sets(unit.root.tree()):
                     unit.coordinator.serve_until_done(ranks, None)
+            _begin_pass(unit.root, "backward", torch_private.backward_fills_every_grad())
         backward._roots[unit.root] = None
         return backward
 
@@ -152,8 +158,9 @@ class _Backward(_Pass):
     def receive(self, unit: Unit, gradients: Gradients, is_last: bool) -> Gradients:
         """Takes unsharded gradients. Returns sharded ones only to `torch.autograd.grad`."""
         returned = {}
+        gradients = {i: g.detach().to_dense().resolve_conj() for i, g in gradients.items()}
         if torch_private.backward_fills_every_grad():
-            unit.pending_grads.add(unit.prepared(gradients), copy=not unit.syncs_gradients)
+            unit.pending_grads.add(unit.plan, gradients, copy=not unit.syncs_gradients)
             _with_pending_grads[unit.ranks, unit.number] = unit
         elif torch.is_grad_enabled():
             raise UnsupportedError(
@@ -161,7 +168,7 @@ class _Backward(_Pass):
                 "use create_graph=True only for the gradients of activations"
             )
         else:
-            returned = unit.coordinator.differentiate(unit, unit.prepared(gradients))
+            returned = unit.coordinator.differentiate(unit, gradients)
         if is_last:
             self._close(unit)
         return returned
@@ -199,7 +206,7 @@ class _Backward(_Pass):
             raise
         _Backward.current = None
         free_spares()
-        self._coordinator.run_gradient_hooks()
+        self._coordinator.deliver_gradients()
 
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""
@@ -293,6 +300,7 @@ class UnitCall:
                 _Backward.current.abandon()
             forward = _Forward.current = _Forward(self._unit)
             self._exits.push(lambda kind, *_: forward.end(bool(kind) or not self._has_finished))
+            _begin_pass(self._unit, "forward", torch.is_grad_enabled())
         forward.begin(self._unit)
 
     @torch_private.uncompiled

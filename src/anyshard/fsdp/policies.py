@@ -57,6 +57,7 @@ class UnitOptions(NamedTuple):
     mesh: DeviceMesh
     precision: MixedPrecisionPolicy
     offload: CPUOffloadPolicy | None
+    device: torch.device  # unless the shards have been moved to another accelerator
     divisor: float | None = None  # of the sum of the ranks' gradients; by default, their number
 
 

@@ -14,7 +14,7 @@ Releasing only drops references. Memory that the program still refers to stays v
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from anyshard.errors import MismatchError
 from anyshard.fsdp.coordinator import Ticket, current_coordinator
 from anyshard.fsdp.parameters import ParamSlot
 from anyshard.fsdp.policies import UnitOptions
+from anyshard.fsdp.replay import Scripts
 from anyshard.fsdp.unit_plan import Gradients, PlanEntry, PostForwardShard, UnitBuffer, UnitPlan
 from anyshard.geometry.layout import row_major_strides
 from anyshard.runtime import torch_private
@@ -82,16 +83,17 @@ class PendingGrads:
     def __bool__(self) -> bool:
         return bool(self._gradients)
 
-    def add(self, gradients: Gradients, copy: bool) -> None:
+    def add(self, plan: UnitPlan, gradients: Gradients, copy: bool) -> None:
         """Autograd may give the same tensors to others, so `copy` those that are to stay long."""
         for index, gradient in gradients.items():
+            dtype = plan.entries[index].reduce_dtype
             if index in self._owned:
                 self._gradients[index].add_(gradient)
             elif index in self._gradients:
-                self._gradients[index] = self._gradients[index] + gradient
+                self._gradients[index] = self._gradients[index].to(dtype, copy=True).add_(gradient)
                 self._owned.add(index)
             elif copy:
-                self._gradients[index] = gradient.clone()
+                self._gradients[index] = gradient.to(dtype, copy=True)
                 self._owned.add(index)
             else:
                 self._gradients[index] = gradient
@@ -151,6 +153,7 @@ class Unit:
         self.number = self.coordinator.enroll(self)
         self.plan = UnitPlan([], self.options._replace(), self.title)  # `refresh` replaces it
         self.pending_grads = PendingGrads()
+        self.scripts = Scripts()
 
         # The unsharded parameters.
         self.buffer: UnitBuffer | None = None
@@ -220,6 +223,7 @@ class Unit:
                 self._request(ahead)
             if self.buffer is not None and not ahead and not self._unsharded_versions:
                 self.coordinator.wait(self._ticket)
+                self.buffer.wait()
                 self._unsharded_versions = list(map(torch_private.version, self.buffer.tensors))
         except BaseException:
             self.release()
@@ -278,6 +282,7 @@ class Unit:
         self.unbind()
         if self.buffer is not None:
             gathered.pop(id(self.buffer.bytes.untyped_storage()), None)
+            self.buffer.discard()
             if neighbours is not None:
                 self.post_forward_shard = PostForwardShard(self.plan, self.buffer, neighbours)
             if recycle:
@@ -293,13 +298,11 @@ class Unit:
                 "and its backward; run the forward again"
             )
 
-    def prepared(self, gradients: Gradients) -> Gradients:
-        """Unsharded gradients in the form in which they are reduced."""
-        entries = self.plan.entries
-        return {
-            index: g.detach().to_dense().to(entries[index].reduce_dtype).resolve_conj()
-            for index, g in gradients.items()
-        }
+    def expectation(self) -> Hashable:
+        """What decides, besides the program's path, which requests a pass makes for this unit."""
+        kept = self.post_forward_shard
+        state = self.buffer is None, kept and kept.count, bool(self.pending_grads)
+        return self.plan.digest, self.syncs_gradients, state
 
 
 def _input(entry: PlanEntry) -> torch.Tensor:

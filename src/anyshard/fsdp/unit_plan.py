@@ -5,9 +5,8 @@ A plan gathers the unsharded parameters into a `UnitBuffer`.
 
 from __future__ import annotations
 
-import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,7 +16,8 @@ import xxhash
 
 from anyshard.comm.call import Call
 from anyshard.errors import InvalidTypeError, InvalidValueError
-from anyshard.fsdp.parameters import ParamSlot, data_parallel_sharding, to_host
+from anyshard.fsdp import native
+from anyshard.fsdp.parameters import ParamSlot, data_parallel_sharding
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.geometry.box import Shape
 from anyshard.geometry.layout import row_major_strides
@@ -28,6 +28,8 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
+from anyshard.move.transports.c10d import Accelerator
+from anyshard.move.transports.reach import Reach
 from anyshard.runtime import devices, memory, torch_private
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
@@ -62,7 +64,7 @@ def _traits(parameter: Any) -> tuple[Any, ...]:
     """What a plan depends on. If any of it changes, the unit needs a new plan."""
     if not isinstance(parameter, ShardedTensor):
         return ()
-    return id(parameter), parameter.dtype, parameter.is_meta, parameter.sharding.digest
+    return id(parameter), parameter.dtype, parameter.device, parameter.sharding.digest
 
 
 class UnitPlan:
@@ -73,14 +75,16 @@ class UnitPlan:
         self._traits = [_traits(slot.get()) for slot in slots]
         self._unsharded = Sharding(options.mesh, [Replicate()] * options.mesh.ndim)
         self._reductions: dict[tuple[int, ...], Program] = {}
-        self.device = devices.current_device(options.mesh.device_type)
-        self.accelerator = self.device if devices.is_accelerator(self.device) else None
+        self._native_reductions: dict[tuple[int, ...], native.Reduction] = {}
         self.entries: list[PlanEntry] = []
         tied: dict[int, list[ParamSlot]] = {}
         for slot in slots:
             tied.setdefault(id(slot.get()), []).append(slot)
         for group in tied.values():
             self._add(group, f"the parameter {group[0].name!r} of {unit}")
+        homes = (entry.parameter.device for entry in self.entries)
+        self.device = next((d for d in homes if d.type == options.device.type), options.device)
+        self.accelerator = self.device if devices.is_accelerator(self.device) else None
         terms = [
             (e.shape, e.parameter.dtype, e.dtype, e.reduce_dtype, e.sharding.digest)
             for e in self.entries
@@ -118,7 +122,41 @@ class UnitPlan:
         return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
 
     def allocate(self) -> UnitBuffer:
-        return UnitBuffer([(e.shape, e.dtype) for e in self.entries], self.device)
+        return UnitBuffer(self._layout, self.device)
+
+    @cached_property
+    def _specs(self) -> list[native.Spec]:
+        rank = self.options.mesh.get_rank()
+        return [
+            native.Spec(
+                *(e.shape, e.holding.shapes[0], e.parameter.dtype, e.dtype, e.reduce_dtype),
+                native.columns_of(e.shape, e.sharding, rank),
+            )
+            for e in self.entries
+        ]
+
+    @cached_property
+    def _layout(self) -> _Layout:
+        starts, size = [], 0
+        for spec in self._specs:
+            starts.append(size := size + -size % _ALIGNMENT)
+            size += spec.room * spec.dtype.itemsize
+        forms = [(e.dtype, e.shape, row_major_strides(e.shape)) for e in self.entries]
+        return _Layout(forms, starts, size + -size % self.options.mesh.shape[-1])
+
+    def backend(self, call: Call) -> Accelerator | None:
+        """NCCL or XCCL, if the unit's data can go that way. Collective."""
+        if self.accelerator is None or len(call.ranks) == 1:
+            return None
+        return Reach.of(call).accelerator(call, self.accelerator)
+
+    def can_overlap(self, call: Call) -> bool:
+        """Whether its data can move while the program computes. Collective."""
+        return len(call.ranks) > 1 and (self.accelerator is None or bool(self.backend(call)))
+
+    @cached_property
+    def _native_gather(self) -> native.Gather:
+        return native.Gather(self._specs, self.options.mesh.get_rank(), self.device)
 
     @cached_property
     def _gather(self) -> Program:
@@ -130,31 +168,48 @@ class UnitPlan:
         )
 
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
-        """Fills `buffer` from the shards. Collective."""
+        """Has `buffer` filled from the shards, by the time of its `wait`. Collective."""
+        if (backend := self.backend(call)) or len(call.ranks) == 1:
+            parts = [entry.parameter._shards.parts[0] for entry in self.entries]
+            with torch.no_grad():
+                buffer.landing = self._native_gather.start(call, backend, parts)
+            return
         sources = [entry.shards() for entry in self.entries]
-        if self.accelerator is not None:
-            sources = [
-                Shards([s.parts[0].to(self.device, non_blocking=True)], s.holding) for s in sources
-            ]
         targets = [
             Shards([t], e.unsharded_holding)
             for t, e in zip(buffer.tensors, self.entries, strict=True)
         ]
         self._gather.run(call, sources, targets, device=self.accelerator)
 
-    def reduce(
-        self, call: Call, used: tuple[int, ...], own: Mapping[int, torch.Tensor]
-    ) -> Gradients:
-        """This rank's shard of the mean gradient of each `used` entry. Collective."""
+    def reduce(self, call: Call, used: tuple[int, ...], own: Gradients) -> Callable[[], Gradients]:
+        """Starts on the mean gradient of each `used` entry, and empties `own`. Collective.
+
+        The result gives this rank's shards of them.
+        """
+        if (backend := self.backend(call)) or len(call.ranks) == 1:
+            with torch.no_grad():
+                land = self._native_reduction(used).start(call, backend, own)
+            own.clear()
+            return land
         entries, sources = [self.entries[index] for index in used], []
         for index, entry in zip(used, entries, strict=True):
-            if (term := own.get(index)) is None:
+            if (term := own.pop(index, None)) is None:
                 zero = torch.zeros((), dtype=entry.reduce_dtype, device=self.device)
                 term = zero.expand(entry.shape)
-            sources.append(Shards([term], entry.unsharded_holding))
+            sources.append(Shards([term.to(entry.reduce_dtype)], entry.unsharded_holding))
         targets = [Shards.empty(e.holding, e.parameter.dtype, self.device) for e in entries]
         self._reduction(used).run(call, sources, targets, device=self.accelerator)
-        return {i: self._finish(i, t.parts[0]) for i, t in zip(used, targets, strict=True)}
+        parts = {index: target.parts[0] for index, target in zip(used, targets, strict=True)}
+        for part in parts.values() if self.options.divisor is not None else ():
+            part.div_(self.options.divisor or 1)
+        return lambda: parts
+
+    def _native_reduction(self, used: tuple[int, ...]) -> native.Reduction:
+        if used not in (known := self._native_reductions):
+            if len(known) >= _MOST_PROGRAMS:
+                known.clear()
+            known[used] = native.Reduction(self._specs, used, self.device, self.options.divisor)
+        return known[used]
 
     def _reduction(self, used: tuple[int, ...]) -> Program:
         if used not in self._reductions:
@@ -170,24 +225,29 @@ class UnitPlan:
             )
         return self._reductions[used]
 
-    def _finish(self, index: int, part: torch.Tensor) -> torch.Tensor:
-        """Divides a reduced gradient, and moves it to its parameter's device."""
-        offload, divisor = self.options.offload, self.options.divisor
-        if divisor is not None:
-            part.div_(divisor)
-        if (home := self.entries[index].parameter.device) == part.device:
-            return part
-        if home == devices.CPU:
-            return to_host(part, offload is not None and offload.pin_memory)
-        return part.to(home)
-
-    def as_gradient(self, index: int, part: torch.Tensor) -> ShardedTensor:
-        """Wraps a result of `reduce` as a gradient that is safe to use on the current stream."""
-        if devices.is_accelerator(part.device):
-            part.record_stream(torch.accelerator.current_stream(part.device))
-        parameter = self.entries[index].parameter
-        shards = parameter._shards._replace(parts=[part])
-        return ShardedTensor(parameter.shape, parameter.sharding, shards)
+    def as_gradients(self, parts: Gradients) -> tuple[dict[int, ShardedTensor], torch.Event | None]:
+        """Wraps results of `reduce`. Those that go to the host are there only after the event."""
+        download = None
+        if away := [
+            i for i, part in parts.items() if self.entries[i].parameter.device != part.device
+        ]:
+            offload = self.options.offload
+            with devices.beside(self.device, "offload") as stream:
+                for index in away:
+                    part, home = parts[index], self.entries[index].parameter.device
+                    pin = home == devices.CPU and offload is not None and offload.pin_memory
+                    there = torch.empty(part.shape, dtype=part.dtype, device=home, pin_memory=pin)
+                    parts[index] = there.copy_(part, non_blocking=pin)
+                    part.record_stream(stream)
+                download = stream.record_event()
+        gradients = {}
+        for index, part in parts.items():
+            if (like := self.entries[index].parameter)._alignment:
+                gradients[index] = like._with_part(part)
+            else:
+                shards = like._shards._replace(parts=[part])
+                gradients[index] = ShardedTensor(like.shape, like.sharding, shards)
+        return gradients, download
 
 
 class PostForwardShard:
@@ -199,7 +259,8 @@ class PostForwardShard:
     def __init__(self, plan: UnitPlan, buffer: UnitBuffer, count: int) -> None:
         groups = Mesh.from_shape((plan.options.mesh.size() // count, count)).tolist()
         mesh = Mesh([[plan.options.mesh.ranks[i] for i in group] for group in groups])
-        self.count, self._accelerator, shape = count, plan.accelerator, (len(buffer.bytes),)
+        self.count, self._plan, shape = count, plan, (len(buffer.bytes),)
+        self._neighbours = mesh.through(plan.options.mesh.get_rank(), [1]).ranks
         split, holding = fit(Sharding(mesh, [Replicate(), Flat()]), shape)
         unsharded, self._unsharded = fit(Sharding(mesh, [Replicate(), Replicate()]), shape)
         self._program = single_move(shape, split, unsharded, torch.uint8, torch.uint8)
@@ -208,25 +269,68 @@ class PostForwardShard:
 
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Collective among all ranks of the unit, though data moves only between neighbours."""
-        target = Shards([buffer.bytes], self._unsharded)
-        self._program.run(call, [self._shards], [target], device=self._accelerator)
+        whole, share = buffer.allocated(), self._shards.parts[0]
+        if backend := self._plan.backend(call):
+            buffer.landing = native.gather_shares(call, backend, self._neighbours, whole, share)
+        else:
+            target = Shards([whole], self._unsharded)
+            self._program.run(call, [self._shards], [target], device=self._plan.accelerator)
+
+
+class _Layout(NamedTuple):
+    forms: list[tuple[torch.dtype, Shape, Shape]]  # each tensor's dtype, shape and strides
+    starts: list[int]  # in bytes
+    size: int
 
 
 class UnitBuffer:
-    """One allocation that holds several tensors. `starts` has each one's offset in bytes."""
+    """One allocation that holds several tensors. `starts` has each one's offset in bytes.
 
-    def __init__(self, kinds: Sequence[tuple[Shape, torch.dtype]], device: torch.device) -> None:
-        self.starts, size = [], 0
-        for shape, dtype in kinds:
-            self.starts.append(size)
-            size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    On an accelerator it takes its memory only when that is needed, which lowers the peak.
+    """
+
+    def __init__(self, layout: _Layout, device: torch.device) -> None:
+        self._layout, self.starts = layout, layout.starts
+        self.landing: native.Landing | None = None  # of a gather that has been launched
         with torch.inference_mode(False):
-            spare = _take_spare(size, device)
-            self.bytes = memory.outside_the_heap(size, device) if spare is None else spare
-            self.tensors = [
-                self.view(dtype, start // dtype.itemsize, shape, row_major_strides(shape))
-                for (shape, dtype), start in zip(kinds, self.starts, strict=True)
+            if devices.is_accelerator(device):
+                self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
+            else:
+                spare = _take_spare(layout.size, device)
+                self.bytes = (
+                    memory.outside_the_heap(layout.size, device) if spare is None else spare
+                )
+
+    def allocated(self) -> torch.Tensor:
+        """`bytes`, with its memory. Its storage stays the same object."""
+        if len(self.bytes) < self._layout.size:
+            self.bytes.resize_(self._layout.size)
+        return self.bytes
+
+    @cached_property
+    def tensors(self) -> list[torch.Tensor]:
+        with torch.inference_mode(False):
+            self.allocated()
+            return [
+                self.view(dtype, start // dtype.itemsize, shape, strides)
+                for (dtype, shape, strides), start in zip(
+                    self._layout.forms, self.starts, strict=True
+                )
             ]
+
+    def wait(self) -> None:
+        """After this, the current stream may read the tensors."""
+        landing, self.landing = self.landing, None
+        if landing is not None:
+            tensors = self.tensors
+            with torch.no_grad():
+                landing(native.Target(self.bytes, self.starts, tensors))
+
+    def discard(self) -> None:
+        """Frees what a gather that will not be waited for is using."""
+        landing, self.landing = self.landing, None
+        if landing is not None:
+            landing(None)
 
     def view(
         self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]

@@ -88,6 +88,10 @@ class SourceWatch:
         if is_queued:
             _queued.add(self)
 
+    def renew(self) -> None:
+        """Takes the sources as they are now, after a later move that may have written to them."""
+        self._sources = [(o, shards, _state(o, shards)) for o, shards, _ in self._sources]
+
     def check(self, among: Container[int] | None = None) -> None:
         """Raises if a source has changed. `among` has the `id` of each one that matters."""
         for owner, shards, before in self._sources:

@@ -51,6 +51,10 @@ class Packer:
         shards: Shards = self._sources[move]
         return shards
 
+    def target(self, move: int) -> Shards:
+        shards: Shards = self._targets[move]
+        return shards
+
     def target_parts(self) -> list[torch.Tensor]:
         return [part for shards in self._targets if shards for part in shards.parts]
 

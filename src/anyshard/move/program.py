@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +17,8 @@ from anyshard.errors import AnyshardError
 from anyshard.move.bulk import AddressPlan
 from anyshard.move.executors import compile_phase
 from anyshard.move.executors.base import Run, Runner, Setting
+from anyshard.move.executors.direct import CUDA_IPC
+from anyshard.move.executors.native import AllReduces
 from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
 from anyshard.move.transports.base import Staging
@@ -82,12 +87,19 @@ class Program:
             staging = spares.pop()
         except IndexError:
             staging = Staging()
+        watched: AbstractContextManager[Any] = nullcontext()
+        if accelerator is not None:
+            accelerator.connect(call.mail)
+            # The host reads host memory at once, and another job can't be told of a failure later.
+            is_awaited = call.group.is_apart or any(s.parts[0].is_cpu for s in targets if s)
+            watched = accelerator.launching(call.mail, is_awaited)
         run = Run(call, reach, accelerator or reach.gloo, staging, Counter())
         packer = Packer(self.moves, sources, targets, compiled.plans)
         try:
             with (
                 torch_private.profiler_range(f"anyshard::{call.label}"),
                 torch_private.inference_mode(True),
+                watched,
             ):
                 for move in compiled.zeroed:
                     packer.clear(move)
@@ -101,6 +113,8 @@ class Program:
         spares.append(staging)  # not after a failure, when a peer may still be using it
         call.is_moving = False
         log_move(call, *compiled.traffic, run.received)
+        if device is not None and accelerator is None and run.received.keys() - {CUDA_IPC}:
+            _warn_of_host_memory(reach.obstacle or "")
         traffic = Traffic(*compiled.traffic)
         traffic.received_by = {way: count for way, count in run.received.items() if count}
         return traffic
@@ -111,21 +125,21 @@ class Program:
         """Ranks need not compile in the same run: what they tell each other is kept in `reach`."""
         if (compiled := self._compiled.get(key := (reach.serial, cap, bool(accelerator)))) is None:
             size = HOST_MESSAGE_BYTES if accelerator is None else DEVICE_MESSAGE_BYTES
-            plan = schedule(self.moves, call.rank, cap, size)
+            is_native = bool(accelerator and accelerator.runs_collectives)
+            sums = AllReduces(self.moves if is_native else (), call.rank, cap // 2)
+            plan = schedule(self.moves, call.rank, cap, size, is_native, sums.moves)
             sent, received = plan.traffic()
             partners = frozenset(sent.keys() | received.keys())
             if accelerator is None:
                 reach.meet(call, partners)
             near = partners.intersection(() if accelerator else reach.near)
-            backend = accelerator or reach.gloo
-            has_collectives = bool(backend and backend.runs_collectives and not near)
-            setting = Setting(
-                call.rank, self.moves, near, near.intersection(reach.direct), has_collectives
-            )
+            direct = near.intersection(reach.direct)
+            setting = Setting(call.rank, self.moves, near, direct, is_native)
             phases = [(compile_phase(phase, setting), phase.second_leg) for phase in plan.phases]
+            phases += [(sums.run, False)] if sums.moves else []
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()
-            traffic = _Bytes(sum(sent.values()), sum(received.values()))
+            traffic = _Bytes(*(sum(each.values()) + sums.nbytes for each in (sent, received)))
             compiled = self._compiled[key] = _Compiled(plan.zeroed, phases, traffic, {})
         return compiled
 
@@ -134,6 +148,21 @@ def log_move(call: Call, sent: int, received: int, ways: Iterable[str]) -> None:
     text = "rank %d: %s sent %d and received %d bytes by %s"
     log.debug(
         text, call.rank, call.label, sent, received, " and ".join(sorted(ways)) or "no transport"
+    )
+
+
+def agreed_device(device: torch.device | None, have_one: Sequence[bool]) -> torch.device | None:
+    """This rank's accelerator, if the ranks' votes say that each of them has one."""
+    if device is not None and not all(have_one):
+        _warn_of_host_memory("some rank in the call has no tensor on an accelerator")
+    return device if all(have_one) else None
+
+
+@cache
+def _warn_of_host_memory(reason: str) -> None:
+    warnings.warn(
+        f"anyshard is moving accelerator tensors through host memory, which is slow: {reason}",
+        stacklevel=2,
     )
 
 

@@ -120,6 +120,20 @@ class Router:
         replicas = any(shape[a] > 1 and placements[a].is_replicate() for a in self.pinned)
         return bool(self.summed) and self.crossed == self.summed and not replicas
 
+    @property
+    def is_all_reduce(self) -> bool:
+        """Whether the ranks across the crossed axes all want the sum of what they all have."""
+        return self.is_reduce_scatter and self.copied == self.summed and not self._in_place_terms
+
+    @property
+    def is_all_to_all(self) -> bool:
+        """Whether the crossed axes only change the dims that they split."""
+        ends = [(self.src.placements[a], self.dst.placements[a]) for a in self.crossed or ()]
+        return bool(ends) and all(
+            isinstance(old, Shard) and isinstance(new, Shard) and old.dim != new.dim
+            for old, new in ends
+        )
+
     def starts_from_zeros(self, rank: int) -> bool:
         """Whether `rank` must clear its target, because nothing arrives for some of it."""
         place = self.dst.mesh.coordinate(rank)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -28,7 +28,7 @@ HOST_MESSAGE_BYTES = 4 << 20  # small enough to be unpacked from the cache that 
 DEVICE_MESSAGE_BYTES = 64 << 20
 ALIGNMENT = 16  # of a message in a buffer: the widest element
 
-Kind = Literal["exchange", "all_gather", "reduce", "reduce_scatter"]
+Kind = Literal["exchange", "all_to_all", "all_gather", "reduce", "reduce_scatter"]
 
 
 class Move(NamedTuple):
@@ -170,15 +170,24 @@ def schedule(
     rank: int,
     max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     message_bytes: int = HOST_MESSAGE_BYTES,
+    has_collectives: bool = False,
+    omitted: Container[int] = (),
 ) -> Schedule:
-    """`rank`'s part in `moves`. Every rank must pass the same arguments, `rank` aside."""
+    """`rank`'s part in `moves`. Every rank must pass the same arguments, `rank` aside.
+
+    Args:
+        has_collectives: whether an all-to-all had best go to all peers at once, in small messages.
+        omitted: the moves that are carried out in some other way.
+    """
     cap = check_cap(max_buffer_bytes)
     groups: dict[_PhaseKey, list[tuple[int, Router]]] = defaultdict(list)
     known: dict[int, list[tuple[_PhaseKey, Router, bool]]] = {}  # by a move's id: many are one
     zeroed = []
     for index, move in enumerate(moves):
+        if index in omitted:
+            continue
         if (legs := known.get(id(move))) is None:
-            legs = known[id(move)] = _legs(move, rank)
+            legs = known[id(move)] = _legs(move, rank, has_collectives)
         for key, router, starts_from_zeros in legs:
             groups[key].append((index, router))
             if starts_from_zeros:
@@ -204,7 +213,7 @@ class _Limits(NamedTuple):
         size = min(quarter // peers, self.message_bytes)
         if phase.kind == "exchange":  # fewer peers at a time, rather than tiny messages
             size = max(size, min(quarter, HOST_MESSAGE_BYTES))
-        elif phase.kind == "all_gather" and size < ALIGNMENT:
+        elif phase.kind in ("all_gather", "all_to_all") and size < ALIGNMENT:
             size = min(quarter, ALIGNMENT)
         size -= size % ALIGNMENT
         if not size:
@@ -225,16 +234,20 @@ class _PhaseKey(NamedTuple):
     dtype: Hashable = None
 
 
-def _legs(move: Move, rank: int) -> list[tuple[_PhaseKey, Router, bool]]:
+def _legs(move: Move, rank: int, has_collectives: bool) -> list[tuple[_PhaseKey, Router, bool]]:
     """Each leg's phase and router, and whether `rank` must first clear its target."""
     found = routers(move.shape, move.src, move.dst, move.cast, move.into)
     return [
-        (_phase_key(router, leg == 1, move), router, leg == 0 and router.starts_from_zeros(rank))
+        (
+            _phase_key(router, leg == 1, move, has_collectives),
+            router,
+            leg == 0 and router.starts_from_zeros(rank),
+        )
         for leg, router in enumerate(found)
     ]
 
 
-def _phase_key(router: Router, second_leg: bool, move: Move) -> _PhaseKey:
+def _phase_key(router: Router, second_leg: bool, move: Move, has_collectives: bool) -> _PhaseKey:
     """Legs with equal keys share their messages."""
     mesh, crossed = router.src.mesh, tuple(router.crossed or ())
     if router.summed:
@@ -243,6 +256,8 @@ def _phase_key(router: Router, second_leg: bool, move: Move) -> _PhaseKey:
         return _PhaseKey(kind, False, mesh.digest, crossed, summed, router.reduction, dtype)
     if router.is_all_gather:
         return _PhaseKey("all_gather", second_leg, mesh.digest, crossed)
+    if has_collectives and router.is_all_to_all:
+        return _PhaseKey("all_to_all", second_leg, mesh.digest, crossed)
     return _PhaseKey("exchange", second_leg)
 
 

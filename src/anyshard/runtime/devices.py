@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -13,8 +14,6 @@ import torch.distributed as dist
 from anyshard.errors import InvalidValueError
 
 CPU = torch.device("cpu")
-
-_side_streams: dict[torch.device, torch.Stream] = {}
 
 
 def default_device_type() -> str:
@@ -61,11 +60,23 @@ def default_backend(device_type: str) -> str:
     return dist.Backend.default_device_backend_map.get(device_type, "gloo")
 
 
+def unique_name(device: torch.device) -> str:
+    """The same in every process, whatever index the accelerator has there."""
+    properties = torch.get_device_module(device.type).get_device_properties(device.index)
+    return str(getattr(properties, "uuid", None) or (socket.gethostname(), device.index))
+
+
+@cache
+def named(device_type: str, name: str) -> torch.device | None:
+    """The accelerator with this `unique_name`, if this process can see it."""
+    count = torch.accelerator.device_count() if device_type == default_device_type() else 0
+    visible = (torch.device(device_type, index) for index in range(count))
+    return next((device for device in visible if unique_name(device) == name), None)
+
+
 def identity(device: torch.device) -> str:
     """Equal for two ranks that NCCL would find to be on the same accelerator."""
-    properties = torch.get_device_module(device.type).get_device_properties(device.index)
-    unique = getattr(properties, "uuid", None) or (socket.gethostname(), device.index)
-    return f"{os.environ.get('NCCL_HOSTID', '')}/{unique}"
+    return f"{os.environ.get('NCCL_HOSTID', '')}/{unique_name(device)}"
 
 
 def settle(device: torch.device) -> None:
@@ -74,23 +85,29 @@ def settle(device: torch.device) -> None:
         torch.accelerator.current_stream(device).synchronize()
 
 
-def side_stream(device: torch.device | None) -> Callable[[], AbstractContextManager[None]]:
-    """A context for another thread. Its work follows the current stream's, and is done at exit."""
-    if device is None:
-        return nullcontext
-    ready = torch.accelerator.current_stream(device).record_event()
+def record_event(device: torch.device) -> torch.Event | None:
+    """An event at the end of what the current stream has been given. None off an accelerator."""
+    if not is_accelerator(device):
+        return None
+    return torch.accelerator.current_stream(device).record_event()
 
-    @contextmanager
-    def context() -> Iterator[None]:
-        torch.accelerator.set_device_index(device.index)
-        if device not in _side_streams:
-            _side_streams[device] = torch.Stream(device, priority=-1)
-        stream = _side_streams[device]
-        stream.wait_event(ready)
-        try:
-            with stream:
-                yield
-        finally:
-            stream.synchronize()
 
-    return context
+@cache
+def side_stream(device: torch.device, purpose: str) -> torch.Stream:
+    """The stream on which one kind of communication runs beside the compute."""
+    return torch.Stream(device, priority=-1)
+
+
+@contextmanager
+def beside(device: torch.device, purpose: str) -> Iterator[torch.Stream]:
+    """Runs the block on a side stream, after what the current one has been given so far."""
+    index = torch.accelerator.current_device_index()
+    current, stream = torch.accelerator.current_stream(device), side_stream(device, purpose)
+    stream.wait_stream(current)
+    torch.accelerator.set_stream(stream)
+    try:
+        yield stream
+    finally:
+        torch.accelerator.set_stream(current)
+        if index != device.index:
+            torch.accelerator.set_device_index(index)

@@ -6,6 +6,7 @@ Changes to PyTorch and to the interpreter are made here:
   `foreach` operators on it, and `torch.load` accepts its pickles.
 - `wrap_trunc_normal`, at the same time: `nn.init.trunc_normal_` draws a ShardedTensor tile by tile.
 - `after_optimizer_steps`, at the first `fully_shard`: a hook runs after every optimizer's step.
+- `before_optimizer_steps`, at the first collective on an accelerator: another runs before it.
 - `collector_paused`, during calls on whole state dicts: Python's cycle collector is off. It also
   stands still for the instant in which `other_stacks` looks at the threads.
 
@@ -14,10 +15,11 @@ These are made beside the state that they look after, and a test keeps this list
 - `runtime/interrupts.py` puts a handler in front of the program's for SIGINT, and makes that
   `signal.default_int_handler` if the program's was.
 - `runtime/torch_private.py` sets TORCH_NCCL_BLOCKING_WAIT while it makes a communicator, and enters
-  a mesh's groups in c10d's registry.
+  a mesh's groups in c10d's registry, with a marker that shows when that is cleared.
 - `net/forks.py`, `formats/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked child
   drop its parent's sockets, locks, saves and RPC worker.
-- `comm/background.py`, `sync/publisher.py` and `rpc/api.py` end their threads at exit.
+- `comm/background.py`, `comm/flights.py`, `sync/publisher.py` and `rpc/api.py` end their threads'
+  work at exit.
 """
 
 from __future__ import annotations
@@ -33,7 +35,10 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from anyshard.runtime import torch_private
 
@@ -56,6 +61,10 @@ def wrap_trunc_normal(decorator: Callable[[Any], Any]) -> None:
 def after_optimizer_steps(hook: Callable[..., None]) -> None:
     """Registers `hook`, once."""
     register_optimizer_step_post_hook(hook)
+
+
+def before_optimizer_steps(hook: Callable[..., None]) -> None:
+    register_optimizer_step_pre_hook(hook)
 
 
 @contextmanager

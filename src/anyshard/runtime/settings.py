@@ -47,5 +47,13 @@ def transport() -> str:
     return choice
 
 
+def cuda_ipc() -> bool:
+    """`ANYSHARD_CUDA_IPC`: 1 lets ranks that can't use NCCL read each other's GPU memory."""
+    choice = os.environ.get("ANYSHARD_CUDA_IPC", "").strip() or "0"
+    if choice not in ("0", "1"):
+        raise InvalidValueError(f"ANYSHARD_CUDA_IPC must be 0 or 1: got {choice!r}")
+    return choice == "1"
+
+
 def shared_memory_allowed() -> bool:
     return transport() != "c10d"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -25,6 +27,11 @@ inference_mode: Any = torch._C._InferenceMode  # the public one costs as much as
 foreach_copy: Callable[[list[torch.Tensor], list[torch.Tensor]], Any] = torch._foreach_copy_
 
 
+def chunk_cat(tensors: list[torch.Tensor], rows: torch.Tensor) -> None:
+    """Pads each tensor's dim 0 to a multiple of `len(rows)`, and puts its ith piece in row i."""
+    torch._chunk_cat(tensors, 0, len(rows), out=rows)
+
+
 def profiler_range(name: str) -> AbstractContextManager[Any]:
     """A named range, if a profiler is running: `record_function` costs 10 us even when none is."""
     return torch.profiler.record_function(name) if profiler._is_profiler_enabled else nullcontext()
@@ -39,6 +46,27 @@ def shared_fd(storage: torch.UntypedStorage) -> int | None:
     except RuntimeError:  # shared by a file's name
         return None
     return fd if fd >= 0 else None
+
+
+IpcHandle = tuple[bytes, int, int, bytes, int, bytes, bool]
+
+
+def ipc_handle(storage: torch.UntypedStorage) -> IpcHandle:
+    """What one other process needs to map a CUDA storage, which stays valid until it lets go."""
+    handle: IpcHandle = storage._share_cuda_()[1:]
+    return handle
+
+
+def open_ipc_handle(handle: IpcHandle, device: torch.device | None) -> torch.Tensor | None:
+    """The bytes of the storage, which is on `device`. None if they are out of reach."""
+    storages: Any = torch.UntypedStorage
+    if device is not None:
+        with suppress(RuntimeError):
+            data = torch.empty(0, dtype=torch.uint8, device=device)
+            return data.set_(storages._new_shared_cuda(device.index, *handle))
+    with suppress(RuntimeError, AttributeError):  # a build without CUDA can't even say so
+        storages._release_ipc_counter_cuda(*handle[3:5])
+    return None
 
 
 def default_store() -> dist.Store:
@@ -105,8 +133,8 @@ def standalone_group(
     else:
         options = made_by.Options()
         options._timeout = timeout
-        # This setting, read only here, makes a failure an exception from `wait`. Without it, NCCL's
-        # watchdog thread would end the process.
+        # This setting, read only here, does without NCCL's watchdog, which would end the process at
+        # a failure. It also makes a work's `wait` block the host: see `follow`.
         with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
             engine = made_by(store, rank, size, options)
     kind = dist.Backend.backend_type_map[backend]
@@ -116,16 +144,20 @@ def standalone_group(
     return group
 
 
+_environment_lock = threading.Lock()
+
+
 @contextmanager
 def _variable(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
+    with _environment_lock:
+        before, os.environ[name] = os.environ.get(name), value
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before
 
 
 def batched(group: Any, device: torch.device, launch: Callable[[], object]) -> Any:
@@ -135,12 +167,42 @@ def batched(group: Any, device: torch.device, launch: Callable[[], object]) -> A
     return group._end_coalescing(device)
 
 
+def follow(work: Any) -> None:
+    """Has the current stream wait for a work of a `standalone_group`, and the host not."""
+    try:
+        work.block_current_stream()
+    except RuntimeError:  # a backend without it
+        work.wait()
+
+
+def _in_stream(options: Any, op: Any = None) -> Any:
+    """Options with which an accelerator runs a collective on the current stream, like a kernel."""
+    options.asyncOp = False
+    if op is not None:
+        options.reduceOp = op
+    return options
+
+
 def all_gather_single(group: Any, whole: torch.Tensor, own: torch.Tensor) -> Any:
-    return group._allgather_base(whole, own)
+    return group._allgather_base(whole, own, _in_stream(c10d.AllgatherOptions()))
 
 
-def reduce_scatter_single(group: Any, own: torch.Tensor, whole: torch.Tensor) -> Any:
-    return group._reduce_scatter_base(own, whole)
+def reduce_scatter_single(group: Any, own: torch.Tensor, whole: torch.Tensor, op: Any) -> Any:
+    return group._reduce_scatter_base(own, whole, _in_stream(c10d.ReduceScatterOptions(), op))
+
+
+def all_reduce_single(group: Any, tensor: torch.Tensor, op: Any) -> Any:
+    return group.allreduce([tensor], _in_stream(c10d.AllreduceOptions(), op))
+
+
+class _Marker(list[Any]):
+    """An empty list that can be watched."""
+
+
+def at_destruction(callback: Callable[[], None]) -> None:
+    """Has `dist.destroy_process_group()` call `callback`, when it clears c10d's registry."""
+    marker = c10d._world.tags_to_pg.setdefault("anyshard", _Marker())
+    weakref.finalize(marker, callback).atexit = False
 
 
 def root_mesh(mesh: Any) -> Any:
@@ -329,15 +391,24 @@ def dtensor_maker(dtensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda local: kind(local, spec, requires_grad=False)
 
 
-def collectives_started() -> dict[str, int]:
-    """How many operations this rank has started on each of c10d's groups, by the group's name."""
-    counts: dict[str, int] = {}
+Counters = dict[tuple[str, str], Callable[[], int]]
+
+
+def operation_counters(among: Callable[[Any], bool] = lambda ranks: True) -> Counters:
+    """For c10d's groups, by name and device type: how many operations this rank has started.
+
+    `among` chooses groups by their ranks.
+    """
+    counters: Counters = {}
     for group, name in list(c10d._world.pg_names.items()):
-        for device in group._device_types:
+        for device in (
+            group._device_types if among(c10d._world.pg_group_ranks.get(group, ())) else ()
+        ):
             with suppress(RuntimeError):  # not every backend counts
                 backend: Any = group._get_backend(device)
-                counts[name] = counts.get(name, 0) + backend._get_sequence_number_for_group()
-    return counts
+                backend._get_sequence_number_for_group()
+                counters[name, device.type] = backend._get_sequence_number_for_group
+    return counters
 
 
 # Futures.

@@ -18,7 +18,7 @@ from anyshard.geometry.box import as_int
 from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import make_move
-from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_of
+from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_of, agreed_device
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, as_rules
@@ -107,14 +107,14 @@ def transfer(
             read := list(map(reading.get, plan.sources)),
             list(map(targets.shards.get, plan.targets)),
             cap // 2 if any(vote.has_set_aside for vote in votes) else cap,
-            device if all(vote.has_accelerator for vote in votes) else None,
+            agreed_device(device, [vote.has_accelerator for vote in votes]),
         )
         if any(vote.is_async for vote in votes):
             among, outcome = set(map(id, read)), f". {PARTLY_WRITTEN}"
             call.step(lambda: watch.check(among) if watch else None, outcome=outcome)
         return traffic
 
-    return group.launch("transfer", body, async_op, device)
+    return group.launch("transfer", body, async_op, device, watch)
 
 
 def _watch(
@@ -209,7 +209,7 @@ def full_state_dict(
             make_move(t.shape, t.sharding, destination, t.dtype, t.dtype) for t in tensors.values()
         ]
         reading, writing = list(map(sources.shards.get, tensors)), list(map(wholes.get, tensors))
-        wire = device if all(vote.value for vote in votes) else None
+        wire = agreed_device(device, [vote.value for vote in votes])
         Program(moves).run(call, reading, writing, cap, wire)
         if call.rank not in destination.mesh:
             return {}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from anyshard.comm import flights
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
@@ -109,6 +110,7 @@ class Publisher:
         with self._group.refusing("publish"):
             if server.lost:
                 raise PeerError(server.lost)
+            flights.require_sound("publishing")
             number = self._offer.version + 1 if version is None else as_int(version, "version")
             if wait_for is not None and as_int(wait_for, "wait_for") < 1:
                 raise InvalidValueError(f"wait_for counts jobs, from 1: got {wait_for}")
@@ -360,7 +362,8 @@ class PullServer:
         failure, sent = None, 0
         try:
             bridge, device = self._bridge(name, size), publication.device
-            with devices.side_stream(device)():
+            devices.select(device or devices.CPU)
+            if True:
                 agreed = bridge.open([publication.summary], publication.tensors, device)
                 for bucket in agreed.plan.buckets:
                     sent += bridge.carry(agreed, bucket, publication.tensors, device).bytes_sent

@@ -216,7 +216,7 @@ class Subscriber:
         """Leaves a stream that is half read, so that nobody waits for this rank's next bucket."""
         if self._turn is not None and self._buckets_left:
             self._reset()
-            self._group.leave("pull", "it stopped reading the stream")
+            self._group.leave("pull", PeerError("it stopped reading the stream"))
         self._turn = None
 
     def _begin(

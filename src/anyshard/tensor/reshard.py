@@ -21,7 +21,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.executors import in_vote
-from anyshard.move.program import Program, accelerator_of, log_move
+from anyshard.move.program import Program, accelerator_of, agreed_device, log_move
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.runtime import memory, settings, torch_private
@@ -133,13 +133,13 @@ def _move(
             program = single_move(shape, origin, target.sharding, dtype, wanted)
             if not is_meta:
                 room = cap // 2 if any(vote.has_copied_source for vote in votes) else cap
-                wire = device if all(vote.is_on_accelerator for vote in votes) else None
+                wire = agreed_device(device, [vote.is_on_accelerator for vote in votes])
                 program.run(call, [source], [target.shards], room, wire)
         if any(vote.is_async for vote in votes):
             call.step(lambda: watch.check() if watch else None)
         return target
 
-    return group.launch(label, body, async_op, device)
+    return group.launch(label, body, async_op, device, watch)
 
 
 @lru_cache(maxsize=256)

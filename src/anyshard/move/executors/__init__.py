@@ -3,7 +3,7 @@
 | executor | when | cost |
 | --- | --- | --- |
 | `in_vote` | the move is the all-gather of one tiny tensor's rows | no further message |
-| `native` | the phase is an all-gather or a reduce-scatter, on NCCL or XCCL | collectives |
+| `native` | on NCCL or XCCL, unless it can't do the reduction | collectives, and fused copies |
 | `direct` | the receiver can reach the sender's memory, and the boxes are large | one copy |
 | `staged` | every pair that is left, through a transport | two copies |
 """
@@ -19,7 +19,7 @@ def compile_phase(phase: Phase, setting: Setting) -> Runner:
     if not phase.rounds:
         return lambda _, packer: packer.copy(phase.copies)
     if native.accepts(phase, setting):
-        return native.Native(phase).run
+        return native.Native(phase, setting).run
     staged = Staged(phase, setting)
     if direct := Direct(phase, setting):
         return lambda run, packer: staged.run(run, packer, direct.run(run, packer))

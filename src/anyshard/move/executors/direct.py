@@ -1,8 +1,8 @@
 """The direct read: a rank copies boxes straight out of the tensors of another on its host.
 
 A source in shared memory is mapped. Any other is read with `process_vm_readv`, if the kernel allows
-that and its runs of bytes are long. Tensors may lie elsewhere at each run, so a pair says three
-things, however much it moves:
+that and its runs of bytes are long. One on a GPU is mapped by CUDA IPC, if that is switched on.
+Tensors may lie elsewhere at each run, so a pair says three things, however much it moves:
 
 1. OFFER: where the sender's boxes lie, or that they are better staged.
 2. READ: the receiver is done, or can't read them.
@@ -28,10 +28,12 @@ from anyshard.move.aliases import SourceWatch
 from anyshard.move.dtypes import dtype_name, named_dtype, reduce_into
 from anyshard.move.executors.base import Covered, Run, Setting
 from anyshard.move.packing import Packer, copy_all
+from anyshard.move.transports.device_loans import DeviceLoan
 from anyshard.planner.schedule import Chunk, Phase, Uncut
+from anyshard.runtime import devices, settings
 from anyshard.runtime.processes import Process, Region
 
-MAPPED, READV = "mapped memory", "process_vm_readv"
+MAPPED, READV, CUDA_IPC = "mapped memory", "process_vm_readv", "CUDA IPC"
 
 SMALLEST_BOX = 32 << 10  # on average, in bytes; smaller ones cost more to describe than to stage
 SHORTEST_RUN = 4 << 10  # on average; the kernel pins the sender's pages anew for each run
@@ -49,6 +51,11 @@ class _Source(msgspec.Struct, array_like=True):
     start: int  # in elements of that memory; else an address
     strides: Shape
     dtype: str
+    on_device: DeviceLoan | None = None  # then `start` counts elements of that
+
+    @property
+    def way(self) -> str:
+        return CUDA_IPC if self.on_device else MAPPED if self.loan else READV
 
 
 _decode_offer = msgspec.msgpack.Decoder(list[_Source] | None).decode
@@ -99,9 +106,10 @@ class Direct:
         for peer, chunks in self._sends.items():
             mail.send(peer, Kind.OFFER, votes.encode(offer := _offer(run, peer, packer, chunks)))
             if offer is not None:
-                offered[peer] = MAPPED if offer[0].loan else READV
+                offered[peer] = offer[0].way
         offers = {p: _decode_offer(o) for p, o in mail.receive(self._offering, Kind.OFFER).items()}
-        accepted = [entry for entry in self._receives if self._accepts(run, entry[0], offers)]
+        readable = {self._rank, *(p for p, offer in offers.items() if _is_readable(run, p, offer))}
+        accepted = [entry for entry in self._receives if readable.issuperset(entry[0])]
         senders = {peer for contributors, _ in accepted for peer in contributors} - {self._rank}
         for peer, offer in offers.items():
             if offer is not None and peer not in senders:
@@ -110,6 +118,8 @@ class Direct:
             packer.mark_written()
         for contributors, chunks in accepted:
             self._read(run, packer, contributors, chunks, offers)
+        for device in run.reach.device_loans.devices() if accepted else ():
+            devices.settle(device)
         for peer in senders:
             mail.send(peer, Kind.READ, _DONE)
         packer.copy(self._own)
@@ -121,17 +131,6 @@ class Direct:
             run.received[offered[peer]] += 0
         mail.receive(senders, Kind.UNCHANGED)
         return Covered(readers, senders, has_own=True)
-
-    def _accepts(
-        self, run: Run, senders: Sequence[int], offers: dict[int, list[_Source] | None]
-    ) -> bool:
-        """Whether every one of a box's contributors can be read."""
-        return all(
-            (offer := offers.get(peer)) is not None
-            and (all(source.loan for source in offer) or run.reach.direct[peer].is_readable())
-            for peer in senders
-            if peer != self._rank
-        )
 
     def _read(
         self,
@@ -150,7 +149,7 @@ class Direct:
                     terms += packer.sources([chunk])
                 elif offer := offers[peer]:
                     terms.append(_locate(run, peer, offer[index], chunk.sizes))
-                    way = MAPPED if offer[index].loan else READV
+                    way = offer[index].way
                     run.received[way] += math.prod(chunk.sizes) * packer.moves[chunk.move].itemsize
             if len(terms) == 1 and isinstance(terms[0], _Remote) and _can_land(terms[0], target):
                 steps.append(_fetching(terms[0], (), target))
@@ -197,11 +196,32 @@ class Direct:
         return partial(reduce_into, target, terms, *self._phase.reduction)
 
 
+def _is_readable(run: Run, peer: int, offer: list[_Source] | None) -> bool:
+    if offer is None:
+        return False
+    if loans := [source.on_device for source in offer if source.on_device]:
+        return run.reach.device_loans.borrow(peer, loans)
+    return all(source.loan for source in offer) or run.reach.direct[peer].is_readable()
+
+
+def _offer_on_device(run: Run, peer: int, views: list[torch.Tensor]) -> list[_Source] | None:
+    if not all(view.is_cuda and not (view.is_conj() or view.is_neg()) for view in views):
+        return None
+    if (loans := run.reach.device_loans.lend(peer, [v.untyped_storage() for v in views])) is None:
+        return None
+    for device in {view.device for view in views}:
+        devices.settle(device)
+    return [
+        _Source(0, int(view.storage_offset()), view.stride(), dtype_name(view.dtype), loan)
+        for view, loan in zip(views, loans, strict=True)
+    ]
+
+
 def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list[_Source] | None:
     """Where this rank's boxes for `peer` lie, or None if staging them is the better way."""
     connections, views = run.call.mail.connections, packer.sources(chunks)
     if not all(map(_is_plain, views)):
-        return None
+        return _offer_on_device(run, peer, views) if settings.cuda_ipc() else None
     storages = [view.untyped_storage() for view in views]
     is_shared = list(map(connections.mappings.can_lend, storages))
     runs = sum(_runs(view) for view, shared in zip(views, is_shared, strict=True) if not shared)
@@ -217,9 +237,12 @@ def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list
 
 def _locate(run: Run, peer: int, source: _Source, sizes: Shape) -> torch.Tensor | _Remote:
     dtype = named_dtype(source.dtype)
-    if not source.loan:
+    if source.on_device:
+        data = run.reach.device_loans.borrowed(peer, source.on_device)
+    elif source.loan:
+        data = run.call.mail.borrowed(peer, source.loan)
+    else:
         return _Remote(run.reach.direct[peer], source.start, source.strides, dtype)
-    data = run.call.mail.borrowed(peer, source.loan)
     if extra := data.nbytes % dtype.itemsize:
         data = data[:-extra]
     return data.view(dtype).as_strided(sizes, source.strides, source.start)

@@ -1,69 +1,179 @@
-"""Runs a phase as all-gathers or reduce-scatters, on backends where those are the faster way.
+"""Runs moves as the collectives of NCCL or XCCL, on the current stream.
 
 Each rank's message in a round is padded to the round's largest, so shards need not be even.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 
+from anyshard.comm.call import Ranks
+from anyshard.geometry.box import Box
+from anyshard.geometry.partition import partition
 from anyshard.move.executors.base import Run, Setting
-from anyshard.move.packing import Packer
-from anyshard.planner.schedule import Phase, Round, aligned
+from anyshard.move.fused import Fused
+from anyshard.move.packing import Packer, copy_all
+from anyshard.move.transports.c10d import Accelerator, Operation
+from anyshard.planner.batches import batches
+from anyshard.planner.routes import Router
+from anyshard.planner.schedule import Move, Phase, Round, aligned, lay_out
 
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def accepts(phase: Phase, setting: Setting) -> bool:
-    if not setting.runs_collectives or phase.kind != "reduce_scatter":
-        return setting.runs_collectives and phase.kind == "all_gather"
-    # The backend reduces in the dtype that is sent, and its max and min may drop a NaN.
-    moves = [setting.moves[index] for index in phase.moves]
-    precise = moves[0].itemsize >= 4 or not any(move.cast for move in moves)
-    return moves[0].dtype in _REDUCIBLE and precise and phase.reduction[0] == "sum"
+    if phase.kind == "reduce_scatter":  # the backend's max and min may drop a NaN
+        is_sum = phase.reduction[0] == "sum" and setting.moves[phase.moves[0]].dtype in _REDUCIBLE
+        return setting.runs_collectives and is_sum
+    return setting.runs_collectives and phase.kind != "reduce"
+
+
+def summed_as(dtype: torch.dtype, is_cast: bool = False) -> torch.dtype:
+    """The backend adds in the dtype that is sent. Sums in float16 would overflow too soon."""
+    if dtype == torch.float16 or (dtype.is_floating_point and dtype.itemsize < 2 + 2 * is_cast):
+        return torch.float32
+    return torch.complex64 if dtype == torch.complex32 else dtype
+
+
+def _backend(run: Run) -> Accelerator:
+    assert isinstance(run.backend, Accelerator)
+    return run.backend
+
+
+class _Step(NamedTuple):
+    """A round, with its messages' places in a buffer of `size` bytes."""
+
+    size: int
+    pack: Fused
+    unpack: Fused
+    operations: Sequence[tuple[bool, int, int, int]] = ()  # is a send, peer, start and stop
 
 
 class Native:
-    def __init__(self, phase: Phase) -> None:
-        self._phase = phase
-        self._sizes = [
-            aligned(max(message.nbytes for message in (*step.sends, *step.receives)))
+    """Each round of a phase is one all-gather, reduce-scatter, or batch of sends and receives."""
+
+    def __init__(self, phase: Phase, setting: Setting) -> None:
+        self._phase, self._rank = phase, setting.rank
+        self._row = {rank: index for index, rank in enumerate(phase.ranks)}
+        moves = [setting.moves[index] for index in phase.moves]
+        self._itemsize = moves[0].itemsize
+        self._summed_as = summed_as(moves[0].dtype, any(move.cast for move in moves))
+        lay, self._launch = {
+            "all_gather": (self._lay_out_rows, self._all_gather),
+            "reduce_scatter": (self._lay_out_rows, self._reduce_scatter),
+        }.get(phase.kind, (self._lay_out_messages, self._exchange))
+        self._steps = list(map(lay, phase.rounds))
+        self._received = sum(
+            m.nbytes * (len(m.peers) - (self._rank in m.peers))
             for step in phase.rounds
-        ]
+            for m in step.receives
+        )
 
     def run(self, run: Run, packer: Packer) -> None:
-        phase, backend = self._phase, run.backend
-        assert backend is not None
-        collective = self._all_gather if phase.kind == "all_gather" else self._reduce_scatter
-        packer.copy(phase.copies)
-        for step, size in zip(phase.rounds, self._sizes, strict=True):
-            packer.copy(step.copies)
-            rows = torch.empty((len(phase.ranks), size), dtype=torch.uint8, device=backend.device)
-            collective(run, packer, step, rows)
-            run.received[backend.name] += sum(
-                m.nbytes * (len(m.peers) - (run.call.rank in m.peers)) for m in step.receives
-            )
+        packer.copy(self._phase.copies)
+        for planned, step in zip(self._phase.rounds, self._steps, strict=True):
+            packer.copy(planned.copies)
+            self._launch(run, packer, step)
+        run.received[_backend(run).name] += self._received
 
-    def _all_gather(self, run: Run, packer: Packer, step: Round, rows: torch.Tensor) -> None:
-        assert run.backend is not None
-        row = dict(zip(self._phase.ranks, rows, strict=True))
-        for message in step.sends:
-            packer.pack(message, row[run.call.rank])
-        run.backend.all_gather(run.call.mail, self._phase.ranks, rows.view(-1), row[run.call.rank])
-        for message in step.receives:
-            packer.unpack(message, row[message.peers[0]])
+    def _lay_out_rows(self, step: Round) -> _Step:
+        size = aligned(max(message.nbytes for message in (*step.sends, *step.receives)))
+        start = {rank: row * size for rank, row in self._row.items()}
+        if self._phase.kind == "all_gather":
+            packed = [(message, start[self._rank]) for message in step.sends]
+            landed = [(message, start[message.peers[0]]) for message in step.receives]
+        else:
+            landed = [(message, start[self._rank]) for message in step.receives]
+            packed = [(m, start[peer]) for m in step.sends for peer in m.peers] + landed
+        return _Step(size * len(start), Fused(packed, True), Fused(landed, False))
 
-    def _reduce_scatter(self, run: Run, packer: Packer, step: Round, rows: torch.Tensor) -> None:
-        assert run.backend is not None
-        phase = self._phase
-        row, dtype = dict(zip(phase.ranks, rows, strict=True)), packer.moves[phase.moves[0]].dtype
-        own = row[run.call.rank]
-        for message in step.sends:
-            for peer in message.peers:
-                packer.pack(message, row[peer])
-        for message in step.receives:
-            packer.pack(message, own)
-        whole = rows.view(-1).view(dtype)
-        run.backend.reduce_scatter(run.call.mail, phase.ranks, own.view(dtype), whole)
-        for message in step.receives:
-            packer.reduce(message, [packer.slots(message.chunks, own)], phase.reduction)
+    def _lay_out_messages(self, step: Round) -> _Step:
+        messages = [*step.receives, *sorted(step.sends, key=lambda message: message.peers)]
+        starts, size = lay_out(message.nbytes for message in messages)
+        placed, count = list(zip(messages, starts, strict=True)), len(step.receives)
+        operations = [
+            (index >= count, peer, start, start + message.nbytes)
+            for index, (message, start) in enumerate(placed)
+            for peer in message.peers
+        ]
+        return _Step(size, Fused(placed[count:], True), Fused(placed[:count], False), operations)
+
+    def _own_row(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(len(self._row), -1)[self._row[self._rank]]
+
+    def _all_gather(self, run: Run, packer: Packer, step: _Step) -> None:
+        rows = torch.empty(step.size, dtype=torch.uint8, device=_backend(run).device)
+        step.pack.run(packer, rows)
+        _backend(run).all_gather(run.call.mail, self._phase.ranks, rows, self._own_row(rows))
+        step.unpack.run(packer, rows)
+
+    def _reduce_scatter(self, run: Run, packer: Packer, step: _Step) -> None:
+        backend, count = _backend(run), step.size // self._itemsize
+        rows = torch.zeros(count, dtype=self._summed_as, device=backend.device)  # for its padding
+        step.pack.run(packer, rows)
+        backend.reduce_scatter(run.call.mail, self._phase.ranks, own := self._own_row(rows), rows)
+        if (divisor := self._phase.reduction[1]) > 1:
+            own.div_(divisor)
+        step.unpack.run(packer, rows)
+
+    def _exchange(self, run: Run, packer: Packer, step: _Step) -> None:
+        backend, mail = _backend(run), run.call.mail
+        buffer = torch.empty(step.size, dtype=torch.uint8, device=backend.device)
+        step.pack.run(packer, buffer)
+        operations = [Operation(way, peer, buffer[a:b]) for way, peer, a, b in step.operations]
+        backend.finish(mail, backend.launch(mail, operations), [])
+        step.unpack.run(packer, buffer)
+
+
+class AllReduces:
+    """The moves that only sum terms onto replicas. They need no schedule, and share buffers."""
+
+    def __init__(self, moves: Sequence[Move], rank: int, nbytes: int) -> None:
+        self.moves: set[int] = set()
+        pieces: dict[tuple[Ranks, torch.dtype, int], list[tuple[int, Box]]] = {}
+        for index, move in enumerate(moves):
+            if (router := _as_all_reduce(move)) is not None:
+                self.moves.add(index)
+                if rank in (mesh := router.src.mesh):
+                    ranks = mesh.through(rank, router.summed).ranks
+                    dtype = summed_as(move.dtype, move.cast)
+                    whole = Box.whole(router.src.holding(rank).shapes[0])
+                    cuts = whole.cut(max(nbytes // dtype.itemsize, 1)) if whole.numel else ()
+                    key = ranks, dtype, router.reduction[1]
+                    pieces.setdefault(key, []).extend((index, box) for box in cuts)
+        self._batches = [
+            (*key, batch)
+            for key, listed in pieces.items()
+            for batch in batches(listed, lambda each: each[1].numel, nbytes // key[1].itemsize)
+            if batch
+        ]
+        # A ring sends and receives all but a rank's own share, twice.
+        self.nbytes = sum(
+            2 * box.numel * dtype.itemsize * (len(ranks) - 1) // len(ranks)
+            for ranks, dtype, _, batch in self._batches
+            for _, box in batch
+        )
+
+    def run(self, run: Run, packer: Packer) -> None:
+        backend = _backend(run)
+        for ranks, dtype, divisor, batch in self._batches:
+            sizes = [math.prod(box.sizes) for _, box in batch]
+            buffer = torch.empty(sum(sizes), dtype=dtype, device=backend.device)
+            slots = [s.view(b.sizes) for s, (_, b) in zip(buffer.split(sizes), batch, strict=True)]
+            copy_all(slots, [packer.source(move).parts[0][box.slices] for move, box in batch])
+            backend.all_reduce(run.call.mail, ranks, buffer)
+            if divisor > 1:
+                buffer.div_(divisor)
+            copy_all([packer.target(move).parts[0][box.slices] for move, box in batch], slots)
+        run.received[backend.name] += self.nbytes
+
+
+def _as_all_reduce(move: Move) -> Router | None:
+    if not move.src.is_partial or move.into or move.dtype not in _REDUCIBLE:
+        return None
+    router = Router(partition(move.src, move.shape), partition(move.dst, move.shape), move.cast)
+    return router if router.is_all_reduce and router.reduction[0] == "sum" else None

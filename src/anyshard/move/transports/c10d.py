@@ -9,13 +9,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from anyshard.comm import flights
+from anyshard.comm.flights import Flight
 from anyshard.comm.mail import Mail
 from anyshard.comm.votes import Ranks
 from anyshard.move.packing import Packer
@@ -43,31 +46,26 @@ class Backend(ABC):
         self.name, self.device = name, device
         self._store, self._ranks, self._rank = store, ranks, mail.connections.rank
         self._index = {rank: index for index, rank in enumerate(ranks)}
-        self._groups: dict[Ranks, Any] = {}
-        self._everyone = self._group(mail, ranks)
+        self._groups: dict[tuple[Ranks, str], Any] = {}
 
-    def _group(self, mail: Mail, ranks: Ranks) -> Any:
-        if ranks not in self._groups:
-            store = dist.PrefixStore(f"{ranks[0]}-{hash(ranks)}", self._store)
-            self._groups[ranks] = mail.watch(ranks, lambda: self._connect(mail, store, ranks))
-        return self._groups[ranks]
+    def connect(self, mail: Mail, ranks: Ranks | None = None, purpose: str = "") -> Any:
+        """The group of `ranks`, or of all. They must all ask for it, the first time."""
+        ranks = ranks or self._ranks
+        if (group := self._groups.get(key := (ranks, purpose))) is None:
+            store = dist.PrefixStore(f"{ranks[0]}-{hash(ranks)}-{purpose}", self._store)
+            group = self._groups[key] = mail.watch(ranks, lambda: self._open(mail, store, ranks))
+        return group
 
-    def _connect(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
+    def _open(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
         timeout = timedelta(seconds=2 * mail.timeout + 60)  # it only backs up our own deadline
         place = ranks.index(self._rank), len(ranks)
         return torch_private.standalone_group(
             self.name, self.device, store, *place, timeout, mail.connections.host, is_lazy=True
         )
 
-    def all_gather(self, mail: Mail, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor) -> None:
-        work = torch_private.all_gather_single(self._group(mail, ranks), whole, own)
-        self.finish(mail, [work], [rank for rank in ranks if rank != self._rank])
-
-    def reduce_scatter(
-        self, mail: Mail, ranks: Ranks, own: torch.Tensor, whole: torch.Tensor
-    ) -> None:
-        work = torch_private.reduce_scatter_single(self._group(mail, ranks), own, whole)
-        self.finish(mail, [work], [rank for rank in ranks if rank != self._rank])
+    @cached_property
+    def _everyone(self) -> Any:
+        return self._groups[self._ranks, ""]
 
     def _post(self, operation: Operation, tag: int = 0) -> Any:
         post = self._everyone.send if operation.is_send else self._everyone.recv
@@ -97,6 +95,7 @@ class Gloo(Backend):
         self._posted: Counter[tuple[bool, int]] = Counter()
         self._connected: list[int] = []
         super().__init__(mail, store, ranks, "gloo", devices.CPU)
+        self.connect(mail)
 
     def meet(self, mail: Mail, peers: Collection[int]) -> None:
         def connect() -> None:
@@ -141,42 +140,66 @@ class Gloo(Backend):
 
 
 class Accelerator(Backend):
-    """NCCL or XCCL. Work is ordered with the current stream, and polled to keep the deadline."""
+    """NCCL or XCCL. Work is ordered with the current stream, and the host does not wait for it.
+
+    Launch only within `launching`, whose watcher keeps the deadline. Collectives of different
+    purposes have different communicators, and so can run side by side.
+    """
 
     runs_collectives = True
 
-    def _connect(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
+    def _open(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
         devices.select(self.device)
-        group = super()._connect(mail, store, ranks)
+        group = super()._open(mail, store, ranks)
         # A first batch of sends would need every member. After a collective, any pair may talk.
         group.allreduce([torch.zeros(1, device=self.device)]).wait()
         devices.settle(self.device)
         return group
+
+    def launching(self, mail: Mail, is_awaited: bool = False) -> AbstractContextManager[Flight]:
+        return flights.launching(mail, self._ranks, self.device, self.abort, is_awaited)
+
+    def all_gather(self, mail: Mail, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor) -> None:
+        torch_private.all_gather_single(self.connect(mail, ranks), whole, own)
+
+    def reduce_scatter(
+        self,
+        mail: Mail,
+        ranks: Ranks,
+        own: torch.Tensor,
+        whole: torch.Tensor,
+        op: Any = dist.ReduceOp.SUM,
+        purpose: str = "",
+    ) -> None:
+        torch_private.reduce_scatter_single(self.connect(mail, ranks, purpose), own, whole, op)
+
+    def all_reduce(
+        self,
+        mail: Mail,
+        ranks: Ranks,
+        tensor: torch.Tensor,
+        op: Any = dist.ReduceOp.SUM,
+        purpose: str = "",
+    ) -> None:
+        torch_private.all_reduce_single(self.connect(mail, ranks, purpose), tensor, op)
 
     def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]:
         def post() -> None:
             for operation in operations:
                 self._post(operation)
 
-        try:
-            return [torch_private.batched(self._everyone, self.device, post)]
-        except RuntimeError as error:
-            mail.give_up({operation.peer for operation in operations}, error)
+        return [torch_private.batched(self._everyone, self.device, post)]
 
     def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None:
         for work in works:
-            try:
-                mail.wait_until(work.is_completed, peers)
-                work.wait()
-            except dist.DistError as error:
-                mail.give_up(peers, error)
+            torch_private.follow(work)
 
     def abort(self) -> None:
-        for group in self._groups.values():
+        for group in list(self._groups.values()):
             group.abort()
 
 
-class _Flight(NamedTuple):
+class _Batch(NamedTuple):
     operations: list[Operation]  # they keep the buffers alive
     works: list[Any]
     staged: dict[int, torch.Tensor]
@@ -188,7 +211,7 @@ class C10d(Transport):
     def __init__(self, mail: Mail, packer: Packer, staging: Staging, backend: Backend) -> None:
         super().__init__(mail, packer, staging)
         self.name, self._backend = backend.name, backend
-        self._flights: dict[int, _Flight] = {}
+        self._batches: dict[int, _Batch] = {}
 
     def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
         messages = [*(message for _, message in receives), *sends]
@@ -212,7 +235,7 @@ class C10d(Transport):
                     self._packer.pack(message, data)
                 operations.extend(Operation(True, peer, data) for peer in message.peers)
         works = self._backend.launch(self._mail, operations) if operations else []
-        self._flights[slot] = _Flight(operations, works, staged)
+        self._batches[slot] = _Batch(operations, works, staged)
 
     def _in_place(self, message: Message, sending: bool) -> torch.Tensor | None:
         if not sending and len(message.peers) > 1:  # it is to be reduced
@@ -224,9 +247,9 @@ class C10d(Transport):
 
     def receive(self, slot: int) -> Buffers:
         """It waits for the round's sends too, so `drain` has nothing to do."""
-        operations, works, staged = self._flights[slot]
+        operations, works, staged = self._batches[slot]
         self._backend.finish(self._mail, works, [operation.peer for operation in operations])
         return staged
 
     def release(self, slot: int) -> None:
-        del self._flights[slot]
+        del self._batches[slot]

@@ -7,9 +7,12 @@ from collections.abc import Collection
 
 import torch
 
+from anyshard.comm import flights
 from anyshard.comm.call import Call
 from anyshard.comm.connections import Kind
-from anyshard.move.transports.c10d import Accelerator, Backend, Gloo
+from anyshard.comm.members import Members
+from anyshard.move.transports.c10d import Accelerator, Gloo
+from anyshard.move.transports.device_loans import DeviceLoans
 from anyshard.runtime import devices, processes, settings
 
 _serials = itertools.count()
@@ -18,32 +21,41 @@ _serials = itertools.count()
 class Reach:
     """A failed move retires it on every rank, since c10d's groups may be broken then."""
 
-    def __init__(self) -> None:
+    def __init__(self, members: Members) -> None:
         self.serial = next(_serials)
         self.near: set[int] = set()  # the peers that can share memory with us
         self.direct: dict[int, processes.Process] = {}  # those of them that allow direct reads
         self.gloo: Gloo | None = None
+        self.device_loans = DeviceLoans()
+        self.obstacle: str | None = None  # why there is no backend; None until that is looked into
+        self._members = members
         self._met: set[int] = set()
-        self._on_device: dict[str, Backend | None] = {}
+        self._accelerator: Accelerator | None = None
 
     @staticmethod
     def of(call: Call) -> Reach:
         if not isinstance(reach := call.group.transports, Reach):
-            reach = call.group.transports = Reach()
+            reach = call.group.transports = Reach(call.group)
         return reach
 
-    def accelerator(self, call: Call, device: torch.device) -> Backend | None:
+    def accelerator(self, call: Call, device: torch.device) -> Accelerator | None:
         """The backend between the ranks' accelerators, if they can have one. Collective."""
-        if "backend" not in self._on_device:
+        if self.obstacle is None:
             name = call.group.shared.backends.get(device.type)
             answers = call.gather((name, name and devices.identity(device)), tuple[str | None, ...])
-            # Two ranks of one NCCL communicator cannot share a GPU.
-            are_apart = len(answers) == len(call.ranks) > 1
-            self._on_device["backend"] = None
-            if name and are_apart and all(theirs == name for (theirs, _), _ in answers):
-                backend = Accelerator(call.mail, call.new_store(), call.ranks, name, device)
-                self._on_device["backend"] = backend
-        return self._on_device["backend"]
+            if not name or any(theirs != name for (theirs, _), _ in answers):
+                self.obstacle = f"the default process group has no NCCL or XCCL for {device.type}"
+            elif sharing := next((ranks for _, ranks in answers if len(ranks) > 1), None):
+                self.obstacle = (
+                    f"{call.group.shared.name(sharing)} share an accelerator, which NCCL refuses. "
+                    "Give each its own, or set ANYSHARD_CUDA_IPC=1"
+                )
+            else:
+                if len(call.ranks) > 1:
+                    store = call.new_store()
+                    self._accelerator = Accelerator(call.mail, store, call.ranks, name, device)
+                self.obstacle = ""
+        return self._accelerator
 
     def meet(self, call: Call, partners: Collection[int]) -> None:
         """Readies the ways through host memory to `partners`. Collective, after a vote."""
@@ -65,13 +77,13 @@ class Reach:
             self.gloo.meet(mail, far)
         self._met |= new
 
-    def _backends(self) -> list[Backend]:
-        return [each for each in (self.gloo, *self._on_device.values()) if each is not None]
-
     def wake(self) -> None:
-        for backend in self._backends():
-            backend.wake()
+        if self.gloo is not None:
+            self.gloo.wake()
 
     def abort(self) -> None:
-        for backend in self._backends():
-            backend.abort()
+        self.device_loans.clear()
+        if self.gloo is not None:
+            self.gloo.abort()
+        if self._accelerator is not None:
+            flights.retire(self._members, self._accelerator.abort)

@@ -1,0 +1,110 @@
+"""`GradientSink`: takes reduced gradients to the shards' `.grad`.
+
+On an accelerator, autograd's thread may still be running a node after `backward` has raised and the
+program has called `zero_grad`. So during a backward a gradient is only added to a `.grad` that is
+as it was when the reduction began. Any other waits for the end, which a failed backward never has.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from anyshard.fsdp.unit_plan import Gradients, UnitPlan
+from anyshard.runtime import torch_private
+from anyshard.tensor.sharded import ShardedTensor
+
+_Seen = tuple[torch.Tensor, int]  # a `.grad` and its version
+
+
+class _Reduction(NamedTuple):
+    plan: UnitPlan
+    land: Callable[[], Gradients]
+    seen: dict[int, _Seen]
+    position: int  # in a script
+    unsure: Collection[int]  # the entries that perhaps no rank has used
+
+
+class GradientSink:
+    def __init__(self) -> None:
+        self._reductions: deque[_Reduction] = deque()
+        self._unsure: list[tuple[int, int, ShardedTensor, torch.Tensor]] = []
+        self._waiting: dict[int, tuple[ShardedTensor, torch.Tensor]] = {}  # by the parameter's id
+        self._download: torch.Event | None = None  # of the latest gradients to go to the host
+
+    def add(
+        self,
+        plan: UnitPlan,
+        used: Sequence[int],
+        land: Callable[[], Gradients],
+        position: int = -1,
+        unsure: Collection[int] = (),
+    ) -> None:
+        """Notes a reduction that has been launched. Any thread may call it."""
+        grads = ((index, plan.entries[index].parameter.grad) for index in used)
+        seen = {i: (grad, torch_private.version(grad)) for i, grad in grads if grad is not None}
+        self._reductions.append(_Reduction(plan, land, seen, position, unsure))
+
+    def land(self, is_wanted: bool = True) -> None:
+        """Takes the results of the reductions so far, and frees their buffers."""
+        while self._reductions:
+            plan, land, seen, position, unsure = self._reductions.popleft()
+            parts = land()
+            if not is_wanted:
+                continue
+            gradients, download = plan.as_gradients(parts)
+            self._download = download or self._download
+            for index, gradient in gradients.items():
+                parameter = plan.entries[index].parameter
+                if index in unsure:
+                    self._unsure.append((position, index, parameter, gradient))
+                else:
+                    self._accumulate(parameter, gradient, seen.get(index))
+
+    def settle(self, unused: Mapping[int, Collection[int]]) -> None:
+        """Takes the gradients that were unsure, but for those that are `unused`, by position."""
+        unsure, self._unsure = self._unsure, []
+        for position, index, parameter, gradient in unsure:
+            if index not in unused.get(position, ()):
+                self._accumulate(parameter, gradient, None)
+
+    def _accumulate(
+        self, parameter: ShardedTensor, gradient: torch.Tensor, seen: _Seen | None
+    ) -> None:
+        grad, version = seen or (None, 0)
+        is_as_seen = (
+            grad is not None and grad is parameter.grad and torch_private.version(grad) == version
+        )
+        if grad is not None and is_as_seen and not torch_private.has_gradient_hooks(parameter):
+            return self._add_to(grad, gradient)
+        if (waiting := self._waiting.get(id(parameter))) is not None:
+            return self._add_to(waiting[1], gradient)
+        self._waiting[id(parameter)] = parameter, gradient
+
+    def _add_to(self, total: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._await_download()
+        with torch.no_grad():
+            total.add_(gradient)
+
+    def _await_download(self) -> None:
+        if self._download is not None:
+            self._download.synchronize()
+            self._download = None
+
+    def deliver(self) -> None:
+        """At the end of a backward. Parameters with hooks get theirs through autograd."""
+        waiting, self._waiting, hooked = self._waiting.values(), {}, []
+        self._await_download()
+        for parameter, gradient in waiting:
+            if torch_private.has_gradient_hooks(parameter):
+                hooked.append((parameter, gradient))
+            elif parameter.grad is None:
+                parameter.grad = gradient
+            else:
+                self._add_to(parameter.grad, gradient)
+        if hooked:
+            parameters, gradients = zip(*hooked, strict=True)
+            torch.autograd.backward(parameters, gradients)
