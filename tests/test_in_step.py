@@ -21,6 +21,7 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard.comm import votes
 from anyshard.comm.connections import Connections
+from anyshard.comm.world import current_job
 from anyshard.runtime import patches
 from tests.jobs import DIED, TRANSPORTS, Job, on_ranks
 from tests.tensors import sliced, world_mesh
@@ -467,6 +468,68 @@ def test_two_threads_that_name_one_group_are_loud(rank):
     if rank < 2:
         in_threads(work, "plain")
     ash.barrier()
+
+
+def overtake_a_thread(rank):
+    mesh, is_over = ash.Mesh([0, 1]), threading.Event()
+
+    def work():
+        assert rank == 1 or is_over.wait(30)
+        for step in range(1 + rank):  # rank 1's first call begins before the barrier, 0's after
+            with pytest.raises(ash.AnyshardError, match=r"barrier\(\)"):
+                move(step)
+
+    def move(step):
+        ash.transfer(zeros(mesh).fill_(step), into=(out := torch.zeros(4)), group=mesh)
+        return out.unique().tolist()
+
+    with pytest.raises(ash.MismatchError):  # so that the barrier has something to mend
+        ash.transfer(torch.zeros(2), into=torch.zeros(3))
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(work if rank < 2 else int)
+        while rank == 1 and not current_job().group((0, 1))._members.history.number:
+            time.sleep(0.01)
+        ash.barrier()
+        is_over.set()
+        working.result()
+        ash.barrier()
+        assert rank == 2 or pool.submit(move, 7).result() == [7]
+
+
+def test_a_barrier_does_not_forget_a_threads_call_that_it_made_fail():
+    with Job(3) as job:
+        job.run(overtake_a_thread)
+
+
+@on_ranks(2, transports=["auto"])
+def test_a_thread_may_end_before_its_background_call_begins(rank):
+    z, out, group = zeros(world_mesh()).fill_(3), torch.zeros(4), dist.new_group([0, 1])
+    if rank == 1:
+        dist.barrier()
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(ash.transfer, z, into=out, group=group, async_op=True).result()
+    if rank == 0:
+        dist.barrier()
+    work.wait()
+    assert out.unique().tolist() == [3]
+
+
+@on_ranks(2, transports=["auto"])
+def test_threads_with_their_own_groups_subscribe_independently(rank):
+    groups, done = [dist.new_group([0, 1]) for _ in range(2)], threading.Event()
+
+    def work(index):
+        if index == rank:
+            done.wait(0.2)
+        with ash.Subscriber(publishers[index].address, group=groups[index]) as sub:
+            sub.pull(out := torch.zeros(4))
+        done.set()
+        return out.unique().item()
+
+    with ash.Publisher("tcp://127.0.0.1:0") as first, ash.Publisher("tcp://127.0.0.1:0") as second:
+        for index, publisher in enumerate(publishers := (first, second)):
+            publisher.publish(zeros(world_mesh()).fill_(index + 1))
+        assert in_threads(work, "plain") == [1, 2]
 
 
 def use_groups_and_destroy_them(rank):

@@ -130,15 +130,15 @@ def test_a_failure_in_one_group_puts_in_doubt_those_with_ranks_that_missed_it():
         ((frozenset(r), "") for r in ({0, 1, 2, 3}, {0, 1}, {0, 2})),
     )
     past.note_failure(world, was_abandoned=True, was_a_death=False)
-    assert past.standing(row, 0, False, 0) == (0, 1, "")
+    assert past.standing(row, 0, False, 0) == (0, 1, "", 0)
     past.note_failure(row, was_abandoned=False, was_a_death=False)
     assert not past.standing(column, 0, False, 0).doubt
     past.note_failure(row, was_abandoned=True, was_a_death=True)
     assert "ranks 0, 1" in past.standing(column, 0, False, 0).doubt
     assert not past.standing(world, past.failures, False, 0).doubt  # it is new since the death
-    assert past.standing(column, 0, True, None) == (0, 0, "")
+    assert past.standing(column, 0, True, None) == (0, 0, "", 0)
     past.note_barrier(world, [past.barrier_vote(world, 0), (4, False)], 0)
-    assert past.standing(column, 0, False, 0) == (5, 0, "")
+    assert past.standing(column, 0, False, 0)[:3] == (5, 0, "")
 
 
 def test_a_call_that_never_ended_puts_a_rank_in_doubt():

@@ -7,6 +7,8 @@ and ranks whose digests differ can make no more calls until a barrier starts a n
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import NamedTuple
 
 import xxhash
@@ -14,9 +16,12 @@ import xxhash
 from anyshard.errors import name_ranks
 
 _GENERATION_SHIFT = 32
+_moments = itertools.count(1)  # orders the failures and barriers of all threads
 
 
 class History:
+    """The calls of one group, as this rank has seen them."""
+
     def __init__(self) -> None:
         self.number = 0  # of the last call that was begun
         self.settled = 0  # up to this call, another rank's failure is no news
@@ -25,13 +30,19 @@ class History:
         self.doubt = ""  # why this rank may have skipped a call
         self.epoch = 0  # counts failures that may have left a transport in mid-message
         self._is_open = False
+        self._failed_at = 0
 
-    def start_generation(self, generation: int) -> None:
-        """Forgets the past, unless that was done for this generation already."""
+    def start_generation(self, generation: int, began_at: float = math.inf) -> None:
+        """Forgets the past, unless that was done for this generation already.
+
+        A failure after `began_at` still counts. A thread's call fails so when a barrier of the main
+        thread overtakes it, and the other ranks may be making that call in the new generation.
+        """
         if generation > self.number >> _GENERATION_SHIFT:
             self.number = self.settled = generation << _GENERATION_SHIFT
             self.epoch += self._is_open
-            self.digest, self.doubt, self._is_open = 0, "", False
+            self.digest, self._is_open = 0, False
+            self.doubt = "a call failed after the last barrier" * (self._failed_at > began_at)
 
     def catch_up(self, abandoned: int) -> None:
         """For barriers, which pair with the others' next one whatever became of the last.
@@ -42,7 +53,7 @@ class History:
         self.number = self.settled = max(self.number, abandoned)
 
     def take_on(self, standing: Standing) -> None:
-        self.start_generation(standing.generation)
+        self.start_generation(standing.generation, standing.began_at)
         self.failures_above, self.doubt = standing.failures_above, self.doubt or standing.doubt
 
     def begin(self) -> None:
@@ -58,7 +69,7 @@ class History:
     def fail(self, label: str) -> None:
         """`label` is empty if the ranks have met in the call, and so know that it is one call."""
         self.digest = xxhash.xxh3_64_intdigest(f"{self.digest} {self.number} {label}".encode())
-        self.settled, self._is_open = self.number, False
+        self.settled, self._is_open, self._failed_at = self.number, False, next(_moments)
 
     def pass_over(self, number: int) -> None:
         """Counts as failed a call that other ranks made while this one was in another."""
@@ -69,11 +80,12 @@ class History:
 
 
 class _Reset(NamedTuple):
-    """What this rank had been through when a barrier last put some ranks back in step."""
+    """What this rank had been through when it came to a barrier that put ranks back in step."""
 
     generation: int
     interrupts: int
     failures: int
+    moment: int = 0
 
 
 class _Failure(NamedTuple):
@@ -88,18 +100,20 @@ class Standing(NamedTuple):
     generation: int
     failures_above: int  # in groups that contain it. All its ranks were in those, so must agree
     doubt: str
+    began_at: int  # the moment at which this rank came to the barrier that started the generation
 
 
 GroupId = tuple[frozenset[int], str]  # its ranks and its name
 
 
 class JobHistory:
-    """The barriers and failures of all groups. A program that one error derails uses several."""
+    """The barriers and failures of all groups, since an error in one can skip calls in others."""
 
     def __init__(self, interrupts: int) -> None:
         self.failures = 0
         self._start = _Reset(0, interrupts, 0)
         self._resets: dict[GroupId, _Reset] = {}
+        self._arrivals: dict[GroupId, _Reset] = {}  # at the barriers that are under way
         self._failed: dict[GroupId, list[_Failure]] = {}
         self._standings: dict[tuple[GroupId, bool, int | None], Standing] = {}
 
@@ -115,12 +129,14 @@ class JobHistory:
         """The latest generation, and whether anything has gone wrong since the group's last."""
         last = self._resets.get(group, self._start)
         latest = max(self._resets.values(), default=self._start).generation
-        return latest, (interrupts, self.failures) != (last.interrupts, last.failures)
+        now = self._arrivals[group] = _Reset(latest, interrupts, self.failures, next(_moments))
+        return latest, (now.interrupts, now.failures) != (last.interrupts, last.failures)
 
     def note_barrier(self, group: GroupId, votes: list[tuple[int, bool]], interrupts: int) -> None:
+        arrival = self._arrivals.pop(group)
         if any(has_had_trouble for _, has_had_trouble in votes):
             generation = 1 + max(latest for latest, _ in votes)
-            self._resets[group] = _Reset(generation, interrupts, self.failures)
+            self._resets[group] = arrival._replace(generation=generation, interrupts=interrupts)
             self._standings = {}
 
     def forget(self, group: GroupId) -> None:
@@ -164,4 +180,4 @@ class JobHistory:
                 doubt = f"a call among {name_ranks(other[0])} failed, which the others don't know"
         if interrupts not in (None, reset.interrupts):
             doubt = "Ctrl-C may have made it skip a call"
-        return Standing(reset.generation, above, doubt)
+        return Standing(reset.generation, above, doubt, reset.moment)

@@ -15,6 +15,7 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import thread as pool
+from types import FrameType
 
 import msgspec
 
@@ -25,7 +26,8 @@ MAIN = ""
 
 _FOREIGN = "thread that the threading module did not start"
 _PATIENCE = 0.05  # seconds for a thread that has just finished its work to exit or go idle
-_places: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
+# For each caller outside a pool: how many older threads of its kind were at work at its first call.
+_places: weakref.WeakKeyDictionary[threading.Thread, int | None] = weakref.WeakKeyDictionary()
 
 
 class Callers(msgspec.Struct, array_like=True):
@@ -42,31 +44,42 @@ def own_kind(thread: threading.Thread) -> str:
         return MAIN
     if thread.name.startswith("Dummy-") and torch_private.in_backward():
         return MAIN
-    return _kind(thread) or repr(thread.name)
+    kind = _kind(thread, sys._getframe()) or repr(thread.name)
+    if thread not in _places:  # now, since it may have ended when a background call of its begins
+        known = threading.enumerate()
+        older = _kinds(known[: known.index(thread)] if thread in known else (), but=thread)
+        _places[thread] = older.count(kind) if _task(sys._getframe()) is None else None
+    return kind
 
 
-def _kind(thread: threading.Thread) -> str | None:
+def _kind(thread: threading.Thread, frame: FrameType | None) -> str | None:
     """Its class and name without numbers, and in a pool its task. None if it is not at work."""
     if thread is threading.main_thread():
         return MAIN
-    is_alive, task = _activity(thread)
+    if frame is None or (task := _task(frame)) == "":
+        return None
     kind = f"{type(thread).__name__} {re.sub(r'[0-9]+', 'N', thread.name)!r}"
     if isinstance(thread, threading._DummyThread):
         kind = _FOREIGN
-    return None if not is_alive or task == "" else kind + (f" running {task}" if task else "")
+    return f"{kind} running {task}" if task else kind
 
 
-def _activity(thread: threading.Thread) -> tuple[bool, str | None]:
-    """Whether it runs Python code; and in a ThreadPoolExecutor, its task's function or else ""."""
-    is_running, codes = thread.ident == threading.get_ident(), []
-    frame = sys._getframe(1) if is_running else patches.other_stacks().get(thread.ident or 0)
+def _task(frame: FrameType | None) -> str | None:
+    """The function that a ThreadPoolExecutor's thread runs, or "" if idle. None for any other."""
+    inner: list[str] = []
     while frame is not None:
-        codes.append(frame.f_code)
+        if frame.f_code is pool._worker.__code__:
+            return inner[-2] if len(inner) > 1 else ""
+        inner.append(frame.f_code.co_qualname)
         frame = frame.f_back
-    if pool._worker.__code__ not in codes:
-        return bool(codes), None
-    inner = codes[: codes.index(pool._worker.__code__)]
-    return True, inner[-2].co_qualname if len(inner) > 1 else ""
+    return None
+
+
+def _kinds(threads: Iterable[threading.Thread], but: threading.Thread) -> list[str]:
+    """The kind of each of `threads` that is at work."""
+    others = [thread for thread in threads if thread is not but]
+    stacks = patches.other_stacks() if others else {}
+    return [kind for t in others if (kind := _kind(t, stacks.get(t.ident or 0))) is not None]
 
 
 def on_a_shared_group(caller: threading.Thread, kind: str, kinds: set[str]) -> Callers:
@@ -74,7 +87,7 @@ def on_a_shared_group(caller: threading.Thread, kind: str, kinds: set[str]) -> C
     deadline = time.monotonic() + _PATIENCE
     while True:
         known = threading.enumerate()
-        at_work = _kinds(known, but=caller)
+        at_work = set(_kinds(known, but=caller))
         # `threading` learns of a foreign thread only when that first asks for its own name.
         if _FOREIGN in kinds and patches.other_stacks().keys() - {t.ident for t in known}:
             at_work.add(_FOREIGN)
@@ -89,20 +102,12 @@ def on_its_own_group(
 ) -> Callers:
     """Other threads are expected to have other groups, so only those `calling` on this one count.
 
-    A thread that is not in a pool also says which of its kind it is, in two ways that can each
-    differ between ranks by chance.
+    A thread that is not in a pool also gives its name and its place among its kind. Either can
+    differ between ranks by chance, so it is taken for another thread only if both do.
     """
-    identity = None
-    if kind != MAIN and _activity(caller)[1] is None:
-        if caller not in _places:
-            alike = [t for t in threading.enumerate() if t is caller or _kind(t) == kind]
-            _places[caller] = alike.index(caller)
-        identity = caller.name, _places[caller]
-    return Callers(kind, sorted(_kinds(calling, but=caller)), identity)
-
-
-def _kinds(threads: Iterable[threading.Thread], but: threading.Thread) -> set[str]:
-    return {kind for t in threads if t is not but and (kind := _kind(t)) is not None}
+    place = None if kind == MAIN else _places[caller]
+    identity = None if place is None else (caller.name, place)
+    return Callers(kind, sorted(set(_kinds(calling, but=caller))), identity)
 
 
 def rivals(answers: Sequence[Answer[Callers]]) -> dict[str, list[int]]:

@@ -63,7 +63,8 @@ class Subscriber:
         self, address: str, *, group: Any = None, secret: str | bytes | None = None
     ) -> None:
         # Calls of its own, so that a pull may wait in one thread while others make calls.
-        self._group, self._own_job = as_group(group).named("subscriber"), current_job()
+        group, self._own_job = as_group(group), current_job()
+        self._group: Group = group.named(f"subscriber {group.name}".strip())
         self._address, self._index = address, self._group.index
         self._summaries = PlanCache[Document](1)
         self._news = threading.Event()
