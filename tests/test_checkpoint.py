@@ -2,9 +2,12 @@
 
 import collections
 import math
+import multiprocessing
 import os
 import random
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from torch import nn
 
 import anyshard as ash
 from anyshard.formats.detect import open_checkpoint
+from anyshard.formats.folder import Draft
 from anyshard.formats.stored import DTYPES
 from anyshard.rules import Fuse, Ignore, Rename, Split, Stack, Transpose
 from tests import oracle
@@ -334,6 +338,20 @@ def test_async_saves_take_a_snapshot_and_land_in_order(rank, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ash.CheckpointError, match="is a file"):
         ash.async_save(state, tmp_path / "file").wait()
+
+
+def return_during_a_save(path):
+    commit = Draft.commit
+    mock.patch.object(Draft, "commit", lambda *args: (time.sleep(0.3), commit(*args))).start()
+    ash.async_save({"x": ramp(3)}, path)
+
+
+def test_a_child_of_multiprocessing_finishes_its_saves(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    child = context.Process(target=return_during_a_save, args=(tmp_path / "c",))
+    child.start()
+    child.join(60)
+    assert torch.equal(ash.load(tmp_path / "c")["x"], ramp(3))
 
 
 def save_rows(rank, path):

@@ -76,7 +76,7 @@ class _SavePlan(NamedTuple):
 class SaveFuture(futures.Future[None]):
     """Done when the checkpoint is on disk. `wait` is another name for `result`."""
 
-    queues: set[Hashable]  # its thread and its group: it follows the earlier saves of both
+    queues: set[Hashable]  # its thread and its group: it waits for the earlier saves of either
 
     def wait(self, timeout: float | None = None) -> None:
         self.result(timeout)
@@ -116,7 +116,7 @@ def async_save(state: Any, path: Location, *, group: Any = None) -> SaveFuture:
     # Another thread's saves, on a group of its own, may begin in another order on other ranks.
     future = SaveFuture()
     future.queues = {threading.current_thread(), (group.ranks, group.name)}
-    before = [other for other in _pending if other.queues & future.queues]
+    before = [other for other in _pending.copy() if other.queues & future.queues]
     future.set_running_or_notify_cancel()  # a rank that cancelled would strand the others
 
     def finish() -> None:
@@ -130,15 +130,17 @@ def async_save(state: Any, path: Location, *, group: Any = None) -> SaveFuture:
             future.set_result(None)
         writers.close()
 
+    # Not a `Worker`, which atexit waits for: multiprocessing's forked children don't run atexit.
     threading.Thread(target=finish, name="anyshard-save", daemon=False).start()
     _pending.append(future)
+    future.add_done_callback(lambda _: _pending.remove(future))
     return future
 
 
 def wait_for_saves(but: int = 0) -> None:
     """Waits until at most `but` of this process's saves are running. Each has its own deadline."""
-    futures.wait(_pending[: len(_pending) - but])
-    _pending[:] = [future for future in _pending if not future.done()]
+    running = [future for future in _pending.copy() if not future.done()]
+    futures.wait(running[: len(running) - but])
 
 
 @patches.collector_paused()
