@@ -4,6 +4,7 @@ import math
 import os
 import random
 import signal
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
@@ -162,6 +163,17 @@ def test_between_hosts_the_publisher_sends_each_byte_once(address, replicas):
     with jobs(2, replicas, transport="c10d") as (trainer, server):
         sent, _ = together((trainer, publish, address, 1), (server, pull, address, Replicate()))
         assert sum(sent) == 4 * (64 * 64 + 15)
+
+
+def subscribe_to_different_addresses(rank):
+    with pytest.raises(ash.MismatchError, match="address"):
+        ash.Subscriber(f"tcp://127.0.0.1:{1 + rank}")
+    assert "anyshard-channel" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_subscriber_that_is_refused_leaves_no_thread():
+    with Job(2) as job:
+        job.run(subscribe_to_different_addresses)
 
 
 def publish_to_a_misfit(rank, address, text):

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -77,11 +77,14 @@ class Subscriber:
         self._bytes_received = 0
 
         def body(call: Call) -> None:
-            with call.attempt():
-                Address.parse(address)
-                self._client = HubClient(secret, self._on_notice)
-            call.agree({"address": address})
-            self._job = call.new_token()
+            with ExitStack() as on_failure:
+                with call.attempt():
+                    Address.parse(address)
+                    self._client = HubClient(secret, self._on_notice)
+                    on_failure.callback(self._client.close)
+                call.agree({"address": address})
+                self._job = call.new_token()
+                on_failure.pop_all()
 
         self._group.barrier("Subscriber")
         self._run("Subscriber", body)
