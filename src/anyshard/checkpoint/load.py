@@ -223,7 +223,8 @@ class _Loader:
                 lacking |= each.missing
                 problems += each.problems
                 unclaimed[key] = each.unclaimed
-            self._local = LocalState(binding.leaves | leaves, TARGET)
+            if leaves:
+                self._local = LocalState(binding.leaves | leaves, TARGET)
             return _OptimizerNeeds(LocalState(leaves).to_wire(), lacking, problems, unclaimed)
 
         answers: list[Answer[_OptimizerNeeds]] = call.step(restore, _OptimizerNeeds)

@@ -28,7 +28,7 @@ from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.program import PARTLY_WRITTEN, Program
 from anyshard.move.shards import Shards
 from anyshard.planner.batches import batches
-from anyshard.planner.schedule import ALIGNMENT, Move
+from anyshard.planner.schedule import ALIGNMENT, Move, aligned
 from anyshard.rules import View
 from anyshard.runtime import devices, memory
 from anyshard.state import staging
@@ -285,7 +285,7 @@ def _slabs(stored: Stored, targets: Mapping[str, Target], size: int) -> Iterator
             for part in source.boxes:
                 shared = part.box.intersect(box_map.source)
                 for box in shared.cut(min(even, size // source.itemsize)) if shared else ():
-                    nbytes = -(-box.numel * source.itemsize // ALIGNMENT) * ALIGNMENT
+                    nbytes = aligned(box.numel * source.itemsize)
                     load, reader = queue[0]
                     heapq.heapreplace(queue, (load + nbytes, reader))
                     landing = box_map.to_target(box)

@@ -48,13 +48,13 @@ class Router:
     - `copied`: every rank of the target along it gets the same values.
     - `blank`: the target is a partial sum, so the first rank gets the values and the rest zeros.
 
-    With a `link`, only its box moves. Boxes are then counted in the source.
+    With a `box_map`, only its box moves. Boxes are then counted in the source.
     """
 
     def __init__(
-        self, src: Partition, dst: Partition, cast: bool, link: BoxMap | None = None
+        self, src: Partition, dst: Partition, cast: bool, box_map: BoxMap | None = None
     ) -> None:
-        self.src, self.dst, self.link = src, dst, link
+        self.src, self.dst, self.box_map = src, dst, box_map
         self.same_mesh = bool(
             src.placements and dst.placements and src.mesh.digest == dst.mesh.digest
         )
@@ -65,7 +65,7 @@ class Router:
         self.spare = [a for a in src_axes if src.placements[a].is_replicate()]
         self.blank = [a for a in dst_axes if dst.placements[a].is_partial("sum")]
         self.copied = [a for a in dst_axes if a not in (*dst.sharding.order, *self.blank)]
-        self.crossed = src_axes if self.same_mesh and link is None else None
+        self.crossed = src_axes if self.same_mesh and box_map is None else None
 
     def _free_axes(self, end: Partition) -> list[int]:
         axes = range(len(end.placements))
@@ -85,7 +85,7 @@ class Router:
             if keeps or src.mesh.shape[axis] == 1 or axis in self._in_place_terms:
                 pinned.append(axis)
         alike: list[int] = []
-        for axis in src.sharding.order if self.link is None else ():
+        for axis in src.sharding.order if self.box_map is None else ():
             if axis not in pinned and src.placements[axis] == dst.placements[axis]:
                 earlier = _earlier_cuts(src, axis)
                 if earlier == _earlier_cuts(dst, axis) and set(earlier) <= set(alike):
@@ -139,7 +139,7 @@ class Router:
         pins = {axis: place[axis] for axis in self.pinned}
         own = self.src.holding(rank).pieces
         for piece in self.dst.holding(rank).pieces:
-            wanted = self.link.to_source(piece.box) if self.link else piece.box
+            wanted = self.box_map.to_source(piece.box) if self.box_map else piece.box
             for origin, shared in self.src.touching(wanted, pins) if wanted else ():
                 for box, senders in self._suppliers(origin, shared, rank):
                     source = (
@@ -153,7 +153,7 @@ class Router:
         place = self.dst.mesh.coordinate(rank)
         if place is None or any(place[axis] for axis in self.blank):
             return 0
-        if self._in_place_terms or self.link:
+        if self._in_place_terms or self.box_map:
             counts = (
                 (by, cell.box.numel) for by, cells in self._receives(rank).items() for cell in cells
             )
@@ -181,10 +181,10 @@ class Router:
 
     def _wanting(self, box: Box, pins: dict[int, int]) -> Iterable[tuple[Shape, Box]]:
         """The places in the target that want parts of a box of the source, and those parts."""
-        if (link := self.link) is None:
+        if (box_map := self.box_map) is None:
             return self.dst.touching(box, pins)
-        found = self.dst.touching(there, pins) if (there := link.to_target(box)) else ()
-        return [(place, part) for place, shared in found if (part := link.to_source(shared))]
+        found = self.dst.touching(there, pins) if (there := box_map.to_target(box)) else ()
+        return [(place, part) for place, shared in found if (part := box_map.to_source(shared))]
 
     @cached_property
     def _everyone_has_it(self) -> bool:

@@ -243,7 +243,7 @@ class PlanCache(Generic[T]):
 
 @dataclass(eq=False)
 class _Claim:
-    """What some ranks say about every key of one form."""
+    """A shape, dtype and sharding, and the ranks that pass a tensor with those."""
 
     ranks: Ranks
     shape: Shape

@@ -1,4 +1,8 @@
-"""Walks a state dict: tensors, modules and nested containers of them, under dotted keys."""
+"""Walks a state dict: tensors, modules and nested containers of them, under dotted keys.
+
+Checkpoints open modules with `ModuleState` too, but walk containers with `formats/tree.py`: they
+keep None, empty containers and the types of keys, and store a list with no tensors as one value.
+"""
 
 from __future__ import annotations
 
