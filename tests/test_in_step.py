@@ -207,6 +207,7 @@ def time_out_in_one_row(rank):
     mesh = ash.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     everyone, row = zeros(world_mesh()), zeros(mesh["tp"])
     values(everyone, 0), values(row, 0)
+    dist.barrier()  # or rank 1 could read the next vote early, and finish that call with it
     if rank == 0:
         with mock.patch.dict(os.environ, ANYSHARD_TIMEOUT="0.05"), pytest.raises(TimeoutError):
             values(row, 1)
@@ -442,6 +443,31 @@ def test_threads_with_their_own_groups_work_independently(rank, how, tmp_path):
         return ash.load(tmp_path / str(index), group=groups[index])["x"].unique().item()
 
     assert in_threads(work, how) == [16, 17]
+
+
+def use_the_library_first_in_two_threads(rank):
+    is_half_imported, is_done = threading.Event(), threading.Event()
+
+    def find_spec(name, *_):
+        if name == "anyshard.tensor.operators.views":
+            is_half_imported.set()
+            is_done.wait(0.5)
+
+    sys.meta_path.insert(0, mock.Mock(["find_spec"], find_spec=find_spec))
+
+    def work(index):
+        assert not index or is_half_imported.wait(30)
+        try:
+            return values(zeros(ash.Mesh([0])), index)
+        finally:
+            is_done.set()
+
+    assert in_threads(work, "pool") == [[0], [1]]
+
+
+def test_two_threads_may_be_the_first_to_use_the_library():
+    with Job(1) as job:
+        job.run(use_the_library_first_in_two_threads)
 
 
 @on_ranks(2, transports=["auto"])

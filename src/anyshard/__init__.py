@@ -4,6 +4,7 @@ Names load on first use, so that meshes, shardings and plans need no torch.
 """
 
 from importlib import import_module
+from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -85,6 +86,8 @@ _EXPORTS = {
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 _MODULES = ("rpc", "rules")
 __all__ = sorted([*_HOMES, *_MODULES])
+# Python would give a second thread `tensor.sharded` while the first is still registering operators.
+_importing = RLock()
 
 
 def __getattr__(name: str) -> Any:
@@ -92,7 +95,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"anyshard.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'anyshard' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"anyshard.{_HOMES[name]}"), name)
+    with _importing:
+        value = globals()[name] = getattr(import_module(f"anyshard.{_HOMES[name]}"), name)
     return value
 
 
