@@ -15,6 +15,7 @@ import torch
 
 from anyshard.checkpoint import optimizers
 from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, is_special, rank_step
+from anyshard.comm import flights
 from anyshard.comm.call import Answer, Call, Ranks
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group
@@ -148,6 +149,7 @@ def _plan(
     state: Any, path: Location, group: Group, label: str, snapshot: bool = False
 ) -> _SavePlan:
     with group.refusing(label):
+        flights.require_sound("saving")
         own, place = StateToSave(state, group), as_path(path)
 
     @torch.no_grad()

@@ -7,8 +7,8 @@ and ranks whose digests differ can make no more calls until a barrier starts a n
 
 from __future__ import annotations
 
+import itertools
 import math
-import time
 from typing import NamedTuple
 
 import xxhash
@@ -16,6 +16,7 @@ import xxhash
 from anyshard.errors import name_ranks
 
 _GENERATION_SHIFT = 32
+_moments = itertools.count(1)  # orders the failures and barriers of all threads
 
 
 class History:
@@ -29,7 +30,7 @@ class History:
         self.doubt = ""  # why this rank may have skipped a call
         self.epoch = 0  # counts failures that may have left a transport in mid-message
         self._is_open = False
-        self._failed_at = -math.inf
+        self._failed_at = 0
 
     def start_generation(self, generation: int, began_at: float = math.inf) -> None:
         """Forgets the past, unless that was done for this generation already.
@@ -72,7 +73,7 @@ class History:
     def fail(self, label: str) -> None:
         """`label` is empty if the ranks have met in the call, and so know that it is one call."""
         self.digest = xxhash.xxh3_64_intdigest(f"{self.digest} {self.number} {label}".encode())
-        self.settled, self._is_open, self._failed_at = self.number, False, time.monotonic()
+        self.settled, self._is_open, self._failed_at = self.number, False, next(_moments)
 
     def pass_over(self, number: int) -> None:
         """Counts as failed a call that other ranks made while this one was in another."""
@@ -88,7 +89,7 @@ class _Reset(NamedTuple):
     generation: int
     interrupts: int
     failures: int
-    time: float = 0.0
+    moment: int = 0
 
 
 class _Failure(NamedTuple):
@@ -103,7 +104,7 @@ class Standing(NamedTuple):
     generation: int
     failures_above: int  # in groups that contain it. All its ranks were in those, so must agree
     doubt: str
-    began_at: float  # when this rank came to the barrier that started the generation
+    began_at: int  # the moment at which this rank came to the barrier that started the generation
 
 
 GroupId = tuple[frozenset[int], str]  # its ranks and its name
@@ -132,7 +133,7 @@ class JobHistory:
         """The latest generation, and whether anything has gone wrong since the group's last."""
         last = self._resets.get(group, self._start)
         latest = max(self._resets.values(), default=self._start).generation
-        now = self._arrivals[group] = _Reset(latest, interrupts, self.failures, time.monotonic())
+        now = self._arrivals[group] = _Reset(latest, interrupts, self.failures, next(_moments))
         return latest, (now.interrupts, now.failures) != (last.interrupts, last.failures)
 
     def note_barrier(self, group: GroupId, votes: list[tuple[int, bool]], interrupts: int) -> None:
@@ -183,4 +184,4 @@ class JobHistory:
                 doubt = f"a call among {name_ranks(other[0])} failed, which the others don't know"
         if interrupts not in (None, reset.interrupts):
             doubt = "Ctrl-C may have made it skip a call"
-        return Standing(reset.generation, above, doubt, reset.time)
+        return Standing(reset.generation, above, doubt, reset.moment)

@@ -266,7 +266,8 @@ def _take_snapshot(summary: Document, local: LocalState, spare: torch.Tensor | N
 class PullServer:
     """Serves, on one rank and in the background, the pulls that the hub grants.
 
-    Each pull has a thread, so a slow or dead subscriber holds up nobody else.
+    Each pull has a thread, so a slow or dead subscriber holds up nobody else. Only pulls through
+    NCCL take turns, in the hub's order, since every rank must launch them in one order.
     `report(serial, job, error)` is called when one ends.
     """
 
@@ -285,6 +286,7 @@ class PullServer:
         self._bridges: dict[str, Bridge | None] = {}  # None until its first pull has made it
         self.readers = 0
         self._threads: list[threading.Thread] = []
+        self._turns: list[threading.Event] = []
         self._client = HubClient(secret, self._on_notice)
         try:
             self._client.connect(address, settings.timeout())
@@ -347,7 +349,8 @@ class PullServer:
                 publication.readers += 1
                 self.readers += 1
                 self._bridges.setdefault(arguments[0], None)
-                self._spawn(self._serve, publication, *arguments)
+                self._turns = [*(t for t in self._turns if not t.is_set()), threading.Event()]
+                self._spawn(self._serve, publication, self._turns, *arguments)
             elif notice == "retire" and arguments[0] in self._publications:
                 self._retire(self._publications[arguments[0]])
             elif notice == "drop":
@@ -358,19 +361,32 @@ class PullServer:
                     self._drop(name, arguments[0])
             self._changed.notify_all()
 
-    def _serve(self, publication: Publication, name: str, job: str, size: int, serial: int) -> None:
+    def _serve(
+        self,
+        publication: Publication,
+        turns: list[threading.Event],
+        name: str,
+        job: str,
+        size: int,
+        serial: int,
+    ) -> None:
+        """`turns` has an event for the end of each earlier pull's launches, and then this one's."""
         failure, sent = None, 0
         try:
             bridge, device = self._bridge(name, size), publication.device
             devices.select(device or devices.CPU)
-            if True:
-                agreed = bridge.open([publication.summary], publication.tensors, device)
-                for bucket in agreed.plan.buckets:
-                    sent += bridge.carry(agreed, bucket, publication.tensors, device).bytes_sent
+            agreed = bridge.open([publication.summary], publication.tensors, device)
+            for earlier in turns[:-1] if agreed.has_backend else ():
+                earlier.wait()  # each of its own waits has a deadline
+            if not agreed.has_backend:
+                turns[-1].set()
+            for bucket in agreed.plan.buckets:
+                sent += bridge.carry(agreed, bucket, publication.tensors, device).bytes_sent
         except Exception as error:  # a subscriber's trouble must not reach the training loop
             failure = error
             if self._rank == 0 or not isinstance(error, MismatchError | PeerError):
                 log.warning("a subscriber was not served: %s", error)
+        turns[-1].set()
         self._report(serial, job, failure)
         with self._changed:
             publication.readers -= 1

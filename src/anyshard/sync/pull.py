@@ -22,6 +22,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.program import Program, Traffic
 from anyshard.move.shards import Shards
+from anyshard.move.transports.reach import Reach
 from anyshard.net.addresses import Address, host_towards
 from anyshard.planner.batches import batches
 from anyshard.rules import as_rules
@@ -216,7 +217,8 @@ class Agreed(NamedTuple):
     plan: PullPlan
     device_types: Mapping[str, str]  # of the publisher's tensors
     changes: verify.Changes
-    is_on_device: bool
+    is_on_device: bool = False
+    has_backend: bool = False  # so the data goes through NCCL or XCCL
 
 
 class _OpeningVote(msgspec.Struct, array_like=True):
@@ -269,7 +271,10 @@ class Bridge:
             agreed = self._agreed[key]
             if agreed.plan.untied:
                 verify.check_ties(call, agreed.plan.untied, agreed.plan.want, sources)
-            return agreed._replace(is_on_device=all(v.has_accelerator for v in votes.values()))
+            if device is None or not all(vote.has_accelerator for vote in votes.values()):
+                return agreed
+            backend = Reach.of(call).accelerator(call, device)
+            return agreed._replace(is_on_device=True, has_backend=backend is not None)
 
         return self._run(body)
 
@@ -290,7 +295,7 @@ class Bridge:
                 raise MismatchError(str(error)) from None
         if len(self._agreed) >= _KEPT_PLANS:
             del self._agreed[next(iter(self._agreed))]
-        self._agreed[key] = Agreed(plan, summary.device_types, verify.Changes(), False)
+        self._agreed[key] = Agreed(plan, summary.device_types, verify.Changes())
 
     def carry(
         self, agreed: Agreed, bucket: Bucket, own: Mapping[str, Shards], device: torch.device | None
