@@ -17,10 +17,10 @@ demo: setup
 	$(if $(MODEL),,$(BIN)/python examples/lifecycle/run.py)
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m tests
 
 test-gpu: setup
-	$(BIN)/pytest -m accelerator
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m accelerator
 
 lint: setup
 	$(BIN)/ruff check .

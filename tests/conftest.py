@@ -1,11 +1,14 @@
+import compileall
 import os
 import socket
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import anyshard
 from tests import simgpu
 from tests.jobs import close_shared_jobs
 
@@ -16,6 +19,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, every new rank would otherwise compile these again.
+    for package in (anyshard.__file__, __file__):
+        compileall.compile_dir(Path(package).parent, quiet=2)
     folder = tempfile.TemporaryDirectory(prefix="anyshard-config-")
     os.environ["XDG_CONFIG_HOME"] = folder.name  # for the key file; ranks inherit it
     config.add_cleanup(folder.cleanup)

@@ -1,11 +1,13 @@
 """Real processes for tests.
 
-`@on_ranks(n)` runs a test's body on every rank of a job that is reused from test to test. `Job`
+`@on_ranks(n)` runs a test's body on every rank of a job that is reused from test to test.
+`@on_accelerators(n)` does so with a device for each rank, and `@on_devices(n)` does both. `Job`
 is for tests that kill ranks or need an environment of their own. Processes are forked from a
 server that has imported torch already, so a new job takes a fraction of a second.
 """
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -26,6 +28,9 @@ TRANSPORTS = ("auto", "c10d")
 ACCELERATOR = "accelerator"
 DIED = "the rank died"
 
+# The kind of device that a mesh is on by default.
+DEVICE = getattr(torch.accelerator.current_accelerator(check_available=True), "type", "cpu")
+
 _context = multiprocessing.get_context("forkserver")
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
 _context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "pytest", *_MODELS])
@@ -36,6 +41,7 @@ class RankFailure(Exception):
 
 
 def _serve(pipe, rank, size, store_path, backend, env):
+    gc.freeze()  # or each full collection walks, and so copies, all that the server imported
     os.environ.update(env)
     torch.set_num_threads(1)
     if backend:
@@ -130,8 +136,10 @@ _shared = {}
 
 
 def select_device(rank):
-    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
-    torch.accelerator.set_device_index(index)
+    """Makes this rank's accelerator the current one, if there are any."""
+    if DEVICE != "cpu":
+        index = int(os.environ.get("LOCAL_RANK", rank)) % torch.accelerator.device_count()
+        torch.accelerator.set_device_index(index)
 
 
 def _new_shared_job(size, transport):
@@ -158,12 +166,7 @@ def close_shared_jobs():
         _shared.popitem()[1].close()
 
 
-def on_ranks(*sizes, transports=TRANSPORTS):
-    """Makes `def test_x(rank, ...)` a test that runs at each of these sizes, on each transport.
-
-    Its other arguments are pytest's parameters and fixtures, which must be picklable.
-    """
-
+def _on_jobs(jobs):
     def decorate(body):
         @functools.wraps(body)
         def test(job, **kwargs):
@@ -173,15 +176,33 @@ def on_ranks(*sizes, transports=TRANSPORTS):
         first = inspect.Parameter("job", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([first, *rest])
         test.body = body
-        jobs = [(n, t) for n in sizes for t in (transports if n > 1 else transports[:1])]
-        return pytest.mark.parametrize("job", jobs, ids=[f"{n}-{t}" for n, t in jobs])(test)
+        marks = {ACCELERATOR: pytest.mark.accelerator}
+        cases = [pytest.param((n, t), id=f"{n}-{t}", marks=marks.get(t, ())) for n, t in jobs]
+        return pytest.mark.parametrize("job", cases)(test)
 
     return decorate
 
 
+def _each(sizes, transports):
+    return [(n, t) for n in sizes for t in (transports if n > 1 else transports[:1])]
+
+
+def on_ranks(*sizes, transports=TRANSPORTS):
+    """Makes `def test_x(rank, ...)` a test that runs at each of these sizes, on each transport.
+
+    Its other arguments are pytest's parameters and fixtures, which must be picklable.
+    """
+    return _on_jobs(_each(sizes, transports))
+
+
 def on_accelerators(*sizes):
     """As `on_ranks`, with an accelerator for each rank and the accelerators' own backend."""
-    return lambda body: pytest.mark.accelerator(on_ranks(*sizes, transports=[ACCELERATOR])(body))
+    return _on_jobs(_each(sizes, [ACCELERATOR]))
+
+
+def on_devices(*sizes, transports=TRANSPORTS):
+    """`on_ranks`, and `on_accelerators` at the largest size. The body uses DEVICE."""
+    return _on_jobs([*_each(sizes, transports), (max(sizes), ACCELERATOR)])
 
 
 def accelerator_job(size, env=None, first=0):
@@ -190,8 +211,8 @@ def accelerator_job(size, env=None, first=0):
     With too few GPUs, ranks share them and each claims a host of its own, so that NCCL accepts
     them and talks over loopback.
     """
-    kind, count = torch.accelerator.current_accelerator().type, torch.accelerator.device_count()
-    if count < first + size and kind != "cuda":
+    count = torch.accelerator.device_count()
+    if count < first + size and DEVICE != "cuda":
         pytest.skip(f"needs {size} accelerators")
 
     def variables(rank):
@@ -200,5 +221,5 @@ def accelerator_job(size, env=None, first=0):
         shared = apart if count < first + size else {}
         return {"LOCAL_RANK": str(place), **shared, **(env or {})}
 
-    backend = dist.Backend.default_device_backend_map[kind]
-    return Job(size, backend=f"cpu:gloo,{kind}:{backend}", env=variables)
+    backend = dist.Backend.default_device_backend_map[DEVICE]
+    return Job(size, backend=f"cpu:gloo,{DEVICE}:{backend}", env=variables)

@@ -10,15 +10,27 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard.geometry.partition import partition
 from anyshard.move.shards import Shards
-from tests import oracle
+from tests import oracle, simgpu
 
 
-def world_mesh(shape=None, names=None):
-    return ash.init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+def world_mesh(shape=None, names=None, device="cpu"):
+    return ash.init_device_mesh(device, shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 
 def ramp(*shape, dtype=torch.float32):
     return torch.arange(1, 1 + torch.Size(shape).numel()).reshape(shape).to(dtype)
+
+
+def slow_one(device):
+    """A 1 that a GPU computes long after the host has gone on, so that a missing wait would show.
+
+    The simulated accelerator reports a missing wait however short the work is.
+    """
+    width = 16 if simgpu.is_active() else 4096
+    busy = torch.ones(width, width, device=device)
+    for _ in range(20):
+        busy = busy @ busy / width
+    return busy[0, 0]
 
 
 def sliced(full, mesh, *placements):

@@ -1,4 +1,4 @@
-"""Moves on an accelerator. `make test-gpu` runs these."""
+"""Moves on an accelerator."""
 
 import logging
 import os
@@ -13,8 +13,8 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard.move.packing import Packer
 from anyshard.move.transports import c10d
-from tests.jobs import Job, accelerator_job
-from tests.tensors import bits, ramp, random_moves, sliced
+from tests.jobs import Job, accelerator_job, on_accelerators
+from tests.tensors import bits, ramp, random_moves, sliced, slow_one
 
 pytestmark = pytest.mark.accelerator
 
@@ -34,10 +34,7 @@ def everything(rank):
         assert ash.fingerprint(y) == ash.fingerprint(full.to(dtype))
     # A move sees what the current stream has been given, however long that takes.
     with torch.Stream(device):
-        busy = torch.ones(4096, 4096, device=device)
-        for _ in range(20):
-            busy = busy @ busy / 4096
-        x.to_local().mul_(busy[0, 0] * 2)
+        x.to_local().mul_(slow_one(device) * 2)
         work = x.redistribute(mesh, [ash.Replicate()], async_op=True)
         assert torch.equal(work.wait().to_local().cpu(), 2 * full)
     torch.accelerator.synchronize()
@@ -59,11 +56,10 @@ def collectives(rank):
         assert torch.equal(x.full_tensor().cpu(), 2 * ramp(7, 5))
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_the_accelerators_own_backend(size):
-    with accelerator_job(size) as job:
-        assert set(job.run(everything)) <= {"nccl", "xccl"}
-        job.run(collectives)
+@on_accelerators(2, 4)
+def test_the_accelerators_own_backend(rank):
+    assert everything(rank) in ("nccl", "xccl")
+    collectives(rank)
 
 
 def test_ranks_on_one_accelerator_go_through_the_cpu():

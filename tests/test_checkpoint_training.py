@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 import anyshard as ash
 from anyshard.rules import Rename
+from tests import simgpu
 from tests.jobs import accelerator_job, on_ranks, run_on_shared_job
 from tests.tensors import bits, ramp
 
@@ -113,8 +114,10 @@ def on_device(rank, path):
     mesh = ash.init_device_mesh(None, (dist.get_world_size(),))
     device, full = mesh.device_type, ramp(3001, 4000)
     saved, later = train_and_save(rank, "ours", path / "c", device)
-    for kind in ("ours", "pytorch"):
-        assert_resumed([resume(rank, kind, path / "c", True, device)], saved, later)
+    assert_resumed([resume(rank, "ours", path / "c", True, device)], saved, later)
+    # FSDP2 makes gradients on a stream of its own, and calls no `record_stream` for the optimizer.
+    with simgpu.taking_reports("^freed: .* aten::addcmul on the default stream"):
+        assert_resumed([resume(rank, "pytorch", path / "c", True, device)], saved, later)
     rows = ash.distribute_tensor(full, mesh, [ash.Shard(0)])
     state = {"x": rows, "plain": full[:9].to(device).T}
     ash.save(state, path / "x")

@@ -17,7 +17,7 @@ import anyshard as ash
 from anyshard.runtime import torch_private
 from anyshard.tensor.operators import fills, shared_seed
 from tests import oracle
-from tests.jobs import Job, accelerator_job, on_ranks, run_on_shared_job
+from tests.jobs import DEVICE, Job, on_accelerators, on_devices, on_ranks, run_on_shared_job
 from tests.tensors import sliced, world_mesh
 from tests.test_operators import check
 
@@ -29,7 +29,7 @@ FILLS = [
     lambda x: x.bernoulli_(0.3),
     lambda x: nn.init.trunc_normal_(x, a=-0.5, b=0.5),
     lambda x: nn.init.trunc_normal_(x, a=1, b=1.1),
-    lambda x: x.normal_(generator=torch.Generator().manual_seed(torch.initial_seed())),
+    lambda x: x.normal_(generator=torch.Generator(x.device).manual_seed(torch.initial_seed())),
     lambda x: torch.randn_like(x, dtype=torch.bfloat16),
     lambda x: torch.randint_like(x, 5, 50) + torch.rand_like(x),
     lambda x: torch.normal(torch.ones_like(x), 2.0),
@@ -38,17 +38,17 @@ FILLS = [
 ]
 
 
-def blank(shape, sharding, device="cpu"):
+def blank(shape, sharding, device=DEVICE):
     return ash.distribute_tensor(torch.zeros(shape, device=device), sharding, src_data_rank=None)
 
 
-def alone(fill, shape, seed, device="cpu"):
+def alone(fill, shape, seed, device=DEVICE):
     """What a fill gives on a mesh of this rank only."""
     torch.manual_seed(seed)
-    return fill(blank(shape, ash.Sharding.replicated([dist.get_rank()]), device)).to_local()
+    return fill(blank(shape, ash.Sharding.replicated([dist.get_rank()]))).to_local()
 
 
-@on_ranks(4, transports=["auto"])
+@on_devices(4, transports=["auto"])
 def test_a_fill_depends_on_the_first_ranks_seed_and_not_on_the_sharding(rank):
     rng = random.Random(0)
     for i in range(8 * len(FILLS)):
@@ -61,14 +61,14 @@ def test_a_fill_depends_on_the_first_ranks_seed_and_not_on_the_sharding(rank):
         check(fill(blank(shape, sharding)), expected, i)
 
 
-@on_ranks(1)
+@on_devices(1)
 def test_the_values_are_fresh_and_well_distributed(rank):
     x = blank((512, 1024), ash.Sharding.replicated([0]))
     torch.manual_seed(0)
     a, b = (x.normal_().to_local().clone() for _ in range(2))
     assert abs(a.mean()) < 0.005 and abs(a.std() - 1) < 0.005 and abs((a * b).mean()) < 0.005
     tiles = a.view(4, 128, 4, 256).transpose(1, 2).reshape(16, -1)
-    assert (tiles.corrcoef() - torch.eye(16)).abs().max() < 0.025
+    assert (tiles.corrcoef().cpu() - torch.eye(16)).abs().max() < 0.025
     assert nn.init.trunc_normal_(x, a=-1, b=1).abs().max() <= 1
     assert x.std().item() == pytest.approx(0.5396, abs=0.002)
 
@@ -84,12 +84,12 @@ def test_the_cost_follows_the_local_part(rank):
             fills._fill(x, "count", lambda tile, _, n=drawn: n.append(tile.numel()), None)
             assert sum(drawn) == 512 * 512 + 1
     with pytest.raises(RuntimeError, match="std"):
-        sliced(torch.zeros(1), world_mesh(), ash.Shard(0)).normal_(0, -1)
+        sliced(torch.zeros(1), world_mesh(device=DEVICE), ash.Shard(0)).normal_(0, -1)
 
 
 def fills_out_of_step(rank):
     shared_seed.PATIENCE = 0.5
-    x = sliced(torch.zeros(4, 3), world_mesh(), ash.Replicate())
+    x = sliced(torch.zeros(4, 3), world_mesh(device=DEVICE), ash.Replicate())
 
     def all_agree(seed):
         expected = alone(torch.Tensor.normal_, (4, 3), seed)
@@ -139,7 +139,7 @@ def keys_in_the_store():
 
 
 def many_fills(rank):
-    mesh, seeds = world_mesh(), range(0, 4500, 500)
+    mesh, seeds = world_mesh(device=DEVICE), range(0, 4500, 500)
     tensors = [sliced(torch.zeros(size), mesh, ash.Replicate()) for size in range(1, 10)]
     expected = [alone(torch.Tensor.normal_, (1 + seed % 9,), seed) for seed in seeds]
     tensors[0].full_tensor()
@@ -166,15 +166,17 @@ def test_fills_leave_nothing_in_the_store(size):
         job.run(many_fills)
 
 
-@on_ranks(3, transports=["auto"])
+@on_devices(3, transports=["auto"])
 def test_initialisers(rank):
-    mesh = world_mesh()
+    mesh = world_mesh(device=DEVICE)
     for placement in (ash.Shard(0), ash.Shard(1), ash.Flat()):
         for shape in ((4, 7), (7, 4)):
             x = nn.Parameter(sliced(torch.zeros(shape), mesh, placement))
             torch.manual_seed(rank)
             q = nn.init.orthogonal_(x, 2).full_tensor().detach()
-            torch.testing.assert_close(q @ q.T if shape[0] == 4 else q.T @ q, 4 * torch.eye(4))
+            torch.testing.assert_close(
+                q @ q.T if shape[0] == 4 else q.T @ q, 4 * torch.eye(4, device=DEVICE)
+            )
             for init in (nn.init.xavier_normal_, nn.init.kaiming_uniform_):
                 expected = alone(init, shape, 0)
                 torch.manual_seed(rank)
@@ -221,7 +223,7 @@ class Toy(nn.Module):
 def materialized_toy(rank):
     torch.manual_seed(rank)
     with torch.device("meta"):
-        model = shard(Toy(), world_mesh())
+        model = shard(Toy(), world_mesh(device=DEVICE))
         before = list(model.parameters())
         assert ash.materialize(model) is model
     assert list(map(id, before)) == list(map(id, model.parameters()))
@@ -250,10 +252,10 @@ class Forgetful(nn.Module):
         self.scaled.mul_(2)
 
 
-@on_ranks(3, transports=["auto"])
+@on_devices(3, transports=["auto"])
 def test_every_rank_names_what_nothing_initialised(rank):
     with torch.device("meta"):
-        model = shard(Forgetful(), world_mesh())
+        model = shard(Forgetful(), world_mesh(device=DEVICE))
     with pytest.raises(ash.AnyshardError) as caught:
         ash.materialize(model)
     named = [line.split()[0] for line in str(caught.value).splitlines()[1:]]
@@ -273,9 +275,9 @@ def test_every_rank_names_what_nothing_initialised(rank):
     assert model.partly.full_tensor().tolist() == [1, 1] and model.mask.all()
 
 
-@on_ranks(2, transports=["auto"])
+@on_devices(2, transports=["auto"])
 def test_dtensors_and_plain_parameters(rank):
-    mesh = world_mesh()
+    mesh = world_mesh(device=DEVICE)
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4), nn.Linear(4, 4), nn.Linear(4, 4))
     model[3].weight = model[2].weight
@@ -287,11 +289,11 @@ def test_dtensors_and_plain_parameters(rank):
     assert model[0].weight is first and model[3].weight is model[2].weight is not reference()
     expected = alone(lambda x: nn.init.kaiming_uniform_(x, 5**0.5), (6, 4), 0)
     assert torch.equal(first.full_tensor(), expected)
-    model(torch.ones(2, 4)).sum().backward()
+    model(torch.ones(2, 4, device=DEVICE)).sum().backward()
     assert all(p.grad is not None for p in model.parameters())
 
 
-@on_ranks(2, transports=["auto"])
+@on_devices(2, transports=["auto"])
 def test_transformers_models(rank):
     import transformers as hf
 
@@ -305,9 +307,9 @@ def test_transformers_models(rank):
         (hf.T5ForConditionalGeneration, hf.T5Config(**sizes, d_kv=8, d_ff=24, num_layers=1)),
     ]:
         torch.manual_seed(0)
-        real = kind(config)
+        real = kind(config).to(DEVICE)
         with torch.device("meta"):
-            model, loaded = shard(kind(config), world_mesh()), kind(config)
+            model, loaded = shard(kind(config), world_mesh(device=DEVICE)), kind(config)
         ash.materialize(model)
         assert dict(model.named_parameters()).keys() == dict(real.named_parameters()).keys()
         for (name, p), x in zip(real.named_parameters(), model.parameters(), strict=True):
@@ -322,7 +324,7 @@ def test_transformers_models(rank):
             torch.testing.assert_close(dict(ours.named_buffers()), dict(real.named_buffers()))
 
 
-@on_ranks(2, transports=["auto"])
+@on_devices(2, transports=["auto"])
 def test_a_model_that_was_sharded_on_meta_trains_like_a_whole_one(rank):
     def build():
         model = nn.Sequential(nn.Embedding(7, 5, padding_idx=6), nn.Linear(5, 5), nn.Linear(5, 7))
@@ -335,38 +337,32 @@ def test_a_model_that_was_sharded_on_meta_trains_like_a_whole_one(rank):
         ash.fully_shard(model[1])
         ash.fully_shard(model)
     ash.materialize(model)
-    whole = build()
+    whole = build().to(DEVICE)
     whole.load_state_dict(ash.full_state_dict(model, rank=None))
     assert model[2].weight is model[0].weight and not whole[0].weight[6].any()
     for twin in (model, whole):
-        scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(twin.parameters(), 1)
+        scaler, optimizer = torch.amp.GradScaler(DEVICE), torch.optim.SGD(twin.parameters(), 1)
         for _ in range(3):
             twin.load_state_dict(copy.deepcopy(twin.state_dict()))
-            scaler.scale(twin(torch.arange(6)).square().mean()).backward()
+            scaler.scale(twin(torch.arange(6, device=DEVICE)).square().mean()).backward()
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(twin.parameters(), 0.1)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-    torch.testing.assert_close(ash.full_state_dict(model, rank=None), whole.state_dict())
+    torch.testing.assert_close(ash.full_state_dict(model, rank=None), whole.cpu().state_dict())
 
 
-def on_accelerator(rank):
-    device = torch.accelerator.current_accelerator().type
-    mesh = ash.init_device_mesh(device, (2,))
+@on_accelerators(2)
+def test_on_an_accelerator(rank):
+    mesh = world_mesh(device=DEVICE)
     for fill in FILLS:
         for placement in (ash.Shard(0), ash.Shard(1), ash.Flat()):
-            expected = alone(fill, (301, 270), 0, device)
+            expected = alone(fill, (301, 270), 0)
             torch.manual_seed(rank)
-            x = fill(blank((301, 270), ash.Sharding(mesh, [placement]), device))
+            x = fill(blank((301, 270), ash.Sharding(mesh, [placement])))
             assert torch.equal(x.full_tensor(), expected)
     with torch.device("meta"):
         model = shard(Toy(), mesh)
     ash.materialize(model)
-    assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {device}
-
-
-@pytest.mark.accelerator
-def test_on_an_accelerator():
-    with accelerator_job(2) as job:
-        job.run(on_accelerator)
+    assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {DEVICE}

@@ -13,21 +13,21 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard.runtime import torch_private
 from tests import oracle
-from tests.jobs import on_ranks
+from tests.jobs import DEVICE, on_devices, on_ranks
 from tests.tensors import from_oracle, ramp, sliced, world_mesh
 
-some_ranks = on_ranks(1, 4, transports=["auto"])
+some_ranks = on_devices(1, 4, transports=["auto"])
 
 
 def cases(seed, count, partial=False, dtype=torch.float64):
-    """Random generators, dense tensors, and the same sharded at random."""
+    """Random generators, dense tensors on the CPU, and the same sharded at random on DEVICE."""
     rng = random.Random(seed)
     for _ in range(count):
         shape = oracle.random_shape(rng)
         mesh = oracle.random_mesh(rng, dist.get_world_size())
         sharding = oracle.random_sharding(rng, shape, mesh, partial)
         full = np.array([rng.randint(-9, 9) for _ in range(math.prod(shape))], float).reshape(shape)
-        x = from_oracle(full, sharding, dtype, strided=rng.random() < 0.3)
+        x = from_oracle(full, sharding, dtype, DEVICE, strided=rng.random() < 0.3)
         yield rng, torch.tensor(full, dtype=dtype), x
 
 
@@ -42,11 +42,12 @@ def check(x, expected, note=None):
         x = x.redistribute(x.sharding.reduced())
     places = np.arange(expected.numel()).reshape(expected.shape)
     wanted = oracle.dense_parts(places, x.sharding, dist.get_rank())
+    assert all(part.device == x.device for part in x._shards.parts)
     assert len(x._shards.parts) == max(len(wanted), 1)
     for part, at in zip(x._shards.parts, wanted, strict=False):
         torch.testing.assert_close(
-            part,
-            expected.reshape(-1)[torch.as_tensor(at)],
+            part.cpu(),
+            expected.cpu().reshape(-1)[torch.as_tensor(at)],
             equal_nan=True,
             msg=lambda text: f"{note} {x}: {text}",
         )
@@ -54,13 +55,14 @@ def check(x, expected, note=None):
 
 def both(function, dense, x, *rest):
     """Checks that `function` has the same result, or fails, on both."""
+    moved = [each.to(x.device) if torch.is_tensor(each) else each for each in rest]
     try:
         expected = function(dense, *rest)
     except (RuntimeError, IndexError):
         with pytest.raises((RuntimeError, IndexError)):
-            function(x, *rest)
+            function(x, *moved)
     else:
-        check(function(x, *rest), expected, (function.__code__.co_firstlineno, x, rest))
+        check(function(x, *moved), expected, (function.__code__.co_firstlineno, x, rest))
 
 
 def broadcastable(rng, shape):
@@ -91,7 +93,7 @@ def test_elementwise(rank):
             lambda t, p: t.frexp(),
             lambda t, p: torch.view_as_real(torch.complex(t, t + 1).conj() * 2j),
             lambda t, p: torch.nn.functional.gelu(t).isfinite(),
-            lambda t, p: t + torch.ones(2, *t.shape),
+            lambda t, p: t + torch.ones(2, *t.shape, device=t.device),
             lambda t, p: torch._foreach_addcmul([t, t], [t, t], [t, t], [2, 3]),
             lambda t, p: torch._foreach_maximum([t], 2) + torch._foreach_pow(2, [t]),
         ):
@@ -107,7 +109,7 @@ def test_operands_in_other_shardings_give_the_result_or_an_error_on_every_rank(r
         other = broadcastable(rng, dense.shape).double()
         sharding = oracle.random_sharding(rng, tuple(other.shape), x.sharding.mesh, partial=False)
         try:
-            check(x * from_oracle(other.numpy(), sharding, torch.float64), dense * other)
+            check(x * from_oracle(other.numpy(), sharding, torch.float64, DEVICE), dense * other)
             outcomes.append(True)
         except NotImplementedError as error:
             assert "reshard()" in str(error)
@@ -136,23 +138,27 @@ def test_reductions(rank):
         for function in functions:
             both(function, dense, x, dims, rng.random() < 0.5)
         if rank in x.sharding.mesh:
-            assert torch.equal(x, dense) and torch.allclose(x, x + 1e-12)
-            assert torch.equal(x, dense + 1) == (not dense.numel())
+            assert torch.equal(x, dense.to(DEVICE)) and torch.allclose(x, x + 1e-12)
+            assert torch.equal(x, dense.to(DEVICE) + 1) == (not dense.numel())
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_a_large_reduction_and_reading_a_result_on_one_rank(rank):
     dense = ramp(3, 5000, dtype=torch.float64)
-    x = sliced(dense, world_mesh(), ash.Shard(0))
+    x = sliced(dense, world_mesh(device=DEVICE), ash.Shard(0))
     check([x.sum(0), x.amax(0), x[0].dot(x[0])], [dense.sum(0), dense[2], dense[0].dot(dense[0])])
     peak = x.max()
     if rank == 1:
         assert (float(peak), peak.tolist(), f"{peak:.1f}") == (15000, 15000, "15000.0")
-        assert peak > 1 and "15000" in repr(peak) and torch.ones(2).mul_(peak).sum() == 30000
+        assert (
+            peak > 1
+            and "15000" in repr(peak)
+            and torch.ones(2, device=DEVICE).mul_(peak).sum() == 30000
+        )
     assert peak.full_tensor() == 15000
 
 
-@on_ranks(4, transports=["auto"])
+@on_devices(4, transports=["auto"])
 def test_terms_take_linear_operators_and_refuse_others(rank):
     seen = set()
     for _, dense, x in cases(4, 250, partial=True):
@@ -194,26 +200,28 @@ def test_writes_through_views_reach_the_tensor(rank):
         values = ramp(*dense[index].shape) if dense[index].ndim else 5.0
         lists = tuple(torch.tensor([size - 1, -size]) for size in dense.shape[:2] if size > 1)
         for tensor in (dense, x):
-            tensor[index] = values
+            device = tensor.device
+            tensor[index] = values.to(device) if torch.is_tensor(values) else values
             tensor.data[index].mul_(2).squeeze().add_(1)
             tensor[tensor < -5] = 0
             if len(lists) == 2:
                 tensor[lists] = 8
-                tensor[:, lists[1]] = ramp(2, *dense.shape[2:]).double()
-                tensor.index_fill_(0, lists[0][:1], -3)
+                tensor[:, lists[1]] = ramp(2, *dense.shape[2:]).double().to(device)
+                tensor.index_fill_(0, lists[0][:1].to(device), -3)
             if dense.ndim == 3 and dense.numel():
-                tensor[torch.tensor([0]), :, torch.tensor([-1])] = ramp(dense.shape[1]).double()
+                row = ramp(dense.shape[1]).double().to(device)
+                tensor[torch.tensor([0]), :, torch.tensor([-1])] = row
             for piece in tensor.chunk(2, -1)[1:] if dense.ndim else ():
                 piece.neg_()
         check(x, dense, index)
 
 
-@on_ranks(1, 2, transports=["auto"])
+@on_devices(1, 2, transports=["auto"])
 def test_other_operators_say_what_to_use(rank):
-    x = sliced(ramp(4, 4), world_mesh(), ash.Shard(0))
+    x = sliced(ramp(4, 4), world_mesh(device=DEVICE), ash.Shard(0))
     for function in (
         lambda: x @ x,
-        lambda: ramp(4, 4) @ x,
+        lambda: ramp(4, 4).to(DEVICE) @ x,
         lambda: x.cumsum(0),
         lambda: x.sort(),
         lambda: x.softmax(0),
@@ -222,7 +230,7 @@ def test_other_operators_say_what_to_use(rank):
         lambda: x[x > 1],
         lambda: torch.cat([x, x]),
         lambda: torch.stack([x, x]),
-        lambda: torch.zeros(4, 4).copy_(x),
+        lambda: torch.zeros(4, 4, device=DEVICE).copy_(x),
         lambda: x[0, 0].item(),
         x.tolist,
         x.numpy,
@@ -230,13 +238,13 @@ def test_other_operators_say_what_to_use(rank):
         with pytest.raises(ash.AnyshardError, match=r"to_dtensor\(\).*full_tensor\(\)"):
             function()
     with pytest.raises(ash.AnyshardError, match="whole tensor"):
-        x.add_(torch.ones(2, 4))
+        x.add_(torch.ones(2, 4, device=DEVICE))
 
 
-@on_ranks(3, transports=["auto"])
+@on_devices(3, transports=["auto"])
 @pytest.mark.parametrize("placement", [ash.Shard(0), ash.Flat(), ash.Replicate()], ids=str)
 def test_gradients_arrive_sharded_like_their_tensor(rank, placement):
-    mesh = world_mesh()
+    mesh = world_mesh(device=DEVICE)
     for loss in (
         lambda w, b: w.sum() + b.sum(),
         lambda w, b: (w * b).tanh().mean(),
@@ -251,7 +259,7 @@ def test_gradients_arrive_sharded_like_their_tensor(rank, placement):
             check(x.grad, p.grad)
 
 
-@on_ranks(4, transports=["auto"])
+@on_devices(4, transports=["auto"])
 def test_copies_and_files_hold_the_ranks_own_parts(rank):
     for _, dense, x in cases(6, 30, partial=True):
         x = torch.nn.Parameter(x)
@@ -263,7 +271,7 @@ def test_copies_and_files_hold_the_ranks_own_parts(rank):
             assert isinstance(twin, torch.nn.Parameter) and twin.requires_grad
             assert (twin.sharding, twin.note) == (x.sharding, "kept")
             check(twin.detach(), dense)
-    torch.save(sliced(ramp(8), world_mesh(), ash.Shard(0)), file := io.BytesIO())
+    torch.save(sliced(ramp(8), world_mesh(device=DEVICE), ash.Shard(0)), file := io.BytesIO())
     dist.all_gather_object(files := [None] * 4, file.getvalue())
     with pytest.raises(ash.AnyshardError, match=f"rank {rank} cannot load what rank {3 - rank}"):
         torch.load(io.BytesIO(files[3 - rank]))
@@ -309,7 +317,7 @@ def assigned(t, index, value):
     return t
 
 
-@on_ranks(1, 3, transports=["auto"])
+@on_devices(1, 3, transports=["auto"])
 def test_complex_values_keep_their_imaginary_part(rank):
     first = torch.tensor([0])
     for rng, dense, x in cases(11, 25):
@@ -333,15 +341,15 @@ def test_complex_values_keep_their_imaginary_part(rank):
         with pytest.raises(ash.AnyshardError, match="complex128, but out is"):
             torch.logsumexp(x, dim, out=x.abs().sum(dim))
     with pytest.raises(ash.AnyshardError, match="clone"):
-        torch.imag(sliced(torch.ones(3) * 1j, world_mesh(), ash.Shard(0)).conj())
+        torch.imag(sliced(torch.ones(3) * 1j, world_mesh(device=DEVICE), ash.Shard(0)).conj())
 
 
-@on_ranks(1, 3, transports=["auto"])
+@on_devices(1, 3, transports=["auto"])
 def test_a_tensor_with_no_dims_gives_the_result_or_says_why_not(rank):
     dense, index = torch.tensor(3.0), torch.tensor([0])
     for sharding in (
-        ash.Sharding(world_mesh(), [ash.Replicate()]),
-        ash.Sharding(world_mesh(), [ash.Flat()]),
+        ash.Sharding(world_mesh(device=DEVICE), [ash.Replicate()]),
+        ash.Sharding(world_mesh(device=DEVICE), [ash.Flat()]),
         ash.Sharding.replicated([0]),
     ):
         x = ash.distribute_tensor(dense, sharding, src_data_rank=None)

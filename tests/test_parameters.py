@@ -10,13 +10,13 @@ import torch
 from torch import nn, optim
 
 import anyshard as ash
-from tests.jobs import accelerator_job, on_ranks
+from tests.jobs import DEVICE, on_devices, on_ranks
 from tests.tensors import ramp, scattered, sliced, world_mesh
 
-three_ranks = on_ranks(3, transports=["auto"])
+three_ranks = on_devices(3, transports=["auto"])
 
 
-def twins(device="cpu"):
+def twins(device=DEVICE):
     """Uneven, empty, flat, scalar, sectioned, several boxes, a mesh of one, and plain."""
     mesh = ash.init_device_mesh(device, (3,))
     boxes = [(0, (0, 0), (1, 4)), (0, (2, 0), (2, 4)), (2, (1, 0), (1, 4)), (1, (1, 0), (1, 4))]
@@ -69,9 +69,11 @@ OPTIMIZERS = [
 ]
 
 
-def check_optimizers(rank, style, device="cpu"):
-    for kind, options in OPTIMIZERS[: 3 + (device == "cpu") if style == "fused" else None]:
-        plain, sharded = twins(device)
+@three_ranks
+@pytest.mark.parametrize("style", ["loop", "foreach", "fused"])
+def test_optimizers(rank, style):
+    for kind, options in OPTIMIZERS[: 3 + (DEVICE == "cpu") if style == "fused" else None]:
+        plain, sharded = twins()
         flags = {style: True} if style != "loop" else {"foreach": False}
         optimizers = [kind(m.parameters(), 0.1, **options, **flags) for m in (plain, sharded)]
         for step in range(7 if kind is optim.RAdam else 3):
@@ -87,18 +89,12 @@ def check_optimizers(rank, style, device="cpu"):
 
 
 @three_ranks
-@pytest.mark.parametrize("style", ["loop", "foreach", "fused"])
-def test_optimizers(rank, style):
-    check_optimizers(rank, style)
-
-
-@three_ranks
 @pytest.mark.parametrize(
     "dtype, flags",
     [(torch.float32, {"fused": True}), (torch.cfloat, {"foreach": True}), (torch.cfloat, {})],
 )
 def test_strided_and_complex_parameters(rank, dtype, flags):
-    mesh, full = world_mesh(), ramp(6, 4, dtype=dtype)
+    mesh, full = world_mesh(device=DEVICE), ramp(6, 4, dtype=dtype).to(DEVICE)
     local = scattered(full.chunk(3)[rank])
     plain = [nn.Parameter(full.clone())]
     sharded = [nn.Parameter(ash.ShardedTensor.from_local(local, mesh, [ash.Shard(0)], (6, 4)))]
@@ -110,10 +106,11 @@ def test_strided_and_complex_parameters(rank, dtype, flags):
     torch.testing.assert_close(local, plain[0].data.chunk(3)[rank])
 
 
-def check_clipping(rank, device="cpu"):
+@on_devices(3)
+def test_clipping(rank):
     for order in (2, 1, math.inf):
         for foreach in (None, False):
-            plain, sharded = twins(device)
+            plain, sharded = twins()
             give_gradients(plain, sharded)
             norms = [
                 nn.utils.clip_grad_norm_(model, 0.5, order, True, foreach)
@@ -126,15 +123,10 @@ def check_clipping(rank, device="cpu"):
             assert_same([p.grad for p in plain], [x.grad for x in sharded])
 
 
-@on_ranks(3)
-def test_clipping(rank):
-    check_clipping(rank)
-
-
-@on_ranks(4, transports=["auto"])
+@on_devices(4, transports=["auto"])
 @pytest.mark.parametrize("kind", ["nested", "crossing", "disjoint", "overlapping", "pytorch"])
 def test_clipping_and_loss_scaling_over_two_meshes(rank, kind):
-    mesh = world_mesh((2, 2), ("dp", "tp"))
+    mesh = world_mesh((2, 2), ("dp", "tp"), DEVICE)
     meshes = {
         "nested": [mesh["dp"], mesh],
         "crossing": [mesh["dp"], mesh["tp"]],
@@ -142,7 +134,7 @@ def test_clipping_and_loss_scaling_over_two_meshes(rank, kind):
         "overlapping": [ash.Mesh([0, 1, 2]), ash.Mesh([1, 2, 3])],
         "pytorch": [mesh.to_torch()["dp"], mesh.to_torch()["tp"]],
     }[kind]
-    plain = [nn.Parameter(ramp(5, 2)), nn.Parameter(ramp(3)), nn.Parameter(ramp(2))]
+    plain = [nn.Parameter(ramp(*shape).to(DEVICE)) for shape in ((5, 2), (3,), (2,))]
     shardings = [*(ash.Sharding(m, [ash.Shard(0)] * m.ndim) for m in meshes), None]
     sharded = [nn.Parameter(like(p.detach(), s)) for p, s in zip(plain, shardings, strict=True)]
     torch.manual_seed(0)
@@ -151,8 +143,8 @@ def test_clipping_and_loss_scaling_over_two_meshes(rank, kind):
     torch.testing.assert_close(got.full_tensor(), expected)
     assert_same([p.grad for p in plain], [x.grad for x in sharded])
 
-    scaler = torch.amp.GradScaler("cpu", 4.0)
-    scaler.scale(torch.ones(()))
+    scaler = torch.amp.GradScaler(DEVICE, 4.0)
+    scaler.scale(torch.ones((), device=DEVICE))
     sharded[1].grad[2] = math.inf
     scaler.step(optim.SGD(sharded, 1))
     scaler.update()
@@ -160,26 +152,22 @@ def test_clipping_and_loss_scaling_over_two_meshes(rank, kind):
     assert_same(plain, sharded)
 
 
-def check_scaling(rank, device="cpu"):
+@on_devices(3)
+def test_all_ranks_skip_a_step_that_overflows_on_one(rank):
     for fused in (False, True):
-        models = plain, sharded = twins(device)
-        scalers = [torch.amp.GradScaler(device, 8.0) for _ in models]
+        models = plain, sharded = twins()
+        scalers = [torch.amp.GradScaler(DEVICE, 8.0) for _ in models]
         optimizers = [optim.Adam(model.parameters(), 0.1, fused=fused) for model in models]
         for step in range(3):
             give_gradients(plain, sharded)
             for model, scaler, optimizer in zip(models, scalers, optimizers, strict=True):
-                scaler.scale(torch.ones((), device=device))
+                scaler.scale(torch.ones((), device=DEVICE))
                 if step == 1:
                     model[1].grad[0, 0] = math.nan  # one rank holds it
                 scaler.step(optimizer)
                 scaler.update()
             assert_same(plain, sharded)
         assert scalers[1].get_scale() == 4
-
-
-@on_ranks(3)
-def test_all_ranks_skip_a_step_that_overflows_on_one(rank):
-    check_scaling(rank)
 
 
 @three_ranks
@@ -216,42 +204,29 @@ def test_conversions_keep_identity_ties_and_gradients(rank):
     assert twin[0][0] is twin[1][0] is not first
     model.to("meta")
     assert first.is_meta and first.to_local().is_meta
-    model.to_empty(device="cpu")
-    assert model[0][0] is model[1][0] is first and first.to_local().device.type == "cpu"
+    model.to_empty(device=DEVICE)
+    assert model[0][0] is model[1][0] is first and first.to_local().device.type == DEVICE
     assert_same(plain, twin[0])
 
 
 @three_ranks
 def test_data_can_be_written_and_replaced(rank):
-    x = nn.Parameter(sliced(ramp(4, 2), world_mesh(), ash.Shard(0)))
+    full = ramp(4, 2).to(DEVICE)
+    x = nn.Parameter(sliced(full.clone(), world_mesh(device=DEVICE), ash.Shard(0)))
     x.data.mul_(2)
     x.data = x.data.half() + 1
-    assert_same([ramp(4, 2).half() * 2 + 1], [x])
-    x.data = -ramp(4, 2)
+    assert_same([full.half() * 2 + 1], [x])
+    x.data = -full
     nn.init.zeros_(x[:3])
     assert x.full_tensor().tolist() == [[0, 0]] * 3 + [[-7, -8]] and x.requires_grad
     with pytest.raises(ash.AnyshardError, match=r"\(2, 2\)"):
-        x.data = ramp(2, 2)
+        x.data = full[:2]
 
 
-def on_accelerator(rank):
-    device = torch.accelerator.current_accelerator().type
-    for style in ("loop", "foreach", "fused"):
-        check_optimizers(rank, style, device)
-    check_clipping(rank, device)
-    check_scaling(rank, device)
-
-
-@pytest.mark.accelerator
-def test_on_an_accelerator():
-    with accelerator_job(3) as job:
-        job.run(on_accelerator)
-
-
-@three_ranks
+@on_ranks(3, transports=["auto"])
 def test_shared_memory_keeps_values_views_and_ties(rank):
-    plain, sharded = twins()
-    for x in twins()[1][:-1]:
+    plain, sharded = twins("cpu")
+    for x in twins("cpu")[1][:-1]:
         view, empty = x[...], x[None][:0]
         assert not x.is_shared()
         assert x.share_memory_() is x and x.is_shared() and view.is_shared() and empty.is_shared()

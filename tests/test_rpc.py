@@ -22,6 +22,7 @@ from anyshard.rpc import wire, worker
 from anyshard.rpc.device_maps import as_device, real_devices
 from tests.jobs import on_ranks
 from tests.rpc_jobs import echo, eventually, on_caller, started
+from tests.tensors import slow_one
 from tests.test_rpc_values import TABLE
 
 gates = {}
@@ -390,10 +391,7 @@ def test_the_device_map_table(rank, row):
 def late(value):
     """`value`, written on the current stream only after much other work."""
     result = torch.zeros(1 << 20, device=as_device(0))
-    work = torch.ones(4096, 4096, device=result.device)
-    for _ in range(20):
-        work = work @ work / 4096
-    return result.add_(work[0, 0] * value)
+    return result.add_(slow_one(result.device) * value)
 
 
 @rpc.expose
@@ -415,6 +413,33 @@ def test_transfers_follow_the_current_stream():
         assert future.wait().eq(5).all()
         assert rpc.rpc_sync(1, fetch_sum, args=(rpc.RRef(late(2)),)) == 2 << 20
         assert rpc.remote(0, add_late, args=(late(1),)).local_value().eq(2).all()
+
+
+@rpc.expose
+def late_in_a_module(value):
+    module = torch.nn.Module()
+    module.register_buffer("x", late(value))
+    return {"modules": [module]}
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("source", ["RRef", "remote", "then"])
+@on_caller(1, device_maps={"w0": {0: 0}})
+def test_a_value_that_is_dropped_while_a_side_stream_reads_it_keeps_its_memory(source):
+    if source == "RRef":
+        fetch = rpc.RRef(late_in_a_module(2)).local_value
+    elif source == "remote":
+        fetch = rpc.remote(0, late_in_a_module, args=(2,)).local_value
+    else:
+        fetch = rpc.rpc_async(0, echo, args=(2,)).then(lambda f: late_in_a_module(f.wait())).wait
+    with torch.Stream(as_device(0)) as side:
+        x = fetch()["modules"][0].x
+        total, freed = (slow_one(x.device) * x).sum(), weakref.ref(x)
+    del x, fetch
+    eventually(lambda: gc.collect() is not None and freed() is None)
+    torch.zeros(1 << 20, device=as_device(0))  # it would get the same memory
+    side.synchronize()
+    assert total == 2 << 20
 
 
 @rpc.expose

@@ -1,5 +1,6 @@
 """The simulated accelerator itself: it reports what a GPU could get wrong, and nothing else."""
 
+import copy
 import os
 import signal
 import subprocess
@@ -149,6 +150,18 @@ def test_memory_recorded_on_a_stream_is_held_until_the_host_has_waited(records, 
     assert used.peak_bytes == peak and torch.accelerator.memory_allocated() == before
     side.synchronize()
     assert torch.accelerator.memory_reserved() == before
+
+
+def test_recurrent_layers_and_autocast_match_the_cpu():
+    x, reference = torch.linspace(-1, 1, 24).view(2, 3, 4), torch.nn.GRU(4, 5)
+    results = []
+    for device in ("cpu", "sim"):
+        output, _ = (model := copy.deepcopy(reference).to(device))(x.to(device))
+        output.square().sum().backward()
+        with torch.autocast(device, torch.bfloat16):
+            lowered = torch.nn.functional.linear(x.to(device), model.weight_ih_l0)
+        results.append([output, lowered, *(p.grad for p in model.parameters())])
+    torch.testing.assert_close(*results, check_device=False)
 
 
 def own_group(name):

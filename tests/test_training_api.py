@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import anyshard as ash
 from anyshard.fsdp.unit_plan import PostForwardShard, UnitPlan
 from anyshard.runtime import torch_private
-from tests.jobs import on_ranks
+from tests.jobs import DEVICE, on_devices, on_ranks
 from tests.training import (
     Block,
     Net,
@@ -36,7 +36,7 @@ from tests.training import (
 AUTO = ["auto"]
 
 
-@on_ranks(3)
+@on_devices(3)
 def test_placements(rank):
     for place in (
         lambda p: Shard(p.ndim - 1),
@@ -51,13 +51,13 @@ def test_placements(rank):
     assert model.first.weight.placements == (ash.Shard(0, sections=[1, 4]),)
 
 
-@on_ranks(4)
+@on_devices(4)
 def test_hybrid_partial_and_mixed_meshes(rank):
-    mesh = ash.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = ash.init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
     model, reference = pair(mesh=mesh)
     assert model.first.weight.placements == (ash.Replicate(), ash.Shard(0))
     train(model, reference)
-    train(*pair(mesh=ash.DeviceMesh("cpu", [3, 1, 0, 2])), steps=1)
+    train(*pair(mesh=ash.DeviceMesh(DEVICE, [3, 1, 0, 2])), steps=1)
     train(*pair(mesh=mesh["shard"]), place=(rank % 2, 2), steps=2)
     train(*pair(sharder=lambda m: ash.fully_shard(shard(m, False, mesh=mesh))), steps=2)
     with mock.patch.object(
@@ -79,9 +79,9 @@ class EvenBlock(Block):
         self.up, self.down = nn.Linear(5, 6), nn.Linear(6, 5)
 
 
-@on_ranks(4, transports=AUTO)
+@on_devices(4, transports=AUTO)
 def test_over_tensor_parallelism(rank):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
     make, place = partial(Net, EvenBlock, 2), (rank // 2, 2)
     model, reference = pair(make, parallel, mesh=mesh)
     assert model.blocks[0].up.weight.to_local().shape == (2 - rank // 2, 5)
@@ -116,10 +116,10 @@ def tied():
     return model
 
 
-@on_ranks(1, 2, transports=AUTO)
+@on_devices(1, 2, transports=AUTO)
 def test_from_the_meta_device(rank):
     def by_hand(model):
-        model.to_empty(device="cpu")
+        model.to_empty(device=DEVICE)
         for module in model.modules():
             getattr(module, "reset_parameters", lambda: None)()
 
@@ -131,13 +131,13 @@ def test_from_the_meta_device(rank):
             model(batch(rank))
         initialise(model)
         assert model.blocks[1].up.weight is model.blocks[0].up.weight
-        (reference := tied()).load_state_dict(ash.full_state_dict(model, rank=None))
+        (reference := tied().to(DEVICE)).load_state_dict(ash.full_state_dict(model, rank=None))
         train(model, reference, steps=2)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_mixed_precision_and_offload_give_fsdp2s_results(rank):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(DEVICE, (2,))
     for dtypes in ((torch.bfloat16, torch.float32), (torch.bfloat16, None)):
         policy = theirs.MixedPrecisionPolicy(*dtypes)
         offload = theirs.CPUOffloadPolicy(pin_memory=False)
@@ -155,7 +155,7 @@ def test_mixed_precision_and_offload_give_fsdp2s_results(rank):
         pair(mp_policy=policy)[0](batch(rank))
 
 
-@on_ranks(2, transports=AUTO)
+@on_devices(2, transports=AUTO)
 def test_lists_ignored_parameters_and_no_root(rank):
     def grouped(model):
         assert ash.fully_shard(group := [model.blocks[0], model.blocks[1]]) is group
@@ -181,7 +181,7 @@ def test_lists_ignored_parameters_and_no_root(rank):
     torch.testing.assert_close(bias.grad, reference.blocks[0].up.bias.grad)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_unshard_reshard_and_prefetch(rank):
     model, reference = pair()
     block = model.blocks[0]
@@ -212,7 +212,7 @@ def test_unshard_reshard_and_prefetch(rank):
     assert_same_gradients(model, reference)
 
 
-@on_ranks(2, transports=AUTO)
+@on_devices(2, transports=AUTO)
 def test_other_forward_methods(rank):
     model, reference = pair()
     for block in (*model.blocks, *reference.blocks):
@@ -221,7 +221,7 @@ def test_other_forward_methods(rank):
     train(copy.deepcopy(model), reference)
 
 
-@on_ranks(2, transports=AUTO)
+@on_devices(2, transports=AUTO)
 def test_state_dicts_are_the_live_shards_at_any_time(rank):
     model, reference = pair(reshard_after_forward=False)
     shards = dict(model.named_parameters())
@@ -250,7 +250,7 @@ def test_state_dicts_are_the_live_shards_at_any_time(rank):
         train(model, reference, steps=1)
 
 
-@on_ranks(2, transports=AUTO)
+@on_devices(2, transports=AUTO)
 def test_changes_after_sharding(rank):
     model, reference = pair()
     squared(model, rank, 0)
@@ -266,7 +266,7 @@ def test_changes_after_sharding(rank):
 
 
 @pytest.mark.parametrize("way", ["in place", "wrapped first", "wrapped after", "whole model"])
-@on_ranks(2, transports=AUTO)
+@on_devices(2, transports=AUTO)
 def test_compiled_blocks(rank, way):
     graphs = []
 
@@ -290,16 +290,16 @@ def test_compiled_blocks(rank, way):
         backward(compiled, rank, step, squared)
         reference_backward(reference, step, squared, size=2)
         found = [whole(parameter.grad) for parameter in model.parameters()]
-        torch.testing.assert_close(found, [p.grad for p in reference.parameters()])
+        torch.testing.assert_close(found, [whole(p.grad) for p in reference.parameters()])
         model.zero_grad()
         reference.zero_grad()
     assert any("tanh" in graph.code for graph in graphs) and count == len(graphs) <= 4
 
 
-@on_ranks(2, transports=AUTO)
+@on_devices(2, transports=AUTO)
 def test_bad_arguments_change_nothing(rank):
     model = Net()
-    cube = ash.init_device_mesh("cpu", (1, 1, 2))
+    cube = ash.init_device_mesh(DEVICE, (1, 1, 2))
     for kind, text, options in [
         (ValueError, "one axis, or two", {"mesh": cube}),
         (ValueError, "must divide 2", {"reshard_after_forward": 3}),

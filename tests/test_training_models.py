@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from tests.jobs import Job, accelerator_job, on_ranks
+from tests import simgpu
+from tests.jobs import DEVICE, Job, on_accelerators, on_devices
 from tests.test_demo import EXAMPLES, torchrun
 from tests.test_training_paths import wandering
-from tests.training import Net, backward, batch, is_whole, pair, train, whole
+from tests.training import Net, backward, batch, is_whole, pair, shard, train, whole
 
 
 def make(name):
@@ -46,10 +47,11 @@ def shard_layers(model):
 
 def language_loss(model, rank, step):
     tokens = torch.randint(23, (2, 6), generator=torch.Generator().manual_seed(100 * step + rank))
+    tokens = tokens.to(DEVICE)
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-@on_ranks(1, 2, 3, 4)
+@on_devices(1, 2, 3, 4)
 def test_transformers_architectures(rank):
     adamw = partial(torch.optim.AdamW, eps=1e-3)
     for name in ("gpt2", "llama", "t5"):
@@ -58,17 +60,17 @@ def test_transformers_architectures(rank):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
-@on_ranks(2, transports=["auto"])
+@on_devices(2, transports=["auto"])
 def test_from_meta_with_checkpointing_and_generation(rank, name):
     with torch.device("meta"):
         model = shard_layers(make(name))
     ash.materialize(model)
-    (reference := make(name)).load_state_dict(ash.full_state_dict(model, rank=None))
+    (reference := make(name).to(DEVICE)).load_state_dict(ash.full_state_dict(model, rank=None))
     for reentrant in (False, True):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         train(model, reference, language_loss, steps=2, rtol=1e-4, atol=1e-5)
     ash.register_fsdp_forward_method(model, "generate")
-    prompt, options = torch.tensor([[3, 4 + rank]]), {"max_new_tokens": 2 + 3 * rank}
+    prompt, options = torch.tensor([[3, 4 + rank]], device=DEVICE), {"max_new_tokens": 2 + 3 * rank}
     texts = [each.eval().generate(prompt, **options) for each in (model, reference)]
     assert torch.equal(*texts) and not is_whole(model)
     ash.fully_shard(reference, mp_policy=ash.MixedPrecisionPolicy(output_dtype=torch.float64))
@@ -80,33 +82,42 @@ def on_device(rank):
     device = ash.init_device_mesh(None, (dist.get_world_size(),)).device_type
     loose = {"rtol": 1e-3, "atol": 1e-4}
 
-    def loss(model, rank, step):  # the root moves its inputs, and the reference stays on the CPU
-        return model(batch(rank, step)).square().mean()
+    def from_the_cpu(**options):  # sharding moves the model, and the reference stays
+        model, reference = pair(sharder=lambda model: model.cpu())
+        return shard(model, **options), reference.cpu()
 
-    model, reference = pair()
+    def loss(model, rank, step):  # the root moves its inputs
+        return model(batch(rank, step, "cpu")).square().mean()
+
+    model, reference = from_the_cpu()
     assert model.first.weight.device.type == device != "cpu"
     train(model, reference, loss, **loose)
     train(*pair(), wandering, steps=6, **loose)
-    model, reference = pair(offload_policy=ash.CPUOffloadPolicy())
+    model, reference = from_the_cpu(offload_policy=ash.CPUOffloadPolicy())
     train(model, reference, loss, **loose)
     local = model.first.weight.to_local()  # an empty tensor has no memory to pin
     assert (local.is_pinned() or not local.numel()) and model.first.weight.grad.is_cpu
     if dist.get_world_size() == 4:
-        train(*pair(mesh=ash.init_device_mesh(None, (2, 2))), loss, **loose)
-        train(*pair(reshard_after_forward=2), loss, **loose)
+        train(*from_the_cpu(mesh=ash.init_device_mesh(None, (2, 2))), loss, **loose)
+        train(*from_the_cpu(reshard_after_forward=2), loss, **loose)
     for reduce_dtype in (None, torch.float32):
         policy = ash.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
-        train(*pair(mp_policy=policy), lambda *args: loss(*args).float(), rtol=0.1, atol=0.05)
+        train(
+            *from_the_cpu(mp_policy=policy), lambda *args: loss(*args).float(), rtol=0.1, atol=0.05
+        )
 
-    # Kernels that outlast the host's work: a missing wait between streams would show.
+    # Kernels that outlast the host's work: a missing wait between streams would show. The
+    # simulated accelerator reports one at any size.
+    width, repeats = (64, 4) if simgpu.is_active() else (2048, 1024)
+
     def wide():
-        block = partial(torch.nn.Linear, 2048, 2048)
+        block = partial(torch.nn.Linear, width, width)
         model = Net(block, depth=6)
-        model.first, model.last = torch.nn.Linear(5, 2048), torch.nn.Linear(2048, 1)
+        model.first, model.last = torch.nn.Linear(5, width), torch.nn.Linear(width, 1)
         return model.to(device)
 
     def heavy(model, rank, step):
-        return model(batch(rank, step, device).repeat(1024, 1, 1)).square().mean()
+        return model(batch(rank, step, device).repeat(repeats, 1, 1)).square().mean()
 
     model, reference = pair(wide)
     train(model, reference, heavy, **loose)
@@ -118,11 +129,9 @@ def on_device(rank):
     assert torch.accelerator.memory_allocated() == before
 
 
-@pytest.mark.accelerator
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_on_the_accelerators_own_backend(size):
-    with accelerator_job(size) as job:
-        job.run(on_device)
+@on_accelerators(1, 2, 4)
+def test_on_the_accelerators_own_backend(rank):
+    on_device(rank)
 
 
 @pytest.mark.accelerator

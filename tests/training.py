@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import anyshard as ash
+from tests.jobs import DEVICE, select_device
 
 
 class Block(nn.Module):
@@ -38,7 +39,7 @@ class Net(nn.Module):
         return self.last(x)
 
 
-def batch(rank, step=0, device="cpu"):
+def batch(rank, step=0, device=DEVICE):
     generator = torch.Generator().manual_seed(100 * step + rank)
     return torch.randn(2, 3, 5, generator=generator).to(device)
 
@@ -54,9 +55,10 @@ def shard(model, root=True, **options):
 
 
 def pair(make=Net, sharder=shard, **options):
-    """A sharded model and its unsharded copy."""
+    """A sharded model and its unsharded copy, both on DEVICE."""
+    select_device(dist.get_rank() if dist.is_initialized() else 0)
     torch.manual_seed(0)
-    reference = make()
+    reference = make().to(DEVICE)
     model = copy.deepcopy(reference)
     sharder(model, **options)
     return model, reference

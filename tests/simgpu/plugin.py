@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from tests.simgpu import operators
 from tests.simgpu.nccl import ProcessGroupNCCL
 
 
@@ -57,10 +58,6 @@ def _device_module():
     return module
 
 
-def _can_swap_data(*pair):
-    return all(tensor.layout == torch.strided and not tensor.is_meta for tensor in pair)
-
-
 def install():
     module = _device_module()
     torch.utils.rename_privateuse1_backend("sim")
@@ -72,7 +69,4 @@ def install():
     dist.Backend.default_device_backend_map["sim"] = "nccl"
     dist.Backend.backend_capability.update(nccl=["sim"], gloo=["cpu"])
 
-    # Without this, `module.to("sim")` makes new parameters, and so unties them, as CUDA does not.
-    module.library = torch.library.Library("aten", "IMPL")
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        module.library.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
+    module.libraries = operators.register()  # a registration lasts as long as its library

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import dataclasses
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -26,22 +28,49 @@ from anyshard.runtime import torch_private
 T = TypeVar("T")
 S = TypeVar("S")
 
-StreamEvents = Sequence[tuple[torch.device, torch.Event]]
+StreamEvents = Sequence[tuple[torch.Stream, torch.Event]]
 
 _lock = threading.RLock()
 
 
 def record_events(devices: Iterable[torch.device]) -> StreamEvents:
     """An event on each device's current stream."""
-    return [(each, torch.accelerator.current_stream(each).record_event()) for each in devices]
+    return [(each, each.record_event()) for each in map(torch.accelerator.current_stream, devices)]
 
 
-def wait_events(events: StreamEvents, tensors: Iterable[torch.Tensor] = ()) -> None:
-    """Makes the current streams wait for `events`, and keeps `tensors` until they are done."""
-    for device, event in events:
-        torch.accelerator.current_stream(device).wait_event(event)
-    for tensor in tensors:
-        tensor.record_stream(torch.accelerator.current_stream(tensor.device))
+def wait_events(events: StreamEvents, *values: Any) -> None:
+    """Makes the current streams wait for `events`, after which `values` were made.
+
+    If those are other streams, the values' memory is not used again before they are done with it.
+    """
+    readers = {}
+    for stream, event in events:
+        if (current := torch.accelerator.current_stream(stream.device)) != stream:
+            current.wait_event(event)
+            readers[stream.device] = current
+    for tensor in _dense_tensors(values) if readers else ():
+        if tensor.device in readers:
+            tensor.record_stream(readers[tensor.device])
+
+
+def _dense_tensors(value: Any) -> Iterator[torch.Tensor]:
+    """Those in containers, dataclasses and modules, at any depth."""
+    pending, seen = [value], {}
+    while pending:
+        if id(each := pending.pop()) in seen:
+            continue
+        seen[id(each)] = each
+        if type(each) in (torch.Tensor, torch.nn.Parameter):
+            if each.layout is torch.strided:
+                yield each
+        elif isinstance(each, list | tuple | set | frozenset | deque):
+            pending.extend(each)
+        elif isinstance(each, dict):
+            pending.extend(each.values())
+        elif isinstance(each, torch.nn.Module):
+            pending.extend(vars(each).values())
+        elif dataclasses.is_dataclass(type(each)):
+            pending.extend(getattr(each, field.name, None) for field in dataclasses.fields(each))
 
 
 class Outcome:
@@ -131,7 +160,7 @@ class Future(torch.futures.Future[T]):
     def value(self) -> T:
         if not self._outcome.is_done:
             raise StateError("the future is not done: call wait(), or check done() first")
-        wait_events(self._outcome.events, self._landed)
+        wait_events(self._outcome.events, self._landed, self._outcome.value)
         result: T = self._outcome.result()
         return result
 
@@ -141,7 +170,7 @@ class Future(torch.futures.Future[T]):
 
         def run() -> None:
             try:
-                wait_events(self._outcome.events, self._landed)
+                wait_events(self._outcome.events, self._landed, self._outcome.value)
                 result = callback(self)
             except BaseException as error:
                 following.set_exception(error)

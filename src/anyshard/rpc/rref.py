@@ -127,7 +127,7 @@ class RRef(Generic[T]):
             left = max(deadline - time.monotonic(), 1e-3)
             copy: T = self._agent.call(self._owner, ".", (self,), {}, left)
             return copy
-        wait_events(self._value.events)
+        wait_events(self._value.events, self._value.value)
         value: T = self._value.value
         return value
 

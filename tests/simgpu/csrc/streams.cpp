@@ -207,8 +207,13 @@ bool host_wait(const Clock& clock, const char* reason, Timeout timeout) {
 
 bool host_poll(const Clock& clock, const char* reason) {
   {
-    std::lock_guard lock(streams.mutex);
-    if (!has_ended(clock)) return false;
+    std::unique_lock lock(streams.mutex);
+    if (!has_ended(clock)) {
+      // A loop of polls takes nothing from a GPU. Here it would keep the GIL from the collectives.
+      lock.unlock();
+      block_until_ended(clock, nullptr, std::chrono::milliseconds(1));
+      return false;
+    }
   }
   count_with_thread("polls", reason);
   learn(polled_by_thread(), clock);

@@ -1,0 +1,37 @@
+"""`make test`: the tests on the CPU and, beside them, those marked `accelerator`.
+
+The latter run on the simulated accelerator, or on a real one if PyTorch is built for that.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+from tests.simgpu import build
+
+PYTEST = [sys.executable, "-m", "pytest"]
+
+
+def main(arguments):
+    obstacle = build.obstacle()
+    command = PYTEST if obstacle else [sys.executable, "-m", "tests.simgpu", "--"]
+    heading = (
+        f"The accelerator tests, which skip without hardware. Nothing is simulated: {obstacle}."
+        if obstacle
+        else "The accelerator tests, on a simulated accelerator."
+    )
+    with tempfile.TemporaryFile("w+") as log:
+        command = [*command, "-m", "accelerator", "-p", "no:cacheprovider", *arguments]
+        with subprocess.Popen(command, stdout=log, stderr=log) as on_accelerator:
+            on_cpu = subprocess.run(
+                [*PYTEST, "-m", "not accelerator", "-n", "2", "--dist", "loadfile", *arguments],
+                env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+            )
+        log.seek(0)
+        print(f"\n{heading}\n{log.read()}", end="")
+    return on_cpu.returncode or on_accelerator.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
