@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -63,7 +63,8 @@ class Subscriber:
         self, address: str, *, group: Any = None, secret: str | bytes | None = None
     ) -> None:
         # Calls of its own, so that a pull may wait in one thread while others make calls.
-        self._group, self._own_job = as_group(group).named("subscriber"), current_job()
+        group, self._own_job = as_group(group), current_job()
+        self._group: Group = group.named(f"subscriber {group.name}".strip())
         self._address, self._index = address, self._group.index
         self._summaries = PlanCache[Document](1)
         self._news = threading.Event()
@@ -76,11 +77,14 @@ class Subscriber:
         self._bytes_received = 0
 
         def body(call: Call) -> None:
-            with call.attempt():
-                Address.parse(address)
-                self._client = HubClient(secret, self._on_notice)
-            call.agree({"address": address})
-            self._job = call.new_token()
+            with ExitStack() as on_failure:
+                with call.attempt():
+                    Address.parse(address)
+                    self._client = HubClient(secret, self._on_notice)
+                    on_failure.callback(self._client.close)
+                call.agree({"address": address})
+                self._job = call.new_token()
+                on_failure.pop_all()
 
         self._group.barrier("Subscriber")
         self._run("Subscriber", body)
@@ -212,7 +216,7 @@ class Subscriber:
         """Leaves a stream that is half read, so that nobody waits for this rank's next bucket."""
         if self._turn is not None and self._buckets_left:
             self._reset()
-            self._group.leave("pull", "it stopped reading the stream")
+            self._group.leave("pull", PeerError("it stopped reading the stream"))
         self._turn = None
 
     def _begin(
