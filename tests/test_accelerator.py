@@ -1,8 +1,6 @@
 """Moves on an accelerator."""
 
 import logging
-import os
-import signal
 import time
 from unittest import mock
 
@@ -11,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.move.packing import Packer
 from anyshard.move.transports import c10d
 from tests.jobs import Job, accelerator_job, on_accelerators
 from tests.tensors import bits, ramp, random_moves, sliced, slow_one
@@ -98,19 +95,3 @@ def test_weight_sync_between_jobs_on_the_same_or_other_accelerators(address, is_
         ways = set(server.run(subscribe, address))
         trainer.finish()
     assert ways <= ({"nccl", "xccl"} if is_apart else {"shared memory", "Unix socket"})
-
-
-def killed_in_mid_move(rank):
-    x = sliced(ramp(512, 512), ash.init_device_mesh(None, (2,)), ash.Shard(0))
-    x.redistribute(x.device_mesh, [ash.Shard(1)])
-    if rank == 1:
-        mock.patch.object(Packer, "pack", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
-    with pytest.raises(ash.PeerError, match="rank 1 died"):
-        x.redistribute(x.device_mesh, [ash.Shard(1)])
-    return torch.ones(1, device=x.device).item()
-
-
-def test_a_death_is_an_error_and_the_accelerator_stays_usable():
-    with accelerator_job(2) as job:
-        job.start(killed_in_mid_move)
-        assert job.finish(ranks=[0], timeout=50) == [1]

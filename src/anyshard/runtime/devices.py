@@ -98,12 +98,16 @@ def side_stream(device: torch.device, purpose: str) -> torch.Stream:
     return torch.Stream(device, priority=-1)
 
 
+def _follow(stream: torch.Stream, other: torch.Stream) -> None:
+    stream.wait_stream(other)
+
+
 @contextmanager
 def beside(device: torch.device, purpose: str) -> Iterator[torch.Stream]:
     """Runs the block on a side stream, after what the current one has been given so far."""
     index = torch.accelerator.current_device_index()
     current, stream = torch.accelerator.current_stream(device), side_stream(device, purpose)
-    stream.wait_stream(current)
+    _follow(stream, current)
     torch.accelerator.set_stream(stream)
     try:
         yield stream

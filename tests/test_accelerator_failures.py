@@ -1,0 +1,141 @@
+"""The host doesn't wait for an accelerator's collectives, so failures show afterwards."""
+
+import os
+import signal
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyshard as ash
+from anyshard.move.transports.c10d import Accelerator
+from tests import simgpu
+from tests.jobs import DEVICE, accelerator_job
+from tests.tensors import ramp, sliced
+from tests.training import pair, sgd, squared, train, whole
+
+pytestmark = pytest.mark.accelerator
+
+
+def die(*_):
+    time.sleep(0.3)  # so that the others have launched theirs
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed_in_mid_move(rank, folder, address):
+    mesh = ash.init_device_mesh(None, (dist.get_world_size(),))
+    x, weight = sliced(ramp(64, 64), mesh, ash.Shard(0)), torch.ones(2, requires_grad=True)
+    x.redistribute(mesh, [ash.Shard(1)]).to_local().cpu()
+    ash.save({"weight": weight}, path := f"{folder}/{rank}", group=ash.LOCAL)
+    if rank == 1:
+        mock.patch.object(Accelerator, "launch", die).start()
+    garbage = x.redistribute(mesh, [ash.Shard(1)]).to_local()
+    garbage.cpu()  # it ends, though the collective never would
+
+    def refused():
+        return pytest.raises(ash.PeerError, match=r"rank 1 died.* during reshard.*garbage")
+
+    with refused():
+        ash.full_state_dict({"x": garbage}, rank, group=ash.LOCAL)
+    with refused():
+        sgd([weight]).step()
+    ash.barrier(ash.LOCAL)
+    sgd([weight]).step()
+    for keep in (ash.save, ash.async_save, ash.export):
+        with refused():
+            keep({"weight": garbage}, path, group=ash.LOCAL)
+    if rank == 0:
+        with ash.Publisher(address, group=ash.LOCAL) as publisher, refused():
+            publisher.publish({"weight": garbage})
+    ash.load(path, into={"weight": weight}, group=ash.LOCAL)
+    ash.save({"weight": weight}, path, group=ash.LOCAL)
+    return torch.ones(1, device=x.device).item()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_after_a_death_nothing_is_kept_and_the_accelerator_stays_usable(size, tmp_path, address):
+    with accelerator_job(size) as job:
+        job.start(killed_in_mid_move, tmp_path, address)
+        assert set(job.finish(ranks=[0, 2][: size - 1], timeout=50)) == {1}
+
+
+def killed_in_a_warm_step(rank, path):
+    model, _ = pair()
+    optimizer = sgd(model.parameters())
+    with pytest.raises(ash.PeerError, match="rank 1 died"):
+        for step in range(3):
+            if (rank, step) == (1, 2):
+                mock.patch.object(Accelerator, "reduce_scatter", die).start()
+            squared(model, rank, step).backward()
+            optimizer.step()
+    with pytest.raises(ash.PeerError, match=r"saving is refused.*rank 1 died"):
+        ash.save({"x": model.last.weight.to_local()}, path, group=ash.LOCAL)
+
+
+def test_a_death_in_a_step_with_no_votes(tmp_path):
+    with accelerator_job(2) as job:
+        job.start(killed_in_a_warm_step, tmp_path)
+        job.finish(ranks=[0], timeout=50)
+
+
+def late(rank, path):
+    model, reference = pair()
+    train(model, reference, steps=2)
+    ash.save(model, path)
+    if rank == 1:
+        hook = model.blocks[0].register_forward_hook(lambda *_: hook.remove() or time.sleep(4))
+    with (
+        mock.patch.dict(os.environ, ANYSHARD_TIMEOUT="1"),
+        pytest.raises(ash.PeerError, match="rank 1"),
+    ):
+        squared(model, rank, 0).backward()
+    ash.barrier()
+    with pytest.raises(ash.PeerError, match="saving is refused"):
+        ash.save(model, path)
+    ash.load(path, into=model)
+    train(model, reference, steps=3)
+
+
+def test_a_late_rank_is_named_and_training_resumes_from_a_checkpoint(tmp_path):
+    with accelerator_job(2) as job:
+        job.run(late, tmp_path)
+
+
+def interrupted_between_steps(rank, path):
+    model, reference = pair()
+    train(model, reference, steps=2)
+    with pytest.raises(KeyboardInterrupt):
+        squared(model, rank, 0).backward()
+        signal.raise_signal(signal.SIGINT)
+    ash.barrier()
+    ash.save(model, path)
+    train(model, reference, steps=2)
+
+
+def test_ctrl_c_aborts_nothing_that_all_ranks_have_launched(tmp_path):
+    with accelerator_job(2) as job:
+        job.run(interrupted_between_steps, tmp_path)
+
+
+def write_too_early(rank, path):
+    mesh = ash.init_device_mesh(None, (2,))
+    x = sliced(ramp(9, 4), mesh, ash.Shard(0))
+    assert torch.equal(whole(x), ramp(9, 4))
+    with simgpu.taking_reports("^race"):
+        work = x.redistribute(mesh, [ash.Replicate()], async_op=True)
+        if rank == 1:
+            x.to_local().zero_()
+            with pytest.raises(ValueError, match="written to while it was being read"):
+                work.wait()
+        else:
+            work.wait()
+        dist.all_reduce(torch.zeros(1))
+    with pytest.raises(ValueError, match=r"saving is refused.*written to"):
+        ash.save({"x": torch.ones(1, device=DEVICE)}, f"{path}/{rank}", group=ash.LOCAL)
+
+
+def test_a_write_to_the_source_of_a_move_under_way_is_loud_on_every_rank(tmp_path):
+    with accelerator_job(2) as job:
+        job.run(write_too_early, tmp_path)
