@@ -103,16 +103,13 @@ def test_a_warm_step_beside_fsdp2(rank, layout, dtype):
         print(layout, dtype, figures)
     assert not ours.waits and not ours.copies
     assert len(ours.launches) <= len(theirs.launches)
-    assert ours.kernels.total() <= 1.1 * theirs.kernels.total(), (ours.kernels - theirs.kernels, theirs.kernels - ours.kernels)
+    assert ours.collective_bytes <= theirs.collective_bytes
+    assert ours.kernels.total() <= 1.1 * theirs.kernels.total(), (
+        ours.kernels - theirs.kernels,
+        theirs.kernels - ours.kernels,
+    )
     assert ours.peak_bytes <= theirs.peak_bytes
     assert "anyshard" not in "".join(launch.thread for launch in ours.launches)
-    # Clipping comes last. FSDP2 reduces one number for it; we gather a float64 for each tensor.
-    clips = 2 if layout == "tensor parallel" else 1
-    ours_bytes, clip_bytes = (
-        sum(n.nbytes for n in some) for some in (ours.launches[:-clips], ours.launches[-clips:])
-    )
-    assert ours_bytes < theirs.collective_bytes
-    assert clip_bytes <= 4 * 8 * (len(list(model.parameters())) + 2 * clips)
 
 
 def frames_of_a_warm_step(rank, depth):

@@ -187,6 +187,7 @@ def test_a_first_forward_on_another_thread_stays_on_the_ranks_device(rank):
         thread.start()
         thread.join()
     assert found[0].device == home and spy.call_count == 4
+    model.reshard()
     train(model, reference, steps=1)
 
 

@@ -57,7 +57,7 @@ def test_each_private_name_does_what_we_rely_on(rank):
 def test_every_process_wide_change_is_listed():
     changes = re.compile(
         r"atexit\.register|register_at_fork|signal\.signal\(|gc\.disable|add_safe_globals"
-        r"|register_optimizer_|os\.environ\[\w+\] = |allow_foreach\(|private.wrap_trunc"
+        r"|register_optimizer_|os\.environ\[\w+\] = |allow_foreach\(|private.wrap_t"
     )
     root = Path(ash.__file__).parent
     for path in root.rglob("*.py"):

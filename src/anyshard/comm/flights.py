@@ -94,7 +94,7 @@ def launching(
     elif flight.error is None:
         flight.is_exposed, members.last_exposed = True, mail.number
     if flight.error is not None:
-        raise flight.error
+        raise copy.copy(flight.error)
 
 
 def retire(members: Members, abort: Callable[[], None]) -> None:

@@ -314,9 +314,10 @@ class FSDPModule:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for unit in _units(self):
-            unit.pending_grads.take()
-            if not unit.depth:
-                unit.unbind()
+            with unit.coordinator.lock:
+                unit.pending_grads.take()
+                if not unit.depth:
+                    unit.unbind()
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

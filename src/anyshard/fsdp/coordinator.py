@@ -18,7 +18,7 @@ import socket
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -34,7 +34,14 @@ from anyshard.fsdp import rounds
 from anyshard.fsdp.deadlock_watch import LABEL, DeadlockWatch, OwnCollectives
 from anyshard.fsdp.gradients import GradientSink
 from anyshard.fsdp.replay import GATHER, REDUCE, Replay, Script, Scripts, Step, Unused
-from anyshard.fsdp.rounds import DIFFERENTIATE, END_BACKWARD, END_FORWARD, FAILED, Request
+from anyshard.fsdp.rounds import (
+    DIFFERENTIATE,
+    END_BACKWARD,
+    END_FORWARD,
+    FAILED,
+    FAILED_EARLY,
+    Request,
+)
 from anyshard.fsdp.unit_plan import Gradients, PostForwardShard, UnitBuffer, UnitPlan
 from anyshard.runtime import settings
 
@@ -66,7 +73,7 @@ class _Operands(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    is_unanimous: bool
+    requests: list[Request]  # each different vote
     follows_script: bool = False  # and so has done nothing yet
     returned: Gradients | None = None
 
@@ -96,7 +103,7 @@ class Coordinator:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.lock = threading.RLock()
-        self.is_recovering = False  # others may yet ask to reduce for a backward that failed
+        self._failure = ""  # how the last backward failed, until the ranks have met again
         self._watch = DeadlockWatch(job, self._refuse)
         self._numbers: dict[Ranks, Iterator[int]] = defaultdict(itertools.count)
         self._units_by_number: weakref.WeakValueDictionary[tuple[Ranks, int], Participant]
@@ -106,7 +113,7 @@ class Coordinator:
         self._last_reduction: Ticket | None = None
         self._overlaps: dict[tuple[Ranks, bool], bool] = {}  # also by whether on an accelerator
         self._pass: _Pass | None = None
-        self._is_calling = False
+        self._is_calling = self._has_reduced = False
 
     def enroll(self, unit: Participant) -> int:
         """Gives a new unit the number by which its ranks name it in votes."""
@@ -143,16 +150,38 @@ class Coordinator:
             download.synchronize()
         return dict(results)
 
-    def serve_until_done(self, ranks: Ranks, root: Participant | None) -> None:
-        """Serves `ranks` until all have ended the forward of `root`, or with None, the backward."""
+    def serve_until_done(self, rank_sets: Sequence[Ranks], root: Participant | None) -> None:
+        """Serves each set until all have ended the forward of `root`, or with None, the backward.
+
+        After a failed backward, it drops what has been reduced since; unless the other ranks have
+        not failed, and this one's retry can go on from there.
+        """
         self.end_pass()
-        request = Request(END_BACKWARD, title=FAILED * self.is_recovering)
-        if root is not None:
-            request = Request(END_FORWARD, root.number if root.ranks == ranks else -1, root.title)
-        while len(ranks) > 1 and not self._vote(ranks, request, _Operands()).is_unanimous:
-            pass
+        can_go_on = False
+        for ranks in rank_sets:
+            request = Request(END_BACKWARD, title=self._failure)
+            if root is not None:
+                request = Request(
+                    END_FORWARD, root.number if root.ranks == ranks else -1, root.title
+                )
+            elif self._failure and len(rank_sets) > 1:
+                request = request._replace(title=FAILED)
+            while len(ranks) > 1:
+                votes = self._vote(ranks, request, _Operands()).requests
+                has_failed = {bool(vote.title) for vote in votes}
+                if all(vote[:2] == request[:2] for vote in votes):
+                    can_go_on = root is None and len(has_failed) > 1
+                    if not can_go_on or self._failure:
+                        break
         self._land()
-        self.is_recovering = False
+        if self._failure and not can_go_on:
+            self._sink, self._has_reduced = GradientSink(), False
+        self._failure = ""
+
+    @property
+    def is_recovering(self) -> bool:
+        """Whether others may yet ask to reduce for a backward that has failed."""
+        return bool(self._failure)
 
     def wait(self, ticket: Ticket | None) -> None:
         """Waits for a request in the background, and for those before it."""
@@ -170,14 +199,15 @@ class Coordinator:
     def abandon(self, backward: bool) -> None:
         """Forgets what is under way. It still runs, since other ranks may be counting on it."""
         sink, self._sink, self._last_reduction = self._sink, GradientSink(), None
-        sink.land(is_wanted=False)
+        sink.drop()
         self._tickets.clear()
-        self.is_recovering |= backward
+        if backward:
+            self._failure = FAILED if self._failure or self._has_reduced else FAILED_EARLY
         if self._pass is not None:
             self._pass.is_abandoned = True
 
     def deliver_gradients(self) -> None:
-        self._last_reduction = None
+        self._last_reduction, self._has_reduced = None, False
         self._sink.deliver()
 
     def _land(self) -> None:
@@ -362,8 +392,8 @@ class Coordinator:
                 with self._watch.waiting(call), _explaining(call, request):
                     votes = list(call.gather(request, Request))
             if request.script and all(vote.script == request.script for vote, _ in votes):
-                return _Outcome(False, follows_script=True)
-            outcome = _Outcome(all(vote[:2] == request[:2] for vote, _ in votes))
+                return _Outcome([], follows_script=True)
+            outcome = _Outcome([vote for vote, _ in votes])
             for step, plan in rounds.agreed_steps(call, votes, plan_of):
                 if (kind := (ranks, plan.accelerator is not None)) not in self._overlaps:
                     self._overlaps[kind] = plan.can_overlap(call) and not _is_crowded(call, plan)
@@ -393,6 +423,7 @@ class Coordinator:
         if plan.accelerator is not None and len(call.ranks) > 1:
             self._watch.note_launch(call, collectives)
         if step.verb != GATHER:
+            self._has_reduced = True
             if not call.is_in_background:  # so that only one reduction's buffer is in use
                 sink.land(not self.is_recovering)
             return plan.reduce(call, step.detail, own.gradients or {})

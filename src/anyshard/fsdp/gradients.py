@@ -48,13 +48,16 @@ class GradientSink:
         seen = {i: (grad, torch_private.version(grad)) for i, grad in grads if grad is not None}
         self._reductions.append(_Reduction(plan, land, seen, position, unsure))
 
-    def land(self, is_wanted: bool = True) -> None:
+    def drop(self) -> None:
+        """Frees the buffers of the reductions so far."""
+        while self._reductions:
+            self._reductions.popleft().land()
+
+    def land(self, may_write: bool = True) -> None:
         """Takes the results of the reductions so far, and frees their buffers."""
         while self._reductions:
             plan, land, seen, position, unsure = self._reductions.popleft()
             parts = land()
-            if not is_wanted:
-                continue
             gradients, download = plan.as_gradients(parts)
             self._download = download or self._download
             for index, gradient in gradients.items():
@@ -62,7 +65,7 @@ class GradientSink:
                 if index in unsure:
                     self._unsure.append((position, index, parameter, gradient))
                 else:
-                    self._accumulate(parameter, gradient, seen.get(index))
+                    self._accumulate(parameter, gradient, seen.get(index) if may_write else None)
 
     def settle(self, unused: Mapping[int, Collection[int]]) -> None:
         """Takes the gradients that were unsure, but for those that are `unused`, by position."""

@@ -21,11 +21,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from anyshard.comm.call import Ranks
-from anyshard.errors import UnsupportedError
+from anyshard.errors import MismatchError, UnsupportedError
 from anyshard.fsdp.saved_tensors import UnitSaver
 from anyshard.fsdp.unit import Receiver, Unit, gathered
 from anyshard.fsdp.unit_plan import Gradients, UnitPlan, free_spares
-from anyshard.runtime import interrupts, torch_private
+from anyshard.runtime import interrupts, patches, torch_private
 
 _with_pending_grads: weakref.WeakValueDictionary[tuple[Ranks, int], Unit] = (
     weakref.WeakValueDictionary()
@@ -102,8 +102,7 @@ class _Forward(_Pass):
         if failed:
             return self._abandon()
         try:
-            for ranks in _rank_sets(self.root.tree()):
-                self.root.coordinator.serve_until_done(ranks, self.root)
+            self.root.coordinator.serve_until_done(_rank_sets(self.root.tree()), self.root)
         except BaseException:
             self._abandon()
             raise
@@ -116,7 +115,11 @@ class _Forward(_Pass):
 
 
 class _Backward(_Pass):
-    """Lasts from the first time that autograd reaches a unit until autograd is done."""
+    """Lasts from the first time that autograd reaches a unit until autograd is done.
+
+    An accelerator's nodes run on a thread of autograd's, which finishes the one that it is in even
+    if `backward` has raised meanwhile. The coordinator's lock keeps that apart from what follows.
+    """
 
     current: _Backward | None = None
 
@@ -132,11 +135,14 @@ class _Backward(_Pass):
     @staticmethod
     def reaching(unit: Unit) -> _Backward:
         """The running backward, which begins now if `unit` is the first that it reaches."""
+        if _Forward.current is not None and not torch_private.is_backward_awaited(
+            patches.other_stacks().values()
+        ):
+            raise MismatchError("this backward has failed, and the program has begun a forward")
         if (backward := _Backward.current) is None:
             backward = _Backward.current = _Backward(unit)
             if unit.coordinator.is_recovering:  # a retry, with no forward since the failure
-                for ranks in _rank_sets(unit.root.tree()):
-                    unit.coordinator.serve_until_done(ranks, None)
+                unit.coordinator.serve_until_done(_rank_sets(unit.root.tree()), None)
             _begin_pass(unit.root, "backward", torch_private.backward_fills_every_grad())
         backward._roots[unit.root] = None
         return backward
@@ -199,8 +205,7 @@ class _Backward(_Pass):
             for unit in (*self._units(), *earlier):
                 self._close(unit)
                 unit.post_forward_shard = None
-            for ranks in _rank_sets((*self._units(), *earlier)):
-                self._coordinator.serve_until_done(ranks, None)
+            self._coordinator.serve_until_done(_rank_sets((*self._units(), *earlier)), None)
         except BaseException:
             self.abandon()
             raise
@@ -210,14 +215,15 @@ class _Backward(_Pass):
 
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""
-        if _Backward.current is self:
-            _Backward.current = None
-            free_spares()
-            self._coordinator.abandon(backward=True)
-            for unit in self._units():
-                unit.pending_grads.take()
-                if not unit.depth:
-                    unit.release()
+        with self._coordinator.lock:
+            if _Backward.current is self:
+                _Backward.current = None
+                free_spares()
+                self._coordinator.abandon(backward=True)
+                for unit in self._units():
+                    unit.pending_grads.take()
+                    if not unit.depth:
+                        unit.release()
 
 
 def _receiver(unit: Unit, is_last: bool) -> Receiver:
@@ -231,7 +237,8 @@ def _receiver(unit: Unit, is_last: bool) -> Receiver:
         if (unit := reference()) is None:
             return {}
         unit.check_plan(plan)
-        return _Backward.reaching(unit).receive(unit, gradients, is_last)
+        with unit.coordinator.lock:
+            return _Backward.reaching(unit).receive(unit, gradients, is_last)
 
     return receive
 
@@ -248,7 +255,8 @@ class BackwardEntry:
 
     def open(self, unit: Unit) -> None:
         before = self._before() if self._before and unit is self._unit() else None
-        _Backward.reaching(unit).open(unit, before)
+        with unit.coordinator.lock:
+            _Backward.reaching(unit).open(unit, before)
 
     def reach_output(self, _: Any) -> None:
         if (unit := self._unit()) is not None:
@@ -296,9 +304,10 @@ class UnitCall:
 
     def _join_forward(self) -> None:
         if (forward := _Forward.current) is None:
-            if _Backward.current is not None:
-                _Backward.current.abandon()
-            forward = _Forward.current = _Forward(self._unit)
+            with self._unit.coordinator.lock:
+                if _Backward.current is not None:
+                    _Backward.current.abandon()
+                forward = _Forward.current = _Forward(self._unit)
             self._exits.push(lambda kind, *_: forward.end(bool(kind) or not self._has_finished))
             _begin_pass(self._unit, "forward", torch.is_grad_enabled())
         forward.begin(self._unit)

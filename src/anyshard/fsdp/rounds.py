@@ -17,7 +17,9 @@ from anyshard.fsdp.unit_plan import UnitPlan
 
 DIFFERENTIATE = "return to torch.autograd.grad the gradients of"
 END_FORWARD, END_BACKWARD = "end the forward of", "end the backward"
-FAILED = "that has failed"  # as the title of an END_BACKWARD
+# As titles of END_BACKWARD. A rank whose backward failed before any reduction has done no harm: if
+# the others finish theirs, its next attempt completes the sum.
+FAILED, FAILED_EARLY = "that has failed", "that has failed early"
 
 
 class Request(NamedTuple):
@@ -59,7 +61,7 @@ def agreed_steps(
     for vote, _ in votes:
         tasks.setdefault((vote.verb, vote.number), []).append(vote)
     verbs = {verb for verb, _ in tasks}
-    is_split = len(tasks) > 1 or (verbs == {END_BACKWARD} and len(votes) > 1)
+    is_split = len(tasks) > 1 or {FAILED, ""} <= {vote.title for vote, _ in votes}
     if is_split and (DIFFERENTIATE in verbs or not verbs & {GATHER, REDUCE}):
         raise _mismatch("ranks have taken paths that cannot be reconciled", votes)
     plans = {vote.number: plan_of(vote.number) for vote, _ in votes if vote.digest}

@@ -5,6 +5,8 @@ Changes to PyTorch and to the interpreter are made here:
 - `admit_tensor_class`, when ShardedTensor is imported: optimizers and clipping may use their
   `foreach` operators on it, and `torch.load` accepts its pickles.
 - `wrap_trunc_normal`, at the same time: `nn.init.trunc_normal_` draws a ShardedTensor tile by tile.
+- `wrap_total_norm`, likewise: `clip_grad_norm_` sums one number over accelerators, not one for each
+  ShardedTensor.
 - `after_optimizer_steps`, at the first `fully_shard`: a hook runs after every optimizer's step.
 - `before_optimizer_steps`, at the first collective on an accelerator: another runs before it.
 - `collector_paused`, during calls on whole state dicts: Python's cycle collector is off. It also
@@ -55,6 +57,10 @@ def admit_tensor_class(cls: type[torch.Tensor], rebuild: Callable[..., Any]) -> 
 
 def wrap_trunc_normal(decorator: Callable[[Any], Any]) -> None:
     torch_private.wrap_trunc_normal(decorator)
+
+
+def wrap_total_norm(decorator: Callable[[Any], Any]) -> None:
+    torch_private.wrap_total_norm(decorator)
 
 
 @cache

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -298,6 +300,11 @@ def wrap_trunc_normal(decorator: Callable[[Any], Any]) -> None:
     torch.nn.init._no_grad_trunc_normal_ = decorator(torch.nn.init._no_grad_trunc_normal_)
 
 
+def wrap_total_norm(decorator: Callable[[Any], Any]) -> None:
+    """Decorates what `clip_grad_norm_` calls for the norm, however that was imported."""
+    torch.nn.utils.clip_grad._get_total_norm = decorator(torch.nn.utils.clip_grad._get_total_norm)
+
+
 def add_gradient_hook(tensor: Any, hook: Callable[[Any], Any]) -> None:
     """As `register_hook`, which does nothing on a leaf that had hooks before it was swapped."""
     tensor.register_hook(hook)
@@ -324,6 +331,13 @@ def uncompiled(function: F) -> F:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_backward_awaited(other_stacks: Iterable[FrameType]) -> bool:
+    """Whether this thread, or one with such an innermost frame, is in a call of `backward`."""
+    waiting = torch.autograd.graph._engine_run_backward.__code__
+    stacks = map(traceback.walk_stack, (None, *other_stacks))
+    return any(frame.f_code is waiting for stack in stacks for frame, _ in stack)
 
 
 def backward_fills_every_grad() -> bool:

@@ -49,6 +49,7 @@ struct SimWork : Work {
     dropped.swap(kept);
   }
 
+  void blockCurrentStream() override { synchronize(); }
   bool wait(std::chrono::milliseconds timeout) override {
     synchronize();
     if (Timeout limit = timeout == kNoTimeout ? blocking_timeout : timeout) {

@@ -34,6 +34,15 @@ def all_reduce(term: torch.Tensor, ranks: Ranks, op: str) -> torch.Tensor:
         return term
     if op == "prod" or term.numel() <= _FEW:
         return _FOLDS[op](all_gather(term, ranks), 0).to(term.dtype)  # type: ignore[operator,no-any-return]
+    return _reduced(term, ranks, op)
+
+
+def sum_over(term: torch.Tensor, ranks: Ranks) -> torch.Tensor:
+    """As `all_reduce`, but never by gathering: on NCCL it is one all-reduce. Collective."""
+    return term if len(ranks) == 1 else _reduced(term, ranks, "sum")
+
+
+def _reduced(term: torch.Tensor, ranks: Ranks, op: str) -> torch.Tensor:
     sharding, holding = fit(_on(ranks, Partial(op)), term.shape)
     return ShardedTensor(term.shape, sharding, Shards([term], holding)).full_tensor()
 
