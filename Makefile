@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: setup demo test test-gpu lint bench
+.PHONY: setup demo test test-gpu lint bench bench-gpu
 
 setup: .venv/.ready
 
@@ -32,3 +32,6 @@ lint: setup
 bench: setup
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-gpu: setup
+	$(BIN)/python -m benchmarks gpu

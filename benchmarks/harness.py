@@ -20,13 +20,25 @@ from rich.table import Table
 MIB = 1 << 20
 
 
+def _backend(rank, size):
+    """Selects the rank's accelerator, if BENCHMARK_ON_DEVICES asks for one."""
+    if not os.environ.get("BENCHMARK_ON_DEVICES"):
+        return "gloo"
+    kind, count = torch.accelerator.current_accelerator().type, torch.accelerator.device_count()
+    torch.accelerator.set_device_index(rank % count)
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if size > count:  # NCCL accepts ranks on one GPU only if each claims a host of its own
+        os.environ |= {"NCCL_HOSTID": f"host{rank}", "NCCL_IB_DISABLE": "1"}
+    return f"cpu:gloo,{kind}:{dist.Backend.default_device_backend_map[kind]}"
+
+
 def _rank(rank, size, folder, env, function, args):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **env})
     torch.set_num_threads(1)
     store = dist.FileStore(f"{folder}/store", size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    dist.init_process_group(_backend(rank, size), store=store, rank=rank, world_size=size)
     result = function(*args)
-    dist.barrier()
+    slowest(0)
     if rank == 0:
         torch.save(result, f"{folder}/result")
     dist.destroy_process_group()
@@ -60,10 +72,12 @@ def slowest(value):
 
 def seconds(function):
     """How long one call takes on the slowest rank, all of them starting together."""
-    if dist.is_initialized():
-        dist.barrier()
+    settle = torch.accelerator.synchronize if os.environ.get("BENCHMARK_ON_DEVICES") else int
+    settle()
+    slowest(0)
     start = time.perf_counter()
     function()
+    settle()
     return slowest(time.perf_counter() - start)
 
 

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -123,6 +124,38 @@ def speed():
     show(f"A GPT-2 step with AdamW on {RANKS} ranks", header, rows)
 
 
+def tiny_units(count=200):
+    """Seconds for each unit of a step in which there is next to nothing to compute or move."""
+    torch.manual_seed(0)
+    layers = (
+        torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4)) for _ in range(count)
+    )
+    model, mesh = torch.nn.Sequential(*layers), init_device_mesh("cpu", (1,))
+    models, x = [copy.deepcopy(model) for _ in range(2)], torch.randn(2, 4)
+    for each, shard in zip(models, (ash.fully_shard, fsdp2), strict=True):
+        for module in (*each, each):
+            shard(module, mesh=mesh)
+
+    def step(model):
+        model.zero_grad()
+        model(x)[:, 0].sum().backward()
+
+    times = medians([partial(step, each) for each in models])
+    torch.testing.assert_close(*([p.grad.full_tensor() for p in m.parameters()] for m in models))
+    return [time / count for time in times]
+
+
+def host_time():
+    ours, theirs = on_ranks(1, tiny_units)
+    row = [f"{ours * 1e6:.0f} us", f"{theirs * 1e6:.0f} us", f"{theirs / ours:.2f}x"]
+    header = ["anyshard", "FSDP2", "speed-up", "no slower"]
+    show(
+        "Host time for each of 200 tiny units, on one rank",
+        header,
+        [[*row, verdict(ours <= theirs)]],
+    )
+
+
 def memory(name, sizes, steps):
     (ours, losses), (theirs, expected) = (
         on_ranks(RANKS, peak, way, sizes, steps) for way in ("anyshard", "FSDP2")
@@ -133,6 +166,7 @@ def memory(name, sizes, steps):
 
 def main():
     speed()
+    host_time()
     rows = [memory("30M parameters", MODEL, 4), memory("298M parameters", LARGE, 2)]
     show("Peak memory of a rank", ["model", "anyshard", "FSDP2", "ratio", "no higher"], rows)
     grown = on_ranks(RANKS, growth)

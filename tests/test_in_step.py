@@ -142,6 +142,21 @@ def test_a_barrier_recovers_from_exceptions_that_signal_handlers_raise_anywhere(
         job.run(recover_from_alarms)
 
 
+def be_cut_off_before_the_vote(rank):
+    z = zeros(world_mesh())
+    if rank == 1:
+        broken = mock.patch("anyshard.comm.job.Mail", side_effect=KeyboardInterrupt)
+        with broken, pytest.raises(KeyboardInterrupt):
+            values(z, 1)
+    ash.barrier()
+    assert values(z, 2) == [2]
+
+
+def test_a_barrier_recovers_from_a_call_that_no_other_rank_heard_of():
+    with Job(2, env={"ANYSHARD_TIMEOUT": "10"}) as job:
+        job.run(be_cut_off_before_the_vote)
+
+
 def skip_a_call(rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     z = zeros(world_mesh())
@@ -225,6 +240,43 @@ def time_out_in_one_row(rank):
 def test_a_timeout_that_only_some_ranks_saw_stops_the_others_until_a_barrier():
     with Job(4) as job:
         job.run(time_out_in_one_row)
+
+
+def fail_on_one_rank_of_a_row(rank):
+    everyone, row = zeros(world_mesh()), zeros(ash.Mesh([0, 1]))
+    if rank == 1:
+        broken = mock.patch("anyshard.move.executors.in_vote.fill", side_effect=MemoryError)
+        with broken, pytest.raises(MemoryError):
+            values(row, 1)
+    else:
+        values(row, 1)
+    with pytest.raises(ash.MismatchError, match="a call among ranks 0, 1 failed"):
+        values(everyone, 1 if rank == 1 else 2)  # rank 1 tries its step again
+    ash.barrier()
+    assert values(everyone, 3) == [3]
+
+
+def test_an_error_on_one_rank_of_a_row_stops_the_others_until_a_barrier():
+    with Job(3) as job:
+        job.run(fail_on_one_rank_of_a_row)
+
+
+def skip_a_call_of_a_thread(rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    z = zeros(world_mesh())
+    values(z, 0)
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyboardInterrupt) if rank else nullcontext():
+            rank and signal.raise_signal(signal.SIGINT)
+        with pytest.raises(ash.MismatchError, match="rank 1: Ctrl-C"):
+            pool.submit(values, z, rank).result()
+        ash.barrier()
+        assert pool.submit(values, z, 7).result() == [7]
+
+
+def test_ctrl_c_is_noticed_when_a_thread_makes_the_main_programs_calls():
+    with Job(2) as job:
+        job.run(skip_a_call_of_a_thread)
 
 
 def interrupt_training(rank, folder):

@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from anyshard.errors import PeerTimeoutError
+from anyshard.runtime import interrupts
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -82,13 +83,19 @@ class Worker:
 
     def submit(self, job: Callable[[], T]) -> Work[T]:
         future: futures.Future[T] = futures.Future()
-        with self._idle:
-            self._pending += 1
-            self._jobs.put((future, job))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="anyshard", daemon=True)
-                self._thread.start()
-                atexit.register(self.close)
+        was_held = interrupts.hold(True)  # or a job might be counted that no thread will run
+        try:
+            with self._idle:
+                self._pending += 1
+                self._jobs.put((future, job))
+                if self._thread is None:
+                    self._thread = threading.Thread(
+                        target=self._serve, name="anyshard", daemon=True
+                    )
+                    self._thread.start()
+                    atexit.register(self.close)
+        finally:
+            interrupts.hold(was_held)
         return Work(future)
 
     def drain(self, seconds: float | None = None) -> bool:

@@ -94,7 +94,7 @@ class _Reset(NamedTuple):
 
 class _Failure(NamedTuple):
     serial: int
-    was_abandoned: bool  # the ranks gave up waiting; otherwise one raised
+    was_abandoned: bool  # otherwise all the ranks refused the call, as for bad input
     was_a_death: bool
 
 

@@ -24,6 +24,7 @@ from anyshard.comm.members import Members, Shared
 from anyshard.comm.votes import Namer, Ranks
 from anyshard.errors import (
     AnyshardError,
+    CheckpointError,
     InvalidValueError,
     PeerError,
     UnsupportedError,
@@ -147,6 +148,9 @@ class Job:
                         self._clock = self.stamps[members.ranks] = call.clock
                 members.history.succeed()
                 return result
+        except BaseException:  # a signal's handler can raise around `_fail`; barriers must know
+            self.shared.past.note_failure(None, False, False)
+            raise
         finally:
             members.callers.discard(caller.thread)
             interrupts.hold(was_held)
@@ -158,8 +162,7 @@ class Job:
         if label.endswith(BARRIER):
             history.catch_up(connections.last_ending(members.key))
         else:
-            counts = not (caller.kind or members.is_apart)
-            is_apart, count = _is_apart(members, caller), interrupts.count() if counts else None
+            count = None if (is_apart := _is_apart(members, caller)) else interrupts.count()
             history.take_on(self.shared.past.standing(members.id, members.made_at, is_apart, count))
         history.begin()
         if connections.aborted:
@@ -173,21 +176,25 @@ class Job:
         members, mail = call.group, call.mail
         report = mail.report
         is_crossed = report is not None and bool(report.crossed)
-        members.history.fail("" if call.has_met or is_crossed else call.label)
         is_contained = is_crossed or _is_apart(members, caller) or call.label.endswith(BARRIER)
-        self.shared.past.note_failure(
-            None if is_contained else members.id, report is not None, bool(report and report.dead)
-        )
-        with suppress(AnyshardError):  # such as a lack of descriptors, which `error` is about
-            mail.abandon(error)
         # What the ranks work out from a vote, all of them raise. After any other error, some may
         # be waiting in c10d, and only the end of its connections wakes them.
         is_shared = isinstance(error, AnyshardError) and not isinstance(error, PeerError | OSError)
+        is_refusal = is_shared or (isinstance(error, CheckpointError) and error is call.verdict)
+        self.shared.past.note_failure(
+            None if is_contained else members.id,
+            report is not None or not is_refusal,
+            bool(report and report.dead),
+        )
+        with suppress(AnyshardError):  # such as a lack of descriptors, which `error` is about
+            mail.abandon(error)
         if call.is_moving or not (is_shared or error is call.verdict):
             members.history.epoch += 1
             members.last_failure = _without_traceback(error, call)
             members.retire_transports()
             mail.connections.mappings.send_again(members.rank_set)
+        # Last, so that the call counts as cut off if a signal's handler raises above.
+        members.history.fail("" if call.has_met or is_crossed else call.label)
 
     def _barrier(self, members: Members, label: str, caller: Caller) -> None:
         own, past = self._members_of(members.ranks, members.name, BARRIER), self.shared.past
