@@ -95,12 +95,6 @@ def test_a_warm_step_beside_fsdp2(rank, layout, dtype):
         assert_same_gradients(
             model, peer, rtol=0.05 if dtype else 1e-4, atol=0.01 if dtype else 1e-6
         )
-    figures = [
-        (u.waits.total(), len(u.launches), u.collective_bytes, u.kernels.total(), u.peak_bytes)
-        for u in (ours, theirs)
-    ]
-    if rank == 0:
-        print(layout, dtype, figures)
     assert not ours.waits and not ours.copies
     assert len(ours.launches) <= len(theirs.launches)
     assert ours.collective_bytes <= theirs.collective_bytes

@@ -35,7 +35,7 @@ from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
 _MOST_PROGRAMS = 16  # there is a reduction for each set of used parameters
-_ALIGNMENT = 256  # of a tensor in a buffer, as matrix kernels like it
+_ALIGNMENT = 256  # of a large tensor in a buffer, as matrix kernels like it
 
 # Host memory that was let go during this pass. Filling it again is twice as fast as filling new
 # pages. An accelerator's allocator does the same by itself.
@@ -139,8 +139,9 @@ class UnitPlan:
     def _layout(self) -> _Layout:
         starts, size = [], 0
         for spec in self._specs:
-            starts.append(size := size + -size % _ALIGNMENT)
-            size += spec.room * spec.dtype.itemsize
+            nbytes = spec.room * spec.dtype.itemsize
+            starts.append(size := size + -size % (_ALIGNMENT if nbytes > 16 * _ALIGNMENT else 16))
+            size += nbytes
         forms = [(e.dtype, e.shape, row_major_strides(e.shape)) for e in self.entries]
         return _Layout(forms, starts, size + -size % self.options.mesh.shape[-1])
 
