@@ -174,6 +174,7 @@ def _move_buffers(members: list[tuple[str, nn.Module]], device: torch.device) ->
 
 def _register_shards(unit: Unit, *_: Any) -> None:
     """Reshards the unit unless it is running, since the caller may read or write its shards."""
+    hooks.clear_up_failure()
     if not unit.depth:
         unit.release()
 
@@ -311,6 +312,11 @@ class FSDPModule:
         for unit in _units(self):
             unit.coordinator.drain()
             _register_shards(unit)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            hooks.clear_up_failure()
+        return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for unit in _units(self):

@@ -135,9 +135,7 @@ class _Backward(_Pass):
     @staticmethod
     def reaching(unit: Unit) -> _Backward:
         """The running backward, which begins now if `unit` is the first that it reaches."""
-        if _Forward.current is not None and not torch_private.is_backward_awaited(
-            patches.other_stacks().values()
-        ):
+        if _Forward.current is not None and not _is_backward_running():
             raise MismatchError("this backward has failed, and the program has begun a forward")
         if (backward := _Backward.current) is None:
             backward = _Backward.current = _Backward(unit)
@@ -224,6 +222,17 @@ class _Backward(_Pass):
                     unit.pending_grads.take()
                     if not unit.depth:
                         unit.release()
+
+
+def _is_backward_running() -> bool:
+    return torch_private.is_backward_awaited(patches.other_stacks().values())
+
+
+def clear_up_failure() -> None:
+    """Reshards after a backward that has raised, if autograd's thread has yet to see to that."""
+    backward = _Backward.current
+    if backward is not None and not torch_private.in_backward() and not _is_backward_running():
+        backward.abandon()
 
 
 def _receiver(unit: Unit, is_last: bool) -> Receiver:
@@ -376,6 +385,7 @@ def _new_call(unit: Unit, module: object) -> UnitCall:
 
 def unshard(unit: Unit, ahead: bool) -> None:
     """Unshards `unit` at the program's request, or with `ahead`, starts to. Collective."""
+    clear_up_failure()
     if unit.depth:
         return
     if _Forward.current is None and not torch_private.in_backward():
