@@ -142,11 +142,16 @@ def select_device(rank):
         torch.accelerator.set_device_index(index)
 
 
+def _prepare_device(rank):
+    select_device(rank)
+    torch.backends.cudnn.allow_tf32 = False  # the tests' tolerances are float32's
+
+
 def _new_shared_job(size, transport):
     if transport != ACCELERATOR:
         return Job(size, transport)
     job = accelerator_job(size)
-    job.run(select_device)
+    job.run(_prepare_device)
     return job
 
 

@@ -8,15 +8,18 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from anyshard import rpc
+from anyshard.rpc import rref
 from anyshard.runtime import torch_private
 from tests import simgpu
 from tests.jobs import Job, RankFailure, accelerator_job, on_accelerators, select_device
-from tests.rpc_jobs import eventually
+from tests.rpc_jobs import eventually, on_caller
 
 pytestmark = [
     pytest.mark.accelerator,
@@ -50,6 +53,17 @@ def test_a_missing_wait_event_or_record_stream_is_reported(waits, records, expec
     with simgpu.taking_reports("") as reports:
         read_on_a_side_stream(waits=waits, records=records)
     assert kinds(reports) == expected
+
+
+@on_caller(1, device_maps={"w0": {0: 0}})
+def test_taking_a_wait_out_of_the_library_is_reported():
+    for wait, expected in (rref.wait_events, set()), (lambda *_: None, {"race", "freed"}):
+        with simgpu.taking_reports("") as reports, mock.patch.object(rref, "wait_events", wait):
+            ref = rpc.RRef(ones(4))
+            with torch.Stream("sim"):
+                ref.local_value().sum()
+            del ref
+        assert kinds(reports) == expected
 
 
 def test_a_report_fails_the_job_even_if_the_rank_dies_or_takes_other_reports():

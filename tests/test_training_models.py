@@ -1,5 +1,6 @@
 """`fully_shard` on transformers' architectures, and on an accelerator."""
 
+import gc
 import re
 from functools import partial
 
@@ -122,6 +123,7 @@ def on_device(rank):
     model, reference = pair(wide)
     train(model, reference, heavy, **loose)
     model.zero_grad()
+    gc.collect()  # earlier models, which could otherwise go between the two readings
     before = torch.accelerator.memory_allocated()
     backward(model, rank, 0, heavy)
     assert whole(model.last.bias.grad).isfinite().all()
