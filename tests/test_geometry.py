@@ -1,4 +1,5 @@
 import copy
+import math
 import pickle
 import random
 import subprocess
@@ -12,8 +13,9 @@ from hypothesis import strategies as st
 from torch.distributed import tensor as theirs
 
 import anyshard as ash
+from anyshard.geometry import strided
 from anyshard.geometry.box import Box, boxes_of_range
-from anyshard.geometry.layout import Layout
+from anyshard.geometry.layout import Layout, row_major_strides
 from anyshard.geometry.mesh import Grid
 from anyshard.geometry.partition import partition
 from anyshard.geometry.placements import Placement
@@ -233,3 +235,27 @@ def test_every_call_refuses_an_unknown_placement(rank):
             with pytest.raises(ash.AnyshardError, match="Cyclic"):
                 call(type("Cyclic", (base,), {"__module__": __name__})(0))
     assert torch.equal(x.full_tensor(), whole)
+
+
+def pairs_of_elements(copies):
+    return sorted(
+        tuple(start + int(np.dot(index, steps)) for start, steps in zip(*copy[1:], strict=True))
+        for copy in copies
+        for index in np.ndindex(*copy.sizes)
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_merged_copies_pair_the_same_elements(seed):
+    rng, copies = random.Random(seed), []
+    for _ in range(rng.randint(1, 4)):
+        sizes = tuple(rng.choices([1, 2, 3], k=rng.randint(0, 3)))
+        strides = [rng.choice([row_major_strides(sizes), (7, 1, 30)[: len(sizes)]]) for _ in "ab"]
+        steps = [rng.choice([0, math.prod(sizes), 5, -3]) for _ in "ab"]
+        for i in range(rng.randint(1, 6)):
+            copies.append(
+                strided.Copy(sizes, tuple(50 + i * step for step in steps), tuple(strides))
+            )
+    merged = strided.merged(copies)
+    assert pairs_of_elements(merged) == pairs_of_elements(copies) and len(merged) <= len(copies)
+    assert all(step >= 0 for copy in merged for steps in copy.strides for step in steps)
