@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
 from anyshard.fsdp import deadlock_watch
-from tests.jobs import Job, accelerator_job, on_ranks
+from tests.jobs import Job, accelerator_job, on_devices
 from tests.training import Net, batch, pair, squared, train
 
 
@@ -35,7 +35,7 @@ def wandering(model, rank, step):
     return model(batch(rank, step), path=path, call=call).square().mean()
 
 
-@on_ranks(2, 3)
+@on_devices(2, 3)
 def test_different_paths_give_right_gradients(rank):
     def logged(model, rank, step):
         loss = skipping(model, rank, step)
@@ -48,7 +48,7 @@ def test_different_paths_give_right_gradients(rank):
     train(*pair(reshard_after_forward=bool(rank)), wandering)
 
 
-@on_ranks(2)
+@on_devices(2)
 def test_paths_that_cannot_be_reconciled_are_named(rank):
     model, reference = pair(root=False)
     with pytest.raises(ash.MismatchError, match=r"rank 0: .* of Block\n.*rank 1: .* of Block"):

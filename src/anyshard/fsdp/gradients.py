@@ -29,7 +29,9 @@ class _Reduction(NamedTuple):
 
 
 class GradientSink:
-    def __init__(self) -> None:
+    def __init__(self, is_holding: bool = False) -> None:
+        self.is_holding = is_holding  # so it writes to no `.grad`, as its results may be dropped
+        self.has_had_any = False  # since the last delivery
         self._reductions: deque[_Reduction] = deque()
         self._unsure: list[tuple[int, int, ShardedTensor, torch.Tensor]] = []
         self._waiting: dict[int, tuple[ShardedTensor, torch.Tensor]] = {}  # by the parameter's id
@@ -44,6 +46,7 @@ class GradientSink:
         unsure: Collection[int] = (),
     ) -> None:
         """Notes a reduction that has been launched. Any thread may call it."""
+        self.has_had_any = True
         grads = ((index, plan.entries[index].parameter.grad) for index in used)
         seen = {i: (grad, torch_private.version(grad)) for i, grad in grads if grad is not None}
         self._reductions.append(_Reduction(plan, land, seen, position, unsure))
@@ -53,7 +56,7 @@ class GradientSink:
         while self._reductions:
             self._reductions.popleft().land()
 
-    def land(self, may_write: bool = True) -> None:
+    def land(self) -> None:
         """Takes the results of the reductions so far, and frees their buffers."""
         while self._reductions:
             plan, land, seen, position, unsure = self._reductions.popleft()
@@ -65,10 +68,13 @@ class GradientSink:
                 if index in unsure:
                     self._unsure.append((position, index, parameter, gradient))
                 else:
-                    self._accumulate(parameter, gradient, seen.get(index) if may_write else None)
+                    self._accumulate(
+                        parameter, gradient, None if self.is_holding else seen.get(index)
+                    )
 
     def settle(self, unused: Mapping[int, Collection[int]]) -> None:
         """Takes the gradients that were unsure, but for those that are `unused`, by position."""
+        self.land()
         unsure, self._unsure = self._unsure, []
         for position, index, parameter, gradient in unsure:
             if index not in unused.get(position, ()):
@@ -100,6 +106,7 @@ class GradientSink:
     def deliver(self) -> None:
         """At the end of a backward. Parameters with hooks get theirs through autograd."""
         waiting, self._waiting, hooked = self._waiting.values(), {}, []
+        self.has_had_any = False
         self._await_download()
         for parameter, gradient in waiting:
             if torch_private.has_gradient_hooks(parameter):

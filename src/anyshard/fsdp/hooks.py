@@ -22,9 +22,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from anyshard.comm.call import Ranks
 from anyshard.errors import MismatchError, UnsupportedError
+from anyshard.fsdp.buffer import free_spares
 from anyshard.fsdp.saved_tensors import UnitSaver
 from anyshard.fsdp.unit import Receiver, Unit, gathered
-from anyshard.fsdp.unit_plan import Gradients, UnitPlan, free_spares
+from anyshard.fsdp.unit_plan import Gradients, UnitPlan
 from anyshard.runtime import interrupts, patches, torch_private
 
 _with_pending_grads: weakref.WeakValueDictionary[tuple[Ranks, int], Unit] = (
@@ -139,7 +140,7 @@ class _Backward(_Pass):
             raise MismatchError("this backward has failed, and the program has begun a forward")
         if (backward := _Backward.current) is None:
             backward = _Backward.current = _Backward(unit)
-            if unit.coordinator.is_recovering:  # a retry, with no forward since the failure
+            if unit.coordinator.failure:  # a retry, with no forward since the failure
                 unit.coordinator.serve_until_done(_rank_sets(unit.root.tree()), None)
             _begin_pass(unit.root, "backward", torch_private.backward_fills_every_grad())
         backward._roots[unit.root] = None

@@ -43,10 +43,7 @@ class Request(NamedTuple):
 Votes = list[tuple[Request, list[int]]]
 
 
-def objection(request: Request, plan: UnitPlan | None) -> Exception | None:
-    """Why this rank can't do what it asks for."""
-    if plan is None or not plan.on_meta:
-        return None
+def on_meta(request: Request, plan: UnitPlan) -> InvalidValueError:
     return InvalidValueError(
         f"{request.title} has parameters on the meta device, such as {plan.on_meta[0]!r}. Call "
         "anyshard.materialize(model), or to_empty() and then initialise or load them"

@@ -22,11 +22,13 @@ import torch
 from torch import nn
 
 from anyshard.errors import MismatchError
-from anyshard.fsdp.coordinator import Ticket, current_coordinator
+from anyshard.fsdp.buffer import UnitBuffer
+from anyshard.fsdp.coordinator import current_coordinator
 from anyshard.fsdp.parameters import ParamSlot
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.replay import Scripts
-from anyshard.fsdp.unit_plan import Gradients, PlanEntry, PostForwardShard, UnitBuffer, UnitPlan
+from anyshard.fsdp.runner import Ticket
+from anyshard.fsdp.unit_plan import Gradients, PlanEntry, PostForwardShard, UnitPlan
 from anyshard.geometry.layout import row_major_strides
 from anyshard.runtime import torch_private
 

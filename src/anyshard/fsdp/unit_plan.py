@@ -5,9 +5,9 @@ A plan gathers the unsharded parameters into a `UnitBuffer`.
 
 from __future__ import annotations
 
-from collections import deque
+import os
+import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import xxhash
 from anyshard.comm.call import Call
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.fsdp import native
+from anyshard.fsdp.buffer import BufferLayout, UnitBuffer
 from anyshard.fsdp.parameters import ParamSlot, data_parallel_sharding
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.geometry.box import Shape
@@ -30,16 +31,12 @@ from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from anyshard.move.transports.c10d import Accelerator
 from anyshard.move.transports.reach import Reach
-from anyshard.runtime import devices, memory, torch_private
+from anyshard.runtime import devices, settings
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
 _MOST_PROGRAMS = 16  # there is a reduction for each set of used parameters
 _ALIGNMENT = 256  # of a large tensor in a buffer, as matrix kernels like it
-
-# Host memory that was let go during this pass. Filling it again is twice as fast as filling new
-# pages. An accelerator's allocator does the same by itself.
-_spares: deque[torch.Tensor] = deque(maxlen=2)
 
 Gradients = dict[int, torch.Tensor]  # by the number of the entry
 
@@ -136,14 +133,14 @@ class UnitPlan:
         ]
 
     @cached_property
-    def _layout(self) -> _Layout:
+    def _layout(self) -> BufferLayout:
         starts, size = [], 0
         for spec in self._specs:
             nbytes = spec.room * spec.dtype.itemsize
             starts.append(size := size + -size % (_ALIGNMENT if nbytes > 16 * _ALIGNMENT else 16))
             size += nbytes
         forms = [(e.dtype, e.shape, row_major_strides(e.shape)) for e in self.entries]
-        return _Layout(forms, starts, size + -size % self.options.mesh.shape[-1])
+        return BufferLayout(forms, starts, size + -size % self.options.mesh.shape[-1])
 
     def backend(self, call: Call) -> Accelerator | None:
         """NCCL or XCCL, if the unit's data can go that way. Collective."""
@@ -152,8 +149,10 @@ class UnitPlan:
         return Reach.of(call).accelerator(call, self.accelerator)
 
     def can_overlap(self, call: Call) -> bool:
-        """Whether its data can move while the program computes. Collective."""
-        return len(call.ranks) > 1 and (self.accelerator is None or bool(self.backend(call)))
+        """Whether it pays to move its data while the program computes. Collective."""
+        if self.accelerator is not None:
+            return self.backend(call) is not None
+        return len(call.ranks) > 1 and not _is_crowded(call)
 
     @cached_property
     def _native_gather(self) -> native.Gather:
@@ -251,6 +250,30 @@ class UnitPlan:
         return gradients, download
 
 
+class _Cores(NamedTuple):
+    """A rank's vote on whether its host has a core to spare."""
+
+    host: str
+    usable: list[int]
+    threads: int
+
+
+def _is_crowded(call: Call) -> bool:
+    """Whether the ranks share memory and keep every core busy. Collective.
+
+    Moving data is then all work and no waiting. A thread could only take turns with the compute,
+    and a unit that was gathered ahead of time would have left the cache when its turn came.
+    """
+    own = None
+    if hasattr(os, "sched_getaffinity") and settings.shared_memory_allowed():
+        own = _Cores(socket.gethostname(), sorted(os.sched_getaffinity(0)), torch.get_num_threads())
+    answers = call.gather(own, _Cores | None)
+    if not all(vote for vote, _ in answers) or len({vote.host for vote, _ in answers}) > 1:
+        return False
+    cores = {core for vote, _ in answers for core in vote.usable}
+    return len(cores) <= sum(vote.threads * len(ranks) for vote, ranks in answers)
+
+
 class PostForwardShard:
     """What a rank keeps after forward under `reshard_after_forward=count`.
 
@@ -276,85 +299,3 @@ class PostForwardShard:
         else:
             target = Shards([whole], self._unsharded)
             self._program.run(call, [self._shards], [target], device=self._plan.accelerator)
-
-
-class _Layout(NamedTuple):
-    forms: list[tuple[torch.dtype, Shape, Shape]]  # each tensor's dtype, shape and strides
-    starts: list[int]  # in bytes
-    size: int
-
-
-class UnitBuffer:
-    """One allocation that holds several tensors. `starts` has each one's offset in bytes.
-
-    On an accelerator it takes its memory only when that is needed, which lowers the peak.
-    """
-
-    def __init__(self, layout: _Layout, device: torch.device) -> None:
-        self._layout, self.starts = layout, layout.starts
-        self.landing: native.Landing | None = None  # of a gather that has been launched
-        with torch.inference_mode(False):
-            if devices.is_accelerator(device):
-                self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
-            else:
-                spare = _take_spare(layout.size, device)
-                self.bytes = (
-                    memory.outside_the_heap(layout.size, device) if spare is None else spare
-                )
-
-    def allocated(self) -> torch.Tensor:
-        """`bytes`, with its memory. Its storage stays the same object."""
-        if len(self.bytes) < self._layout.size:
-            self.bytes.resize_(self._layout.size)
-        return self.bytes
-
-    @cached_property
-    def tensors(self) -> list[torch.Tensor]:
-        with torch.inference_mode(False):
-            self.allocated()
-            return [
-                self.view(dtype, start // dtype.itemsize, shape, strides)
-                for (dtype, shape, strides), start in zip(
-                    self._layout.forms, self.starts, strict=True
-                )
-            ]
-
-    def wait(self) -> None:
-        """After this, the current stream may read the tensors."""
-        landing, self.landing = self.landing, None
-        if landing is not None:
-            tensors = self.tensors
-            with torch.no_grad():
-                landing(native.Target(self.bytes, self.starts, tensors))
-
-    def discard(self) -> None:
-        """Frees what a gather that will not be waited for is using."""
-        landing, self.landing = self.landing, None
-        if landing is not None:
-            landing(None)
-
-    def view(
-        self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
-    ) -> torch.Tensor:
-        """A tensor on this memory. Autograd treats it as a tensor of its own, not as a view."""
-        tensor = self.bytes.new_empty(0, dtype=dtype)
-        return tensor.set_(self.bytes.untyped_storage(), offset, shape, strides)
-
-    def recycle(self) -> None:
-        """Offers the memory for reuse, which happens only if nothing refers to it by then."""
-        if self.bytes.is_cpu:
-            _spares.append(self.bytes)
-
-
-def _take_spare(nbytes: int, device: torch.device) -> torch.Tensor | None:
-    """A spare of this size, if there is one. Frees those passed over, to keep the peak low."""
-    with suppress(IndexError):
-        while True:
-            spare = _spares.pop()
-            if (len(spare), spare.device) == (nbytes, device) and torch_private.is_sole_user(spare):
-                return spare
-    return None
-
-
-def free_spares() -> None:
-    _spares.clear()

@@ -1,0 +1,113 @@
+"""`Runner`: makes training's calls, now or in the background, and launches their steps.
+
+On an accelerator everything is launched from the thread that asks. On the host, work that may
+overlap with the compute goes to a background thread.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from anyshard.comm.background import Work
+from anyshard.comm.call import Call, Ranks
+from anyshard.comm.job import Job
+from anyshard.errors import MismatchError, PeerError
+from anyshard.fsdp.buffer import UnitBuffer
+from anyshard.fsdp.deadlock_watch import LABEL, DeadlockWatch, OwnCollectives
+from anyshard.fsdp.gradients import GradientSink
+from anyshard.fsdp.replay import GATHER, Step
+from anyshard.fsdp.rounds import Request
+from anyshard.fsdp.unit_plan import Gradients, PostForwardShard, UnitPlan
+
+T = TypeVar("T")
+
+Ticket = Work[Any]
+
+
+class Operands(NamedTuple):
+    """The tensors that go with a step on this rank. One that only takes part has no last two."""
+
+    plan: UnitPlan
+    post_forward_shard: PostForwardShard | None = None
+    buffer: UnitBuffer | None = None
+    gradients: Gradients | None = None
+
+
+class Runner:
+    """`refuse` is as `DeadlockWatch` takes it."""
+
+    def __init__(self, job: Job, refuse: Callable[[Ranks, MismatchError], None]) -> None:
+        self.job, self.lock = job, threading.RLock()
+        self.sink = GradientSink()
+        self.is_calling = False  # so a call that begins now is one of these
+        self._watch = DeadlockWatch(job, refuse)
+        self._tickets: deque[Ticket] = deque()
+
+    def run(self, ranks: Ranks, body: Callable[[Call], T]) -> T:
+        self.drain()
+        with self.lock:
+            self.is_calling, self._watch.is_busy = True, lambda: True
+            try:
+                return self.job.group(ranks).run(LABEL, body)
+            finally:
+                self.is_calling, self._watch.is_busy = False, lambda: False
+
+    def submit(self, ranks: Ranks, body: Callable[[Call], Any]) -> Ticket:
+        self.is_calling = True
+        try:
+            self._tickets.append(ticket := self.job.group(ranks).submit(LABEL, body))
+        finally:
+            self.is_calling = False
+        self._watch.is_busy = lambda: not ticket.is_completed()
+        return ticket
+
+    def wait(self, ticket: Ticket | None) -> None:
+        """Waits for a call in the background, and for those before it."""
+        while ticket in self._tickets:
+            self._tickets.popleft().wait()
+            self.sink.land()
+        if ticket is not None:
+            ticket.wait()
+
+    def drain(self) -> None:
+        """Waits for every call that is running in the background."""
+        while self._tickets:
+            self.wait(self._tickets[-1])
+
+    def abandon(self, is_holding: bool) -> None:
+        """Forgets what is under way. It still runs, since other ranks may be counting on it."""
+        sink, self.sink = self.sink, GradientSink(is_holding)
+        sink.drop()
+        self._tickets.clear()
+
+    @contextmanager
+    def waiting(self, call: Call, request: Request | None) -> Iterator[None]:
+        """For a block that waits for the others to begin `call`. Its errors say what for."""
+        try:
+            with self._watch.waiting(call):
+                yield
+        except (MismatchError, PeerError) as error:
+            if request is not None:
+                error.args = (f"rank {call.rank} could not {request}: {error}",)
+            raise
+
+    def launch(
+        self, call: Call, step: Step, own: Operands, collectives: OwnCollectives | None
+    ) -> Callable[[], Gradients] | None:
+        """For a reduction, it returns what gives the result."""
+        if own.plan.accelerator is not None and len(call.ranks) > 1:
+            self._watch.note_launch(call, collectives)
+        if step.verb != GATHER:
+            if not call.is_in_background:  # so that only one reduction's buffer is in use
+                self.sink.land()
+            return own.plan.reduce(call, step.detail, own.gradients or {})
+        source = own.post_forward_shard if step.detail else own.plan
+        assert source is not None
+        source.gather(call, buffer := own.buffer or own.plan.allocate())
+        if own.buffer is None:
+            buffer.discard()
+        return None
