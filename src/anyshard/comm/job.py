@@ -327,6 +327,11 @@ class Group:
         self.job.launched.join()
         return self.job._run(self._members, label, body, caller, True)
 
+    def alone(self, label: str) -> Call:
+        """For a group of one: a call that can be used again and again."""
+        assert len(self.ranks) == 1
+        return Call(self._members, label, self._caller(), None)
+
     def submit(self, label: str, body: Callable[[Call], T]) -> Work[T]:
         """As `run`, on a background thread. It must launch nothing on an accelerator."""
         caller = self._take_turn(drains=False)

@@ -319,11 +319,11 @@ class FSDPModule:
         return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        hooks.clear_up_failure()
         for unit in _units(self):
-            with unit.coordinator.lock:
-                unit.pending_grads.take()
-                if not unit.depth:
-                    unit.unbind()
+            unit.pending_grads.take()
+            if not unit.depth:
+                unit.unbind()
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -20,9 +19,9 @@ _spares: deque[torch.Tensor] = deque(maxlen=2)
 
 
 class BufferLayout(NamedTuple):
-    forms: list[tuple[torch.dtype, Shape, Shape]]  # each tensor's dtype, shape and strides
+    places: list[tuple[torch.dtype, int, Shape, Shape]]  # each tensor's arguments for `view`
     starts: list[int]  # in bytes
-    size: int
+    size: int  # a multiple of the widest element
 
 
 class UnitBuffer:
@@ -34,39 +33,35 @@ class UnitBuffer:
     def __init__(self, layout: BufferLayout, device: torch.device) -> None:
         self._layout, self.starts = layout, layout.starts
         self.landing: native.Landing | None = None  # of a gather that has been launched
-        with torch.inference_mode(False):
-            if devices.is_accelerator(device):
-                self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
-            else:
-                spare = _take_spare(layout.size, device)
-                self.bytes = (
-                    memory.outside_the_heap(layout.size, device) if spare is None else spare
-                )
+        self._tensors: list[torch.Tensor] | None = None
+        self._typed: dict[torch.dtype, torch.Tensor] = {}  # views of all of it
+        self._is_allocated = not devices.is_accelerator(device)
+        with torch_private.inference_mode(False):
+            spare = _take_spare(layout.size, device) if self._is_allocated else None
+            size = layout.size * self._is_allocated
+            self.bytes = memory.outside_the_heap(size, device) if spare is None else spare
+        self.storage = self.bytes.untyped_storage()
 
     def allocated(self) -> torch.Tensor:
         """`bytes`, with its memory. Its storage stays the same object."""
-        if len(self.bytes) < self._layout.size:
+        if not self._is_allocated:
             self.bytes.resize_(self._layout.size)
+            self._is_allocated = True
         return self.bytes
 
-    @cached_property
+    @property
     def tensors(self) -> list[torch.Tensor]:
-        with torch.inference_mode(False):
-            self.allocated()
-            return [
-                self.view(dtype, start // dtype.itemsize, shape, strides)
-                for (dtype, shape, strides), start in zip(
-                    self._layout.forms, self.starts, strict=True
-                )
-            ]
+        if self._tensors is None:
+            with torch_private.inference_mode(False):
+                self.allocated()
+                self._tensors = [self.view(*place) for place in self._layout.places]
+        return self._tensors
 
     def wait(self) -> None:
         """After this, the current stream may read the tensors."""
         landing, self.landing = self.landing, None
         if landing is not None:
-            tensors = self.tensors
-            with torch.no_grad():
-                landing(native.Target(self.bytes, self.starts, tensors))
+            landing(native.Target(self.bytes, self.starts, self.tensors))
 
     def discard(self) -> None:
         """Frees what a gather that will not be waited for is using."""
@@ -78,8 +73,9 @@ class UnitBuffer:
         self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
     ) -> torch.Tensor:
         """A tensor on this memory. Autograd treats it as a tensor of its own, not as a view."""
-        tensor = self.bytes.new_empty(0, dtype=dtype)
-        return tensor.set_(self.bytes.untyped_storage(), offset, shape, strides)
+        if (typed := self._typed.get(dtype)) is None:
+            typed = self._typed[dtype] = self.bytes.view(dtype)
+        return typed.as_strided(shape, strides, offset).data
 
     def recycle(self) -> None:
         """Offers the memory for reuse, which happens only if nothing refers to it by then."""
@@ -92,7 +88,9 @@ def _take_spare(nbytes: int, device: torch.device) -> torch.Tensor | None:
     with suppress(IndexError):
         while True:
             spare = _spares.pop()
-            if (len(spare), spare.device) == (nbytes, device) and torch_private.is_sole_user(spare):
+            if (spare.numel(), spare.device) == (nbytes, device) and torch_private.is_sole_user(
+                spare
+            ):
                 return spare
     return None
 

@@ -158,12 +158,15 @@ class Coordinator:
         self._runner.sink.deliver()
 
     def _ask(self, ranks: Ranks, request: Request, own: Operands, ahead: bool) -> Ticket | None:
+        if len(ranks) == 1 and not own.plan.on_meta:  # there is nobody to agree with
+            self._runner.run_alone(request.step, own)
+            return None
         ahead = ahead and own.plan.accelerator is None and len(ranks) > 1
         with self.lock:
             if (current := self._pass) is not None and current.is_abandoned:
                 self._end_pass()
             elif current is not None and current.ranks != ranks:
-                current.is_fit &= len(ranks) == 1
+                current.is_fit = False
             elif current is not None:
                 if script := current.offer(partial(self._operands_for, ranks, request, own)):
                     if not self._vote(

@@ -13,7 +13,6 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -98,7 +97,7 @@ class _Forward(_Pass):
         free_spares()
         for unit in self.units:
             unit.uncalled.clear()
-            if not (unit in self.kept_for_backward or unit.is_kept):
+            if unit.buffer is not None and not (unit in self.kept_for_backward or unit.is_kept):
                 unit.release()
         if failed:
             return self._abandon()
@@ -159,11 +158,12 @@ class _Backward(_Pass):
             self.prefetch(unit, unit.backward_prefetch, None if before in self._open else before)
             if not unit.depth:  # for checkpoints inside the unit, each with a backward of its own
                 unit.bind(_receiver(unit, is_last=False))
+            unit.is_open = True
 
     def receive(self, unit: Unit, gradients: Gradients, is_last: bool) -> Gradients:
         """Takes unsharded gradients. Returns sharded ones only to `torch.autograd.grad`."""
         returned = {}
-        gradients = {i: g.detach().to_dense().resolve_conj() for i, g in gradients.items()}
+        gradients = {index: _plain(gradient) for index, gradient in gradients.items()}
         if torch_private.backward_fills_every_grad():
             unit.pending_grads.add(unit.plan, gradients, copy=not unit.syncs_gradients)
             _with_pending_grads[unit.ranks, unit.number] = unit
@@ -181,6 +181,7 @@ class _Backward(_Pass):
     def _close(self, unit: Unit) -> None:
         """Reshards `unit`, and starts to reduce its gradients."""
         self._open.pop(unit, None)
+        unit.is_open = False
         if unit.reshard_after_backward and not unit.depth:
             unit.release(recycle=True)
         elif not unit.depth:
@@ -202,7 +203,8 @@ class _Backward(_Pass):
                 if u.pending_grads and u.syncs_gradients
             ]
             for unit in (*self._units(), *earlier):
-                self._close(unit)
+                if unit.buffer is not None or unit.pending_grads or unit.is_open:
+                    self._close(unit)
                 unit.post_forward_shard = None
             self._coordinator.serve_until_done(_rank_sets((*self._units(), *earlier)), None)
         except BaseException:
@@ -221,8 +223,15 @@ class _Backward(_Pass):
                 self._coordinator.abandon(backward=True)
                 for unit in self._units():
                     unit.pending_grads.take()
+                    unit.is_open = False
                     if not unit.depth:
                         unit.release()
+
+
+def _plain(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.requires_grad or gradient.layout != torch.strided or gradient.is_conj():
+        return gradient.detach().to_dense().resolve_conj()
+    return gradient
 
 
 def _is_backward_running() -> bool:
@@ -282,7 +291,9 @@ class UnitCall:
     def __init__(self, unit: Unit, module: object) -> None:
         self._unit, self._module = unit, module
         self._entry = BackwardEntry(unit)
-        self._exits = ExitStack()
+        self._started: _Forward | None = None  # if this is the outermost call
+        self._hooks: Any = None  # for saved tensors, while they are in force
+        self._is_inside = False
         self._has_finished = self._has_graph = self._was_held = False
 
     @torch_private.uncompiled
@@ -302,13 +313,14 @@ class UnitCall:
                 unit.bind(_receiver(unit, is_last=True))
         unit.uncalled.discard(id(self._module))
         unit.depth += 1
-        self._exits.callback(self._leave)
+        self._is_inside = True
         if is_outermost and (device := unit.plan.accelerator) is not None:
             inputs = _map_tensors(lambda tensor: tensor.to(device), inputs)
         if precision.cast_forward_inputs and precision.param_dtype is not None:
             inputs = _cast_floats(precision.param_dtype, inputs)
         self._saver = UnitSaver(unit, self._entry.open)
-        self._exits.enter_context(self._saver.hooks())
+        (hooks := self._saver.hooks()).__enter__()
+        self._hooks = hooks
         interrupts.hold(self._was_held)
         return inputs
 
@@ -318,7 +330,7 @@ class UnitCall:
                 if _Backward.current is not None:
                     _Backward.current.abandon()
                 forward = _Forward.current = _Forward(self._unit)
-            self._exits.push(lambda kind, *_: forward.end(bool(kind) or not self._has_finished))
+            self._started = forward
             _begin_pass(self._unit, "forward", torch.is_grad_enabled())
         forward.begin(self._unit)
 
@@ -344,9 +356,18 @@ class UnitCall:
     @torch_private.uncompiled
     def end(self) -> None:
         interrupts.hold(True)
+        has_failed = True
         try:
             with torch_private.without_dispatch_modes():
-                self._exits.close()
+                try:
+                    if self._hooks is not None:
+                        self._hooks.__exit__()
+                    if self._is_inside:
+                        self._leave()
+                    has_failed = not self._has_finished
+                finally:
+                    if self._started is not None:
+                        self._started.end(has_failed)
         finally:
             interrupts.hold(self._was_held)
 

@@ -292,7 +292,7 @@ class Reduction:
         """This rank's row of the sum, and what that is yet to be divided by."""
         rows = self._pack(kind, gradients)
         count = len(kind.ranks) * len(kind.replicas)
-        total = rows[0] if len(rows) == 1 else rows.new_empty(rows.shape[1])
+        total = rows.view(-1) if len(kind.ranks) == 1 else rows.new_empty(rows.shape[1])
         if count == 1 or not total.numel():
             return total, self._divisor or 1
         assert backend is not None
@@ -321,7 +321,7 @@ class Reduction:
         """A gradient in a form whose dim 0 can be cut evenly, with padding only at its end."""
         shape, (ranks, _, width, copies) = self._specs[index].shape, self._specs[index].columns
         if gradient is not None:
-            gradient = gradient.to(dtype).contiguous()
+            gradient = (gradient if gradient.dtype == dtype else gradient.to(dtype)).contiguous()
             if (
                 copies is None
                 and shape

@@ -53,19 +53,20 @@ class ParamSlot(NamedTuple):
 
     def get(self) -> Any:
         """The sharded parameter, even while an unsharded one is registered in its place."""
-        stack = self._stack()
+        stack = self.module.__dict__.get(_STACKS) and self._stack()
         return stack[None] if stack else self.registered()
 
     def set(self, value: torch.Tensor) -> None:
-        if value.is_leaf and type(self.module).__setattr__ is not nn.Module.__setattr__:
+        if type(self.module).__setattr__ is not nn.Module.__setattr__ and value.is_leaf:
             setattr(self.module, self.attribute, value)  # an RNN keeps a list of its own
         torch_private.tensor_slots(self.module)[0][self.attribute] = value
 
     def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
         """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
-        stack = self._stack() or {None: self.registered()}
+        stacks = self.module.__dict__.setdefault(_STACKS, {})
+        stack = (self.attribute in stacks and self._stack()) or {None: self.registered()}
         stack.pop(unit, None)
-        vars(self.module).setdefault(_STACKS, {})[self.attribute] = stack | {unit: unsharded}
+        stacks[self.attribute] = stack | {unit: unsharded}
         self.set(unsharded)
 
     def unregister_unsharded(self, unit: int) -> None:
@@ -73,7 +74,7 @@ class ParamSlot(NamedTuple):
             stack.pop(unit, None)
             self.set(next(reversed(stack.values())))
         if len(stack) < 2:
-            vars(self.module).get(_STACKS, {}).pop(self.attribute, None)
+            self.module.__dict__.get(_STACKS, {}).pop(self.attribute, None)
 
     def _stack(self) -> dict[int | None, torch.Tensor]:
         """The sharded parameter under None, then each unit's unsharded one; the last is registered.

@@ -45,6 +45,7 @@ class Runner:
         self.sink = GradientSink()
         self.is_calling = False  # so a call that begins now is one of these
         self._watch = DeadlockWatch(job, refuse)
+        self._alone = job.group((job.rank,)).alone(LABEL)
         self._tickets: deque[Ticket] = deque()
 
     def run(self, ranks: Ranks, body: Callable[[Call], T]) -> T:
@@ -55,6 +56,11 @@ class Runner:
                 return self.job.group(ranks).run(LABEL, body)
             finally:
                 self.is_calling, self._watch.is_busy = False, lambda: False
+
+    def run_alone(self, step: Step, own: Operands) -> None:
+        """Takes a step of a unit that has only this rank."""
+        if (land := self.launch(self._alone, step, own, None)) is not None:
+            self.sink.add(own.plan, step.detail, land)
 
     def submit(self, ranks: Ranks, body: Callable[[Call], Any]) -> Ticket:
         self.is_calling = True
@@ -102,7 +108,9 @@ class Runner:
         if own.plan.accelerator is not None and len(call.ranks) > 1:
             self._watch.note_launch(call, collectives)
         if step.verb != GATHER:
-            if not call.is_in_background:  # so that only one reduction's buffer is in use
+            if (
+                len(call.ranks) == 1 or not call.is_in_background
+            ):  # so that only one reduction's buffer is in use
                 self.sink.land()
             return own.plan.reduce(call, step.detail, own.gradients or {})
         source = own.post_forward_shard if step.detail else own.plan

@@ -21,6 +21,8 @@ from anyshard.tensor.dtensor import is_dtensor
 
 Opener = Callable[[Unit], None]
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 
 class _SavedParameter(NamedTuple):
     """Where a saved view of an unsharded parameter lay in its unit's buffer."""
@@ -65,8 +67,9 @@ def _modified(what: str) -> MismatchError:
 
 
 def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
-    local = torch_private.dtensor_local(tensor) if (is_wrapped := is_dtensor(tensor)) else tensor
-    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.layout != torch.strided:
+    is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
+    local = torch_private.dtensor_local(tensor) if is_wrapped else tensor
+    if type(local) not in _PLAIN or local.layout != torch.strided:
         return None
     unit = gathered.get(id(local.untyped_storage()))
     if (
@@ -109,7 +112,7 @@ class UnitSaver:
         pack = torch_private.as_transparent(self._pack, self._outer)
         return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
 
-    @torch_private.uncompiled
+    @torch_private.never_compiled
     def _pack(self, tensor: torch.Tensor) -> Any:
         self.has_saved = True
         if (view := _as_saved_parameter(tensor)) is not None:
@@ -118,11 +121,12 @@ class UnitSaver:
             return self._outer[0](tensor)
         return _SavedActivation(tensor.detach(), torch_private.version(tensor))
 
-    @torch_private.uncompiled
+    @torch_private.never_compiled
     def _unpack(self, packed: Any) -> torch.Tensor:
-        if torch_private.in_backward():
-            # Not only for parameters: a checkpoint inside the unit reads its inputs, then reruns.
-            self._opener(packed.unit if isinstance(packed, _SavedParameter) else self._unit)
+        # Not only for parameters: a checkpoint inside the unit reads its inputs, then reruns.
+        unit = packed.unit if isinstance(packed, _SavedParameter) else self._unit
+        if not unit.is_open and torch_private.in_backward():
+            self._opener(unit)
         if isinstance(packed, _SavedParameter) or self._outer is None:
             tensor: torch.Tensor = packed.read()
             return tensor

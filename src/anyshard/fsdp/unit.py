@@ -16,7 +16,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,7 +50,7 @@ class _Bind(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.receiver = weakref.ref(plan), receiver
-        parameters = tuple(nn.Parameter(tensor, requires_grad=False) for tensor in buffer.tensors)
+        parameters = tuple([torch_private.as_parameter(tensor) for tensor in buffer.tensors])
         ctx.mark_non_differentiable(
             *(
                 unsharded
@@ -65,13 +65,6 @@ class _Bind(torch.autograd.Function):
         found = {index: g for index, g in enumerate(gradients) if g is not None}
         returned = ctx.receiver(ctx.plan(), found)
         return None, None, None, *map(returned.get, range(len(gradients)))
-
-
-class _Version(NamedTuple):
-    """A shard's counts of writes: by operators to the parameter, and by moves to its part."""
-
-    parameter: int
-    part: int
 
 
 class PendingGrads:
@@ -163,10 +156,11 @@ class Unit:
         self.is_kept = False  # the program asked for the buffer, so it may serve the next forward
         self._is_bound = False
         self._ticket: Ticket | None = None  # of a gather in the background
-        self._shard_versions: list[_Version] = []  # when the gather began
+        self._shard_versions: list[tuple[int, int]] = []  # when the gather began
         self._unsharded_versions: list[int] = []  # when it ended
 
         # The unit's place in a forward.
+        self.is_open = False  # a backward has reached it, and it has been unsharded ever since
         self.depth = 0  # calls of it that are running
         self.uncalled: set[int] = set()  # modules of a list that this forward has yet to reach
         self.before: Unit | None = None  # whose forward ended just before this one's, last time
@@ -212,11 +206,10 @@ class Unit:
         self.post_forward_shard = None
         self.pending_grads.drop_cleared(self.plan)
 
-    def _versions(self) -> list[_Version]:
+    def _versions(self) -> list[tuple[int, int]]:
+        """Each shard's counts of writes: by operators to it, and by moves to its part."""
         version = torch_private.version
-        return [
-            _Version(version(e.parameter), version(e.shards().parts[0])) for e in self.plan.entries
-        ]
+        return [(version(p), version(p._shards[0][0])) for p in self.plan.parameters]
 
     def fetch(self, ahead: bool = False) -> None:
         """Gathers the parameters into a buffer. With `ahead`, only starts to. Collective."""
@@ -236,7 +229,7 @@ class Unit:
             self.refresh()
         self.buffer = self.plan.allocate()
         kept, self.post_forward_shard = self.post_forward_shard, None
-        gathered[id(self.buffer.bytes.untyped_storage())] = self
+        gathered[id(self.buffer.storage)] = self
         self._shard_versions = self._versions()
         self._ticket = self.coordinator.gather(self, self.buffer, kept, ahead)
 
@@ -245,11 +238,11 @@ class Unit:
         if self.buffer is None:
             return
         entries = self.plan.entries
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch_private.inference_mode(False):  # which also turns gradients on
             parameters = _Bind.apply(self.plan, self.buffer, receiver, *map(_input, entries))  # type: ignore[no-untyped-call]
             self._is_bound = True
             for unsharded, entry in zip(parameters, entries, strict=True):
-                value = _as_dtensor(unsharded, entry)
+                value = _as_dtensor(unsharded, entry) if entry.slots[0].parallel else unsharded
                 for slot in entry.slots:
                     slot.register_unsharded(id(self), value)
 
@@ -259,7 +252,9 @@ class Unit:
             for slot in self.slots:
                 slot.unregister_unsharded(id(self))
             self._is_bound = False  # only now, so that it is done again if Ctrl-C cuts it short
-            self._keep_writes()
+            assert self.buffer is not None
+            if self._unsharded_versions != list(map(torch_private.version, self.buffer.tensors)):
+                self._keep_writes()
 
     @torch.no_grad()
     def _keep_writes(self) -> None:
@@ -270,7 +265,7 @@ class Unit:
         ):
             if (version := torch_private.version(unsharded)) != self._unsharded_versions[i]:
                 self._unsharded_versions[i] = version
-                if torch_private.version(entry.parameter) == self._shard_versions[i].parameter:
+                if torch_private.version(entry.parameter) == self._shard_versions[i][0]:
                     for box, view in entry.shards().boxes():
                         new = unsharded[box.slices].to(view.device)
                         # Elements that were only cast, not written, keep their precision.
@@ -283,14 +278,14 @@ class Unit:
         """
         self.unbind()
         if self.buffer is not None:
-            gathered.pop(id(self.buffer.bytes.untyped_storage()), None)
+            gathered.pop(id(self.buffer.storage), None)
             self.buffer.discard()
             if neighbours is not None:
                 self.post_forward_shard = PostForwardShard(self.plan, self.buffer, neighbours)
             if recycle:
                 self.buffer.recycle()
         self.buffer, self._ticket, self._unsharded_versions = None, None, []
-        self.is_kept = False
+        self.is_kept = self.is_open = False
         self.uncalled.clear()
 
     def check_plan(self, plan: UnitPlan | None) -> None:
@@ -315,11 +310,10 @@ def _input(entry: PlanEntry) -> torch.Tensor:
 
 
 def _as_dtensor(unsharded: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
-    if (parallel := entry.slots[0].parallel) is None:
-        return unsharded
     from torch.distributed.tensor import DTensor
 
-    shape = entry.parameter.shape
+    shape, parallel = entry.parameter.shape, entry.slots[0].parallel
+    assert parallel is not None
     result = DTensor.from_local(unsharded, *parallel, shape=shape, stride=row_major_strides(shape))
     torch_private.mark_as_parameter(result)
     return result

@@ -5,6 +5,7 @@ A plan gathers the unsharded parameters into a `UnitBuffer`.
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -61,7 +62,7 @@ def _traits(parameter: Any) -> tuple[Any, ...]:
     """What a plan depends on. If any of it changes, the unit needs a new plan."""
     if not isinstance(parameter, ShardedTensor):
         return ()
-    return id(parameter), parameter.dtype, parameter.device, parameter.sharding.digest
+    return id(parameter), parameter.dtype, parameter.device, parameter._sharding.digest
 
 
 class UnitPlan:
@@ -79,6 +80,7 @@ class UnitPlan:
             tied.setdefault(id(slot.get()), []).append(slot)
         for group in tied.values():
             self._add(group, f"the parameter {group[0].name!r} of {unit}")
+        self.parameters = [entry.parameter for entry in self.entries]
         homes = (entry.parameter.device for entry in self.entries)
         self.device = next((d for d in homes if d.type == options.device.type), options.device)
         self.accelerator = self.device if devices.is_accelerator(self.device) else None
@@ -139,8 +141,14 @@ class UnitPlan:
             nbytes = spec.room * spec.dtype.itemsize
             starts.append(size := size + -size % (_ALIGNMENT if nbytes > 16 * _ALIGNMENT else 16))
             size += nbytes
-        forms = [(e.dtype, e.shape, row_major_strides(e.shape)) for e in self.entries]
-        return BufferLayout(forms, starts, size + -size % self.options.mesh.shape[-1])
+        places = [
+            (e.dtype, start // e.dtype.itemsize, e.shape, row_major_strides(e.shape))
+            for e, start in zip(self.entries, starts, strict=True)
+        ]
+        # Post-forward shares are equal, too.
+        return BufferLayout(
+            places, starts, size + -size % math.lcm(16, self.options.mesh.shape[-1])
+        )
 
     def backend(self, call: Call) -> Accelerator | None:
         """NCCL or XCCL, if the unit's data can go that way. Collective."""
@@ -170,9 +178,8 @@ class UnitPlan:
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Has `buffer` filled from the shards, by the time of its `wait`. Collective."""
         if (backend := self.backend(call)) or len(call.ranks) == 1:
-            parts = [entry.parameter._shards.parts[0] for entry in self.entries]
-            with torch.no_grad():
-                buffer.landing = self._native_gather.start(call, backend, parts)
+            parts = [parameter._shards[0][0] for parameter in self.parameters]
+            buffer.landing = self._native_gather.start(call, backend, parts)
             return
         sources = [entry.shards() for entry in self.entries]
         targets = [
@@ -187,8 +194,7 @@ class UnitPlan:
         The result gives this rank's shards of them.
         """
         if (backend := self.backend(call)) or len(call.ranks) == 1:
-            with torch.no_grad():
-                land = self._native_reduction(used).start(call, backend, own)
+            land = self._native_reduction(used).start(call, backend, own)
             own.clear()
             return land
         entries, sources = [self.entries[index] for index in used], []

@@ -329,6 +329,14 @@ def uncompiled(function: F) -> F:
     return wrapper
 
 
+def never_compiled(function: F) -> F:
+    """As `uncompiled`, at no cost for each call; but only for what compiled code doesn't call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -374,7 +382,10 @@ def as_transparent(pack: Callable[[torch.Tensor], Any], outer: SavedTensorHooks 
 
 def version(tensor: torch.Tensor) -> int:
     """A count of writes in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 def is_sole_user(tensor: torch.Tensor) -> bool:
@@ -385,6 +396,11 @@ def is_sole_user(tensor: torch.Tensor) -> bool:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    """As `nn.Parameter(tensor, requires_grad=False)`, for a plain tensor."""
+    return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, False)
 
 
 def mark_as_parameter(subclass: Any) -> None:
