@@ -161,9 +161,8 @@ def main():
     print(f"{count} x {torch.get_device_module().get_device_name() if is_real else 'simulated'}")
     size, shrink = max(min(count, 8 if is_real else 2), 2), 1 if is_real else 32
     large, small = (
-        (width // shrink or 64, 8, tokens // shrink) for width, tokens in [(2048, 2048), (512, 512)]
-    )
-    small = (max(small[0], 64), *small[1:])
+        (max(w // shrink, 64), 8, w // shrink) for w in (2048, 512)
+    )  # width, depth, tokens
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR")) as folder:
         step, rows = on_ranks(
             size, between_ranks, large if count > 1 else small, 4096 // shrink, folder
