@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: setup demo test test-gpu lint bench bench-gpu
+.PHONY: setup demo test test-integrations test-gpu lint bench bench-gpu
 
 setup: .venv/.ready
 
@@ -18,6 +18,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m tests
+
+test-integrations: setup
+	$(BIN)/pytest -m integration
 
 test-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m accelerator

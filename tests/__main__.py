@@ -25,7 +25,16 @@ def main(arguments):
         command = [*command, "-m", "accelerator", "-p", "no:cacheprovider", *arguments]
         with subprocess.Popen(command, stdout=log, stderr=log) as on_accelerator:
             on_cpu = subprocess.run(
-                [*PYTEST, "-m", "not accelerator", "-n", "2", "--dist", "loadfile", *arguments],
+                [
+                    *PYTEST,
+                    "-m",
+                    "not accelerator and not integration",
+                    "-n",
+                    "2",
+                    "--dist",
+                    "loadfile",
+                    *arguments,
+                ],
                 env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
             )
         log.seek(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 from collections import Counter
 from types import SimpleNamespace
@@ -185,6 +186,38 @@ def test_a_move_is_one_launch_from_the_calling_thread_with_no_wait(rank, async_o
         ] * 2
         assert not used.waits, used.waits
         torch.testing.assert_close([x.full_tensor().cpu() for x in (moved, into)], [full] * 2)
+
+
+@simulated
+@on_accelerators(4)
+def test_even_rows_are_gathered_and_reduced_with_no_copy(rank):
+    mesh, full = ash.init_device_mesh(DEVICE, (2, 2)), ramp(6, 5)
+    rows, whole, columns = ash.Shard(0), ash.Replicate(), ash.Shard(1)
+    for old, new, kernels in [
+        (rows, whole, 0),
+        (ash.Partial(), rows, 0),
+        (ash.Partial("avg"), whole, 2),
+    ]:
+        source = sliced(full, mesh, columns, whole).redistribute(mesh, [columns, old])
+        source.redistribute(mesh, [columns, new])
+        with simgpu.measure() as used:
+            moved = source.redistribute(mesh, [columns, new])
+        assert (used.kernels.total(), len(used.launches)) == (kernels, 1)
+        assert used.peak_bytes == moved.to_local().nbytes
+        assert torch.equal(moved.full_tensor().cpu(), full)
+
+
+@on_accelerators(4)
+def test_every_pair_of_even_placements(rank):
+    mesh, full = ash.init_device_mesh(DEVICE, (2, 2)), ramp(4, 4)
+    kinds = [ash.Shard(0), ash.Shard(1), ash.Replicate(), ash.Partial()]
+    pairs = list(itertools.product(kinds, repeat=2))
+    whole, results = sliced(full, mesh, ash.Replicate(), ash.Replicate()), []
+    for old in pairs:
+        source = whole.redistribute(mesh, old)
+        results += [source.redistribute(mesh, new) for new in pairs]
+    wholes = ash.full_state_dict(results, rank=None)
+    assert len(wholes) == 256 and all(torch.equal(each, full) for each in wholes)
 
 
 class Launches(TorchDispatchMode):

@@ -21,6 +21,8 @@ from anyshard.move.packing import Packer
 from tests.hosts import ADDRESSES, LINK, ip, link_bytes, torchrun_on, two_hosts
 from tests.tensors import ramp, sliced
 
+pytestmark = pytest.mark.integration
+
 MIB = 1 << 20
 STEPS = 6
 

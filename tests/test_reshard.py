@@ -9,7 +9,7 @@ from anyshard import Flat, Partial, Replicate, Shard, ShardedTensor
 from anyshard.comm import votes
 from anyshard.comm.connections import Connections
 from anyshard.move.transports import c10d
-from tests.jobs import Job, on_ranks
+from tests.jobs import DEVICE, Job, on_accelerators, on_ranks
 from tests.tensors import bits, ramp, random_moves, scattered, sliced, world_mesh
 
 DTYPES = [
@@ -24,10 +24,9 @@ def test_random_shardings(rank, seed):
     random_moves(seed, count=40)
 
 
-@on_ranks(2, 4, transports=["c10d"])
-def test_plans_that_are_collectives_can_run_as_collectives(rank):
+@on_accelerators(2, 4)
+def test_plans_that_are_collectives_run_as_collectives(rank):
     with (
-        mock.patch.object(c10d.Gloo, "runs_collectives", True),
         mock.patch.object(
             c10d.torch_private, "all_gather_single", wraps=c10d.torch_private.all_gather_single
         ) as gather,
@@ -37,11 +36,11 @@ def test_plans_that_are_collectives_can_run_as_collectives(rank):
             wraps=c10d.torch_private.reduce_scatter_single,
         ) as scatter,
     ):
-        mesh, full = world_mesh(), ramp(7, 3)
+        mesh, full = ash.init_device_mesh(None, (dist.get_world_size(),)), ramp(7, 3).to(DEVICE)
         x = ShardedTensor.from_local(full, mesh, [Partial("avg")], full.shape)
         assert torch.equal(x.redistribute(mesh, [Shard(1)]).full_tensor(), full)
         assert (gather.call_count, scatter.call_count) == (1, 1)
-        random_moves(seed=7, count=120)
+        random_moves(seed=7, count=120, device=DEVICE)
 
 
 def many_ranks(rank):

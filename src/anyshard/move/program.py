@@ -18,11 +18,11 @@ from anyshard.move.bulk import AddressPlan
 from anyshard.move.executors import compile_phase
 from anyshard.move.executors.base import Run, Runner, Setting
 from anyshard.move.executors.direct import CUDA_IPC
-from anyshard.move.executors.native import AllReduces
+from anyshard.move.executors.native import AllReduces, InPlace
 from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
 from anyshard.move.transports.base import Staging
-from anyshard.move.transports.c10d import Backend
+from anyshard.move.transports.c10d import Accelerator
 from anyshard.move.transports.reach import Reach
 from anyshard.planner.schedule import (
     DEFAULT_BUFFER_BYTES,
@@ -64,7 +64,7 @@ class _Compiled(NamedTuple):
 class Program:
     def __init__(self, moves: Sequence[Move]) -> None:
         self.moves = moves
-        self._compiled: dict[tuple[int, int, bool], _Compiled] = {}
+        self._compiled: dict[tuple[int, int, bool, bool], _Compiled] = {}
 
     def run(
         self,
@@ -73,16 +73,18 @@ class Program:
         targets: Sequence[Shards | None],
         max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
         device: torch.device | None = None,
+        is_dense: bool = False,
     ) -> Traffic:
         """Moves `sources` into `targets`, which must not overlap them. Collective.
 
         The ranks must have agreed, in `call`, on the moves, the cap, and whether they all pass an
-        accelerator as `device`, through which to send.
+        accelerator as `device`, through which to send. With `is_dense`, they have also agreed that
+        there is one move, whose tensors are contiguous and on that device.
         """
         reach, spares = Reach.of(call), call.group.shared.spares
         call.is_moving = True
         accelerator = None if device is None else reach.accelerator(call, device)
-        compiled = self._compile(call, reach, max_buffer_bytes, accelerator)
+        compiled = self._compile(call, reach, max_buffer_bytes, accelerator, is_dense)
         try:
             staging = spares.pop()
         except IndexError:
@@ -120,28 +122,38 @@ class Program:
         return traffic
 
     def _compile(
-        self, call: Call, reach: Reach, cap: int, accelerator: Backend | None
+        self, call: Call, reach: Reach, cap: int, accelerator: Accelerator | None, is_dense: bool
     ) -> _Compiled:
         """Ranks need not compile in the same run: what they tell each other is kept in `reach`."""
-        if (compiled := self._compiled.get(key := (reach.serial, cap, bool(accelerator)))) is None:
-            size = HOST_MESSAGE_BYTES if accelerator is None else DEVICE_MESSAGE_BYTES
-            is_native = bool(accelerator and accelerator.runs_collectives)
-            sums = AllReduces(self.moves if is_native else (), call.rank, cap // 2)
-            plan = schedule(self.moves, call.rank, cap, size, is_native, sums.moves)
-            sent, received = plan.traffic()
-            partners = frozenset(sent.keys() | received.keys())
-            if accelerator is None:
-                reach.meet(call, partners)
-            near = partners.intersection(() if accelerator else reach.near)
-            direct = near.intersection(reach.direct)
-            setting = Setting(call.rank, self.moves, near, direct, is_native)
-            phases = [(compile_phase(phase, setting), phase.second_leg) for phase in plan.phases]
-            phases += [(sums.run, False)] if sums.moves else []
+        if (
+            compiled := self._compiled.get(key := (reach.serial, cap, bool(accelerator), is_dense))
+        ) is None:
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()
-            traffic = _Bytes(*(sum(each.values()) + sums.nbytes for each in (sent, received)))
-            compiled = self._compiled[key] = _Compiled(plan.zeroed, phases, traffic, {})
+            if accelerator and is_dense and (only := InPlace.of(self.moves[0], call.rank)):
+                compiled = _Compiled([], [(only.run, False)], _Bytes(only.nbytes, only.nbytes), {})
+            else:
+                compiled = self._scheduled(call, reach, cap, accelerator)
+            self._compiled[key] = compiled
         return compiled
+
+    def _scheduled(
+        self, call: Call, reach: Reach, cap: int, accelerator: Accelerator | None
+    ) -> _Compiled:
+        size = HOST_MESSAGE_BYTES if accelerator is None else DEVICE_MESSAGE_BYTES
+        is_native = bool(accelerator and accelerator.runs_collectives)
+        sums = AllReduces(self.moves if is_native else (), call.rank, cap // 2)
+        plan = schedule(self.moves, call.rank, cap, size, is_native, sums.moves)
+        sent, received = plan.traffic()
+        partners = frozenset(sent.keys() | received.keys())
+        if accelerator is None:
+            reach.meet(call, partners)
+        near = partners.intersection(() if accelerator else reach.near)
+        setting = Setting(call.rank, self.moves, near, near.intersection(reach.direct), is_native)
+        phases = [(compile_phase(phase, setting), phase.second_leg) for phase in plan.phases]
+        phases += [(sums.run, False)] if sums.moves else []
+        traffic = _Bytes(*(sum(each.values()) + sums.nbytes for each in (sent, received)))
+        return _Compiled(plan.zeroed, phases, traffic, {})
 
 
 def log_move(call: Call, sent: int, received: int, ways: Iterable[str]) -> None:

@@ -81,6 +81,7 @@ class _MoveVote(msgspec.Struct, array_like=True):
     has_copied_source: bool  # since it overlaps the target; the copy takes half of the cap
     target_dtype: str | None  # if the user gave the target
     is_async: bool  # so the program may touch the source too early
+    is_dense: bool  # its source and target are contiguous, and on its accelerator
     stretch: in_vote.Stretch | None = None  # if the move is small enough to run in the vote
 
 
@@ -118,7 +119,10 @@ def _move(
         if watch is not None:
             with call.refusing():
                 watch.check()
-        own = _MoveVote(device is not None, source is not x._shards, given, bool(async_op))
+        is_dense = device is not None and all(_is_dense(s, device) for s in (source, target.shards))
+        own = _MoveVote(
+            device is not None, source is not x._shards, given, bool(async_op), is_dense
+        )
         if start is not None and device is None and not target.is_given:
             own.stretch = in_vote.stretch_of(source.parts[0], start)
         votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
@@ -134,12 +138,18 @@ def _move(
             if not is_meta:
                 room = cap // 2 if any(vote.has_copied_source for vote in votes) else cap
                 wire = agreed_device(device, [vote.is_on_accelerator for vote in votes])
-                program.run(call, [source], [target.shards], room, wire)
+                is_dense = all(vote.is_dense for vote in votes)
+                program.run(call, [source], [target.shards], room, wire, is_dense)
         if any(vote.is_async for vote in votes):
             call.step(lambda: watch.check() if watch else None)
         return target
 
     return group.launch(label, body, async_op, device, watch)
+
+
+def _is_dense(shards: Shards, device: torch.device) -> bool:
+    part = shards.parts[0]
+    return part.device == device and part.is_contiguous() and not (part.is_conj() or part.is_neg())
 
 
 @lru_cache(maxsize=256)

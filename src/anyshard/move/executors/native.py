@@ -14,6 +14,7 @@ import torch
 from anyshard.comm.call import Ranks
 from anyshard.geometry.box import Box
 from anyshard.geometry.partition import partition
+from anyshard.geometry.placements import Flat, Shard
 from anyshard.move.executors.base import Run, Setting
 from anyshard.move.fused import Fused
 from anyshard.move.packing import Packer, copy_all
@@ -23,12 +24,16 @@ from anyshard.planner.routes import Router
 from anyshard.planner.schedule import Move, Phase, Round, aligned, lay_out
 
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_LARGE_BOX = 1 << 20  # bytes
 
 
 def accepts(phase: Phase, setting: Setting) -> bool:
     if phase.kind == "reduce_scatter":  # the backend's max and min may drop a NaN
         is_sum = phase.reduction[0] == "sum" and setting.moves[phase.moves[0]].dtype in _REDUCIBLE
         return setting.runs_collectives and is_sum
+    if phase.kind == "exchange":  # large boxes are better staged, which can send them in place
+        sizes = [m.nbytes / len(m.chunks) for s in phase.rounds for m in (*s.sends, *s.receives)]
+        return setting.runs_collectives and sum(sizes) < _LARGE_BOX * len(sizes)
     return setting.runs_collectives and phase.kind != "reduce"
 
 
@@ -169,6 +174,56 @@ class AllReduces:
             if divisor > 1:
                 buffer.div_(divisor)
             copy_all([packer.target(move).parts[0][box.slices] for move, box in batch], slots)
+        run.received[backend.name] += self.nbytes
+
+
+class InPlace(NamedTuple):
+    """A move that is one collective on the tensors themselves, if they are contiguous."""
+
+    kind: str
+    ranks: Ranks
+    divisor: int
+    nbytes: int  # sent, and received
+
+    @staticmethod
+    def of(move: Move, rank: int) -> InPlace | None:
+        """None, on every rank, for any other move."""
+        ends = partition(move.src, move.shape), partition(move.dst, move.shape)
+        router = Router(*ends, move.cast)
+        if move.cast or move.into or not router.crossed or rank not in (mesh := ends[0].mesh):
+            return None
+        if any(ends[0].placements[axis] != ends[1].placements[axis] for axis in router.pinned):
+            return None
+        is_sum = router.reduction[0] == "sum" and move.dtype in _REDUCIBLE
+        is_sum &= summed_as(move.dtype) == move.dtype
+        ranks, (axis, *more) = mesh.through(rank, router.crossed).ranks, router.crossed
+        split = ends[not router.is_all_gather].placements
+        cuts = [a for a, p in enumerate(split) if isinstance(p, Flat) or p.is_shard(0)]
+        is_even = not more and cuts == [axis] and split[axis] == Shard(0)
+        is_even = is_even and move.shape[0] % len(ranks) == 0
+        if router.is_all_reduce and is_sum:
+            kind = "all_reduce"
+        elif is_even and (router.is_all_gather or (router.is_reduce_scatter and is_sum)):
+            kind = "all_gather" if router.is_all_gather else "reduce_scatter"
+        else:
+            return None
+        whole = math.prod(ends[router.is_all_gather].holding(rank).shapes[0]) * move.itemsize
+        nbytes = whole * (1 + (kind == "all_reduce")) * (len(ranks) - 1) // len(ranks)
+        return InPlace(kind, ranks, router.reduction[1], nbytes)
+
+    def run(self, run: Run, packer: Packer) -> None:
+        backend, mail = _backend(run), run.call.mail
+        source, target = (end(0).parts[0].view(-1) for end in (packer.source, packer.target))
+        if not source.numel():
+            return
+        if self.kind == "all_gather":
+            backend.all_gather(mail, self.ranks, target.view(torch.uint8), source.view(torch.uint8))
+        elif self.kind == "reduce_scatter":
+            backend.reduce_scatter(mail, self.ranks, target, source)
+        else:
+            backend.all_reduce(mail, self.ranks, target.copy_(source))
+        if self.divisor > 1:
+            target.div_(self.divisor)
         run.received[backend.name] += self.nbytes
 
 

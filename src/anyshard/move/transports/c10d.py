@@ -38,8 +38,6 @@ class Operation(NamedTuple):
 class Backend(ABC):
     """The c10d groups of some ranks, which last from move to move."""
 
-    runs_collectives = False  # whether those beat sends and receives of the same bytes
-
     def __init__(
         self, mail: Mail, store: dist.Store, ranks: Ranks, name: str, device: torch.device
     ) -> None:
@@ -146,7 +144,7 @@ class Accelerator(Backend):
     purposes have different communicators, and so can run side by side.
     """
 
-    runs_collectives = True
+    runs_collectives = True  # unlike Gloo's, they beat sends and receives of the same bytes
 
     def _open(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
         devices.select(self.device)
