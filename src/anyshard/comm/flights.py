@@ -23,7 +23,6 @@ from anyshard.comm import damage
 from anyshard.comm.connections import GRACE
 from anyshard.comm.mail import Mail
 from anyshard.comm.members import Members
-from anyshard.comm.votes import Ranks
 from anyshard.errors import AnyshardError
 from anyshard.runtime import devices, patches, torch_private
 
@@ -31,7 +30,7 @@ _TICK = 0.1  # seconds
 
 _lock = threading.Condition()
 _flying: dict[Members, list[Flight]] = {}  # in the order of launch
-_groups: weakref.WeakSet[Members] = weakref.WeakSet()  # that have ever had a flight
+_groups: weakref.WeakSet[Members] = weakref.WeakSet()  # whose results may be garbage
 _retired: list[tuple[Members, Callable[[], None]]] = []  # aborts that wait for flights to land
 _threads: list[threading.Thread] = []
 
@@ -39,8 +38,8 @@ _threads: list[threading.Thread] = []
 class Flight:
     """What one call has launched on one stream."""
 
-    def __init__(self, mail: Mail, ranks: Ranks, abort: Callable[[], None]) -> None:
-        self.mail, self.ranks, self.abort = mail, ranks, abort
+    def __init__(self, mail: Mail, device: torch.device, abort: Callable[[], None]) -> None:
+        self.mail, self.device, self.abort = mail, device, abort
         self.since = time.monotonic()  # when it was launched, or the one before it landed
         self.is_launched = False
         self.event: torch.Event | None = None  # at its end
@@ -68,23 +67,24 @@ class Flight:
 
 @contextmanager
 def launching(
-    mail: Mail, ranks: Ranks, device: torch.device, abort: Callable[[], None], is_awaited: bool
+    mail: Mail, device: torch.device, abort: Callable[[], None], is_awaited: bool
 ) -> Iterator[Flight]:
-    """Watches what the block launches among `ranks`, on the stream that is current at its end.
+    """Watches what the block launches, on the stream that is current at its end.
 
     With `is_awaited`, the host then waits for it. Otherwise the program gets results that are not
     there yet.
     """
-    flight, members, mail.is_in_flight = Flight(mail, ranks, abort), mail.members, True
+    flight, members, mail.is_in_flight = Flight(mail, device, abort), mail.members, True
     with _lock:
-        _groups.add(members)
+        if not members.is_apart:  # whose calls wait for their flights
+            _groups.add(members)
         _flying.setdefault(members, []).append(flight)
         _wake_watcher()
     try:
         yield flight
     except RuntimeError as error:
         if flight.error is None and isinstance(error, dist.DistError):
-            mail.give_up(set(ranks) - {members.rank}, error)
+            mail.give_up(members.rank_set - {members.rank}, error)
         if flight.error is None:
             raise
     finally:
@@ -136,9 +136,9 @@ def catch_up() -> None:
         if (connections := members.shared.connections) is not None:
             connections.pump(0, connections.news)
         listen(members)
-    for flight in pending():
-        if flight.doubted_at is not None:
-            flight.is_over.wait(flight.mail.timeout)
+        for flight in pending(members):
+            if flight.doubted_at is not None:
+                flight.is_over.wait(flight.mail.timeout)
 
 
 def require_sound(action: str) -> None:
@@ -189,6 +189,8 @@ def _watch() -> None:
 def _look_after(members: Members) -> None:
     flights = pending(members)
     try:
+        for device in {flight.device for flight in flights}:
+            devices.select(device)  # or a poll would take memory on the first one
         landed = [flight for flight in flights if flight.has_landed()]
     except RuntimeError:  # the accelerator is lost, and the program's next use of it says so
         landed = flights
@@ -208,7 +210,7 @@ def _check(flight: Flight) -> None:
     mail, members, now = flight.mail, flight.mail.members, time.monotonic()
     if now - flight.since < _TICK:
         return
-    peers = [rank for rank in flight.ranks if rank != members.rank]
+    peers = [rank for rank in members.ranks if rank != members.rank]
     mail.connections.pump(0, mail.connections.news)
     if error := damage.heard_by(members):
         raise error

@@ -54,7 +54,8 @@ class _OnStream(Work[T]):
             except Exception as error:
                 self._future.set_exception(error)
                 self.sources = None
-            self._event = stream.record_event()
+            finally:
+                self._event = stream.record_event()
 
     def check_sources(self) -> None:
         """A source that was written to may have been sent half changed, so all ranks must know."""

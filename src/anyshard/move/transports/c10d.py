@@ -155,7 +155,7 @@ class Accelerator(Backend):
         return group
 
     def launching(self, mail: Mail, is_awaited: bool = False) -> AbstractContextManager[Flight]:
-        return flights.launching(mail, self._ranks, self.device, self.abort, is_awaited)
+        return flights.launching(mail, self.device, self.abort, is_awaited)
 
     def all_gather(self, mail: Mail, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor) -> None:
         torch_private.all_gather_single(self.connect(mail, ranks), whole, own)
