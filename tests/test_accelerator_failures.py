@@ -1,5 +1,6 @@
 """The host doesn't wait for an accelerator's collectives, so failures show afterwards."""
 
+import contextlib
 import os
 import signal
 import time
@@ -14,7 +15,7 @@ from anyshard.move.transports.c10d import Accelerator
 from tests import simgpu
 from tests.jobs import DEVICE, accelerator_job
 from tests.tensors import ramp, sliced
-from tests.training import pair, sgd, squared, train, whole
+from tests.training import assert_same, pair, sgd, squared, train, whole
 
 pytestmark = pytest.mark.accelerator
 
@@ -83,7 +84,7 @@ def test_a_death_in_a_step_with_no_votes(tmp_path):
 def late(rank, path):
     model, reference = pair()
     train(model, reference, steps=2)
-    ash.save(model, path)
+    statistics = torch.zeros(1, device=DEVICE)
     if rank == 1:
         hook = model.blocks[0].register_forward_hook(lambda *_: hook.remove() or time.sleep(4))
     with (
@@ -92,15 +93,83 @@ def late(rank, path):
     ):
         squared(model, rank, 0).backward()
     ash.barrier()
-    with pytest.raises(ash.PeerError, match="saving is refused"):
-        ash.save(model, path)
-    ash.load(path, into=model)
+    with pytest.raises(ash.PeerError, match="'statistics' has not been loaded"):
+        ash.save({"statistics": statistics}, path)
+    ash.save(model, path)  # the step never ended, so the weights are as they were
+    assert_same(model, reference)
     train(model, reference, steps=3)
 
 
-def test_a_late_rank_is_named_and_training_resumes_from_a_checkpoint(tmp_path):
+def test_a_late_rank_is_named_and_the_weights_can_still_be_saved(tmp_path):
     with accelerator_job(2) as job:
         job.run(late, tmp_path)
+
+
+def late_in_clipping(rank, folder):
+    model, _ = pair()
+    state = {"model": model, "optimizer": (optimizer := sgd(model.parameters()))}
+    squared(model, rank, 0).backward()
+    optimizer.step()
+    ash.save(state, good := f"{folder}/good")
+    ash.save({"seen": torch.zeros(1)}, other := f"{folder}/other")
+    launch = Accelerator.all_reduce
+    with (
+        mock.patch.dict(os.environ, ANYSHARD_TIMEOUT="1"),
+        mock.patch.object(Accelerator, "all_reduce", lambda *a: (time.sleep(4 * rank), launch(*a))),
+        contextlib.suppress(ash.PeerError),  # the late rank learns of it at once
+    ):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    torch.accelerator.synchronize()
+    ash.barrier()
+    for path, into, suspect in [
+        (other, {"seen": torch.zeros(1)}, "model"),
+        (good, {"model": model}, "optimizer"),
+    ]:
+        ash.load(path, into, strict=False)
+        with pytest.raises(ash.PeerError, match=f"'{suspect}.* has not been loaded"):
+            ash.save(state, f"{folder}/bad")
+        optimizer.zero_grad()
+        with pytest.raises(ash.PeerError, match="optimizer or its model has not been loaded"):
+            optimizer.step()
+    ash.load(good, state)
+    optimizer.zero_grad()
+    squared(model, rank, 0).backward()
+    optimizer.step()
+    ash.save(state, good)
+
+
+def test_a_load_vouches_only_for_what_it_fills(tmp_path):
+    with accelerator_job(2) as job:
+        job.run(late_in_clipping, tmp_path)
+
+
+def behind_a_backlog(rank, leave):
+    """Rank 1's device is held up for a while, as by a long queue of kernels."""
+    ash.init_device_mesh(None, (5,))
+    slow, one = dist.new_group([1, 4]), torch.ones(1, device=DEVICE)
+    mesh = ash.DeviceMesh(DEVICE, [[0, 1], [2, 3]])
+    if rank < 4:
+        x = sliced(ramp(64, 64), mesh, ash.Replicate(), ash.Shard(0))
+        x.full_tensor().cpu()
+    for pause in (0, 4) if rank in (1, 4) else ():
+        time.sleep(pause * (rank == 4))
+        dist.all_reduce(one, group=slow)
+        if rank == 4 or not pause:
+            one.item()
+    if rank < 4:
+        y = x.full_tensor()
+        if (rank, leave) == (0, "destroy"):
+            dist.destroy_process_group()
+        assert torch.equal(y.cpu(), ramp(64, 64))
+    if (rank, leave) == (3, "exit"):
+        os._exit(0)
+
+
+@pytest.mark.parametrize("leave", ["destroy", "exit"])
+def test_a_rank_that_leaves_in_good_order_aborts_nothing(leave):
+    with accelerator_job(5) as job:
+        job.run(behind_a_backlog, leave, may_die=leave == "exit")
 
 
 def interrupted_between_steps(rank, path):

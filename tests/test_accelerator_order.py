@@ -200,6 +200,42 @@ def test_moves_under_way_run_in_order(rank):
     assert torch.equal(whole(b), ramp(9, 4))
 
 
+@on_accelerators(2)
+def test_saves_in_the_background_leave_a_move_under_way_alone(rank, tmp_path):
+    x = sliced(ramp(9, 4), ash.init_device_mesh(None, (2,)), ash.Shard(0))
+    for _ in range(3):
+        saves = [ash.async_save({"x": x}, tmp_path / name) for name in "ab"]
+        time.sleep(0.2 * rank)
+        work = x.redistribute(x.device_mesh, [ash.Replicate()], async_op=True)
+        assert torch.equal(work.wait().to_local().cpu(), ramp(9, 4))
+        assert [save.result() for save in saves] == [None, None]
+
+
+@on_accelerators(2)
+def test_a_unit_on_a_stream_of_the_programs_own(rank):
+    side, main = torch.Stream(DEVICE), torch.accelerator.current_stream()
+
+    def loss(model, rank, step):
+        def call(block, x):
+            if block is not model.blocks[1]:
+                return block(x)
+            side.wait_stream(main)
+            x.record_stream(side)
+            with side:
+                y = block(x)
+            main.wait_stream(side)
+            y.record_stream(main)
+            return y
+
+        is_sharded = isinstance(model, ash.FSDPModule)
+        return model(batch(rank, step), **{"call": call} if is_sharded else {}).square().mean()
+
+    model, reference = pair()
+    train(model, reference, loss)
+    with torch.no_grad():
+        torch.testing.assert_close(loss(model, rank, 0), loss(reference, rank, 0))
+
+
 def with_nan_checks(rank):
     torch.manual_seed(0)
     mesh = ash.init_device_mesh(None, (2,))

@@ -1,6 +1,9 @@
 """Warm passes have no votes, and ranks may still take different paths through them."""
 
+import contextlib
+import gc
 import random
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -132,6 +135,40 @@ def test_a_backward_that_fails_on_one_rank_is_loud_on_the_other(rank):
     ):
         loss.backward()
     train(model, reference, steps=2)
+
+
+def fail_at(block):
+    return lambda other, x: 1 / 0 if other is block else other(x)
+
+
+@on_devices(4, transports=["auto"])
+def test_a_barrier_of_all_recovers_a_warm_pass_of_one_row(rank):
+    mesh = ash.init_device_mesh(None, (2, 2), mesh_dim_names=("pp", "dp"))["dp"]
+    model, reference = pair(mesh=mesh)
+    train(model, reference, place=(rank % 2, 2), steps=2)
+    with contextlib.suppress(ZeroDivisionError, ash.MismatchError):
+        model(batch(rank), call=fail_at(None if rank else model.blocks[1]))
+    ash.barrier()
+    model.reshard()
+    train(model, reference, place=(rank % 2, 2), steps=2)
+
+
+@pytest.mark.parametrize("failing", ["all", "one"])
+@on_devices(2, transports=["auto"])
+def test_a_model_can_be_dropped_after_a_failed_warm_pass(rank, failing):
+    model, reference = pair()
+    train(model, reference, steps=2)
+    is_failing = failing == "all" or rank == 1
+    is_refused = partial(pytest.raises, ash.MismatchError, match="rank 1 deleted or converted")
+    with pytest.raises(ZeroDivisionError) if is_failing else is_refused():
+        model(batch(rank), call=fail_at(model.blocks[0] if is_failing else None))
+    shard = weakref.ref(model.blocks[2].up.weight._shards.parts[0])
+    del model
+    gc.collect()
+    assert shard() is None or not is_failing
+    if failing == "one":
+        ash.barrier()
+    train(*pair())
 
 
 def skip_and_block(rank, is_rare):

@@ -16,7 +16,6 @@ import torch
 
 from anyshard.checkpoint.read import check_cast, common_dtype, window
 from anyshard.checkpoint.save import StateToSave, shared_draft
-from anyshard.comm import flights
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidTypeError, MismatchError, list_problems
@@ -63,7 +62,6 @@ def export(
     """
     group = as_group(group)
     with group.refusing("export"):
-        flights.require_sound("exporting")
         place, cap, applied = as_path(path), check_cap(max_buffer_bytes), as_rules(rules)
         limit, cast = huggingface.parse_size(max_shard_size), checked_dtype(dtype)
         own, inner = StateToSave(model, group), model

@@ -95,9 +95,8 @@ def load(
             fill(call, reader, loader.targets, loader.own, loader.cap)
 
     group.run("load", read)
+    damage.vouch_for(part for _, shards in loader.own.values() for part in shards.parts)
     loaded: Loaded = group.step("load", loader.finish)
-    if into is not None:
-        damage.repair()
     return loaded
 
 

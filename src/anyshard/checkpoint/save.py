@@ -149,7 +149,6 @@ def _plan(
     state: Any, path: Location, group: Group, label: str, snapshot: bool = False
 ) -> _SavePlan:
     with group.refusing(label):
-        flights.require_sound("saving")
         own, place = StateToSave(state, group), as_path(path)
 
     @torch.no_grad()
@@ -182,6 +181,7 @@ class StateToSave:
             self._add(optimizers.by_name(optimizer, self._named), path)
         self.local = LocalState(self._named.leaves)
         self.local.require_readable()
+        flights.require_sound("saving", self.local.parts())
         for key, tensor in self.local.tensors.items():
             if dtype_name(tensor.dtype) not in DTYPES:
                 raise InvalidTypeError(f"{name_key(key)} is {tensor.dtype}; view it as integers")

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import atexit
 import copy
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ from anyshard.comm import damage
 from anyshard.comm.connections import GRACE
 from anyshard.comm.mail import Mail
 from anyshard.comm.members import Members
-from anyshard.errors import AnyshardError
+from anyshard.errors import AnyshardError, PeerError
 from anyshard.runtime import devices, patches, torch_private
 
 _TICK = 0.1  # seconds
@@ -50,7 +52,14 @@ class Flight:
         self.is_over = threading.Event()
 
     def has_landed(self) -> bool:
-        return self.is_launched and (self.event is None or self.event.query())
+        try:
+            return self.is_launched and (self.event is None or self.event.query())
+        except RuntimeError:  # the accelerator is lost, and the program's next use of it says so
+            return False
+
+    def is_stranded(self) -> bool:
+        """Whether a call has failed since, before a vote could show that all ranks launched it."""
+        return self.mail.members.last_vote <= self.mail.number <= self.mail.members.failed_in
 
     def join(self, *streams: torch.Stream) -> None:
         """Has `streams` wait for it. If its memory was allocated on one, that may then be freed."""
@@ -74,7 +83,7 @@ def launching(
     With `is_awaited`, the host then waits for it. Otherwise the program gets results that are not
     there yet.
     """
-    flight, members, mail.is_in_flight = Flight(mail, device, abort), mail.members, True
+    flight, members, mail.launched_among = Flight(mail, device, abort), mail.members, []
     with _lock:
         if not members.is_apart:  # whose calls wait for their flights
             _groups.add(members)
@@ -91,6 +100,7 @@ def launching(
         flight.event, flight.is_launched = devices.record_event(device), True
     if is_awaited:
         flight.wait()
+        _forget(members, [flight] if flight.error is None else [])
     elif flight.error is None:
         flight.is_exposed, members.last_exposed = True, mail.number
     if flight.error is not None:
@@ -103,7 +113,7 @@ def retire(members: Members, abort: Callable[[], None]) -> None:
         if is_flying := not all(flight.has_landed() for flight in _flying.get(members, ())):
             _retired.append((members, abort))
     if not is_flying:
-        abort()
+        _in_a_thread(abort).join(5 * GRACE)
 
 
 def pending(members: Members | None = None) -> list[Flight]:
@@ -137,36 +147,42 @@ def catch_up() -> None:
             connections.pump(0, connections.news)
         listen(members)
         for flight in pending(members):
-            if flight.doubted_at is not None:
+            if flight.doubted_at is not None or flight.is_stranded():
                 flight.is_over.wait(flight.mail.timeout)
 
 
-def require_sound(action: str) -> None:
-    """Raises unless all that the accelerator has been given can be trusted. It waits for that."""
+def require_sound(action: str, tensors: Iterable[tuple[str, Iterable[torch.Tensor]]]) -> None:
+    """Waits for the accelerator's collectives, and raises unless `tensors` can be trusted."""
     for flight in pending():
         flight.wait()
     catch_up()
-    damage.refuse_to_keep(action)
+    damage.refuse_to_keep(action, tensors)
 
 
-def _before_optimizer_step(*_: Any) -> None:
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     catch_up()
-    damage.refuse_to_step()
+    damage.refuse_to_step(optimizer)
 
 
 def _wake_watcher() -> None:
     if not (_threads and _threads[0].is_alive()):
         _threads[:] = [threading.Thread(target=_watch, name="anyshard-watcher", daemon=True)]
         _threads[0].start()
-        atexit.register(_leave)
-        patches.before_optimizer_steps(torch_private.uncompiled(_before_optimizer_step))
+        _install_hooks()
     _lock.notify_all()
+
+
+@cache
+def _install_hooks() -> None:
+    atexit.register(_leave)
+    patches.before_optimizer_steps(torch_private.uncompiled(_before_optimizer_step))
 
 
 def _leave() -> None:
     """At exit: peers need this rank's part, and a thread left inside torch aborts the process."""
     with _lock:
-        _lock.wait_for(lambda: not _flying, 5 * GRACE)
+        # Each flight has its deadline; but a program that has crashed is not kept that long.
+        _lock.wait_for(lambda: not _flying, 5 * GRACE if hasattr(sys, "last_value") else None)
         for some in _flying.values():
             some[0].mail.connections.interrupt("this process is leaving the job")
         _lock.wait_for(lambda: not (_flying or _retired), 5 * GRACE)
@@ -179,21 +195,21 @@ def _watch() -> None:
             _lock.wait_for(lambda: bool(_flying or _retired))
         time.sleep(_TICK)
         for members in list(_flying):
-            _look_after(members)
+            try:
+                _look_after(members)
+            except Exception as error:  # this thread must go on, since it keeps every deadline
+                abort(members, PeerError(f"rank {members.rank} could not watch its peers: {error}"))
         for entry in list(_retired):
             if not any(flight.abort == entry[1] for flight in pending(entry[0])):
-                entry[1]()
+                _in_a_thread(entry[1]).join(GRACE)
                 _retired.remove(entry)
 
 
 def _look_after(members: Members) -> None:
     flights = pending(members)
-    try:
-        for device in {flight.device for flight in flights}:
-            devices.select(device)  # or a poll would take memory on the first one
-        landed = [flight for flight in flights if flight.has_landed()]
-    except RuntimeError:  # the accelerator is lost, and the program's next use of it says so
-        landed = flights
+    for device in {flight.device for flight in flights}:
+        devices.prepare_to_poll(device)
+    landed = [flight for flight in flights if flight.has_landed()]
     if len(landed) < len(flights):
         oldest = next(flight for flight in flights if flight not in landed)
         if landed:
@@ -210,12 +226,11 @@ def _check(flight: Flight) -> None:
     mail, members, now = flight.mail, flight.mail.members, time.monotonic()
     if now - flight.since < _TICK:
         return
-    peers = [rank for rank in members.ranks if rank != members.rank]
+    peers = set().union(*mail.launched_among or ()) - {members.rank}
     mail.connections.pump(0, mail.connections.news)
     if error := damage.heard_by(members):
         raise error
-    # A vote after the launch shows that every rank has launched it too.
-    is_stranded = mail.number >= members.last_vote and (members, flight.abort) in _retired
+    is_stranded = flight.is_stranded()
     if flight.doubted_at is None and (is_stranded or mail.have_left(peers)):
         flight.doubted_at = now
     # A peer may finish its side and leave a moment before ours is seen to be done.
@@ -236,10 +251,15 @@ def abort(members: Members, error: AnyshardError) -> None:
     if unfinished:
         is_exposed = any(flight.is_exposed for flight in unfinished)
         damage.declare(members, unfinished[0].mail.number, error, is_exposed)
-    # NCCL's abort may itself wait, for another communicator's or for a launch that is connecting.
     for each in {flight.abort for flight in unfinished}:
-        threading.Thread(target=each, name="anyshard-abort", daemon=True).start()
+        _in_a_thread(each)
     _forget(members, flights)
+
+
+def _in_a_thread(abort: Callable[[], None]) -> threading.Thread:
+    """NCCL's abort may itself wait, for another communicator's or for a launch that connects."""
+    (thread := threading.Thread(target=abort, name="anyshard-abort", daemon=True)).start()
+    return thread
 
 
 def _forget(members: Members, flights: list[Flight]) -> None:
@@ -248,5 +268,6 @@ def _forget(members: Members, flights: list[Flight]) -> None:
             _flying[members] = rest
         else:
             _flying.pop(members, None)
+        _lock.notify_all()
     for flight in flights:
         flight.is_over.set()

@@ -71,6 +71,8 @@ class Job:
         self._members: dict[tuple[Ranks, str, str], Members] = {}
         self._workers: dict[Members | None, Worker] = {None: Worker(self.interrupt)}
         self.launched = Launched()
+        # A group that is making calls with no votes, and what brings those to an end.
+        self.series: tuple[Members, Callable[[], None]] | None = None
         self._notes: dist.Store | None = None
         self._clock = 0
         self._is_closed = False
@@ -190,6 +192,7 @@ class Job:
             mail.abandon(error)
         if call.is_moving or not (is_shared or error is call.verdict):
             members.history.epoch += 1
+            members.failed_in = mail.number
             members.last_failure = _without_traceback(error, call)
             members.retire_transports()
             mail.connections.mappings.send_again(members.rank_set)
@@ -311,21 +314,30 @@ class Group:
     def _take_turn(self, drains: bool = True) -> Caller:
         """Sees to it that a call comes after those that this thread has started before."""
         caller = self._caller()
-        if (before_call := self._members.before_call) is not None:
-            before_call()
+        if (series := self.job.series) is not None:
+            members, end = series
+            ours = self._members
+            if members is ours or (not ours.name and members.rank_set <= ours.rank_set):
+                end()
         if drains and len(self.ranks) > 1:
             self.job._worker(self._members, caller).drain()
         return caller
 
     def before_next_call(self, callback: Callable[[], None] | None) -> None:
-        """Has `callback` run before each call of the group, until None is passed."""
-        self._members.before_call = callback
+        """Has `callback` run before each call that includes these ranks, until None is passed."""
+        self.job.series = callback and (self._members, callback)
 
     def run(self, label: str, body: Callable[[Call], T]) -> T:
         """Runs `body` as a call, after those that this thread has started in the background."""
         caller = self._take_turn()
-        self.job.launched.join()
+        if not _is_apart(self._members, caller):
+            self.job.launched.join()
         return self.job._run(self._members, label, body, caller, True)
+
+    def note_escape(self) -> None:
+        """Says that what training has launched so far may now affect anything. See `damage`."""
+        members = self._members
+        members.last_escaped = max(members.last_escaped, members.last_exposed)
 
     def alone(self, label: str) -> Call:
         """For a group of one: a call that can be used again and again."""

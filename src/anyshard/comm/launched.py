@@ -113,8 +113,10 @@ class Launched:
         for each in earlier:
             each.check_sources()
         work: _OnStream[T] = _OnStream(device, sources)
-        self._works = [*earlier, work]
-        work.launch(run, body)
+        try:
+            work.launch(run, body)
+        finally:
+            self._works = [*earlier, work]
         for each in earlier:
             if each.sources is not None:
                 each.sources.renew()

@@ -35,7 +35,8 @@ class Mail:
     ) -> None:
         self.connections, self.timeout = connections, timeout
         self.report: Report | None = None  # once this rank has given up
-        self.is_in_flight = False  # on an accelerator, so that hosts may be in later calls
+        # The ranks of each launch on an accelerator, whose hosts may then be in later calls.
+        self.launched_among: list[Collection[int]] | None = None
         self.members, self._label, self._is_main = members, label, is_main
         self.number, self._box = members.history.number, connections.mailboxes[members.key]
         self._told: set[tuple[int, tuple[int, int] | None]] = set()
@@ -139,7 +140,12 @@ class Mail:
             ahead = self._box.frames.get((peer, Kind.VOTE))
             # A peer that has done its part may be in the next call; but a barrier is only a vote.
             latest = self.number + (not self._label.endswith(BARRIER))
-            if peer not in found and ahead and ahead[0].call > latest and not self.is_in_flight:
+            if (
+                peer not in found
+                and ahead
+                and ahead[0].call > latest
+                and self.launched_among is None
+            ):
                 found[peer] = f"it has gone on to a later call. {votes.CALL_BARRIER}"
         return {peer: found[peer] for peer in peers if peer in found}
 

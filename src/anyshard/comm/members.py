@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -62,11 +62,12 @@ class Members:
         self.is_one_host: bool | None = None
         self.lock = threading.RLock()
         self.callers: set[threading.Thread] = set()  # that are in a call, or waiting to begin one
-        self.before_call: Callable[[], None] | None = None  # ends a series of calls with no vote
 
         # Of launches on an accelerator, by the numbers of their calls. See `flights`.
         self.last_vote = 0
-        self.last_exposed = 0
+        self.last_exposed = 0  # whose call returned before they were done
+        self.last_escaped = 0  # of those, the last whose results have left a forward or backward
+        self.failed_in = 0  # the last call whose failure ended the transports
         self.aborted: set[int] = set()
         self.last_failure: AnyshardError | None = None  # that ended its transports
         self.is_broken = False  # whether they were aborted, and have yet to be replaced

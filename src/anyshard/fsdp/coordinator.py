@@ -93,6 +93,7 @@ class Coordinator:
         self._end_pass(is_cut_short=True)
         request = _request(DIFFERENTIATE, unit, (*gradients,))
         parts = self._vote(unit.ranks, request, Operands(unit.plan, gradients=gradients)).returned
+        self.note_escape(unit.ranks)
         results, download = unit.plan.as_gradients(parts or {})
         if download is not None:
             download.synchronize()
@@ -136,10 +137,15 @@ class Coordinator:
                     can_go_on = len({bool(vote.title) for vote in votes}) > 1
                     if failure or not can_go_on:
                         break
+            if not (failure and root is None):
+                self.note_escape(ranks)
         self._runner.sink.land()
         if failure and not can_go_on:
             self._runner.abandon(is_holding=False)
         self.failure, self._runner.sink.is_holding = "", False
+
+    def note_escape(self, ranks: Ranks) -> None:
+        self.job.group(ranks).note_escape()
 
     def abandon(self, backward: bool) -> None:
         """After an exception, forgets what is under way."""

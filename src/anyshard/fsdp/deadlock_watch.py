@@ -210,7 +210,10 @@ class DeadlockWatch:
         if {"wait", "wait_tensor"} & set(main.f_code.co_names):
             return _Block(f"a wait in {main.f_code.co_name}()")
         # An accelerator's collective holds up the stream, and the host at its next look at a value.
-        if self._stream is not None and not self._stream.query():
+        if self._stream is None:
+            return None
+        devices.prepare_to_poll(self._stream.device)
+        if not self._stream.query():
             return _Block("a collective on its accelerator")
         return None
 

@@ -33,8 +33,9 @@ class GradientSink:
         self.is_holding = is_holding  # so it writes to no `.grad`, as its results may be dropped
         self.has_had_any = False  # since the last delivery
         self._reductions: deque[_Reduction] = deque()
-        self._unsure: list[tuple[int, int, ShardedTensor, torch.Tensor]] = []
-        self._waiting: dict[int, tuple[ShardedTensor, torch.Tensor]] = {}  # by the parameter's id
+        self._unsure: list[tuple[int, int, ShardedTensor, ShardedTensor]] = []
+        self._waiting: dict[int, tuple[ShardedTensor, ShardedTensor]] = {}  # by the parameter's id
+        self._stream: torch.Stream | None = None  # on which gradients last landed
         self._download: torch.Event | None = None  # of the latest gradients to go to the host
 
     def add(
@@ -60,6 +61,9 @@ class GradientSink:
         """Takes the results of the reductions so far, and frees their buffers."""
         while self._reductions:
             plan, land, seen, position, unsure = self._reductions.popleft()
+            if plan.accelerator is not None and self._stream is None:
+                self._stream = torch.accelerator.current_stream(plan.accelerator)
+            self._move_to_current_stream()
             parts = land()
             gradients, download = plan.as_gradients(parts)
             self._download = download or self._download
@@ -72,16 +76,29 @@ class GradientSink:
                         parameter, gradient, None if self.is_holding else seen.get(index)
                     )
 
+    def _move_to_current_stream(self) -> None:
+        """For models that run some of their units on streams of their own."""
+        if (last := self._stream) is None:
+            return
+        if (current := torch.accelerator.current_stream(last.device)) != last:
+            current.wait_stream(last)
+            unsure = [gradient for _, _, _, gradient in self._unsure]
+            for gradient in (*unsure, *(gradient for _, gradient in self._waiting.values())):
+                if (part := gradient._shards.parts[0]).device == last.device:
+                    part.record_stream(current)
+            self._stream = current
+
     def settle(self, unused: Mapping[int, Collection[int]]) -> None:
         """Takes the gradients that were unsure, but for those that are `unused`, by position."""
         self.land()
+        self._move_to_current_stream()
         unsure, self._unsure = self._unsure, []
         for position, index, parameter, gradient in unsure:
             if index not in unused.get(position, ()):
                 self._accumulate(parameter, gradient, None)
 
     def _accumulate(
-        self, parameter: ShardedTensor, gradient: torch.Tensor, seen: _Seen | None
+        self, parameter: ShardedTensor, gradient: ShardedTensor, seen: _Seen | None
     ) -> None:
         grad, version = seen or (None, 0)
         is_as_seen = (
@@ -105,8 +122,9 @@ class GradientSink:
 
     def deliver(self) -> None:
         """At the end of a backward. Parameters with hooks get theirs through autograd."""
+        self._move_to_current_stream()
         waiting, self._waiting, hooked = self._waiting.values(), {}, []
-        self.has_had_any = False
+        self.has_had_any, self._stream = False, None
         self._await_download()
         for parameter, gradient in waiting:
             if torch_private.has_gradient_hooks(parameter):

@@ -413,6 +413,7 @@ def unshard(unit: Unit, ahead: bool) -> None:
     if _Forward.current is None and not torch_private.in_backward():
         unit.refresh()
     unit.fetch(ahead)
+    unit.coordinator.note_escape(unit.ranks)
     unit.is_kept = unit.buffer is not None
     if not ahead:
         unit.bind(_receiver(unit, is_last=True))

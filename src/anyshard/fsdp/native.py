@@ -112,7 +112,7 @@ def _beside(
     call: Call,
     backend: Accelerator | None,
     purpose: str,
-    held: object,
+    held: Sequence[torch.Tensor],
     joins: list[Callable[[], None]],
 ) -> Iterator[None]:
     """Launches the block on a side stream. Adds to `joins` what makes the compute wait for it."""
@@ -124,7 +124,14 @@ def _beside(
         flight.held = held
         yield
     call.is_moving = False
-    joins.append(lambda: flight.join(*{origin, torch.accelerator.current_stream(device)}))
+
+    def join() -> None:
+        if (current := torch.accelerator.current_stream(device)) != origin:
+            for tensor in flight.held or ():
+                tensor.record_stream(current)
+        flight.join(*{origin, current})
+
+    joins.append(join)
 
 
 Landing = Callable[["Target | None"], None]
@@ -194,7 +201,7 @@ class Gather:
         sources = [shards[index] for index in indices]
         if not (is_offloaded := any(source.is_cpu for source in sources)):
             _copy_each(slots, sources)
-        with _beside(call, backend, "gather", rows, joins):
+        with _beside(call, backend, "gather", [rows], joins):
             if is_offloaded:  # the upload overlaps with the compute too
                 _copy_each(slots, [s.to(self._device, non_blocking=True) for s in sources])
                 uploaded = torch.accelerator.current_stream(self._device).record_event()
@@ -230,6 +237,7 @@ def gather_shares(
     joins: list[Callable[[], None]] = []
     with _beside(call, backend, "gather", (whole, share), joins):
         backend.all_gather(call.mail, ranks, whole, share)
+        share.record_stream(torch.accelerator.current_stream(share.device))  # the forward made it
     return lambda _: joins[0]()
 
 

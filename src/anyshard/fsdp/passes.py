@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from anyshard.comm.call import Call, Ranks
-from anyshard.errors import MismatchError, PeerError
+from anyshard.errors import MismatchError, PeerError, name_ranks
 from anyshard.fsdp.deadlock_watch import LABEL, OwnCollectives
-from anyshard.fsdp.replay import Replay, Script, Scripts, Step, Unused
+from anyshard.fsdp.replay import GATHER, Replay, Script, Scripts, Step, Unused
 from anyshard.fsdp.rounds import Request
 from anyshard.fsdp.runner import Operands, Runner, Ticket
+from anyshard.fsdp.unit_plan import UnitPlan
+
+
+class _Loan:
+    """What this rank has for a step, should it only take part.
+
+    After an exception the steps that are left wait for the next call, and the program may delete
+    or convert its model meanwhile.
+    """
+
+    def __init__(self, operands: Operands) -> None:
+        self.post_forward_shard = operands.post_forward_shard
+        self._plan, self.stand_in = weakref.ref(operands.plan), operands.plan.stand_in
+
+    def plan(self) -> UnitPlan | None:
+        plan = self._plan()
+        return plan if plan is not None and plan.is_current(plan.options) else None
+
+
+class _Report(NamedTuple):
+    """A rank's vote at the end of a script."""
+
+    unused: Unused
+    is_abandoned: bool
+    has_lent_zeros: bool
 
 
 class Pass:
@@ -22,9 +49,9 @@ class Pass:
         self.is_abandoned = False
         self._runner, self._group = runner, runner.job.group(ranks)
         self._scripts, self._key = scripts, key
-        self._has_begun = self._was_followed = False
+        self._has_begun = self._was_followed = self._has_lent_zeros = False
         self._replay: Replay | None = None
-        self._to_lend: deque[Operands] = deque()  # for each step that is left
+        self._to_lend: deque[_Loan] = deque()  # for each step that is left
         self._epoch = 0  # of the group's transports, which a failure replaces
         self._refusal: MismatchError | None = None
 
@@ -33,7 +60,7 @@ class Pass:
         has_begun, self._has_begun = self._has_begun, True
         if has_begun or (script := self._scripts.trusted(self._key)) is None:
             return None
-        self._to_lend = deque(filter(None, map(operands_for, script.steps)))
+        self._to_lend = deque(map(_Loan, filter(None, map(operands_for, script.steps))))
         return script if len(self._to_lend) == len(script.steps) else None
 
     def follow(self, script: Script) -> None:
@@ -59,7 +86,10 @@ class Pass:
         assert replay is not None
         position, sink = replay.position, runner.sink
         step, lent = replay.take(request and request.step), self._to_lend.popleft()
-        operands = (own or lent)._replace(post_forward_shard=lent.post_forward_shard)
+        if own is None:
+            own = Operands((plan := lent.plan()) or lent.stand_in())
+            self._has_lent_zeros |= plan is None and step.verb == GATHER
+        operands = own._replace(post_forward_shard=lent.post_forward_shard)
         unused = replay.unused.get(position, ())
         self.steps.append(step)
 
@@ -89,7 +119,15 @@ class Pass:
         def settle(call: Call) -> list[Unused]:
             self._check(call)
             with self._runner.waiting(call, None):
-                return [unused for unused, _ in call.gather(replay.unused, Unused)]
+                own = _Report(replay.unused, self.is_abandoned, self._has_lent_zeros)
+                reports = call.gather(own, _Report)
+            empty = [rank for report, ranks in reports if report.has_lent_zeros for rank in ranks]
+            if empty and not all(report.is_abandoned for report, _ in reports):
+                raise MismatchError(
+                    f"{name_ranks(empty)} deleted or converted a model while other ranks were in "
+                    "its forward or backward; run that again"
+                )
+            return [report.unused for report, _ in reports]
 
         try:
             if self.is_abandoned and self._group.epoch != self._epoch:

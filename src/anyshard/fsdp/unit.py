@@ -254,6 +254,7 @@ class Unit:
             self._is_bound = False  # only now, so that it is done again if Ctrl-C cuts it short
             assert self.buffer is not None
             if self._unsharded_versions != list(map(torch_private.version, self.buffer.tensors)):
+                self.coordinator.note_escape(self.ranks)
                 self._keep_writes()
 
     @torch.no_grad()

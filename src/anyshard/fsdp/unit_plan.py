@@ -9,7 +9,7 @@ import math
 import os
 import socket
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -116,6 +116,15 @@ class UnitPlan:
             PlanEntry(parameter, slots, shape, dtype, reduce_dtype, sharding, *holdings)
         )
 
+    @cached_property
+    def stand_in(self) -> Callable[[], UnitPlan]:
+        """Makes a plan that takes the same steps, with zeros. It keeps no parameter alive."""
+        forms = [
+            (p.shape, p.sharding, p._shards.holding, p.dtype, e.slots[0].parallel)
+            for p, e in zip(self.parameters, self.entries, strict=True)
+        ]
+        return partial(_stand_in, forms, self.options._replace(device=self.device))
+
     def is_current(self, options: UnitOptions) -> bool:
         """Whether the shards are as they were when this was made."""
         return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
@@ -150,16 +159,10 @@ class UnitPlan:
             places, starts, size + -size % math.lcm(16, self.options.mesh.shape[-1])
         )
 
-    def backend(self, call: Call) -> Accelerator | None:
-        """NCCL or XCCL, if the unit's data can go that way. Collective."""
-        if self.accelerator is None or len(call.ranks) == 1:
-            return None
-        return Reach.of(call).accelerator(call, self.accelerator)
-
     def can_overlap(self, call: Call) -> bool:
         """Whether it pays to move its data while the program computes. Collective."""
         if self.accelerator is not None:
-            return self.backend(call) is not None
+            return _backend(call, self.accelerator) is not None
         return len(call.ranks) > 1 and not _is_crowded(call)
 
     @cached_property
@@ -177,7 +180,7 @@ class UnitPlan:
 
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Has `buffer` filled from the shards, by the time of its `wait`. Collective."""
-        if (backend := self.backend(call)) or len(call.ranks) == 1:
+        if (backend := _backend(call, self.accelerator)) or len(call.ranks) == 1:
             parts = [parameter._shards[0][0] for parameter in self.parameters]
             buffer.landing = self._native_gather.start(call, backend, parts)
             return
@@ -193,7 +196,7 @@ class UnitPlan:
 
         The result gives this rank's shards of them.
         """
-        if (backend := self.backend(call)) or len(call.ranks) == 1:
+        if (backend := _backend(call, self.accelerator)) or len(call.ranks) == 1:
             land = self._native_reduction(used).start(call, backend, own)
             own.clear()
             return land
@@ -256,6 +259,22 @@ class UnitPlan:
         return gradients, download
 
 
+def _backend(call: Call, accelerator: torch.device | None) -> Accelerator | None:
+    """NCCL or XCCL, if a unit's data can go that way. Collective."""
+    if accelerator is None or len(call.ranks) == 1:
+        return None
+    return Reach.of(call).accelerator(call, accelerator)
+
+
+def _stand_in(forms: Sequence[Any], options: UnitOptions) -> UnitPlan:
+    module, slots = torch.nn.Module(), []
+    for index, (shape, sharding, holding, dtype, parallel) in enumerate(forms):
+        part = torch.zeros(holding.shapes[0], dtype=dtype, device=options.device)
+        slots.append(slot := ParamSlot(module, str(index), "", parallel))
+        slot.set(ShardedTensor(shape, sharding, Shards([part], holding)))
+    return UnitPlan(slots, options, "a stand-in")
+
+
 class _Cores(NamedTuple):
     """A rank's vote on whether its host has a core to spare."""
 
@@ -289,7 +308,7 @@ class PostForwardShard:
     def __init__(self, plan: UnitPlan, buffer: UnitBuffer, count: int) -> None:
         groups = Mesh.from_shape((plan.options.mesh.size() // count, count)).tolist()
         mesh = Mesh([[plan.options.mesh.ranks[i] for i in group] for group in groups])
-        self.count, self._plan, shape = count, plan, (len(buffer.bytes),)
+        self.count, self._accelerator, shape = count, plan.accelerator, (len(buffer.bytes),)
         self._neighbours = mesh.through(plan.options.mesh.get_rank(), [1]).ranks
         split, holding = fit(Sharding(mesh, [Replicate(), Flat()]), shape)
         unsharded, self._unsharded = fit(Sharding(mesh, [Replicate(), Replicate()]), shape)
@@ -300,8 +319,8 @@ class PostForwardShard:
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Collective among all ranks of the unit, though data moves only between neighbours."""
         whole, share = buffer.allocated(), self._shards.parts[0]
-        if backend := self._plan.backend(call):
+        if backend := _backend(call, self._accelerator):
             buffer.landing = native.gather_shares(call, backend, self._neighbours, whole, share)
         else:
             target = Shards([whole], self._unsharded)
-            self._program.run(call, [self._shards], [target], device=self._plan.accelerator)
+            self._program.run(call, [self._shards], [target], device=self._accelerator)

@@ -94,6 +94,7 @@ class Program:
             accelerator.connect(call.mail)
             # The host reads host memory at once, and another job can't be told of a failure later.
             is_awaited = call.group.is_apart or any(s.parts[0].is_cpu for s in targets if s)
+            call.group.last_escaped = call.mail.number
             watched = accelerator.launching(call.mail, is_awaited)
         run = Run(call, reach, accelerator or reach.gloo, staging, Counter())
         packer = Packer(self.moves, sources, targets, compiled.plans)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
@@ -46,6 +47,24 @@ def select(device: torch.device) -> None:
     """Makes `device` the current one in this thread."""
     if is_accelerator(device):
         torch.accelerator.set_device_index(device.index)
+
+
+def prepare_to_poll(device: torch.device) -> None:
+    """For a thread that only polls events on `device`.
+
+    Otherwise CUDA would take memory on the first GPU for it, and a poll would spoil a CUDA graph
+    that another thread is capturing.
+    """
+    select(device)
+    if device.type == "cuda":
+        with suppress(OSError):  # as on ROCm
+            relaxed = ctypes.c_int(2)
+            _cuda_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))
+
+
+@cache
+def _cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def claim_device(device_type: str, rank: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -109,6 +109,10 @@ class LocalState:
                     f"{where} is of type {type(leaf.value).__name__}, but only tensors, modules "
                     "and dicts or lists of them will do; leave it out"
                 )
+
+    def parts(self) -> Iterator[tuple[str, Sequence[torch.Tensor]]]:
+        """Each key, with its local tensors."""
+        return ((key, shards.parts) for key, shards in self.shards.items())
 
     def require_readable(self, keys: Iterable[str] | None = None) -> None:
         """Refuses tensors that have no memory: among those of `keys` that are here, or all."""

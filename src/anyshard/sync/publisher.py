@@ -110,7 +110,6 @@ class Publisher:
         with self._group.refusing("publish"):
             if server.lost:
                 raise PeerError(server.lost)
-            flights.require_sound("publishing")
             number = self._offer.version + 1 if version is None else as_int(version, "version")
             if wait_for is not None and as_int(wait_for, "wait_for") < 1:
                 raise InvalidValueError(f"wait_for counts jobs, from 1: got {wait_for}")
@@ -119,6 +118,7 @@ class Publisher:
             if not isinstance(state, Mapping | list | tuple | torch.nn.Module):
                 local.require_tensors()
             local.require_readable()
+            flights.require_sound("publishing", local.parts())
 
         def body(call: Call) -> None:
             terms = {"version": str(number), "wait_for": str(wait_for)}

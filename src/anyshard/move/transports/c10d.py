@@ -157,8 +157,12 @@ class Accelerator(Backend):
     def launching(self, mail: Mail, is_awaited: bool = False) -> AbstractContextManager[Flight]:
         return flights.launching(mail, self.device, self.abort, is_awaited)
 
+    def _among(self, mail: Mail, ranks: Ranks, purpose: str = "") -> Any:
+        _note(mail, ranks)
+        return self.connect(mail, ranks, purpose)
+
     def all_gather(self, mail: Mail, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor) -> None:
-        torch_private.all_gather_single(self.connect(mail, ranks), whole, own)
+        torch_private.all_gather_single(self._among(mail, ranks), whole, own)
 
     def reduce_scatter(
         self,
@@ -169,7 +173,7 @@ class Accelerator(Backend):
         op: Any = dist.ReduceOp.SUM,
         purpose: str = "",
     ) -> None:
-        torch_private.reduce_scatter_single(self.connect(mail, ranks, purpose), own, whole, op)
+        torch_private.reduce_scatter_single(self._among(mail, ranks, purpose), own, whole, op)
 
     def all_reduce(
         self,
@@ -179,13 +183,14 @@ class Accelerator(Backend):
         op: Any = dist.ReduceOp.SUM,
         purpose: str = "",
     ) -> None:
-        torch_private.all_reduce_single(self.connect(mail, ranks, purpose), tensor, op)
+        torch_private.all_reduce_single(self._among(mail, ranks, purpose), tensor, op)
 
     def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]:
         def post() -> None:
             for operation in operations:
                 self._post(operation)
 
+        _note(mail, [operation.peer for operation in operations])
         return [torch_private.batched(self._everyone, self.device, post)]
 
     def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None:
@@ -193,8 +198,14 @@ class Accelerator(Backend):
             torch_private.follow(work)
 
     def abort(self) -> None:
+        devices.select(self.device)
         for group in list(self._groups.values()):
             group.abort()
+
+
+def _note(mail: Mail, ranks: Collection[int]) -> None:
+    assert mail.launched_among is not None, "launch only within `launching`"
+    mail.launched_among.append(ranks)
 
 
 class _Batch(NamedTuple):
