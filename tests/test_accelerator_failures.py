@@ -130,8 +130,9 @@ def late_in_clipping(rank, folder):
         with pytest.raises(ash.PeerError, match=f"'{suspect}.* has not been loaded"):
             ash.save(state, f"{folder}/bad")
         optimizer.zero_grad()
-        with pytest.raises(ash.PeerError, match="optimizer or its model has not been loaded"):
-            optimizer.step()
+        if rank == 0:  # rank 1 raised in the clipping, and so used no garbage
+            with pytest.raises(ash.PeerError, match="optimizer or its model has not been loaded"):
+                optimizer.step()
     ash.load(good, state)
     optimizer.zero_grad()
     squared(model, rank, 0).backward()
