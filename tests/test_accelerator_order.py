@@ -14,6 +14,8 @@ from torch import nn
 
 import anyshard as ash
 from anyshard.comm.flights import Flight
+from anyshard.comm.world import current_job
+from anyshard.move.transports import device_loans
 from anyshard.move.transports.c10d import Accelerator
 from anyshard.runtime import devices, torch_private
 from tests import simgpu
@@ -296,6 +298,45 @@ def test_a_fall_back_to_host_memory_warns_once():
     with accelerator_job(2, env={"LOCAL_RANK": "0", "NCCL_HOSTID": "one"}) as job:
         for (text,) in job.run(fall_back):
             assert "ranks 0, 1 share an accelerator" in text
+
+
+def lend_by_value(rank):
+    """The protocol alone: a handle holds the storage's bytes, so a source must not change."""
+
+    def handle(storage):
+        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return data.cpu().numpy().tobytes(), 0, 0, b"", 0, b"", False
+
+    def opened(handle, device):
+        return torch.frombuffer(bytearray(handle[0]), dtype=torch.uint8).to(device)
+
+    mock.patch.object(device_loans, "_DEVICE_TYPE", DEVICE).start()
+    mock.patch.object(torch_private, "ipc_handle", handle).start()
+    opening = mock.patch.object(torch_private, "open_ipc_handle", side_effect=opened).start()
+    mesh, full = ash.init_device_mesh(None, (2,)), ramp(256, 192)
+    into = sliced(torch.zeros_like(full).double(), mesh, ash.Shard(1))
+    for step in range(1, 4):
+        source = sliced(full * step, mesh, ash.Shard(0))  # the last one is freed
+        for _ in range(2):
+            assert list(ash.transfer(source, into=into).received_by) == ["CUDA IPC"]
+        assert torch.equal(into.to_local().cpu(), (full * step).double().chunk(2, 1)[rank])
+        loans = current_job().group((0, 1))._members.transports.device_loans
+        assert (opening.call_count, len(loans._borrowed)) == (step, 1)
+    for broken in ("open_ipc_handle", "ipc_handle"):
+        outcome = (
+            {"side_effect": RuntimeError} if broken == "ipc_handle" else {"return_value": None}
+        )
+        with mock.patch.object(torch_private, broken, **outcome):
+            traffic = ash.transfer(sliced(full, mesh, ash.Shard(0)), into=into)
+        assert list(traffic.received_by) == ["shared memory"]
+        assert torch.equal(into.to_local().cpu(), full.double().chunk(2, 1)[rank])
+
+
+@pytest.mark.accelerator
+def test_a_storage_is_lent_once_and_staged_if_it_cannot_be():
+    shared = {"LOCAL_RANK": "0", "NCCL_HOSTID": "one", "ANYSHARD_CUDA_IPC": "1"}
+    with accelerator_job(2, env=shared) as job:
+        job.run(lend_by_value)
 
 
 def read_by_ipc(rank):

@@ -205,7 +205,7 @@ def _is_readable(run: Run, peer: int, offer: list[_Source] | None) -> bool:
 
 
 def _offer_on_device(run: Run, peer: int, views: list[torch.Tensor]) -> list[_Source] | None:
-    if not all(view.is_cuda and not (view.is_conj() or view.is_neg()) for view in views):
+    if not all(map(run.reach.device_loans.can_lend, views)):
         return None
     if (loans := run.reach.device_loans.lend(peer, [v.untyped_storage() for v in views])) is None:
         return None

@@ -17,6 +17,8 @@ import torch
 
 from anyshard.runtime import devices, torch_private
 
+_DEVICE_TYPE = "cuda"
+
 
 class DeviceLoan(msgspec.Struct, array_like=True):
     """A storage, as an offer names it."""
@@ -39,6 +41,9 @@ class DeviceLoans:
         self._lent: dict[int, dict[int, _Lent]] = defaultdict(dict)  # by reader and storage's id
         self._borrowed: dict[tuple[int, int], torch.Tensor] = {}  # by lender and number
         self._unlendable: set[int] = set()
+
+    def can_lend(self, view: torch.Tensor) -> bool:
+        return view.device.type == _DEVICE_TYPE and not (view.is_conj() or view.is_neg())
 
     def lend(self, peer: int, storages: list[torch.UntypedStorage]) -> list[DeviceLoan] | None:
         """A loan of each storage, all of which must be sent. None if some can't be shared."""
@@ -68,7 +73,7 @@ class DeviceLoans:
             for number in loan.withdrawn:
                 self._borrowed.pop((peer, number), None)
             if loan.handle is not None:
-                device = devices.named("cuda", loan.gpu)
+                device = devices.named(_DEVICE_TYPE, loan.gpu)
                 if (data := torch_private.open_ipc_handle(loan.handle, device)) is not None:
                     self._borrowed[peer, loan.number] = data
         return all((peer, loan.number) in self._borrowed for loan in loans)
