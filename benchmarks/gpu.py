@@ -2,12 +2,14 @@
 
 With several GPUs each rank has one. With one, a job of one rank shows the cost on the host, and a
 job of two shares the GPU and runs NCCL over loopback, which says little about a real link.
+It takes about 20 GiB of the first GPU's memory.
 """
 
 import copy
 import os
 import socket
 import tempfile
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -23,7 +25,7 @@ import anyshard as ash
 from benchmarks import harness
 from benchmarks.harness import medians, mib, ms, show, verdict
 
-on_ranks = partial(harness.on_ranks, BENCHMARK_ON_DEVICES="1")
+on_ranks = partial(harness.on_ranks, BENCHMARK_ON_DEVICES="1", ANYSHARD_TIMEOUT="90")
 
 
 def device():
@@ -132,6 +134,8 @@ def publish(address, side, count):
 
 def subscribe(address, side, count):
     """Seconds for a pull, and for a copy of as many bytes in one kernel."""
+    if device() == "cuda":  # so that nothing but IPC is timed
+        warnings.filterwarnings("error", ".*through host memory")
     state = weights(side, count, 0)
     source, target = (torch.cat(list(state.values())) for _ in range(2))
     with ash.Subscriber(address, secret="benchmark") as subscriber:
@@ -178,7 +182,7 @@ def main():
     )
     header = ["work", "anyshard", "DTensor or DCP", "speed-up"]
     show(f"Moves and checkpoints on {size} ranks", header, [[k, *compared(t)] for k, t in rows])
-    pull, one_copy = weight_sync(side := 8192 // shrink, tensors := 64)
+    pull, one_copy = weight_sync(side := 8192 // shrink, tensors := 32)
     ratio = pull / one_copy
     show(
         f"A pull of {mib(2 * side * side * tensors)} in {tensors} tensors, on one GPU, by CUDA IPC",

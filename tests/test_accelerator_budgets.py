@@ -218,6 +218,8 @@ def test_every_pair_of_even_placements(rank):
         results += [source.redistribute(mesh, new) for new in pairs]
     wholes = ash.full_state_dict(results, rank=None)
     assert len(wholes) == 256 and all(torch.equal(each, full) for each in wholes)
+    column = sliced(full, ash.init_device_mesh(DEVICE, (4,)), ash.Shard(0))[:, 0]
+    assert torch.equal(column.full_tensor().cpu(), full[:, 0])  # one element each, with a stride
 
 
 class Launches(TorchDispatchMode):

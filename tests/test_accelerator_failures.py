@@ -1,6 +1,7 @@
 """The host doesn't wait for an accelerator's collectives, so failures show afterwards."""
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -15,7 +16,7 @@ from anyshard.move.transports.c10d import Accelerator
 from tests import simgpu
 from tests.jobs import DEVICE, accelerator_job
 from tests.tensors import ramp, sliced
-from tests.training import assert_same, pair, sgd, squared, train, whole
+from tests.training import assert_same, batch, pair, sgd, squared, train, whole
 
 pytestmark = pytest.mark.accelerator
 
@@ -81,6 +82,34 @@ def test_a_death_in_a_step_with_no_votes(tmp_path):
         job.finish(ranks=[0], timeout=50)
 
 
+def killed_with_gradients_at_stake(rank, path, how):
+    """Each way has garbage outside the sharded parameters' own gradients."""
+    offload = {"offload_policy": ash.CPUOffloadPolicy()} if how == "offload" else {}
+    model, plain = pair(**offload)[0], torch.nn.Linear(5, 5).to(DEVICE)
+    optimizer = sgd((model if offload else plain).parameters())
+    for _ in range(2):
+        model(plain(batch(rank))).sum().backward()
+    if how == "hook":
+        plain.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    loss = model(plain(batch(rank))).sum()
+    if rank == 1:
+        mock.patch.object(Accelerator, "reduce_scatter", die).start()
+    with pytest.raises(ash.PeerError, match="rank 1 died"):
+        loss.backward()
+    ash.barrier(ash.LOCAL)
+    with pytest.raises(ash.PeerError, match="rank 1 died"):
+        if how == "hook":
+            ash.save(plain, path, group=ash.LOCAL)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("how", ["offload", "plain", "hook"])
+def test_a_barrier_vouches_for_no_gradient_and_no_step_in_a_hook(how, tmp_path):
+    with accelerator_job(2) as job:
+        job.start(killed_with_gradients_at_stake, tmp_path, how)
+        job.finish(ranks=[0], timeout=50)
+
+
 def late(rank, path):
     model, reference = pair()
     train(model, reference, steps=2)
@@ -106,7 +135,8 @@ def test_a_late_rank_is_named_and_the_weights_can_still_be_saved(tmp_path):
 
 
 def late_in_clipping(rank, folder):
-    model, _ = pair()
+    model = pair()[0]
+    gc.freeze()  # which hides it from a plain search for tensors
     state = {"model": model, "optimizer": (optimizer := sgd(model.parameters()))}
     squared(model, rank, 0).backward()
     optimizer.step()
@@ -122,17 +152,16 @@ def late_in_clipping(rank, folder):
         optimizer.step()
     torch.accelerator.synchronize()
     ash.barrier()
-    for path, into, suspect in [
-        (other, {"seen": torch.zeros(1)}, "model"),
-        (good, {"model": model}, "optimizer"),
-    ]:
-        ash.load(path, into, strict=False)
-        with pytest.raises(ash.PeerError, match=f"'{suspect}.* has not been loaded"):
-            ash.save(state, f"{folder}/bad")
-        optimizer.zero_grad()
-        if rank == 0:  # rank 1 raised in the clipping, and so used no garbage
-            with pytest.raises(ash.PeerError, match="optimizer or its model has not been loaded"):
-                optimizer.step()
+    ash.load(other, {"seen": torch.zeros(1)})
+    with pytest.raises(ash.PeerError, match="neither loaded nor deleted"):
+        ash.save({k: v.clone() for k, v in model.state_dict().items()}, f"{folder}/bad")
+    ash.load(good, {"model": model}, strict=False)
+    with pytest.raises(ash.PeerError, match=r"'optimizer.* has not been loaded"):
+        ash.save(state, f"{folder}/bad")
+    optimizer.zero_grad()
+    if rank == 0:  # rank 1 raised in the clipping, and so used no garbage
+        with pytest.raises(ash.PeerError, match="optimizer or its model has not been loaded"):
+            optimizer.step()
     ash.load(good, state)
     optimizer.zero_grad()
     squared(model, rank, 0).backward()

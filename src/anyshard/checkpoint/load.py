@@ -95,8 +95,9 @@ def load(
             fill(call, reader, loader.targets, loader.own, loader.cap)
 
     group.run("load", read)
-    damage.vouch_for(part for _, shards in loader.own.values() for part in shards.parts)
-    loaded: Loaded = group.step("load", loader.finish)
+    filled = (part for _, shards in loader.own.values() for part in shards.parts)
+    with damage.restoring(filled, [each for _, each, _ in loader.binding.optimizers]):
+        loaded: Loaded = group.step("load", loader.finish)
     return loaded
 
 
@@ -128,10 +129,10 @@ class _Loader:
         self.own: dict[str, tuple[View, Shards]] = {}  # what this rank fills
         self._place = ascii(path if hub_id(path) else as_path(path))
         self._saved, self._wants_all = saved_state(self.stored), into is None
-        self._binding = Binding(
+        self.binding = Binding(
             into, self._saved, self.stored.tensors, group.index, len(group.ranks)
         )
-        self._local = LocalState(self._binding.leaves, TARGET)
+        self._local = LocalState(self.binding.leaves, TARGET)
         self._local.require_writable(allow_meta=True)
         self._restorations: list[Restoration] = []
         self._renamed: dict[str, View] | None = None  # the whole checkpoint, after the rules
@@ -139,7 +140,7 @@ class _Loader:
 
     def match(self, call: Call, strict: bool) -> None:
         """Decides what fills each target, or refuses on every rank. Collective."""
-        binding, stored = self._binding, self.stored
+        binding, stored = self.binding, self.stored
         terms = {
             "path": self._place,
             "the checkpoint there": _identity(stored),
@@ -180,7 +181,7 @@ class _Loader:
 
     def _match_tensors(self, want: Mapping[str, GlobalTensor], optimizers: set[str]) -> Match:
         """Matches all but the state of `optimizers`, which goes by their parameters' names."""
-        binding = self._binding
+        binding = self.binding
         shapes = {k: s for k, s in self.stored.shapes.items() if not _is_within(k, optimizers)}
         found = match(shapes, want, self.rules)
         self.targets = {key: Target(want[key], found.views[key]) for key in found.chosen.values()}
@@ -199,8 +200,8 @@ class _Loader:
         if self.rules:
             self._extras = self._renamed = found.views
         else:
-            self._binding.want_whole(self._saved)
-            self._extras = {key: found.views[key] for key in self._binding.extras}
+            self.binding.want_whole(self._saved)
+            self._extras = {key: found.views[key] for key in self.binding.extras}
         return found
 
     def _match_optimizers(self, call: Call, found: Match, missing: dict[str, str]) -> list[str]:
@@ -208,7 +209,7 @@ class _Loader:
 
         It returns the problems of all ranks. Collective.
         """
-        binding, tensors = self._binding, self.stored.tensors
+        binding, tensors = self.binding, self.stored.tensors
         former = {
             key: source if view == View.of(source, tensors[source].shape) else None
             for key, view in (found.views.items() if self.rules else ())
@@ -259,7 +260,7 @@ class _Loader:
                     )
                 made[alike] = memory.empty(view.shape, dtype, devices.CPU)
                 self.own[f"\0{key}"] = view, as_local(made[alike], key).shards
-            self._binding.extras[key] = made[alike]
+            self.binding.extras[key] = made[alike]
         if meta.allocate(local, keys):
             local = LocalState(local.leaves, TARGET)
         self.own |= {key: (self.targets[key].view, local.shards[key]) for key in keys}
@@ -269,11 +270,11 @@ class _Loader:
         for restoration in self._restorations:
             restoration.finish()
         if self._renamed is None:
-            items = self._binding.finish()
+            items = self.binding.finish()
         else:
-            tensors = {key: self._binding.extras.pop(key) for key in self._renamed}
-            items = self._binding.finish() | tensors
-        meta.initialise_buffers(self._binding.modules, self._local)
+            tensors = {key: self.binding.extras.pop(key) for key in self._renamed}
+            items = self.binding.finish() | tensors
+        meta.initialise_buffers(self.binding.modules, self._local)
         return Loaded(items, self.missing, self.unexpected)
 
 

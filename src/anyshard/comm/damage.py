@@ -6,13 +6,13 @@ Nobody can say which tensors were computed from it. So the whole process is held
 | --- | --- |
 | a collective call | once |
 | an optimizer's step | until `barrier` or `load` |
-| a save, export or publication | until `load` |
+| a save, export or publication | until every trainable parameter has been loaded |
 
-A load vouches only for what it fills. The other tensors that exist then stay *suspect*: they can't
-be saved or published, nor take part in an optimizer's step.
+The other tensors that exist by then stay *suspect*, unless they were loaded too: they can't be
+saved or published, nor take part in an optimizer's step.
 
 A forward or backward that has not ended can't have changed a parameter. So if only its collectives
-were aborted, `barrier` vouches for the parameters and the optimizers' state, and for host memory.
+were aborted, `barrier` vouches for the parameters and the optimizers' state, as a load would.
 
 An aborted kernel can also pass its garbage on, so the ranks that had launched it are told.
 """
@@ -20,11 +20,12 @@ An aborted kernel can also pass its garbage on, so the ranks that had launched i
 from __future__ import annotations
 
 import copy
-import gc
 import logging
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 import torch
@@ -33,6 +34,9 @@ from anyshard.comm import votes
 from anyshard.comm.connections import Kind
 from anyshard.comm.members import Members
 from anyshard.errors import AnyshardError
+from anyshard.runtime import patches
+
+T = TypeVar("T")
 
 log = logging.getLogger("anyshard")
 
@@ -42,13 +46,19 @@ _ADVICE = (
 )
 
 
+_Storages = weakref.WeakValueDictionary[int, torch.UntypedStorage]  # by their ids
+
+
 @dataclass
 class _Damage:
     error: AnyshardError
     is_contained: bool  # to a forward or backward that has not ended
     is_reported: bool = False
     is_acknowledged: bool = False
-    suspects: weakref.WeakValueDictionary[int, torch.UntypedStorage] | None = None  # after a load
+    sound: _Storages = field(default_factory=weakref.WeakValueDictionary)
+    unloaded: str = ""  # which trainable parameters are not among those
+    suspects: _Storages | None = None  # once there are no such parameters
+    earlier: _Storages | None = None  # the suspects of the damage before this
     cleared: weakref.WeakSet[torch.optim.Optimizer] = field(default_factory=weakref.WeakSet)
 
     def as_error(self, prefix: str = "") -> AnyshardError:
@@ -65,7 +75,7 @@ def _storages(values: Iterable[object]) -> Iterable[torch.UntypedStorage]:
     for value in values:
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             assert isinstance(value, torch.Tensor)
-            if value.layout == torch.strided and not value.is_meta:
+            if value.layout == torch.strided and value.numel() and not value.is_meta:
                 try:
                     yield value.untyped_storage()
                 except RuntimeError:  # such as one that `torch.func` has made
@@ -88,8 +98,10 @@ def declare(members: Members, number: int, error: AnyshardError, is_exposed: boo
     members.last_failure, members.is_broken = copy.copy(error), True
     known, is_contained = next(iter(_found), None), number > members.last_escaped
     if is_exposed and (not known or known.is_acknowledged or known.is_contained > is_contained):
-        is_contained &= not known or known.is_contained
-        _found[:] = [_Damage(copy.copy(error), is_contained)]
+        is_contained &= not known or known.is_contained or known.suspects is not None
+        _found[:] = [
+            _Damage(copy.copy(error), is_contained, earlier=known.suspects if known else None)
+        ]
         log.error("rank %d: %s", members.rank, _found[0].as_error())
     if number not in members.aborted:
         members.aborted.add(number)
@@ -135,7 +147,7 @@ def refuse_to_keep(action: str, tensors: Iterable[tuple[str, Iterable[torch.Tens
     for found in _found:
         found.is_reported = True
         if found.suspects is None:
-            raise found.as_error(f"{action} is refused: ")
+            raise found.as_error(f"{action} is refused{found.unloaded}: ")
         for key, parts in tensors:
             if found.suspects_any(parts):
                 raise found.as_error(f"{action} is refused, as {key!r} has not been loaded since: ")
@@ -145,31 +157,64 @@ def acknowledge() -> None:
     """After a barrier, by which the program says that it knows."""
     for found in _found:
         if found.is_contained and found.suspects is None:
-            vouch_for(_untouched_by_a_pass())
+            untouched = _storages(_parameters_and_optimizer_state())
+            _vouch(found, [each for each in untouched if id(each) not in (found.earlier or ())])
         elif not found.is_acknowledged:
             log.warning("nothing can be saved until a checkpoint is loaded: %s", found.error)
         found.is_reported = found.is_acknowledged = True
 
 
-def _untouched_by_a_pass() -> Iterable[object]:
-    for value in gc.get_objects():
-        if issubclass(type(value), torch.optim.Optimizer):
-            yield from _state_of(value)
-        elif issubclass(type(value), torch.Tensor):  # noqa: SIM102
-            if isinstance(value, torch.nn.Parameter) or value.is_cpu:
-                yield value
+@contextmanager
+def restoring(
+    filled: Iterable[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]
+) -> Iterator[None]:
+    """For the end of a load that has `filled` these tensors, and now gives objects their state."""
+    if (found := next(iter(_found), None)) is None:
+        yield
+        return
+
+    def state() -> dict[int, torch.UntypedStorage]:
+        return {id(s): s for each in optimizers for s in _storages(_state_of(each))}
+
+    found.is_reported = found.is_acknowledged = True
+    _vouch(found, _storages(filled))
+    before = state()
+    yield
+    _vouch(found, [storage for key, storage in state().items() if key not in before])
+
+
+def _vouch(found: _Damage, storages: Iterable[torch.UntypedStorage]) -> None:
+    found.sound.update((id(storage), storage) for storage in storages)
+    if found.suspects is None:
+        tensors = _all_of(torch.Tensor)
+        leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+        if unloaded := [
+            tuple(leaf.shape)
+            for leaf in leaves
+            if isinstance(leaf, torch.nn.Parameter)
+            and any(id(each) not in found.sound for each in _storages([leaf]))
+        ]:
+            found.unloaded = (
+                f", as {len(unloaded)} trainable parameter(s), such as one of shape {unloaded[0]}, "
+                "have been neither loaded nor deleted since"
+            )
+            return
+        existing = _storages([*tensors, *(leaf.grad for leaf in leaves)])
+        found.suspects = weakref.WeakValueDictionary((id(each), each) for each in existing)
+    for key in found.sound:
+        found.suspects.pop(key, None)
+
+
+def _all_of(kind: type[T]) -> list[T]:
+    return [value for value in patches.all_objects() if issubclass(type(value), kind)]
+
+
+def _parameters_and_optimizer_state() -> Iterable[object]:
+    yield from (each for each in _all_of(torch.Tensor) if isinstance(each, torch.nn.Parameter))
+    for optimizer in _all_of(torch.optim.Optimizer):
+        yield from _state_of(optimizer)
 
 
 def _state_of(optimizer: torch.optim.Optimizer) -> list[object]:
-    return [value for each in getattr(optimizer, "state", {}).values() for value in each.values()]
-
-
-def vouch_for(sound: Iterable[object]) -> None:
-    """After a load has filled these tensors, and before it makes any others from them."""
-    for found in _found:
-        found.is_reported = found.is_acknowledged = True
-        if found.suspects is None:
-            existing = {id(storage): storage for storage in _storages(gc.get_objects())}
-            found.suspects = weakref.WeakValueDictionary(existing)
-        for storage in _storages(sound):
-            found.suspects.pop(id(storage), None)
+    dicts = [*getattr(optimizer, "state", {}).values(), *getattr(optimizer, "param_groups", ())]
+    return [value for each in dicts for value in each.values()]

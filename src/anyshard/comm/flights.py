@@ -48,13 +48,15 @@ class Flight:
         self.is_exposed = False  # whether the program can get at its results before they are done
         self.doubted_at: float | None = None  # since a peer has left that it may be waiting for
         self.error: AnyshardError | None = None
+        self.fault = ""  # what the accelerator said, if it could not be polled
         self.held: Any = None  # memory that it uses on a side stream, until `join`
         self.is_over = threading.Event()
 
     def has_landed(self) -> bool:
         try:
             return self.is_launched and (self.event is None or self.event.query())
-        except RuntimeError:  # the accelerator is lost, and the program's next use of it says so
+        except RuntimeError as error:
+            self.fault = str(error).partition("\n")[0]
             return False
 
     def is_stranded(self) -> bool:
@@ -160,6 +162,9 @@ def require_sound(action: str, tensors: Iterable[tuple[str, Iterable[torch.Tenso
 
 
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    with _lock:
+        for members in _groups:  # a hook may be stepping in the middle of a backward
+            members.note_escape()
     catch_up()
     damage.refuse_to_step(optimizer)
 
@@ -224,6 +229,8 @@ def _look_after(members: Members) -> None:
 def _check(flight: Flight) -> None:
     """Raises if the flight will not land."""
     mail, members, now = flight.mail, flight.mail.members, time.monotonic()
+    if flight.fault:
+        raise PeerError(f"rank {members.rank} lost its accelerator: {flight.fault}", [members.rank])
     if now - flight.since < _TICK:
         return
     peers = set().union(*mail.launched_among or ()) - {members.rank}

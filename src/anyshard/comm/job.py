@@ -335,9 +335,7 @@ class Group:
         return self.job._run(self._members, label, body, caller, True)
 
     def note_escape(self) -> None:
-        """Says that what training has launched so far may now affect anything. See `damage`."""
-        members = self._members
-        members.last_escaped = max(members.last_escaped, members.last_exposed)
+        self._members.note_escape()
 
     def alone(self, label: str) -> Call:
         """For a group of one: a call that can be used again and again."""

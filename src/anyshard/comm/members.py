@@ -72,6 +72,10 @@ class Members:
         self.last_failure: AnyshardError | None = None  # that ended its transports
         self.is_broken = False  # whether they were aborted, and have yet to be replaced
 
+    def note_escape(self) -> None:
+        """Says that what training has launched so far may now affect anything. See `damage`."""
+        self.last_escaped = max(self.last_escaped, self.last_exposed)
+
     def tell_all(self, kind: Kind, number: int, payload: bytes) -> None:
         """Sends a frame to the members that this rank talks to, which are enough to spread it."""
         if (connections := self.shared.connections) is not None:

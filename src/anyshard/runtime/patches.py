@@ -11,6 +11,7 @@ Changes to PyTorch and to the interpreter are made here:
 - `before_optimizer_steps`, at the first collective on an accelerator: another runs before it.
 - `collector_paused`, during calls on whole state dicts: Python's cycle collector is off. It also
   stands still for the instant in which `other_stacks` looks at the threads.
+- `all_objects`, after an abort on an accelerator: the collector runs, and is frozen anew if it was.
 
 These are made beside the state that they look after, and a test keeps this list complete:
 
@@ -106,6 +107,18 @@ def other_stacks() -> dict[int, FrameType]:
             gc.set_threshold(*thresholds)
     del frames[threading.get_ident()]  # a cycle with this frame would keep all their locals alive
     return frames
+
+
+def all_objects() -> list[Any]:
+    """Every live object that the collector tracks, those that `gc.freeze` has hidden included."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    try:
+        gc.collect()
+        return gc.get_objects()
+    finally:
+        if was_frozen:
+            gc.freeze()
 
 
 def limit_pause() -> None:

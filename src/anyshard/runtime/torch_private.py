@@ -66,9 +66,15 @@ def open_ipc_handle(handle: IpcHandle, device: torch.device | None) -> torch.Ten
         with suppress(RuntimeError):
             data = torch.empty(0, dtype=torch.uint8, device=device)
             return data.set_(storages._new_shared_cuda(device.index, *handle))
-    with suppress(RuntimeError, AttributeError):  # a build without CUDA can't even say so
-        storages._release_ipc_counter_cuda(*handle[3:5])
+    release_ipc_handle(handle)
     return None
+
+
+def release_ipc_handle(handle: IpcHandle) -> None:
+    """For a handle that will not be opened, which would otherwise hold its memory for good."""
+    storages: Any = torch.UntypedStorage
+    with suppress(RuntimeError, AttributeError):  # as in a build without CUDA
+        storages._release_ipc_counter_cuda(*handle[3:5])
 
 
 def default_store() -> dist.Store:

@@ -213,7 +213,8 @@ class InPlace(NamedTuple):
 
     def run(self, run: Run, packer: Packer) -> None:
         backend, mail = _backend(run), run.call.mail
-        source, target = (end(0).parts[0].view(-1) for end in (packer.source, packer.target))
+        ends = packer.source(0).parts[0], packer.target(0).parts[0]
+        source, target = (end.as_strided((end.numel(),), (1,)) for end in ends)
         if not source.numel():
             return
         if self.kind == "all_gather":

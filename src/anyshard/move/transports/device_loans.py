@@ -40,31 +40,32 @@ class DeviceLoans:
         self._numbers = itertools.count(1)
         self._lent: dict[int, dict[int, _Lent]] = defaultdict(dict)  # by reader and storage's id
         self._borrowed: dict[tuple[int, int], torch.Tensor] = {}  # by lender and number
-        self._unlendable: set[int] = set()
 
     def can_lend(self, view: torch.Tensor) -> bool:
         return view.device.type == _DEVICE_TYPE and not (view.is_conj() or view.is_neg())
 
     def lend(self, peer: int, storages: list[torch.UntypedStorage]) -> list[DeviceLoan] | None:
         """A loan of each storage, all of which must be sent. None if some can't be shared."""
-        if peer in self._unlendable:
-            return None
-        lent, loans = self._lent[peer], []
-        stale = [k for k, each in lent.items() if _address(each.storage()) != each.address]
-        withdrawn = [lent.pop(key).number for key in stale]
+        known = self._lent[peer]
+        lent = {
+            key: each for key, each in known.items() if _address(each.storage()) == each.address
+        }
+        withdrawn = [each.number for key, each in known.items() if key not in lent]
+        loans: list[DeviceLoan] = []
         for storage in storages:
-            if (known := lent.get(id(storage))) is not None:
-                loans.append(DeviceLoan(known.number))
+            if id(storage) in lent:
+                loans.append(DeviceLoan(lent[id(storage)].number))
                 continue
             try:
                 handle = torch_private.ipc_handle(storage)
             except RuntimeError:  # memory from an allocator that IPC can't serve
-                self._unlendable.add(peer)
+                for unsent in filter(None, (loan.handle for loan in loans)):
+                    torch_private.release_ipc_handle(unsent)
                 return None
             number = next(self._numbers)
             lent[id(storage)] = _Lent(number, storage.data_ptr(), weakref.ref(storage))
             loans.append(DeviceLoan(number, devices.unique_name(storage.device), handle))
-        loans[0].withdrawn = withdrawn
+        self._lent[peer], loans[0].withdrawn = lent, withdrawn
         return loans
 
     def borrow(self, peer: int, loans: list[DeviceLoan]) -> bool:
