@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -102,7 +102,7 @@ def launching(
         flight.event, flight.is_launched = devices.record_event(device), True
     if is_awaited:
         flight.wait()
-        _forget(members, [flight] if flight.error is None else [])
+        _forget(members, {flight} if flight.error is None else set())
     elif flight.error is None:
         flight.is_exposed, members.last_exposed = True, mail.number
     if flight.error is not None:
@@ -185,6 +185,8 @@ def _install_hooks() -> None:
 
 def _leave() -> None:
     """At exit: peers need this rank's part, and a thread left inside torch aborts the process."""
+    if not _threads[0].is_alive():  # in a forked child
+        return
     with _lock:
         # Each flight has its deadline; but a program that has crashed is not kept that long.
         _lock.wait_for(lambda: not _flying, 5 * GRACE if hasattr(sys, "last_value") else None)
@@ -214,7 +216,7 @@ def _look_after(members: Members) -> None:
     flights = pending(members)
     for device in {flight.device for flight in flights}:
         devices.prepare_to_poll(device)
-    landed = [flight for flight in flights if flight.has_landed()]
+    landed = {flight for flight in flights if flight.has_landed()}
     if len(landed) < len(flights):
         oldest = next(flight for flight in flights if flight not in landed)
         if landed:
@@ -260,7 +262,7 @@ def abort(members: Members, error: AnyshardError) -> None:
         damage.declare(members, unfinished[0].mail.number, error, is_exposed)
     for each in {flight.abort for flight in unfinished}:
         _in_a_thread(each)
-    _forget(members, flights)
+    _forget(members, set(flights))
 
 
 def _in_a_thread(abort: Callable[[], None]) -> threading.Thread:
@@ -269,7 +271,7 @@ def _in_a_thread(abort: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def _forget(members: Members, flights: list[Flight]) -> None:
+def _forget(members: Members, flights: Set[Flight]) -> None:
     with _lock:
         if rest := [flight for flight in _flying.get(members, ()) if flight not in flights]:
             _flying[members] = rest

@@ -317,7 +317,8 @@ class Group:
         if (series := self.job.series) is not None:
             members, end = series
             ours = self._members
-            if members is ours or (not ours.name and members.rank_set <= ours.rank_set):
+            is_in_order = not (ours.name or _is_apart(ours, caller))
+            if members is ours or (is_in_order and members.rank_set <= ours.rank_set):
                 end()
         if drains and len(self.ranks) > 1:
             self.job._worker(self._members, caller).drain()
