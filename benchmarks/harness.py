@@ -38,7 +38,7 @@ def _rank(rank, size, folder, env, function, args):
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group(_backend(rank, size), store=store, rank=rank, world_size=size)
     result = function(*args)
-    slowest(0)
+    dist.barrier()
     if rank == 0:
         torch.save(result, f"{folder}/result")
     dist.destroy_process_group()
@@ -74,7 +74,9 @@ def seconds(function):
     """How long one call takes on the slowest rank, all of them starting together."""
     settle = torch.accelerator.synchronize if os.environ.get("BENCHMARK_ON_DEVICES") else int
     settle()
-    slowest(0)
+    if dist.is_initialized():
+        dist.barrier()
+        settle()
     start = time.perf_counter()
     function()
     settle()
