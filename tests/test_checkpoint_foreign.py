@@ -190,6 +190,19 @@ def load_from_dcp(rank, path):
     return everything(model, optimizer)
 
 
+def test_dcp_metadata_from_a_python_that_pickles_enums_by_name(tmp_path, monkeypatch):
+    import torch.distributed.checkpoint as dcp
+
+    monkeypatch.setattr(
+        dcp.metadata._MEM_FORMAT_ENCODING,
+        "__reduce_ex__",
+        lambda member, _: (getattr, (type(member), member.name)),
+    )
+    dcp.save({"w": ramp(3)}, checkpoint_id=tmp_path, no_dist=True)
+    assert b"getattr" in (tmp_path / ".metadata").read_bytes()
+    assert torch.equal(ash.load(tmp_path)["w"], ramp(3))
+
+
 def test_dcp_folders(tmp_path):
     saved = run_on_shared_job(2, "auto", save_with_dcp, tmp_path)[0]
     assert run_on_shared_job(3, "auto", load_from_dcp, tmp_path) == [saved] * 3

@@ -10,6 +10,7 @@ import select
 import socket
 import weakref
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ from anyshard.formats.detect import open_checkpoint
 from anyshard.formats.folder import Draft
 from anyshard.net import byte_stream, forks, sockets
 from anyshard.net.directory import Directory
+from anyshard.rpc import wire
+from anyshard.rpc.connection import Connection
 from tests.jobs import Job
 from tests.rpc_jobs import SECRET, echo, started
 
@@ -174,6 +177,23 @@ def test_a_call_reports_a_shortage_on_either_side_and_the_next_one_works():
     with Job(2) as job:
         for case in itertools.product((0, 1), range(3), sizes):
             job.run(call_when_short, *case)
+
+
+def call_before_word_of_the_failure(rank):
+    tell = Connection.tell
+
+    def tell_all_but_that(self, envelope):
+        if not isinstance(envelope, wire.StreamFailed):
+            tell(self, envelope)
+
+    with mock.patch.object(Connection, "tell", tell_all_but_that):
+        for left in range(3):
+            call_when_short(rank, 0, left, 1 << 20)
+
+
+def test_a_stream_that_the_receiver_has_closed_is_not_used_again():
+    with Job(2) as job:
+        job.run(call_before_word_of_the_failure)
 
 
 def fork_and_look(rank):

@@ -133,6 +133,8 @@ class _Unpickler(pickle.Unpickler):
         of_dcp = module.startswith("torch.distributed.checkpoint.") and name in _DCP_CLASSES
         if self._is_dcp and (of_dcp or (module.startswith("pathlib") and name.endswith("Path"))):
             return type(name, (Inert,), {})
+        if self._is_dcp and (module, name) == ("builtins", "getattr"):
+            return type(name, (Inert,), {})  # an enum's member, as early Python 3.11 pickles it
         raise ForeignObjectError(
             f"{self._file} refers to {module}.{name}, which is not among the tensors and plain "
             "values that can be read without running its code"

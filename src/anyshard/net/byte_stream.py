@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import os
+import select
 import selectors
 import socket
 import struct
@@ -40,6 +41,12 @@ class ByteStream:
     def __init__(self, sock: socket.socket, token: bytes, peer: Peer) -> None:
         self.token, self._socket, self._peer = token, sock, peer
         sock.settimeout(_TICK)
+        self._hang_up = select.poll()
+        self._hang_up.register(sock, select.POLLRDHUP)
+
+    def is_cut(self) -> bool:
+        """Whether the other side has closed it."""
+        return bool(self._hang_up.poll(0))
 
     def write_at_once(self, buffers: Sequence[memoryview], nbytes: int) -> bool:
         """Writes all of a short message if that needs no waiting, and says whether it did."""

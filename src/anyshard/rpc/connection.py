@@ -118,7 +118,8 @@ class Connection:
         if not self._sending.acquire(timeout=max(min(deadline - time.monotonic(), 1e9), 0)):
             raise TimeoutError
         try:
-            if self._stream_out is not None and self._stream_out.token == self._failed_token:
+            old = self._stream_out  # word of its failure may still be on the way
+            if old is not None and (old.token == self._failed_token or old.is_cut()):
                 self._close_stream_out()
             if self._stream_out is None and time.monotonic() >= self._next_dial:
                 self._stream_out = self._endpoint.dial(
