@@ -100,12 +100,10 @@ class GradientSink:
     def _accumulate(
         self, parameter: ShardedTensor, gradient: ShardedTensor, seen: _Seen | None
     ) -> None:
-        grad, version = seen or (None, 0)
-        is_as_seen = (
-            grad is not None and grad is parameter.grad and torch_private.version(grad) == version
-        )
-        if grad is not None and is_as_seen and not torch_private.has_gradient_hooks(parameter):
-            return self._add_to(grad, gradient)
+        if seen is not None and not torch_private.has_gradient_hooks(parameter):
+            grad, version = seen
+            if grad is parameter.grad and torch_private.version(grad) == version:
+                return self._add_to(grad, gradient)
         if (waiting := self._waiting.get(id(parameter))) is not None:
             return self._add_to(waiting[1], gradient)
         self._waiting[id(parameter)] = parameter, gradient

@@ -209,8 +209,9 @@ class UnitPlan:
         targets = [Shards.empty(e.holding, e.parameter.dtype, self.device) for e in entries]
         self._reduction(used).run(call, sources, targets, device=self.accelerator)
         parts = {index: target.parts[0] for index, target in zip(used, targets, strict=True)}
-        for part in parts.values() if self.options.divisor is not None else ():
-            part.div_(self.options.divisor or 1)
+        if (divisor := self.options.divisor) is not None:
+            for part in parts.values():
+                part.div_(divisor)
         return lambda: parts
 
     def _native_reduction(self, used: tuple[int, ...]) -> native.Reduction:

@@ -126,9 +126,8 @@ class Program:
         self, call: Call, reach: Reach, cap: int, accelerator: Accelerator | None, is_dense: bool
     ) -> _Compiled:
         """Ranks need not compile in the same run: what they tell each other is kept in `reach`."""
-        if (
-            compiled := self._compiled.get(key := (reach.serial, cap, bool(accelerator), is_dense))
-        ) is None:
+        key = reach.serial, cap, bool(accelerator), is_dense
+        if (compiled := self._compiled.get(key)) is None:
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()
             if accelerator and is_dense and (only := InPlace.of(self.moves[0], call.rank)):
