@@ -33,6 +33,7 @@ from anyshard.move.shards import Shards
 from anyshard.move.transports.c10d import Accelerator
 from anyshard.move.transports.reach import Reach
 from anyshard.runtime import devices, settings
+from anyshard.tensor import owners
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
@@ -102,6 +103,7 @@ class UnitPlan:
             sharding = data_parallel_sharding(parameter, mesh, slots[0])
         except InvalidValueError as error:
             raise InvalidValueError(f"{what}: {error}") from None
+        owners.claim(parameter, what)
         shape = tuple(parameter.shape)
         if sharding is not parameter.sharding:
             rest = parameter.placements[mesh.ndim :]
