@@ -22,10 +22,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import anyshard
 from tests import simgpu
 
 TRANSPORTS = ("auto", "c10d")
 ACCELERATOR = "accelerator"
+DTENSOR = "-dtensor"  # after a transport: `fully_shard` defaults to `as_dtensor=True`
 DIED = "the rank died"
 
 # The kind of device that a mesh is on by default.
@@ -147,7 +149,14 @@ def _prepare_device(rank):
     torch.backends.cudnn.allow_tf32 = False  # the tests' tolerances are float32's
 
 
+def _default_to_dtensors(rank):
+    anyshard.fully_shard.__kwdefaults__["as_dtensor"] = True
+
+
 def _new_shared_job(size, transport):
+    if transport.endswith(DTENSOR):
+        (job := _new_shared_job(size, transport.removesuffix(DTENSOR))).run(_default_to_dtensors)
+        return job
     if transport != ACCELERATOR:
         return Job(size, transport)
     job = accelerator_job(size)
@@ -181,7 +190,7 @@ def _on_jobs(jobs):
         first = inspect.Parameter("job", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([first, *rest])
         test.body = body
-        marks = {ACCELERATOR: pytest.mark.accelerator}
+        marks = dict.fromkeys((ACCELERATOR, ACCELERATOR + DTENSOR), pytest.mark.accelerator)
         cases = [pytest.param((n, t), id=f"{n}-{t}", marks=marks.get(t, ())) for n, t in jobs]
         return pytest.mark.parametrize("job", cases)(test)
 
@@ -208,6 +217,13 @@ def on_accelerators(*sizes):
 def on_devices(*sizes, transports=TRANSPORTS):
     """`on_ranks`, and `on_accelerators` at the largest size. The body uses DEVICE."""
     return _on_jobs([*_each(sizes, transports), (max(sizes), ACCELERATOR)])
+
+
+def in_both_modes(*sizes, transports=TRANSPORTS, cpu=True, accelerator=True):
+    """`on_devices`, and again at the largest size with DTensors as `fully_shard`'s parameters."""
+    kinds = [*transports[:cpu], *[ACCELERATOR] * accelerator]
+    usual = [*_each(sizes, transports if cpu else ()), *[(max(sizes), ACCELERATOR)] * accelerator]
+    return _on_jobs([*usual, *((max(sizes), kind + DTENSOR) for kind in kinds)])
 
 
 def accelerator_job(size, env=None, first=0):

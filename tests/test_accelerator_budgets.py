@@ -27,9 +27,9 @@ from anyshard.move.shards import Shards
 from anyshard.move.transports.c10d import Accelerator
 from anyshard.move.transports.reach import Reach
 from tests import simgpu
-from tests.jobs import DEVICE, on_accelerators, on_devices
+from tests.jobs import DEVICE, in_both_modes, on_accelerators
 from tests.tensors import ramp, sliced
-from tests.training import Net, assert_same_gradients, pair, squared
+from tests.training import Net, assert_same_gradients, is_dtensor_mode, pair, squared
 
 simulated = pytest.mark.skipif(not simgpu.is_active(), reason="only the simulator counts these")
 
@@ -80,7 +80,7 @@ def warm_step(model, x):
 @simulated
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize("layout", ["1-D", "hybrid", "tensor parallel"])
-@on_accelerators(4)
+@in_both_modes(4, cpu=False)
 def test_a_warm_step_beside_fsdp2(rank, layout, dtype):
     grid = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("a", "b"))
     mesh = {"all": init_device_mesh(DEVICE, (4,)), "grid": grid, "a": grid["a"], "b": grid["b"]}
@@ -117,9 +117,10 @@ def frames_of_a_warm_step(rank, depth):
     return Counter(c.args[1] for c in send.call_args_list if c.args[1] != Kind.WAITING)
 
 
-@on_devices(2, transports=["c10d"])
+@in_both_modes(2, transports=["c10d"])
 def test_control_messages_are_the_same_for_any_number_of_units(rank):
-    assert frames_of_a_warm_step(rank, 4) == frames_of_a_warm_step(rank, 16) == {Kind.VOTE: 7}
+    votes = {Kind.VOTE: 6 if is_dtensor_mode() else 7}  # DTensors are clipped through c10d
+    assert frames_of_a_warm_step(rank, 4) == frames_of_a_warm_step(rank, 16) == votes
 
 
 @simulated

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import anyshard as ash
 from anyshard.fsdp.unit import gathered
 from anyshard.fsdp.unit_plan import UnitPlan
-from tests.jobs import DEVICE, on_devices
+from tests.jobs import DEVICE, in_both_modes
 from tests.training import (
     Block,
     Net,
@@ -37,7 +37,7 @@ from tests.training import (
 AUTO = ["auto"]
 
 
-@on_devices(1, 2, 3, 4)
+@in_both_modes(1, 2, 3, 4)
 def test_training_matches_the_unsharded_model(rank):
     train(*pair(), optimizer=partial(torch.optim.AdamW, eps=1e-3))
     train(*pair(reshard_after_forward=False))
@@ -83,7 +83,7 @@ def shard_ends_too(model):
     ash.fully_shard(model)
 
 
-@on_devices(1, 2, 3, 4)
+@in_both_modes(1, 2, 3, 4)
 def test_awkward_parameters(rank):
     for sharder in (shard, shard_ends_too):
         model, reference = pair(Awkward, sharder)
@@ -105,7 +105,7 @@ def sharing():
     return model
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_a_module_that_several_units_share(rank):
     def loss(model, rank, step):
         return model(batch(rank, step), call=lambda b, x: model.first(b(x))).square().mean()
@@ -123,12 +123,12 @@ class Mixed(nn.Module):
         return self.norm(self.linear(x.bfloat16()).float())[..., 0]
 
 
-@on_devices(2)
+@in_both_modes(2)
 def test_bfloat16_and_float32_in_one_unit(rank):
     train(*pair(Mixed), rtol=0.03, atol=0.03)
 
 
-@on_devices(2)
+@in_both_modes(2)
 def test_parameters_that_only_some_ranks_use(rank):
     class Three(nn.Module):
         def __init__(self):
@@ -162,7 +162,7 @@ def count_gathers(model, loss):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@on_devices(1, 2, transports=AUTO)
+@in_both_modes(1, 2, transports=AUTO)
 def test_activation_checkpointing(rank, reentrant):
     run = partial(checkpoint, use_reentrant=reentrant)
 
@@ -183,7 +183,7 @@ def test_activation_checkpointing(rank, reentrant):
     assert count_gathers(outside[0], each) == count_gathers(inside[0], squared) == 1 + 2 * 3
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_checkpointing_still_saves_memory_and_may_be_selective(rank):
     model, reference = pair()
     hidden = []
@@ -217,7 +217,7 @@ class Boxed(Block):
         return Result({"x": [super().forward(x)], "bias": self.down.bias})
 
 
-@on_devices(1, 2, transports=AUTO)
+@in_both_modes(1, 2, transports=AUTO)
 def test_gradients_by_any_route(rank):
     def leaks(model, rank, step):
         y = model(batch(rank, step), call=lambda b, x: (out := b(x)).x * out.row.sum())
@@ -245,7 +245,7 @@ def test_gradients_by_any_route(rank):
     train(*pair(lambda: Net(partial(nn.Linear, 5, 5))), in_place)
 
 
-@on_devices(1, 2, transports=AUTO)
+@in_both_modes(1, 2, transports=AUTO)
 def test_forwards_and_backwards_in_any_order(rank):
     def several(model, rank, step):
         return squared(model, rank, step) * squared(model, rank, step + 10)
@@ -281,7 +281,7 @@ def test_forwards_and_backwards_in_any_order(rank):
     train(*pair(), autocast, rtol=0.02, atol=0.02)
 
 
-@on_devices(2, 3, transports=AUTO)
+@in_both_modes(2, 3, transports=AUTO)
 def test_gradient_accumulation(rank):
     def accumulate(model, rank, step, defer):
         sync = getattr(model, "set_requires_gradient_sync", lambda _: None)
@@ -313,7 +313,7 @@ class Fail(torch.autograd.Function):
         raise ZeroDivisionError
 
 
-@on_devices(1, 2)
+@in_both_modes(1, 2)
 def test_a_step_after_an_exception_on_every_rank(rank):
     model, reference = pair()
 
@@ -339,7 +339,7 @@ def test_a_step_after_an_exception_on_every_rank(rank):
         train(model, reference, steps=2)
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_retrying_or_starting_afresh_after_an_exception(rank):
     for afresh in (False, True):
         model, reference = pair()
@@ -362,7 +362,7 @@ def test_retrying_or_starting_afresh_after_an_exception(rank):
     assert_same_gradients(model, reference)
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_a_write_to_what_backward_needs_is_an_error(rank):
     model, _ = pair()
     loss = squared(model, rank, 0)
@@ -375,7 +375,7 @@ def test_a_write_to_what_backward_needs_is_an_error(rank):
         loss.backward()
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_gradient_hooks_and_autograd_grad(rank):
     model, reference = pair()
     reference_backward(reference, 0, squared)
@@ -397,7 +397,7 @@ def test_gradient_hooks_and_autograd_grad(rank):
     torch.testing.assert_close(list(map(whole, seen)), [whole(reference.first.bias.grad)])
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_writes_to_whole_parameters_reach_the_shards(rank):
     def clamp(block, args):
         with torch.no_grad():
@@ -412,7 +412,7 @@ def test_writes_to_whole_parameters_reach_the_shards(rank):
     assert_same(model, reference)
 
 
-@on_devices(2, transports=["c10d"])  # on which units are always gathered ahead of time
+@in_both_modes(2, transports=["c10d"])  # on which units are always gathered ahead of time
 def test_only_the_units_in_use_are_whole(rank):
     model, _ = pair(lambda: Net(depth=6))
     gc.collect()

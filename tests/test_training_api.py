@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import anyshard as ash
 from anyshard.fsdp.unit_plan import PostForwardShard, UnitPlan
 from anyshard.runtime import torch_private
-from tests.jobs import DEVICE, on_devices, on_ranks
+from tests.jobs import DEVICE, in_both_modes
 from tests.training import (
     Block,
     Net,
@@ -24,6 +24,7 @@ from tests.training import (
     assert_same_gradients,
     backward,
     batch,
+    is_dtensor_mode,
     is_whole,
     pair,
     reference_backward,
@@ -36,22 +37,30 @@ from tests.training import (
 AUTO = ["auto"]
 
 
-@on_devices(3)
+@in_both_modes(3)
 def test_placements(rank):
+    last = ash.Shard(1, sizes=[0, 4, 1])
     for place in (
         lambda p: Shard(p.ndim - 1),
-        lambda p: ash.Flat(),
         lambda p: ash.Replicate() if p.ndim == 1 else None,
+    ):
+        train(*pair(shard_placement_fn=place), steps=2)
+    for place in (
+        lambda p: ash.Flat(),
         lambda p: ash.Shard(-1, sizes=[0, p.shape[-1] - 1, 1]),
         lambda p: ash.Shard(0, multiple_of=4),
         lambda p: ash.Shard(0, sections=[1, len(p) - 1]),
     ):
-        model, reference = pair(shard_placement_fn=place)
-        train(model, reference, steps=2)
-    assert model.first.weight.placements == (ash.Shard(0, sections=[1, 4]),)
+        if is_dtensor_mode():
+            with pytest.raises(NotImplementedError, match=r"'norm.weight'.*as_dtensor=False"):
+                pair(shard_placement_fn=place)
+        else:
+            model, reference = pair(shard_placement_fn=place)
+            train(model, reference, steps=2)
+            assert model.first.weight.placements[0] in (place(reference.first.weight), last)
 
 
-@on_devices(4)
+@in_both_modes(4)
 def test_hybrid_partial_and_mixed_meshes(rank):
     mesh = ash.init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
     model, reference = pair(mesh=mesh)
@@ -79,14 +88,15 @@ class EvenBlock(Block):
         self.up, self.down = nn.Linear(5, 6), nn.Linear(6, 5)
 
 
-@on_devices(4, transports=AUTO)
+@in_both_modes(4, transports=AUTO)
 def test_over_tensor_parallelism(rank):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
     make, place = partial(Net, EvenBlock, 2), (rank // 2, 2)
     model, reference = pair(make, parallel, mesh=mesh)
     assert model.blocks[0].up.weight.to_local().shape == (2 - rank // 2, 5)
     train(model, reference, place=place)
-    train(*pair(make, parallel, mesh=mesh, shard_placement_fn=lambda p: ash.Flat()), place=place)
+    other = (lambda p: Shard(p.ndim - 1)) if is_dtensor_mode() else (lambda p: ash.Flat())
+    train(*pair(make, parallel, mesh=mesh, shard_placement_fn=other), place=place)
 
     with torch.device("meta"):
         model = parallel(make(), mesh)
@@ -94,6 +104,8 @@ def test_over_tensor_parallelism(rank):
     ash.materialize(model)
     reference.load_state_dict(ash.full_state_dict(model, rank=None))
     train(model, reference, place=place, steps=2)
+    if is_dtensor_mode():  # PyTorch cannot clip DTensors on two meshes at once
+        return
     norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.1) for m in (model, reference)]
     torch.testing.assert_close(*map(whole, norms))
 
@@ -116,7 +128,7 @@ def tied():
     return model
 
 
-@on_devices(1, 2, transports=AUTO)
+@in_both_modes(1, 2, transports=AUTO)
 def test_from_the_meta_device(rank):
     def by_hand(model):
         model.to_empty(device=DEVICE)
@@ -135,7 +147,7 @@ def test_from_the_meta_device(rank):
         train(model, reference, steps=2)
 
 
-@on_devices(2)
+@in_both_modes(2)
 def test_mixed_precision_and_offload_give_fsdp2s_results(rank):
     mesh = init_device_mesh(DEVICE, (2,))
     for dtypes in ((torch.bfloat16, torch.float32), (torch.bfloat16, None)):
@@ -155,7 +167,7 @@ def test_mixed_precision_and_offload_give_fsdp2s_results(rank):
         pair(mp_policy=policy)[0](batch(rank))
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_lists_ignored_parameters_and_no_root(rank):
     def grouped(model):
         assert ash.fully_shard(group := [model.blocks[0], model.blocks[1]]) is group
@@ -181,7 +193,7 @@ def test_lists_ignored_parameters_and_no_root(rank):
     torch.testing.assert_close(bias.grad, reference.blocks[0].up.bias.grad)
 
 
-@on_devices(2)
+@in_both_modes(2)
 def test_unshard_reshard_and_prefetch(rank):
     model, reference = pair()
     block = model.blocks[0]
@@ -212,7 +224,7 @@ def test_unshard_reshard_and_prefetch(rank):
     assert_same_gradients(model, reference)
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_other_forward_methods(rank):
     model, reference = pair()
     for block in (*model.blocks, *reference.blocks):
@@ -221,7 +233,7 @@ def test_other_forward_methods(rank):
     train(copy.deepcopy(model), reference)
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_state_dicts_are_the_live_shards_at_any_time(rank):
     model, reference = pair(reshard_after_forward=False)
     shards = dict(model.named_parameters())
@@ -250,7 +262,7 @@ def test_state_dicts_are_the_live_shards_at_any_time(rank):
         train(model, reference, steps=1)
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_changes_after_sharding(rank):
     model, reference = pair()
     squared(model, rank, 0)
@@ -266,7 +278,7 @@ def test_changes_after_sharding(rank):
 
 
 @pytest.mark.parametrize("way", ["in place", "wrapped first", "wrapped after", "whole model"])
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_compiled_blocks(rank, way):
     graphs = []
 
@@ -296,7 +308,7 @@ def test_compiled_blocks(rank, way):
     assert any("tanh" in graph.code for graph in graphs) and count == len(graphs) <= 4
 
 
-@on_devices(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO)
 def test_bad_arguments_change_nothing(rank):
     model = Net()
     cube = ash.init_device_mesh(DEVICE, (1, 1, 2))
@@ -321,7 +333,7 @@ def test_bad_arguments_change_nothing(rank):
         ash.fully_shard(model.blocks[0])
 
 
-@on_ranks(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO, accelerator=False)
 def test_private_names_do_what_we_rely_on(rank):
     x, seen = torch.ones(2, requires_grad=True), []
     first = torch_private.next_node_number()
@@ -358,12 +370,13 @@ def tied_net():
     return net
 
 
-@on_ranks(2)
+@in_both_modes(2, accelerator=False)
 @pytest.mark.parametrize("method", ["share_memory_", "share_memory"])
 def test_training_goes_on_in_shared_memory(rank, method):
     model, reference = pair(tied_net)
     parameters = list(model.parameters())
-    view = parameters[0][1:]
+    cut = (slice(None),) * is_dtensor_mode() + (slice(1, None),)  # DTensor would gather rows
+    view = parameters[0][cut]
 
     def sharing(model, rank, step):
         loss = squared(model, rank, step)
@@ -375,10 +388,10 @@ def test_training_goes_on_in_shared_memory(rank, method):
     train(model, reference, sharing, steps=4)
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert all(tensor.is_shared() for tensor in (*parameters, model.steps))
-    torch.testing.assert_close(whole(view.detach()), reference.first.weight[1:])
+    torch.testing.assert_close(whole(view.detach()), reference.first.weight[cut])
 
 
-@on_ranks(2, transports=AUTO)
+@in_both_modes(2, transports=AUTO, accelerator=False)
 def test_a_plain_parent_shares_the_memory_of_its_units(rank):
     model, reference = pair(root=False)
     model.blocks[0].unshard()

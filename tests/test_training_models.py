@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import anyshard as ash
 from tests import simgpu
-from tests.jobs import DEVICE, Job, on_accelerators, on_devices
+from tests.jobs import DEVICE, Job, in_both_modes, on_accelerators
 from tests.test_demo import EXAMPLES, torchrun
 from tests.test_training_paths import wandering
 from tests.training import Net, backward, batch, is_whole, pair, shard, train, whole
@@ -52,7 +52,7 @@ def language_loss(model, rank, step):
     return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-@on_devices(1, 2, 3, 4)
+@in_both_modes(1, 2, 3, 4)
 def test_transformers_architectures(rank):
     adamw = partial(torch.optim.AdamW, eps=1e-3)
     for name in ("gpt2", "llama", "t5"):
@@ -61,7 +61,7 @@ def test_transformers_architectures(rank):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
-@on_devices(2, transports=["auto"])
+@in_both_modes(2, transports=["auto"])
 def test_from_meta_with_checkpointing_and_generation(rank, name):
     with torch.device("meta"):
         model = shard_layers(make(name))

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
 from anyshard.fsdp import deadlock_watch
-from tests.jobs import Job, accelerator_job, on_devices
-from tests.training import Net, batch, pair, squared, train
+from tests.jobs import Job, accelerator_job, in_both_modes
+from tests.training import Net, batch, is_dtensor_mode, pair, squared, train, whole
 
 
 def skipping(model, rank, step):
@@ -35,7 +35,7 @@ def wandering(model, rank, step):
     return model(batch(rank, step), path=path, call=call).square().mean()
 
 
-@on_devices(2, 3)
+@in_both_modes(2, 3)
 def test_different_paths_give_right_gradients(rank):
     def logged(model, rank, step):
         loss = skipping(model, rank, step)
@@ -48,7 +48,7 @@ def test_different_paths_give_right_gradients(rank):
     train(*pair(reshard_after_forward=bool(rank)), wandering)
 
 
-@on_devices(2)
+@in_both_modes(2)
 def test_paths_that_cannot_be_reconciled_are_named(rank):
     model, reference = pair(root=False)
     with pytest.raises(ash.MismatchError, match=r"rank 0: .* of Block\n.*rank 1: .* of Block"):
@@ -60,10 +60,11 @@ def test_paths_that_cannot_be_reconciled_are_named(rank):
         squared(model, rank, 1) if rank else loss.backward()
     train(model, reference)
 
-    with pytest.raises(ash.MismatchError, match="different calls") as caught:
-        model.first.weight.full_tensor() if rank else model.blocks[1](batch(rank))
-    assert rank or "could not gather 'blocks.1' (Block)" in str(caught.value)
-    train(model, reference)
+    if not is_dtensor_mode():  # whose full_tensor is a collective of the program's own
+        with pytest.raises(ash.MismatchError, match="different calls") as caught:
+            model.first.weight.full_tensor() if rank else model.blocks[1](batch(rank))
+        assert rank or "could not gather 'blocks.1' (Block)" in str(caught.value)
+        train(model, reference)
 
     with pytest.raises(ash.MismatchError, match="disagree about a unit's parameters"):
         ash.fully_shard(nn.Linear(5, 2 + rank))(batch(rank))
@@ -81,6 +82,13 @@ def blocked_in_its_own_collective(rank):
     dist.all_reduce(count)
     assert count.item() == 4
     train(model, reference, steps=2)
+
+    model, reference = pair(as_dtensor=True)
+    train(model, reference, steps=1)
+    if rank == 0:
+        with pytest.raises(ash.MismatchError, match=r"'blocks.1'.*rank 1.*is blocked in"):
+            model.blocks[1](batch(rank))
+    torch.testing.assert_close(whole(model.first.weight), whole(reference.first.weight))
 
 
 def test_a_rank_that_skips_a_unit_and_blocks_in_c10d_is_named():

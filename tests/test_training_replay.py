@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import anyshard as ash
 from anyshard.fsdp import deadlock_watch
 from anyshard.fsdp.replay import Replay
-from tests.jobs import DEVICE, Job, accelerator_job, on_devices
+from tests.jobs import DEVICE, Job, accelerator_job, in_both_modes
 from tests.training import (
     Block,
     Net,
@@ -63,7 +63,7 @@ def check_each_step(model, reference, loss, steps):
         assert_same_gradients(model, reference, rtol=1e-4, atol=1e-5)
 
 
-@on_devices(4)
+@in_both_modes(4)
 def test_ranks_that_leave_the_usual_path(rank):
     hybrid = ash.init_device_mesh(None, (2, 2))
     choices = [{}, {"reshard_after_forward": 2}, {"mesh": hybrid}]
@@ -74,7 +74,7 @@ def test_ranks_that_leave_the_usual_path(rank):
     assert any(call.args[1] is None for call in take.call_args_list)
 
 
-@on_devices(2)
+@in_both_modes(2)
 def test_what_no_rank_uses_in_a_warm_step_has_no_gradient(rank):
     def loss(model, rank, step):
         model.blocks[0].is_normed = step != 2
@@ -88,7 +88,7 @@ def test_what_no_rank_uses_in_a_warm_step_has_no_gradient(rank):
     assert second.norm.weight.grad is not None
 
 
-@on_devices(2)
+@in_both_modes(2)
 def test_other_calls_and_collectives_within_a_pass(rank):
     x = ash.distribute_tensor(torch.ones(4), ash.init_device_mesh(None, (2,)), [ash.Shard(0)])
 
@@ -113,7 +113,7 @@ def test_other_calls_and_collectives_within_a_pass(rank):
         check_each_step(model, reference, partial(loss, other=other), steps=7)
 
 
-@on_devices(2, transports=["auto"])
+@in_both_modes(2, transports=["auto"])
 def test_a_backward_that_fails_on_one_rank_is_loud_on_the_other(rank):
     def fail(gradient):
         if rank == 1 and next(attempts) == 0:
@@ -141,7 +141,7 @@ def fail_at(block):
     return lambda other, x: 1 / 0 if other is block else other(x)
 
 
-@on_devices(4, transports=["auto"])
+@in_both_modes(4, transports=["auto"])
 def test_a_barrier_of_all_recovers_a_warm_pass_of_one_row(rank):
     mesh = ash.init_device_mesh(None, (2, 2), mesh_dim_names=("pp", "dp"))["dp"]
     model, reference = pair(mesh=mesh)
@@ -154,7 +154,7 @@ def test_a_barrier_of_all_recovers_a_warm_pass_of_one_row(rank):
 
 
 @pytest.mark.parametrize("failing", ["all", "one"])
-@on_devices(2, transports=["auto"])
+@in_both_modes(2, transports=["auto"])
 def test_a_model_can_be_dropped_after_a_failed_warm_pass(rank, failing):
     model, reference = pair()
     train(model, reference, steps=2)
@@ -162,7 +162,7 @@ def test_a_model_can_be_dropped_after_a_failed_warm_pass(rank, failing):
     is_refused = partial(pytest.raises, ash.MismatchError, match="rank 1 deleted or converted")
     with pytest.raises(ZeroDivisionError) if is_failing else is_refused():
         model(batch(rank), call=fail_at(model.blocks[0] if is_failing else None))
-    shard = weakref.ref(model.blocks[2].up.weight._shards.parts[0])
+    shard = weakref.ref(model.blocks[2].up.weight.detach().to_local().untyped_storage())
     del model
     gc.collect()
     assert shard() is None or not is_failing

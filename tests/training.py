@@ -64,8 +64,12 @@ def pair(make=Net, sharder=shard, **options):
     return model, reference
 
 
+def is_dtensor_mode():
+    return ash.fully_shard.__kwdefaults__["as_dtensor"]
+
+
 def is_whole(module):
-    return not isinstance(next(module.parameters()), ash.ShardedTensor)
+    return not hasattr(next(module.parameters()), "full_tensor")
 
 
 def whole(tensor):

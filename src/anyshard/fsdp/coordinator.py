@@ -18,14 +18,15 @@ from typing import NamedTuple, Protocol
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.job import Job
 from anyshard.comm.world import current_job
-from anyshard.errors import MismatchError
+from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import rounds
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.passes import Pass
 from anyshard.fsdp.replay import GATHER, REDUCE, Scripts, Step
-from anyshard.fsdp.rounds import DIFFERENTIATE, END_BACKWARD, END_FORWARD, Request
+from anyshard.fsdp.rounds import DIFFERENTIATE, END_BACKWARD, END_FORWARD, KEEP_WRITES, Request
 from anyshard.fsdp.runner import Operands, Runner, Ticket
 from anyshard.fsdp.unit_plan import Gradients, PostForwardShard, UnitPlan
+from anyshard.fsdp.writes import WriteLog
 
 
 class Participant(Protocol):
@@ -61,6 +62,7 @@ class Coordinator:
         self._last_reduction: Ticket | None = None
         self._overlaps: dict[tuple[Ranks, bool], bool] = {}  # also by whether on an accelerator
         self._pass: Pass | None = None
+        self._write_logs: dict[Ranks, WriteLog] = {}
 
     def enroll(self, unit: Participant) -> int:
         """Gives a new unit the number by which its ranks name it in votes."""
@@ -97,7 +99,7 @@ class Coordinator:
         results, download = unit.plan.as_gradients(parts or {})
         if download is not None:
             download.synchronize()
-        return dict(results)
+        return results
 
     def begin_pass(self, root: Participant, key: Hashable) -> None:
         """Passes of `root` with equal keys are expected to make the same requests."""
@@ -124,25 +126,52 @@ class Coordinator:
         """
         self._end_pass()
         failure = rounds.FAILED if self.failure and len(rank_sets) > 1 else self.failure
-        can_go_on = False
+        can_go_on, with_writes = False, []
         for ranks in rank_sets:
             request = Request(END_BACKWARD, title=failure)
             if root is not None:
                 request = Request(
                     END_FORWARD, root.number if root.ranks == ranks else -1, root.title
                 )
+            votes = [request := request._replace(detail=(1,) * (ranks in self._write_logs))]
             while len(ranks) > 1:
                 votes = self._vote(ranks, request, None).requests
                 if all(vote[:2] == request[:2] for vote in votes):
                     can_go_on = len({bool(vote.title) for vote in votes}) > 1
                     if failure or not can_go_on:
                         break
+            if any(vote.detail for vote in votes):
+                with_writes.append(ranks)
             if not (failure and root is None):
                 self.note_escape(ranks)
         self._runner.sink.land()
         if failure and not can_go_on:
             self._runner.abandon(is_holding=False)
         self.failure, self._runner.sink.is_holding = "", False
+        for ranks in with_writes:
+            self._compare_writes(ranks)
+
+    def write_log(self, ranks: Ranks) -> WriteLog:
+        self.note_escape(ranks)
+        return self._write_logs.setdefault(ranks, WriteLog())
+
+    def settle_writes(self) -> None:
+        """Between passes. Collective, if this rank has written to unsharded parameters."""
+        for ranks in sorted(self._write_logs, key=lambda ranks: (len(ranks), ranks)):
+            self._end_pass(is_cut_short=True)
+            self._compare_writes(ranks)
+
+    def _compare_writes(self, ranks: Ranks) -> None:
+        log = self._write_logs.pop(ranks, None) or WriteLog()
+        words, digest = log.summary()
+        try:
+            if len(ranks) > 1:
+                self._vote(ranks, Request(KEEP_WRITES, title=words, detail=(digest,)), None)
+            if log.problem:
+                raise InvalidValueError(log.problem)
+        except BaseException:
+            log.undo()
+            raise
 
     def note_escape(self, ranks: Ranks) -> None:
         self.job.group(ranks).note_escape()
@@ -156,6 +185,8 @@ class Coordinator:
             self.failure = rounds.FAILED
         self._runner.abandon(is_holding=bool(self.failure))
         self._last_reduction = None
+        for log in self._write_logs.values():
+            log.make_final()
         if self._pass is not None:
             self._pass.is_abandoned = True
 

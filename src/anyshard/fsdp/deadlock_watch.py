@@ -15,9 +15,11 @@ from __future__ import annotations
 import logging
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -35,6 +37,7 @@ from anyshard.runtime import devices, patches, torch_private
 LABEL = "fully_shard"
 
 _TICK = 1.0  # seconds
+_FUNCTIONAL = str(Path(c10d.__file__).with_name("_functional_collectives.py"))
 
 log = logging.getLogger("anyshard")
 
@@ -209,6 +212,9 @@ class DeadlockWatch:
             return None
         if {"wait", "wait_tensor"} & set(main.f_code.co_names):
             return _Block(f"a wait in {main.f_code.co_name}()")
+        for frame, _ in traceback.walk_stack(main):
+            if frame.f_code.co_filename == _FUNCTIONAL:
+                return _Block("a DTensor's collective")
         # An accelerator's collective holds up the stream, and the host at its next look at a value.
         if self._stream is None:
             return None

@@ -1,4 +1,4 @@
-"""`GradientSink`: takes reduced gradients to the shards' `.grad`.
+"""`PendingGrads` keeps gradients until they are reduced, and `GradientSink` takes them to `.grad`.
 
 On an accelerator, autograd's thread may still be running a node after `backward` has raised and the
 program has called `zero_grad`. So during a backward a gradient is only added to a `.grad` that is
@@ -15,9 +15,73 @@ import torch
 
 from anyshard.fsdp.unit_plan import Gradients, UnitPlan
 from anyshard.runtime import torch_private
-from anyshard.tensor.sharded import ShardedTensor
+from anyshard.tensor.local import as_local
 
 _Seen = tuple[torch.Tensor, int]  # a `.grad` and its version
+
+
+class PendingGrads:
+    """A unit's unsharded gradients that have yet to be reduced, by the number of their entry."""
+
+    def __init__(self) -> None:
+        self._gradients: Gradients = {}
+        self._owned: set[int] = set()  # those that nothing else refers to, which we may add to
+        self._grads_at_failure: dict[int, tuple[torch.Tensor, int]] = {}  # `.grad` and its version
+
+    def __bool__(self) -> bool:
+        return bool(self._gradients)
+
+    def add(self, plan: UnitPlan, gradients: Gradients, copy: bool) -> None:
+        """Autograd may give the same tensors to others, so `copy` those that are to stay long."""
+        for index, gradient in gradients.items():
+            dtype = plan.entries[index].reduce_dtype
+            if index in self._owned:
+                self._gradients[index].add_(gradient)
+            elif index in self._gradients:
+                self._gradients[index] = self._gradients[index].to(dtype, copy=True).add_(gradient)
+                self._owned.add(index)
+            elif copy:
+                self._gradients[index] = gradient.to(dtype, copy=True)
+                self._owned.add(index)
+            else:
+                self._gradients[index] = gradient
+
+    def add_zeros(self, plan: UnitPlan) -> None:
+        """For the trainable parameters that have no gradient."""
+        for index, entry in enumerate(plan.entries):
+            if entry.parameter.requires_grad and index not in self._gradients:
+                zeros = torch.zeros(entry.shape, dtype=entry.reduce_dtype, device=plan.device)
+                self._gradients[index] = zeros
+
+    def take(self) -> Gradients:
+        """Returns the gradients, and forgets them."""
+        taken = dict(sorted(self._gradients.items()))
+        self._gradients, self._owned, self._grads_at_failure = {}, set(), {}
+        return taken
+
+    def note_failure(self, plan: UnitPlan) -> None:
+        """Notes each parameter's `.grad` after an exception, for `drop_cleared`.
+
+        The program may retry or start afresh, and an optimizer's `zero_grad` doesn't tell us.
+        """
+        with torch.inference_mode(False):
+            for index in self._gradients:
+                parameter = plan.entries[index].parameter
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                self._grads_at_failure[index] = (
+                    parameter.grad,
+                    torch_private.version(parameter.grad),
+                )
+
+    def drop_cleared(self, plan: UnitPlan) -> None:
+        """Drops the gradients of parameters whose `.grad` has been cleared since a failure."""
+        for index, (grad, version) in self._grads_at_failure.items():
+            now = plan.entries[index].parameter.grad
+            if now is not grad or torch_private.version(grad) != version:
+                self._gradients.pop(index, None)
+                self._owned.discard(index)
+        self._grads_at_failure = {}
 
 
 class _Reduction(NamedTuple):
@@ -33,8 +97,8 @@ class GradientSink:
         self.is_holding = is_holding  # so it writes to no `.grad`, as its results may be dropped
         self.has_had_any = False  # since the last delivery
         self._reductions: deque[_Reduction] = deque()
-        self._unsure: list[tuple[int, int, ShardedTensor, ShardedTensor]] = []
-        self._waiting: dict[int, tuple[ShardedTensor, ShardedTensor]] = {}  # by the parameter's id
+        self._unsure: list[tuple[int, int, torch.Tensor, torch.Tensor]] = []
+        self._waiting: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the parameter's id
         self._stream: torch.Stream | None = None  # on which gradients last landed
         self._download: torch.Event | None = None  # of the latest gradients to go to the host
 
@@ -84,7 +148,7 @@ class GradientSink:
             current.wait_stream(last)
             unsure = [gradient for _, _, _, gradient in self._unsure]
             for gradient in (*unsure, *(gradient for _, gradient in self._waiting.values())):
-                if (part := gradient._shards.parts[0]).device == last.device:
+                if (part := as_local(gradient, "a gradient").shards.parts[0]).device == last.device:
                     part.record_stream(current)
             self._stream = current
 
@@ -98,7 +162,7 @@ class GradientSink:
                 self._accumulate(parameter, gradient, None)
 
     def _accumulate(
-        self, parameter: ShardedTensor, gradient: ShardedTensor, seen: _Seen | None
+        self, parameter: torch.Tensor, gradient: torch.Tensor, seen: _Seen | None
     ) -> None:
         if seen is not None and not torch_private.has_gradient_hooks(parameter):
             grad, version = seen
@@ -125,7 +189,7 @@ class GradientSink:
         self.has_had_any, self._stream = False, None
         self._await_download()
         for parameter, gradient in waiting:
-            if torch_private.has_gradient_hooks(parameter):
+            if parameter.requires_grad and torch_private.has_gradient_hooks(parameter):
                 hooked.append((parameter, gradient))
             elif parameter.grad is None:
                 parameter.grad = gradient

@@ -9,23 +9,22 @@ gathered again on demand, and the coordinator reconciles ranks that guessed diff
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from anyshard.comm.call import Ranks
 from anyshard.errors import MismatchError, UnsupportedError
+from anyshard.fsdp.binding import Receiver
 from anyshard.fsdp.buffer import free_spares
+from anyshard.fsdp.containers import cast_floats, map_tensors
 from anyshard.fsdp.saved_tensors import UnitSaver
-from anyshard.fsdp.unit import Receiver, Unit, gathered
+from anyshard.fsdp.unit import Unit, gathered
 from anyshard.fsdp.unit_plan import Gradients, UnitPlan
-from anyshard.runtime import interrupts, patches, torch_private
+from anyshard.runtime import fsdp2_private, interrupts, patches, torch_private
 
 _with_pending_grads: weakref.WeakValueDictionary[tuple[Ranks, int], Unit] = (
     weakref.WeakValueDictionary()
@@ -73,12 +72,15 @@ class _Forward(_Pass):
 
     def __init__(self, root: Unit) -> None:
         super().__init__()
-        self.root, self.units = root, dict.fromkeys(root.tree())
+        self.root = root
+        self.units: dict[Unit, None] = {}
         self.kept_for_backward: set[Unit] = set()
         self.last_begun: Unit | None = None
         self.last_ended: Unit | None = None
-        for unit in self.units:
+        for unit in root.tree():  # which finds a unit's children only after it is refreshed
+            self.units[unit] = None
             unit.refresh()
+        root.coordinator.settle_writes()
 
     def begin(self, unit: Unit) -> None:
         for other in (unit, *unit.forward_prefetch):
@@ -99,6 +101,8 @@ class _Forward(_Pass):
             unit.uncalled.clear()
             if unit.buffer is not None and not (unit in self.kept_for_backward or unit.is_kept):
                 unit.release()
+            elif unit.buffer is not None:
+                unit.keep_writes()
         if failed:
             return self._abandon()
         try:
@@ -128,9 +132,6 @@ class _Backward(_Pass):
         self._coordinator = first.coordinator
         self._roots: dict[Unit, None] = {}
         self._open: dict[Unit, None] = {}
-        ending = partial(self._end)
-        torch_private.after_backward(ending)
-        weakref.finalize(ending, self.abandon)  # autograd drops it uncalled if it fails
 
     @staticmethod
     def reaching(unit: Unit) -> _Backward:
@@ -139,20 +140,38 @@ class _Backward(_Pass):
             raise MismatchError("this backward has failed, and the program has begun a forward")
         if (backward := _Backward.current) is None:
             backward = _Backward.current = _Backward(unit)
-            if unit.coordinator.failure:  # a retry, with no forward since the failure
-                unit.coordinator.serve_until_done(_rank_sets(unit.root.tree()), None)
-            _begin_pass(unit.root, "backward", torch_private.backward_fills_every_grad())
+            ending = partial(backward._end)
+            torch_private.after_backward(ending)
+            weakref.finalize(ending, backward.abandon)  # autograd drops it uncalled if it fails
+            backward._begin(unit.root, torch_private.backward_fills_every_grad())
         backward._roots[unit.root] = None
         return backward
+
+    def _begin(self, root: Unit, kind: Hashable) -> None:
+        if root.coordinator.failure:  # a retry, with no forward since the failure
+            root.coordinator.serve_until_done(_rank_sets(root.tree()), None)
+        _begin_pass(root, "backward", kind)
+
+    @staticmethod
+    def without_autograd(root: Unit) -> None:
+        backward = _Backward.current = _Backward(root)
+        backward._roots[root] = None
+        try:
+            backward._begin(root, "only reductions")
+            backward._end()
+        finally:
+            backward.abandon()
 
     def open(self, unit: Unit, before: Unit | None) -> None:
         """Unshards `unit`, and closes the open units that are not around it or inside it."""
         if unit in self._open and (unit.buffer is not None or not unit.slots):
             return
-        with torch_private.without_dispatch_modes():
+        with torch_private.outside_modes():
             for other in list(self._open):
                 if not (other.depth or other.contains(unit) or unit.contains(other)):
                     self._close(other)
+            if not unit.depth:
+                unit.keep_writes()
             unit.fetch()
             self._open[unit] = None
             self.prefetch(unit, unit.backward_prefetch, None if before in self._open else before)
@@ -163,7 +182,8 @@ class _Backward(_Pass):
     def receive(self, unit: Unit, gradients: Gradients, is_last: bool) -> Gradients:
         """Takes unsharded gradients. Returns sharded ones only to `torch.autograd.grad`."""
         returned = {}
-        gradients = {index: _plain(gradient) for index, gradient in gradients.items()}
+        shards = unit.plan.parameters  # which may have been frozen since the forward
+        gradients = {i: _plain(each) for i, each in gradients.items() if shards[i].requires_grad}
         if torch_private.backward_fills_every_grad():
             unit.pending_grads.add(unit.plan, gradients, copy=not unit.syncs_gradients)
             _with_pending_grads[unit.ranks, unit.number] = unit
@@ -182,12 +202,16 @@ class _Backward(_Pass):
         """Reshards `unit`, and starts to reduce its gradients."""
         self._open.pop(unit, None)
         unit.is_open = False
+        unit.collect_gradients()
         if unit.reshard_after_backward and not unit.depth:
             unit.release(recycle=True)
-        elif not unit.depth:
+            unit.is_held = False
+        elif not (unit.depth or unit.is_held):
             unit.unbind()
             unit.is_kept = unit.buffer is not None
         if unit.pending_grads and unit.syncs_gradients:
+            if unit.reduces_unused:
+                unit.pending_grads.add_zeros(unit.plan)
             unit.coordinator.reduce(unit, unit.pending_grads.take())
 
     def _units(self) -> list[Unit]:
@@ -273,6 +297,8 @@ class BackwardEntry:
         self._before = before and weakref.ref(before)
 
     def open(self, unit: Unit) -> None:
+        if unit.is_held and not unit.syncs_gradients and (unit.watch or not unit.slots):
+            return  # a pipeline's backward, which needs nothing from the other ranks
         before = self._before() if self._before and unit is self._unit() else None
         with unit.coordinator.lock:
             _Backward.reaching(unit).open(unit, before)
@@ -301,10 +327,11 @@ class UnitCall:
         """Unshards the unit, and returns `inputs` on its device and in its dtype."""
         self._was_held = interrupts.hold(True)
         unit, precision = self._unit, self._unit.options.precision
-        is_outermost = _Forward.current is None and not torch_private.in_backward()
+        in_backward = torch_private.in_backward()
+        is_outermost = _Forward.current is None and not in_backward
         self._first_node = torch_private.next_node_number()
-        with torch_private.without_dispatch_modes():
-            if torch_private.in_backward():  # a checkpoint is being recomputed
+        with torch_private.outside_modes():
+            if in_backward:  # a checkpoint is being recomputed
                 self._entry.open(unit)
             else:
                 self._join_forward()
@@ -315,12 +342,15 @@ class UnitCall:
         unit.depth += 1
         self._is_inside = True
         if is_outermost and (device := unit.plan.accelerator) is not None:
-            inputs = _map_tensors(lambda tensor: tensor.to(device), inputs)
+            inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
         if precision.cast_forward_inputs and precision.param_dtype is not None:
-            inputs = _cast_floats(precision.param_dtype, inputs)
+            inputs = cast_floats(precision.param_dtype, inputs)
         self._saver = UnitSaver(unit, self._entry.open)
-        (hooks := self._saver.hooks()).__enter__()
-        self._hooks = hooks
+        # A checkpoint that works through the module's own hooks was inside ours the first time.
+        is_rerun = in_backward and fsdp2_private.is_rerun_by_hooks(self._module)
+        if torch_private.may_hook_saved_tensors() and not is_rerun:
+            (hooks := self._saver.hooks()).__enter__()
+            self._hooks = hooks
         interrupts.hold(self._was_held)
         return inputs
 
@@ -339,9 +369,9 @@ class UnitCall:
         """Casts `output` if the policy says so, and hooks it for the backward."""
         interrupts.hold(True)
         if (dtype := self._unit.options.precision.output_dtype) is not None:
-            output = _cast_floats(dtype, output)
-        if torch.is_grad_enabled():
-            _map_tensors(self._watch, output)
+            output = cast_floats(dtype, output)
+        if torch.is_grad_enabled() and not torch_private.in_transform():
+            map_tensors(self._watch, output)
         self._has_finished = True
         return output
 
@@ -358,7 +388,7 @@ class UnitCall:
         interrupts.hold(True)
         has_failed = True
         try:
-            with torch_private.without_dispatch_modes():
+            with torch_private.outside_modes():
                 try:
                     if self._hooks is not None:
                         self._hooks.__exit__()
@@ -382,8 +412,9 @@ class UnitCall:
             return
         policy = unit.reshard_after_forward
         has_graph = self._has_finished and (self._has_graph or self._saver.has_saved)
-        if policy is False or (policy is None and unit.parent is None and has_graph):
+        if policy is False or unit.is_held or (policy is None and unit.is_root and has_graph):
             forward.kept_for_backward.add(unit)
+            unit.keep_writes()
         else:
             unit.release(policy if has_graph and type(policy) is int else None, recycle=True)
 
@@ -395,6 +426,8 @@ def call_as_forward(
     call = _new_call(unit, module)
     try:
         args, kwargs = call.begin((args, kwargs))
+        if unit.next_in_chain is not None:
+            return call.finish(call_as_forward(unit.next_in_chain, module, method, args, kwargs))
         return call.finish(method(*args, **kwargs))
     finally:
         call.end()
@@ -405,13 +438,26 @@ def _new_call(unit: Unit, module: object) -> UnitCall:
     return UnitCall(unit, module)
 
 
+def is_between_passes() -> bool:
+    return _Forward.current is None and not torch_private.in_backward()
+
+
+def settle_writes(unit: Unit) -> None:
+    """Within a pass, the vote that ends it does this."""
+    if is_between_passes():
+        unit.coordinator.settle_writes()
+
+
 def unshard(unit: Unit, ahead: bool) -> None:
     """Unshards `unit` at the program's request, or with `ahead`, starts to. Collective."""
     clear_up_failure()
     if unit.depth:
         return
-    if _Forward.current is None and not torch_private.in_backward():
+    if is_between_passes():
         unit.refresh()
+        unit.coordinator.settle_writes()
+    else:
+        unit.keep_writes()
     unit.fetch(ahead)
     unit.coordinator.note_escape(unit.ranks)
     unit.is_kept = unit.buffer is not None
@@ -419,47 +465,30 @@ def unshard(unit: Unit, ahead: bool) -> None:
         unit.bind(_receiver(unit, is_last=True))
 
 
+def reduce_pending(root: Unit) -> None:
+    """Does what the end of a backward does: reshards, and reduces the gradients. Collective."""
+    clear_up_failure()
+    with root.coordinator.lock:
+        _Backward.without_autograd(root)
+
+
+def _stepped_by(optimizer: torch.optim.Optimizer) -> list[Unit]:
+    if not (units := [unit for unit in gathered.values() if not unit.depth]):
+        return []
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    return [unit for unit in units if not stepped.isdisjoint(map(id, unit.plan.parameters))]
+
+
+@torch_private.uncompiled
+def keep_writes_before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for unit in (units := _stepped_by(optimizer)):
+        unit.keep_writes()
+    if units:
+        settle_writes(units[0])
+
+
 @torch_private.uncompiled
 def release_stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Releases the units that a step has changed. A fused step bumps no version counter."""
-    if units := [unit for unit in gathered.values() if not unit.depth]:
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for unit in units:
-            if any(id(entry.parameter) in stepped for entry in unit.plan.entries):
-                unit.release()
-
-
-def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """`value` with `function` applied to the tensors in its lists, tuples, dicts and dataclasses.
-
-    A container in which nothing changes is returned itself, since a module may write to it.
-    """
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-        kept = value.batch_sizes
-        return PackedSequence(*_map_tensors(lambda x: x if x is kept else function(x), list(value)))
-    if isinstance(value, dict):
-        items = list(value.items())
-    elif isinstance(value, list | tuple):
-        items = list(enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    else:
-        return value
-    changed = {key: new for key, old in items if (new := _map_tensors(function, old)) is not old}
-    if not changed:
-        return value
-    if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))([changed.get(i, old) for i, old in items])
-    result: Any = copy.copy(value)
-    for key, new in changed.items():
-        if isinstance(value, dict | list):
-            result[key] = new
-        else:
-            object.__setattr__(result, key, new)  # the dataclass may be frozen
-    return result
-
-
-def _cast_floats(dtype: torch.dtype, value: Any) -> Any:
-    return _map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, value)
+    for unit in _stepped_by(optimizer):
+        unit.release()

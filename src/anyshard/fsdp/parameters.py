@@ -1,17 +1,20 @@
-"""Turns a module's parameters into sharded ones, and keeps track of where they are registered."""
+"""Turns a module's parameters into sharded ones: ShardedTensors, or DTensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from anyshard.comm.device_mesh import DeviceMesh
-from anyshard.errors import AnyshardError, InvalidValueError
+from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh
+from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
+from anyshard.fsdp.meshes import DataParallel, from_mesh_info
 from anyshard.fsdp.policies import CPUOffloadPolicy
+from anyshard.fsdp.slots import Form, ParamSlot, TensorParallel, attributes_of
 from anyshard.geometry.from_torch import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
 from anyshard.geometry.sharding import Sharding
@@ -19,166 +22,154 @@ from anyshard.move.shards import Shards
 from anyshard.runtime import devices, torch_private
 from anyshard.tensor import dtensor
 from anyshard.tensor.local import as_local
+from anyshard.tensor.owners import OWNER
 from anyshard.tensor.sharded import ShardedTensor, distribute_tensor, fit
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
-_STACKS = "_anyshard_unsharded"
-
-# What each original became, so that a tied parameter stays one when a later unit meets it.
-_successors = WeakIdKeyDictionary()
-
-
-class TensorParallel(NamedTuple):
-    """The mesh and placements of a parameter that is a DTensor whenever it is unsharded."""
-
-    mesh: Any
-    placements: tuple[Any, ...]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> TensorParallel:
-        return self
+# By the id of each original that is still alive: what it became, and its name. So a tied parameter
+# stays one when a later unit meets it.
+_successors: dict[int, tuple[torch.Tensor, str]] = {}
 
 
-class ParamSlot(NamedTuple):
-    """An attribute of a module that holds a parameter. A tied parameter has several."""
+class Choice(NamedTuple):
+    """How one slot's parameter is to be sharded."""
 
-    module: nn.Module
-    attribute: str
-    name: str  # within the unit
-    parallel: TensorParallel | None
-
-    def registered(self) -> Any:
-        """What the module has there now: the sharded parameter, or an unsharded one."""
-        return torch_private.tensor_slots(self.module)[0].get(self.attribute)
-
-    def get(self) -> Any:
-        """The sharded parameter, even while an unsharded one is registered in its place."""
-        stack = self.module.__dict__.get(_STACKS) and self._stack()
-        return stack[None] if stack else self.registered()
-
-    def set(self, value: torch.Tensor) -> None:
-        if type(self.module).__setattr__ is not nn.Module.__setattr__ and value.is_leaf:
-            setattr(self.module, self.attribute, value)  # an RNN keeps a list of its own
-        torch_private.tensor_slots(self.module)[0][self.attribute] = value
-
-    def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
-        """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
-        stacks = self.module.__dict__.setdefault(_STACKS, {})
-        stack = (self.attribute in stacks and self._stack()) or {None: self.registered()}
-        stack.pop(unit, None)
-        stacks[self.attribute] = stack | {unit: unsharded}
-        self.set(unsharded)
-
-    def unregister_unsharded(self, unit: int) -> None:
-        if stack := self._stack():
-            stack.pop(unit, None)
-            self.set(next(reversed(stack.values())))
-        if len(stack) < 2:
-            self.module.__dict__.get(_STACKS, {}).pop(self.attribute, None)
-
-    def _stack(self) -> dict[int | None, torch.Tensor]:
-        """The sharded parameter under None, then each unit's unsharded one; the last is registered.
-
-        It is empty if there is no unsharded one, or if the program has since assigned to the slot.
-        """
-        stack = vars(self.module).get(_STACKS, {}).get(self.attribute)
-        return stack if stack and next(reversed(stack.values())) is self.registered() else {}
+    slot: ParamSlot
+    mesh: DeviceMesh
+    local: Sharding | None = None  # of what this rank has, over `mesh`. None if it is sharded
+    wrap: Callable[[torch.Tensor], torch.Tensor] | None = None  # makes the shard from its part
 
 
-def find_slots(
-    modules: Sequence[tuple[str, nn.Module]], ignored: Collection[int]
-) -> Iterator[ParamSlot]:
-    """The slots of these named modules, but for those whose parameter's `id` is ignored."""
-    for prefix, module in modules:
-        for attribute in torch_private.tensor_slots(module)[0]:
-            value = ParamSlot(module, attribute, "", None).get()
-            if value is not None and id(value) not in ignored:
-                parallel = None
-                if dtensor.is_dtensor(value):
-                    parallel = TensorParallel(value.device_mesh, tuple(value.placements))
-                yield ParamSlot(module, attribute, f"{prefix}.{attribute}".lstrip("."), parallel)
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, ShardedTensor) or dtensor.is_dtensor(value)
 
 
-def shard_slots(
-    slots: Sequence[ParamSlot],
-    mesh: DeviceMesh,
-    placement_fn: PlacementFn | None,
-    offload: CPUOffloadPolicy | None,
-) -> None:
-    """Puts a sharded parameter in each slot, or refuses and changes none. Not collective."""
-    shardings = [_choose(slot, mesh, placement_fn) for slot in slots]
-    for slot, chosen in zip(slots, shardings, strict=True):
-        original = slot.get()
-        if chosen is not None and original not in _successors:
-            _successors[original] = _shard(original, *chosen, offload)
-        slot.set(_successors.get(original, original))
-
-
-def _choose(
-    slot: ParamSlot, mesh: DeviceMesh, placement_fn: PlacementFn | None
-) -> tuple[Sharding, Sharding] | None:
-    """The sharding over `mesh` of what this rank has, and the sharding of the global parameter.
-
-    They differ under tensor parallelism. None if the parameter is sharded already.
-    """
+def choose(
+    slot: ParamSlot, ranks: DataParallel, placement_fn: PlacementFn | None, as_dtensor: bool
+) -> Choice:
+    """Makes all the checks, and changes nothing. Not collective."""
     original = slot.get()
     try:
-        if isinstance(known := _successors.get(original, original), ShardedTensor):
-            data_parallel_sharding(known, mesh, slot)
-            return None
-        shape, _, theirs, shards = as_local(original, "it")
-        placements = [*[Replicate()] * (mesh.ndim - 1), _placement(original, placement_fn)]
-        local, holding = fit(Sharding(mesh, placements), tuple(shards.parts[0].shape))
-        if theirs is None:
-            return local, local
-        both = DeviceMesh.concatenate([mesh, original.device_mesh])
-        inner = [*theirs.order, *(a for a in range(theirs.mesh.ndim) if a not in theirs.order)]
-        order = [*(mesh.ndim + axis for axis in inner), *range(mesh.ndim)]
-        overall = Sharding(both, [*local.placements, *theirs.placements], order=order)
-        if overall.is_partial or fit(overall, tuple(shape))[1].shapes != holding.shapes:
-            raise InvalidValueError(f"{placements[-1]} does not apply to a part of {theirs}")
-        return local, overall
+        form = slot.recorded_form()
+        is_ours = form or isinstance(original, ShardedTensor) or OWNER in vars(original)
+        if is_ours and is_sharded(original):
+            slot = slot._replace(form=form or Form())
+            data_parallel_sharding(original, ranks.mesh, slot)
+            return Choice(slot, ranks.mesh)
+        chosen = placement_fn(original) if placement_fn else None
+        if hasattr(chosen, "mesh_info"):
+            chosen, ranks = chosen.placement, from_mesh_info(chosen.mesh_info)  # type: ignore[union-attr]
+        slot = slot._replace(form=_form_of(original, ranks))
+        if id(original) in _successors:
+            data_parallel_sharding(_successors[id(original)][0], ranks.mesh, slot)
+            return Choice(slot, ranks.mesh)
+        is_split = ranks.is_sharded and original.ndim
+        return _sharding(slot, ranks.mesh, _placement(chosen, is_split), as_dtensor)
     except AnyshardError as error:
         raise type(error)(f"cannot shard the parameter {slot.name!r}: {error}") from None
 
 
-def _placement(parameter: nn.Parameter, placement_fn: PlacementFn | None) -> Placement:
-    if placement_fn is None or (chosen := placement_fn(parameter)) is None:
-        return Shard(0) if parameter.ndim else Replicate()
-    if (placement := as_placement(chosen)).is_partial():
+def _form_of(original: Any, ranks: DataParallel) -> Form:
+    if not dtensor.is_dtensor(original):
+        return Form(type(original))
+    mesh, placements = original.device_mesh, tuple(original.placements)
+    axes = [axis for axis, name in enumerate(mesh.mesh_dim_names or ()) if name in ranks.names]
+    if not all(placements[axis].is_replicate() for axis in axes):
+        raise InvalidValueError(
+            f"it has {placements} on the axes {mesh.mesh_dim_names}, but needs Replicate() on "
+            f"those in dp_mesh_dims, {ranks.names}"
+        )
+    return Form(parallel=TensorParallel(mesh, placements, tuple(axes)))
+
+
+def _placement(chosen: Any, is_split: bool) -> Placement:
+    if (placement := Shard(0) if chosen is None else as_placement(chosen)).is_partial():
         raise InvalidValueError(
             f"shard_placement_fn gave {placement}; it may give Shard, Flat, Replicate or None"
         )
-    return placement if parameter.ndim else Replicate()
+    return placement if is_split else Replicate()
 
 
-def _shard(
-    original: nn.Parameter, local: Sharding, overall: Sharding, offload: CPUOffloadPolicy | None
-) -> nn.Parameter:
-    with torch.inference_mode(False), torch.no_grad():
-        values = as_local(original, "the parameter").shards.parts[0].detach()
-        (part,) = distribute_tensor(values, local, src_data_rank=None)._shards.parts
-        if offload is not None and devices.is_accelerator(part.device):
-            part = to_host(part, offload.pin_memory)
-        shape = tuple(original.shape)
-        tensor = ShardedTensor(shape, overall, Shards([part], fit(overall, shape)[1]))
-        parameter = nn.Parameter(tensor, original.requires_grad)
-    if type(original) is nn.Parameter:
-        vars(parameter).update(vars(original))
-    return parameter
+def _sharding(slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtensor: bool) -> Choice:
+    shape, dtype, theirs, shards = as_local(slot.get(), "it")
+    placements = [*[Replicate()] * (mesh.ndim - 1), placement]
+    local, holding = fit(Sharding(mesh, placements), tuple(shards.parts[0].shape))
+    overall, meshes = local, [mesh]
+    if theirs is not None and (parallel := slot.form.parallel):
+        rest = [axis for axis in range(theirs.mesh.ndim) if axis not in parallel.data_axes]
+        if rest:
+            names = parallel.data_axes and tuple(parallel.mesh.mesh_dim_names[a] for a in rest)
+            meshes.append(as_device_mesh(parallel.mesh[names] if names else parallel.mesh))
+            inner = [*theirs.order, *(axis for axis in rest if axis not in theirs.order)]
+            overall = Sharding(
+                DeviceMesh.concatenate(meshes),
+                [*local.placements, *(theirs.placements[axis] for axis in rest)],
+                order=[*(mesh.ndim + rest.index(axis) for axis in inner), *range(mesh.ndim)],
+            )
+    boxes = fit(overall, tuple(shape))[1]
+    if overall.is_partial or boxes.shapes != holding.shapes:
+        raise InvalidValueError(f"{placement} does not apply to a part of {theirs}")
+
+    def wrap(part: torch.Tensor) -> ShardedTensor:
+        return ShardedTensor(shape, overall, Shards([part], boxes))
+
+    if not as_dtensor:
+        return Choice(slot, mesh, local, wrap)
+    if placement not in (Replicate(), Shard(getattr(placement, "dim", 0))):
+        raise UnsupportedError(f"a DTensor cannot express {placement}; use as_dtensor=False")
+    like = dtensor.wrap(wrap(torch.empty(boxes.shapes[0], dtype=dtype, device="meta")))
+    torch_mesh = like.device_mesh
+    with suppress(RuntimeError, AssertionError):  # unless they are slices of one PyTorch mesh
+        torch_mesh = torch_private.joined_meshes([each.to_torch() for each in meshes])
+    return Choice(slot, mesh, local, torch_private.dtensor_maker(like, torch_mesh))
+
+
+def carry_out(choice: Choice, offload: CPUOffloadPolicy | None) -> None:
+    """Puts the sharded parameter in the slot."""
+    slot, original = choice.slot, choice.slot.get()
+    slot.record_form()
+    if choice.local is not None and choice.wrap is not None and id(original) not in _successors:
+        with torch.inference_mode(False), torch.no_grad():
+            values = torch_private.as_plain(as_local(original, "the parameter").shards.parts[0])
+            (part,) = distribute_tensor(values, choice.local, src_data_rank=None)._shards.parts
+            if offload is not None and devices.is_accelerator(part.device):
+                part = to_host(part, offload.pin_memory)
+            shard = nn.Parameter(choice.wrap(part), original.requires_grad)
+        vars(shard).update(attributes_of(original))
+        _successors[id(original)] = shard, slot.name
+        weakref.finalize(original, _successors.pop, id(original))
+    if id(original) in _successors:
+        slot.set(_successors[id(original)][0])
+
+
+@torch_private.uncompiled
+def refuse_originals(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Stops the step of an optimizer that holds what `fully_shard` has replaced."""
+    for group in optimizer.param_groups if _successors else ():
+        for key in filter(_successors.__contains__, map(id, group["params"])):
+            shard, name = _successors[key]
+            raise InvalidValueError(
+                f"this {type(optimizer).__name__} holds what {vars(shard).get(OWNER, name)} was "
+                "before fully_shard, so it would train nothing. Build the optimizer after "
+                "sharding, from model.parameters()"
+            )
 
 
 def to_host(tensor: torch.Tensor, pin: bool) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin).copy_(tensor)
 
 
-def data_parallel_sharding(parameter: ShardedTensor, mesh: DeviceMesh, slot: ParamSlot) -> Sharding:
+def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: ParamSlot) -> Sharding:
     """How `mesh` splits what tensor parallelism, if there is any, has left to this rank."""
-    sharding = parameter.sharding
+    sharding = as_local(parameter, "it").sharding
+    assert sharding is not None
     if sharding.placements and not sharding.is_partial:
         if sharding.mesh.digest == mesh.digest:
-            return sharding
-        if slot.parallel is not None and sharding.mesh.ndim > mesh.ndim:
+            is_ours = isinstance(sharding.mesh, DeviceMesh)
+            order = [*sharding.order, *(a for a in range(mesh.ndim) if a not in sharding.order)]
+            return sharding if is_ours else Sharding(mesh, sharding.placements, order=order)
+        if slot.form.parallel is not None and sharding.mesh.ndim > mesh.ndim:
             line = sharding.mesh.through(mesh.get_rank(), range(mesh.ndim))
             if line.digest == mesh.digest:
                 return Sharding(mesh, sharding.placements[: mesh.ndim])

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.comm.device_mesh import DeviceMesh
-from anyshard.errors import InvalidTypeError
+from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.geometry.box import as_int
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,14 @@ def as_offload(policy: Any) -> CPUOffloadPolicy | None:
             f"offload_policy must be OffloadPolicy() or CPUOffloadPolicy(), not {policy!r}"
         )
     return CPUOffloadPolicy(policy.pin_memory) if "CPUOffloadPolicy" in kinds else None
+
+
+def as_reshard_policy(policy: Any, mesh: DeviceMesh) -> bool | int | None:
+    if policy is None or isinstance(policy, bool):
+        return policy
+    count, size = as_int(policy, "reshard_after_forward, unless a bool or None,"), mesh.shape[-1]
+    if count < 1 or size % count:
+        raise InvalidValueError(
+            f"reshard_after_forward={count} must divide {size}, the number of shards"
+        )
+    return count if 1 < count < size else count > 1

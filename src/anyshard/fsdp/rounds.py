@@ -16,6 +16,7 @@ from anyshard.fsdp.replay import GATHER, REDUCE, Step
 from anyshard.fsdp.unit_plan import UnitPlan
 
 DIFFERENTIATE = "return to torch.autograd.grad the gradients of"
+KEEP_WRITES = "keep what it wrote to"
 END_FORWARD, END_BACKWARD = "end the forward of", "end the backward"
 # As titles of END_BACKWARD. A rank whose backward failed before any reduction has done no harm: if
 # the others finish theirs, its next attempt completes the sum.
@@ -58,6 +59,14 @@ def agreed_steps(
     for vote, _ in votes:
         tasks.setdefault((vote.verb, vote.number), []).append(vote)
     verbs = {verb for verb, _ in tasks}
+    if KEEP_WRITES in verbs:
+        if len(votes) > 1:
+            raise _mismatch(
+                "ranks wrote different things to unsharded parameters, of which each keeps only a "
+                "part. Write the same values on every rank, and then call reshard() on every rank",
+                votes,
+            )
+        return []
     is_split = len(tasks) > 1 or {FAILED, ""} <= {vote.title for vote, _ in votes}
     if is_split and (DIFFERENTIATE in verbs or not verbs & {GATHER, REDUCE}):
         raise _mismatch("ranks have taken paths that cannot be reconciled", votes)

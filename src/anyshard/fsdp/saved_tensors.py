@@ -22,6 +22,7 @@ from anyshard.tensor.dtensor import is_dtensor
 Opener = Callable[[Unit], None]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 class _SavedParameter(NamedTuple):
@@ -38,7 +39,7 @@ class _SavedParameter(NamedTuple):
         self.unit.check_plan(self.plan)
         entry = self.plan.entries[self.entry]
         if torch_private.version(entry.parameter) != self.version:
-            raise _modified(f"the parameter {entry.slots[0].name!r} of {self.unit.title}")
+            raise _modified(entry.description)
         if self.unit.buffer is None:
             raise UnsupportedError(
                 f"the parameters that {self.unit.title} saved can be read only in a backward"
@@ -69,7 +70,8 @@ def _modified(what: str) -> MismatchError:
 def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
     is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
     local = torch_private.dtensor_local(tensor) if is_wrapped else tensor
-    if type(local) not in _PLAIN or local.layout != torch.strided:
+    is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH
+    if not is_plain or local.layout != torch.strided or torch_private.is_transformed(local):
         return None
     unit = gathered.get(id(local.untyped_storage()))
     if (

@@ -9,119 +9,37 @@ A unit is in one of three states:
 | bound    | unsharded values               | parameters in the buffer | `bind`            |
 
 Releasing only drops references. Memory that the program still refers to stays valid.
+
+A call that puts some parameters on meshes of their own makes a *chain*: a unit for each mesh, each
+the only child of the one before.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import torch
 from torch import nn
 
-from anyshard.errors import MismatchError
+from anyshard.errors import InvalidValueError, MismatchError
+from anyshard.fsdp import binding
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.coordinator import current_coordinator
-from anyshard.fsdp.parameters import ParamSlot
+from anyshard.fsdp.gradients import PendingGrads
+from anyshard.fsdp.members import Members
+from anyshard.fsdp.parameters import data_parallel_sharding, is_sharded
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.replay import Scripts
 from anyshard.fsdp.runner import Ticket
-from anyshard.fsdp.unit_plan import Gradients, PlanEntry, PostForwardShard, UnitPlan
-from anyshard.geometry.layout import row_major_strides
-from anyshard.runtime import torch_private
-
-Receiver = Callable[[UnitPlan, Gradients], Gradients]
+from anyshard.fsdp.slots import ParamSlot
+from anyshard.fsdp.unit_plan import PostForwardShard, UnitPlan
+from anyshard.fsdp.watch import Watch, intercept_for
+from anyshard.runtime.torch_private import version
 
 gathered: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
 """The units that have a buffer, by the `id` of its storage."""
-
-
-class _Bind(torch.autograd.Function):
-    """Tells autograd that the unsharded parameters were computed from the shards.
-
-    Autograd runs its backward when it has all of their gradients, by whatever route those came.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, plan: UnitPlan, buffer: UnitBuffer, receiver: Receiver, *shards: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.plan, ctx.receiver = weakref.ref(plan), receiver
-        parameters = tuple([torch_private.as_parameter(tensor) for tensor in buffer.tensors])
-        ctx.mark_non_differentiable(
-            *(
-                unsharded
-                for unsharded, s in zip(parameters, shards, strict=True)
-                if not s.requires_grad
-            )
-        )
-        return parameters
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        found = {index: g for index, g in enumerate(gradients) if g is not None}
-        returned = ctx.receiver(ctx.plan(), found)
-        return None, None, None, *map(returned.get, range(len(gradients)))
-
-
-class PendingGrads:
-    """A unit's unsharded gradients that have yet to be reduced, by the number of their entry."""
-
-    def __init__(self) -> None:
-        self._gradients: Gradients = {}
-        self._owned: set[int] = set()  # those that nothing else refers to, which we may add to
-        self._grads_at_failure: dict[int, tuple[torch.Tensor, int]] = {}  # `.grad` and its version
-
-    def __bool__(self) -> bool:
-        return bool(self._gradients)
-
-    def add(self, plan: UnitPlan, gradients: Gradients, copy: bool) -> None:
-        """Autograd may give the same tensors to others, so `copy` those that are to stay long."""
-        for index, gradient in gradients.items():
-            dtype = plan.entries[index].reduce_dtype
-            if index in self._owned:
-                self._gradients[index].add_(gradient)
-            elif index in self._gradients:
-                self._gradients[index] = self._gradients[index].to(dtype, copy=True).add_(gradient)
-                self._owned.add(index)
-            elif copy:
-                self._gradients[index] = gradient.to(dtype, copy=True)
-                self._owned.add(index)
-            else:
-                self._gradients[index] = gradient
-
-    def take(self) -> Gradients:
-        """Returns the gradients, and forgets them."""
-        taken = dict(sorted(self._gradients.items()))
-        self._gradients, self._owned, self._grads_at_failure = {}, set(), {}
-        return taken
-
-    def note_failure(self, plan: UnitPlan) -> None:
-        """Notes each parameter's `.grad` after an exception, for `drop_cleared`.
-
-        The program may retry or start afresh, and an optimizer's `zero_grad` doesn't tell us.
-        """
-        with torch.inference_mode(False):
-            for index in self._gradients:
-                parameter = plan.entries[index].parameter
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                self._grads_at_failure[index] = (
-                    parameter.grad,
-                    torch_private.version(parameter.grad),
-                )
-
-    def drop_cleared(self, plan: UnitPlan) -> None:
-        """Drops the gradients of parameters whose `.grad` has been cleared since a failure."""
-        for index, (grad, version) in self._grads_at_failure.items():
-            now = plan.entries[index].parameter.grad
-            if now is not grad or torch_private.version(grad) != version:
-                self._gradients.pop(index, None)
-                self._owned.discard(index)
-        self._grads_at_failure = {}
 
 
 @dataclass(eq=False, repr=False)
@@ -131,10 +49,13 @@ class Unit:
     modules: Sequence[nn.Module]
     class_names: str  # of the modules, for messages
     slots: Sequence[ParamSlot]
-    ignored: Sequence[nn.Parameter]
     options: UnitOptions
     reshard_after_forward: bool | int | None
+    members: Members | None = None  # only the first of a chain has them
+    ignored: Sequence[nn.Parameter] = ()
+    next_in_chain: Unit | None = None
     reshard_after_backward: bool = True
+    reduces_unused: bool = False  # so parameters that got no gradient get zeros
     syncs_gradients: bool = True
     name: str = ""  # within the outermost unit
     parent: Unit | None = None
@@ -154,10 +75,15 @@ class Unit:
         self.buffer: UnitBuffer | None = None
         self.post_forward_shard: PostForwardShard | None = None
         self.is_kept = False  # the program asked for the buffer, so it may serve the next forward
+        self.is_held = False  # by a pipeline schedule, until it reshards. See `binding.Leaves`
+        self.watch: Watch | None = None  # once the buffer has been filled
+        self.receiver: binding.Receiver = lambda plan, gradients: {}  # of the latest `bind`
+        self._leaves: binding.Leaves | None = None
+        self._old_watches: list[Watch] = []  # of released parameters that the program still holds
         self._is_bound = False
         self._ticket: Ticket | None = None  # of a gather in the background
         self._shard_versions: list[tuple[int, int]] = []  # when the gather began
-        self._unsharded_versions: list[int] = []  # when it ended
+        self._shard_aliases = 0  # likewise
 
         # The unit's place in a forward.
         self.is_open = False  # a backward has reached it, and it has been unsharded ever since
@@ -181,45 +107,96 @@ class Unit:
     def root(self) -> Unit:
         return self if self.parent is None else self.parent.root
 
+    @property
+    def is_root(self) -> bool:
+        return self.parent is None or (self.parent.next_in_chain is self and self.parent.is_root)
+
     def tree(self) -> Iterator[Unit]:
         yield self
         for child in self.children:
             yield from child.tree()
 
+    def chain(self) -> list[Unit]:
+        return [self, *(self.next_in_chain.chain() if self.next_in_chain else ())]
+
+    def adopt(self, children: Sequence[tuple[str, Unit]]) -> None:
+        """Makes these the units just below, but for those that another has."""
+        for gone in set(self.children) - {child for _, child in children}:
+            gone.parent = None
+        for name, child in children:
+            if child.parent is None:
+                child.parent = self
+                for below in child.tree():
+                    below.name = f"{name}.{below.name}".strip(".")
+                    below.plan.rename(below.title)
+        self.children = [child for _, child in children if child.parent is self]
+
     def contains(self, other: Unit) -> bool:
         return other is self or (other.parent is not None and self.contains(other.parent))
 
     def refresh(self) -> None:
-        """Catches up with what the program did to the shards, such as `to()` or `to_empty()`."""
-        if self.buffer is not None and not (
-            self.is_kept and self._shard_versions == self._versions()
-        ):
+        """Catches up with what the program did to the model, such as `to()` or `to_empty()`."""
+        self.keep_writes()
+        if self.buffer is not None and not (self.is_kept and self._is_up_to_date()):
             self.release()
-        self.unbind()
+        if not self.is_held:
+            self.unbind()
+        if self.members is not None and self.members.has_changed():
+            self._find_members()
         if not self.plan.is_current(self.options):
-            self.release()
-            old, self.plan = self.plan, UnitPlan(self.slots, self.options, self.title)
-            if [id(e.parameter) for e in old.entries] != [
-                id(e.parameter) for e in self.plan.entries
-            ]:
-                self.pending_grads.take()
+            if self.members is not None and any(slot.get() is None for slot in self.slots):
+                self._find_members()
+            self._replan()
         self.post_forward_shard = None
         self.pending_grads.drop_cleared(self.plan)
 
+    def _replan(self) -> None:
+        self.release()
+        old, self.plan = self.plan, UnitPlan(self.slots, self.options, self.title)
+        if list(map(id, old.parameters)) != list(map(id, self.plan.parameters)):
+            self.pending_grads.take()
+        intercept_for(self.plan)
+
+    def _find_members(self) -> None:
+        assert self.members is not None
+        chain = self.chain()
+        for unit in chain:
+            unit.release()
+        forms = {id(e.parameter): e.slots[0].form for unit in chain for e in unit.plan.entries}
+        members = self.members.as_now(self.modules, forms, self.title)
+        homes = [next((u for u in chain if u._fits(slot)), self) for slot in members.slots]
+        for unit in chain:
+            unit.slots = [s for s, home in zip(members.slots, homes, strict=True) if home is unit]
+            unit.options = unit.options._replace()  # so the old plan is not current
+            unit._replan()
+        self.members = members
+        chain[-1].adopt(members.children)
+
+    def _fits(self, slot: ParamSlot) -> bool:
+        try:
+            return is_sharded(value := slot.get()) and bool(
+                data_parallel_sharding(value, self.options.mesh, slot)
+            )
+        except InvalidValueError:
+            return False
+
     def _versions(self) -> list[tuple[int, int]]:
         """Each shard's counts of writes: by operators to it, and by moves to its part."""
-        version = torch_private.version
-        return [(version(p), version(p._shards[0][0])) for p in self.plan.parameters]
+        return [(version(entry.parameter), version(entry.part())) for entry in self.plan.entries]
+
+    def _is_up_to_date(self) -> bool:
+        is_unseen = self._shard_aliases != Watch.shard_aliases and not self.is_held
+        return not is_unseen and self._shard_versions == self._versions()
 
     def fetch(self, ahead: bool = False) -> None:
         """Gathers the parameters into a buffer. With `ahead`, only starts to. Collective."""
         try:
             if self.buffer is None and self.slots:
                 self._request(ahead)
-            if self.buffer is not None and not ahead and not self._unsharded_versions:
+            if self.buffer is not None and not ahead and self.watch is None:
                 self.coordinator.wait(self._ticket)
                 self.buffer.wait()
-                self._unsharded_versions = list(map(torch_private.version, self.buffer.tensors))
+                self.watch = Watch(self, self.buffer.tensors)
         except BaseException:
             self.release()
             raise
@@ -230,64 +207,101 @@ class Unit:
         self.buffer = self.plan.allocate()
         kept, self.post_forward_shard = self.post_forward_shard, None
         gathered[id(self.buffer.storage)] = self
-        self._shard_versions = self._versions()
+        self._shard_versions, self._shard_aliases = self._versions(), Watch.shard_aliases
         self._ticket = self.coordinator.gather(self, self.buffer, kept, ahead)
 
-    def bind(self, receiver: Receiver) -> None:
+    def bind(self, receiver: binding.Receiver) -> None:
         """Registers the unsharded parameters. Their gradients will go to `receiver`."""
-        if self.buffer is None:
+        if self.buffer is None or self.watch is None:
             return
-        entries = self.plan.entries
-        with torch_private.inference_mode(False):  # which also turns gradients on
-            parameters = _Bind.apply(self.plan, self.buffer, receiver, *map(_input, entries))  # type: ignore[no-untyped-call]
-            self._is_bound = True
-            for unsharded, entry in zip(parameters, entries, strict=True):
-                value = _as_dtensor(unsharded, entry) if entry.slots[0].parallel else unsharded
-                for slot in entry.slots:
-                    slot.register_unsharded(id(self), value)
+        plan, self.receiver = self.plan, receiver
+        if not self.is_held:
+            parameters = binding.bind(plan, dict(enumerate(self.buffer.tensors)), receiver)
+        else:
+            if self._leaves is None or self._leaves.plan is not plan:
+                self._leaves = binding.Leaves(plan, self.buffer)
+            parameters = self._leaves.fill(self.buffer)
+        self._is_bound = True
+        self.watch.add(plan, parameters, self.is_held)
+        for unsharded, entry in zip(parameters, plan.entries, strict=True):
+            for slot in entry.slots:
+                slot.register_unsharded(id(self), unsharded)
 
     def unbind(self) -> None:
         """Registers the shards again, and keeps the buffer."""
+        self.keep_writes()
+        self._unregister()
+
+    def _unregister(self) -> None:
         if self._is_bound:
+            self.collect_gradients()
             for slot in self.slots:
                 slot.unregister_unsharded(id(self))
             self._is_bound = False  # only now, so that it is done again if Ctrl-C cuts it short
-            assert self.buffer is not None
-            if self._unsharded_versions != list(map(torch_private.version, self.buffer.tensors)):
-                self.coordinator.note_escape(self.ranks)
-                self._keep_writes()
 
-    @torch.no_grad()
-    def _keep_writes(self) -> None:
-        """Copies to the shards what was written in place to the unsharded parameters."""
-        assert self.buffer is not None
-        for i, (entry, unsharded) in enumerate(
-            zip(self.plan.entries, self.buffer.tensors, strict=True)
-        ):
-            if (version := torch_private.version(unsharded)) != self._unsharded_versions[i]:
-                self._unsharded_versions[i] = version
-                if torch_private.version(entry.parameter) == self._shard_versions[i][0]:
-                    for box, view in entry.shards().boxes():
-                        new = unsharded[box.slices].to(view.device)
-                        # Elements that were only cast, not written, keep their precision.
-                        view.copy_(torch.where(new == view.to(new.dtype), view, new))
+    def collect_gradients(self) -> None:
+        """Takes the gradients that a pipeline's backwards have left on the unsharded parameters."""
+        if self._leaves is not None and self._leaves.plan is self.plan:
+            self.pending_grads.add(self.plan, self._leaves.take_gradients(), copy=False)
+
+    def keep_writes(self) -> None:
+        """Takes to the shards what the program did to unsharded parameters. See `WriteLog`."""
+        if self._old_watches:
+            self._refuse_late_writes()
+        if self.watch is None or self.buffer is None:
+            return
+        self.watch.return_attributes(self.plan)
+        if not (writes := self.watch.take_writes()):
+            return
+        log, is_outdated = self.coordinator.write_log(self.ranks), False
+        for index, values in writes.items():
+            entry, own = self.plan.entries[index], self.buffer.tensors[index]
+            if (version(entry.parameter), version(entry.part())) != self._shard_versions[index]:
+                log.problem = (
+                    f"{entry.description} and its shard were both written to while it was "
+                    "unsharded. Call reshard() between the two"
+                )
+            else:
+                log.keep(entry, values)
+                self._shard_versions[index] = version(entry.parameter), version(entry.part())
+            is_outdated |= not values.is_set_to(own) or values.dtype != own.dtype
+        if is_outdated:
+            self._drop_buffer()
+
+    def _refuse_late_writes(self) -> None:
+        for watch in self._old_watches:
+            for entry in filter(None, map(watch.entry, watch.take_writes())):
+                self.coordinator.write_log(self.ranks).problem = (
+                    f"an unsharded copy of {entry.description} was written to after its unit had "
+                    "been resharded, so the model has not changed. Write to what parameters() "
+                    "gives now, or clone() the copy"
+                )
+        self._old_watches = [watch for watch in self._old_watches if watch.is_held()]
 
     def release(self, neighbours: int | None = None, recycle: bool = False) -> None:
         """Drops the buffer. With `neighbours`, keeps this rank's share of it among that many.
 
         Only a forward or backward may `recycle` the memory, since it frees the spares at its end.
         """
-        self.unbind()
+        self.keep_writes()
+        if self.buffer is not None and neighbours is not None:
+            self.post_forward_shard = PostForwardShard(self.plan, self.buffer, neighbours)
+        if self.buffer is not None and recycle:
+            self.buffer.recycle()
+        self._drop_buffer()
+        self.uncalled.clear()
+
+    def _drop_buffer(self) -> None:
+        self._unregister()
         if self.buffer is not None:
             gathered.pop(id(self.buffer.storage), None)
             self.buffer.discard()
-            if neighbours is not None:
-                self.post_forward_shard = PostForwardShard(self.plan, self.buffer, neighbours)
-            if recycle:
-                self.buffer.recycle()
-        self.buffer, self._ticket, self._unsharded_versions = None, None, []
+            if self._leaves is not None:
+                self._leaves.fill(None)
+        if self.watch is not None and self.watch.outlive():
+            self._old_watches.append(self.watch)
+        self.buffer, self._ticket, self.watch = None, None, None
         self.is_kept = self.is_open = False
-        self.uncalled.clear()
 
     def check_plan(self, plan: UnitPlan | None) -> None:
         if plan is not self.plan:
@@ -301,20 +315,3 @@ class Unit:
         kept = self.post_forward_shard
         state = self.buffer is None, kept and kept.count, bool(self.pending_grads)
         return self.plan.digest, self.syncs_gradients, state
-
-
-def _input(entry: PlanEntry) -> torch.Tensor:
-    """What `_Bind` takes for a shard: a dummy if it has hooks, which must not run here."""
-    if entry.parameter.requires_grad and torch_private.has_gradient_hooks(entry.parameter):
-        return torch.empty(0, device="cpu", requires_grad=True)
-    return entry.parameter
-
-
-def _as_dtensor(unsharded: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
-    from torch.distributed.tensor import DTensor
-
-    shape, parallel = entry.parameter.shape, entry.slots[0].parallel
-    assert parallel is not None
-    result = DTensor.from_local(unsharded, *parallel, shape=shape, stride=row_major_strides(shape))
-    torch_private.mark_as_parameter(result)
-    return result

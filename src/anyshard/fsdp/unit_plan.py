@@ -19,8 +19,9 @@ from anyshard.comm.call import Call
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.fsdp import native
 from anyshard.fsdp.buffer import BufferLayout, UnitBuffer
-from anyshard.fsdp.parameters import ParamSlot, data_parallel_sharding
+from anyshard.fsdp.parameters import data_parallel_sharding, is_sharded
 from anyshard.fsdp.policies import UnitOptions
+from anyshard.fsdp.slots import ParamSlot
 from anyshard.geometry.box import Shape
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.mesh import Mesh
@@ -32,8 +33,10 @@ from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from anyshard.move.transports.c10d import Accelerator
 from anyshard.move.transports.reach import Reach
-from anyshard.runtime import devices, settings
+from anyshard.runtime import devices, settings, torch_private
 from anyshard.tensor import owners
+from anyshard.tensor.dtensor import is_dtensor
+from anyshard.tensor.local import as_local
 from anyshard.tensor.reshard import single_move
 from anyshard.tensor.sharded import ShardedTensor, fit
 
@@ -46,7 +49,7 @@ Gradients = dict[int, torch.Tensor]  # by the number of the entry
 class PlanEntry(NamedTuple):
     """One parameter. Under tensor parallelism, its unsharded form is a DTensor's local tensor."""
 
-    parameter: ShardedTensor
+    parameter: torch.Tensor  # a ShardedTensor or a DTensor
     slots: list[ParamSlot]
     shape: Shape  # when unsharded
     dtype: torch.dtype  # when unsharded
@@ -55,15 +58,42 @@ class PlanEntry(NamedTuple):
     holding: RankBoxes  # of the shard
     unsharded_holding: RankBoxes
 
+    @property
+    def description(self) -> str:
+        return str(vars(self.parameter).get(owners.OWNER, self.slots[0].name))
+
+    def part(self) -> torch.Tensor:
+        """What this rank holds of the shard."""
+        if isinstance(parameter := self.parameter, ShardedTensor):
+            return parameter._shards[0][0]
+        local = torch_private.dtensor_local(parameter)
+        if type(local) is torch.Tensor and local.shape == self.holding.shapes[0]:
+            return local
+        return as_local(parameter, self.description).shards.parts[0]
+
     def shards(self) -> Shards:
-        return Shards(self.parameter._shards.parts, self.holding)
+        return Shards([self.part()], self.holding)
+
+    def like(self, part: torch.Tensor) -> torch.Tensor:
+        """A tensor of the shard's kind and sharding, on `part`."""
+        if not isinstance(shard := self.parameter, ShardedTensor):
+            return torch_private.dtensor_maker(shard)(part)
+        if shard._alignment:
+            return shard._with_part(part)
+        return ShardedTensor(shard.shape, shard.sharding, shard._shards._replace(parts=[part]))
+
+
+def _describe(slot: ParamSlot, unit: str) -> str:
+    return f"the parameter {slot.name!r} of {unit}"
 
 
 def _traits(parameter: Any) -> tuple[Any, ...]:
     """What a plan depends on. If any of it changes, the unit needs a new plan."""
-    if not isinstance(parameter, ShardedTensor):
+    if isinstance(parameter, ShardedTensor):
+        return id(parameter), parameter.dtype, parameter.device, parameter._sharding.digest
+    if not is_dtensor(parameter):
         return ()
-    return id(parameter), parameter.dtype, parameter.device, parameter._sharding.digest
+    return id(parameter), parameter.dtype, parameter.device, torch_private.dtensor_layout(parameter)
 
 
 class UnitPlan:
@@ -80,8 +110,12 @@ class UnitPlan:
         for slot in slots:
             tied.setdefault(id(slot.get()), []).append(slot)
         for group in tied.values():
-            self._add(group, f"the parameter {group[0].name!r} of {unit}")
+            self._add(group, _describe(group[0], unit))
+        self.rename(unit)
         self.parameters = [entry.parameter for entry in self.entries]
+        self.kinds = [entry.slots[0].form.kind for entry in self.entries]
+        self.is_tensor_parallel = any(entry.slots[0].form.parallel for entry in self.entries)
+        self.has_subclasses = self.is_tensor_parallel or bool({*self.kinds} - {torch.nn.Parameter})
         homes = (entry.parameter.device for entry in self.entries)
         self.device = next((d for d in homes if d.type == options.device.type), options.device)
         self.accelerator = self.device if devices.is_accelerator(self.device) else None
@@ -92,9 +126,14 @@ class UnitPlan:
         self.digest = xxhash.xxh3_64_hexdigest(repr((terms, options.divisor)).encode())
         self.on_meta = [entry.slots[0].name for entry in self.entries if entry.parameter.is_meta]
 
+    def rename(self, unit: str) -> None:
+        """Marks each shard with its name and the unit's, for errors."""
+        for entry in self.entries:
+            owners.claim(entry.parameter, _describe(entry.slots[0], unit))
+
     def _add(self, slots: list[ParamSlot], what: str) -> None:
         mesh, precision = self.options.mesh, self.options.precision
-        if not isinstance(parameter := slots[0].get(), ShardedTensor):
+        if not is_sharded(parameter := slots[0].get()):
             raise InvalidTypeError(
                 f"{what} was replaced with a {type(parameter).__name__} after fully_shard. Replace "
                 "it before, or write into it with copy_() or load_state_dict(assign=False)"
@@ -103,14 +142,13 @@ class UnitPlan:
             sharding = data_parallel_sharding(parameter, mesh, slots[0])
         except InvalidValueError as error:
             raise InvalidValueError(f"{what}: {error}") from None
-        owners.claim(parameter, what)
-        shape = tuple(parameter.shape)
-        if sharding is not parameter.sharding:
-            rest = parameter.placements[mesh.ndim :]
-            gathered = parameter.sharding.with_placements([*self._unsharded.placements, *rest])
+        shape, overall = tuple(parameter.shape), as_local(parameter, what).sharding
+        if overall is not None and (rest := overall.placements[mesh.ndim :]):
+            gathered = overall.with_placements([*self._unsharded.placements, *rest])
             (shape,) = fit(gathered, shape)[1].shapes
         dtype = reduce_dtype = parameter.dtype
-        if dtype.is_floating_point:
+        # bitsandbytes may pack its four-bit values into a floating-point dtype.
+        if dtype.is_floating_point and not hasattr(parameter, "quant_storage"):
             dtype = precision.param_dtype or dtype
             reduce_dtype = precision.reduce_dtype or dtype
         holdings = fit(sharding, shape)[1], fit(self._unsharded, shape)[1]
@@ -121,10 +159,7 @@ class UnitPlan:
     @cached_property
     def stand_in(self) -> Callable[[], UnitPlan]:
         """Makes a plan that takes the same steps, with zeros. It keeps no parameter alive."""
-        forms = [
-            (p.shape, p.sharding, p._shards.holding, p.dtype, e.slots[0].parallel)
-            for p, e in zip(self.parameters, self.entries, strict=True)
-        ]
+        forms = [(e.shape, e.sharding, e.holding, e.parameter.dtype) for e in self.entries]
         return partial(_stand_in, forms, self.options._replace(device=self.device))
 
     def is_current(self, options: UnitOptions) -> bool:
@@ -183,7 +218,7 @@ class UnitPlan:
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Has `buffer` filled from the shards, by the time of its `wait`. Collective."""
         if (backend := _backend(call, self.accelerator)) or len(call.ranks) == 1:
-            parts = [parameter._shards[0][0] for parameter in self.parameters]
+            parts = [entry.part() for entry in self.entries]
             buffer.landing = self._native_gather.start(call, backend, parts)
             return
         sources = [entry.shards() for entry in self.entries]
@@ -237,7 +272,7 @@ class UnitPlan:
             )
         return self._reductions[used]
 
-    def as_gradients(self, parts: Gradients) -> tuple[dict[int, ShardedTensor], torch.Event | None]:
+    def as_gradients(self, parts: Gradients) -> tuple[Gradients, torch.Event | None]:
         """Wraps results of `reduce`. Those that go to the host are there only after the event."""
         download = None
         if away := [
@@ -252,14 +287,7 @@ class UnitPlan:
                     parts[index] = there.copy_(part, non_blocking=pin)
                     part.record_stream(stream)
                 download = stream.record_event()
-        gradients = {}
-        for index, part in parts.items():
-            if (like := self.entries[index].parameter)._alignment:
-                gradients[index] = like._with_part(part)
-            else:
-                shards = like._shards._replace(parts=[part])
-                gradients[index] = ShardedTensor(like.shape, like.sharding, shards)
-        return gradients, download
+        return {index: self.entries[index].like(part) for index, part in parts.items()}, download
 
 
 def _backend(call: Call, accelerator: torch.device | None) -> Accelerator | None:
@@ -271,9 +299,9 @@ def _backend(call: Call, accelerator: torch.device | None) -> Accelerator | None
 
 def _stand_in(forms: Sequence[Any], options: UnitOptions) -> UnitPlan:
     module, slots = torch.nn.Module(), []
-    for index, (shape, sharding, holding, dtype, parallel) in enumerate(forms):
+    for index, (shape, sharding, holding, dtype) in enumerate(forms):
         part = torch.zeros(holding.shapes[0], dtype=dtype, device=options.device)
-        slots.append(slot := ParamSlot(module, str(index), "", parallel))
+        slots.append(slot := ParamSlot(module, str(index), ""))
         slot.set(ShardedTensor(shape, sharding, Shards([part], holding)))
     return UnitPlan(slots, options, "a stand-in")
 

@@ -70,6 +70,7 @@ def after_optimizer_steps(hook: Callable[..., None]) -> None:
     register_optimizer_step_post_hook(hook)
 
 
+@cache
 def before_optimizer_steps(hook: Callable[..., None]) -> None:
     register_optimizer_step_pre_hook(hook)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 import traceback
@@ -9,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -218,6 +219,15 @@ def root_mesh(mesh: Any) -> Any:
     return mesh._get_root_mesh()
 
 
+def merged_axes(mesh: Any, names: tuple[str, ...]) -> Any:
+    """This rank's slice along these axes, as one axis. It takes our meshes and PyTorch's."""
+    return mesh[names[0]] if len(names) == 1 else mesh[names]._flatten("_".join(names))
+
+
+def joined_meshes(slices: list[Any]) -> Any:
+    return slices[0] if len(slices) == 1 else type(slices[0])._concatenate(slices)
+
+
 def mesh_without_groups(device_type: str, ranks: torch.Tensor, names: Any) -> Any:
     """A PyTorch mesh for a rank that is outside it."""
     return dist.DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False)
@@ -404,9 +414,22 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def as_parameter(tensor: torch.Tensor) -> torch.Tensor:
-    """As `nn.Parameter(tensor, requires_grad=False)`, for a plain tensor."""
-    return torch.Tensor._make_subclass(torch.nn.Parameter, tensor, False)
+as_subclass: Callable[[type[torch.Tensor], torch.Tensor], torch.Tensor]
+as_subclass = torch.Tensor._make_subclass  # a leaf on the same memory, with the same version
+as_plain: Callable[[torch.Tensor], torch.Tensor] = partial(as_subclass, torch.Tensor)
+PARAMETER_MARK = "_is_param"
+parameters_and_children = operator.itemgetter("_parameters", "_modules")  # of a module's `vars`
+
+# These pass by the wrappers of a tensor's class.
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+set_requires_grad: Callable[[torch.Tensor, bool], None] = torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+keeping_version: Callable[[torch.Tensor], AbstractContextManager[Any]]
+keeping_version = torch.autograd._unsafe_preserve_version_counter
+
+
+def detach_in_place(tensor: torch.Tensor) -> None:
+    with torch._C._DisableTorchDispatch():  # DTensor has no rule for it
+        tensor.detach_()
 
 
 def mark_as_parameter(subclass: Any) -> None:
@@ -414,17 +437,58 @@ def mark_as_parameter(subclass: Any) -> None:
     subclass._is_param = True
 
 
-def without_dispatch_modes() -> AbstractContextManager[Any]:
-    """Hides operators from modes, such as the one with which selective checkpointing counts."""
-    if torch._C._len_torch_dispatch_stack():
-        return _python_dispatch._disable_current_modes()
+def outside_modes() -> AbstractContextManager[Any]:
+    """Hides operators from `torch.func`, and from modes such as selective checkpointing's."""
+    if torch._C._len_torch_dispatch_stack() or in_transform():
+        return _outside_modes()
     return nullcontext()
 
 
-def dtensor_maker(dtensor: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+@contextmanager
+def _outside_modes() -> Iterator[None]:
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with _python_dispatch._disable_current_modes(), temporarily_clear_interpreter_stack():
+        yield
+
+
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+may_hook_saved_tensors: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+
+
+def dtensor_maker(dtensor: Any, mesh: Any = None) -> Callable[[torch.Tensor], torch.Tensor]:
     """What makes a DTensor like this one from another local tensor, outside autograd."""
     kind, spec = type(dtensor), dtensor._spec
+    if mesh is not None:
+        spec = type(spec)(mesh, spec.placements, tensor_meta=spec.tensor_meta)
     return lambda local: kind(local, spec, requires_grad=False)
+
+
+def make_dtensor(local: torch.Tensor, mesh: Any, placements: Any, shape: Any) -> torch.Tensor:
+    """A DTensor whose local tensor is `local` itself, outside autograd."""
+    return _maker(id(mesh), mesh, placements, shape, local.dtype)(local)
+
+
+@lru_cache(maxsize=1024)
+def _maker(
+    _: int, mesh: Any, placements: Any, shape: Any, dtype: torch.dtype
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), dtype)
+    spec = DTensorSpec(mesh, placements, tensor_meta=meta)
+    return lambda local: DTensor(local, spec, requires_grad=False)
+
+
+def dtensor_layout(dtensor: Any) -> Any:
+    """Equal for DTensors with the same mesh, placements, shape and dtype."""
+    return dtensor._spec
+
+
+def adopt_local(dtensor: Any, other: Any) -> None:
+    dtensor._local_tensor, dtensor._spec = as_plain(other._local_tensor), other._spec
 
 
 Counters = dict[tuple[str, str], Callable[[], int]]

@@ -1,0 +1,159 @@
+"""Makes the unsharded parameters that a unit registers, and ties them to autograd."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from anyshard.fsdp.buffer import UnitBuffer
+from anyshard.fsdp.slots import TensorParallel
+from anyshard.fsdp.unit_plan import Gradients, PlanEntry, UnitPlan
+from anyshard.runtime import torch_private
+from anyshard.tensor.dtensor import is_dtensor
+
+Receiver = Callable[[UnitPlan, Gradients], Gradients]
+
+
+class _Bind(torch.autograd.Function):
+    """Tells autograd that the unsharded parameters were computed from the shards.
+
+    Autograd runs its backward when it has all of their gradients, by whatever route those came.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        plan: UnitPlan,
+        tensors: dict[int, torch.Tensor],
+        receiver: Receiver,
+        *shards: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.plan, ctx.receiver, ctx.indices = weakref.ref(plan), receiver, list(tensors)
+        make, kinds = torch_private.as_subclass, plan.kinds
+        parameters = tuple([make(kinds[index], tensor) for index, tensor in tensors.items()])
+        ctx.mark_non_differentiable(
+            *[p for p, shard in zip(parameters, shards, strict=True) if not shard.requires_grad]
+        )
+        return parameters
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        found = {i: g for i, g in zip(ctx.indices, gradients, strict=True) if g is not None}
+        return None, None, None, *map(ctx.receiver(ctx.plan(), found).get, ctx.indices)
+
+
+class _AsDTensor(torch.autograd.Function):
+    """Makes a tensor-parallel parameter of its local tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.parallel = entry.slots[0].form.parallel
+        return _as_dtensor(torch_private.as_plain(local), entry)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        return None if gradient is None else _local_gradient(gradient, ctx.parallel), None
+
+
+class _TakeOver(torch.autograd.Function):
+    """Has the gradient of a tensor that needed none go, from now on, where another's does."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return None, gradient
+
+
+def _as_dtensor(local: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
+    parallel = entry.slots[0].form.parallel
+    assert parallel is not None
+    return torch_private.make_dtensor(local, *parallel[:2], entry.parameter.shape)
+
+
+def _local_gradient(gradient: Any, parallel: TensorParallel) -> torch.Tensor:
+    """Terms along the unit's own axes are left for the unit to reduce."""
+    wanted = [
+        own if axis in parallel.data_axes and own.is_partial() else placement
+        for axis, (own, placement) in enumerate(
+            zip(gradient.placements, parallel.placements, strict=True)
+        )
+    ]
+    local = gradient.redistribute(placements=wanted).to_local()
+    return local.wait() if hasattr(local, "wait") else local  # type: ignore[no-any-return]
+
+
+def bind(
+    plan: UnitPlan, tensors: dict[int, torch.Tensor], receiver: Receiver
+) -> Sequence[torch.Tensor]:
+    """Parameters on these entries' unsharded tensors, whose gradients go to `receiver`."""
+    entries = [plan.entries[index] for index in tensors]
+    with torch_private.inference_mode(False):  # which also turns gradients on
+        found: Any = _Bind.apply(plan, tensors, receiver, *map(_input, entries))  # type: ignore[no-untyped-call]
+        if plan.is_tensor_parallel:
+            found = [
+                _AsDTensor.apply(each, entry) if entry.slots[0].form.parallel else each  # type: ignore[no-untyped-call]
+                for each, entry in zip(found, entries, strict=True)
+            ]
+    return found  # type: ignore[no-any-return]
+
+
+def _input(entry: PlanEntry) -> torch.Tensor:
+    """What `_Bind` takes for a shard: a dummy if it has hooks, which must not run here."""
+    if entry.parameter.requires_grad and torch_private.has_gradient_hooks(entry.parameter):
+        return torch.empty(0, device="cpu", requires_grad=True)
+    return entry.parameter
+
+
+def freeze(unsharded: torch.Tensor) -> None:
+    """Takes an unsharded parameter out of autograd. Graphs that have used it stay as they are."""
+    torch_private.detach_in_place(unsharded)
+
+
+def thaw(unsharded: torch.Tensor, plan: UnitPlan, index: int, receiver: Receiver) -> None:
+    """Ties a frozen unsharded parameter to its shard."""
+    local = torch_private.dtensor_local(unsharded) if is_dtensor(unsharded) else unsharded
+    (twin,) = bind(plan, {index: torch_private.as_plain(local)}, receiver)
+    with torch_private.inference_mode(False), torch_private.keeping_version(unsharded):
+        _TakeOver.apply(unsharded, twin)  # type: ignore[no-untyped-call]
+
+
+class Leaves:
+    """Unsharded parameters that are leaves, and are the same objects at every gather.
+
+    A pipeline schedule that splits its backwards needs them. It finds their nodes in graphs that
+    earlier forwards have made, and adds to their `.grad` by hand.
+    """
+
+    def __init__(self, plan: UnitPlan, buffer: UnitBuffer) -> None:
+        self.plan, self.parameters = plan, []
+        with torch_private.inference_mode(False):
+            for entry, kind, tensor in zip(plan.entries, plan.kinds, buffer.tensors, strict=True):
+                leaf = torch_private.as_subclass(kind, tensor.data)
+                self.parameters.append(
+                    _as_dtensor(tensor.data, entry) if entry.slots[0].form.parallel else leaf
+                )
+
+    def fill(self, buffer: UnitBuffer | None) -> Sequence[torch.Tensor]:
+        """Puts them on the buffer's memory, or on none."""
+        for index, leaf in enumerate(self.parameters):
+            local = torch_private.dtensor_local(leaf) if is_dtensor(leaf) else leaf
+            torch_private.set_data(local, buffer.tensors[index] if buffer else local.new_empty(0))
+            torch_private.set_requires_grad(leaf, self.plan.parameters[index].requires_grad)
+        return self.parameters
+
+    def take_gradients(self) -> Gradients:
+        gradients = {}
+        for index, leaf in enumerate(self.parameters):
+            if (gradient := leaf.grad) is not None:
+                parallel, leaf.grad = self.plan.entries[index].slots[0].form.parallel, None
+                gradients[index] = _local_gradient(gradient, parallel) if parallel else gradient
+        return gradients

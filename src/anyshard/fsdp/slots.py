@@ -1,0 +1,99 @@
+"""`ParamSlot`: where a parameter is registered, and what it is while it is unsharded."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from anyshard.runtime import torch_private
+from anyshard.tensor.base import OWN_ATTRIBUTES
+from anyshard.tensor.owners import OWNER
+
+_STACKS = "_anyshard_unsharded"
+_FORMS = "_anyshard_forms"
+_NOT_THE_PROGRAMS = frozenset((*OWN_ATTRIBUTES, OWNER, torch_private.PARAMETER_MARK))
+
+
+class TensorParallel(NamedTuple):
+    """The mesh and placements of a parameter that is a DTensor whenever it is unsharded."""
+
+    mesh: Any
+    placements: tuple[Any, ...]
+    data_axes: tuple[int, ...] = ()  # those that are the unit's, under `dp_mesh_dims`
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TensorParallel:
+        return self
+
+
+class Form(NamedTuple):
+    """What a parameter was before it was sharded, and is again while it is unsharded."""
+
+    kind: type[torch.Tensor] = nn.Parameter
+    parallel: TensorParallel | None = None
+
+
+class ParamSlot(NamedTuple):
+    """An attribute of a module that holds a parameter. A tied parameter has several."""
+
+    module: nn.Module
+    attribute: str
+    name: str  # within the unit
+    form: Form = Form()
+
+    @property
+    def place(self) -> tuple[int, str]:
+        return id(self.module), self.attribute
+
+    def recorded_form(self) -> Form | None:
+        """The form that a unit has recorded for this place. Units may share a module."""
+        form: Form | None = vars(self.module).get(_FORMS, {}).get(self.attribute)
+        return form
+
+    def record_form(self) -> None:
+        vars(self.module).setdefault(_FORMS, {})[self.attribute] = self.form
+
+    def registered(self) -> Any:
+        """What the module has there now: the sharded parameter, or an unsharded one."""
+        return torch_private.tensor_slots(self.module)[0].get(self.attribute)
+
+    def get(self) -> Any:
+        """The sharded parameter, even while an unsharded one is registered in its place."""
+        stack = self.module.__dict__.get(_STACKS) and self._stack()
+        return stack[None] if stack else self.registered()
+
+    def set(self, value: torch.Tensor) -> None:
+        if type(self.module).__setattr__ is not nn.Module.__setattr__ and value.is_leaf:
+            setattr(self.module, self.attribute, value)  # an RNN keeps a list of its own
+        torch_private.tensor_slots(self.module)[0][self.attribute] = value
+
+    def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
+        """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
+        stacks = self.module.__dict__.setdefault(_STACKS, {})
+        stack = (self.attribute in stacks and self._stack()) or {None: self.registered()}
+        stack.pop(unit, None)
+        stacks[self.attribute] = stack | {unit: unsharded}
+        self.set(unsharded)
+
+    def unregister_unsharded(self, unit: int) -> None:
+        if stack := self._stack():
+            stack.pop(unit, None)
+            self.set(next(reversed(stack.values())))
+        if len(stack) < 2:
+            self.module.__dict__.get(_STACKS, {}).pop(self.attribute, None)
+
+    def _stack(self) -> dict[int | None, torch.Tensor]:
+        """The sharded parameter under None, then each unit's unsharded one; the last is registered.
+
+        It is empty if there is no unsharded one, or if the program has since assigned to the slot.
+        """
+        stack = vars(self.module).get(_STACKS, {}).get(self.attribute)
+        return stack if stack and next(reversed(stack.values())) is self.registered() else {}
+
+
+def attributes_of(parameter: torch.Tensor) -> dict[str, Any]:
+    """What the program has set on a parameter."""
+    if (found := parameter.__dict__).keys() <= _NOT_THE_PROGRAMS:
+        return {}
+    return {name: value for name, value in found.items() if name not in _NOT_THE_PROGRAMS}

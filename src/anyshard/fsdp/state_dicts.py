@@ -1,0 +1,65 @@
+"""The hooks by which `state_dict` and `load_state_dict` see a unit's shards, at any time."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard.fsdp import hooks
+from anyshard.fsdp.parameters import is_sharded
+from anyshard.fsdp.unit import Unit
+from anyshard.runtime import devices, torch_private
+from anyshard.tensor.dtensor import is_dtensor
+from anyshard.tensor.local import as_local
+
+
+def add_hooks(first: Unit, module: nn.Module) -> None:
+    module.register_state_dict_pre_hook(partial(register_shards, first))
+    module.register_state_dict_post_hook(partial(_put_shards_in_state, first))
+    module.register_load_state_dict_pre_hook(partial(_shard_whole_values, first))
+
+
+def register_shards(first: Unit, *_: Any) -> None:
+    """Reshards a chain unless it is running, since the caller may read or write its shards."""
+    hooks.clear_up_failure()
+    if not first.depth:
+        for unit in first.chain():
+            unit.release()
+        hooks.settle_writes(first)
+
+
+def _put_shards_in_state(
+    first: Unit, module: nn.Module, state: dict[str, Any], prefix: str, _: Any
+) -> None:
+    """Puts the shards in a state dict that is taken in the middle of a forward."""
+    for entry in (e for unit in first.chain() if unit.depth for e in unit.plan.entries):
+        for slot in entry.slots:
+            if slot.module is module and (key := prefix + slot.attribute) in state:
+                is_live = state[key] is slot.registered()
+                state[key] = entry.parameter if is_live else entry.parameter.detach()
+
+
+@torch.no_grad()
+def _shard_whole_values(
+    first: Unit, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+) -> None:
+    """Lets whole tensors be loaded into DTensors, and be assigned to either kind of shard."""
+    register_shards(first)
+    is_assigned = metadata.get("assign_to_params_buffers", False)
+    for name, shard in torch_private.tensor_slots(module)[0].items():
+        whole = state.get(prefix + name)
+        is_whole = type(whole) in (torch.Tensor, nn.Parameter) and is_sharded(shard)
+        if is_whole and whole.shape == shard.shape and (is_assigned or is_dtensor(shard)):  # type: ignore[union-attr]
+            state[prefix + name] = _sharded_like(shard, whole, first)  # type: ignore[arg-type]
+
+
+def _sharded_like(shard: torch.Tensor, whole: torch.Tensor, unit: Unit) -> torch.Tensor:
+    home = devices.CPU if unit.options.offload else unit.options.device
+    device = whole.device if whole.is_meta else home if shard.is_meta else shard.device
+    result = torch.empty_like(shard, dtype=whole.dtype, device=device)
+    for box, view in as_local(result, "a parameter").shards.boxes():
+        view.copy_(whole[box.slices])
+    return result

@@ -1,0 +1,68 @@
+"""`WriteLog`: takes what was written to unsharded parameters to the shards.
+
+Each rank keeps only its own part of a write, so all of them must have written the same. They
+compare their logs in a vote, and if those differ, the writes are undone.
+"""
+
+from __future__ import annotations
+
+import torch
+import xxhash
+
+from anyshard.fsdp.unit_plan import PlanEntry
+from anyshard.geometry.box import Box
+from anyshard.state.fingerprint import residues
+
+_MOST_NAMES = 6
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    """Of a plain tensor's bits. On an accelerator, the host waits for it."""
+    shape = tuple(tensor.shape)
+    found = residues(tensor, Box.whole(shape), shape) if tensor.numel() else ()
+    return xxhash.xxh3_64_hexdigest(repr(found).encode())
+
+
+class WriteLog:
+    """The writes of one set of ranks that they have yet to compare."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[str, str] = {}  # by the parameter's description
+        self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []  # views, and what they held
+        self.problem = ""  # why some write cannot be kept
+
+    @torch.no_grad()
+    def keep(self, entry: PlanEntry, unsharded: torch.Tensor) -> None:
+        if unsharded.shape != entry.shape:
+            self.problem = (
+                f"the shape of {entry.description} was changed from {entry.shape} to "
+                f"{tuple(unsharded.shape)}. Change it before fully_shard"
+            )
+            return
+        self._checksums[entry.description] = checksum(unsharded)
+        for box, view in entry.shards().boxes():
+            new = unsharded[box.slices].to(view.device)
+            self._earlier.append((view, view.clone()))
+            # Elements that were only cast, not written, keep their precision.
+            view.copy_(torch.where(new == view.to(new.dtype), view, new))
+
+    def summary(self) -> tuple[str, int]:
+        """The parameters in words, and a digest that is equal on ranks that wrote the same."""
+        found = sorted(self._checksums.items())
+        names = [f"{name} (checksum {digest[:6]})" for name, digest in found[:_MOST_NAMES]]
+        if len(found) > _MOST_NAMES:
+            names.append(f"{len(found) - _MOST_NAMES} more")
+        words = ", ".join(names) or "nothing"
+        if self.problem:
+            words = f"{words}; but {self.problem}"
+        return words, xxhash.xxh3_64_intdigest(repr(found).encode())
+
+    @torch.no_grad()
+    def undo(self) -> None:
+        while self._earlier:
+            view, values = self._earlier.pop()
+            view.copy_(values)
+
+    def make_final(self) -> None:
+        """After an exception, the program may change the shards before the logs are compared."""
+        self._earlier.clear()
