@@ -26,6 +26,7 @@ from anyshard.errors import (
     AnyshardError,
     CheckpointError,
     InvalidValueError,
+    MismatchError,
     PeerError,
     UnsupportedError,
     explained,
@@ -190,6 +191,8 @@ class Job:
         )
         with suppress(AnyshardError):  # such as a lack of descriptors, which `error` is about
             mail.abandon(error)
+        if error is call.verdict:
+            members.last_verdict = mail.number
         if call.is_moving or not (is_shared or error is call.verdict):
             members.history.epoch += 1
             members.failed_in = mail.number
@@ -378,9 +381,12 @@ class Group:
     @contextmanager
     def refusing(self, label: str) -> Iterator[None]:
         """For checks before a call. If the block raises, the call raises on every rank."""
+        before = self._members.last_verdict
         try:
             yield
         except Exception as error:
+            if isinstance(error, MismatchError) and self._members.last_verdict != before:
+                raise  # from a call in the block, which has failed on every rank
             self.refuse(label, error)
 
     def step(self, label: str, step: Callable[[], T]) -> T:

@@ -69,6 +69,7 @@ class Members:
         self.last_escaped = 0  # of those, the last whose results have left a forward or backward
         self.failed_in = 0  # the last call whose failure ended the transports
         self.aborted: set[int] = set()
+        self.last_verdict = 0  # the number of the last call that a vote made fail on every rank
         self.last_failure: AnyshardError | None = None  # that ended its transports
         self.is_broken = False  # whether they were aborted, and have yet to be replaced
 

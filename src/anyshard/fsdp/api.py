@@ -21,6 +21,7 @@ from anyshard.fsdp.policies import (
     as_offload,
     as_precision,
     as_reshard_policy,
+    reduces_in_shard_dtype,
 )
 from anyshard.fsdp.unit import Unit
 from anyshard.runtime import devices, fsdp2_private, patches
@@ -68,11 +69,14 @@ def fully_shard(
     modules, ranks = _checked_modules(module), data_parallel(mesh, dp_mesh_dims)
     device = devices.current_device(ranks.mesh.device_type)
     options = UnitOptions(ranks.mesh, as_precision(mp_policy), as_offload(offload_policy), device)
+    options = options._replace(reduces_in_shard_dtype=reduces_in_shard_dtype(mp_policy))
     ignored = list(ignored_params or ())
     members = _members_of(modules, ignored)
-    choices = [parameters.choose(s, ranks, shard_placement_fn, as_dtensor) for s in members.slots]
-    meshes = {each.digest: each for each in (*(choice.mesh for choice in choices), ranks.mesh)}
-    meshes = {ranks.mesh.digest: ranks.mesh} | meshes
+    choices = [
+        parameters.choose(s, ranks, shard_placement_fn, mp_policy, as_dtensor)
+        for s in members.slots
+    ]
+    meshes = {each.digest: each for each in (ranks.mesh, *(choice.mesh for choice in choices))}
     policies = [as_reshard_policy(reshard_after_forward, each) for each in meshes.values()]
 
     for choice in choices:

@@ -35,8 +35,15 @@ class UnshardHandle(theirs.UnshardHandle):
                 hooks.unshard(unit, ahead=False)
 
 
+class GradientReductionHandle:
+    """From `FSDPModule.finalize_backward(async_op=True)`."""
+
+    def wait(self) -> None:
+        """Has no effect: the reductions had been launched, and their order is kept."""
+
+
 class FSDPModule(theirs.FSDPModule):
-    """What `fully_shard` adds to a module's class. Only `unshard` and calling it are collective.
+    """What `fully_shard` adds to a module's class. Methods that are collective say so.
 
     It derives from PyTorch's class so that frameworks recognise it, and inherits no behaviour.
     """
@@ -58,7 +65,10 @@ class FSDPModule(theirs.FSDPModule):
         return hooks.call_as_forward(unit, self, call, args, kwargs)
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Gathers and registers this unit's unsharded parameters, not those of units inside it."""
+        """Gathers and registers this unit's unsharded parameters, not those of units inside it.
+
+        It is collective.
+        """
         is_held = fsdp2_private.is_called_by_schedule()
         for unit in (chain := _chain(self)):
             unit.is_held |= is_held
@@ -123,6 +133,14 @@ class FSDPModule(theirs.FSDPModule):
         """With True, a parameter that no rank used gets a gradient of zeros, not None."""
         for unit in _units(self, recurse):
             unit.reduces_unused = reduce_scatter_unused_params
+
+    def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
+        """Reduces the gradients that were held back, and reshards, as a backward's end would.
+
+        It is collective.
+        """
+        hooks.reduce_pending(_chain(self)[0])
+        return GradientReductionHandle() if async_op else None
 
     def set_post_optim_event(self, event: torch.Event) -> None:
         """Has the current stream, and so the next gathers, wait for `event`."""
@@ -194,12 +212,14 @@ class FSDPModule(theirs.FSDPModule):
 _NO_EFFECT = {
     "set_requires_all_reduce": "on a hybrid mesh, every reduction spans both axes",
     "set_is_last_backward": "every backward ends with its reductions done",
+    "set_manual_backward_finalization": "every backward ends with its reductions done",
     "set_force_sum_reduction_for_comms": "it only chooses where the division is done",
     "set_unshard_in_backward": "it only saves a gather",
     "set_reduce_scatter_max_input_buffers": "one reduction runs at a time",
     "set_separate_reduce_scatter_group": "it only chooses a communicator",
     "set_allocate_memory_from_process_group_for_comm": "it only chooses an allocator",
     "set_symm_mem_for_comm": "it only chooses an allocator",
+    "set_unshard_in_current_stream": "it only chooses a stream",
     "_set_unshard_async_op": "it only chooses a stream",
 }
 
@@ -216,8 +236,8 @@ def _without_effect(name: str) -> Callable[..., None]:
 def _unsupported(name: str) -> Callable[..., NoReturn]:
     def method(self: FSDPModule, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
-            f"anyshard's FSDPModule does not support {name}, which could change the result. Do "
-            "without it, or shard this model with PyTorch's own fully_shard"
+            f"anyshard's FSDPModule does not support {name}, and cannot ignore it. Do without "
+            "it, or shard this model with PyTorch's own fully_shard"
         )
 
     method.__name__, method.__doc__ = name, "Not supported."

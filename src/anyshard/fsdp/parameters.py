@@ -13,7 +13,7 @@ from torch import nn
 from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh
 from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
 from anyshard.fsdp.meshes import DataParallel, from_mesh_info
-from anyshard.fsdp.policies import CPUOffloadPolicy
+from anyshard.fsdp.policies import CPUOffloadPolicy, own_dtype
 from anyshard.fsdp.slots import Form, ParamSlot, TensorParallel, attributes_of
 from anyshard.geometry.from_torch import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
@@ -46,7 +46,11 @@ def is_sharded(value: Any) -> bool:
 
 
 def choose(
-    slot: ParamSlot, ranks: DataParallel, placement_fn: PlacementFn | None, as_dtensor: bool
+    slot: ParamSlot,
+    ranks: DataParallel,
+    placement_fn: PlacementFn | None,
+    mp_policy: Any,
+    as_dtensor: bool,
 ) -> Choice:
     """Makes all the checks, and changes nothing. Not collective."""
     original = slot.get()
@@ -60,7 +64,9 @@ def choose(
         chosen = placement_fn(original) if placement_fn else None
         if hasattr(chosen, "mesh_info"):
             chosen, ranks = chosen.placement, from_mesh_info(chosen.mesh_info)  # type: ignore[union-attr]
-        slot = slot._replace(form=_form_of(original, ranks))
+        slot = slot._replace(
+            form=_form_of(original, ranks)._replace(dtype=own_dtype(mp_policy, original))
+        )
         if id(original) in _successors:
             data_parallel_sharding(_successors[id(original)][0], ranks.mesh, slot)
             return Choice(slot, ranks.mesh)

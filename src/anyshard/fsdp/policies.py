@@ -60,6 +60,7 @@ class UnitOptions(NamedTuple):
     offload: CPUOffloadPolicy | None
     device: torch.device  # unless the shards have been moved to another accelerator
     divisor: float | None = None  # of the sum of the ranks' gradients; by default, their number
+    reduces_in_shard_dtype: bool = False  # where `reduce_dtype` is None
 
 
 def as_precision(policy: Any) -> MixedPrecisionPolicy:
@@ -67,6 +68,22 @@ def as_precision(policy: Any) -> MixedPrecisionPolicy:
     if not all(hasattr(policy, name) for name in names):
         raise InvalidTypeError(f"mp_policy must be a MixedPrecisionPolicy, not {policy!r}")
     return MixedPrecisionPolicy(*(getattr(policy, name) for name in names))
+
+
+def reduces_in_shard_dtype(policy: Any) -> bool:
+    """From 2.15 on, that is what PyTorch's policy means by `reduce_dtype=None`."""
+    return not isinstance(policy, MixedPrecisionPolicy) and torch.__version__ >= "2.15"
+
+
+def own_dtype(policy: Any, parameter: torch.Tensor) -> torch.dtype | None:
+    """The dtype that this parameter has in a forward, if that is not the policy's `param_dtype`."""
+    if hasattr(parameter, "quant_storage"):  # bitsandbytes may pack its bits into floats
+        return parameter.dtype
+    override = getattr(policy, "param_dtype_override_fn", None)
+    dtype: torch.dtype | None = override(parameter) if override else None
+    if not (dtype is None or isinstance(dtype, torch.dtype)):
+        raise InvalidTypeError(f"param_dtype_override_fn must give a dtype or None, not {dtype!r}")
+    return dtype
 
 
 def as_offload(policy: Any) -> CPUOffloadPolicy | None:

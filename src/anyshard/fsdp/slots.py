@@ -32,6 +32,7 @@ class Form(NamedTuple):
 
     kind: type[torch.Tensor] = nn.Parameter
     parallel: TensorParallel | None = None
+    dtype: torch.dtype | None = None  # if the mixed-precision policy makes an exception for it
 
 
 class ParamSlot(NamedTuple):

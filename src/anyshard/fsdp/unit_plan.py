@@ -147,10 +147,10 @@ class UnitPlan:
             gathered = overall.with_placements([*self._unsharded.placements, *rest])
             (shape,) = fit(gathered, shape)[1].shapes
         dtype = reduce_dtype = parameter.dtype
-        # bitsandbytes may pack its four-bit values into a floating-point dtype.
-        if dtype.is_floating_point and not hasattr(parameter, "quant_storage"):
-            dtype = precision.param_dtype or dtype
-            reduce_dtype = precision.reduce_dtype or dtype
+        if dtype.is_floating_point:
+            dtype = slots[0].form.dtype or precision.param_dtype or dtype
+            usual = parameter.dtype if self.options.reduces_in_shard_dtype else dtype
+            reduce_dtype = precision.reduce_dtype or usual
         holdings = fit(sharding, shape)[1], fit(self._unsharded, shape)[1]
         self.entries.append(
             PlanEntry(parameter, slots, shape, dtype, reduce_dtype, sharding, *holdings)

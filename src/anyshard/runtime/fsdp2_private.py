@@ -22,9 +22,9 @@ class State:
     """What `fully_shard.state(module)` gives: as much of FSDP2's as pipeline schedules use."""
 
     _fsdp_param_groups = ()  # so `share_comm_ctx`, which only sets their streams, does nothing
-    _comm_ctx = None
 
     def __init__(self, reduce: Callable[[], None]) -> None:
+        self._comm_ctx = object()
         self._root_post_backward_final_callback = reduce
 
     @property

@@ -1,0 +1,361 @@
+"""What a program does to its model after sharding either reaches the shards, or is loud."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+import anyshard as ash
+from tests.jobs import DEVICE, in_both_modes
+from tests.training import (
+    Block,
+    Net,
+    assert_same,
+    assert_same_gradients,
+    batch,
+    is_whole,
+    pair,
+    reference_backward,
+    sgd,
+    shard,
+    squared,
+    train,
+    whole,
+)
+
+AUTO = ["auto"]
+
+
+def through_numpy(p):
+    if p.is_cpu:
+        p.detach().numpy()[...] *= 0.5
+
+
+def assign(p):
+    p.data = p.data * 0.5
+
+
+def swap_and_restore(p):
+    kept, p.data = p.data, torch.zeros_like(p)
+    p.data = kept.mul_(0.5)
+
+
+WRITES = [
+    lambda p: p.data.mul_(0.5),
+    lambda p: p.detach().mul_(0.5),
+    lambda p: p.data.view(-1)[-1:].fill_(3),
+    torch.no_grad()(lambda p: torch.mul(p, 0.5, out=p)),
+    torch.no_grad()(lambda p: p.set_(p * 0.5)),
+    through_numpy,
+    assign,
+    swap_and_restore,
+]
+
+
+def evaluate(model, rank):
+    with torch.no_grad():
+        return squared(model, rank, 0)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_writes_between_passes_by_any_route(rank):
+    model, reference = pair(partial(Net, depth=1), reshard_after_forward=False)
+    for number, write in enumerate(WRITES):
+        if number % 2:
+            evaluate(model, rank)
+        else:
+            model.unshard()
+            model.blocks[0].unshard()
+        for parameter in (*model.parameters(), *reference.parameters()):
+            write(parameter)
+        torch.testing.assert_close(evaluate(model, rank), evaluate(reference, rank))
+        model.state_dict()
+        assert_same(model, reference)
+
+    model.unshard()
+    dist.all_reduce(model.first.weight.requires_grad_(False))
+    reference.first.weight.requires_grad_(False).mul_(2)
+    model.reshard()
+    train(model, reference, steps=1)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_writes_inside_forward_by_any_route(rank):
+    def once(write, module, args):
+        if module.__dict__.pop("is_due", False):
+            write(module.weight)
+
+    for policy in (None, False):
+        model, reference = pair(partial(Net, depth=1), reshard_after_forward=policy)
+        written = [m for each in (model, reference) for m in (each.first, each.blocks[0].up)]
+        for write in WRITES:
+            handles = [m.register_forward_pre_hook(partial(once, write)) for m in written]
+            for module in written:
+                module.is_due = True
+            train(model, reference, steps=1)
+            for handle in handles:
+                handle.remove()
+
+
+class Lazy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.is_ready = nn.Parameter(torch.ones(4)), False
+
+    def forward(self):
+        if not self.is_ready:
+            self.weight.data.fill_(3)
+            self.is_ready = True
+        return self.weight.sum()
+
+
+@in_both_modes(1, 2, transports=AUTO)
+def test_a_forward_that_initialises_its_weight(rank):
+    model = ash.fully_shard(Lazy())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model().backward()
+    optimizer.step()
+    assert whole(model.weight).tolist() == pytest.approx([2.9] * 4)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_writes_on_only_some_ranks_are_refused_and_undone(rank):
+    model, reference = pair()
+    train(model, reference, steps=2)
+
+    def refused(name):
+        return pytest.raises(ash.MismatchError, match=f"(?s)wrote different things.*{name}")
+
+    def write(value, module, *_):
+        if value is not None:
+            module.weight.data.fill_(value)
+
+    for value in (rank, 1 if rank else None):
+        handle = model.blocks[1].up.register_forward_pre_hook(partial(write, value))
+        with refused("'up.weight' of 'blocks.1'"):
+            squared(model, rank, 0)
+        handle.remove()
+        model.unshard()
+        write(value, model.first)
+        with refused("'first.weight' of Net"):
+            model.reshard()
+            squared(model, rank, 0)
+        assert_same(model, reference)
+
+    model.unshard()
+    write(1 if rank else None, model.first)
+    with pytest.raises(ash.MismatchError):
+        ash.full_state_dict(model)
+    model.unshard()
+    if rank == 0:
+        assert model.first.weight.data.norm() > 0  # only a look
+    model.reshard()
+    train(model, reference, steps=2)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_writes_that_cannot_be_kept_are_loud(rank):
+    model, reference = pair()
+    shard_of_bias = model.first.bias
+    model.unshard()
+    late = model.first.weight
+    model.reshard()
+    late.data.zero_()
+    with pytest.raises(ValueError, match=r"copy of the parameter 'first.weight' of Net was"):
+        squared(model, rank, 0)
+
+    model.unshard()
+    model.last.weight.data = torch.ones(2, 5, device=DEVICE)
+    with pytest.raises(ValueError, match=r"shape of the parameter 'last.weight'.*to \(2, 5\)"):
+        model.reshard()
+
+    model.unshard()
+    with torch.no_grad():
+        model.first.bias.add_(1)
+        shard_of_bias.mul_(1)
+    with pytest.raises(ValueError, match=r"'first.bias' of Net and its shard were both"):
+        model.reshard()
+    train(model, reference, steps=1)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_writes_to_the_data_of_shards_that_are_kept_gathered(rank):
+    model, reference = pair(reshard_after_forward=False)
+    model.set_reshard_after_backward(False)
+    for write in (WRITES[0], assign):
+        squared(model, rank, 0).backward()
+        for parameter in (*model.parameters(), *reference.parameters()):
+            write(parameter)
+        torch.testing.assert_close(evaluate(model, rank), evaluate(reference, rank))
+
+
+@in_both_modes(1, 2, transports=AUTO)
+def test_requires_grad_may_change_at_any_time(rank):
+    def toggled(model, rank, step):
+        loss = squared(model, rank, step)
+        model.requires_grad_(False).requires_grad_(True)
+        return loss
+
+    def frozen_for_a_look(model, rank, step):
+        for parameter in (held := list(model.parameters())):
+            parameter.requires_grad = False
+        evaluate(model, rank)
+        for parameter in held if step else model.parameters():
+            parameter.requires_grad = True
+        loss = squared(model, rank, step)
+        assert all(parameter.requires_grad for parameter in model.parameters())
+        return loss
+
+    def frozen_before_backward(model, rank, step):
+        model.requires_grad_(True)
+        loss = squared(model, rank, step)
+        model.first.requires_grad_(False)
+        model.blocks[0].requires_grad_(False)
+        return loss
+
+    for policy in (None, False):
+        for loss in (toggled, frozen_for_a_look, frozen_before_backward):
+            train(*pair(partial(Net, depth=1), reshard_after_forward=policy), loss, steps=2)
+    train(*pair(partial(Net, Critic, 1)), steps=2)
+
+
+class Critic(Block):
+    """It is frozen for one of its two uses."""
+
+    def forward(self, x):
+        weight = self.up.weight
+        weight.requires_grad_(False)
+        x = x + self.mlp(x) * weight.sum()
+        weight.requires_grad_(True)
+        return x + self.mlp(x) * weight.mean()
+
+
+@in_both_modes(2, transports=AUTO)
+def test_gradients_can_be_cleared_through_unsharded_parameters(rank):
+    model, reference = pair()
+    squared(model, rank, 1).backward()
+    loss = squared(model, rank, 0)
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad = None
+    loss.backward()
+    reference_backward(reference, 0, squared)
+    assert_same_gradients(model, reference)
+
+
+class Scaled(nn.Parameter):
+    def scaled(self):
+        return self * self.scale
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class WithAttributes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = Scaled(torch.randn(5, 5)), nn.Parameter(torch.randn(5))
+        self.gain = nn.Parameter(torch.randn(5).as_subclass(Tagged))
+        self.weight.scale, self.bias.scale, self.bias.calls = 0.25, 2, 0
+
+    def forward(self, x):
+        assert (type(self.weight), type(self.gain)) == (Scaled, Tagged)
+        assert all(isinstance(parameter, nn.Parameter) for parameter in self.parameters())
+        self.bias.calls += 1
+        y = x @ self.weight.scaled() + self.bias * self.bias.scale
+        return (y * self.gain).as_subclass(torch.Tensor)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_attributes_and_subclasses_survive(rank):
+    def make():
+        torch.manual_seed(0)
+        with torch.device(DEVICE):
+            return Net(WithAttributes, 1)
+
+    model, reference = shard(make()).double().float(), make()
+    for step in range(2):
+        squared(model, rank, step).backward()
+        reference_backward(reference, step, squared)
+        model.blocks[0].bias.scale = reference.blocks[0].bias.scale = 3
+        found, expected = (whole(each.blocks[0].weight.grad) for each in (model, reference))
+        torch.testing.assert_close(found, expected)
+        model.zero_grad()
+        reference.zero_grad()
+    assert model.blocks[0].bias.calls == 2
+    torch.testing.assert_close(evaluate(copy.deepcopy(model), rank), evaluate(reference, rank))
+
+    model.unshard()
+    torch.save(model.first.weight, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue())).requires_grad_(False)
+    assert torch.equal(loaded, reference.first.weight) and model.first.weight.requires_grad
+
+
+@in_both_modes(2, transports=AUTO)
+def test_new_trainable_parameters_are_refused_until_they_are_sharded(rank):
+    model, reference = pair()
+    train(model, reference, steps=1)
+    model.last = copy.deepcopy(reference.last)
+    with pytest.raises(ValueError, match=r"'last.weight' of Net was added.*on the new Linear"):
+        squared(model, rank, 0)
+    ash.fully_shard(model.last)
+    train(model, reference, steps=2)
+
+    for each in (model, reference):
+        each.blocks[1].up = nn.Sequential(each.blocks[1].up, nn.PReLU(1, device=DEVICE))
+        each.blocks[1].up[1].requires_grad_(False)
+    train(model, reference, steps=1)
+    model.blocks[1].requires_grad_(True)
+    with pytest.raises(ValueError, match=r"'up.1.weight' of 'blocks.1' \(Block\) was added"):
+        squared(model, rank, 0)
+
+    model = ash.fully_shard(nn.Linear(5, 1, bias=False))
+    model.bias = nn.Parameter(torch.ones(1, device=DEVICE))
+    with pytest.raises(ValueError, match="'bias' of Linear was added"):
+        model(batch(rank))
+
+
+@in_both_modes(2, transports=AUTO)
+def test_modules_may_be_wrapped_removed_and_tied(rank):
+    model, reference = pair()
+    squared(model, rank, 0)
+    model.reshard()
+    for each in (model, reference):
+        del each.blocks[2]
+        each.first.bias = None
+        each.blocks[0].up = checkpoint_wrapper(each.blocks[0].up)
+        each.blocks[1].down.weight = each.blocks[0].down.weight
+        each.first = nn.Sequential(each.first, again := nn.Linear(5, 5, bias=False))
+        again.weight = each.first[0].weight
+    train(model, reference)
+    assert not is_whole(model)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_an_optimizer_from_before_sharding_is_refused(rank):
+    model = Net().to(DEVICE)
+    optimizer = sgd(model.parameters())
+    squared(shard(model), rank, 0).backward()
+    with pytest.raises(ValueError, match=r"SGD holds what the parameter 'first.weight' of Net"):
+        optimizer.step()
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    optimizer.step()
+
+
+@in_both_modes(2, transports=AUTO)
+def test_whole_tensors_and_either_kind_of_shard_can_be_assigned(rank):
+    _, reference = pair()
+    for as_dtensor in (None, False, True):
+        with torch.device("meta"):
+            model = shard(Net())
+        source = copy.deepcopy(reference)
+        if as_dtensor is not None:
+            shard(source, as_dtensor=as_dtensor)
+        model.load_state_dict(source.state_dict(), assign=True)
+        train(model, reference, steps=1)
