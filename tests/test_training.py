@@ -198,6 +198,11 @@ def test_checkpointing_still_saves_memory_and_may_be_selective(rank):
     run = partial(checkpoint, use_reentrant=False, context_fn=contexts)
     train(model, reference, lambda m, rank, step: m(batch(rank, step), call=run).square().mean())
 
+    def inside(block, x):
+        return x + run(lambda y: block.mlp(y) * block.up.bias.data.sum(), x)
+
+    train(*pair(lambda: Net(type("Selective", (Block,), {"forward": inside}))), steps=2)
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:

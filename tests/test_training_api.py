@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import anyshard as ash
 from anyshard.fsdp.unit_plan import PostForwardShard, UnitPlan
 from anyshard.runtime import torch_private
+from tests import simgpu
 from tests.jobs import DEVICE, in_both_modes
 from tests.training import (
     Block,
@@ -135,7 +136,8 @@ def test_from_the_meta_device(rank):
         for module in model.modules():
             getattr(module, "reset_parameters", lambda: None)()
 
-    for initialise in (by_hand, ash.materialize):
+    can_draw = not (is_dtensor_mode() and simgpu.is_active())  # DTensor needs CUDA's generator
+    for initialise in (ash.materialize, *[by_hand] * can_draw):
         with torch.device("meta"):
             model = shard(tied())
         assert all(parameter.is_meta for parameter in model.parameters())

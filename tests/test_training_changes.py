@@ -102,6 +102,44 @@ def test_writes_inside_forward_by_any_route(rank):
                 handle.remove()
 
 
+@in_both_modes(2)
+def test_writes_to_parameters_that_units_share(rank):
+    def make():
+        model = Net(depth=2)
+        model.blocks[1].up.weight = model.blocks[0].up.weight
+        model.blocks[0].row = model.last.weight
+        return model
+
+    def clamp(block, _):
+        block.up.weight.data.clamp_(-0.2, 0.2)
+        block.row.data.clamp_(-0.1, 0.1)
+
+    model, reference = pair(make, reshard_after_forward=False)
+    evaluate(model, rank)
+    for parameter in (*model.parameters(), *reference.parameters()):
+        parameter.data.mul_(2)
+    model.state_dict()
+    assert_same(model, reference)
+    for each in (model, reference):
+        each.blocks[0].register_forward_pre_hook(clamp)
+    train(model, reference)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@in_both_modes(2, transports=AUTO, accelerator=False)
+def test_writes_inside_compiled_code(rank, backend):
+    torch.compiler.reset()
+    model, reference = pair(partial(Net, Clamped, 1))
+    model.blocks[0].compile(backend=backend)
+    train(model, reference)
+
+
+class Clamped(Block):
+    def forward(self, x):
+        self.up.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x) * self.norm.weight.detach()
+
+
 class Lazy(nn.Module):
     def __init__(self):
         super().__init__()
@@ -178,7 +216,7 @@ def test_writes_that_cannot_be_kept_are_loud(rank):
     with torch.no_grad():
         model.first.bias.add_(1)
         shard_of_bias.mul_(1)
-    with pytest.raises(ValueError, match=r"'first.bias' of Net and its shard were both"):
+    with pytest.raises(ValueError, match=r"'first.bias' of Net was written.*so was its shard"):
         model.reshard()
     train(model, reference, steps=1)
 

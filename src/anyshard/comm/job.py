@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -191,8 +192,6 @@ class Job:
         )
         with suppress(AnyshardError):  # such as a lack of descriptors, which `error` is about
             mail.abandon(error)
-        if error is call.verdict:
-            members.last_verdict = mail.number
         if call.is_moving or not (is_shared or error is call.verdict):
             members.history.epoch += 1
             members.failed_in = mail.number
@@ -372,8 +371,14 @@ class Group:
             *(body, device, sources),
         )
 
+    def note_shared(self, error: MismatchError) -> None:
+        """Every rank has raised it, so none will come to a call that it keeps this one from."""
+        self._members.shared_error = weakref.ref(error)
+
     def refuse(self, label: str, error: Exception, async_op: bool = False) -> Work[Any]:
         """Joins a call only to make it raise on every rank: here at once, or from `wait`."""
+        if error is self._members.shared_error():
+            raise error
         outcome = self.launch(label, lambda call: call.gather(None, error=error), async_op)
         assert isinstance(outcome, Work)
         return outcome
@@ -381,12 +386,9 @@ class Group:
     @contextmanager
     def refusing(self, label: str) -> Iterator[None]:
         """For checks before a call. If the block raises, the call raises on every rank."""
-        before = self._members.last_verdict
         try:
             yield
         except Exception as error:
-            if isinstance(error, MismatchError) and self._members.last_verdict != before:
-                raise  # from a call in the block, which has failed on every rank
             self.refuse(label, error)
 
     def step(self, label: str, step: Callable[[], T]) -> T:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -69,7 +69,7 @@ class Members:
         self.last_escaped = 0  # of those, the last whose results have left a forward or backward
         self.failed_in = 0  # the last call whose failure ended the transports
         self.aborted: set[int] = set()
-        self.last_verdict = 0  # the number of the last call that a vote made fail on every rank
+        self.shared_error: Callable[[], BaseException | None] = lambda: None  # a weak reference
         self.last_failure: AnyshardError | None = None  # that ended its transports
         self.is_broken = False  # whether they were aborted, and have yet to be replaced
 

@@ -169,8 +169,10 @@ class Coordinator:
                 self._vote(ranks, Request(KEEP_WRITES, title=words, detail=(digest,)), None)
             if log.problem:
                 raise InvalidValueError(log.problem)
-        except BaseException:
+        except BaseException as error:
             log.undo()
+            if isinstance(error, MismatchError):  # perhaps in the `state_dict` of a save
+                self.job.group(ranks).note_shared(error)
             raise
 
     def note_escape(self, ranks: Ranks) -> None:

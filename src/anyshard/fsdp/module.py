@@ -14,6 +14,7 @@ from torch.distributed import fsdp as theirs
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.fsdp import hooks, state_dicts
+from anyshard.fsdp.flow import clear_up_failure
 from anyshard.fsdp.members import UNIT
 from anyshard.fsdp.policies import as_reshard_policy
 from anyshard.fsdp.slots import attributes_of
@@ -181,11 +182,11 @@ class FSDPModule(theirs.FSDPModule):
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            hooks.clear_up_failure()
+            clear_up_failure()
         return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        hooks.clear_up_failure()
+        clear_up_failure()
         for unit in _units(self):
             if not unit.depth:
                 unit.unbind()

@@ -142,11 +142,18 @@ def carry_out(choice: Choice, offload: CPUOffloadPolicy | None) -> None:
             if offload is not None and devices.is_accelerator(part.device):
                 part = to_host(part, offload.pin_memory)
             shard = nn.Parameter(choice.wrap(part), original.requires_grad)
-        vars(shard).update(attributes_of(original))
+        vars(shard).update(_statistics_of(original) | attributes_of(original))
         _successors[id(original)] = shard, slot.name
         weakref.finalize(original, _successors.pop, id(original))
     if id(original) in _successors:
         slot.set(_successors[id(original)][0])
+
+
+def _statistics_of(original: Any) -> dict[str, Any]:
+    """bitsandbytes puts these in the state dict, and DCP looks each up on the parameter."""
+    state = getattr(original, "quant_state", None)
+    names = state.as_dict(packed=True) if hasattr(state, "as_dict") else ()  # type: ignore[union-attr]
+    return {name: getattr(original, name) for name in names if hasattr(original, name)}
 
 
 @torch_private.uncompiled

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from anyshard.fsdp import hooks
+from anyshard.fsdp.flow import clear_up_failure
 from anyshard.fsdp.parameters import is_sharded
 from anyshard.fsdp.unit import Unit
 from anyshard.runtime import devices, torch_private
@@ -24,7 +25,7 @@ def add_hooks(first: Unit, module: nn.Module) -> None:
 
 def register_shards(first: Unit, *_: Any) -> None:
     """Reshards a chain unless it is running, since the caller may read or write its shards."""
-    hooks.clear_up_failure()
+    clear_up_failure()
     if not first.depth:
         for unit in first.chain():
             unit.release()

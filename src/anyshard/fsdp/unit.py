@@ -17,10 +17,11 @@ the only child of the one before.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch
 from torch import nn
 
 from anyshard.errors import InvalidValueError, MismatchError
@@ -28,14 +29,15 @@ from anyshard.fsdp import binding
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.coordinator import current_coordinator
 from anyshard.fsdp.gradients import PendingGrads
+from anyshard.fsdp.intercepts import intercept_for
 from anyshard.fsdp.members import Members
 from anyshard.fsdp.parameters import data_parallel_sharding, is_sharded
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.replay import Scripts
 from anyshard.fsdp.runner import Ticket
 from anyshard.fsdp.slots import ParamSlot
-from anyshard.fsdp.unit_plan import PostForwardShard, UnitPlan
-from anyshard.fsdp.watch import Watch, intercept_for
+from anyshard.fsdp.unit_plan import PlanEntry, PostForwardShard, UnitPlan
+from anyshard.fsdp.watch import Watch
 from anyshard.runtime.torch_private import version
 
 gathered: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
@@ -180,13 +182,12 @@ class Unit:
         except InvalidValueError:
             return False
 
-    def _versions(self) -> list[tuple[int, int]]:
-        """Each shard's counts of writes: by operators to it, and by moves to its part."""
-        return [(version(entry.parameter), version(entry.part())) for entry in self.plan.entries]
+    def _versions_now(self) -> list[tuple[int, int]]:
+        return list(map(_versions, self.plan.entries))
 
     def _is_up_to_date(self) -> bool:
         is_unseen = self._shard_aliases != Watch.shard_aliases and not self.is_held
-        return not is_unseen and self._shard_versions == self._versions()
+        return not is_unseen and self._shard_versions == self._versions_now()
 
     def fetch(self, ahead: bool = False) -> None:
         """Gathers the parameters into a buffer. With `ahead`, only starts to. Collective."""
@@ -207,7 +208,7 @@ class Unit:
         self.buffer = self.plan.allocate()
         kept, self.post_forward_shard = self.post_forward_shard, None
         gathered[id(self.buffer.storage)] = self
-        self._shard_versions, self._shard_aliases = self._versions(), Watch.shard_aliases
+        self._shard_versions, self._shard_aliases = self._versions_now(), Watch.shard_aliases
         self._ticket = self.coordinator.gather(self, self.buffer, kept, ahead)
 
     def bind(self, receiver: binding.Receiver) -> None:
@@ -256,17 +257,26 @@ class Unit:
         log, is_outdated = self.coordinator.write_log(self.ranks), False
         for index, values in writes.items():
             entry, own = self.plan.entries[index], self.buffer.tensors[index]
-            if (version(entry.parameter), version(entry.part())) != self._shard_versions[index]:
-                log.problem = (
-                    f"{entry.description} and its shard were both written to while it was "
-                    "unsharded. Call reshard() between the two"
-                )
-            else:
-                log.keep(entry, values)
-                self._shard_versions[index] = version(entry.parameter), version(entry.part())
+            log.keep(entry, values, _versions(entry) != self._shard_versions[index])
+            self._shard_versions[index] = _versions(entry)
             is_outdated |= not values.is_set_to(own) or values.dtype != own.dtype
         if is_outdated:
             self._drop_buffer()
+        by_shard = {id(self.plan.parameters[index]): values for index, values in writes.items()}
+        for other in list(gathered.values()):
+            if other is not self:
+                other._follow_ties(by_shard)
+
+    def _follow_ties(self, written: Mapping[int, torch.Tensor]) -> None:
+        """After another unit has kept writes to the shards with these ids."""
+        tied = {i: written[id(p)] for i, p in enumerate(self.plan.parameters) if id(p) in written}
+        if tied and not self.depth:
+            self.release()
+        elif self.buffer is not None:
+            for index, values in tied.items():
+                if (own := self.buffer.tensors[index]).shape == values.shape:
+                    own.data.copy_(values)
+                self._shard_versions[index] = _versions(self.plan.entries[index])
 
     def _refuse_late_writes(self) -> None:
         for watch in self._old_watches:
@@ -315,3 +325,8 @@ class Unit:
         kept = self.post_forward_shard
         state = self.buffer is None, kept and kept.count, bool(self.pending_grads)
         return self.plan.digest, self.syncs_gradients, state
+
+
+def _versions(entry: PlanEntry) -> tuple[int, int]:
+    """A shard's counts of writes: by operators to it, and by moves to its part."""
+    return version(entry.parameter), version(entry.part())

@@ -1,34 +1,27 @@
 """`Watch`: notices what a program does to unsharded parameters, so that it reaches the shards.
 
 Autograd's version counters show most writes. The others go through an alias, such as `.data`, so a
-checksum is taken when one is handed out. To learn of that, and of a change to `requires_grad` or
-`grad`, `intercept_for` wraps those attributes of the parameters' classes. For any other tensor
-they work as before.
+checksum is taken when one is handed out. `intercepts.py` tells the watch of that.
 """
 
 from __future__ import annotations
 
-import functools
-import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
 
 from anyshard.fsdp import binding
 from anyshard.fsdp.slots import attributes_of
 from anyshard.fsdp.unit_plan import PlanEntry, UnitPlan
 from anyshard.fsdp.writes import checksum
 from anyshard.runtime import torch_private
-from anyshard.runtime.torch_private import never_compiled, version
+from anyshard.runtime.torch_private import version
 from anyshard.tensor.dtensor import is_dtensor
-from anyshard.tensor.owners import OWNER
-from anyshard.tensor.sharded import ShardedTensor
 
-_MARK = "_anyshard_watch"
+MARK = "_anyshard_watch"
 
 
 class Watched(Protocol):
@@ -64,7 +57,7 @@ class Watch:
         for index, (shard, unsharded) in enumerate(zip(plan.parameters, parameters, strict=True)):
             if given := attributes_of(shard):
                 self._attributes[index] = given
-            unsharded.__dict__ = {**given, _MARK: self}
+            unsharded.__dict__ = {**given, MARK: self}
         references = list(map(weakref.ref, parameters))
         if are_leaves:
             self._made, self._apart = [], []
@@ -89,8 +82,13 @@ class Watch:
         return torch_private.as_plain(local)
 
     def note_alias(self, index: int) -> None:
-        if index not in self._checksums and (values := self._values(index)) is not None:
-            self._checksums[index] = checksum(values)
+        """The program is getting a way to write to this entry that no version counter shows."""
+        with torch_private.outside_modes():
+            if index not in self._checksums and (values := self._values(index)) is not None:
+                self._checksums[index] = checksum(values)
+
+    def note_assignment(self, index: int, tensor: torch.Tensor) -> None:
+        self._assigned[index] = tensor
 
     def take_writes(self) -> dict[int, torch.Tensor]:
         """The values of the entries that have been written to since the last call."""
@@ -117,7 +115,7 @@ class Watch:
                 continue
             if len(unsharded.__dict__) > 1 or index in self._attributes:
                 now, given = attributes_of(unsharded), self._attributes.get(index, {})
-                now.pop(_MARK, None)
+                now.pop(MARK, None)
                 own = vars(plan.parameters[index])
                 own.update({k: v for k, v in now.items() if k not in given or given[k] is not v})
                 for name in given.keys() - now.keys():
@@ -138,20 +136,20 @@ class Watch:
     def is_held(self) -> bool:
         return any(reference() is not None for _, reference, _ in self._apart)
 
-    def _find(self, tensor: torch.Tensor) -> tuple[Watched, int] | None:
-        """The unit and entry of a parameter. None for a tensor that only has its attributes."""
+    def _find(self, tensor: torch.Tensor) -> Origin | None:
         if (unit := self._unit()) is not None and unit.plan is self._plan():
             for each in self._made:
                 for index, reference in enumerate(each):
                     if reference() is tensor:
-                        return unit, index
+                        return Origin(self, unit, index)
         return None
 
     def entry(self, index: int) -> PlanEntry | None:
         plan = self._plan()
         return None if plan is None else plan.entries[index]
 
-    def _set_requires_grad(self, unit: Watched, index: int, value: bool) -> None:
+    def set_requires_grad(self, unit: Watched, index: int, value: bool) -> None:
+        """Of the shard, and of each of its unsharded parameters."""
         unit.plan.parameters[index].requires_grad_(value)
         for watch in {self, unit.watch or self}:
             for tensor in watch._live(index):
@@ -163,110 +161,15 @@ class Watch:
                     binding.thaw(tensor, unit.plan, index, unit.receiver)
 
 
-def _origin(tensor: torch.Tensor) -> tuple[Watch, Watched, int] | None:
-    watch = tensor.__dict__.get(_MARK)
-    found = watch._find(tensor) if type(watch) is Watch else None
-    return (watch, *found) if found else None  # type: ignore[return-value]
+class Origin(NamedTuple):
+    """Where an unsharded parameter came from."""
+
+    watch: Watch
+    unit: Watched
+    entry: int
 
 
-def intercept_for(plan: UnitPlan) -> None:
-    kinds: set[Any] = {*plan.kinds, *map(type, plan.parameters)}
-    for kind in kinds:
-        _intercept(nn.Parameter if issubclass(kind, nn.Parameter) else kind)
-    if plan.is_tensor_parallel:
-        _intercept(torch.distributed.tensor.DTensor)
-
-
-@functools.cache
-def _intercept(kind: type[torch.Tensor]) -> None:
-    """Wraps, for good, the attributes of `kind` through which a change would go unnoticed."""
-    data, grad, flag = (inspect.getattr_static(kind, n) for n in ("data", "grad", "requires_grad"))
-    requires_grad_ = kind.requires_grad_
-
-    @never_compiled
-    def get_data(self: torch.Tensor) -> Any:
-        if origin := _origin(self):
-            origin[0].note_alias(origin[2])
-        elif OWNER in self.__dict__:
-            Watch.shard_aliases += 1
-        return data.__get__(self)
-
-    @never_compiled
-    def set_data(self: torch.Tensor, value: torch.Tensor) -> None:
-        data.__set__(self, value)
-        origin = _origin(self)
-        if is_dtensor(self) and (origin or OWNER in self.__dict__):
-            torch_private.adopt_local(self, value)  # PyTorch would keep the old local tensor
-        if origin:
-            origin[0]._assigned[origin[2]] = self
-        elif OWNER in self.__dict__:
-            Watch.shard_aliases += 1
-
-    def grad_holder(self: torch.Tensor) -> torch.Tensor:
-        """Between passes, the gradient of an unsharded parameter is its shard's."""
-        if not (origin := _origin(self)) or origin[0].has_leaves or origin[1].depth:
-            return self
-        return self if self.retains_grad else origin[1].plan.parameters[origin[2]]
-
-    @never_compiled
-    def get_grad(self: torch.Tensor) -> Any:
-        if _MARK in self.__dict__ and (holder := grad_holder(self)) is not self:
-            return holder.grad
-        return grad.__get__(self)
-
-    @never_compiled
-    def set_grad(self: torch.Tensor, value: torch.Tensor | None = None) -> None:
-        if _MARK in self.__dict__ and (holder := grad_holder(self)) is not self:
-            holder.grad = value
-        else:
-            grad.__set__(self, value)
-
-    @never_compiled
-    def set_flag(self: torch.Tensor, value: bool) -> None:
-        if origin := _origin(self):
-            origin[0]._set_requires_grad(origin[1], origin[2], value)
-        else:
-            flag.__set__(self, value)
-
-    @never_compiled
-    def set_flag_in_place(self: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
-        if not _origin(self):
-            return requires_grad_(self, requires_grad)
-        set_flag(self, requires_grad)
-        return self
-
-    wrappers: dict[str, Any] = {"data": property(get_data, set_data)}
-    if kind is not ShardedTensor:  # which is never an unsharded parameter
-        wrappers |= {
-            "grad": property(get_grad, set_grad, set_grad),
-            "requires_grad": property(flag.__get__, set_flag),
-            "requires_grad_": set_flag_in_place,
-        }
-    if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-        wrappers |= {name: _on_the_way_to_numpy(getattr(kind, name)) for name in _TO_NUMPY}
-    elif kind is not ShardedTensor:  # a DTensor has no storage of its own, and sharing that crashes
-        wrappers |= {"share_memory_": _share_local, "is_shared": _is_local_shared}
-    for name, wrapper in wrappers.items():
-        setattr(kind, name, wrapper)
-
-
-def _share_local(dtensor: torch.Tensor) -> torch.Tensor:
-    torch_private.dtensor_local(dtensor).share_memory_()
-    return dtensor
-
-
-def _is_local_shared(dtensor: torch.Tensor) -> bool:
-    return bool(torch_private.dtensor_local(dtensor).is_shared())
-
-
-_TO_NUMPY = ("detach", "numpy")
-
-
-def _on_the_way_to_numpy(method: Callable[..., Any]) -> Callable[..., Any]:
-    @never_compiled
-    def wrapper(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _MARK in self.__dict__ and self.is_cpu and (origin := _origin(self)):
-            origin[0].note_alias(origin[2])
-        return method(self, *args, **kwargs)
-
-    return functools.update_wrapper(wrapper, method)
+def origin_of(tensor: torch.Tensor) -> Origin | None:
+    """None for any other tensor, even one that has been given such a parameter's attributes."""
+    watch = tensor.__dict__.get(MARK)
+    return watch._find(tensor) if type(watch) is Watch else None

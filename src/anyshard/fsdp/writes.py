@@ -32,7 +32,7 @@ class WriteLog:
         self.problem = ""  # why some write cannot be kept
 
     @torch.no_grad()
-    def keep(self, entry: PlanEntry, unsharded: torch.Tensor) -> None:
+    def keep(self, entry: PlanEntry, unsharded: torch.Tensor, has_shard_changed: bool) -> None:
         if unsharded.shape != entry.shape:
             self.problem = (
                 f"the shape of {entry.description} was changed from {entry.shape} to "
@@ -42,9 +42,16 @@ class WriteLog:
         self._checksums[entry.description] = checksum(unsharded)
         for box, view in entry.shards().boxes():
             new = unsharded[box.slices].to(view.device)
-            self._earlier.append((view, view.clone()))
             # Elements that were only cast, not written, keep their precision.
-            view.copy_(torch.where(new == view.to(new.dtype), view, new))
+            is_same = new == view.to(new.dtype)
+            if not has_shard_changed:
+                self._earlier.append((view, view.clone()))
+                view.copy_(torch.where(is_same, view, new))
+            elif not is_same.all():  # it is, if each of two units that share it got the same write
+                self.problem = (
+                    f"{entry.description} was written to while it was unsharded, and so was its "
+                    "shard. Call reshard() between the two"
+                )
 
     def summary(self) -> tuple[str, int]:
         """The parameters in words, and a digest that is equal on ranks that wrote the same."""

@@ -8,7 +8,7 @@ Changes to PyTorch and to the interpreter are made here:
 - `wrap_total_norm`, likewise: `clip_grad_norm_` sums one number over accelerators, not one for each
   ShardedTensor.
 - `after_optimizer_steps`, at the first `fully_shard`: a hook runs after every optimizer's step.
-- `before_optimizer_steps`, at the first collective on an accelerator: another runs before it.
+- `before_optimizer_steps`, then, and at the first collective on an accelerator: others run first.
 - `collector_paused`, during calls on whole state dicts: Python's cycle collector is off. It also
   stands still for the instant in which `other_stacks` looks at the threads.
 - `all_objects`, after an abort on an accelerator: the collector runs, and is frozen anew if it was.
@@ -19,6 +19,8 @@ These are made beside the state that they look after, and a test keeps this list
   `signal.default_int_handler` if the program's was.
 - `runtime/torch_private.py` sets TORCH_NCCL_BLOCKING_WAIT while it makes a communicator, and enters
   a mesh's groups in c10d's registry, with a marker that shows when that is cleared.
+- `fsdp/intercepts.py`, at the first `fully_shard`, wraps `data`, `grad`, `requires_grad`, `detach`
+  and `numpy` on the classes of a unit's parameters, and `share_memory_` on DTensor.
 - `net/forks.py`, `formats/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked child
   drop its parent's sockets, locks, saves and RPC worker.
 - `comm/background.py`, `comm/flights.py`, `sync/publisher.py` and `rpc/api.py` end their threads'

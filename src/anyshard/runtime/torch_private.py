@@ -321,6 +321,12 @@ def wrap_total_norm(decorator: Callable[[Any], Any]) -> None:
     torch.nn.utils.clip_grad._get_total_norm = decorator(torch.nn.utils.clip_grad._get_total_norm)
 
 
+def wrap_compiled_data(decorator: Callable[[Any], Any]) -> None:
+    """Decorates what a graph that `torch.compile` runs eagerly calls for `tensor.data`."""
+    module: Any = torch._C._autograd
+    module._get_data_attr = decorator(module._get_data_attr)
+
+
 def add_gradient_hook(tensor: Any, hook: Callable[[Any], Any]) -> None:
     """As `register_hook`, which does nothing on a leaf that had hooks before it was swapped."""
     tensor.register_hook(hook)
@@ -462,7 +468,16 @@ def dtensor_maker(dtensor: Any, mesh: Any = None) -> Callable[[torch.Tensor], to
     kind, spec = type(dtensor), dtensor._spec
     if mesh is not None:
         spec = type(spec)(mesh, spec.placements, tensor_meta=spec.tensor_meta)
-    return lambda local: kind(local, spec, requires_grad=False)
+
+    def make(local: torch.Tensor) -> torch.Tensor:
+        if not local.storage_offset():
+            return kind(local, spec, requires_grad=False)  # type: ignore[no-any-return]
+        # It would take on the offset, with which it can be neither deep-copied nor saved.
+        made = kind(local.as_strided((0,), (1,), 0), spec, requires_grad=False)
+        made._local_tensor = local
+        return made  # type: ignore[no-any-return]
+
+    return make
 
 
 def make_dtensor(local: torch.Tensor, mesh: Any, placements: Any, shape: Any) -> torch.Tensor:

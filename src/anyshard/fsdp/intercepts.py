@@ -1,0 +1,155 @@
+"""Wraps the attributes of parameters through which a change would go unnoticed.
+
+They are wrapped on the classes themselves, since a subclass for unsharded parameters would fail
+other people's tests of a type, and `torch.compile` treats one differently. For a tensor that no
+unit has made, each wrapper does what PyTorch does.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.fsdp.watch import MARK, Watch, origin_of
+from anyshard.runtime import torch_private
+from anyshard.runtime.torch_private import never_compiled
+from anyshard.tensor.dtensor import is_dtensor
+from anyshard.tensor.owners import OWNER
+from anyshard.tensor.sharded import ShardedTensor
+
+Wrappers = dict[str, Any]
+
+
+def intercept_for(plan: UnitPlan) -> None:
+    kinds: set[Any] = {*plan.kinds, *map(type, plan.parameters)}
+    if plan.is_tensor_parallel:
+        kinds.add(torch.distributed.tensor.DTensor)
+    for kind in kinds:
+        _intercept(nn.Parameter if issubclass(kind, nn.Parameter) else kind)
+
+
+@functools.cache
+def _intercept(kind: type[torch.Tensor]) -> None:
+    wrappers = _data(kind)
+    if kind is not ShardedTensor:  # which is never an unsharded parameter
+        is_dense = kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        wrappers |= _grad(kind) | _requires_grad(kind) | (_numpy(kind) if is_dense else _sharing())
+    for name, wrapper in wrappers.items():
+        setattr(kind, name, wrapper)
+    if kind is nn.Parameter:
+        torch_private.wrap_compiled_data(_giving_alias)
+
+
+def _giving_alias(function: Callable[..., Any]) -> Callable[..., Any]:
+    @never_compiled
+    def wrapper(tensor: torch.Tensor) -> Any:
+        if origin := origin_of(tensor):
+            origin.watch.note_alias(origin.entry)
+        elif OWNER in tensor.__dict__:
+            Watch.shard_aliases += 1
+        return function(tensor)
+
+    return functools.update_wrapper(wrapper, function)
+
+
+def _data(kind: type) -> Wrappers:
+    plain = inspect.getattr_static(kind, "data")
+
+    @never_compiled
+    def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        plain.__set__(tensor, value)
+        if origin := origin_of(tensor):
+            origin.watch.note_assignment(origin.entry, tensor)
+        elif OWNER in tensor.__dict__:
+            Watch.shard_aliases += 1
+        else:
+            return
+        if is_dtensor(tensor):  # PyTorch keeps the old local tensor
+            torch_private.adopt_local(tensor, value)
+
+    return {"data": property(_giving_alias(plain.__get__), assign)}
+
+
+def _grad(kind: type) -> Wrappers:
+    """Outside its unit's forward, the gradient of an unsharded parameter is its shard's."""
+    plain = inspect.getattr_static(kind, "grad")
+
+    def shard_of(tensor: torch.Tensor) -> torch.Tensor | None:
+        origin = origin_of(tensor)
+        if not origin or origin.watch.has_leaves or origin.unit.depth or tensor.retains_grad:
+            return None
+        return origin.unit.plan.parameters[origin.entry]
+
+    @never_compiled
+    def read(tensor: torch.Tensor) -> Any:
+        if MARK in tensor.__dict__ and (shard := shard_of(tensor)) is not None:
+            return shard.grad
+        return plain.__get__(tensor)
+
+    @never_compiled
+    def assign(tensor: torch.Tensor, value: torch.Tensor | None = None) -> None:
+        if MARK in tensor.__dict__ and (shard := shard_of(tensor)) is not None:
+            shard.grad = value
+        else:
+            plain.__set__(tensor, value)
+
+    return {"grad": property(read, assign, assign)}
+
+
+def _requires_grad(kind: type[torch.Tensor]) -> Wrappers:
+    plain, method = inspect.getattr_static(kind, "requires_grad"), kind.requires_grad_
+
+    @never_compiled
+    def assign(tensor: torch.Tensor, value: bool) -> None:
+        if origin := origin_of(tensor):
+            with torch_private.outside_modes():
+                origin.watch.set_requires_grad(origin.unit, origin.entry, value)
+        else:
+            plain.__set__(tensor, value)
+
+    @never_compiled
+    def requires_grad_(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+        if not origin_of(tensor):
+            return method(tensor, requires_grad)
+        assign(tensor, requires_grad)
+        return tensor
+
+    return {"requires_grad": property(plain.__get__, assign), "requires_grad_": requires_grad_}
+
+
+def _numpy(kind: type) -> Wrappers:
+    """The methods on the way to a NumPy array, which only a tensor on the CPU has."""
+
+    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled
+        def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            # In a backward it is a checkpoint that detaches, as it recomputes.
+            is_watched = (
+                MARK in tensor.__dict__ and tensor.is_cpu and not torch_private.in_backward()
+            )
+            if is_watched and (origin := origin_of(tensor)):
+                origin.watch.note_alias(origin.entry)
+            return method(tensor, *args, **kwargs)
+
+        return functools.update_wrapper(wrapper, method)
+
+    return {name: wrap(getattr(kind, name)) for name in ("detach", "numpy")}
+
+
+def _sharing() -> Wrappers:
+    """A DTensor has no storage of its own, and PyTorch crashes when it is asked to share that."""
+
+    def share_memory_(dtensor: torch.Tensor) -> torch.Tensor:
+        torch_private.dtensor_local(dtensor).share_memory_()
+        return dtensor
+
+    def is_shared(dtensor: torch.Tensor) -> bool:
+        return bool(torch_private.dtensor_local(dtensor).is_shared())
+
+    return {"share_memory_": share_memory_, "is_shared": is_shared}
