@@ -26,6 +26,7 @@ from benchmarks.harness import (
 )
 
 RANKS, TOKENS = 2, 128
+AS_DTENSOR = "as_dtensor=True"
 MODEL = {"n_layer": 8, "n_embd": 512, "n_head": 8, "vocab_size": 8192}  # 30M parameters
 LARGE = {"n_layer": 23, "n_embd": 1024, "n_head": 16, "vocab_size": 8192}  # 298M
 SMALL = {"n_layer": 2, "n_embd": 128, "n_head": 4, "vocab_size": 1024}
@@ -44,7 +45,7 @@ def wrapped(way, model):
     if way != "alone":
         mesh, shard = init_device_mesh("cpu", (RANKS,)), {"FSDP2": fsdp2}.get(way, ash.fully_shard)
         for module in (*model.transformer.h, model):
-            shard(module, mesh=mesh)
+            shard(module, mesh=mesh, **{"as_dtensor": True} if way == AS_DTENSOR else {})
     return model
 
 
@@ -112,11 +113,13 @@ def growth(steps=200):
 def speed():
     rows = []
     for transport, targets in {"auto": {"FSDP2": 1.5, "DDP": 1.05}, "c10d": {"FSDP2": 1.2}}.items():
-        ways = ["anyshard", *targets, *["alone"] * (transport == "auto")]
+        ways = ["anyshard", *targets, *[AS_DTENSOR, "alone"] * (transport == "auto")]
         times = on_ranks(RANKS, step_times, ways, ANYSHARD_TRANSPORT=transport)
         for way in ways[1:]:
             ratio, target = times[way] / times["anyshard"], targets.get(way)
             goal = f"{target}x: {verdict(ratio >= target)}" if target else ""
+            if way == AS_DTENSOR:
+                goal = f"at most 1.05x: {verdict(ratio <= 1.05)}"
             rows.append(
                 [transport, ms(times["anyshard"]), way, ms(times[way]), f"{ratio:.2f}x", goal]
             )

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 from functools import partial
 
 import pytest
@@ -51,6 +52,7 @@ WRITES = [
     lambda p: p.data.view(-1)[-1:].fill_(3),
     torch.no_grad()(lambda p: torch.mul(p, 0.5, out=p)),
     torch.no_grad()(lambda p: p.set_(p * 0.5)),
+    lambda p: p.untyped_storage()[p.storage_offset() * 4 :][:4].fill_(0),
     through_numpy,
     assign,
     swap_and_restore,
@@ -77,9 +79,10 @@ def test_writes_between_passes_by_any_route(rank):
         model.state_dict()
         assert_same(model, reference)
 
-    model.unshard()
+    evaluate(model, rank)
     dist.all_reduce(model.first.weight.requires_grad_(False))
     reference.first.weight.requires_grad_(False).mul_(2)
+    model.unshard()
     model.reshard()
     train(model, reference, steps=1)
 
@@ -333,6 +336,45 @@ def test_attributes_and_subclasses_survive(rank):
     torch.save(model.first.weight, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue())).requires_grad_(False)
     assert torch.equal(loaded, reference.first.weight) and model.first.weight.requires_grad
+
+
+class KeepsItsWeight(torch.autograd.Function):
+    """As the matrix product in bitsandbytes does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.tensors = None, weight.view(5, 5)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        _, weight = ctx.tensors
+        return gradient @ weight.T, None
+
+
+class Quantised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(5, 5), requires_grad=False)
+
+    def forward(self, x):
+        self.memory = weakref.ref(self.weight.untyped_storage())
+        return KeepsItsWeight.apply(x, self.weight).tanh()
+
+
+@in_both_modes(2, transports=AUTO)
+def test_quantised_weights_are_freed_after_forward(rank):
+    def sharder(model):
+        model.blocks[0].weight.quant_storage = torch.float32
+        shard(model)
+
+    def loss(model, rank, step):
+        value = squared(model, rank, step)
+        assert model is reference or model.blocks[0].memory() is None
+        return value
+
+    model, reference = pair(partial(Net, Quantised, 1), sharder)
+    train(model, reference, loss)
 
 
 @in_both_modes(2, transports=AUTO)

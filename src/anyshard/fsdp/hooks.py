@@ -94,6 +94,8 @@ class UnitCall:
         if node is not None and torch_private.node_number(node) >= self._first_node:
             node.register_prehook(self._entry.reach_output)
             self._has_graph = True
+            if self._unit.plan.is_quantised:
+                self._saver.pack_contexts(node, self._first_node)
         return output
 
     @torch_private.uncompiled

@@ -39,7 +39,7 @@ def _intercept(kind: type[torch.Tensor]) -> None:
     wrappers = _data(kind)
     if kind is not ShardedTensor:  # which is never an unsharded parameter
         is_dense = kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        wrappers |= _grad(kind) | _requires_grad(kind) | (_numpy(kind) if is_dense else _sharing())
+        wrappers |= _grad(kind) | _requires_grad(kind) | (_memory(kind) if is_dense else _sharing())
     for name, wrapper in wrappers.items():
         setattr(kind, name, wrapper)
     if kind is nn.Parameter:
@@ -123,23 +123,27 @@ def _requires_grad(kind: type[torch.Tensor]) -> Wrappers:
     return {"requires_grad": property(plain.__get__, assign), "requires_grad_": requires_grad_}
 
 
-def _numpy(kind: type) -> Wrappers:
-    """The methods on the way to a NumPy array, which only a tensor on the CPU has."""
+def _memory(kind: type) -> Wrappers:
+    """The methods on the way to a tensor's memory. c10d asks `is_complex` before it writes.
 
-    def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
+    On an accelerator there is no NumPy, and a checksum would hold up kernels that only read.
+    """
+
+    def wrap(name: str) -> Callable[..., Any]:
+        method, is_anywhere = getattr(kind, name), name in ("untyped_storage", "is_complex")
+
         @never_compiled
         def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            is_watched = MARK in tensor.__dict__ and (is_anywhere or tensor.is_cpu)
             # In a backward it is a checkpoint that detaches, as it recomputes.
-            is_watched = (
-                MARK in tensor.__dict__ and tensor.is_cpu and not torch_private.in_backward()
-            )
-            if is_watched and (origin := origin_of(tensor)):
+            if is_watched and not torch_private.in_backward() and (origin := origin_of(tensor)):
                 origin.watch.note_alias(origin.entry)
             return method(tensor, *args, **kwargs)
 
         return functools.update_wrapper(wrapper, method)
 
-    return {name: wrap(getattr(kind, name)) for name in ("detach", "numpy")}
+    names = "detach", "numpy", "data_ptr", "untyped_storage", "is_complex"
+    return {name: wrap(name) for name in names}
 
 
 def _sharing() -> Wrappers:

@@ -22,6 +22,7 @@ from anyshard.tensor.dtensor import is_dtensor
 Opener = Callable[[Unit], None]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_storage_of = torch.Tensor.untyped_storage  # past the wrapper in `intercepts.py`
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -73,7 +74,7 @@ def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
     is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH
     if not is_plain or local.layout != torch.strided or torch_private.is_transformed(local):
         return None
-    unit = gathered.get(id(local.untyped_storage()))
+    unit = gathered.get(id(_storage_of(local)))
     if (
         unit is None
         or unit.buffer is None
@@ -92,6 +93,17 @@ def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
         (local.dtype, offset, local.shape, local.stride()),
         torch_private.dtensor_maker(tensor) if is_wrapped else None,
     )
+
+
+class _Unpacking:
+    """Stands in for a tuple of tensors, and reads the parameters among them only when unpacked."""
+
+    def __init__(self, items: list[Any], unpack: Callable[[Any], torch.Tensor]) -> None:
+        self._items, self._unpack = items, unpack
+
+    def __getitem__(self, index: int) -> Any:
+        item = self._items[index]
+        return self._unpack(item) if isinstance(item, _SavedParameter) else item
 
 
 class UnitSaver:
@@ -113,6 +125,24 @@ class UnitSaver:
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         pack = torch_private.as_transparent(self._pack, self._outer)
         return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
+
+    def pack_contexts(self, last: Any, first_number: int) -> None:
+        """bitsandbytes keeps its weights in `ctx.tensors`, where no hook sees them.
+
+        This goes back from the node `last` through those of the forward.
+        """
+        nodes, seen = [last], {last}
+        while nodes:
+            if type(kept := getattr(node := nodes.pop(), "tensors", None)) is tuple:
+                items = [
+                    (isinstance(x, torch.Tensor) and _as_saved_parameter(x)) or x for x in kept
+                ]
+                if any(isinstance(item, _SavedParameter) for item in items):
+                    node.tensors = _Unpacking(items, self._unpack)
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    nodes += [earlier] * (torch_private.node_number(earlier) >= first_number)
 
     @torch_private.never_compiled
     def _pack(self, tensor: torch.Tensor) -> Any:

@@ -115,6 +115,7 @@ class UnitPlan:
         self.parameters = [entry.parameter for entry in self.entries]
         self.kinds = [entry.slots[0].form.kind for entry in self.entries]
         self.is_tensor_parallel = any(entry.slots[0].form.parallel for entry in self.entries)
+        self.is_quantised = any(hasattr(each, "quant_storage") for each in self.parameters)
         self.has_subclasses = self.is_tensor_parallel or bool({*self.kinds} - {torch.nn.Parameter})
         homes = (entry.parameter.device for entry in self.entries)
         self.device = next((d for d in homes if d.type == options.device.type), options.device)
