@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from anyshard.state.transfer import transfer as transfer
     from anyshard.sync import Publisher as Publisher
     from anyshard.sync import Subscriber as Subscriber
+    from anyshard.tensor.clip import clip_grad_norm_ as clip_grad_norm_
     from anyshard.tensor.materialize import materialize as materialize
     from anyshard.tensor.sharded import ShardedTensor as ShardedTensor
     from anyshard.tensor.sharded import distribute_tensor as distribute_tensor
@@ -79,6 +80,7 @@ _EXPORTS = {
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),
     "state.fingerprint": ("fingerprint",),
+    "tensor.clip": ("clip_grad_norm_",),
     "tensor.materialize": ("materialize",),
     "tensor.sharded": ("ShardedTensor", "distribute_tensor", "reshard"),
     "state.transfer": ("full_state_dict", "transfer"),

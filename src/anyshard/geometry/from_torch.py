@@ -7,7 +7,7 @@ from typing import Any
 
 from anyshard.errors import InvalidTypeError, UnsupportedError
 from anyshard.geometry.mesh import Mesh
-from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard
+from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard, equivalent
 
 
 class ForeignMesh(Mesh):
@@ -41,13 +41,12 @@ def as_placement(placement: Any) -> Placement:
             f"expected Replicate(), Shard(dim), Flat() or Partial(), not {placement!r}"
             f" (a {type(placement).__qualname__})"
         )
-    kind = type(placement).__name__  # subclasses, such as partial norms, mean something else
-    if kind == "Replicate":
-        return Replicate()
-    if kind == "Shard" or hasattr(placement, "split_factor"):
+    if hasattr(placement, "split_factor"):
         return Shard(placement.dim)
-    if kind == "Partial":
-        return Partial(placement.reduce_op)
+    if type(placement).__name__ == "Partial":
+        return Partial(placement.reduce_op)  # which refuses a reduction that we lack
+    if (ours := equivalent(placement)) is not None:
+        return ours
     raise UnsupportedError(
         f"PyTorch's placement {placement!r} has no equivalent here; "
         "redistribute the DTensor to Shard or Replicate first"

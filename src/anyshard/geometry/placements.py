@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import as_int, as_sizes
@@ -14,7 +15,23 @@ REDUCTIONS = ("sum", "avg", "max", "min")
 
 
 class Placement:
-    """The base of `Replicate`, `Shard`, `Flat` and `Partial`. Other subclasses are refused."""
+    """The base of `Replicate`, `Shard`, `Flat` and `Partial`. Other subclasses are refused.
+
+    A placement equals PyTorch's of the same meaning, and has the same hash.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is type(self):
+            return vars(self) == vars(other)
+        ours = equivalent(other)
+        return NotImplemented if ours is None else self == ours
+
+    def __hash__(self) -> int:
+        if isinstance(self, Shard):
+            return hash(self.dim)
+        if isinstance(self, Partial):
+            return 1 + hash(self.reduce_op)
+        return hash(self.offsets) if isinstance(self, Flat) else -1
 
     def is_replicate(self) -> bool:
         return isinstance(self, Replicate)
@@ -26,12 +43,12 @@ class Placement:
         return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replicate(Placement):
     """Every rank along the axis holds the same values."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Partial(Placement):
     """The values are the sum, avg, max or min of what the ranks along the axis hold."""
 
@@ -45,7 +62,7 @@ class Partial(Placement):
         return f"Partial({self.reduce_op!r})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shard(Placement):
     """One dim is split along the axis, by default into `torch.chunk`'s sizes.
 
@@ -85,7 +102,7 @@ class Shard(Placement):
         return f"Shard({self.dim}{given})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Flat(Placement):
     """The flattened tensor is split into ranges: even ones, or ones that start at `offsets`."""
 
@@ -101,6 +118,20 @@ class Flat(Placement):
 
     def __repr__(self) -> str:
         return "Flat()" if self.offsets is None else f"Flat(offsets={list(self.offsets)})"
+
+
+def equivalent(theirs: Any) -> Placement | None:
+    """Our placement that means the same as one of PyTorch's, if there is one."""
+    if not type(theirs).__module__.startswith("torch."):
+        return None
+    kind = type(theirs).__name__  # subclasses, such as partial norms, mean something else
+    if kind == "Replicate":
+        return Replicate()
+    if kind == "Shard":
+        return Shard(theirs.dim)
+    if kind == "Partial" and theirs.reduce_op in REDUCTIONS:
+        return Partial(theirs.reduce_op)
+    return None
 
 
 @lru_cache(maxsize=1024)

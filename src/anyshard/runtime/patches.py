@@ -7,6 +7,8 @@ Changes to PyTorch and to the interpreter are made here:
 - `wrap_trunc_normal`, at the same time: `nn.init.trunc_normal_` draws a ShardedTensor tile by tile.
 - `wrap_total_norm`, likewise: `clip_grad_norm_` sums one number over accelerators, not one for each
   ShardedTensor.
+- `runtime/dtensor_patches.py` has what makes PyTorch's code for DTensors take ShardedTensors, and
+  what watches DTensor parameters.
 - `after_optimizer_steps`, at the first `fully_shard`: a hook runs after every optimizer's step.
 - `before_optimizer_steps`, at the first collective on an accelerator: another runs before it.
 - `collector_paused`, during calls on whole state dicts: Python's cycle collector is off. It also

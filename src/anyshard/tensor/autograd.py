@@ -19,7 +19,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.tensor import dtensor
-from anyshard.tensor.base import ShardedBase, fit
+from anyshard.tensor.base import ShardedBase, fit, with_mark_of
 from anyshard.tensor.local import as_local
 from anyshard.tensor.reshard import MoveTarget, move_to_sharding
 
@@ -55,11 +55,12 @@ def redistribute(
     shape, origin = x.shape, x._sharding
 
     def result(done: MoveTarget) -> S:
-        return attach(
+        moved = attach(
             [x],
             lambda: type(x)(shape, done.sharding, done.shards),
             lambda gradient: [conform(gradient, origin)],
         )
+        return with_mark_of(x, moved)
 
     outcome = move_to_sharding(x, mesh, placements, async_op, cap)
     return outcome.map(result) if isinstance(outcome, Work) else result(outcome)

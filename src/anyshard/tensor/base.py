@@ -12,12 +12,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import torch
 
 from anyshard.comm.world import current_job
-from anyshard.errors import InvalidValueError, UnsupportedError
+from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Shape
 from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.partition import RankBoxes, partition
@@ -26,15 +26,23 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
 
+T = TypeVar("T")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Handler = Callable[[Any, Args, Kwargs], Any]
 Family = Callable[[Any, str], Handler | None]
+Explainer = Callable[[Exception, Sequence[torch.Tensor]], None]
 
-OWN_ATTRIBUTES = ("_sharding", "_shards", "_alignment", "_has_gradient_hook")
+# The attributes with which `outside_use` marks a tensor.
+OWNER = "_anyshard_owner"  # describes the parameter that it is, or was computed from
+PER_RANK = "_anyshard_is_per_rank"  # is set if its replicas may differ
+
+OWN_ATTRIBUTES = ("_sharding", "_shards", "_alignment", "_has_gradient_hook", OWNER, PER_RANK)
 
 _by_name: dict[str, Handler] = {}
 _families: list[Family] = []
+_wrappers: list[Callable[[Any, Handler], Handler]] = []
+_explainers: list[Explainer] = []
 _handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
 
 
@@ -88,10 +96,14 @@ class ShardedBase(torch.Tensor):
     ) -> Any:
         if (handler := _handlers.get(id(func))) is None:
             handler = _handlers[id(func)] = _handler_of(func)
-        if cls._has_lazy_parts:
-            with torch_private.lazy_bits():
-                return handler(func, args, kwargs or {})
-        return handler(func, args, kwargs or {})
+        try:
+            if cls._has_lazy_parts:
+                with torch_private.lazy_bits():
+                    return handler(func, args, kwargs or {})
+            return handler(func, args, kwargs or {})
+        except (UnsupportedError, ShapeError) as error:
+            _explained(error, tensors_in(args, kwargs or {}))
+            raise
 
     # With these two, `Module.to` and its kin swap a parameter's contents, and so keep its ties.
 
@@ -134,7 +146,7 @@ class ShardedBase(torch.Tensor):
         vars(twin).update(copy.deepcopy(self._attributes(), memo))
         twin.requires_grad_(self.requires_grad)
         twin.grad = copy.deepcopy(self.grad, memo)
-        return twin
+        return with_mark_of(self, twin)
 
     def _attributes(self) -> dict[str, Any]:
         """What others have set on this object, such as the mark of a parameter."""
@@ -147,10 +159,24 @@ class ShardedBase(torch.Tensor):
             super().__setitem__(index, value)
 
     def tolist(self) -> Any:
-        return whole_value(self, "tolist()").tolist()
+        return self._whole_for("tolist()").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return whole_value(self, "numpy()").numpy(force=force)
+        return self._whole_for("numpy()").numpy(force=force)
+
+    def _whole_for(self, what: str) -> torch.Tensor:
+        if not is_whole(self):
+            raise _explained(unsupported(what, self), [self])
+        return whole_value(self, what)
+
+    def storage(self) -> NoReturn:
+        """Raises. safetensors calls it on its way to a tensor's bytes."""
+        what = getattr(self, OWNER, self)
+        raise NoStorageError(
+            f"{what} is sharded, so it has no one storage to read. To write safetensors or a "
+            "folder for from_pretrained, call anyshard.export on every rank; or give "
+            "save_pretrained or save_file the result of anyshard.full_state_dict"
+        )
 
     def __format__(self, spec: str) -> str:
         return (
@@ -189,6 +215,10 @@ class ShapeError(InvalidValueError, RuntimeError, IndexError):
     """Shapes, indices or dtypes don't fit. For plain tensors PyTorch raises one of these bases."""
 
 
+class NoStorageError(AnyshardError, RuntimeError):
+    """It is no NotImplementedError, which safetensors would take for the sign of a meta tensor."""
+
+
 def handles(*names: str) -> Callable[[Handler], Handler]:
     """Registers a handler for every overload of the operators with these names."""
 
@@ -205,11 +235,48 @@ def handles_family(family: Family) -> Family:
     return family
 
 
+def wraps_handlers(wrapper: Callable[[Any, Handler], Handler]) -> None:
+    """Registers `wrapper(func, handler)`, which gives what to run in the handler's place."""
+    _wrappers.append(wrapper)
+
+
+def explains_errors(explainer: Explainer) -> Explainer:
+    """Registers `explainer(error, operands)`, which may add to the message of a refusal."""
+    _explainers.append(explainer)
+    return explainer
+
+
+def _explained(error: Exception, operands: Sequence[torch.Tensor]) -> Exception:
+    for explainer in _explainers:
+        explainer(error, operands)
+    return error
+
+
 def _handler_of(func: Any) -> Handler:
     name = name_of(func)
-    if name in _by_name:
-        return _by_name[name]
-    return next(filter(None, (family(func, name) for family in _families)), _decomposed)
+    found = (family(func, name) for family in _families)
+    handler = _by_name.get(name) or next(filter(None, found), _decomposed)
+    for wrapper in _wrappers:
+        handler = wrapper(func, handler)
+    return handler
+
+
+def with_mark_of(source: torch.Tensor, result: T) -> T:
+    """Marks the result of a method, which no operator has made, as computed from `source`."""
+    for name in (OWNER, PER_RANK):
+        if name in vars(source):
+            vars(result)[name] = vars(source)[name]
+    return result
+
+
+def tensors_in(args: Sequence[Any], kwargs: Kwargs) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments, with those in lists."""
+    return [
+        value
+        for arg in (*args, *kwargs.values())
+        for value in (arg if isinstance(arg, list | tuple) else (arg,))
+        if isinstance(value, torch.Tensor)
+    ]
 
 
 def _decomposed(func: Any, args: Args, kwargs: Kwargs) -> Any:

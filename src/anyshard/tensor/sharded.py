@@ -17,8 +17,8 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.runtime import patches
-from anyshard.tensor import autograd, construct
-from anyshard.tensor.base import ShardedBase, fit
+from anyshard.tensor import autograd, construct, dcp, outside_use
+from anyshard.tensor.base import ShardedBase, fit, is_whole
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.reshard import move_to_rank, move_to_sharding
 
@@ -95,7 +95,10 @@ class ShardedTensor(ShardedBase):
             raise UnsupportedError(
                 f"this rank holds {count} boxes of the tensor; use local_shards()"
             )
-        return autograd.local_parts(self, grad_placements)[0]
+        part = autograd.local_parts(self, grad_placements)[0]
+        if grad_placements is None and is_whole(self):
+            outside_use.check_gradient_of_copy(part, self)
+        return part
 
     def local_shards(self) -> list[tuple[Shape, torch.Tensor]]:
         """The offsets and a view of each non-empty box that this rank holds. Not collective."""
@@ -134,6 +137,17 @@ class ShardedTensor(ShardedBase):
     ) -> torch.Tensor | None:
         """The whole tensor on the job's rank `dst`, in `out` if given, else None. Collective."""
         return move_to_rank(self, dst, out)
+
+    # The protocol of `torch.distributed.checkpoint`.
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+        return dcp.write_items(self, fqn)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return dcp.chunks(self)
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        return dcp.box_at(self, index)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Saves this rank's parts, and which rank that is."""

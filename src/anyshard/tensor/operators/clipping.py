@@ -1,4 +1,4 @@
-"""The total norm that `clip_grad_norm_` takes of gradients on accelerators.
+"""The total norm that `clip_grad_norm_` takes of gradients.
 
 PyTorch asks for each gradient's norm and then for the norm of those. Each would have to be made
 whole, whereas only one number for each mesh needs to cross the ranks.
@@ -7,6 +7,7 @@ whole, whereas only one number for each mesh needs to cross the ranks.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,16 +21,21 @@ from anyshard.runtime import devices, patches, torch_private
 from anyshard.tensor.operators import align, collectives
 from anyshard.tensor.sharded import ShardedTensor
 
+_Batches = dict[tuple[torch.dtype, torch.device], list[torch.Tensor]]
 
-def _in_one_sum(total_norm: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(total_norm)
+
+def _in_one_sum(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Has PyTorch's clipping take the 2-norm of ShardedTensors on an accelerator in our way."""
+
+    @functools.wraps(theirs)
     def wrapper(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not (isinstance(tensors, list) and float(norm_type) == 2 and _are_usual(tensors)):
-            return total_norm(tensors, norm_type, *args, **kwargs)
+            return theirs(tensors, norm_type, *args, **kwargs)
+        mesh = max((x._sharding.mesh for x in tensors), key=Mesh.size)
         with torch.no_grad():
-            norm = _total_norm(tensors)
+            norm = align.replicated(total_norm(tensors, 2), mesh)
         is_checked = args[0] if args else kwargs.get("error_if_nonfinite")
-        return total_norm([norm], norm_type, *args, **kwargs) if is_checked else norm
+        return theirs([norm], norm_type, *args, **kwargs) if is_checked else norm
 
     return wrapper
 
@@ -37,14 +43,21 @@ def _in_one_sum(total_norm: Callable[..., torch.Tensor]) -> Callable[..., torch.
 def _are_usual(tensors: Sequence[Any]) -> bool:
     if not tensors or not all(type(x) is ShardedTensor for x in tensors):
         return False
-    shardings, rank = {x._sharding for x in tensors}, current_job().rank
     device, *others = {x.device for x in tensors}
-    return (
-        devices.is_accelerator(device)
-        and not others
-        and all(s.placements and rank in s.mesh and not s.is_partial for s in shardings)
+    return devices.is_accelerator(device) and not others and have_one_sum_per_mesh(tensors)
+
+
+def have_one_sum_per_mesh(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether `total_norm` takes these tensors."""
+    shardings, rank = _shardings(tensors), current_job().rank
+    return not shardings or (
+        all(s.placements and rank in s.mesh and not s.is_partial for s in shardings)
         and not collectives.ranks_joining([s.mesh for s in shardings])
     )
+
+
+def _shardings(tensors: Sequence[torch.Tensor]) -> set[Sharding]:
+    return {x._sharding for x in tensors if isinstance(x, ShardedTensor)}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,29 +67,43 @@ def _is_counted_here(sharding: Sharding, rank: int) -> bool:
     return not any(i for i, p in zip(place, sharding.placements, strict=True) if p.is_replicate())
 
 
-def _total_norm(tensors: Sequence[ShardedTensor]) -> ShardedTensor:
+def total_norm(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
+    """The norm, of a positive order, of ShardedTensors and plain ones together. Collective."""
     job, device = current_job(), tensors[0].device
     dtype = functools.reduce(torch.promote_types, {x.dtype.to_real() for x in tensors})
-    parts: dict[Mesh, dict[torch.dtype, list[torch.Tensor]]] = {}
+    parts: dict[Mesh | None, _Batches] = {}
     for x in tensors:
-        by_dtype = parts.setdefault(x._sharding.mesh, {})
-        if _is_counted_here(x._sharding, job.rank):
-            by_dtype.setdefault(x.dtype, []).append(x._shards.parts[0])
-    sums = []
-    for mesh, by_dtype in parts.items():
-        norms = [
-            norm
-            for kind, some in by_dtype.items()
-            for norm in torch_private.foreach_norm(some, 2, ACCUMULATORS[kind])
-        ]
+        mesh, part, is_counted = None, x, True
+        if isinstance(x, ShardedTensor):
+            mesh, part = x._sharding.mesh, x._shards.parts[0]
+            is_counted = _is_counted_here(x._sharding, job.rank)
+        batches = parts.setdefault(mesh, {})
+        if is_counted and part.numel():
+            batches.setdefault((part.dtype, part.device), []).append(part)
+    terms = []
+    for mesh, batches in parts.items():
+        ranks = (job.rank,) if mesh is None else tuple(sorted(mesh.ranks))
         # Where other ranks repeat the sum, it is made wide enough for its order not to show.
-        wide = ACCUMULATORS[dtype] if mesh.size() == job.size else torch.float64
-        stacked = (
-            torch.stack(norms).to(wide) if norms else torch.zeros(1, dtype=wide, device=device)
-        )
-        sums.append(collectives.sum_over(stacked.dot(stacked), tuple(sorted(mesh.ranks))))
-    total = functools.reduce(torch.add, sums).sqrt().to(dtype)
-    return align.replicated(total, max(parts, key=Mesh.size))
+        wide = ACCUMULATORS[dtype] if len(ranks) == job.size and order == 2 else torch.float64
+        norms = _norms(batches, order, device).to(wide)
+        if order == math.inf:
+            terms.append(collectives.all_reduce(norms.max(), ranks, "max"))
+        else:
+            term = norms.dot(norms) if order == 2 else norms.pow(order).sum()
+            terms.append(collectives.sum_over(term, ranks))
+    if order == math.inf:
+        return functools.reduce(torch.maximum, terms).to(dtype)
+    total = functools.reduce(torch.add, terms)
+    return (total.sqrt() if order == 2 else total.pow(1 / order)).to(dtype)
+
+
+def _norms(batches: _Batches, order: float, device: torch.device) -> torch.Tensor:
+    """Each tensor's norm in one vector, or a zero if there are none."""
+    norms: list[torch.Tensor] = []
+    for (dtype, home), some in batches.items():
+        found = torch_private.foreach_norm(some, order, ACCUMULATORS[dtype])
+        norms += found if home == device else torch.stack(found).to(device).unbind()
+    return torch.stack(norms) if norms else torch.zeros(1, device=device)
 
 
 patches.wrap_total_norm(_in_one_sum)

@@ -11,7 +11,7 @@ from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Shape
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
-from anyshard.tensor import dtensor
+from anyshard.tensor import dtensor, outside_use
 from anyshard.tensor.base import (
     Args,
     Handler,
@@ -52,22 +52,25 @@ def _elementwise(func: Any, name: str) -> Handler | None:
         return None
     written = [position for position, _ in torch_private.written_arguments(func)]
     if written not in ([], [0]) or name == "frexp":  # it has out=, or two results
-        return _general
+        return _general_write if written else _general
     run, is_in_place = torch_private.direct(func), bool(written)
+    general = _general_write if is_in_place else _general
 
     def alike(func: Any, args: Args, kwargs: Kwargs) -> Any:
         """The fast path, for operands that are sharded alike and have one part each."""
         first = args[0]
         if type(first) is not ShardedTensor or not (alignment := first._alignment):
-            return _general(func, args, kwargs)
+            return general(func, args, kwargs)
         local = []
         for arg in args:
             if type(arg) is ShardedTensor:
                 if arg._alignment != alignment:
-                    return _general(func, args, kwargs)
+                    return general(func, args, kwargs)
                 arg = arg._shards[0][0]
-            elif type(arg) not in _NUMBERS and not align.is_scalar(arg):
-                return _general(func, args, kwargs)
+            elif type(arg) not in _NUMBERS and (
+                not align.is_scalar(arg) or (is_in_place and outside_use.is_derived(first))
+            ):
+                return general(func, args, kwargs)
             local.append(arg)
         result = run(*local, **kwargs)
         return first if is_in_place else first._with_part(result)
@@ -118,6 +121,9 @@ def _general(func: Any, args: Args, kwargs: Kwargs) -> Any:
         for tensor in tensors.values():
             align.keep_gradient_sharded(tensor)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+_general_write = outside_use.watching(_general)  # operators that return new tensors all are
 
 
 def _lead(func: Any, tensors: list[torch.Tensor], targets: list[Any]) -> ShardedTensor:

@@ -234,7 +234,7 @@ def _count_nonzero(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Sh
     return _reduce(x, dims, _Recipe(lambda t: (t != 0).sum(dims, keepdim=True), "sum"))
 
 
-class _Norm(NamedTuple):
+class Norm(NamedTuple):
     """How the norms of boxes make the whole norm. Powers are in float64, so as not to overflow."""
 
     order: float
@@ -253,7 +253,7 @@ class _Norm(NamedTuple):
 @reduction("linalg_vector_norm", "norm")
 def _norm(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTensor:
     order = named.get("ord", named.get("p"))
-    norm, dtype = _Norm(2 if order is None else order), named.get("dtype") or x.dtype
+    norm, dtype = Norm(2 if order is None else order), named.get("dtype") or x.dtype
 
     def term(tensor: Tensor) -> Tensor:
         wide = ACCUMULATORS[dtype]
@@ -279,8 +279,8 @@ def _foreach_norm(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
             results[i] = torch.linalg.vector_norm(x, order, dtype=dtype)
     for (ranks, kind, device), members in batches.items():
         views = [_counted_parts(tensors[i]) for i in members]
-        total = _powers(views, _Norm(order), ACCUMULATORS[kind], device)
-        norms = _Norm(order).root(all_reduce(total, ranks, "sum")).to(kind.to_real())
+        total = _powers(views, Norm(order), ACCUMULATORS[kind], device)
+        norms = Norm(order).root(all_reduce(total, ranks, "sum")).to(kind.to_real())
         for i, value in zip(members, norms.unbind(), strict=True):
             align.keep_gradient_sharded(tensors[i])
             results[i] = align.replicated(value, tensors[i]._sharding.mesh)
@@ -288,7 +288,7 @@ def _foreach_norm(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
 
 
 def _powers(
-    views: Sequence[Sequence[Tensor]], norm: _Norm, dtype: torch.dtype, device: torch.device
+    views: Sequence[Sequence[Tensor]], norm: Norm, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """For each list of views, the sum of the powers of their norms."""
     width, zero = max(1, *map(len, views)), torch.zeros((), dtype=dtype.to_real(), device=device)

@@ -1,0 +1,82 @@
+"""Puts the operators on a unit's DTensor parameters through `outside_use`.
+
+PyTorch runs DTensor's operators from C++, and tells Python only which operator is next. So each
+place in the program that calls one is watched at first. A place that is found to have nothing to do
+with a parameter's use is left to the fast path from then on.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anyshard.runtime import dtensor_patches, dtensor_private, torch_private
+from anyshard.tensor import outside_use
+from anyshard.tensor.base import OWNER, Args, Kwargs, tensors_in
+
+_Place = tuple[int, int, int]  # an operator, and the code and instruction that call it
+
+_is_watched: dict[_Place, bool] = {}
+_codes: dict[int, Any] = {}  # kept alive, so that no others get their ids
+
+
+def start() -> None:
+    """Watches every place anew, as it may now meet a parameter."""
+    _is_watched.clear()
+    _codes.clear()
+    _install()
+
+
+@functools.cache
+def _install() -> None:
+    dtensor_patches.watch_dtensors(_with_our_rule, _with_checked_gradient)
+
+
+def _with_our_rule(find: Callable[[Any, type], Any]) -> Callable[[Any, type], Any]:
+    from torch.distributed.tensor import DTensor
+
+    own_code, depth = _run.__code__, dtensor_private.RULE_LOOKUP_DEPTH
+
+    def wrapper(rules: Any, cls: type) -> Any:
+        if (rule := find(rules, cls)) is not None or cls is not DTensor:
+            return rule
+        try:
+            frame = sys._getframe(depth)
+        except ValueError:  # autograd's thread
+            return None
+        place = id(rules), id(code := frame.f_code), frame.f_lasti
+        if not _is_watched.get(place, True) or code is own_code or torch.compiler.is_compiling():
+            return None
+        if sys._getframe(1).f_locals.get("self") is rules:  # a rule is being registered
+            return None
+        _codes[id(code)] = code
+        return functools.partial(_rule, place)
+
+    return torch_private.never_compiled(wrapper)
+
+
+@torch_private.never_compiled
+def _rule(place: _Place, cls: type, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+    if place not in _is_watched:
+        is_marked = any(hasattr(tensor, OWNER) for tensor in tensors_in(args, kwargs))
+        _is_watched[place] = is_marked and not outside_use.is_updating()
+    return outside_use.guarded(_run, func, args, kwargs)
+
+
+def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return dtensor_private.frameless(func)(*args, **kwargs)
+
+
+def _with_checked_gradient(full_tensor: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(full_tensor)
+    def wrapper(self: Any, *, grad_placements: Any = None) -> torch.Tensor:
+        whole = full_tensor(self, grad_placements=grad_placements)
+        if grad_placements is None and not torch.compiler.is_compiling():
+            outside_use.check_gradient_of_copy(whole, self)
+        return whole
+
+    return wrapper
