@@ -144,7 +144,7 @@ class Scaled(Net):
         self.register_buffer("offset", torch.rand(1))
 
     def forward(self, x):
-        return super().forward(x) * self.scale + self.offset
+        return super().forward(x) * self.scale + self.offset.to(x.device)
 
 
 def blank(as_dtensor, device=DEVICE, **options):

@@ -1,8 +1,8 @@
 """Puts the operators on a unit's DTensor parameters through `outside_use`.
 
 PyTorch runs DTensor's operators from C++, and tells Python only which operator is next. So each
-place in the program that calls one is watched at first. A place that is found to have nothing to do
-with a parameter's use is left to the fast path from then on.
+place in the program that calls one is watched at first. It is left to the fast path from then on if
+it is in an optimizer's step, or if its operands are DTensors that come from no parameter.
 """
 
 from __future__ import annotations
@@ -62,8 +62,9 @@ def _with_our_rule(find: Callable[[Any, type], Any]) -> Callable[[Any, type], An
 @torch_private.never_compiled
 def _rule(place: _Place, cls: type, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     if place not in _is_watched:
-        is_marked = any(hasattr(tensor, OWNER) for tensor in tensors_in(args, kwargs))
-        _is_watched[place] = is_marked and not outside_use.is_updating()
+        tensors = tensors_in(args, kwargs)
+        is_use = any(hasattr(tensor, OWNER) or type(tensor) is not cls for tensor in tensors)
+        _is_watched[place] = is_use and not outside_use.is_updating()
     return outside_use.guarded(_run, func, args, kwargs)
 
 

@@ -25,7 +25,7 @@ import torch
 import xxhash
 
 from anyshard.comm.world import current_job
-from anyshard.errors import AnyshardError, MismatchError, UnsupportedError, name_ranks
+from anyshard.errors import MismatchError, UnsupportedError, name_ranks
 from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.mesh import Mesh
 from anyshard.move.shards import Shards
@@ -56,9 +56,16 @@ def watching(handler: Handler) -> Handler:
 @base.wraps_handlers
 def _watching_results(func: Any, handler: Handler) -> Handler:
     """Leaves the optimizers' operators alone: those in place, on lists, and that make state."""
-    if torch_private.written_arguments(func) or not _passes_marks(func):
+    if _writes(func) or not _passes_marks(func):
         return handler
+    if base.name_of(func) == "detach":  # a state dict has one for each parameter
+        return lambda func, args, kwargs: base.with_mark_of(args[0], handler(func, args, kwargs))
     return watching(handler)
+
+
+@functools.cache
+def _writes(func: Any) -> bool:
+    return bool(torch_private.written_arguments(func))
 
 
 @functools.cache
@@ -75,7 +82,7 @@ def guarded(run: Handler, func: Any, args: Args, kwargs: Kwargs) -> Any:
     try:
         result = run(func, args, kwargs)
     except RuntimeError as error:
-        if marked and not isinstance(error, AnyshardError):
+        if marked and type(error) in (RuntimeError, NotImplementedError):
             _explain(error, tensors)
         raise
     if not (marked and _is_use(func, tensors)):
@@ -144,7 +151,7 @@ def _is_use(func: Any, tensors: Sequence[torch.Tensor]) -> bool:
     """False for the steps of a backward, for factories, and for writes that set weights."""
     if not _passes_marks(func) or (torch_private.in_backward() and not torch.is_grad_enabled()):
         return False
-    if not torch_private.written_arguments(func) or _is_recorded(tensors):
+    if not _writes(func) or _is_recorded(tensors):
         return True
     return is_derived(tensors[0]) and _activity() == "forward"
 
@@ -241,7 +248,7 @@ def _explain(error: Exception, tensors: Sequence[torch.Tensor]) -> None:
         return
     if isinstance(error, UnsupportedError) and len(sharded) == len(tensors):
         notes.append("For DTensor's operators on parameters, use fully_shard(as_dtensor=True)")
-    text = str(error).rstrip(". \n")
+    text = str(error).rstrip(".! \n")
     if error.args and _ADVICE not in text and notes[0] not in text:
         error.args = (". ".join([text, *notes]), *error.args[1:])
 
