@@ -87,7 +87,10 @@ def every_way(rank, tmp_path, size):
         for key, x in values.items()
     }
     dcp.load(dtensors, checkpoint_id=tmp_path / "ours")
-    dcp.save(dtensors, checkpoint_id=tmp_path / "theirs")
+    staged = dcp.FileSystemWriter(tmp_path / "theirs").stage(dtensors)
+    for x in dtensors.values():
+        x.zero_()
+    dcp.save(staged, checkpoint_id=tmp_path / "theirs")
     writer = dcp.FileSystemWriter(tmp_path / "blocking")
     for options in ({"checkpoint_id": tmp_path / "staged"}, {"storage_writer": writer}):
         state, _ = odd_tensors(size)
@@ -150,11 +153,7 @@ class Scaled(Net):
 def blank(as_dtensor, device=DEVICE, **options):
     torch.manual_seed(1)
     with torch.device(device):
-        return shard(Scaled(), **mode(as_dtensor), **options)
-
-
-def mode(as_dtensor):
-    return {"as_dtensor": True} if as_dtensor else {}
+        return shard(Scaled(), as_dtensor=as_dtensor, **options)
 
 
 def adam(model):
@@ -178,7 +177,7 @@ def on_cpu(state):
 @both_modes
 @two_ranks
 def test_training_resumes_through_pytorchs_state_dict_calls(rank, tmp_path, as_dtensor):
-    model, reference = pair(Scaled, **mode(as_dtensor))
+    model, reference = pair(Scaled, as_dtensor=as_dtensor)
     optimizer, dense = adam(model), adam(reference)
     step(model, optimizer, [rank], 0)
     step(reference, dense, [0, 1], 0)
@@ -262,6 +261,14 @@ def test_loops_over_parameters_load_and_gather(rank, as_dtensor):
     ours = distribute_tensor(ramp(3), world_mesh(device=DEVICE), [theirs.Shard(0)])
     assert type(ours) is theirs.DTensor and ours.full_tensor().tolist() == [1, 2, 3]
     assert "src_data_rank" in inspect.signature(distribute_tensor).parameters
+
+
+@on_ranks(2, transports=["auto"])
+def test_a_tensors_placements_keep_the_order_of_its_axes(rank):
+    sharding = ash.Sharding(world_mesh((2, 1)), [ash.Shard(0), ash.Shard(0)], order=(1, 0))
+    x = sliced(ramp(4), sharding)
+    assert x.placements == sharding.placements == copy.deepcopy(x.placements)
+    assert distribute_tensor(ramp(4), x.device_mesh, x.placements).sharding == sharding
 
 
 LATE_IMPORTS = """

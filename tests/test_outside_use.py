@@ -2,23 +2,22 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.experimental import implicit_replication
 
 import anyshard as ash
+from anyshard.tensor import outside_use
 from tests.jobs import DEVICE, on_devices
 from tests.training import Net, assert_same, pair, squared, train, whole
 
 two_ranks = on_devices(2, transports=["auto"])
 both_modes = pytest.mark.parametrize("as_dtensor", [False, True])
-
-
-def mode(as_dtensor):
-    return {"as_dtensor": True} if as_dtensor else {}
 
 
 class Child(nn.Module):
@@ -43,7 +42,7 @@ class Parent(nn.Module):
 def family(as_dtensor, has_root=True):
     model = Parent().to(DEVICE)
     for module in (model.child, model)[: 1 + has_root]:
-        ash.fully_shard(module, **mode(as_dtensor))
+        ash.fully_shard(module, as_dtensor=as_dtensor)
     return model
 
 
@@ -59,6 +58,7 @@ def implicitly(x, child):
 USES = [
     ("weight", lambda x, c: x * c.weight),
     ("weight", lambda x, c: x * (1 + c.weight.float())),
+    ("weight", lambda x, c: x * (1 - c.weight)),
     ("weight", lambda x, c: c.weight[None].expand(2, 4) + x),
     ("weight", lambda x, c: x * c.weight.detach()),
     ("weight", lambda x, c: x - c.weight.data),
@@ -82,6 +82,7 @@ def test_a_shard_never_meets_a_batch(rank, as_dtensor):
     x = torch.full((4,), 1.0 + 2 * rank, device=DEVICE)
     for has_root in (True, False):
         model = family(as_dtensor, has_root)
+        (1 - torch.ones_like(model.child.weight)).data.sum()
         for name, use in USES:
             for grad_mode in (torch.enable_grad, torch.no_grad):
                 with grad_mode(), naming(name):
@@ -120,7 +121,7 @@ def test_uses_that_mix_no_batches_work(rank, as_dtensor):
             penalty = penalty.full_tensor()
         return squared(model, rank, step) + 0.01 * penalty
 
-    model, reference = pair(lambda: Net(depth=1), **mode(as_dtensor))
+    model, reference = pair(lambda: Net(depth=1), as_dtensor=as_dtensor)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, reference)]
     for step in range(2):
         penalised(model, rank, step).backward()
@@ -135,6 +136,7 @@ def test_uses_that_mix_no_batches_work(rank, as_dtensor):
     with implicit_replication():
         assert whole((p - full).abs().max()) == 0
     norm = p.detach().norm()
+    norm = norm.redistribute(placements=[Replicate()])
     if rank == 0:  # so none of this may be collective
         norm / rate, p.detach() * rate
         with torch.no_grad(), implicit_replication():
@@ -143,6 +145,19 @@ def test_uses_that_mix_no_batches_work(rank, as_dtensor):
     if not as_dtensor:
         torch.save([p, model.state_dict()], file := io.BytesIO())
         assert b"the parameter" not in file.getvalue()
+
+
+@two_ranks
+def test_a_warm_step_stays_on_dtensors_fast_path(rank):
+    model, _ = pair(lambda: Net(depth=1), as_dtensor=True)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(3):
+        with mock.patch.object(outside_use, "guarded", wraps=outside_use.guarded) as guarded:
+            squared(model, rank, step).backward()
+            ash.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert bool(guarded.call_count) == (step == 0), guarded.call_args_list
 
 
 @two_ranks
@@ -162,12 +177,12 @@ def test_an_unsupported_operator_names_the_parameter(rank):
 
 
 @both_modes
-@on_devices(2, transports=["auto"])
+@two_ranks
 def test_resizing_sharded_embeddings_names_them(rank, as_dtensor):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
-    model = ash.fully_shard(GPT2LMHeadModel(config).to(DEVICE), **mode(as_dtensor))
+    model = ash.fully_shard(GPT2LMHeadModel(config).to(DEVICE), as_dtensor=as_dtensor)
     for by_mean in (True, False):
         with pytest.raises(RuntimeError, match=r"parameter 'transformer\.wte\.weight' of GPT2"):
             model.resize_token_embeddings(10, mean_resizing=by_mean)

@@ -19,6 +19,15 @@ from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Sh
 _PLACEMENTS = {kind.__name__: kind for kind in (Replicate, Shard, Flat, Partial)}
 
 
+class _Ordered(tuple[Placement, ...]):
+    """Placements that don't apply from left to right, with the order of all their axes."""
+
+    order: tuple[int, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
 class Sharding:
     """One placement for each axis of a mesh, or explicit boxes (see `from_boxes`).
 
@@ -38,6 +47,8 @@ class Sharding:
                 f"a mesh of shape {self._mesh.shape} needs {self._mesh.ndim} placement(s), "
                 f"one per axis: got {list(placements)}"
             )
+        if order is None and isinstance(placements, _Ordered):
+            order = placements.order
         if order is None and (order := strided_order(self._mesh, placements)) is None:
             raise UnsupportedError(
                 f"the split factors in {list(placements)} fit no order of the mesh's axes; "
@@ -93,6 +104,15 @@ class Sharding:
     def placements(self) -> tuple[Placement, ...]:
         """One placement per mesh axis. Explicit boxes have none."""
         return self._placements
+
+    @cached_property
+    def ordered_placements(self) -> tuple[Placement, ...]:
+        """Equal to `placements`, but a sharding that is made from these has this one's order."""
+        if list(self._order) == sorted(self._order):
+            return self._placements
+        ordered = _Ordered(self._placements)
+        ordered.order = (*self._order, *(a for a in range(len(ordered)) if a not in self._order))
+        return ordered
 
     @property
     def order(self) -> tuple[int, ...]:

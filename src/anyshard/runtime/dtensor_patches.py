@@ -1,9 +1,10 @@
 """The changes for the whole process to PyTorch's code for DTensors and their checkpoints.
 
-The first three are asked for when ShardedTensor is imported, and made when the program imports the
+The first four are asked for when ShardedTensor is imported, and made when the program imports the
 module that they change. Until then a finder at the front of `sys.meta_path` looks out for it.
 
 - `wrap_full_state_dicts`: `get_model_state_dict` and its kin gather and shard ShardedTensors.
+- `wrap_staging`: `async_save` copies a DTensor with no dims, as it does any other.
 - `wrap_distribute_tensor`: PyTorch's `distribute_tensor` takes our meshes and placements.
 - `wrap_safetensors_writer`: `HuggingFaceStorageWriter` refuses boxes that it would drop.
 - `watch_dtensors`, at the first DTensor parameter: we see operators on DTensors, and `full_tensor`.
@@ -31,6 +32,11 @@ def wrap_full_state_dicts(
         dtensor_private.wrap_distribute(api, distribute)
 
     after_import("torch.distributed.checkpoint.state_dict", wrap)
+
+
+def wrap_staging(decorator: Decorator) -> None:
+    name = "torch.distributed.checkpoint.staging"
+    after_import(name, lambda module: dtensor_private.wrap_allocate(module, decorator))
 
 
 def wrap_distribute_tensor(decorator: Decorator) -> None:

@@ -53,6 +53,11 @@ def wrap_distribute(api: ModuleType, decorator: Decorator) -> None:
     _wrap(api, "_distribute_state_dict", decorator)
 
 
+def wrap_allocate(staging: ModuleType, decorator: Decorator) -> None:
+    """Decorates `allocate(state, ...)`, which makes the tensors that `async_save` copies to."""
+    _wrap(staging, "_create_cpu_state_dict", decorator)
+
+
 def _wrap(module: ModuleType, name: str, decorator: Decorator) -> None:
     setattr(module, name, decorator(getattr(module, name)))
 

@@ -20,6 +20,9 @@ from anyshard.tensor.base import OWNER, Args, Kwargs, tensors_in
 
 _Place = tuple[int, int, int]  # an operator, and the code and instruction that call it
 
+# Modules that call operators for any caller, as for `1 - x` and `x.data`. They stay watched.
+_GO_BETWEENS = ("torch._tensor", "anyshard.fsdp.watch")
+
 _is_watched: dict[_Place, bool] = {}
 _codes: dict[int, Any] = {}  # kept alive, so that no others get their ids
 
@@ -54,14 +57,16 @@ def _with_our_rule(find: Callable[[Any, type], Any]) -> Callable[[Any, type], An
         if sys._getframe(1).f_locals.get("self") is rules:  # a rule is being registered
             return None
         _codes[id(code)] = code
-        return functools.partial(_rule, place)
+        return functools.partial(_rule, place, frame.f_globals.get("__name__") in _GO_BETWEENS)
 
     return torch_private.never_compiled(wrapper)
 
 
 @torch_private.never_compiled
-def _rule(place: _Place, cls: type, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
-    if place not in _is_watched:
+def _rule(
+    place: _Place, is_shared: bool, cls: type, func: Any, types: Any, args: Args, kwargs: Kwargs
+) -> Any:
+    if place not in _is_watched and not is_shared:
         tensors = tensors_in(args, kwargs)
         is_use = any(hasattr(tensor, OWNER) or type(tensor) is not cls for tensor in tensors)
         _is_watched[place] = is_use and not outside_use.is_updating()

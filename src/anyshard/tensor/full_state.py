@@ -1,6 +1,7 @@
 """Makes PyTorch's ways to and from a full state dict work on ShardedTensors.
 
-They know DTensors by their class, and would take a ShardedTensor for a plain, whole tensor.
+They know DTensors by their class, and would take a ShardedTensor for a plain, whole tensor. They
+pass over a DTensor with no dims too, since FSDP2 has no such parameters.
 """
 
 from __future__ import annotations
@@ -29,17 +30,27 @@ def _gathering(gather: Callable[..., State]) -> Callable[..., State]:
     def wrapper(state: State, **options: Any) -> State:
         receivers, to_cpu = options.get("ranks_only", ()), options.get("cpu_offload", False)
 
-        def visit(value: Any) -> Any:
-            if isinstance(value, ShardedTensor):
-                whole = _whole(value, receivers)
-                return whole.cpu() if to_cpu and whole is not None else whole
-            if isinstance(value, dict):
-                return {key: visit(each) for key, each in value.items()}
-            return type(value)(map(visit, value)) if type(value) in (list, tuple) else value
+        def made_whole(x: Any) -> Any:
+            if not isinstance(x, ShardedTensor):
+                return x
+            whole = _whole(x, receivers)
+            return whole.cpu() if to_cpu and whole is not None else whole
 
-        return gather(visit(state), **options)
+        return gather(_mapped(made_whole, state), **options)
 
     return wrapper
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(function, each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(function, each) for each in value)
+    return function(value)
+
+
+def _is_scalar_dtensor(x: Any) -> bool:
+    return is_dtensor(x) and not x.ndim
 
 
 def _whole(x: ShardedTensor, receivers: Sequence[int]) -> torch.Tensor | None:
@@ -62,7 +73,9 @@ class _Targets(State):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._sharded = {k: x for k, x in state.items() if isinstance(x, ShardedTensor)}
+        self._sharded = {
+            k: x for k, x in state.items() if isinstance(x, ShardedTensor) or _is_scalar_dtensor(x)
+        }
 
     def shard(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -76,17 +89,23 @@ class _Targets(State):
                     f"the full state dict's {key!r} has shape {tuple(whole.shape)}, but is to be "
                     f"loaded into {old}"
                 )
-            if old.is_meta:
-                self[key] = distribute_tensor(whole.detach(), old.sharding, src_data_rank=None)
-            else:
-                with torch.no_grad():
-                    old.copy_(whole)
-                self[key] = old
+            self[key] = _filled(old, whole.detach())
 
     def finish(self, state: State) -> None:
         self.shard(self._sharded)
         state.clear()
         state.update(self)
+
+
+def _filled(old: Any, whole: torch.Tensor) -> torch.Tensor:
+    """`old` with these values, or a new tensor like it if it is on the meta device."""
+    with torch.no_grad():
+        target = ShardedTensor.from_dtensor(old) if is_dtensor(old) else old
+        if old.is_meta:
+            new = distribute_tensor(whole, target.sharding, src_data_rank=None)
+            return new.to_dtensor() if is_dtensor(old) else new
+        target.copy_(whole)
+    return old  # type: ignore[no-any-return]
 
 
 def _broadcasting(broadcast: Callable[..., None]) -> Callable[..., None]:
@@ -122,6 +141,19 @@ def _distributing(distribute: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def _copying_scalars(allocate: Callable[..., State]) -> Callable[..., State]:
+    """Otherwise a save in the background would read a scalar DTensor while training changes it."""
+
+    def own(x: Any) -> Any:
+        return x.detach().to("cpu", copy=True) if _is_scalar_dtensor(x) else x
+
+    @functools.wraps(allocate)
+    def wrapper(state: State, *args: Any, **kwargs: Any) -> State:
+        return allocate(_mapped(own, state), *args, **kwargs)
+
+    return wrapper
+
+
 def _taking_ours(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """With our placements, as a ShardedTensor gives them, the result is a ShardedTensor too."""
 
@@ -138,4 +170,5 @@ def _taking_ours(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
 
 
 dtensor_patches.wrap_full_state_dicts(_gathering, _broadcasting, _on_arrival, _distributing)
+dtensor_patches.wrap_staging(_copying_scalars)
 dtensor_patches.wrap_distribute_tensor(_taking_ours)

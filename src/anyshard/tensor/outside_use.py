@@ -171,7 +171,7 @@ def _require_same(tensors: Sequence[torch.Tensor], mesh: Mesh, owner: str, what:
     if mesh.size() == 1 or job.rank not in mesh or torch.compiler.is_compiling():
         return
     digest = xxhash.xxh3_64()
-    with torch.no_grad(), torch_private.without_dispatch_modes():
+    with torch.no_grad():
         for x in values:
             digest.update(str(x.shape).encode())
             if not x.is_meta:

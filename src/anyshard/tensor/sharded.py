@@ -82,7 +82,7 @@ class ShardedTensor(ShardedBase):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        return self._sharding.placements
+        return self._sharding.ordered_placements
 
     def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
         """This rank's part, with no copy. Differentiable, and not collective.
