@@ -241,7 +241,7 @@ def test_a_full_state_dict_is_cut_as_it_arrives_and_must_fit(rank):
 
 
 @both_modes
-@two_ranks
+@on_ranks(2, transports=["auto"])
 def test_loops_over_parameters_load_and_gather(rank, as_dtensor):
     for mesh in (None, world_mesh((1, 2), ("a", "b"), DEVICE), init_device_mesh(DEVICE, (2,))):
         _, reference = pair(Scaled)

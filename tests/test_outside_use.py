@@ -13,7 +13,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 import anyshard as ash
 from anyshard.tensor import outside_use
-from tests.jobs import DEVICE, on_devices
+from tests.jobs import DEVICE, on_devices, on_ranks
 from tests.training import Net, assert_same, pair, squared, train, whole
 
 two_ranks = on_devices(2, transports=["auto"])
@@ -104,6 +104,7 @@ def test_a_replicas_gradient_must_be_the_same_on_every_rank(rank, as_dtensor):
         lambda x, c: (x.sum() - c.scale).square(),
         lambda x, c: (x * c.scale.full_tensor()).sum(),
         lambda x, c: (x * c.weight.full_tensor()).sum(),
+        lambda x, c: (x * c.weight.redistribute(placements=[Replicate()]).to_local()).sum(),
     ]
     if not as_dtensor:
         uses += [lambda x, c: (x * c.scale).sum(), lambda x, c: x.mul_(c.scale).sum()]
@@ -177,7 +178,7 @@ def test_an_unsupported_operator_names_the_parameter(rank):
 
 
 @both_modes
-@two_ranks
+@on_ranks(2, transports=["auto"])
 def test_resizing_sharded_embeddings_names_them(rank, as_dtensor):
     from transformers import GPT2Config, GPT2LMHeadModel
 

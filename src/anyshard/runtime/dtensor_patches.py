@@ -7,7 +7,8 @@ module that they change. Until then a finder at the front of `sys.meta_path` loo
 - `wrap_staging`: `async_save` copies a DTensor with no dims, as it does any other.
 - `wrap_distribute_tensor`: PyTorch's `distribute_tensor` takes our meshes and placements.
 - `wrap_safetensors_writer`: `HuggingFaceStorageWriter` refuses boxes that it would drop.
-- `watch_dtensors`, at the first DTensor parameter: we see operators on DTensors, and `full_tensor`.
+- `watch_dtensors`, at the first DTensor parameter: we see operators on DTensors, and calls of
+  their `redistribute`, `full_tensor` and `to_local`.
 """
 
 from __future__ import annotations
@@ -51,11 +52,12 @@ def wrap_safetensors_writer(decorator: Decorator) -> None:
     after_import("torch.distributed.checkpoint", wrap)
 
 
-def watch_dtensors(rule_lookup: Decorator, full_tensor: Decorator) -> None:
+def watch_dtensors(rule_lookup: Decorator, method: Decorator) -> None:
     from torch.distributed.tensor import DTensor
 
     dtensor_private.wrap_rule_lookup(rule_lookup)
-    DTensor.full_tensor = full_tensor(DTensor.full_tensor)  # type: ignore[method-assign]
+    for name in ("redistribute", "full_tensor", "to_local"):
+        setattr(DTensor, name, method(getattr(DTensor, name)))
 
 
 def _redirect(function: Any, decorator: Decorator) -> None:

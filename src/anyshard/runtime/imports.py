@@ -31,8 +31,8 @@ class _Loader:
 class _Finder:
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        for finder in sys.meta_path if name in _waiting else ():
-            if finder is not cls and (spec := finder.find_spec(name, path, target)) is not None:
+        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :] if name in _waiting else ():
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 loader: Any = _Loader(spec.loader)
                 spec.loader = loader
                 return spec

@@ -16,7 +16,8 @@ import torch
 
 from anyshard.runtime import dtensor_patches, dtensor_private, torch_private
 from anyshard.tensor import outside_use
-from anyshard.tensor.base import OWNER, Args, Kwargs, tensors_in
+from anyshard.tensor.base import OWNER, Args, Kwargs, tensors_in, with_mark_of
+from anyshard.tensor.dtensor import is_dtensor
 
 _Place = tuple[int, int, int]  # an operator, and the code and instruction that call it
 
@@ -36,7 +37,7 @@ def start() -> None:
 
 @functools.cache
 def _install() -> None:
-    dtensor_patches.watch_dtensors(_with_our_rule, _with_checked_gradient)
+    dtensor_patches.watch_dtensors(_with_our_rule, _following)
 
 
 def _with_our_rule(find: Callable[[Any, type], Any]) -> Callable[[Any, type], Any]:
@@ -77,12 +78,19 @@ def _run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return dtensor_private.frameless(func)(*args, **kwargs)
 
 
-def _with_checked_gradient(full_tensor: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(full_tensor)
-    def wrapper(self: Any, *, grad_placements: Any = None) -> torch.Tensor:
-        whole = full_tensor(self, grad_placements=grad_placements)
-        if grad_placements is None and not torch.compiler.is_compiling():
-            outside_use.check_gradient_of_copy(whole, self)
-        return whole
+def _following(method: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """For `redistribute`, `full_tensor` and `to_local`, whose results no operator makes."""
+    is_gather = method.__name__ == "full_tensor"
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = method(self, *args, **kwargs)
+        if torch.compiler.is_compiling() or not hasattr(self, OWNER):
+            return result
+        if is_dtensor(result):
+            return with_mark_of(self, result)
+        if kwargs.get("grad_placements") is None and (is_gather or outside_use.is_whole(self)):
+            outside_use.check_gradient_of_copy(result, self)
+        return result
 
     return wrapper

@@ -89,7 +89,7 @@ def guarded(run: Handler, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return result
     owner, results = getattr(marked[0], OWNER), tensors_in([result], {})
     own = [x for x in tensors if hasattr(x, PER_RANK) or not _is_distributed(x)]
-    is_per_rank = bool(own) and all(map(_is_whole, results))
+    is_per_rank = bool(own) and all(map(is_whole, results))
     if own and results:
         if not is_per_rank and _may_be_batches(own, tensors):
             what = f"the tensor that {func} combines it with"
@@ -114,7 +114,7 @@ def _is_distributed(x: torch.Tensor) -> bool:
     return isinstance(x, ShardedBase) or is_dtensor(x)
 
 
-def _is_whole(x: Any) -> bool:
+def is_whole(x: Any) -> bool:
     return all(p.is_replicate() for p in x.placements) if is_dtensor(x) else base.is_whole(x)
 
 
@@ -210,7 +210,7 @@ def _for_plain(owner: str, gradient: torch.Tensor | None) -> torch.Tensor | None
     """A plain tensor's gradient is this rank's own. If it is sharded, errors name the cause."""
     if gradient is None or not _is_distributed(gradient):
         return gradient
-    if _is_whole(gradient):
+    if is_whole(gradient):
         return _local(gradient)
     vars(gradient).setdefault(OWNER, owner)
     return gradient
@@ -220,7 +220,7 @@ def _for_replicas(
     owner: str, mesh: Mesh, cls: Any, layout: Any, gradient: torch.Tensor | None
 ) -> torch.Tensor | None:
     """Checks a replica's gradient. A `layout` is the sharding and holding of a ShardedTensor."""
-    if gradient is None or not _is_whole(gradient):
+    if gradient is None or not is_whole(gradient):
         return gradient
     _require_same([gradient], mesh, owner, "its gradient")
     if layout is None or _is_distributed(gradient):
