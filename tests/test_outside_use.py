@@ -112,6 +112,12 @@ def test_a_replicas_gradient_must_be_the_same_on_every_rank(rank, as_dtensor):
         with naming("(scale|weight)"):
             family(as_dtensor)(x, use).backward()
 
+    model = family(as_dtensor)
+    if rank == 0:  # as for a log
+        model.child.scale * x.sum()
+    model(x, lambda x, c: c(x).sum()).backward()
+    assert whole(model.child.scale.grad) == 8
+
 
 @both_modes
 @two_ranks

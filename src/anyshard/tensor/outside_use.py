@@ -19,7 +19,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -29,7 +29,7 @@ from anyshard.errors import MismatchError, UnsupportedError, name_ranks
 from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.mesh import Mesh
 from anyshard.move.shards import Shards
-from anyshard.runtime import dtensor_private, torch_private
+from anyshard.runtime import dtensor_private, patches, torch_private
 from anyshard.tensor import base
 from anyshard.tensor.base import OWNER, PER_RANK, Args, Handler, Kwargs, ShardedBase, tensors_in
 from anyshard.tensor.dtensor import is_dtensor
@@ -81,8 +81,8 @@ def guarded(run: Handler, func: Any, args: Args, kwargs: Kwargs) -> Any:
     marked = [x for x in tensors if hasattr(x, OWNER) and _is_distributed(x)]
     try:
         result = run(func, args, kwargs)
-    except RuntimeError as error:
-        if marked and type(error) in (RuntimeError, NotImplementedError):
+    except Exception as error:
+        if marked and type(error) in (RuntimeError, NotImplementedError, AssertionError):
             _explain(error, tensors)
         raise
     if not (marked and _is_use(func, tensors)):
@@ -194,8 +194,7 @@ def _watch_gradients(tensors: Sequence[torch.Tensor], owner: str, is_per_rank: b
         if not _is_distributed(x):
             _hook_once(x, _for_plain, owner)
         elif is_per_rank and hasattr(x, OWNER):
-            layout = (x._sharding, x._shards.holding) if isinstance(x, ShardedBase) else None
-            _hook_once(x, _for_replicas, getattr(x, OWNER), _mesh_of(x), type(x), layout)
+            _hook_once(x, _for_replicas, _Replica.of(x))
 
 
 def _hook_once(x: torch.Tensor, function: Callable[..., Any], *args: Any) -> None:
@@ -216,23 +215,45 @@ def _for_plain(owner: str, gradient: torch.Tensor | None) -> torch.Tensor | None
     return gradient
 
 
-def _for_replicas(
-    owner: str, mesh: Mesh, cls: Any, layout: Any, gradient: torch.Tensor | None
-) -> torch.Tensor | None:
-    """Checks a replica's gradient. A `layout` is the sharding and holding of a ShardedTensor."""
-    if gradient is None or not is_whole(gradient):
+class _Replica(NamedTuple):
+    """What a hook knows of a marked, replicated tensor, which it must not keep alive."""
+
+    owner: str
+    mesh: Mesh
+    leaf: int | None = None  # its id, if it is a leaf
+    wrap: Callable[[torch.Tensor], torch.Tensor] | None = None  # for a gradient that is plain
+
+    @staticmethod
+    def of(x: torch.Tensor) -> _Replica:
+        replica = _Replica(getattr(x, OWNER), _mesh_of(x), id(x) if x.is_leaf else None)
+        if not isinstance(x, ShardedBase):
+            return replica
+        cls, sharding, holding = type(x), x._sharding, x._shards.holding
+        return replica._replace(wrap=lambda g: cls(g.shape, sharding, Shards([g], holding)))
+
+
+def _for_replicas(replica: _Replica, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None or not is_whole(gradient) or _is_backward_from(replica.leaf):
         return gradient
-    _require_same([gradient], mesh, owner, "its gradient")
-    if layout is None or _is_distributed(gradient):
-        return gradient
-    wrapped: torch.Tensor = cls(gradient.shape, layout[0], Shards([gradient], layout[1]))
-    return wrapped
+    _require_same([gradient], replica.mesh, replica.owner, "its gradient")
+    return gradient if replica.wrap is None or _is_distributed(gradient) else replica.wrap(gradient)
+
+
+def _is_backward_from(leaf: int | None) -> bool:
+    """Whether a backward starts at this leaf, as when its unit hands it a reduced gradient.
+
+    That must not be compared: a leaf keeps its hook, and perhaps only one rank gave it one.
+    """
+    stacks = () if leaf is None else (sys._getframe(), *patches.other_stacks().values())
+    frames = (frame for stack in stacks for frame, _ in traceback.walk_stack(stack))
+    calls = (frame for frame in frames if frame.f_code is torch.autograd.backward.__code__)
+    return any(id(x) == leaf for call in calls for x in tensors_in([call.f_locals["tensors"]], {}))
 
 
 def check_gradient_of_copy(whole: torch.Tensor, x: torch.Tensor) -> None:
     """For the plain copy of all of `x`, whose gradient is taken to be the same on every rank."""
     if whole.requires_grad and hasattr(x, OWNER) and not hasattr(x, PER_RANK):
-        _hook_once(whole, _for_replicas, getattr(x, OWNER), _mesh_of(x), None, None)
+        _hook_once(whole, _for_replicas, _Replica(getattr(x, OWNER), _mesh_of(x)))
 
 
 @base.explains_errors
@@ -248,8 +269,8 @@ def _explain(error: Exception, tensors: Sequence[torch.Tensor]) -> None:
         return
     if isinstance(error, UnsupportedError) and len(sharded) == len(tensors):
         notes.append("For DTensor's operators on parameters, use fully_shard(as_dtensor=True)")
-    text = str(error).rstrip(".! \n")
-    if error.args and _ADVICE not in text and notes[0] not in text:
+    text = str(error).rstrip(".! \n") or "The operator failed"
+    if _ADVICE not in text and notes[0] not in text:
         error.args = (". ".join([text, *notes]), *error.args[1:])
 
 
