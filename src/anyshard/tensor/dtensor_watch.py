@@ -22,7 +22,7 @@ from anyshard.tensor.dtensor import is_dtensor
 _Place = tuple[int, int, int]  # an operator, and the code and instruction that call it
 
 # Modules that call operators for any caller, as for `1 - x` and `x.data`. They stay watched.
-_GO_BETWEENS = ("torch._tensor", "anyshard.fsdp.watch")
+_GO_BETWEENS = ("torch._tensor", "anyshard.fsdp.intercepts")
 
 _is_watched: dict[_Place, bool] = {}
 _codes: dict[int, Any] = {}  # kept alive, so that no others get their ids
