@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp as theirs
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
@@ -98,6 +98,12 @@ def test_over_tensor_parallelism(rank):
     train(model, reference, place=place)
     other = (lambda p: Shard(p.ndim - 1)) if is_dtensor_mode() else (lambda p: ash.Flat())
     train(*pair(make, parallel, mesh=mesh, shard_placement_fn=other), place=place)
+
+    model, reference = pair(make, parallel, mesh=mesh)
+    rows_by_dp_first = distribute_tensor(reference.blocks[0].up.weight, mesh, [Shard(0)] * 2)
+    model.blocks[0].up.weight = nn.Parameter(rows_by_dp_first)
+    with pytest.raises(ValueError, match=r"'up.weight' of 'blocks.0'.*must first be split as"):
+        model(batch(rank))
 
     with torch.device("meta"):
         model = parallel(make(), mesh)

@@ -82,8 +82,7 @@ def test_writes_between_passes_by_any_route(rank):
     evaluate(model, rank)
     dist.all_reduce(model.first.weight.requires_grad_(False))
     reference.first.weight.requires_grad_(False).mul_(2)
-    model.unshard()
-    model.reshard()
+    model.state_dict()
     train(model, reference, steps=1)
 
 
@@ -438,4 +437,6 @@ def test_whole_tensors_and_either_kind_of_shard_can_be_assigned(rank):
         if as_dtensor is not None:
             shard(source, as_dtensor=as_dtensor)
         model.load_state_dict(source.state_dict(), assign=True)
+        with pytest.raises(ash.AnyshardError, match=r"'norm.weight' of 'blocks.1' \(Block\)"):
+            batch(rank).mean() * model.blocks[1].norm.weight
         train(model, reference, steps=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -177,16 +178,32 @@ def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: Para
     """How `mesh` splits what tensor parallelism, if there is any, has left to this rank."""
     sharding = as_local(parameter, "it").sharding
     assert sharding is not None
-    if sharding.placements and not sharding.is_partial:
-        if sharding.mesh.digest == mesh.digest:
-            is_ours = isinstance(sharding.mesh, DeviceMesh)
+    rest = [] if (parallel := slot.form.parallel) is None else parallel.own_placements()
+    if sharding.placements and not sharding.is_partial and sharding.mesh.ndim >= mesh.ndim:
+        line = sharding.mesh.through(mesh.get_rank(), range(mesh.ndim)) if rest else sharding.mesh
+        if line.digest == mesh.digest and not rest:
             order = [*sharding.order, *(a for a in range(mesh.ndim) if a not in sharding.order)]
+            is_ours = isinstance(sharding.mesh, DeviceMesh)
             return sharding if is_ours else Sharding(mesh, sharding.placements, order=order)
-        if slot.form.parallel is not None and sharding.mesh.ndim > mesh.ndim:
-            line = sharding.mesh.through(mesh.get_rank(), range(mesh.ndim))
-            if line.digest == mesh.digest:
-                return Sharding(mesh, sharding.placements[: mesh.ndim])
+        if line.digest == mesh.digest:
+            _check_splits_last(sharding, mesh.ndim, rest)
+            return Sharding(mesh, sharding.placements[: mesh.ndim])
     raise InvalidValueError(
         f"it is sharded as {sharding}, but its unit's mesh is {mesh.describe_ranks()}. "
         "Units that share a parameter need the same mesh"
     )
+
+
+def _check_splits_last(sharding: Sharding, count: int, rest: Sequence[Any]) -> None:
+    """The first `count` axes must split what tensor parallelism, with `rest`, leaves."""
+    dims = [getattr(placement, "dim", None) for placement in sharding.placements]
+    is_early = any(
+        first < count <= second and dims[first] in (None, dims[second])
+        for first, second in itertools.combinations(sharding.order, 2)
+    )
+    if is_early or dims[count:] != [getattr(placement, "dim", None) for placement in rest]:
+        raise InvalidValueError(
+            f"it is sharded as {sharding}, but must first be split as {list(rest)} for tensor "
+            "parallelism, and then among the unit's ranks. Load whole tensors, or load with "
+            "assign=False"
+        )

@@ -23,6 +23,10 @@ class TensorParallel(NamedTuple):
     placements: tuple[Any, ...]
     data_axes: tuple[int, ...] = ()  # those that are the unit's, under `dp_mesh_dims`
 
+    def own_placements(self) -> list[Any]:
+        """Those on the axes that are not the unit's."""
+        return [each for axis, each in enumerate(self.placements) if axis not in self.data_axes]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> TensorParallel:
         return self
 
@@ -46,6 +50,9 @@ class ParamSlot(NamedTuple):
     @property
     def place(self) -> tuple[int, str]:
         return id(self.module), self.attribute
+
+    def describe(self, unit: str) -> str:
+        return f"the parameter {self.name!r} of {unit}"
 
     def recorded_form(self) -> Form | None:
         """The form that a unit has recorded for this place. Units may share a module."""

@@ -13,6 +13,7 @@ from anyshard.fsdp.flow import clear_up_failure
 from anyshard.fsdp.parameters import is_sharded
 from anyshard.fsdp.unit import Unit
 from anyshard.runtime import devices, torch_private
+from anyshard.tensor import owners
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.local import as_local
 
@@ -21,6 +22,7 @@ def add_hooks(first: Unit, module: nn.Module) -> None:
     module.register_state_dict_pre_hook(partial(register_shards, first))
     module.register_state_dict_post_hook(partial(_put_shards_in_state, first))
     module.register_load_state_dict_pre_hook(partial(_shard_whole_values, first))
+    module.register_load_state_dict_post_hook(partial(_claim_assigned, first))
 
 
 def register_shards(first: Unit, *_: Any) -> None:
@@ -55,6 +57,13 @@ def _shard_whole_values(
         is_whole = type(whole) in (torch.Tensor, nn.Parameter) and is_sharded(shard)
         if is_whole and whole.shape == shard.shape and (is_assigned or is_dtensor(shard)):  # type: ignore[union-attr]
             state[prefix + name] = _sharded_like(shard, whole, first)  # type: ignore[arg-type]
+
+
+def _claim_assigned(first: Unit, module: nn.Module, _: Any) -> None:
+    for unit in first.chain():
+        for slot in unit.slots:
+            if slot.module is module and is_sharded(shard := slot.get()):
+                owners.claim(shard, slot.describe(unit.title))
 
 
 def _sharded_like(shard: torch.Tensor, whole: torch.Tensor, unit: Unit) -> torch.Tensor:

@@ -83,10 +83,6 @@ class PlanEntry(NamedTuple):
         return ShardedTensor(shard.shape, shard.sharding, shard._shards._replace(parts=[part]))
 
 
-def _describe(slot: ParamSlot, unit: str) -> str:
-    return f"the parameter {slot.name!r} of {unit}"
-
-
 def _traits(parameter: Any) -> tuple[Any, ...]:
     """What a plan depends on. If any of it changes, the unit needs a new plan."""
     if isinstance(parameter, ShardedTensor):
@@ -110,7 +106,7 @@ class UnitPlan:
         for slot in slots:
             tied.setdefault(id(slot.get()), []).append(slot)
         for group in tied.values():
-            self._add(group, _describe(group[0], unit))
+            self._add(group, group[0].describe(unit))
         self.rename(unit)
         self.parameters = [entry.parameter for entry in self.entries]
         self.kinds = [entry.slots[0].form.kind for entry in self.entries]
@@ -130,7 +126,7 @@ class UnitPlan:
     def rename(self, unit: str) -> None:
         """Marks each shard with its name and the unit's, for errors."""
         for entry in self.entries:
-            owners.claim(entry.parameter, _describe(entry.slots[0], unit))
+            owners.claim(entry.parameter, entry.slots[0].describe(unit))
 
     def _add(self, slots: list[ParamSlot], what: str) -> None:
         mesh, precision = self.options.mesh, self.options.precision
