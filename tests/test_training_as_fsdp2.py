@@ -131,6 +131,9 @@ def test_dp_mesh_dims_give_fsdp2s_results(rank):
         weight = model.full.clone().requires_grad_()
         sum((batch(i)[0] @ weight.T).square().sum() / len(places) for i in places).backward()
         torch.testing.assert_close(whole(model.weight.grad), weight.grad.cpu())
+        if "tp" in names:
+            with pytest.raises(ValueError, match=r"'weight': it is a plain tensor"):
+                ash.fully_shard(nn.Linear(2, 2), **options)
         if is_dtensor_mode() and "shard" in dims:
             peer = theirs.fully_shard(Spread(mesh), **options).weight
             assert (model.weight.placements, model.weight.device_mesh) == (

@@ -16,6 +16,7 @@ class DataParallel(NamedTuple):
     mesh: DeviceMesh
     is_sharded: bool = True  # along the last axis; otherwise every rank has a replica
     names: tuple[str, ...] = ()  # of the axes that these were in a larger mesh, by `dp_mesh_dims`
+    has_other_axes: bool = False  # whether that mesh has more ranks
 
 
 def data_parallel(mesh: Any, dp_mesh_dims: Any) -> DataParallel:
@@ -31,7 +32,8 @@ def data_parallel(mesh: Any, dp_mesh_dims: Any) -> DataParallel:
             "with mesh_dim_names, and name each of its data-parallel axes once"
         )
     lines = [torch_private.merged_axes(mesh, group) for group in groups if group]
-    return DataParallel(_checked(torch_private.joined_meshes(lines)), bool(groups[1]), names)
+    ours = _checked(torch_private.joined_meshes(lines))
+    return DataParallel(ours, bool(groups[1]), names, mesh.size() > ours.size())
 
 
 def from_mesh_info(info: Any) -> DataParallel:
@@ -42,7 +44,8 @@ def from_mesh_info(info: Any) -> DataParallel:
         raise InvalidValueError(
             f"its mesh_info shards along axis {info.shard_mesh_dim} of {mesh}; put that axis last"
         )
-    return DataParallel(mesh, info.shard_mesh_dim is not None, names)
+    has_others = (getattr(info, "spmd_mesh", None) or mesh).size() > mesh.size()
+    return DataParallel(mesh, info.shard_mesh_dim is not None, names, has_others)
 
 
 def _checked(given: Any) -> DeviceMesh:

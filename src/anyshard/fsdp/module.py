@@ -17,7 +17,7 @@ from anyshard.fsdp import hooks, state_dicts
 from anyshard.fsdp.flow import clear_up_failure
 from anyshard.fsdp.members import UNIT
 from anyshard.fsdp.policies import as_reshard_policy
-from anyshard.fsdp.slots import attributes_of
+from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit import Unit
 from anyshard.runtime import fsdp2_private, torch_private
 from anyshard.tensor.dtensor import is_dtensor
@@ -200,7 +200,7 @@ class FSDPModule(theirs.FSDPModule):
         kept = [(p, attributes_of(p)) for unit in chain for p in unit.plan.parameters]
         result = super(theirs.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
         for shard, attributes in kept:
-            vars(shard).update(attributes)
+            give_attributes(shard, attributes)
         for unit in _units(self, recurse=False):
             unit.plan.rename(unit.title)
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh
 from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
 from anyshard.fsdp.meshes import DataParallel, from_mesh_info
 from anyshard.fsdp.policies import CPUOffloadPolicy, own_dtype
-from anyshard.fsdp.slots import Form, ParamSlot, TensorParallel, attributes_of
+from anyshard.fsdp.slots import Form, ParamSlot, TensorParallel, attributes_of, give_attributes
 from anyshard.geometry.from_torch import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
 from anyshard.geometry.sharding import Sharding
@@ -79,6 +79,12 @@ def choose(
 
 def _form_of(original: Any, ranks: DataParallel) -> Form:
     if not dtensor.is_dtensor(original):
+        if ranks.has_other_axes:
+            raise InvalidValueError(
+                "it is a plain tensor, so nothing says how it is spread along the axes that are "
+                "not in dp_mesh_dims. Make it a DTensor on the whole mesh, or pass only the "
+                "data-parallel slice as the mesh"
+            )
         return Form(type(original))
     mesh, placements = original.device_mesh, tuple(original.placements)
     axes = [axis for axis, name in enumerate(mesh.mesh_dim_names or ()) if name in ranks.names]
@@ -143,18 +149,11 @@ def carry_out(choice: Choice, offload: CPUOffloadPolicy | None) -> None:
             if offload is not None and devices.is_accelerator(part.device):
                 part = to_host(part, offload.pin_memory)
             shard = nn.Parameter(choice.wrap(part), original.requires_grad)
-        vars(shard).update(_statistics_of(original) | attributes_of(original))
+        give_attributes(shard, attributes_of(original))
         _successors[id(original)] = shard, slot.name
         weakref.finalize(original, _successors.pop, id(original))
     if id(original) in _successors:
         slot.set(_successors[id(original)][0])
-
-
-def _statistics_of(original: Any) -> dict[str, Any]:
-    """bitsandbytes puts these in the state dict, and DCP looks each up on the parameter."""
-    state = getattr(original, "quant_state", None)
-    names = state.as_dict(packed=True) if hasattr(state, "as_dict") else ()  # type: ignore[union-attr]
-    return {name: getattr(original, name) for name in names if hasattr(original, name)}
 
 
 @torch_private.uncompiled

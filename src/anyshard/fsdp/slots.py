@@ -15,6 +15,10 @@ _STACKS = "_anyshard_unsharded"
 _FORMS = "_anyshard_forms"
 _NOT_THE_PROGRAMS = frozenset((*OWN_ATTRIBUTES, OWNER, torch_private.PARAMETER_MARK))
 
+# If a shard had this, bitsandbytes would add keys to the state dict that DCP cannot load.
+_HIDDEN = {"quant_state": "_anyshard_quant_state"}
+_SHOWN = {hidden: name for name, hidden in _HIDDEN.items()}
+
 
 class TensorParallel(NamedTuple):
     """The mesh and placements of a parameter that is a DTensor whenever it is unsharded."""
@@ -104,4 +108,8 @@ def attributes_of(parameter: torch.Tensor) -> dict[str, Any]:
     """What the program has set on a parameter."""
     if (found := parameter.__dict__).keys() <= _NOT_THE_PROGRAMS:
         return {}
-    return {name: value for name, value in found.items() if name not in _NOT_THE_PROGRAMS}
+    return {_SHOWN.get(k, k): v for k, v in found.items() if k not in _NOT_THE_PROGRAMS}
+
+
+def give_attributes(shard: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(shard).update((_HIDDEN.get(name, name), value) for name, value in attributes.items())

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from anyshard.fsdp import binding
-from anyshard.fsdp.slots import attributes_of
+from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit_plan import PlanEntry, UnitPlan
 from anyshard.fsdp.writes import checksum
 from anyshard.runtime import torch_private
@@ -116,10 +116,10 @@ class Watch:
             if len(unsharded.__dict__) > 1 or index in self._attributes:
                 now, given = attributes_of(unsharded), self._attributes.get(index, {})
                 now.pop(MARK, None)
-                own = vars(plan.parameters[index])
-                own.update({k: v for k, v in now.items() if k not in given or given[k] is not v})
+                changed = {k: v for k, v in now.items() if k not in given or given[k] is not v}
+                give_attributes(shard := plan.parameters[index], changed)
                 for name in given.keys() - now.keys():
-                    own.pop(name, None)
+                    vars(shard).pop(name, None)
                 self._attributes[index] = now
 
     def outlive(self) -> bool:

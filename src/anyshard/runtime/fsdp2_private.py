@@ -22,6 +22,7 @@ class State:
     """What `fully_shard.state(module)` gives: as much of FSDP2's as pipeline schedules use."""
 
     _fsdp_param_groups = ()  # so `share_comm_ctx`, which only sets their streams, does nothing
+    _fsdp_param_group = None  # its name up to PyTorch 2.11
 
     def __init__(self, reduce: Callable[[], None]) -> None:
         self._comm_ctx = object()
