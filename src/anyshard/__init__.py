@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from anyshard.geometry.placements import Replicate as Replicate
     from anyshard.geometry.placements import Shard as Shard
     from anyshard.geometry.sharding import Sharding as Sharding
+    from anyshard.integrations.patch import patch_fsdp as patch_fsdp
     from anyshard.picture import visualize as visualize
     from anyshard.planner.plan import plan as plan
     from anyshard.state.fingerprint import fingerprint as fingerprint
@@ -75,6 +76,7 @@ _EXPORTS = {
     "geometry.mesh": ("Mesh",),
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
+    "integrations.patch": ("patch_fsdp",),
     "picture": ("visualize",),
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),

@@ -23,6 +23,8 @@ These are made beside the state that they look after, and a test keeps this list
   drop its parent's sockets, locks, saves and RPC worker.
 - `comm/background.py`, `comm/flights.py`, `sync/publisher.py` and `rpc/api.py` end their threads'
   work at exit.
+- `integrations/patch.py`, from `patch_fsdp` until it is undone, replaces FSDP2's functions in every
+  module, and `integrations/fallbacks.py` wraps the constructors of FSDP1 and DDP, to warn.
 """
 
 from __future__ import annotations
