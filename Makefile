@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FRAMEWORKS := build/frameworks
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
 .PHONY: setup demo test test-integrations test-gpu lint bench bench-gpu
@@ -11,6 +12,15 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
 	touch $@
 
+# Trainer, TRL and the rest go in an environment of their own, which sees .venv but leaves it as it is.
+$(FRAMEWORKS)/.ready: .venv/.ready $(wildcard tests/frameworks/requirements*.txt)
+	$(BIN)/python -m venv --clear --without-pip $(FRAMEWORKS)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(FRAMEWORKS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/core.pth"
+	$(FRAMEWORKS)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -r tests/frameworks/requirements.txt
+	$(FRAMEWORKS)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/frameworks/requirements-no-deps.txt
+	touch $@
+
 # With MODEL=path/to/model.safetensors or MODEL=some/hub-id, it only reshards that model.
 demo: setup
 	$(TORCHRUN) --nproc-per-node 4 examples/reshard_model.py $(if $(MODEL),"$(MODEL)")
@@ -19,8 +29,9 @@ demo: setup
 test: setup
 	$(BIN)/python -m tests
 
-test-integrations: setup
+test-integrations: setup $(FRAMEWORKS)/.ready
 	$(BIN)/pytest -m integration
+	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 
 test-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m accelerator
@@ -32,7 +43,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # make bench ONLY="reshard planning"
-bench: setup
+bench: setup $(FRAMEWORKS)/.ready
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)
 

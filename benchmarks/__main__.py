@@ -2,9 +2,22 @@
 
 import importlib
 import pkgutil
+import subprocess
 import sys
+from pathlib import Path
 
 import benchmarks
+
+FRAMEWORKS = Path(__file__).resolve().parents[1] / "build/frameworks"
+
+
+def run(name):
+    """The Trainer's benchmark runs in the frameworks' environment, if `make` has built that."""
+    if name == "trainer" and FRAMEWORKS.exists() and not FRAMEWORKS.samefile(sys.prefix):
+        subprocess.run([FRAMEWORKS / "bin/python", "-m", "benchmarks", name], check=True)
+    else:
+        importlib.import_module(f"benchmarks.{name}").main()
+
 
 if __name__ == "__main__":
     found = [module.name for module in pkgutil.iter_modules(benchmarks.__path__)]
@@ -12,4 +25,4 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(known):
         sys.exit(f"no benchmark is called {', '.join(sorted(unknown))}; choose from {known}")
     for name in sys.argv[1:] or known:
-        importlib.import_module(f"benchmarks.{name}").main()
+        run(name)

@@ -2,7 +2,8 @@
 
 The examples of a page run in order, as one script, on 4 ranks, in an empty folder. A page that
 wants another size says `<!-- ranks: 2 -->`. A block that needs more, such as a second job, is a
-listing from `examples/`, follows `<!-- from: examples/name.py -->`, and must be found there.
+listing from `examples/`, follows `<!-- from: examples/name.py -->`, and must be found there. A
+page that says `<!-- needs: frameworks -->` is run by `tests/frameworks/test_manual.py` instead.
 """
 
 import os
@@ -56,7 +57,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path):
             assert "\n".join(lines(code)) in "\n".join(lines((ROOT / source).read_text())), source
         else:
             script += textwrap.dedent(code)
-    if script:
+    if script and "<!-- needs: frameworks -->" not in text:
         size = re.search(r"<!-- ranks: (\d+) -->", text)
         with Job(int(size[1]) if size else 4) as job:
             job.run(run_script, script, str(tmp_path))

@@ -1,0 +1,139 @@
+"""PEFT's LoRA in a loop of one's own: saving, merging, disabling, and 4-bit base weights."""
+
+from functools import partial
+
+import pytest
+import torch
+from bitsandbytes.nn import Linear4bit
+from torch.distributed.fsdp import FSDPModule
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tests.frameworks.loops import check_loop, loss_on, steps_with_dcp, take_step
+from tests.frameworks.models import ADAM, shard, trainable, with_lora
+from tests.frameworks.ranks import (
+    assert_same,
+    assert_same_weights,
+    check_engine,
+    mean_over_ranks,
+    sharded,
+    unsharded,
+    whole_state,
+)
+from tests.frameworks.trainers import saved_weights
+
+
+def adapted(base, **options):
+    model = shard(with_lora(AutoModelForCausalLM.from_pretrained(base)), **options)
+    return model, [torch.optim.AdamW(trainable(model), **ADAM)]
+
+
+def evaluate(model):
+    with torch.no_grad():
+        return mean_over_ranks(loss_on(model, 100))
+
+
+def train(base, folder, resume):
+    model, optimizers = adapted(base)
+    steps = steps_with_dcp(model, optimizers, folder, resume)
+    figures = [take_step(model, optimizers, step) for step in steps]
+    check_engine(model)
+    model.save_pretrained(folder / "final")
+    return figures
+
+
+def test_it_trains_resumes_and_saves_the_adapter(base, tmp_path):
+    check_loop(partial(train, base), tmp_path)
+
+
+def merge_on_shards(model):
+    model.merge_adapter()
+
+
+def merge_after_an_evaluation(model):
+    evaluate(model)
+    model.merge_adapter()
+
+
+def merge_while_unsharded(model, merge=lambda model: model.merge_adapter()):
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for unit in units:
+        unit.unshard()
+    merge(model)
+    for unit in units:
+        unit.reshard()
+
+
+def merge_into_unsharded_weights(model):
+    """`PeftModel.merge_adapter` reshards first. The tuner's own method does not."""
+    merge_while_unsharded(model, lambda model: model.base_model.merge_adapter())
+
+
+def train_and_merge(base, merge, folder):
+    model, optimizers = adapted(base, reshard_after_forward=False)
+    take_step(model, optimizers, 0)
+    merge(model)
+    merged = evaluate(model)
+    model.unmerge_adapter()
+    after = take_step(model, optimizers, 1)
+    check_engine(model)
+    merge(model)
+    plain = model.merge_and_unload()
+    plain.save_pretrained(folder, state_dict=whole_state(plain))
+    return merged, after
+
+
+@pytest.mark.parametrize(
+    "merge",
+    [
+        merge_on_shards,
+        merge_after_an_evaluation,
+        merge_while_unsharded,
+        merge_into_unsharded_weights,
+    ],
+)
+def test_a_merge_reaches_the_weights(base, tmp_path, merge):
+    expected = unsharded(train_and_merge, base, merge, tmp_path / "plain")
+    assert_same(sharded(train_and_merge, base, merge, tmp_path / "sharded")[0], expected)
+    assert_same_weights(saved_weights(tmp_path / "sharded"), saved_weights(tmp_path / "plain"))
+
+
+def train_with_reference_passes(base):
+    model, optimizers = adapted(base, reshard_after_forward=False)
+    figures = []
+    for step in range(3):
+        with model.disable_adapter():
+            reference = evaluate(model)
+        figures.append((reference, *take_step(model, optimizers, step), evaluate(model)))
+    check_engine(model)
+    return figures, whole_state(model)
+
+
+def test_it_trains_after_a_pass_with_the_adapter_disabled(base):
+    expected, weights = unsharded(train_with_reference_passes, base)
+    assert len({step[0] for step in expected}) == 1 and len({step[-1] for step in expected}) == 3
+    figures, ours = sharded(train_with_reference_passes, base)[0]
+    assert_same(figures, expected)
+    assert_same_weights(ours, weights)
+
+
+def train_on_four_bits(base, storage, folder, resume):
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=storage
+    )
+    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
+    assert isinstance(model.model.layers[0].mlp.up_proj, Linear4bit)
+    model = shard(with_lora(model).train())
+    adapter = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizer = torch.optim.AdamW(adapter.values(), **ADAM)
+    steps = steps_with_dcp(
+        model, [optimizer], folder, resume, ignore_frozen_params=True, strict=False
+    )
+    figures = [take_step(model, [optimizer], step) for step in steps]
+    check_engine(model)
+    model.save_pretrained(folder / "final")
+    return figures
+
+
+@pytest.mark.parametrize("storage", [torch.float32, torch.uint8], ids=str)
+def test_four_bit_base_weights(base, tmp_path, storage):
+    check_loop(partial(train_on_four_bits, base, storage), tmp_path)
