@@ -62,6 +62,7 @@ def steps_with_dcp(model, optimizers, folder, resume, **options):
 
 def check_loop(train, folder, tolerance=1e-4, read=saved_weights):
     """`train(folder, resume)` returns figures for each step, and saves to `folder / "final"`."""
+    (folder / "sharded").mkdir()
     expected = unsharded(train, folder / "plain", False)
     figures, _ = sharded(train, folder / "sharded", False)
     assert len(expected) == STEPS

@@ -1,5 +1,6 @@
 """transformers' Trainer, with FSDP from Accelerate."""
 
+import os
 from functools import partial
 
 import pytest
@@ -15,8 +16,13 @@ RANK_0_READS = {"cpu_ram_efficient_loading": True}
 
 
 def build(base, defaults, adapt=None, **options):
+    if is_sharded_run():
+        os.environ["ACCELERATE_USE_FSDP"] = "true"  # as `accelerate launch --use_fsdp` does
     arguments = TrainingArguments(**defaults | options)  # first: it decides who reads the weights
     model = AutoModelForCausalLM.from_pretrained(base)
+    if arguments.process_index == 1:
+        has_read = torch.equal(model.model.norm.weight, torch.ones(model.config.hidden_size))
+        assert has_read != arguments.fsdp_plugin_args["cpu_ram_efficient_loading"]
     return trainer_of(adapt(model) if adapt else model, arguments)
 
 
