@@ -92,6 +92,12 @@ def test_undo_restores_a_module_that_was_imported_meanwhile(monkeypatch):
     assert late.register_fsdp_forward_method is ash.register_fsdp_forward_method
 
 
+def test_a_script_that_is_in_no_module_is_switched():
+    names = {"ash": ash, "fully_shard": fsdp.fully_shard, "is_ours": is_ours}
+    exec("with ash.patch_fsdp(): was_ours = is_ours(fully_shard)", names)
+    assert names["was_ours"] and names["fully_shard"] is fsdp.fully_shard
+
+
 def test_lazy_modules_stay_asleep(tmp_path, monkeypatch):
     (tmp_path / "asleep.py").write_text("raise ImportError('woken')")
     spec = importlib.util.spec_from_file_location("asleep", tmp_path / "asleep.py")

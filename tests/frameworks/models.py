@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch.distributed.fsdp import fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from tests.frameworks.ranks import is_sharded_run
 
@@ -50,6 +50,14 @@ def lora_config():
 def with_lora(model):
     torch.manual_seed(1)
     return get_peft_model(model, lora_config())
+
+
+def four_bits(storage):
+    """Arguments for `from_pretrained`. `storage` is the dtype that the bits are packed in."""
+    config = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=storage
+    )
+    return {"quantization_config": config, "device_map": "cpu"}
 
 
 def shard(model, **options):

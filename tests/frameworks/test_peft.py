@@ -6,10 +6,10 @@ import pytest
 import torch
 from bitsandbytes.nn import Linear4bit
 from torch.distributed.fsdp import FSDPModule
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM
 
 from tests.frameworks.loops import check_loop, loss_on, steps_with_dcp, take_step
-from tests.frameworks.models import ADAM, shard, trainable, with_lora
+from tests.frameworks.models import ADAM, four_bits, shard, trainable, with_lora
 from tests.frameworks.ranks import (
     assert_same,
     assert_same_weights,
@@ -117,14 +117,10 @@ def test_it_trains_after_a_pass_with_the_adapter_disabled(base):
 
 
 def train_on_four_bits(base, storage, folder, resume):
-    config = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=storage
-    )
-    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
+    model = AutoModelForCausalLM.from_pretrained(base, **four_bits(storage))
     assert isinstance(model.model.layers[0].mlp.up_proj, Linear4bit)
     model = shard(with_lora(model).train())
-    adapter = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    optimizer = torch.optim.AdamW(adapter.values(), **ADAM)
+    optimizer = torch.optim.AdamW(trainable(model), **ADAM)
     steps = steps_with_dcp(
         model, [optimizer], folder, resume, ignore_frozen_params=True, strict=False
     )

@@ -10,13 +10,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torchtitan.components.checkpointer.base import ModelWrapper
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.components.optimizer import default_adamw
 from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
 from torchtitan.distributed import ParallelDims, utils
 from torchtitan.distributed.activation_checkpoint import SelectiveAC
+from torchtitan.distributed.full_dtensor import parallelize_inputs
 from torchtitan.models.common.attention import ScaledDotProductAttention
 from torchtitan.models.llama3 import model_registry
 
@@ -49,13 +50,13 @@ def initialised(model):
 
 
 def build(backend, folder):
-    """The model, and the context that its steps run in."""
+    """The model, and its `ParallelDims` if it is sharded."""
     parallelism = ParallelismConfig(spmd_backend=backend if is_sharded_run() else "partial_dtensor")
     utils.set_spmd_backend(parallelism.spmd_backend)
     spec = debug_model(parallelism)
     plain = initialised(spec.model.build())
     if not is_sharded_run():
-        return plain, utils.get_spmd_context()
+        return plain, None
 
     dims = ParallelDims.from_config(parallelism, RANKS)
     with mock.patch("torchtitan.distributed.parallel_dims.device_type", "cpu"):
@@ -74,11 +75,11 @@ def build(backend, folder):
     with torch.no_grad():
         for shard, full in zip(initialised(model).parameters(), plain.parameters(), strict=True):
             shard.copy_(distribute_tensor(full, shard.device_mesh, shard.placements))
-    return model, utils.get_spmd_context(parallel_dims=dims)
+    return model, dims
 
 
 def train(backend, folder, resume):
-    model, context = build(backend, folder)
+    model, dims = build(backend, folder)
     entropy = CrossEntropyLoss.Config(global_vocab_size=model.config.vocab_size)
     score = ChunkedLossWrapper.Config(num_chunks=2, loss_fn=entropy).build()
     score.set_lm_head(model.lm_head)
@@ -90,14 +91,18 @@ def train(backend, folder, resume):
     for step in steps_with_checkpoint(resume, save, load):
         batch = tokens(step)
         inputs, labels = own_rows(batch), own_rows(batch.roll(-1, 1))
-        with context():
+        rows = len(inputs)
+        if backend == "full_dtensor" and dims:
+            inputs, labels, _ = parallelize_inputs(dims, inputs, labels, {})
+        with utils.get_spmd_context(parallel_dims=dims)():
             loss, _ = score(model(inputs), labels, torch.tensor(batch.numel()))
             loss.backward()
         norm = utils.clip_grad_norm_(list(model.parameters()), MAX_NORM, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         # Each rank's loss is its share of the whole, which is why gradients must not be divided.
-        figures.append((mean_over_ranks(loss) * len(batch) / len(inputs), norm.item()))
+        share = loss.to_local() if isinstance(loss, DTensor) else loss
+        figures.append((mean_over_ranks(share) * len(batch) / rows, norm.item()))
 
     check_engine(model)
     state = whole_state(model)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, TrainingArguments
 
-from tests.frameworks.models import with_lora
+from tests.frameworks.models import four_bits, with_lora
 from tests.frameworks.ranks import is_sharded_run
 from tests.frameworks.trainers import check_trainer, trainer_of
 
@@ -15,14 +15,14 @@ SHARDED_STATE = {"state_dict_type": "SHARDED_STATE_DICT"}
 RANK_0_READS = {"cpu_ram_efficient_loading": True}
 
 
-def build(base, defaults, adapt=None, **options):
+def build(base, defaults, adapt=None, loading=(), **options):
     if is_sharded_run():
         os.environ["ACCELERATE_USE_FSDP"] = "true"  # as `accelerate launch --use_fsdp` does
     arguments = TrainingArguments(**defaults | options)  # first: it decides who reads the weights
-    model = AutoModelForCausalLM.from_pretrained(base)
-    if arguments.process_index == 1:
-        has_read = torch.equal(model.model.norm.weight, torch.ones(model.config.hidden_size))
-        assert has_read != arguments.fsdp_plugin_args["cpu_ram_efficient_loading"]
+    model = AutoModelForCausalLM.from_pretrained(base, **dict(loading))
+    if arguments.process_index == 1 and arguments.fsdp_config.get("cpu_ram_efficient_loading"):
+        for parameter in model.parameters():
+            parameter.data = torch.full_like(parameter, torch.nan)  # only rank 0's may count
     return trainer_of(adapt(model) if adapt else model, arguments)
 
 
@@ -79,3 +79,7 @@ def test_bfloat16(base, tmp_path):
 )
 def test_lora(bases, tmp_path, fsdp_config):
     check_trainer(partial(build, bases[True], adapt=with_lora), tmp_path, fsdp_config)
+
+
+def test_lora_on_four_bit_weights(base, tmp_path):
+    check_trainer(partial(build, base, adapt=with_lora, loading=four_bits(torch.float32)), tmp_path)

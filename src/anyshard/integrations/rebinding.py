@@ -1,8 +1,10 @@
-"""Replaces objects under every name that any imported module has for them."""
+"""Replaces objects under every global name that the program has for them."""
 
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
+from typing import Any
 
 
 def rebind(pairs: Iterable[tuple[object, object]]) -> None:
@@ -11,10 +13,18 @@ def rebind(pairs: Iterable[tuple[object, object]]) -> None:
     anyshard's own modules are left alone. No module's code runs, so lazy modules stay unloaded.
     """
     replacements = {id(old): new for old, new in pairs}
-    for name, module in sys.modules.copy().items():
-        if name.partition(".")[0] == "anyshard" or not issubclass(type(module), ModuleType):
-            continue
-        names = object.__getattribute__(module, "__dict__")
-        for key, value in names.copy().items():
-            if id(value) in replacements:
-                names[key] = replacements[id(value)]
+    for names in _namespaces():
+        if str(names.get("__name__")).partition(".")[0] != "anyshard":
+            for key, value in names.copy().items():
+                if id(value) in replacements:
+                    names[key] = replacements[id(value)]
+
+
+def _namespaces() -> Iterator[dict[str, Any]]:
+    """The globals of all modules, and of the callers: a script under a profiler is in no module."""
+    for module in sys.modules.copy().values():
+        if issubclass(type(module), ModuleType):
+            yield object.__getattribute__(module, "__dict__")
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame.f_globals
