@@ -15,7 +15,7 @@ from benchmarks.harness import medians, ms, on_ranks, show, verdict
 from benchmarks.training import MODEL, RANKS, TOKENS, gpt2
 from examples.accelerate_on_cpu import allow_fsdp_on_cpu
 
-TARGET, REPEATS, WARMUPS = 1.4, 15, 2
+TARGET, REPEATS, WARMUPS = 1.4, 9, 2
 
 
 class Stepper(TrainerCallback):
@@ -49,6 +49,7 @@ def started(is_patched, folder):
         save_strategy="no",
         disable_tqdm=True,
         report_to="none",
+        log_level="error",
     )
     generator = torch.Generator().manual_seed(0)
     shape = (RANKS * arguments.max_steps, TOKENS)

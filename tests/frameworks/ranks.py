@@ -77,8 +77,9 @@ def check_engine(model):
         return
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     assert len(units) > 2 and all(isinstance(unit, ash.FSDPModule) for unit in units)
-    state = model.state_dict()
-    matrices = {name: t for name, t in state.items() if t.ndim == 2 and t.is_floating_point()}
+    for unit in units:
+        unit.reshard()
+    matrices = {n: p for n, p in model.named_parameters() if p.ndim == 2 and p.is_floating_point()}
     assert matrices
     for name, matrix in matrices.items():
         assert isinstance(matrix, DTensor) and matrix.to_local().numel() < matrix.numel(), name
