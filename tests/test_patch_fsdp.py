@@ -139,6 +139,18 @@ def test_a_model_keeps_the_engine_that_sharded_it(rank):
 
 
 @on_ranks(2, transports=["auto"])
+def test_pytorchs_companions_take_our_models_after_undo(rank):
+    torch.manual_seed(0)
+    plain, x = Scorer(3, 5), torch.randn(3)
+    with ash.patch_fsdp():
+        models = [shard_by_alias(copy.deepcopy(plain)) for _ in range(2)]
+    assert fsdp.fully_shard.state(models[0]) is ash.fully_shard.state(models[0])
+    fsdp.share_comm_ctx(models)
+    fsdp.register_fsdp_forward_method(models[0], "score")
+    torch.testing.assert_close(models[0].score(x), plain(x))
+
+
+@on_ranks(2, transports=["auto"])
 def test_it_warns_when_a_framework_passes_it_by(rank):
     def warned(wrap, **options):
         with warnings.catch_warnings(record=True) as caught:
