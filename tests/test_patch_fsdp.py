@@ -139,7 +139,7 @@ def test_a_model_keeps_the_engine_that_sharded_it(rank):
 
 
 @on_ranks(2, transports=["auto"])
-def test_pytorchs_companions_take_our_models_after_undo(rank):
+def test_pytorchs_companions_work_or_are_loud_after_undo(rank):
     torch.manual_seed(0)
     plain, x = Scorer(3, 5), torch.randn(3)
     with ash.patch_fsdp():
@@ -147,7 +147,10 @@ def test_pytorchs_companions_take_our_models_after_undo(rank):
     assert fsdp.fully_shard.state(models[0]) is ash.fully_shard.state(models[0])
     fsdp.share_comm_ctx(models)
     fsdp.register_fsdp_forward_method(models[0], "score")
-    torch.testing.assert_close(models[0].score(x), plain(x))
+    with pytest.raises(NotImplementedError, match=r"anyshard\.register_fsdp_forward_method"):
+        models[0].score(x)
+    ash.register_fsdp_forward_method(models[1], "score")
+    torch.testing.assert_close(models[1].score(x), plain(x))
 
 
 @on_ranks(2, transports=["auto"])
