@@ -31,7 +31,6 @@ PATHS = {
     "torch.distributed.fsdp._fully_shard._fully_shard": NAMES,
     "torch.distributed._composable.fsdp": NAMES[:2],
     "torch.distributed._composable.fsdp.fully_shard": NAMES[:2],
-    "torch.distributed.pipelining.stage": NAMES[:1],
     __name__: ["shard_by_alias"],
 }
 
