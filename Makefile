@@ -30,11 +30,11 @@ test: setup
 	$(BIN)/python -m tests
 
 test-integrations: setup $(FRAMEWORKS)/.ready
-	$(BIN)/pytest -m integration
+	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 
 test-gpu: setup
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -m accelerator
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "accelerator and not integration"
 
 lint: setup
 	$(BIN)/ruff check .

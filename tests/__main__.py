@@ -1,6 +1,7 @@
 """`make test`: the tests on the CPU and, beside them, those marked `accelerator`.
 
 The latter run on the simulated accelerator, or on a real one if PyTorch is built for that.
+With `--integration` it runs the tests with that mark instead.
 """
 
 import os
@@ -14,6 +15,10 @@ PYTEST = [sys.executable, "-m", "pytest"]
 
 
 def main(arguments):
+    is_integration = "--integration" in arguments
+    arguments = [each for each in arguments if each != "--integration"]
+    part = "integration" if is_integration else "not integration"
+    workers = [] if is_integration else ["-n", "2", "--dist", "loadfile"]
     obstacle = build.obstacle()
     command = PYTEST if obstacle else [sys.executable, "-m", "tests.simgpu", "--"]
     heading = (
@@ -22,19 +27,10 @@ def main(arguments):
         else "The accelerator tests, on a simulated accelerator."
     )
     with tempfile.TemporaryFile("w+") as log:
-        command = [*command, "-m", "accelerator", "-p", "no:cacheprovider", *arguments]
+        command = [*command, "-m", f"accelerator and {part}", "-p", "no:cacheprovider", *arguments]
         with subprocess.Popen(command, stdout=log, stderr=log) as on_accelerator:
             on_cpu = subprocess.run(
-                [
-                    *PYTEST,
-                    "-m",
-                    "not accelerator and not integration",
-                    "-n",
-                    "2",
-                    "--dist",
-                    "loadfile",
-                    *arguments,
-                ],
+                [*PYTEST, "-m", f"not accelerator and {part}", *workers, *arguments],
                 env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
             )
         log.seek(0)

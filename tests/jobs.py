@@ -180,6 +180,11 @@ def close_shared_jobs():
         _shared.popitem()[1].close()
 
 
+def _marks(transport):
+    marks = [pytest.mark.accelerator] * transport.startswith(ACCELERATOR)
+    return marks + [pytest.mark.integration] * transport.endswith(DTENSOR)
+
+
 def _on_jobs(jobs):
     def decorate(body):
         @functools.wraps(body)
@@ -190,8 +195,7 @@ def _on_jobs(jobs):
         first = inspect.Parameter("job", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([first, *rest])
         test.body = body
-        marks = dict.fromkeys((ACCELERATOR, ACCELERATOR + DTENSOR), pytest.mark.accelerator)
-        cases = [pytest.param((n, t), id=f"{n}-{t}", marks=marks.get(t, ())) for n, t in jobs]
+        cases = [pytest.param((n, t), id=f"{n}-{t}", marks=_marks(t)) for n, t in jobs]
         return pytest.mark.parametrize("job", cases)(test)
 
     return decorate
@@ -220,7 +224,10 @@ def on_devices(*sizes, transports=TRANSPORTS):
 
 
 def in_both_modes(*sizes, transports=TRANSPORTS, cpu=True, accelerator=True):
-    """`on_devices`, and again at the largest size with DTensors as `fully_shard`'s parameters."""
+    """`on_devices`, and again at the largest size with DTensors as `fully_shard`'s parameters.
+
+    `make test-integrations` runs the latter.
+    """
     kinds = [*transports[:cpu], *[ACCELERATOR] * accelerator]
     usual = [*_each(sizes, transports if cpu else ()), *[(max(sizes), ACCELERATOR)] * accelerator]
     return _on_jobs([*usual, *((max(sizes), kind + DTENSOR) for kind in kinds)])

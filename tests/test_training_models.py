@@ -142,6 +142,7 @@ def test_on_an_accelerator_with_gloo():
         job.run(on_device)
 
 
+@pytest.mark.integration
 def test_the_example_fine_tunes_a_model_from_the_hub():
     import huggingface_hub
 
