@@ -64,7 +64,7 @@ class Trainer:
         self.losses.append(loss.item())
 
 
-def step_times(ways, repeats=9):
+def step_times(ways, repeats=21):
     model = gpt2(MODEL)
     trainers = {way: Trainer(way, copy.deepcopy(model)) for way in ways}
     times = medians([trainer.step for trainer in trainers.values()], repeats)

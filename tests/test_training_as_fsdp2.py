@@ -5,10 +5,12 @@ import inspect
 from functools import partial
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed import fsdp as theirs
 from torch.distributed._composable import checkpoint
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp._fully_shard import _fsdp_common as common
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -69,6 +71,10 @@ def test_every_method_works_or_names_itself(rank):
     train(model, reference, steps=2)
     with pytest.raises(TypeError, match="enable"):
         model.set_force_sum_reduction_for_comms()
+
+    with pytest.raises(NotImplementedError, match="set_gradient_divide_factor reads"):
+        theirs.FSDPModule.set_gradient_divide_factor(model, 1.0)
+    assert model._get_name() == "Net" and repr(model).startswith("FSDPNet(")
 
     theirs.register_fsdp_forward_method(model.blocks[0], "mlp")
     with pytest.raises(NotImplementedError, match=r"anyshard\.register_fsdp_forward_method"):
@@ -184,6 +190,31 @@ def test_gradients_can_be_reduced_after_the_last_backward(rank):
     model.finalize_backward(async_op=True).wait()
     reference_backward(reference, 0, squared)
     assert_same_gradients(model, reference)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_saving_after_an_evaluation(rank, tmp_path):
+    model, _ = pair(reshard_after_forward=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    backward(model, rank, 0, squared)
+    optimizer.step()
+    with torch.no_grad():
+        model(batch(rank))
+    assert get_optimizer_state_dict(model, optimizer)["state"].keys() == model.state_dict().keys()
+    with pytest.raises(Exception, match=r"'first.weight' of Net is sharded.*anyshard.export"):
+        safetensors.torch.save_file(model.state_dict(), tmp_path / str(rank))
+
+
+@in_both_modes(2, transports=AUTO)
+def test_pytorchs_functions_take_our_placements(rank):
+    mesh = init_device_mesh(DEVICE, (2,))
+    ones = torch.distributed.tensor.ones(6, 4, device_mesh=mesh, placements=[ash.Shard(0)])
+    assert ones.to_local().shape == (3, 4)
+    weight = ash.fully_shard(nn.Linear(2, 2), mesh=mesh).weight
+    (weight.full_tensor(grad_placements=[ash.Partial("avg")]) * rank).sum().backward()
+    assert whole(weight.grad).tolist() == [[0.5, 0.5]] * 2
+    with pytest.raises(ValueError, match="several ranks of pp_mesh"):
+        ash.clip_grad_norm_(weight, 1.0, pp_mesh=mesh)
 
 
 @in_both_modes(2, transports=AUTO)

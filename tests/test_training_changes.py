@@ -19,6 +19,7 @@ from tests.training import (
     assert_same,
     assert_same_gradients,
     batch,
+    is_dtensor_mode,
     is_whole,
     pair,
     reference_backward,
@@ -53,6 +54,7 @@ WRITES = [
     torch.no_grad()(lambda p: torch.mul(p, 0.5, out=p)),
     torch.no_grad()(lambda p: p.set_(p * 0.5)),
     lambda p: p.untyped_storage()[p.storage_offset() * 4 :][:4].fill_(0),
+    lambda p: p.view(-1)[-1:].data.fill_(2),
     through_numpy,
     assign,
     swap_and_restore,
@@ -234,6 +236,133 @@ def test_writes_to_the_data_of_shards_that_are_kept_gathered(rank):
         torch.testing.assert_close(evaluate(model, rank), evaluate(reference, rank))
 
 
+class Normalising(Block):
+    """Writes to its parameters in ways that leave no sign."""
+
+    def forward(self, x):
+        self.up.weight[1].data.mul_(0.9)
+        self.down.weight.T.data.clamp_(-0.2, 0.2)
+        return super().forward(x)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_writes_through_views_and_lists(rank):
+    model, reference = pair(partial(Net, Normalising, 1), reshard_after_forward=False)
+    for _ in range(3):
+        torch.testing.assert_close(evaluate(model, rank), evaluate(reference, rank))
+    for each in (model, reference):
+        each.first.weight[0].data.zero_()
+    model.state_dict()
+    assert_same(model, reference)
+
+    model, reference = pair(reshard_after_forward=False)
+    model.set_reshard_after_backward(False)
+    for _ in range(2):
+        squared(model, rank, 0).backward()
+        for each in (model, reference):
+            with torch.no_grad():
+                torch._foreach_mul_(list(each.parameters()), 0.5)
+        torch.testing.assert_close(squared(model, rank, 0), squared(reference, rank, 0))
+
+
+@in_both_modes(2, transports=AUTO)
+def test_a_parent_may_write_to_a_child_that_is_being_gathered(rank):
+    def halve(block, x):
+        with torch.no_grad():
+            block.up.weight.mul_(0.5)
+        return block(x)
+
+    model, reference = pair()
+    model.set_modules_to_forward_prefetch(model.blocks)
+    torch.testing.assert_close(*(each(batch(rank), call=halve) for each in (model, reference)))
+
+
+@in_both_modes(2, transports=AUTO)
+def test_writes_in_a_narrower_dtype_warn(rank):
+    model, _ = pair(mp_policy=ash.MixedPrecisionPolicy(torch.bfloat16))
+    model.unshard()
+    model.first.weight.data.mul_(0.5)
+    with pytest.warns(UserWarning, match=r"'first.weight' of Net was written.*torch.bfloat16"):
+        model.reshard()
+
+
+@in_both_modes(2, transports=AUTO)
+def test_parameters_that_are_kept_outside_their_modules(rank):
+    model = Net().to(DEVICE)
+    original = model.first.bias
+    loss = squared(shard(model), rank, 0) + original.sum()
+    with pytest.raises(ValueError, match=r"what the parameter 'first.bias' was before"):
+        loss.backward()
+
+    def caching(block, x):
+        return block(x) + vars(model).setdefault("kept", [model.first.bias])[0]
+
+    model, _ = pair()
+    optimizer = sgd(model.parameters())
+    model(batch(rank), call=caching).sum().backward()
+    optimizer.step()
+    with pytest.raises(ash.MismatchError, match=r"'first.bias' of Net has changed since"):
+        model(batch(rank), call=caching).sum().backward()
+
+    model, _ = pair()
+    loss = squared(model, rank, 0)
+    with pytest.raises(NotImplementedError, match="include unsharded parameters of Net"):
+        torch.autograd.grad(loss, list(model.parameters()))
+
+    model.unshard()
+    alias = model.first.weight.data
+    with pytest.raises(ValueError, match="its data cannot be a shard"):
+        model.first.weight.data = model.blocks[0].up.weight.data
+    model.reshard()
+    alias.zero_()
+    with pytest.raises(ValueError, match=r"copy of the parameter 'first.weight' of Net was"):
+        squared(model, rank, 0)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_hooks_from_before_sharding_or_on_unsharded_parameters(rank):
+    def sharder(model):
+        model.first.weight.register_hook(lambda gradient: gradient * 2)
+        shard(model, reshard_after_forward=False)
+        evaluate(model, rank)
+        model.last.weight.register_hook(lambda gradient: gradient * 2)
+        model.state_dict()
+
+    model, reference = pair(sharder=sharder)
+    for module in (reference.first, reference.last):
+        module.weight.register_hook(lambda gradient: gradient * 2)
+    train(model, reference, steps=2)
+
+
+class Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x)
+        return x * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None, (gradient * ctx.saved_tensors[0]).sum()
+
+
+@in_both_modes(2, transports=AUTO)
+def test_a_parent_cannot_write_its_batch_into_a_childs_shards(rank):
+    def make():
+        model = Net(depth=1)
+        model.blocks[0].scale = nn.Parameter(torch.tensor(1.0))
+        return model
+
+    uses = [
+        torch.no_grad()(lambda block, x: block.norm.bias.copy_(x.mean((0, 1)))),
+        torch.no_grad()(lambda block, x: block.scale.copy_(x.std())),
+        lambda block, x: block.norm.bias.new_zeros(5) + x,
+        lambda block, x: Scaling.apply(x.detach().sum(), block.scale).backward(),
+    ]
+    for use in uses[:2] + uses[3:] if is_dtensor_mode() else uses:
+        with pytest.raises(RuntimeError, match=r"'blocks\.0'"):
+            pair(make)[0](batch(rank), call=use)
+
+
 @in_both_modes(1, 2, transports=AUTO)
 def test_requires_grad_may_change_at_any_time(rank):
     def toggled(model, rank, step):
@@ -413,6 +542,7 @@ def test_modules_may_be_wrapped_removed_and_tied(rank):
         each.first = nn.Sequential(each.first, again := nn.Linear(5, 5, bias=False))
         again.weight = each.first[0].weight
     train(model, reference)
+    model.load_state_dict(reference.state_dict())
     assert not is_whole(model)
 
 
@@ -429,10 +559,16 @@ def test_an_optimizer_from_before_sharding_is_refused(rank):
 
 @in_both_modes(2, transports=AUTO)
 def test_whole_tensors_and_either_kind_of_shard_can_be_assigned(rank):
-    _, reference = pair()
+    def make():
+        model = Net()
+        model.blocks[2].up.weight = model.blocks[0].up.weight
+        model.blocks[0].down.bias = model.blocks[0].norm.bias
+        return model
+
+    _, reference = pair(make)
     for as_dtensor in (None, False, True):
         with torch.device("meta"):
-            model = shard(Net())
+            model = shard(make())
         source = copy.deepcopy(reference)
         if as_dtensor is not None:
             shard(source, as_dtensor=as_dtensor)

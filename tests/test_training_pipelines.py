@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from anyshard.fsdp.unit_plan import UnitPlan
 from tests.jobs import DEVICE, in_both_modes
-from tests.training import Net, sgd, shard
+from tests.training import Block, Net, sgd, shard
 
 # Each schedule's stages for the first of two ranks, and for the second.
 SCHEDULES = {
@@ -24,8 +24,14 @@ SCHEDULES = {
 MICROBATCHES = 4
 
 
+class Clamped(Block):
+    def forward(self, x):
+        self.up.weight.data = self.up.weight.data.clamp(-0.3, 0.3)
+        return super().forward(x)
+
+
 def stage():
-    model = Net(depth=1)
+    model = Net(Clamped, depth=1)
     model.last = nn.Linear(5, 5)
     model.blocks[0].norm.bias.requires_grad_(False)
     return model

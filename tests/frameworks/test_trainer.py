@@ -40,6 +40,7 @@ def test_state_dict_types_and_loading(bases, tmp_path, tied, fsdp_config):
     ("options", "fsdp_config"),
     [
         pytest.param({"gradient_accumulation_steps": 2}, {}, id="accumulation"),
+        pytest.param({"label_smoothing_factor": 0.1}, {}, id="label-smoothing"),
         pytest.param({"activation_checkpointing": True}, {}, id="trainers-checkpointing"),
         pytest.param({}, {"activation_checkpointing": True}, id="accelerates-checkpointing"),
         pytest.param({}, {"reshard_after_forward": False}, id="kept-after-forward"),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anyshard.errors import MismatchError
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.slots import TensorParallel
 from anyshard.fsdp.unit_plan import Gradients, PlanEntry, UnitPlan
@@ -43,7 +44,21 @@ class _Bind(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         found = {i: g for i, g in zip(ctx.indices, gradients, strict=True) if g is not None}
-        return None, None, None, *map(ctx.receiver(ctx.plan(), found).get, ctx.indices)
+        if (plan := ctx.plan()) is not None:
+            _check_unchanged(plan, found, vars(ctx))
+        return None, None, None, *map(ctx.receiver(plan, found).get, ctx.indices)
+
+
+def _check_unchanged(plan: UnitPlan, used: Gradients, notes: dict[str, Any]) -> None:
+    """Catches an unsharded parameter that the program has kept from one step to the next."""
+    now = list(map(torch_private.version, plan.parameters))
+    if (before := notes.setdefault("versions", now)) != now:
+        for index in (index for index in used if before[index] != now[index]):
+            raise MismatchError(
+                f"{plan.entries[index].description} has changed since the forward that gathered "
+                "it, which a second backward now reaches. Read it from its module in each forward, "
+                "and keep it nowhere else"
+            )
 
 
 class _AsDTensor(torch.autograd.Function):
@@ -113,6 +128,16 @@ def _input(entry: PlanEntry) -> torch.Tensor:
     return entry.parameter
 
 
+def is_asked_for(parameters: Sequence[torch.Tensor]) -> bool:
+    """Whether the running backward has some of these unsharded parameters as its `inputs`."""
+    nodes = {parameter.grad_fn for parameter in parameters} - {None}
+    return any(
+        torch_private.will_run(node)
+        and not any(torch_private.will_run(n) for n, _ in node.next_functions if n is not None)  # type: ignore[union-attr]
+        for node in nodes
+    )
+
+
 def freeze(unsharded: torch.Tensor) -> None:
     """Takes an unsharded parameter out of autograd. Graphs that have used it stay as they are."""
     torch_private.detach_in_place(unsharded)
@@ -137,9 +162,11 @@ class Leaves:
         self.plan, self.parameters = plan, []
         with torch_private.inference_mode(False):
             for entry, kind, tensor in zip(plan.entries, plan.kinds, buffer.tensors, strict=True):
-                leaf = torch_private.as_subclass(kind, tensor.data)
+                leaf = torch_private.as_subclass(kind, torch_private.get_data(tensor))
                 self.parameters.append(
-                    _as_dtensor(tensor.data, entry) if entry.slots[0].form.parallel else leaf
+                    _as_dtensor(torch_private.get_data(tensor), entry)
+                    if entry.slots[0].form.parallel
+                    else leaf
                 )
 
     def fill(self, buffer: UnitBuffer | None) -> Sequence[torch.Tensor]:

@@ -75,7 +75,14 @@ class UnitBuffer:
         """A tensor on this memory. Autograd treats it as a tensor of its own, not as a view."""
         if (typed := self._typed.get(dtype)) is None:
             typed = self._typed[dtype] = self.bytes.view(dtype)
-        return typed.as_strided(shape, strides, offset).data
+        return torch_private.get_data(typed.as_strided(shape, strides, offset))
+
+    def sums(self) -> torch.Tensor:
+        """For each tensor, the sum of its bits taken as integers. The host does not wait."""
+        with torch_private.outside_modes():
+            words, ends = self.bytes.view(torch.int64), [*self.starts[1:], self._layout.size]
+            spans = zip(self.starts, ends, strict=True)
+            return torch.stack([words[start // 8 : end // 8].sum() for start, end in spans])
 
     def recycle(self) -> None:
         """Offers the memory for reuse, which happens only if nothing refers to it by then."""

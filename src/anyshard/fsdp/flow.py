@@ -17,6 +17,7 @@ import torch
 
 from anyshard.comm.call import Ranks
 from anyshard.errors import MismatchError, UnsupportedError
+from anyshard.fsdp import binding, parameters
 from anyshard.fsdp.binding import Receiver
 from anyshard.fsdp.buffer import free_spares
 from anyshard.fsdp.unit import Unit
@@ -88,6 +89,7 @@ class Forward(_Pass):
             self.last_begun.after = unit
         self.last_begun, guess = unit, unit.after
         unit.after = None
+        unit.drop_if_outdated()
         unit.fetch()
         self.prefetch(unit, unit.forward_prefetch, guess if guess in self.units else None)
 
@@ -100,6 +102,8 @@ class Forward(_Pass):
                 unit.release()
             elif unit.buffer is not None:
                 unit.keep_writes()
+                if unit.watch is not None and not (torch.is_grad_enabled() or unit.is_held):
+                    unit.watch.audit()  # no backward follows, so the program has it
         if failed:
             return self._abandon()
         try:
@@ -129,6 +133,8 @@ class Backward(_Pass):
         self._coordinator = first.coordinator
         self._roots: dict[Unit, None] = {}
         self._open: dict[Unit, None] = {}
+        self._asked_for = ""  # a unit whose unsharded parameters are among the `inputs`
+        self._has_returned = False  # sharded gradients, for such `inputs`
 
     @staticmethod
     def reaching(unit: Unit) -> Backward:
@@ -140,7 +146,10 @@ class Backward(_Pass):
             ending = partial(backward._end)
             torch_private.after_backward(ending)
             weakref.finalize(ending, backward.abandon)  # autograd drops it uncalled if it fails
-            backward._begin(unit.root, torch_private.backward_fills_every_grad())
+            backward._begin(unit.root, fills_all := torch_private.backward_fills_every_grad())
+            for each in () if fills_all else unit.root.tree():
+                if each.watch and not each.is_held and binding.is_asked_for(each.watch.latest()):
+                    backward._asked_for = each.title
         backward._roots[unit.root] = None
         return backward
 
@@ -191,6 +200,7 @@ class Backward(_Pass):
             )
         else:
             returned = unit.coordinator.differentiate(unit, gradients)
+            self._has_returned = True
         if is_last:
             self._close(unit)
         return returned
@@ -234,6 +244,12 @@ class Backward(_Pass):
         Backward.current = None
         free_spares()
         self._coordinator.deliver_gradients()
+        parameters.refuse_gradients_of_originals()
+        if self._asked_for and self._has_returned:
+            raise UnsupportedError(
+                f"the inputs of this backward include unsharded parameters of {self._asked_for}, "
+                "whose gradients would not be averaged. Take parameters() before the forward"
+            )
 
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""

@@ -51,6 +51,8 @@ class UnitCall:
             if not unit.depth and id(self._module) not in unit.uncalled:
                 unit.uncalled = set(map(id, unit.modules))
                 unit.bind(receiver(unit, is_last=True))
+                if not in_backward:
+                    unit.audit_first((unit.modules[0].training, torch.is_grad_enabled()))
         unit.uncalled.discard(id(self._module))
         unit.depth += 1
         self._is_inside = True

@@ -15,10 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.errors import InvalidValueError
+from anyshard.fsdp.parameters import is_sharded
 from anyshard.fsdp.unit_plan import UnitPlan
-from anyshard.fsdp.watch import MARK, Watch, origin_of
+from anyshard.fsdp.watch import MARK, origin_of
 from anyshard.runtime import torch_private
 from anyshard.runtime.torch_private import never_compiled
+from anyshard.tensor.base import ShardWrites, no_storage
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.owners import OWNER
 from anyshard.tensor.sharded import ShardedTensor
@@ -26,7 +29,9 @@ from anyshard.tensor.sharded import ShardedTensor
 Wrappers = dict[str, Any]
 
 
-def intercept_for(plan: UnitPlan) -> None:
+def intercept_for(plan: UnitPlan, note_view: Callable[[torch.Tensor], None]) -> None:
+    """`note_view` is told of each plain tensor whose `data` or `numpy()` is taken."""
+    _intercept_views(note_view)
     kinds: set[Any] = {*plan.kinds, *map(type, plan.parameters)}
     if plan.is_tensor_parallel:
         kinds.add(torch.distributed.tensor.DTensor)
@@ -46,16 +51,45 @@ def _intercept(kind: type[torch.Tensor]) -> None:
         torch_private.wrap_compiled_data(_giving_alias)
 
 
+@functools.cache
+def _intercept_views(note_view: Callable[[torch.Tensor], None]) -> None:
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled
+        def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if type(tensor) is torch.Tensor and not torch.compiler.is_compiling():
+                note_view(tensor)
+            return function(tensor, *args, **kwargs)
+
+        return functools.update_wrapper(wrapper, function)
+
+    kind: Any = torch.Tensor
+    kind.data = property(wrap(torch_private.get_data), torch_private.set_data)
+    kind.numpy = wrap(kind.numpy)
+
+
 def _giving_alias(function: Callable[..., Any]) -> Callable[..., Any]:
     @never_compiled
     def wrapper(tensor: torch.Tensor) -> Any:
+        alias = function(tensor)
         if origin := origin_of(tensor):
             origin.watch.note_alias(origin.entry)
+            origin.watch.follow(origin.entry, alias)
         elif OWNER in tensor.__dict__:
-            Watch.shard_aliases += 1
-        return function(tensor)
+            ShardWrites.count += 1
+        return alias
 
     return functools.update_wrapper(wrapper, function)
+
+
+def _inherited(kind: Any, name: str) -> Callable[[torch.Tensor], Any]:
+    """What reads the attribute as if `kind` had no wrapper. A subclass may have other bases."""
+    if (own := vars(kind).get(name)) is not None:
+        return own.__get__  # type: ignore[no-any-return]
+    return never_compiled(lambda tensor: getattr(super(kind, tensor), name))
+
+
+def _is_like(tensor: Any, value: Any) -> bool:
+    return is_dtensor(tensor) and is_dtensor(value) and tensor.device_mesh == value.device_mesh
 
 
 def _data(kind: type) -> Wrappers:
@@ -63,22 +97,27 @@ def _data(kind: type) -> Wrappers:
 
     @never_compiled
     def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        if (origin := origin_of(tensor)) and is_sharded(value) and not _is_like(tensor, value):
+            raise InvalidValueError(
+                f"{origin.unit.plan.entries[origin.entry].description} is unsharded now, so its "
+                "data cannot be a shard. Call reshard() on its unit, and take parameters() again"
+            )
         plain.__set__(tensor, value)
-        if origin := origin_of(tensor):
+        if origin:
             origin.watch.note_assignment(origin.entry, tensor)
         elif OWNER in tensor.__dict__:
-            Watch.shard_aliases += 1
+            ShardWrites.count += 1
         else:
             return
         if is_dtensor(tensor):  # PyTorch keeps the old local tensor
             torch_private.adopt_local(tensor, value)
 
-    return {"data": property(_giving_alias(plain.__get__), assign)}
+    return {"data": property(_giving_alias(_inherited(kind, "data")), assign)}
 
 
 def _grad(kind: type) -> Wrappers:
-    """Outside its unit's forward, the gradient of an unsharded parameter is its shard's."""
-    plain = inspect.getattr_static(kind, "grad")
+    """Outside its unit's forward, an unsharded parameter has its shard's gradient and hooks."""
+    plain, inherited = inspect.getattr_static(kind, "grad"), _inherited(kind, "grad")
 
     def shard_of(tensor: torch.Tensor) -> torch.Tensor | None:
         origin = origin_of(tensor)
@@ -90,7 +129,7 @@ def _grad(kind: type) -> Wrappers:
     def read(tensor: torch.Tensor) -> Any:
         if MARK in tensor.__dict__ and (shard := shard_of(tensor)) is not None:
             return shard.grad
-        return plain.__get__(tensor)
+        return inherited(tensor)
 
     @never_compiled
     def assign(tensor: torch.Tensor, value: torch.Tensor | None = None) -> None:
@@ -99,7 +138,17 @@ def _grad(kind: type) -> Wrappers:
         else:
             plain.__set__(tensor, value)
 
-    return {"grad": property(read, assign, assign)}
+    def forward_to_shard(name: str) -> Callable[..., Any]:
+        method = _inherited(kind, name)
+
+        def register(tensor: torch.Tensor, hook: Any) -> Any:
+            shard = None if torch_private.in_backward() else shard_of(tensor)
+            return (method(tensor) if shard is None else getattr(shard, name))(hook)
+
+        return never_compiled(register)
+
+    names = "register_hook", "register_post_accumulate_grad_hook"
+    return {"grad": property(read, assign, assign)} | {n: forward_to_shard(n) for n in names}
 
 
 def _requires_grad(kind: type[torch.Tensor]) -> Wrappers:
@@ -130,7 +179,7 @@ def _memory(kind: type) -> Wrappers:
     """
 
     def wrap(name: str) -> Callable[..., Any]:
-        method, is_anywhere = getattr(kind, name), name in ("untyped_storage", "is_complex")
+        method, is_anywhere = _inherited(kind, name), name in ("untyped_storage", "is_complex")
 
         @never_compiled
         def wrapper(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -138,9 +187,12 @@ def _memory(kind: type) -> Wrappers:
             # In a backward it is a checkpoint that detaches, as it recomputes.
             if is_watched and not torch_private.in_backward() and (origin := origin_of(tensor)):
                 origin.watch.note_alias(origin.entry)
-            return method(tensor, *args, **kwargs)
+                if name == "detach":
+                    origin.watch.follow(origin.entry, alias := method(tensor)())
+                    return alias
+            return method(tensor)(*args, **kwargs)
 
-        return functools.update_wrapper(wrapper, method)
+        return functools.update_wrapper(wrapper, getattr(kind, name))
 
     names = "detach", "numpy", "data_ptr", "untyped_storage", "is_complex"
     return {name: wrap(name) for name in names}
@@ -156,4 +208,10 @@ def _sharing() -> Wrappers:
     def is_shared(dtensor: torch.Tensor) -> bool:
         return bool(torch_private.dtensor_local(dtensor).is_shared())
 
-    return {"share_memory_": share_memory_, "is_shared": is_shared}
+    def storage(dtensor: torch.Tensor) -> Any:
+        """safetensors asks for it."""
+        if OWNER in dtensor.__dict__:
+            raise no_storage(dtensor.__dict__[OWNER])
+        return torch.Tensor.storage(dtensor)  # type: ignore[no-untyped-call]
+
+    return {"share_memory_": share_memory_, "is_shared": is_shared, "storage": storage}

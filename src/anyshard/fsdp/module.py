@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
@@ -19,7 +20,7 @@ from anyshard.fsdp.members import UNIT
 from anyshard.fsdp.policies import as_reshard_policy
 from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit import Unit
-from anyshard.runtime import fsdp2_private, torch_private
+from anyshard.runtime import dtensor_patches, fsdp2_private, torch_private
 from anyshard.tensor.dtensor import is_dtensor
 
 
@@ -75,8 +76,7 @@ class FSDPModule(theirs.FSDPModule):
             unit.is_held |= is_held
             hooks.unshard(unit, ahead=async_op)
             if unit.watch is not None and not async_op and hooks.is_between_passes():
-                for index in range(len(unit.plan.entries)):  # for writes by kernels and by c10d
-                    unit.watch.note_alias(index)
+                unit.watch.audit()
         return UnshardHandle(chain) if async_op else None
 
     def reshard(self) -> None:
@@ -85,6 +85,7 @@ class FSDPModule(theirs.FSDPModule):
         If they have been written to, it is collective: the ranks compare what they wrote.
         """
         for unit in (chain := _chain(self)):
+            unit.refuse_late_writes()
             unit.release()
             unit.is_held = False
         hooks.settle_writes(chain[0])
@@ -121,7 +122,7 @@ class FSDPModule(theirs.FSDPModule):
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divides the sum of this unit's gradients by `factor`, not by the number of ranks."""
-        if not isinstance(factor, int | float) or not 0 < factor < math.inf:
+        if not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
             raise InvalidValueError(f"the factor must be a positive number, not {factor!r}")
         for unit in _chain(self):
             unit.options = unit.options._replace(divisor=float(factor))
@@ -176,6 +177,13 @@ class FSDPModule(theirs.FSDPModule):
         for unit in _units(self):
             unit.coordinator.drain()
             state_dicts.register_shards(unit)
+
+    def _get_name(self) -> str:
+        """The class's own name, by which Trainer tells whether to shift a model's labels."""
+        return str(super()._get_name()).replace("FSDP", "", 1)  # type: ignore[misc]
+
+    def __repr__(self) -> str:
+        return f"FSDP{super().__repr__()}"
 
     def _get_fsdp_state(self) -> Any:
         return fsdp2_private.state_of(self)  # type: ignore[arg-type]
@@ -255,6 +263,7 @@ for _name, _method in vars(theirs.FSDPModule).items():  # those of later release
 def make_sharded(unit: Unit) -> None:
     """Makes the unit's modules `FSDPModule`s."""
     assert unit.members is not None
+    _reshard_for_pytorchs_state_dicts()
     fsdp2_private.mark_managed(module for _, module in unit.members.named)
     holders = {id(slot.module): slot.module for slot in unit.members.slots}
     for holder in (holders | {id(module): module for module in unit.modules}).values():
@@ -266,6 +275,22 @@ def make_sharded(unit: Unit) -> None:
         if not isinstance(module, FSDPModule):
             kind: type = type(module)
             module.__class__ = _sharded_class(kind)
+
+
+@functools.cache
+def _reshard_for_pytorchs_state_dicts() -> None:
+    """They match `named_parameters()` with what the optimizer holds, which is the shards."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            for unit in _units(model):
+                state_dicts.register_shards(unit)
+            return function(model, *args, **kwargs)
+
+        return wrapper
+
+    dtensor_patches.wrap_state_dict_start(decorate)
 
 
 @functools.cache

@@ -6,10 +6,12 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.hooks import unserializable_hook
 
 from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh
 from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
@@ -31,6 +33,7 @@ PlacementFn = Callable[[nn.Parameter], Any]
 # By the id of each original that is still alive: what it became, and its name. So a tied parameter
 # stays one when a later unit meets it.
 _successors: dict[int, tuple[torch.Tensor, str]] = {}
+_last_gradient = [-1, ""]  # of an original: the number of the backward, and its name
 
 
 class Choice(NamedTuple):
@@ -150,10 +153,27 @@ def carry_out(choice: Choice, offload: CPUOffloadPolicy | None) -> None:
                 part = to_host(part, offload.pin_memory)
             shard = nn.Parameter(choice.wrap(part), original.requires_grad)
         give_attributes(shard, attributes_of(original))
+        if original.requires_grad:
+            torch_private.copy_gradient_hooks(original, shard)
+            original.register_hook(unserializable_hook(partial(_note_gradient, slot.name)))
         _successors[id(original)] = shard, slot.name
         weakref.finalize(original, _successors.pop, id(original))
     if id(original) in _successors:
         slot.set(_successors[id(original)][0])
+
+
+def _note_gradient(name: str, _: torch.Tensor) -> None:
+    _last_gradient[:] = torch_private.backward_number(), name
+
+
+def refuse_gradients_of_originals() -> None:
+    """At the end of a backward through units. One of its own may use an original as it likes."""
+    if _last_gradient[0] == torch_private.backward_number() != -1:
+        raise InvalidValueError(
+            f"this backward reached what the parameter {_last_gradient[1]!r} was before "
+            "fully_shard, so its shard has missed that gradient. Keep parameters only as "
+            "attributes of modules, and shard every module that shares one"
+        )
 
 
 @torch_private.uncompiled
@@ -162,6 +182,8 @@ def refuse_originals(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for group in optimizer.param_groups if _successors else ():
         for key in filter(_successors.__contains__, map(id, group["params"])):
             shard, name = _successors[key]
+            if shard.grad is None:  # such as a frozen one, which an unsharded model may share
+                continue
             raise InvalidValueError(
                 f"this {type(optimizer).__name__} holds what {vars(shard).get(OWNER, name)} was "
                 "before fully_shard, so it would train nothing. Build the optimizer after "

@@ -68,7 +68,7 @@ class ParamSlot(NamedTuple):
 
     def registered(self) -> Any:
         """What the module has there now: the sharded parameter, or an unsharded one."""
-        return torch_private.tensor_slots(self.module)[0].get(self.attribute)
+        return torch_private.parameters_in(self.module.__dict__).get(self.attribute)
 
     def get(self) -> Any:
         """The sharded parameter, even while an unsharded one is registered in its place."""
@@ -78,7 +78,7 @@ class ParamSlot(NamedTuple):
     def set(self, value: torch.Tensor) -> None:
         if type(self.module).__setattr__ is not nn.Module.__setattr__ and value.is_leaf:
             setattr(self.module, self.attribute, value)  # an RNN keeps a list of its own
-        torch_private.tensor_slots(self.module)[0][self.attribute] = value
+        torch_private.parameters_in(self.module.__dict__)[self.attribute] = value
 
     def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
         """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
@@ -89,11 +89,12 @@ class ParamSlot(NamedTuple):
         self.set(unsharded)
 
     def unregister_unsharded(self, unit: int) -> None:
+        stacks = self.module.__dict__.get(_STACKS, {})
         if stack := self._stack():
             stack.pop(unit, None)
-            self.set(next(reversed(stack.values())))
+            self.set(stack[None] if len(stack) == 1 else next(reversed(stack.values())))
         if len(stack) < 2:
-            self.module.__dict__.get(_STACKS, {}).pop(self.attribute, None)
+            stacks.pop(self.attribute, None)
 
     def _stack(self) -> dict[int | None, torch.Tensor]:
         """The sharded parameter under None, then each unit's unsharded one; the last is registered.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,24 @@ from torch import nn
 
 from anyshard.fsdp import hooks
 from anyshard.fsdp.flow import clear_up_failure
+from anyshard.fsdp.members import UNIT, Members
 from anyshard.fsdp.parameters import is_sharded
 from anyshard.fsdp.unit import Unit
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices
 from anyshard.tensor import owners
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.local import as_local
+
+
+class _Load:
+    """The latest `load_state_dict`. It keeps no tensor or module alive."""
+
+    keys: list[str] | None = None  # its list of missing keys, which tells it from any other
+    shards: dict[tuple[int, str], int]  # the id of each slot's shard beforehand
+    first_slots: dict[int, tuple[weakref.ref[nn.Module], str]]  # to be assigned, by such an id
+
+
+_load = _Load()
 
 
 def add_hooks(first: Unit, module: nn.Module) -> None:
@@ -47,22 +60,40 @@ def _put_shards_in_state(
 
 @torch.no_grad()
 def _shard_whole_values(
-    first: Unit, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+    first: Unit,
+    module: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: Any,
+    strict: bool,
+    missing: list[str],
+    *_: Any,
 ) -> None:
     """Lets whole tensors be loaded into DTensors, and be assigned to either kind of shard."""
     register_shards(first)
     is_assigned = metadata.get("assign_to_params_buffers", False)
-    for name, shard in torch_private.tensor_slots(module)[0].items():
-        whole = state.get(prefix + name)
+    if _load.keys is not missing:
+        _load.keys, _load.shards, _load.first_slots = missing, {}, {}
+    # A parameter that has moved to a new module is found from the unit's own.
+    members = Members([module], lambda _: True).ignored
+    for slot in members if UNIT in vars(module) else [s for s in members if s.module is module]:
+        whole, shard = state.get(prefix + slot.name), slot.get()
+        _load.shards.setdefault(slot.place, id(shard))
         is_whole = type(whole) in (torch.Tensor, nn.Parameter) and is_sharded(shard)
         if is_whole and whole.shape == shard.shape and (is_assigned or is_dtensor(shard)):  # type: ignore[union-attr]
-            state[prefix + name] = _sharded_like(shard, whole, first)  # type: ignore[arg-type]
+            state[prefix + slot.name] = _sharded_like(shard, whole, first)  # type: ignore[arg-type]
 
 
 def _claim_assigned(first: Unit, module: nn.Module, _: Any) -> None:
+    """Names the shards that a load has assigned, and ties them as the old ones were."""
     for unit in first.chain():
-        for slot in unit.slots:
-            if slot.module is module and is_sharded(shard := slot.get()):
+        for slot in (slot for slot in unit.slots if slot.module is module):
+            old = _load.shards.get(slot.place)
+            if is_sharded(shard := slot.get()) and old not in (None, id(shard)):
+                holder, attribute = _load.first_slots.setdefault(
+                    old or 0, (weakref.ref(module), slot.attribute)
+                )
+                slot.set(shard := getattr(holder(), attribute, shard))
                 owners.claim(shard, slot.describe(unit.title))
 
 

@@ -38,7 +38,8 @@ from anyshard.fsdp.runner import Ticket
 from anyshard.fsdp.slots import ParamSlot
 from anyshard.fsdp.unit_plan import PlanEntry, PostForwardShard, UnitPlan
 from anyshard.fsdp.watch import Watch
-from anyshard.runtime.torch_private import version
+from anyshard.runtime.torch_private import get_data, is_transformed, version
+from anyshard.tensor.base import ShardWrites
 
 gathered: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
 """The units that have a buffer, by the `id` of its storage."""
@@ -80,12 +81,14 @@ class Unit:
         self.is_held = False  # by a pipeline schedule, until it reshards. See `binding.Leaves`
         self.watch: Watch | None = None  # once the buffer has been filled
         self.receiver: binding.Receiver = lambda plan, gradients: {}  # of the latest `bind`
+        self.is_always_audited = False  # since an audit found a write that nothing else showed
+        self._audited: set[Hashable] = set()  # the kinds of forward that have had one
         self._leaves: binding.Leaves | None = None
         self._old_watches: list[Watch] = []  # of released parameters that the program still holds
         self._is_bound = False
         self._ticket: Ticket | None = None  # of a gather in the background
         self._shard_versions: list[tuple[int, int]] = []  # when the gather began
-        self._shard_aliases = 0  # likewise
+        self._shard_writes = 0  # likewise
 
         # The unit's place in a forward.
         self.is_open = False  # a backward has reached it, and it has been unsharded ever since
@@ -138,6 +141,7 @@ class Unit:
 
     def refresh(self) -> None:
         """Catches up with what the program did to the model, such as `to()` or `to_empty()`."""
+        self.refuse_late_writes()
         self.keep_writes()
         if self.buffer is not None and not (self.is_kept and self._is_up_to_date()):
             self.release()
@@ -157,7 +161,7 @@ class Unit:
         old, self.plan = self.plan, UnitPlan(self.slots, self.options, self.title)
         if list(map(id, old.parameters)) != list(map(id, self.plan.parameters)):
             self.pending_grads.take()
-        intercept_for(self.plan)
+        intercept_for(self.plan, _audit_unit_of)
 
     def _find_members(self) -> None:
         assert self.members is not None
@@ -186,7 +190,7 @@ class Unit:
         return list(map(_versions, self.plan.entries))
 
     def _is_up_to_date(self) -> bool:
-        is_unseen = self._shard_aliases != Watch.shard_aliases and not self.is_held
+        is_unseen = self._shard_writes != ShardWrites.count and not self.is_held
         return not is_unseen and self._shard_versions == self._versions_now()
 
     def fetch(self, ahead: bool = False) -> None:
@@ -197,7 +201,7 @@ class Unit:
             if self.buffer is not None and not ahead and self.watch is None:
                 self.coordinator.wait(self._ticket)
                 self.buffer.wait()
-                self.watch = Watch(self, self.buffer.tensors)
+                self.watch = Watch(self, self.buffer)
         except BaseException:
             self.release()
             raise
@@ -208,7 +212,7 @@ class Unit:
         self.buffer = self.plan.allocate()
         kept, self.post_forward_shard = self.post_forward_shard, None
         gathered[id(self.buffer.storage)] = self
-        self._shard_versions, self._shard_aliases = self._versions_now(), Watch.shard_aliases
+        self._shard_versions, self._shard_writes = self._versions_now(), ShardWrites.count
         self._ticket = self.coordinator.gather(self, self.buffer, kept, ahead)
 
     def bind(self, receiver: binding.Receiver) -> None:
@@ -227,6 +231,17 @@ class Unit:
         for unsharded, entry in zip(parameters, plan.entries, strict=True):
             for slot in entry.slots:
                 slot.register_unsharded(id(self), unsharded)
+
+    def audit_first(self, kind: Hashable) -> None:
+        """Audits the first forward of this kind, which is where weights get initialised."""
+        if self.watch is not None and (self.is_always_audited or kind not in self._audited):
+            self._audited.add(kind)
+            self.watch.audit()
+
+    def drop_if_outdated(self) -> None:
+        """For a buffer that was gathered earlier in this forward: the shards may have changed."""
+        if self.buffer is not None and not self.depth and not self._is_up_to_date():
+            self.release()
 
     def unbind(self) -> None:
         """Registers the shards again, and keeps the buffer."""
@@ -247,8 +262,6 @@ class Unit:
 
     def keep_writes(self) -> None:
         """Takes to the shards what the program did to unsharded parameters. See `WriteLog`."""
-        if self._old_watches:
-            self._refuse_late_writes()
         if self.watch is None or self.buffer is None:
             return
         self.watch.return_attributes(self.plan)
@@ -259,7 +272,18 @@ class Unit:
             entry, own = self.plan.entries[index], self.buffer.tensors[index]
             log.keep(entry, values, _versions(entry) != self._shard_versions[index])
             self._shard_versions[index] = _versions(entry)
-            is_outdated |= not values.is_set_to(own) or values.dtype != own.dtype
+            if values.is_set_to(own) and values.dtype == own.dtype:
+                continue
+            # It was given other memory. The program may have kept the old, to put it back.
+            if values.shape == own.shape and not self.watch.is_aliased(index):
+                get_data(own).copy_(values)
+                continue
+            is_outdated = True
+            if self.is_held:
+                log.problem = log.problem or (
+                    f"the data of {entry.description} was swapped within a pipeline's step. "
+                    "Write to it in place"
+                )
         if is_outdated:
             self._drop_buffer()
         by_shard = {id(self.plan.parameters[index]): values for index, values in writes.items()}
@@ -275,10 +299,12 @@ class Unit:
         elif self.buffer is not None:
             for index, values in tied.items():
                 if (own := self.buffer.tensors[index]).shape == values.shape:
-                    own.data.copy_(values)
+                    get_data(own).copy_(values)
                 self._shard_versions[index] = _versions(self.plan.entries[index])
 
-    def _refuse_late_writes(self) -> None:
+    def refuse_late_writes(self) -> None:
+        if not self._old_watches:
+            return
         for watch in self._old_watches:
             for entry in filter(None, map(watch.entry, watch.take_writes())):
                 self.coordinator.write_log(self.ranks).problem = (
@@ -330,3 +356,11 @@ class Unit:
 def _versions(entry: PlanEntry) -> tuple[int, int]:
     """A shard's counts of writes: by operators to it, and by moves to its part."""
     return version(entry.parameter), version(entry.part())
+
+
+def _audit_unit_of(view: torch.Tensor) -> None:
+    """If this is a view of an unsharded parameter."""
+    if gathered and view.layout == torch.strided and not is_transformed(view):
+        unit = gathered.get(id(view.untyped_storage()))
+        if unit is not None and unit.watch is not None:
+            unit.watch.audit()

@@ -1,7 +1,8 @@
 """`Watch`: notices what a program does to unsharded parameters, so that it reaches the shards.
 
 Autograd's version counters show most writes. The others go through an alias, such as `.data`, so a
-checksum is taken when one is handed out. `intercepts.py` tells the watch of that.
+checksum is taken when one is handed out. `intercepts.py` tells the watch of that. An *audit* finds
+the writes that leave no sign at all, as a kernel's do, by adding up the buffer before and after.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from anyshard.fsdp import binding
+from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit_plan import PlanEntry, UnitPlan
 from anyshard.fsdp.writes import checksum
 from anyshard.runtime import torch_private
-from anyshard.runtime.torch_private import version
+from anyshard.runtime.torch_private import version, versions_of
 from anyshard.tensor.dtensor import is_dtensor
 
 MARK = "_anyshard_watch"
@@ -31,16 +33,18 @@ class Watched(Protocol):
     depth: int
     watch: Watch | None
     receiver: binding.Receiver
+    is_always_audited: bool
 
 
 class Watch:
     """The unsharded parameters on one buffer. It lasts as long as the program holds any of them."""
 
-    shard_aliases = 0  # how often any shard's `.data` was taken, through which writes don't show
-
-    def __init__(self, unit: Watched, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, unit: Watched, buffer: UnitBuffer) -> None:
         self._unit, self._plan = weakref.ref(unit), weakref.ref(unit.plan)
-        self._tensors, self._versions = tensors, list(map(version, tensors))
+        self._buffer: UnitBuffer | None = buffer
+        self._tensors, self._versions = buffer.tensors, list(versions_of(buffer.tensors))
+        self._sums: torch.Tensor | None = None  # when an audit began
+        self._aliases: list[tuple[int, weakref.ref[torch.Tensor]]] = []
         self._made: list[list[weakref.ref[torch.Tensor]]] = []  # at each bind
         self._apart: list[tuple[int, weakref.ref[torch.Tensor], int]] = []  # with own versions
         self._checksums: dict[int, str] = {}
@@ -76,8 +80,10 @@ class Watch:
     def _values(self, index: int) -> torch.Tensor | None:
         """The entry's values as the program last saw them."""
         found = [self._assigned[index]] if index in self._assigned else self._live(index)
-        if not found:
-            return self._tensors[index] if self._tensors else None
+        if not found and self._tensors:
+            return self._tensors[index]
+        if not (found := found or self._live_aliases(index)):
+            return None
         local = torch_private.dtensor_local(found[-1]) if is_dtensor(found[-1]) else found[-1]
         return torch_private.as_plain(local)
 
@@ -87,12 +93,29 @@ class Watch:
             if index not in self._checksums and (values := self._values(index)) is not None:
                 self._checksums[index] = checksum(values)
 
+    def follow(self, index: int, alias: torch.Tensor) -> None:
+        self._aliases = [each for each in self._aliases if each[1]() is not None]
+        self._aliases.append((index, weakref.ref(alias)))
+
+    def _live_aliases(self, index: int) -> list[torch.Tensor]:
+        return [
+            t for i, reference in self._aliases if i == index and (t := reference()) is not None
+        ]
+
+    def is_aliased(self, index: int) -> bool:
+        return bool(self._live_aliases(index))
+
+    def audit(self) -> None:
+        """Has the next `take_writes` look at the values too. The host will wait for that."""
+        if self._sums is None and self._buffer is not None:
+            self._sums = self._buffer.sums()
+
     def note_assignment(self, index: int, tensor: torch.Tensor) -> None:
         self._assigned[index] = tensor
 
     def take_writes(self) -> dict[int, torch.Tensor]:
         """The values of the entries that have been written to since the last call."""
-        written, versions = set(self._assigned), list(map(version, self._tensors))
+        written, versions = set(self._assigned), list(versions_of(self._tensors))
         if versions != self._versions:
             written.update(i for i, old in enumerate(self._versions) if versions[i] != old)
             self._versions = versions
@@ -104,6 +127,12 @@ class Watch:
             if (values := self._values(index)) is not None and (now := checksum(values)) != old_sum:
                 written.add(index)
                 self._checksums[index] = now
+        if self._sums is not None and self._buffer is not None:
+            changed = (self._sums != self._buffer.sums()).tolist()
+            unseen = {index for index, is_changed in enumerate(changed) if is_changed} - written
+            if unseen and (unit := self._unit()) is not None:
+                unit.is_always_audited = True
+            written, self._sums = written | unseen, None
         found = {i: values for i in sorted(written) if (values := self._values(i)) is not None}
         self._assigned = {}
         return found
@@ -124,17 +153,22 @@ class Watch:
 
     def outlive(self) -> bool:
         """Lets go of the buffer. True if the program still holds some of the parameters."""
-        self._tensors, self._versions = (), []
+        self._buffer, self._tensors, self._versions = None, [], []
         self._apart = [
             (index, reference, version(tensor))
             for each in (() if self.has_leaves else self._made)
             for index, reference in enumerate(each)
             if (tensor := reference()) is not None
         ]
-        return bool(self._apart)
+        return bool(self._apart or self._aliases) and self.is_held()
 
     def is_held(self) -> bool:
-        return any(reference() is not None for _, reference, _ in self._apart)
+        references = [each[1] for each in self._apart] + [each[1] for each in self._aliases]
+        return any(reference() is not None for reference in references)
+
+    def latest(self) -> list[torch.Tensor]:
+        """The parameters of the last bind."""
+        return [t for each in self._made[-1:] for r in each if (t := r()) is not None]
 
     def _find(self, tensor: torch.Tensor) -> Origin | None:
         if (unit := self._unit()) is not None and unit.plan is self._plan():

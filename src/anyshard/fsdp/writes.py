@@ -6,6 +6,8 @@ compare their logs in a vote, and if those differ, the writes are undone.
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 import xxhash
 
@@ -14,10 +16,14 @@ from anyshard.geometry.box import Box
 from anyshard.state.fingerprint import residues
 
 _MOST_NAMES = 6
+_to_numpy = torch.Tensor.numpy  # from before `intercepts.py` wraps it
 
 
 def checksum(tensor: torch.Tensor) -> str:
     """Of a plain tensor's bits. On an accelerator, the host waits for it."""
+    if tensor.is_cpu and tensor.numel():
+        dense = tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+        return xxhash.xxh3_64_hexdigest(_to_numpy(dense).data)
     shape = tuple(tensor.shape)
     found = residues(tensor, Box.whole(shape), shape) if tensor.numel() else ()
     return xxhash.xxh3_64_hexdigest(repr(found).encode())
@@ -40,6 +46,13 @@ class WriteLog:
             )
             return
         self._checksums[entry.description] = checksum(unsharded)
+        if entry.dtype.itemsize < entry.parameter.dtype.itemsize:
+            warnings.warn(
+                f"{entry.description} was written to while it was unsharded in {entry.dtype}, so "
+                "the new values have only that precision. For more, call reshard() and write to "
+                "the shard",
+                stacklevel=1,
+            )
         for box, view in entry.shards().boxes():
             new = unsharded[box.slices].to(view.device)
             # Elements that were only cast, not written, keep their precision.

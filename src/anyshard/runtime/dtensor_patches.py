@@ -1,12 +1,14 @@
 """The changes for the whole process to PyTorch's code for DTensors and their checkpoints.
 
-The first four are asked for when ShardedTensor is imported, and made when the program imports the
+The first five are asked for when ShardedTensor is imported, and made when the program imports the
 module that they change. Until then a finder at the front of `sys.meta_path` looks out for it.
 
 - `wrap_full_state_dicts`: `get_model_state_dict` and its kin gather and shard ShardedTensors.
 - `wrap_staging`: `async_save` copies a DTensor with no dims, as it does any other.
 - `wrap_distribute_tensor`: PyTorch's `distribute_tensor` takes our meshes and placements.
+- `wrap_factories`: DTensor's `zeros` and its kin take our placements.
 - `wrap_safetensors_writer`: `HuggingFaceStorageWriter` refuses boxes that it would drop.
+- `wrap_state_dict_start`, at the first `fully_shard`: those calls begin by resharding the model.
 - `watch_dtensors`, at the first DTensor parameter: we see operators on DTensors, and calls of
   their `redistribute`, `full_tensor` and `to_local`.
 """
@@ -35,6 +37,11 @@ def wrap_full_state_dicts(
     after_import("torch.distributed.checkpoint.state_dict", wrap)
 
 
+def wrap_state_dict_start(decorator: Decorator) -> None:
+    name = "torch.distributed.checkpoint.state_dict"
+    after_import(name, lambda api: dtensor_private.wrap_start(api, decorator))
+
+
 def wrap_staging(decorator: Decorator) -> None:
     name = "torch.distributed.checkpoint.staging"
     after_import(name, lambda module: dtensor_private.wrap_allocate(module, decorator))
@@ -42,6 +49,10 @@ def wrap_staging(decorator: Decorator) -> None:
 
 def wrap_distribute_tensor(decorator: Decorator) -> None:
     after_import("torch.distributed.tensor", lambda m: _redirect(m.distribute_tensor, decorator))
+
+
+def wrap_factories(decorator: Decorator) -> None:
+    after_import("torch.distributed.tensor", lambda m: dtensor_private.wrap_factory(m, decorator))
 
 
 def wrap_safetensors_writer(decorator: Decorator) -> None:

@@ -31,6 +31,11 @@ def frameless(func: Any) -> Callable[..., Any]:
     return run
 
 
+def wrap_start(api: ModuleType, decorator: Decorator) -> None:
+    """Decorates `start(model, ...)`, with which every call that gets or sets a state begins."""
+    _wrap(api, "_verify_options", decorator)
+
+
 def wrap_gather(api: ModuleType, decorator: Decorator) -> None:
     """Decorates `gather(state, *, cpu_offload, ranks_only)`, which makes a full state dict."""
     _wrap(api, "_gather_state_dict", decorator)
@@ -56,6 +61,11 @@ def wrap_distribute(api: ModuleType, decorator: Decorator) -> None:
 def wrap_allocate(staging: ModuleType, decorator: Decorator) -> None:
     """Decorates `allocate(state, ...)`, which makes the tensors that `async_save` copies to."""
     _wrap(staging, "_create_cpu_state_dict", decorator)
+
+
+def wrap_factory(package: ModuleType, decorator: Decorator) -> None:
+    """Decorates `make(..., placements=)`, which `zeros`, `randn` and the like call."""
+    _wrap(package._api, "_dtensor_init_helper", decorator)
 
 
 def _wrap(module: ModuleType, name: str, decorator: Decorator) -> None:

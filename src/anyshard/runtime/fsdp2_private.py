@@ -21,8 +21,7 @@ while hasattr(_THEIR_FUNCTION, "__wrapped__"):
 class State:
     """What `fully_shard.state(module)` gives: as much of FSDP2's as pipeline schedules use."""
 
-    _fsdp_param_groups = ()  # so `share_comm_ctx`, which only sets their streams, does nothing
-    _fsdp_param_group = None  # its name up to PyTorch 2.11
+    all_states = ()  # a pipeline goes through these, and then calls the final callback
 
     def __init__(self, reduce: Callable[[], None]) -> None:
         self._comm_ctx = object()
@@ -33,8 +32,20 @@ class State:
         return self
 
     @property
-    def all_states(self) -> list[State]:
-        return [self]
+    def _fsdp_param_groups(self) -> tuple[()]:
+        """PyTorch's methods loop over these, so an empty list would make them do nothing."""
+        if (caller := sys._getframe(1).f_code.co_name) == "share_comm_ctx":  # only sets streams
+            return ()
+        raise UnsupportedError(
+            f"{caller} reads FSDP2's parameter groups, which a module that anyshard has sharded "
+            "lacks. Call its own methods: module.reshard(), not FSDPModule.reshard(module)"
+        )
+
+    @property
+    def _fsdp_param_group(self) -> None:
+        """Its name up to PyTorch 2.11."""
+        if sys._getframe(1).f_code.co_name != "share_comm_ctx":
+            self._fsdp_param_groups  # noqa: B018
 
     def _pre_forward(self, *_: Any) -> NoReturn:
         raise UnsupportedError(

@@ -380,6 +380,18 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_number() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def will_run(node: Any) -> bool:
+    """Whether the present backward runs a node, or returns the gradient that reaches it."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # as it does for a leaf among the inputs of `torch.autograd.grad`
+        return True
+
+
 def next_node_number() -> int:
     """Autograd numbers a thread's nodes in the order in which they are made."""
     return torch.autograd._get_sequence_nr()
@@ -410,10 +422,23 @@ def version(tensor: torch.Tensor) -> int:
         return 0
 
 
+versions_of: Callable[[Iterable[torch.Tensor]], Iterable[int]]
+versions_of = partial(
+    map, operator.attrgetter("_version")
+)  # quicker, but not for inference tensors
+
+
 def is_sole_user(tensor: torch.Tensor) -> bool:
     """Whether no other tensor is on this one's storage."""
     # The storage's Python object counts as a user too.
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) == 2
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
@@ -424,9 +449,12 @@ as_subclass: Callable[[type[torch.Tensor], torch.Tensor], torch.Tensor]
 as_subclass = torch.Tensor._make_subclass  # a leaf on the same memory, with the same version
 as_plain: Callable[[torch.Tensor], torch.Tensor] = partial(as_subclass, torch.Tensor)
 PARAMETER_MARK = "_is_param"
-parameters_and_children = operator.itemgetter("_parameters", "_modules")  # of a module's `vars`
+# These take a module's `__dict__`.
+parameters_in = operator.itemgetter("_parameters")
+parameters_and_children = operator.itemgetter("_parameters", "_modules")
 
 # These pass by the wrappers of a tensor's class.
+get_data: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 set_requires_grad: Callable[[torch.Tensor, bool], None] = torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 keeping_version: Callable[[torch.Tensor], AbstractContextManager[Any]]

@@ -46,6 +46,12 @@ _explainers: list[Explainer] = []
 _handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
 
 
+class ShardWrites:
+    """Counts what may have written to any parameter's shard with no version counter to show it."""
+
+    count = 0
+
+
 class ShardedBase(torch.Tensor):
     """A tensor with the global shape and no memory of its own. `_shards` has this rank's parts."""
 
@@ -171,12 +177,7 @@ class ShardedBase(torch.Tensor):
 
     def storage(self) -> NoReturn:
         """Raises. safetensors calls it on its way to a tensor's bytes."""
-        what = getattr(self, OWNER, self)
-        raise NoStorageError(
-            f"{what} is sharded, so it has no one storage to read. To write safetensors or a "
-            "folder for from_pretrained, call anyshard.export on every rank; or give "
-            "save_pretrained or save_file the result of anyshard.full_state_dict"
-        )
+        raise no_storage(getattr(self, OWNER, self))
 
     def __format__(self, spec: str) -> str:
         return (
@@ -294,6 +295,14 @@ def unsupported(what: object, on: object = "a ShardedTensor") -> UnsupportedErro
     return UnsupportedError(
         f"{what} is not supported on {on}. Use to_dtensor() for PyTorch's distributed operators, "
         "full_tensor() for the whole tensor, or to_local() for this rank's part"
+    )
+
+
+def no_storage(what: object) -> NoStorageError:
+    return NoStorageError(
+        f"{what} is sharded, so it has no one storage to read. To write safetensors or a folder "
+        "for from_pretrained, call anyshard.export on every rank; or give save_pretrained or "
+        "save_file the result of anyshard.full_state_dict"
     )
 
 

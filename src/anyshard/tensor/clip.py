@@ -111,6 +111,12 @@ def _over_stages(
 ) -> torch.Tensor:
     rank, norm = current_job().rank, Norm(order)
     own = [x for x in gradients if not isinstance(x, ShardedTensor) or rank in x.sharding.mesh]
+    for mesh in {x.sharding.mesh for x in own if isinstance(x, ShardedTensor)}:
+        if any(other != rank and other in mesh for other in stages):
+            raise InvalidValueError(
+                f"a gradient is spread over {mesh.describe_ranks()}, which has several ranks of "
+                f"pp_mesh, {list(stages)}. Pass the axis along which the stages differ"
+            )
     if own:
         term = norm.power(_norm(own, order, foreach))
     else:

@@ -18,7 +18,7 @@ from anyshard.geometry.box import Shape
 from anyshard.geometry.from_torch import as_mesh, as_placement, strided_order
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.partition import partition
-from anyshard.geometry.placements import Partial, Replicate, Shard, even_cuts
+from anyshard.geometry.placements import Partial, Placement, Replicate, Shard, even_cuts
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import torch_private
@@ -82,6 +82,25 @@ def _check_order(torch_mesh: Any, sharding: Sharding) -> None:
                 f"PyTorch's mesh lists ranks {line} along an axis but sorts its group, so a "
                 "DTensor's shards there have no one order; use anyshard.DeviceMesh(...).to_torch()"
             )
+
+
+def their_placements(placements: Any) -> Any:
+    """PyTorch's placements for any of ours among these, which its code cannot use."""
+    if not isinstance(placements, list | tuple):
+        return placements
+    return [_their_placement(p) if isinstance(p, Placement) else p for p in placements]
+
+
+def _their_placement(placement: Placement) -> Any:
+    from torch.distributed import tensor as theirs
+
+    if isinstance(placement, Partial):
+        return theirs.Partial(placement.reduce_op)
+    if isinstance(placement, Shard) and placement == Shard(placement.dim):
+        return theirs.Shard(placement.dim)
+    if not isinstance(placement, Replicate):
+        raise UnsupportedError(f"a DTensor cannot express {placement}")
+    return theirs.Replicate()
 
 
 def wrap(x: ShardedBase) -> Any:

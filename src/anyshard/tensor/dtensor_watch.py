@@ -17,7 +17,7 @@ import torch
 from anyshard.runtime import dtensor_patches, dtensor_private, torch_private
 from anyshard.tensor import outside_use
 from anyshard.tensor.base import OWNER, Args, Kwargs, tensors_in, with_mark_of
-from anyshard.tensor.dtensor import is_dtensor
+from anyshard.tensor.dtensor import is_dtensor, their_placements
 
 _Place = tuple[int, int, int]  # an operator, and the code and instruction that call it
 
@@ -84,6 +84,9 @@ def _following(method: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if (args or kwargs) and not torch.compiler.is_compiling():
+            args = tuple(map(their_placements, args))
+            kwargs = {name: their_placements(value) for name, value in kwargs.items()}
         result = method(self, *args, **kwargs)
         if torch.compiler.is_compiling() or not hasattr(self, OWNER):
             return result

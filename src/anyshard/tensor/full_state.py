@@ -19,7 +19,7 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Placement
 from anyshard.runtime import dtensor_patches
 from anyshard.tensor.base import ShapeError
-from anyshard.tensor.dtensor import is_dtensor
+from anyshard.tensor.dtensor import is_dtensor, their_placements
 from anyshard.tensor.sharded import ShardedTensor, distribute_tensor
 
 State = dict[str, Any]
@@ -169,6 +169,17 @@ def _taking_ours(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
     return wrapper
 
 
+def _converting_placements(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(make)
+    def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if "placements" in kwargs:
+            kwargs["placements"] = their_placements(kwargs["placements"])
+        return make(*args, **kwargs)
+
+    return wrapper
+
+
+dtensor_patches.wrap_factories(_converting_placements)
 dtensor_patches.wrap_full_state_dicts(_gathering, _broadcasting, _on_arrival, _distributing)
 dtensor_patches.wrap_staging(_copying_scalars)
 dtensor_patches.wrap_distribute_tensor(_taking_ours)

@@ -55,12 +55,23 @@ def watching(handler: Handler) -> Handler:
 
 @base.wraps_handlers
 def _watching_results(func: Any, handler: Handler) -> Handler:
-    """Leaves the optimizers' operators alone: those in place, on lists, and that make state."""
-    if _writes(func) or not _passes_marks(func):
+    """Leaves the optimizers' operators alone: those in place, and on lists."""
+    if _writes(func):
+        return _counting(handler)
+    if base.name_of(func).startswith("_foreach_"):
         return handler
     if base.name_of(func) == "detach":  # a state dict has one for each parameter
         return lambda func, args, kwargs: base.with_mark_of(args[0], handler(func, args, kwargs))
     return watching(handler)
+
+
+def _counting(handler: Handler) -> Handler:
+    def counted(func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if type(args[0]) is list or hasattr(args[0], OWNER):
+            base.ShardWrites.count += any(hasattr(x, OWNER) for x in tensors_in(args[:1], {}))
+        return handler(func, args, kwargs)
+
+    return counted
 
 
 @functools.cache
@@ -85,16 +96,20 @@ def guarded(run: Handler, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if marked and type(error) in (RuntimeError, NotImplementedError, AssertionError):
             _explain(error, tensors)
         raise
+    if marked and _writes(func):
+        base.ShardWrites.count += 1
     if not (marked and _is_use(func, tensors)):
         return result
     owner, results = getattr(marked[0], OWNER), tensors_in([result], {})
     own = [x for x in tensors if hasattr(x, PER_RANK) or not _is_distributed(x)]
     is_per_rank = bool(own) and all(map(is_whole, results))
     if own and results:
-        if not is_per_rank and _may_be_batches(own, tensors):
+        is_drifting = _writes(func) and dtensor_private.is_parameter(tensors[0])
+        is_per_rank &= not is_drifting  # a parameter's replicas must stay the same
+        if not is_per_rank and _may_be_batches(func, own, tensors):
             what = f"the tensor that {func} combines it with"
             _require_same(own, _mesh_of(marked[0]), owner, what)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or (is_per_rank and _is_in_function()):
             _watch_gradients(tensors, owner, is_per_rank)
     for x in filter(_is_distributed, results):
         vars(x).setdefault(OWNER, owner)
@@ -138,6 +153,12 @@ def _activity() -> str | None:
     return None
 
 
+def _is_in_function() -> bool:
+    """Whether this is the forward of a custom autograd Function, which runs without gradients."""
+    apply = torch.autograd.Function.apply.__code__
+    return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def is_updating() -> bool:
     """Whether an optimizer is at work on the parameters, rather than its closure."""
     return _activity() == "step" and not torch.is_grad_enabled()
@@ -148,20 +169,27 @@ def _is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _is_use(func: Any, tensors: Sequence[torch.Tensor]) -> bool:
-    """False for the steps of a backward, for factories, and for writes that set weights."""
-    if not _passes_marks(func) or (torch_private.in_backward() and not torch.is_grad_enabled()):
+    """False for the steps of a backward, and outside a forward for factories and plain writes."""
+    if torch_private.in_backward() and not torch.is_grad_enabled():
         return False
+    if not _passes_marks(func):  # a recurrent model makes its first state like a parameter
+        return not base.name_of(func).startswith("_foreach_") and _activity() == "forward"
     if not _writes(func) or _is_recorded(tensors):
         return True
-    return is_derived(tensors[0]) and _activity() == "forward"
+    return hasattr(tensors[0], OWNER) and _activity() == "forward"
 
 
-def _may_be_batches(own: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
+def _may_be_batches(
+    func: Any, own: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]
+) -> bool:
     """False for an update of the weights, whose plain tensors are such as rates and masks."""
     if _is_recorded(tensors):
         return True
     if (activity := _activity()) is not None:
         return activity == "forward"
+    is_comparison = base.name_of(func) in ("sub", "rsub", "eq", "ne", "isclose")
+    if is_comparison and len({x.shape for x in tensors}) == 1:  # with a whole copy of the weight
+        return False
     return any(x.ndim for x in own)
 
 
@@ -262,7 +290,8 @@ def _explain(error: Exception, tensors: Sequence[torch.Tensor]) -> None:
     sharded = [x for x in tensors if _is_distributed(x)]
     owners = dict.fromkeys(getattr(x, OWNER) for x in sharded if hasattr(x, OWNER))
     if owners:
-        notes = [f"The operands come from {' and '.join(list(owners)[:3])}. {_ADVICE}"]
+        notes = [f"The operands come from {' and '.join(list(owners)[:3])}"]
+        notes += [_ADVICE] * (_activity() != "step")
     elif (owner := _being_updated()) is not None:
         notes = [f"The optimizer was at {owner}"]
     else:
