@@ -384,6 +384,7 @@ def test_requires_grad_may_change_at_any_time(rank):
         model.requires_grad_(True)
         loss = squared(model, rank, step)
         model.first.requires_grad_(False)
+        model.last.bias.detach_()
         model.blocks[0].requires_grad_(False)
         return loss
 
@@ -547,7 +548,11 @@ def test_modules_may_be_wrapped_removed_and_tied(rank):
 
 
 @in_both_modes(2, transports=AUTO)
-def test_an_optimizer_from_before_sharding_is_refused(rank):
+def test_shared_memory_and_optimizers_from_before_sharding_are_refused(rank):
+    block = Block()
+    block.norm.bias.data = block.down.bias.data
+    with pytest.raises(ValueError, match=r"'norm.bias' and 'down.bias' share their memory"):
+        ash.fully_shard(block)
     model = Net().to(DEVICE)
     optimizer = sgd(model.parameters())
     squared(shard(model), rank, 0).backward()

@@ -72,6 +72,7 @@ def fully_shard(
     options = options._replace(reduces_in_shard_dtype=reduces_in_shard_dtype(mp_policy))
     ignored = list(ignored_params or ())
     members = _members_of(modules, ignored)
+    parameters.refuse_shared_memory(members.slots)
     choices = [
         parameters.choose(s, ranks, shard_placement_fn, mp_policy, as_dtensor)
         for s in members.slots

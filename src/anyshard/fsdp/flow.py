@@ -98,6 +98,7 @@ class Forward(_Pass):
         free_spares()
         for unit in self.units:
             unit.uncalled.clear()
+            unit.refuse_late_writes()
             if unit.buffer is not None and not (unit in self.kept_for_backward or unit.is_kept):
                 unit.release()
             elif unit.buffer is not None:

@@ -19,6 +19,7 @@ from anyshard.fsdp.flow import (
 from anyshard.fsdp.saved_tensors import UnitSaver
 from anyshard.fsdp.unit import Unit, gathered
 from anyshard.runtime import fsdp2_private, interrupts, torch_private
+from anyshard.tensor.owners import OWNER
 
 
 class UnitCall:
@@ -206,6 +207,12 @@ def keep_writes_before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @torch_private.uncompiled
 def release_stepped(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Releases the units that a step has changed. A fused step bumps no version counter."""
+    """Releases the units that a step has changed, and bumps the versions of their shards.
+
+    A fused step bumps none, and nor do operators on lists of ShardedTensors or DTensors.
+    """
+    for group in optimizer.param_groups:
+        shards = [p for p in group["params"] if OWNER in p.__dict__ and p.grad is not None]
+        torch.autograd.graph.increment_version(shards)
     for unit in _stepped_by(optimizer):
         unit.release()

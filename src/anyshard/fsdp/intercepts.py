@@ -153,6 +153,7 @@ def _grad(kind: type) -> Wrappers:
 
 def _requires_grad(kind: type[torch.Tensor]) -> Wrappers:
     plain, method = inspect.getattr_static(kind, "requires_grad"), kind.requires_grad_
+    detach = _inherited(kind, "detach_")
 
     @never_compiled
     def assign(tensor: torch.Tensor, value: bool) -> None:
@@ -169,7 +170,12 @@ def _requires_grad(kind: type[torch.Tensor]) -> Wrappers:
         assign(tensor, requires_grad)
         return tensor
 
-    return {"requires_grad": property(plain.__get__, assign), "requires_grad_": requires_grad_}
+    @never_compiled
+    def detach_(tensor: torch.Tensor) -> Any:
+        return requires_grad_(tensor, False) if origin_of(tensor) else detach(tensor)()
+
+    flag = property(plain.__get__, assign)
+    return {"requires_grad": flag, "requires_grad_": requires_grad_, "detach_": detach_}
 
 
 def _memory(kind: type) -> Wrappers:

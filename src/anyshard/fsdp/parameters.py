@@ -141,6 +141,24 @@ def _sharding(slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtenso
     return Choice(slot, mesh, local, torch_private.dtensor_maker(like, torch_mesh))
 
 
+def refuse_shared_memory(slots: Sequence[ParamSlot]) -> None:
+    """Two trainable parameters on one memory, as after `a.data = b.data`, would come apart."""
+    first: dict[int, ParamSlot] = {}
+    for slot in slots:
+        if (
+            type(p := slot.get()) is nn.Parameter
+            and p.requires_grad
+            and p.numel()
+            and not p.is_meta
+        ):
+            other = first.setdefault(p.data_ptr(), slot)
+            if other.get() is not p:
+                raise InvalidValueError(
+                    f"the parameters {other.name!r} and {slot.name!r} share their memory, which "
+                    "their shards would not. Assign one Parameter to both modules, or clone one"
+                )
+
+
 def carry_out(choice: Choice, offload: CPUOffloadPolicy | None) -> None:
     """Puts the sharded parameter in the slot."""
     slot, original = choice.slot, choice.slot.get()

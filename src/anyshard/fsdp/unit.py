@@ -38,7 +38,7 @@ from anyshard.fsdp.runner import Ticket
 from anyshard.fsdp.slots import ParamSlot
 from anyshard.fsdp.unit_plan import PlanEntry, PostForwardShard, UnitPlan
 from anyshard.fsdp.watch import Watch
-from anyshard.runtime.torch_private import get_data, is_transformed, version
+from anyshard.runtime.torch_private import get_data, has_storage, version
 from anyshard.tensor.base import ShardWrites
 
 gathered: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
@@ -360,7 +360,7 @@ def _versions(entry: PlanEntry) -> tuple[int, int]:
 
 def _audit_unit_of(view: torch.Tensor) -> None:
     """If this is a view of an unsharded parameter."""
-    if gathered and view.layout == torch.strided and not is_transformed(view):
+    if gathered and has_storage(view):
         unit = gathered.get(id(view.untyped_storage()))
         if unit is not None and unit.watch is not None:
             unit.watch.audit()

@@ -21,7 +21,7 @@ These are made beside the state that they look after, and a test keeps this list
   `signal.default_int_handler` if the program's was.
 - `runtime/torch_private.py` sets TORCH_NCCL_BLOCKING_WAIT while it makes a communicator, and enters
   a mesh's groups in c10d's registry, with a marker that shows when that is cleared.
-- `fsdp/intercepts.py`, at the first `fully_shard`, wraps `data`, `grad`, `requires_grad` and seven
+- `fsdp/intercepts.py`, at the first `fully_shard`, wraps `data`, `grad`, `requires_grad` and eight
   methods on the classes of a unit's parameters, `data` and `numpy` on Tensor, and
   `share_memory_` and `storage` on DTensor.
 - `net/forks.py`, `formats/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked child

@@ -463,7 +463,7 @@ keeping_version = torch.autograd._unsafe_preserve_version_counter
 
 def detach_in_place(tensor: torch.Tensor) -> None:
     with torch._C._DisableTorchDispatch():  # DTensor has no rule for it
-        tensor.detach_()
+        torch.Tensor.detach_(tensor)
 
 
 def mark_as_parameter(subclass: Any) -> None:
@@ -487,6 +487,7 @@ def _outside_modes() -> Iterator[None]:
 
 
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 may_hook_saved_tensors: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
