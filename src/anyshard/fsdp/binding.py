@@ -49,6 +49,9 @@ class _Bind(torch.autograd.Function):
         return None, None, None, *map(ctx.receiver(plan, found).get, ctx.indices)
 
 
+_apply_bind = torch_private.bare_apply(_Bind)
+
+
 def _check_unchanged(plan: UnitPlan, used: Gradients, notes: dict[str, Any]) -> None:
     """Catches an unsharded parameter that the program has kept from one step to the next."""
     now = list(map(torch_private.version, plan.parameters))
@@ -112,7 +115,7 @@ def bind(
     """Parameters on these entries' unsharded tensors, whose gradients go to `receiver`."""
     entries = [plan.entries[index] for index in tensors]
     with torch_private.inference_mode(False):  # which also turns gradients on
-        found: Any = _Bind.apply(plan, tensors, receiver, *map(_input, entries))  # type: ignore[no-untyped-call]
+        found: Any = _apply_bind(plan, tensors, receiver, *map(_input, entries))
         if plan.is_tensor_parallel:
             found = [
                 _AsDTensor.apply(each, entry) if entry.slots[0].form.parallel else each  # type: ignore[no-untyped-call]

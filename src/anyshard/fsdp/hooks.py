@@ -180,7 +180,8 @@ def unshard(unit: Unit, ahead: bool) -> None:
     unit.coordinator.note_escape(unit.ranks)
     unit.is_kept = unit.buffer is not None
     if not ahead:
-        unit.bind(receiver(unit, is_last=True))
+        with torch_private.outside_modes():
+            unit.bind(receiver(unit, is_last=True))
 
 
 def reduce_pending(root: Unit) -> None:

@@ -72,7 +72,7 @@ def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
     is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
     local = torch_private.dtensor_local(tensor) if is_wrapped else tensor
     is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH
-    if not is_plain or local.layout != torch.strided or torch_private.is_transformed(local):
+    if not (is_plain and torch_private.has_storage(local)):  # as a sparse tensor hasn't
         return None
     unit = gathered.get(id(_storage_of(local)))
     if (

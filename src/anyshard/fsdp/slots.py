@@ -83,16 +83,23 @@ class ParamSlot(NamedTuple):
     def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
         """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
         stacks = self.module.__dict__.setdefault(_STACKS, {})
-        stack = (self.attribute in stacks and self._stack()) or {None: self.registered()}
-        stack.pop(unit, None)
-        stacks[self.attribute] = stack | {unit: unsharded}
+        if self.attribute in stacks and (stack := self._stack()):
+            stack.pop(unit, None)
+            stack[unit] = unsharded
+        else:
+            stacks[self.attribute] = {None: self.registered(), unit: unsharded}
         self.set(unsharded)
 
     def unregister_unsharded(self, unit: int) -> None:
         stacks = self.module.__dict__.get(_STACKS, {})
+        stack = stacks.get(self.attribute, ())
+        if len(stack) == 2 and unit in stack and stack[unit] is self.registered():  # as is usual
+            self.set(stack[None])
+            del stacks[self.attribute]
+            return
         if stack := self._stack():
             stack.pop(unit, None)
-            self.set(stack[None] if len(stack) == 1 else next(reversed(stack.values())))
+            self.set(next(reversed(stack.values())))
         if len(stack) < 2:
             stacks.pop(self.attribute, None)
 

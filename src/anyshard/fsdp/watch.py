@@ -133,6 +133,8 @@ class Watch:
             if unseen and (unit := self._unit()) is not None:
                 unit.is_always_audited = True
             written, self._sums = written | unseen, None
+        if not written:
+            return {}
         found = {i: values for i in sorted(written) if (values := self._values(i)) is not None}
         self._assigned = {}
         return found

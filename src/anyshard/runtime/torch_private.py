@@ -380,6 +380,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without its checks for `torch.func`, which must be off."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
 def backward_number() -> int:
     return torch._C._current_graph_task_id()
 
@@ -488,7 +494,6 @@ def _outside_modes() -> Iterator[None]:
 
 in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
-is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 may_hook_saved_tensors: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
