@@ -42,13 +42,13 @@ def data(place, step):
     return torch.randn(2, 2 * MICROBATCHES, 5, generator=generator).to(DEVICE)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.integration] * (name != "ScheduleZBVZeroBubble"))
-        for name in SCHEDULES
-    ],
-)
+def marks(name):
+    is_impossible = "V" in name and torch.__version__ < "2.12"
+    skip = pytest.mark.skipif(is_impossible, reason="it sends to its own rank, and Gloo can't")
+    return [skip, *[pytest.mark.integration] * (name != "ScheduleZBVZeroBubble")]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in SCHEDULES])
 @in_both_modes(4, transports=["auto"])
 def test_schedules(rank, name):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("pp", "dp"))

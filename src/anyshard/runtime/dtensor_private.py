@@ -72,6 +72,11 @@ def _wrap(module: ModuleType, name: str, decorator: Decorator) -> None:
     setattr(module, name, decorator(getattr(module, name)))
 
 
+def is_in_function() -> bool:
+    """Whether this is the forward of a custom autograd Function, which runs without gradients."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
     return list((tensor._backward_hooks or {}).values())
 

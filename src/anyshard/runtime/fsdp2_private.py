@@ -33,19 +33,13 @@ class State:
 
     @property
     def _fsdp_param_groups(self) -> tuple[()]:
-        """PyTorch's methods loop over these, so an empty list would make them do nothing."""
-        if (caller := sys._getframe(1).f_code.co_name) == "share_comm_ctx":  # only sets streams
-            return ()
-        raise UnsupportedError(
-            f"{caller} reads FSDP2's parameter groups, which a module that anyshard has sharded "
-            "lacks. Call its own methods: module.reshard(), not FSDPModule.reshard(module)"
-        )
+        _refuse_groups(sys._getframe(1).f_code.co_name)
+        return ()
 
     @property
     def _fsdp_param_group(self) -> None:
         """Its name up to PyTorch 2.11."""
-        if sys._getframe(1).f_code.co_name != "share_comm_ctx":
-            self._fsdp_param_groups  # noqa: B018
+        _refuse_groups(sys._getframe(1).f_code.co_name)
 
     def _pre_forward(self, *_: Any) -> NoReturn:
         raise UnsupportedError(
@@ -55,6 +49,15 @@ class State:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"anyshard's fully_shard.state has no {name!r}, unlike FSDP2's")
+
+
+def _refuse_groups(caller: str) -> None:
+    """PyTorch's methods loop over the groups, so with none they would silently do nothing."""
+    if caller != "share_comm_ctx":  # which only sets their streams
+        raise UnsupportedError(
+            f"{caller} reads FSDP2's parameter groups, which a module that anyshard has sharded "
+            "lacks. Call its own methods: module.reshard(), not FSDPModule.reshard(module)"
+        )
 
 
 def mark_sharded(module: nn.Module, state: State) -> None:

@@ -109,7 +109,7 @@ def guarded(run: Handler, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not is_per_rank and _may_be_batches(func, own, tensors):
             what = f"the tensor that {func} combines it with"
             _require_same(own, _mesh_of(marked[0]), owner, what)
-        if torch.is_grad_enabled() or (is_per_rank and _is_in_function()):
+        if torch.is_grad_enabled() or (is_per_rank and dtensor_private.is_in_function()):
             _watch_gradients(tensors, owner, is_per_rank)
     for x in filter(_is_distributed, results):
         vars(x).setdefault(OWNER, owner)
@@ -151,12 +151,6 @@ def _activity() -> str | None:
         if frame.f_code.co_name == "forward":
             return "forward"
     return None
-
-
-def _is_in_function() -> bool:
-    """Whether this is the forward of a custom autograd Function, which runs without gradients."""
-    apply = torch.autograd.Function.apply.__code__
-    return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def is_updating() -> bool:
