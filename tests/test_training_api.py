@@ -59,6 +59,8 @@ def test_placements(rank):
             model, reference = pair(shard_placement_fn=place)
             train(model, reference, steps=2)
             assert model.first.weight.placements[0] in (place(reference.first.weight), last)
+    if not is_dtensor_mode():
+        assert model.first.weight.placements == (ash.Shard(0, sections=[1, 4]),)
 
 
 @in_both_modes(4)

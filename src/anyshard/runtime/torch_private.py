@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch name. Tests fail when one of them changes."""
+"""Uses of private PyTorch names. Tests fail when one of them changes."""
 
 from __future__ import annotations
 
