@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
+from anyshard import settings
 from anyshard.comm import votes
 from anyshard.comm.job import Job as Ranks
 from anyshard.comm.world import current_job
 from anyshard.geometry.partition import partition
 from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
-from anyshard.runtime import settings
 from anyshard.tensor.reshard import single_move
 from tests.jobs import DIED, TRANSPORTS, Job
 from tests.tensors import ramp, sliced, world_mesh

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from anyshard import settings
 from anyshard.checkpoint import export
 from anyshard.checkpoint.read import Reader, window
 from anyshard.checkpoint.save import item_name
@@ -18,7 +19,7 @@ from anyshard.geometry.box import Box
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.batches import batches
 from anyshard.rules import Rule, View
-from anyshard.runtime import devices, memory, settings
+from anyshard.runtime import devices, memory
 from anyshard.state import staging
 
 WINDOW_BYTES = 32 << 20

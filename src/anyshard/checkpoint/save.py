@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from anyshard import settings
 from anyshard.checkpoint import optimizers
 from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, is_special, rank_step
 from anyshard.comm import flights
@@ -35,7 +36,7 @@ from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices, memory, patches, settings
+from anyshard.runtime import devices, memory, patches
 from anyshard.state import staging
 from anyshard.state.describe import GlobalTensor, LocalState, describe
 from anyshard.state.fingerprint import check_presumed_replicas

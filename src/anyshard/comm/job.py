@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from anyshard import settings
 from anyshard.comm import damage, flights, threads
 from anyshard.comm.background import Work, Worker
 from anyshard.comm.blame import BARRIER
@@ -34,7 +35,7 @@ from anyshard.errors import (
     name_ranks,
 )
 from anyshard.net import addresses
-from anyshard.runtime import interrupts, settings
+from anyshard.runtime import interrupts
 
 T = TypeVar("T")
 

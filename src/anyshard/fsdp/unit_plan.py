@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.fsdp import native
@@ -33,7 +34,7 @@ from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from anyshard.move.transports.c10d import Accelerator
 from anyshard.move.transports.reach import Reach
-from anyshard.runtime import devices, settings, torch_private
+from anyshard.runtime import devices, torch_private
 from anyshard.tensor import owners
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.local import as_local

@@ -18,6 +18,7 @@ from urllib.parse import urlparse
 
 import torch.distributed as dist
 
+from anyshard import settings
 from anyshard.errors import (
     InvalidValueError,
     PeerTimeoutError,
@@ -27,7 +28,7 @@ from anyshard.errors import (
 )
 from anyshard.net import sockets
 from anyshard.net.addresses import LOOPBACK, Address, host_towards, is_job_on_one_host, own_host
-from anyshard.runtime import settings, torch_private
+from anyshard.runtime import torch_private
 
 _STORE_DESCRIPTORS = 16  # a c10d store that lacks them retries until its timeout, or aborts
 

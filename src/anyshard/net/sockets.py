@@ -13,10 +13,10 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from anyshard import settings
 from anyshard.errors import explaining, tolerating
 from anyshard.net import forks
 from anyshard.net.addresses import Address
-from anyshard.runtime import settings
 from anyshard.runtime.segments import Segment
 
 DIAL_TIMEOUT = 2.0

@@ -15,6 +15,7 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
+from anyshard import settings
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError, explaining
 from anyshard.net.addresses import Address
 from anyshard.net.byte_stream import StreamEndpoint
@@ -28,7 +29,6 @@ from anyshard.rpc.handshake import Handshake
 from anyshard.rpc.options import Options, seconds
 from anyshard.rpc.rref import RRef
 from anyshard.rpc.worker import StateError, WorkerInfo, WorkerSetup
-from anyshard.runtime import settings
 
 To = str | int | WorkerInfo
 

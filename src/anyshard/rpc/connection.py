@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from anyshard import settings
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError, TooManyFilesError
 from anyshard.net.byte_stream import ByteStream, StreamEndpoint
 from anyshard.net.secure_channel import Peer
@@ -21,7 +22,6 @@ from anyshard.rpc import wire
 from anyshard.rpc.device_maps import DeviceRoute
 from anyshard.rpc.pool import Pool
 from anyshard.rpc.worker import WorkerInfo, WorkerSetup
-from anyshard.runtime import settings
 
 STREAM_FROM_BYTES = 32 << 10
 MAX_BACKLOG = 1 << 20  # messages behind one whose tensors are still coming

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from anyshard.runtime import memory, settings, torch_private
+from anyshard import settings
+from anyshard.runtime import memory, torch_private
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import msgspec
 import torch.distributed as dist
 
+from anyshard import settings
 from anyshard.errors import MismatchError, PeerError, PeerTimeoutError
 from anyshard.net.secure_channel import Channel, Peer
-from anyshard.runtime import settings
 
 PROTOCOL = 2
 _LATER = object()  # in place of a reply that is not ready

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from anyshard import settings
 from anyshard.comm import flights
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
@@ -22,7 +23,7 @@ from anyshard.move.program import accelerator_of
 from anyshard.move.shards import Shards
 from anyshard.net.addresses import Address, own_host
 from anyshard.planner.schedule import lay_out
-from anyshard.runtime import devices, patches, segments, settings
+from anyshard.runtime import devices, patches, segments
 from anyshard.state import staging
 from anyshard.state.describe import LocalState, PlanCache
 from anyshard.state.walk import flatten

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import msgspec
 import torch
 
+from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group, current_job
@@ -22,7 +23,7 @@ from anyshard.move.program import PARTLY_WRITTEN, accelerator_of
 from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules
-from anyshard.runtime import devices, memory, patches, settings
+from anyshard.runtime import devices, memory, patches
 from anyshard.state.describe import TARGET, LocalState, PlanCache
 from anyshard.state.walk import flatten
 from anyshard.sync.coordinator import Grant, HubClient, HubStore, Offer

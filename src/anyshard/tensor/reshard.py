@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from anyshard import settings
 from anyshard.comm.background import Work
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.device_mesh import device_of
@@ -24,7 +25,7 @@ from anyshard.move.executors import in_vote
 from anyshard.move.program import Program, accelerator_of, agreed_device, log_move
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.runtime import memory, settings, torch_private
+from anyshard.runtime import memory, torch_private
 from anyshard.tensor.base import ShardedBase, as_sharding, fit
 from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
 

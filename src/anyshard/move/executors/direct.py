@@ -21,6 +21,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 
+from anyshard import settings
 from anyshard.comm import votes
 from anyshard.comm.connections import Kind
 from anyshard.geometry.box import Box, Shape
@@ -30,7 +31,7 @@ from anyshard.move.executors.base import Covered, Run, Setting
 from anyshard.move.packing import Packer, copy_all
 from anyshard.move.transports.device_loans import DeviceLoan
 from anyshard.planner.schedule import Chunk, Phase, Uncut
-from anyshard.runtime import devices, settings
+from anyshard.runtime import devices
 from anyshard.runtime.processes import Process, Region
 
 MAPPED, READV, CUDA_IPC = "mapped memory", "process_vm_readv", "CUDA IPC"

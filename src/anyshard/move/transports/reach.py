@@ -7,13 +7,14 @@ from collections.abc import Collection
 
 import torch
 
+from anyshard import settings
 from anyshard.comm import flights
 from anyshard.comm.call import Call
 from anyshard.comm.connections import Kind
 from anyshard.comm.members import Members
 from anyshard.move.transports.c10d import Accelerator, Gloo
 from anyshard.move.transports.device_loans import DeviceLoans
-from anyshard.runtime import devices, processes, settings
+from anyshard.runtime import devices, processes
 
 _serials = itertools.count()
 

@@ -24,11 +24,12 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
+from anyshard import settings
 from anyshard.comm.job import Job
 from anyshard.comm.world import current_job
 from anyshard.errors import MismatchError
 from anyshard.geometry.mesh import Mesh
-from anyshard.runtime import settings, torch_private
+from anyshard.runtime import torch_private
 from anyshard.tensor.sharded import ShardedTensor
 
 PATIENCE = 10.0  # seconds
