@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := build/frameworks
+SEAWEEDFS := build/seaweedfs
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
 .PHONY: setup demo test test-integrations test-gpu lint bench bench-gpu
@@ -21,6 +22,11 @@ $(FRAMEWORKS)/.ready: .venv/.ready $(wildcard tests/frameworks/requirements*.txt
 	$(FRAMEWORKS)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/frameworks/requirements-no-deps.txt
 	touch $@
 
+# A real S3 server for the tests of object stores.
+$(SEAWEEDFS)/bin/weed:
+	@command -v micromamba >/dev/null || { echo "SeaweedFS is installed with micromamba, which is not on PATH"; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(SEAWEEDFS) --override-channels --channel conda-forge seaweedfs=4.18
+
 # With MODEL=path/to/model.safetensors or MODEL=some/hub-id, it only reshards that model.
 demo: setup
 	$(TORCHRUN) --nproc-per-node 4 examples/reshard_model.py $(if $(MODEL),"$(MODEL)")
@@ -29,7 +35,7 @@ demo: setup
 test: setup
 	$(BIN)/python -m tests
 
-test-integrations: setup $(FRAMEWORKS)/.ready
+test-integrations: setup $(FRAMEWORKS)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 
@@ -43,7 +49,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # make bench ONLY="reshard planning"
-bench: setup $(FRAMEWORKS)/.ready
+bench: setup $(FRAMEWORKS)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import anyshard
-from tests import simgpu
+from tests import s3, simgpu
 from tests.jobs import close_shared_jobs
 
 settings.register_profile(
@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    s3.stay_on_loopback()
     # Under PYTHONDONTWRITEBYTECODE, every new rank would otherwise compile these again.
     for package in (anyshard.__file__, __file__):
         compileall.compile_dir(Path(package).parent, quiet=2)

@@ -17,8 +17,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import anyshard as ash
+from anyshard.formats.data_files import INDEX
 from anyshard.formats.detect import open_checkpoint
-from anyshard.formats.folder import Draft
+from anyshard.formats.drafts.folder import FolderDraft
 from anyshard.formats.stored import DTYPES
 from anyshard.rules import Fuse, Ignore, Rename, Split, Stack, Transpose
 from tests import oracle
@@ -79,9 +80,8 @@ def test_replicas_and_ties_are_stored_once_and_the_work_is_shared(rank, tmp_path
     assert sum(sizes) < 1.01 * 4 * (1200_000 + 30_000 + 120_000)
     loaded = ash.load(tmp_path / "c")
     assert loaded["tied"] is loaded["big"] and torch.equal(loaded["big"], big)
-    assert sum(t.numel() for f in data_files(tmp_path / "c") for t in load_file(f).values()) == (
-        1350_000
-    )
+    files = map(load_file, data_files(tmp_path / "c"))
+    assert sum(t.numel() for file in files for k, t in file.items() if k != INDEX) == 1350_000
 
 
 @on_ranks(2, transports=AUTO)
@@ -184,7 +184,7 @@ def test_what_cannot_be_saved_is_refused_by_name(tmp_path):
         with pytest.raises(ash.AnyshardError, match=words):
             ash.save(state, tmp_path / "c")
     with pytest.raises(TypeError, match="URL"):
-        ash.save({}, "s3://bucket/c")
+        ash.save({}, "ftp://127.0.0.1/c")
     assert not os.listdir(tmp_path)
 
 
@@ -341,8 +341,8 @@ def test_async_saves_take_a_snapshot_and_land_in_order(rank, tmp_path):
 
 
 def return_during_a_save(path):
-    commit = Draft.commit
-    mock.patch.object(Draft, "commit", lambda *args: (time.sleep(0.3), commit(*args))).start()
+    commit = FolderDraft.commit
+    mock.patch.object(FolderDraft, "commit", lambda *args: (time.sleep(0.3), commit(*args))).start()
     ash.async_save({"x": ramp(3)}, path)
 
 

@@ -1,12 +1,16 @@
 """Saves that are cut short, and checkpoints that are damaged."""
 
 import errno
+import fcntl
 import json
 import os
+import random
 import resource
 import shutil
 import signal
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -16,13 +20,17 @@ import torch.distributed as dist
 import xxhash
 
 import anyshard as ash
-from anyshard.formats import manifest
-from anyshard.formats.folder import Draft
-from tests.jobs import DIED, Job, on_ranks
+from anyshard.checkpoint import read
+from anyshard.formats import data_files, manifest, safetensors
+from anyshard.formats.data_files import INDEX
+from anyshard.formats.detect import open_checkpoint
+from anyshard.formats.drafts.folder import FolderDraft
+from tests.jobs import DIED, Job, on_ranks, run_on_shared_job
 from tests.tensors import ramp, sliced, world_mesh
 
 AUTO = ("auto",)
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+FIXTURES = [Path(__file__).parent / "fixtures" / f"checkpoint-v{version}" for version in (1, 2)]
+FIXTURE = FIXTURES[0]
 
 
 def uniform(value, mesh=None):
@@ -130,6 +138,7 @@ def test_data_is_on_disk_before_the_manifest_counts_and_old_data_goes_last(tmp_p
         ("replace", ".partial"),
         ("fsync", ""),
         ("unlink", ".safetensors"),
+        ("unlink", ""),  # the lock
     ]
 
 
@@ -159,7 +168,7 @@ def test_saves_to_one_path_take_turns(tmp_path, monkeypatch):
     assert value_at(path) in range(4) and len(os.listdir(path)) == 2
     assert os.listdir(path.parent) == ["c"]
     monkeypatch.setenv("ANYSHARD_TIMEOUT", "0.1")
-    with Draft(str(path), 1), pytest.raises(ash.CheckpointError, match="still saving"):
+    with FolderDraft(str(path), 1), pytest.raises(ash.CheckpointError, match="still saving"):
         ash.save(uniform(5), path)
 
 
@@ -182,11 +191,19 @@ def flip(file, position):
     file.write_bytes(data)
 
 
+def flip_data(file):
+    """Changes the last byte before a data file's index."""
+    with open(file, "rb") as stream:
+        header = json.loads(stream.read(length := int.from_bytes(stream.read(8), "little")))
+    flip(file, 8 + length + header[INDEX]["data_offsets"][0] - 1)
+
+
 DAMAGE = {
     "is missing": Path.unlink,
     "is truncated": lambda file: os.truncate(file, file.stat().st_size - 1),
     "header fails": lambda file: flip(file, 30),
-    "fail their checksum. The targets may be partly written": lambda file: flip(file, -1),
+    "fail their checksum. The targets may be partly written": flip_data,
+    "index fails": lambda file: flip(file, -1),
     "not a regular file": lambda file: (file.unlink(), os.mkfifo(file)),
 }
 
@@ -219,42 +236,85 @@ def rewrite(path, change):
     (path / manifest.NAME).write_text(json.dumps(envelope, indent=2))
 
 
+def first(content):
+    return content["tensors"][0]
+
+
 def box(content):
-    return content["tensors"][0]["boxes"][0]
+    return first(content)["boxes"][0]
 
 
 def grow(content):
-    content["tensors"][0]["shape"] = box(content)["sizes"] = [1 << 24]
+    first(content)["shape"] = box(content)["sizes"] = [1 << 24]
     box(content).update(block=1 << 24, checksums="00" * 32)
+
+
+def save_as_version_1(path):
+    """{"a": ramp(4), "b": ramp(4), "step": 7}, with its boxes in the manifest."""
+    ash.save({"a": ramp(4), "b": ramp(4), "step": 7}, path)
+    stored = open_checkpoint(path)
+
+    def list_the_boxes(content):
+        for tensor in content["tensors"]:
+            ((_, _, start, _, _, block, sums, _),) = (
+                (part, *part.extent) for part in stored.tensors[tensor["path"][0]].boxes
+            )
+            place = {"file": 0, "start": start, "block": block, "checksums": sums.hex()}
+            tensor.update(boxes=[{"offsets": [0], "sizes": [4], **place}], sharding=None)
+
+    rewrite(path, list_the_boxes)
+    (file := path / manifest.NAME).write_text(file.read_text().replace('n": 2', 'n": 1', 1))
+    assert ash.load(path)["b"].tolist() == [1, 2, 3, 4]
 
 
 LIES = {
     "inside its folder": lambda c: c["files"][0].update(name="../outside.safetensors"),
     "not a file inside": lambda c: c["files"][0].update(name="/outside.safetensors"),
-    "lacks the box": lambda c: c["tensors"][0].update(shape=[1 << 50]),
-    "beyond the limits": lambda c: c["tensors"][0].update(shape=[1 << 50] * 3),
+    "beyond the limits": lambda c: first(c).update(shape=[1 << 50] * 3),
+    "appears twice": lambda c: c["tensors"].append(first(c)),
+    "unknown dtype": lambda c: first(c).update(dtype="load"),
+    "is tied to": lambda c: first(c).update(tied_to="a"),
+    "corrupt: 'eval'": lambda c: c["values"][0].update(value={"eval": "1"}),
+    "dtype of numbers": lambda c: c["values"][0].update(value={"numpy": ["O", [1], ""]}),
+    "below a tensor": lambda c: first(c).update(path=["step", "w"]),
+}
+LIES_OF_1 = {
+    "lacks the box": lambda c: first(c).update(shape=[1 << 50]),
     "or the end of": grow,
     "is truncated": lambda c: (grow(c), c["tensors"].pop(), c["files"][0].update(size=1 << 30)),
-    "overlaps another tensor": lambda c: c["tensors"].append({**c["tensors"][0], "path": ["z"]}),
-    "that overlap": lambda c: c["tensors"][0]["boxes"].append(box(c)),
+    "overlaps another tensor": lambda c: c["tensors"].append({**first(c), "path": ["z"]}),
+    "that overlap": lambda c: first(c)["boxes"].append(box(c)),
     "has a box of": lambda c: box(c).update(offsets=[1]),
-    "appears twice": lambda c: c["tensors"].append(c["tensors"][0]),
     "not listed": lambda c: box(c).update(file=9),
     "lacks a checksum": lambda c: box(c).update(checksums=""),
     "block": lambda c: box(c).update(block=1 << 40),
     "start": lambda c: box(c).update(start=-1),
-    "unknown dtype": lambda c: c["tensors"][0].update(dtype="load"),
-    "is tied to": lambda c: c["tensors"][0].update(tied_to="a"),
-    "corrupt: 'eval'": lambda c: c["values"][0].update(value={"eval": "1"}),
-    "dtype of numbers": lambda c: c["values"][0].update(value={"numpy": ["O", [1], ""]}),
-    "below a tensor": lambda c: c["tensors"][0].update(path=["step", "w"]),
+}
+LIES_OF_2 = {
+    "larger than its files": lambda c: first(c).update(shape=[1 << 50]),
+    "is truncated": lambda c: c["files"][0].update(size=1 << 30),
+    "index lacks the box": lambda c: first(c).update(shape=[3]),
+    "header fails": lambda c: c["files"][0].update(header_size=c["files"][0]["header_size"] + 20),
+    "index fails": lambda c: c.update(page=1),
+    "lacks the box": lambda c: first(c).pop("sharding"),
+    "out of range": lambda c: first(c).update(sharding=5),
+    "not listed": lambda c: c["meshes"][0].update(files=[3]),
+    "file 1 is not": lambda c: (c["files"].append(None), c["meshes"][0].update(files=[1])),
+    "more stripes": lambda c: first(c).update(stripes=9),
+    "is partial": lambda c: c["shardings"][0].update(placements=[["Partial", {}]]),
+    "a dim that": lambda c: c["shardings"][0].update(placements=[["Shard", {"dim": 3}]]),
 }
 
 
-@pytest.mark.parametrize("words", LIES)
-def test_a_manifest_that_lies_is_refused(words, tmp_path):
-    ash.save({"a": ramp(4), "b": ramp(4), "step": 7}, tmp_path)
-    rewrite(tmp_path, LIES[words])
+@pytest.mark.parametrize(
+    "version, words", [*((1, w) for w in LIES | LIES_OF_1), *((2, w) for w in LIES | LIES_OF_2)]
+)
+def test_a_manifest_that_lies_is_refused(version, words, tmp_path):
+    if version == 1:
+        save_as_version_1(tmp_path)
+    else:
+        ash.save({"a": ramp(4), "b": ramp(4), "step": 7}, tmp_path)
+    rewrite(tmp_path, (LIES | (LIES_OF_1 if version == 1 else LIES_OF_2))[words])
     with pytest.raises(ash.CheckpointError, match=f"anyshard[.-].*{words}"):
         ash.load(tmp_path)
 
@@ -265,7 +325,7 @@ def test_a_damaged_manifest_is_refused(tmp_path):
     good = file.read_text()
     for text, words in [
         (good.replace('"value":7', '"value":8'), "fails its checksum"),
-        (good.replace('"version":1', '"version":2'), "version 2.*upgrade"),
+        (good.replace('"version":2', '"version":3'), "version 3.*upgrade"),
         (good[:-20], "corrupt"),
         ("[" * 100_000, "corrupt"),
     ]:
@@ -281,7 +341,7 @@ def test_a_damaged_manifest_is_refused(tmp_path):
 
 
 def fixture_state(rank):
-    """What tests/fixtures/checkpoint-v1 was saved from, on two ranks. Never save it again."""
+    """What the FIXTURES were saved from, on two ranks. Never save them again."""
     mesh, model = world_mesh(), torch.nn.Linear(3, 2)
     model.load_state_dict({"weight": ramp(2, 3), "bias": ramp(2)})
     optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
@@ -298,16 +358,110 @@ def fixture_state(rank):
     }
 
 
+def added_in_version_2(rank):
+    """Each kind of sharding that its manifest can list, and a tensor of a rank's own."""
+    placements = {"flat": ash.Flat(), "sections": ash.Shard(1, sections=[2, 3])}
+    rows = [((row, 0), ramp(3, 5)[row : row + 1]) for row in ([0, 2], [1])[rank]]
+    return {
+        **{key: sliced(ramp(3, 5), world_mesh(), each) for key, each in placements.items()},
+        "boxes": ash.ShardedTensor.from_local_shards(rows, (3, 5)),
+        "striped": ramp(3, 5),
+        "rng": ash.PerRank(ramp(2) + rank),
+    }
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
 @on_ranks(2, transports=AUTO)
-def test_version_1_still_opens(rank, tmp_path):
-    path = shutil.copytree(FIXTURE, tmp_path / str(rank))
+def test_every_version_still_opens(rank, fixture, tmp_path):
+    path = shutil.copytree(fixture, tmp_path / str(rank))
     model = torch.nn.Linear(3, 2)
     into = {"model": model, "optim": (optimizer := torch.optim.SGD(model.parameters(), 1.0))}
     ash.load(path, into=into, group=ash.LOCAL)
     assert model.weight.tolist() == [[0.5, 1, 1.5], [3.5, 4, 4.5]]
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1, 2, 3]] * 2
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.5, 0.9)
-    loaded = ash.load(FIXTURE)
+    loaded = ash.load(fixture)
     assert loaded["rows"].tolist() == [[1, 2], [3, 4], [5, 6]] and loaded["wide"].tolist() == [1, 2]
     assert loaded["tied"] is loaded["model"]["bias"] and loaded["own"] == rank + 10
     assert loaded["values"] == {"step": 7, 3: (float("inf"), b"\1", 2**64, {1})}
+    if fixture != FIXTURES[0]:
+        assert all(loaded[k].equal(ramp(3, 5)) for k in ("flat", "sections", "boxes", "striped"))
+        assert loaded["rng"].equal(ramp(2) + rank)
+
+
+def save_without_locks(rank, path, rounds):
+    """Returns the errors. A lock that holds only on its own host is no lock to the others."""
+    errors = []
+    with mock.patch.object(fcntl, "flock"):
+        for number in range(rounds):
+            time.sleep(random.random() / 100)
+            try:
+                ash.save(uniform(100 * rank + number), path, group=ash.LOCAL)
+            except ash.CheckpointError as error:
+                errors.append(str(error))
+    return errors
+
+
+def test_saves_that_no_lock_keeps_apart_leave_one_whole_checkpoint(tmp_path):
+    for number in range(12):
+        path = tmp_path / str(number)
+        if number % 2:
+            ash.save(uniform(-1), path)
+        errors = run_on_shared_job(3, "auto", save_without_locks, path, 1 + number // 4)
+        if number % 2 or sum(map(len, errors)) < 3 * (1 + number // 4):
+            assert -1 <= value_at(path) < 300
+        ash.save(uniform(7), path)
+        assert len(os.listdir(path)) == 2
+    assert len(os.listdir(tmp_path)) == 12
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize("function", ["write", "fsync", "replace", "listdir", "unlink", "rename"])
+def test_a_whole_save_at_any_point_of_another_that_has_no_lock(function, is_new, tmp_path):
+    real = getattr(os, function)
+    for count in range(1, 6):
+        path, calls, winners = tmp_path / str(count), [], []
+        if not is_new:
+            ash.save(uniform(1), path)
+
+        def interrupted(*args):
+            calls.append(args)  # noqa: B023
+            if len(calls) == count:  # noqa: B023
+                ash.save(uniform(3), path)  # noqa: B023
+                winners.append(3)  # noqa: B023
+            return real(*args)
+
+        with mock.patch.object(fcntl, "flock"), mock.patch.object(os, function, interrupted):
+            with suppress(ash.CheckpointError):
+                ash.save(uniform(2), path)
+                winners.append(2)
+        assert value_at(path) in winners
+
+
+def test_limits_are_checked_before_any_data_is_written(tmp_path):
+    limits = [(manifest, "MAX_MANIFEST_BYTES"), (data_files, "MAX_INDEX_BYTES")]
+    for module, name in [*limits, (safetensors, "MAX_HEADER_BYTES")]:
+        for save in (ash.save, ash.async_save):
+            with mock.patch.object(module, name, 30), pytest.raises(ValueError, match="limit|many"):
+                save(uniform(1), tmp_path / "c")
+    assert not os.listdir(tmp_path)
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_file_that_is_cut_while_it_is_mapped_is_an_error(rank, tmp_path):
+    """Not SIGBUS. The lease holds the truncation back until the mapping is done with."""
+    ash.save(uniform(1, mesh := world_mesh()), tmp_path)
+    (file,), real, cutters = tmp_path.glob("*00001.safetensors"), read.check_blocks, []
+
+    def cut_and_check(extent, *rest):
+        if extent.file == str(file) and rank == 0:
+            cutters.append(threading.Thread(target=os.truncate, args=(file, 1000)))
+            cutters[-1].start()
+            cutters[-1].join(0.2)
+        real(extent, *rest)
+
+    target = sliced(torch.zeros(600, 1000), mesh, ash.Shard(1))
+    with mock.patch.object(read, "check_blocks", cut_and_check):
+        with pytest.raises(ash.CheckpointError, match=f"{file.name} is truncated"):
+            ash.load(tmp_path, into={"x": target}, max_buffer_bytes=1 << 20)
+    assert rank or cutters

@@ -1,10 +1,13 @@
 """Reading other people's files, and exporting Hugging Face's."""
 
+import argparse
 import json
 import os
 import pickle
+from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,10 +17,11 @@ from torch import nn
 import anyshard as ash
 from anyshard.formats import detect
 from anyshard.formats.detect import open_checkpoint
-from anyshard.rules import Ignore, Rename, Split, Transpose
+from anyshard.rules import Split, Transpose
 from tests.jobs import on_ranks, run_on_shared_job
 from tests.tensors import bits, ramp, scattered, sliced, world_mesh
 from tests.test_checkpoint_damage import flip
+from tests.test_checkpoint_objects import Holder
 from tests.test_checkpoint_training import Net, everything, shard, train
 
 AUTO = ("auto",)
@@ -150,9 +154,12 @@ class MakesAFolder:
 def test_pickles_run_no_code_and_exhaust_nothing(tmp_path):
     torch.save({"w": ramp(1), "x": MakesAFolder(tmp_path / "made")}, tmp_path / "m.pt")
     (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesAFolder(tmp_path / "made")))
-    for place in (tmp_path / "m.pt", tmp_path):
+    torch.save(MakesAFolder(tmp_path / "made"), tmp_path / "all.pt")
+    for place in (tmp_path / "all.pt", tmp_path):
         with pytest.raises(ash.CheckpointError, match=r"refers to posix\.mkdir"):
             ash.load(place)
+    with pytest.raises(KeyError, match=r"refers to posix\.mkdir"):
+        ash.load(tmp_path / "m.pt")["x"]
     assert not (tmp_path / "made").exists()
     for data in (b"Nr\xff\xff\xff\x7f.", b"\x8e" + b"\xff" * 7 + b"\x00", b"", b"N."):
         (tmp_path / ".metadata").write_bytes(data)
@@ -208,7 +215,8 @@ def test_dcp_folders(tmp_path):
     assert run_on_shared_job(3, "auto", load_from_dcp, tmp_path) == [saved] * 3
     assert repr(ash.load(tmp_path / "dcp")["list"]) == repr([ramp(2), 3])
     (file, *_) = (tmp_path / "hf").rglob("*.safetensors")
-    assert bits(ash.load(file.parent)["w"]) == saved[0]["body.weight"]
+    with pytest.warns(UserWarning, match="shapes .* can't be checked"):
+        assert bits(ash.load(file.parent)["w"]) == saved[0]["body.weight"]
     os.truncate(file := tmp_path / "dcp" / "__1_0.distcp", 100)
     with pytest.raises(ash.CheckpointError, match=f"{file.name} is truncated"):
         ash.load(tmp_path / "dcp")
@@ -269,31 +277,43 @@ def test_from_pretrained_opens_an_export_with_the_same_logits(tmp_path):
     assert "lm_head.weight" not in open_checkpoint(tmp_path / "hf").tensors
 
 
-REAL = {
-    "openai-community/gpt2": [Ignore("h.{n}.attn.bias"), Rename("*", "transformer.*")],
-    "google-t5/t5-small": [Ignore("*.EncDecAttention.relative_attention_bias.weight")],
-    "HuggingFaceTB/SmolLM2-135M-Instruct": [],
-}
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_an_object_that_needs_its_code_blocks_only_its_own_entry(is_zip, tmp_path):
+    odd = {"args": argparse.Namespace(a=ramp(2)), "maker": MakesAFolder(tmp_path / "made")}
+    odd |= {"set": {Path("a")}, "keys": {Path("a"): 1}, "class": dict, "model": nn.Linear(1, 1)}
+    odd |= {"array": np.zeros(2), "sparse": ramp(2).to_sparse(), "default": defaultdict(int, a=1)}
+    state = {"weights": TENSORS, "step": 3, "notes": {"epoch": 1, **odd}, **odd}
+    torch.save(state, file := tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip)
+    into = {"weights": {key: torch.zeros_like(tensor) for key, tensor in TENSORS.items()}}
+    loaded = ash.load(file, into=into)
+    assert_same(into["weights"], TENSORS)
+    assert (loaded["step"], loaded["notes"]) == (3, {"epoch": 1})
+    assert set(ash.load(file)) == {"weights", "step", "notes"} and not (tmp_path / "made").exists()
+    for asked in ({"args": 0}, {"args": {"a": ramp(2)}}, {"notes": Holder(epoch=0)}):
+        with pytest.raises(ash.MismatchError, match=r"args.* refers to argparse\.Namespace"):
+            ash.load(file, into=asked)
 
 
-@pytest.mark.parametrize("repo", REAL)
-def test_real_models_load_from_the_hub_into_meta_models(repo):
-    import transformers
+def test_dtypes_of_less_than_a_byte(tmp_path):
+    packed = torch.arange(6, dtype=torch.uint8).view(2, 3).view(torch.float4_e2m1fn_x2)
+    save_file({"w": packed}, tmp_path / "m.safetensors")
+    assert_same(ash.load(tmp_path), {"w": packed})
+    ash.export({"w": packed}, tmp_path / "again")
+    assert_same(load_file(tmp_path / "again/model.safetensors"), {"w": packed})
+    entries = {"six": ("F6_E2M3", [4], [0, 3]), "b": ("U8", [1], [3, 4])}
+    fields = ("dtype", "shape", "data_offsets")
+    text = json.dumps({key: dict(zip(fields, e, strict=True)) for key, e in entries.items()})
+    (tmp_path / "m.safetensors").write_bytes(
+        len(text).to_bytes(8, "little") + text.encode() + b"abc\7"
+    )
+    assert (loaded := ash.load(tmp_path))["b"].tolist() == [7]
+    with pytest.raises(KeyError, match="F6_E2M3"):
+        loaded["six"]
 
-    try:
-        folder = os.path.dirname(open_checkpoint(repo).location)
-    except FileNotFoundError as error:
-        pytest.skip(f"the hub is out of reach: {error}")
-    config, tokens = transformers.AutoConfig.from_pretrained(folder), torch.arange(5, 11)[None]
-    kind = getattr(transformers, config.architectures[0])
-    with torch.device("meta"):
-        model = kind(config).eval()
-    if REAL[repo]:
-        with pytest.raises(ash.MismatchError, match="rules="):
-            ash.load(folder, into=model)
-    ash.load(repo, into=model, rules=REAL[repo])
-    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    inputs = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
-    with torch.no_grad():
-        expected = kind.from_pretrained(folder, dtype=torch.float32)(tokens, **inputs).logits
-        torch.testing.assert_close(model(tokens, **inputs).logits, expected, rtol=1e-4, atol=1e-4)
+
+def test_an_export_replaces_a_model_whose_index_is_damaged(tmp_path):
+    ash.export(TENSORS, tmp_path, max_shard_size=1)
+    os.truncate(tmp_path / "model.safetensors.index.json", 20)
+    ash.export({"a": ramp(2), "d": ramp(3)}, tmp_path, max_shard_size=1)
+    assert_same(ash.load(tmp_path), {"a": ramp(2), "d": ramp(3)})
+    assert len(os.listdir(tmp_path)) == 3

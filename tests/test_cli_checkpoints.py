@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import anyshard as ash
 from anyshard.cli import main
 from tests.tensors import ramp
-from tests.test_checkpoint_damage import FIXTURE, flip
+from tests.test_checkpoint_damage import FIXTURE, flip, flip_data
 from tests.test_checkpoint_foreign import assert_same
 from tests.test_checkpoint_training import Net, train
 from tests.test_net import descriptors_left
@@ -67,7 +67,7 @@ def test_verify_takes_no_shortage_of_descriptors_for_damage(run, writer):
 def test_verify(run, tmp_path):
     ash.save({"a": ramp(100), "b": ramp(100)}, "c")
     assert run("verify", "c", "--json")["checksums"] is True
-    flip(file := next((tmp_path / "c").glob("*.safetensors")), -1)
+    flip_data(file := next((tmp_path / "c").glob("*.safetensors")))
     (problem,) = run("verify", "c", "--json", code=1)["problems"]
     assert file.name in problem and "'b'" in problem
     file.unlink()
@@ -80,6 +80,15 @@ def test_verify(run, tmp_path):
     run("verify", "m.pt")
     flip(tmp_path / "m.pt", 20_000)
     assert "CRC" in run("verify", "m.pt", code=1)
+
+
+def test_shapes_that_no_file_records_get_a_warning(run):
+    metadata = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [0, 0]}})}
+    os.mkdir("dcp")
+    save_file({"w": ramp(2, 3)}, "dcp/shard-00001-model-00001-of-00001.safetensors", metadata)
+    for command in (["verify", "dcp"], ["convert", "dcp", "out"], ["inspect", "dcp"]):
+        assert "warning: the shapes in" in run(*command)
+        assert "can't be checked" in run(*command, "--json")["warnings"][0]
 
 
 def test_diff(run, tmp_path):
@@ -165,6 +174,6 @@ def test_mistakes_get_a_message_and_exit_code_2(run, tmp_path):
         assert words in run(*arguments, code=2)
         assert words in run(*arguments, "--json", code=2)["error"]
     assert "Missing argument" in run("diff", "a", code=2)
-    flip(next((tmp_path / "a").glob("*.safetensors")), -1)
+    flip_data(next((tmp_path / "a").glob("*.safetensors")))
     assert "checksum" in run("convert", "a", "b", code=2)
     assert sorted(os.listdir()) == ["a", "text"]

@@ -21,7 +21,7 @@ from anyshard import rpc
 from anyshard.errors import explained
 from anyshard.formats import files
 from anyshard.formats.detect import open_checkpoint
-from anyshard.formats.folder import Draft
+from anyshard.formats.drafts.folder import FolderDraft
 from anyshard.net import byte_stream, forks, sockets
 from anyshard.net.directory import Directory
 from anyshard.rpc import wire
@@ -134,8 +134,8 @@ def use_a_checkpoint(rank, folder):
     assert verdict == ([], True)
 
     def begin_a_save():
-        with Draft(folder, 1) as draft:
-            assert draft._listed == {os.path.basename(file) for file in stored.files}
+        with FolderDraft(folder, 1):
+            assert all(map(os.path.exists, stored.files))
 
     with_ever_more_descriptors(begin_a_save, ash.CheckpointError)
     assert files.verify(open_checkpoint(folder), int) == ([], True)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from anyshard import rules as rules
     from anyshard.checkpoint.export import export as export
     from anyshard.checkpoint.load import load as load
+    from anyshard.checkpoint.manager import CheckpointManager as CheckpointManager
     from anyshard.checkpoint.objects import PerRank as PerRank
     from anyshard.checkpoint.save import async_save as async_save
     from anyshard.checkpoint.save import save as save
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from anyshard.geometry.placements import Shard as Shard
     from anyshard.geometry.sharding import Sharding as Sharding
     from anyshard.integrations.patch import patch_fsdp as patch_fsdp
+    from anyshard.integrations.pretrained import from_pretrained as from_pretrained
     from anyshard.picture import visualize as visualize
     from anyshard.planner.plan import plan as plan
     from anyshard.state.fingerprint import fingerprint as fingerprint
@@ -55,6 +57,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "checkpoint.export": ("export",),
     "checkpoint.load": ("load",),
+    "checkpoint.manager": ("CheckpointManager",),
     "checkpoint.objects": ("PerRank",),
     "checkpoint.save": ("async_save", "save"),
     "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),
@@ -78,6 +81,7 @@ _EXPORTS = {
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
     "integrations.patch": ("patch_fsdp",),
+    "integrations.pretrained": ("from_pretrained",),
     "picture": ("visualize",),
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),

@@ -2,42 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import torch
 
 from anyshard import settings
 from anyshard.checkpoint import export
-from anyshard.checkpoint.read import Reader, window
-from anyshard.checkpoint.save import item_name
-from anyshard.formats import huggingface, manifest, tree
-from anyshard.formats.folder import Draft, data_file, partial_file
-from anyshard.formats.safetensors import Item, Writer, widest_first
+from anyshard.checkpoint.read import Reader
+from anyshard.formats import huggingface, manifest, safetensors, tree
+from anyshard.formats.data_files import DataFile, Part
+from anyshard.formats.drafts import new_draft
+from anyshard.formats.entries import State, TensorEntry, ValueEntry
+from anyshard.formats.safetensors import Item, widest_first
+from anyshard.formats.spread import Spread
 from anyshard.formats.stored import DTYPES, Path, Stored, key_of
-from anyshard.geometry.box import Box
+from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.batches import batches
+from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
+from anyshard.progress import Advance
 from anyshard.rules import Rule, View
 from anyshard.runtime import devices, memory
 from anyshard.state import staging
 
 WINDOW_BYTES = 32 << 20
 
-Advance = Callable[[int], object]  # is told each number of bytes done
-
-
-class _StoredPart(NamedTuple):
-    key: str
-    box: Box
-    item: Item
-
 
 class Conversion:
     """A conversion of `stored`. Making it checks the rules, and reads no tensor yet."""
 
     def __init__(self, stored: Stored, rules: Sequence[Rule], dtype: str | None) -> None:
-        self._stored = stored
+        self._stored, self._has_rules = stored, bool(rules)
         forms = {key: (tensor.shape, tensor.dtype) for key, tensor in stored.tensors.items()}
         cast = export.checked_dtype(dtype and named_dtype(dtype))
         self._views, self.items = export.shaped(forms, rules, cast, _of_optimizers(stored))
@@ -56,35 +53,55 @@ class Conversion:
         """Returns the names of the weights' files. A tied tensor is written under each name."""
         files = huggingface.shards(self.items, limit)
         extras = export.with_dtype(extras, self.items)
-        with Reader(self._stored) as reader, Draft(path, settings.timeout()) as draft:
+        marks = {} if self._is_published() else safetensors.AS_IN_MEMORY
+        headers = {name: safetensors.header_of(items, marks) for name, items in files.items()}
+        draft = new_draft(path, settings.timeout(), huggingface.index_name())
+        with Reader(self._stored) as reader, draft:
             for name, items in files.items():
-                parts = [_StoredPart(item.name, Box.whole(item.shape), item) for item in items]
-                self._write(reader, partial_file(draft.folder, draft.token, name), parts, advance)
+                boxes = [(item.name, item.dtype, Box.whole(item.shape)) for item in items]
+                file = draft.site.model_file(name)
+                with safetensors.writing(
+                    file, headers[name], items, DEFAULT_BUFFER_BYTES
+                ) as writer:
+                    for data in self._bytes_of(reader, boxes, advance):
+                        writer.write(data)
             huggingface.commit(draft, files, extras)
-        return list(files)
+        return list(map(draft.site.final_name, files))
+
+    def _is_published(self) -> bool:
+        """Rules are taken to lead to the model's own layout."""
+        return self._stored.is_published and not self._has_rules
 
     def to_ours(self, path: str, limit: int, advance: Advance) -> list[str]:
         """Returns the names of the data files."""
-        tensors = {
-            key: manifest.TensorEntry(
-                self._path(key), dtype, shape, tied_to=None if owner == key else owner
-            )
+        tensors = [
+            TensorEntry(self._path(key), dtype, shape, tied_to=None if owner == key else owner)
             for (key, dtype, shape), owner in zip(self.items, self.owners.values(), strict=True)
-        }
-        values = [manifest.ValueEntry(*value) for value in self._stored.values]
-        content = manifest.Content([], list(tensors.values()), values)
-        tree.assemble({key: entry.path for key, entry in tensors.items()}, self._stored.values)
-        with Reader(self._stored) as reader, Draft(path, settings.timeout()) as draft:
-            files = batches(self._boxes(limit), lambda part: part.item.nbytes, limit)
-            for number, parts in enumerate(files):
-                parts.sort(key=lambda part: widest_first(part.item.dtype))
-                file = data_file(draft.folder, draft.token, number)
-                writer = self._write(reader, file, parts, advance)
-                content.files.append(manifest.FileEntry.of(file, writer.file))
-                for (key, box, _), extent in zip(parts, writer.extents, strict=True):
-                    tensors[key].boxes.append(manifest.BoxEntry.of(box, number, extent))
+        ]
+        tree.assemble({key_of(entry.path): entry.path for entry in tensors}, self._stored.values)
+        values = [ValueEntry(*value) for value in self._stored.values]
+        groups = [
+            sorted(parts, key=lambda part: widest_first(part.dtype))
+            for parts in batches(self._parts(limit), lambda part: part.item.nbytes, limit)
+        ]
+        held: dict[str, list[tuple[int, Shape, Shape]]] = {}
+        for number, parts in enumerate(groups):
+            for part in parts:
+                held.setdefault(part.key, []).append((number, *part.box))
+        spreads = {key: Spread(_sharding(tuple(boxes))) for key, boxes in held.items()}
+        state = State(tensors, values, {} if self._has_rules else self._stored.versions)
+        content = manifest.new_content(state, spreads, {n: n for n in range(len(groups))})
+        content.is_published = self._is_published()
+        files = [
+            DataFile(n, parts, manifest.paging(content), None) for n, parts in enumerate(groups)
+        ]
+        with Reader(self._stored) as reader, new_draft(path, settings.timeout()) as draft:
+            for number, (file, parts) in enumerate(zip(files, groups, strict=True)):
+                data = self._bytes_of(reader, [(p.key, p.dtype, p.box) for p in parts], advance)
+                place = draft.site.data_file(number)
+                content.files[number] = file.write(place, data, DEFAULT_BUFFER_BYTES)
             draft.commit(content)
-        return [entry.name for entry in content.files]
+        return list(manifest.sizes(content))
 
     def _path(self, key: str) -> Path:
         """A renamed tensor stays in the dict that it was in, if its new key allows."""
@@ -95,23 +112,27 @@ class Conversion:
                 return *path[:-1], key.removeprefix(prefix)
         return (key,)
 
-    def _boxes(self, limit: int) -> Iterator[_StoredPart]:
+    def _parts(self, limit: int) -> Iterator[Part]:
         """The boxes to write. A tensor above the limit is cut."""
-        for key, dtype, shape in self.items:
+        for number, (key, dtype, shape) in enumerate(self.items):
             if self.owners[key] == key and 0 not in shape:
                 for box in Box.whole(shape).cut(max(limit // DTYPES[dtype][0], 1)):
-                    yield _StoredPart(key, box, Item(item_name(key, box, shape), dtype, box.sizes))
+                    yield Part(key, number, shape, dtype, box)
 
-    def _write(
-        self, reader: Reader, file: str, parts: list[_StoredPart], advance: Advance
-    ) -> Writer:
-        with Writer(file, [part.item for part in parts]) as writer:
-            for key, box, item in parts:
-                view = window(self._views[key], box)
-                for out in stream(reader, view, named_dtype(item.dtype), self._buffer):
-                    writer.write(memory.bytes_of(out))
-                    advance(out.nbytes)
-        return writer
+    def _bytes_of(
+        self, reader: Reader, boxes: list[tuple[str, str, Box]], advance: Advance
+    ) -> Iterator[memoryview]:
+        for key, dtype, box in boxes:
+            for out in stream(
+                reader, self._views[key].window(box), named_dtype(dtype), self._buffer
+            ):
+                yield memory.bytes_of(out)
+                advance(out.nbytes)
+
+
+@lru_cache(maxsize=1024)
+def _sharding(boxes: tuple[tuple[int, Shape, Shape], ...]) -> Sharding:
+    return Sharding.from_boxes(boxes) if len(boxes) > 1 else Sharding.replicated(boxes[0][:1])
 
 
 def stream(

@@ -10,12 +10,13 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import export
-from anyshard.checkpoint.convert import Advance, stream
+from anyshard.checkpoint.convert import stream
 from anyshard.checkpoint.read import Reader
 from anyshard.formats import tree
 from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import Stored
 from anyshard.move.dtypes import ACCUMULATORS, named_dtype
+from anyshard.progress import Advance
 from anyshard.rules import Rule, View
 from anyshard.runtime import devices, memory
 

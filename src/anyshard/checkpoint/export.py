@@ -1,43 +1,45 @@
-"""`export`: a folder that Hugging Face's `from_pretrained` opens.
-
-Each file has one writer, and the ranks take files in turn. A writer receives its file's tensors
-window by window, so it never holds more of them than the cap allows.
-"""
+"""`export`: a folder that Hugging Face's `from_pretrained` opens."""
 
 from __future__ import annotations
 
-import itertools
 import json
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.checkpoint.read import check_cast, common_dtype, window
-from anyshard.checkpoint.save import StateToSave, shared_draft
+from anyshard.checkpoint.contents import StateToSave
+from anyshard.checkpoint.export_stream import File, Stream
+from anyshard.checkpoint.hub.conversions import Converted
+from anyshard.checkpoint.hub.exporting import Export, exports
+from anyshard.checkpoint.read import check_cast, common_dtype
+from anyshard.checkpoint.shared_draft import shared_draft
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidTypeError, MismatchError, list_problems
 from anyshard.formats import huggingface, safetensors
-from anyshard.formats.detect import Location, as_path
-from anyshard.formats.folder import partial_file
 from anyshard.formats.safetensors import Item
+from anyshard.formats.storage import Location, as_place
 from anyshard.formats.stored import DTYPES
-from anyshard.geometry.box import Box, Shape
-from anyshard.geometry.sharding import Sharding
-from anyshard.move.dtypes import dtype_name, make_move, named_dtype
-from anyshard.move.program import Program
-from anyshard.planner.batches import batches
-from anyshard.planner.schedule import ALIGNMENT, DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.rules import Rule, Rules, View, as_rules, resolve
-from anyshard.runtime import devices, memory, patches
-from anyshard.state import staging
-from anyshard.state.describe import GlobalTensor, LocalState
-from anyshard.state.walk import is_wrapper
-from anyshard.tensor.local import as_local
+from anyshard.geometry.box import Shape
+from anyshard.move.dtypes import dtype_name, named_dtype
+from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
+from anyshard.progress import Progress, checked, reporting
+from anyshard.rules import Ignore, Rule, Rules, View, as_rules, resolve
+from anyshard.runtime import patches
 
-_WINDOW_BYTES = 32 << 20
+
+class _Options(NamedTuple):
+    dtype: str | None
+    max_shard_size: int
+    rules: tuple[Rule, ...]
+    max_buffer_bytes: int
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether the rules say what the keys are to be."""
+        return not all(isinstance(rule, Ignore) for rule in self.rules)
 
 
 @patches.collector_paused()
@@ -49,47 +51,107 @@ def export(
     max_shard_size: int | str = "5GB",
     rules: Rules = None,
     config: Any = None,
+    merge: bool = False,
     group: Any = None,
     max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    progress: Progress = False,
 ) -> None:
     """Writes a module or a dict of tensors as a Hugging Face folder, however it is sharded.
 
-    Floating-point tensors are cast to `dtype`, and `rules` map the model's names and shapes to
-    the folder's. `config` is a transformers configuration or a dict for config.json; by default
-    it is the model's own.
+    A transformers model gets the keys and configuration files of its `save_pretrained`. A PEFT
+    model gives its adapters, or with `merge=True` the base model with them merged in.
+
+    Floating-point tensors are cast to `dtype`. `rules` map the model's names and shapes to the
+    folder's, in place of transformers' own. `config` is a transformers configuration or a dict for
+    config.json; by default it is the model's own. `path` and `progress` are as for `save`.
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
-    group = as_group(group)
-    with group.refusing("export"):
-        place, cap, applied = as_path(path), check_cap(max_buffer_bytes), as_rules(rules)
-        limit, cast = huggingface.parse_size(max_shard_size), checked_dtype(dtype)
-        own, inner = StateToSave(model, group), model
-        while is_wrapper(inner):
-            inner = next(inner.children())
-        extras = _configuration(inner, config)
+    ranks = as_group(group)
+    with ranks.refusing("export"):
+        limit, place = huggingface.parse_size(max_shard_size), as_place(path)
+        options = _Options(
+            checked_dtype(dtype), limit, as_rules(rules), check_cap(max_buffer_bytes)
+        )
+        progress = checked(progress)
 
-    @torch.no_grad()
-    def body(call: Call) -> None:
-        terms = {
-            "path": place,
-            "dtype": cast,
-            "max_shard_size": limit,
-            "rules": applied,
-            "cap": cap,
-        }
-        entries = own.agree(call, {name: ascii(term) for name, term in terms.items()}).tensors
-        answers = call.gather(_declared_ties(inner, entries), list[str])
-        declared = {key for keys, _ in answers for key in keys}
-        forms = {k: (e.shape, dtype_name(e.dtype)) for k, e in entries.items() if k not in declared}
-        views, items = shaped(forms, applied, cast)
-        files = huggingface.shards(items, limit)
-        with shared_draft(call, place) as (folder, token, finish):
-            paths = {partial_file(folder, token, name): held for name, held in files.items()}
-            _Stream(call, own.local, entries, views, cap).write(paths)
-            finish(lambda draft: huggingface.commit(draft, files, with_dtype(extras, items)))
+    def prepare() -> list[tuple[Export, StateToSave]]:
+        folders = exports(model, place, config, options.is_by_hand, merge, group)
+        return [(folder, StateToSave(folder.state, ranks)) for folder in folders]
 
-    group.run("export", body)
+    for folder, walked in (prepared := ranks.step("export", prepare)):
+        ranks.run("export", partial(_export, folder, walked, options, len(prepared), progress))
+
+
+@torch.no_grad()
+def _export(
+    folder: Export,
+    walked: StateToSave,
+    options: _Options,
+    count: int,
+    progress: Progress,
+    call: Call,
+) -> None:
+    terms = {"path": folder.place, "folders": count, **options._asdict()}
+    entries = walked.agree(call, {name: ascii(term) for name, term in terms.items()}).tensors
+    is_adapter = folder.single == huggingface.ADAPTER
+    answers = call.gather(folder.left_out(entries), list[str])
+    left_out = {key for keys, _ in answers for key in keys}
+    forms = {k: (e.shape, dtype_name(e.dtype)) for k, e in entries.items() if k not in left_out}
+    views, items = shaped(forms, options.rules, options.dtype)
+    converted = None if options.is_by_hand else _converted(call, folder, views, items)
+    if converted is not None:
+        dtypes = {key: item.dtype for item in items for key in views[item.name].sources}
+        made = {key: view.sources for key, view in converted.views.items()}
+        for computation in converted.computations:
+            sources = [key for view, _ in computation.inputs.values() for key in view.sources]
+            made |= dict.fromkeys(computation.outputs, sources)
+        items = [
+            Item(key, common_dtype(key, {dtypes[source] for source in made[key]}), shape)
+            for key, shape in converted.shapes.items()
+        ]
+    files = huggingface.shards(
+        items, 1 << 62 if is_adapter else options.max_shard_size, folder.single
+    )
+    marks = safetensors.AS_IN_MEMORY if converted is None and not options.is_by_hand else {}
+    headers = {
+        name: safetensors.header_of(held, {} if is_adapter else marks)
+        for name, held in files.items()
+    }
+    stream = Stream(
+        call, walked.local, entries, converted or Converted(views), options.max_buffer_bytes
+    )
+    with shared_draft(call, folder.place, huggingface.index_name(folder.single)) as (site, finish):
+        total = sum(item.nbytes for item in items)
+        with reporting(progress, f"exporting {folder.place}", total, not call.index) as advance:
+            stream.write([File(site.model_file(n), headers[n], files[n]) for n in files], advance)
+        extras = with_dtype(folder.extras, items)
+        finish(lambda draft: huggingface.commit(draft, files, extras, folder.single))
+
+
+def _converted(
+    call: Call, folder: Export, views: Mapping[str, View], items: Sequence[Item]
+) -> Converted | None:
+    """The tensors as `save_pretrained` would have them, if any rank has a model. Collective."""
+    own: list[Converted] = []
+
+    def convert() -> tuple[dict[str, View], int] | None:
+        if folder.model is None:
+            return None
+        own.append(folder.converted(views, {item.name: named_dtype(item.dtype) for item in items}))
+        if own[0].problems:
+            raise MismatchError(list_problems("the model cannot be converted:", own[0].problems))
+        return own[0].views, len(own[0].computations)
+
+    answers = [answer.value for answer in call.step(convert, tuple[dict[str, View], int] | None)]
+    if not (found := [answer for answer in answers if answer is not None]):
+        return None
+    if len(found) > 1 or (found[0][1] and len(answers) > 1):
+        raise MismatchError(
+            "the ranks' models would convert their weights differently; pass the same kind of "
+            "model on all, or give the keys with rules="
+        )
+    return own[0] if own else Converted(found[0][0])
 
 
 def checked_dtype(dtype: Any) -> str | None:
@@ -125,41 +187,6 @@ def _is_castable(name: str) -> bool:
     return named_dtype(name).is_floating_point
 
 
-def _declared_ties(model: Any, entries: Mapping[str, GlobalTensor]) -> list[str]:
-    """The keys that `from_pretrained` will tie by itself. Any other tie needs a second copy."""
-    tied = getattr(model, "all_tied_weights_keys", None)
-    if not isinstance(tied, Mapping):
-        return []
-    return [
-        key
-        for key, source in tied.items()
-        if key in entries and source in entries and source not in tied
-        if entries[key].owner == entries[source].owner
-    ]
-
-
-def _configuration(model: Any, config: Any) -> dict[str, bytes]:
-    """The configuration files to write beside the weights, by name."""
-    files, is_own = {}, config is None
-    if is_own and hasattr(getattr(model, "config", None), "to_json_string"):
-        config = model.config
-    if isinstance(config, Mapping):
-        files["config.json"] = huggingface.pretty(dict(config))
-    elif hasattr(config, "to_json_string"):
-        settings = json.loads(config.to_json_string())
-        if is_own:  # fully_shard puts a class of its own in front of the model's
-            kinds = (kind.__name__ for kind in type(model).__mro__)
-            settings["architectures"] = [next(k for k in kinds if not k.startswith("FSDP"))]
-        files["config.json"] = huggingface.pretty(settings)
-    elif config is not None:
-        raise InvalidTypeError(f"config is a transformers configuration or a dict, not {config!r}")
-    if is_own and hasattr(
-        generation := getattr(model, "generation_config", None), "to_json_string"
-    ):
-        files["generation_config.json"] = generation.to_json_string().encode()  # type: ignore[union-attr]
-    return files
-
-
 def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, bytes]:
     """`extras` with the weights' main dtype in config.json, since `from_pretrained` casts to it."""
     files, weights = dict(extras), dict[str, int]()
@@ -172,79 +199,3 @@ def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, 
             settings[field] = max(weights, key=weights.__getitem__)
         files["config.json"] = huggingface.pretty(settings)
     return files
-
-
-class _Part(NamedTuple):
-    item: Item
-    box: Box
-
-
-class _Stream:
-    """Brings each file's bytes to its writer."""
-
-    def __init__(
-        self,
-        call: Call,
-        local: LocalState,
-        entries: Mapping[str, GlobalTensor],
-        views: Mapping[str, View],
-        cap: int,
-    ) -> None:
-        self._call, self._cap = call, cap
-        self._shards, self._entries, self._views = local.shards, entries, views
-        self._size = min(cap // 2 - cap // 2 % ALIGNMENT, _WINDOW_BYTES)
-        self._buffer = memory.empty((self._size,), torch.uint8, devices.CPU)
-
-    def write(self, files: Mapping[str, list[Item]]) -> None:
-        paths, count = list(files), len(self._call.ranks)
-        for first in range(0, len(paths), count):
-            turn = dict(zip(self._call.ranks, paths[first : first + count], strict=False))
-            self._write_turn({rank: (path, files[path]) for rank, path in turn.items()})
-
-    def _write_turn(self, files: Mapping[int, tuple[str, list[Item]]]) -> None:
-        call, writers = self._call, list[safetensors.Writer]()
-        with ExitStack() as stack:
-
-            def start() -> None:
-                if call.rank in files:
-                    writers.append(stack.enter_context(safetensors.Writer(*files[call.rank])))
-
-            call.step(start)
-            queues = [self._batches(items) for _, items in files.values()]
-            for turn in itertools.zip_longest(*queues, fillvalue=[]):
-                filled = self._receive(dict(zip(files, turn, strict=True)))
-                call.step(lambda: _append(writers, filled))  # noqa: B023
-            call.step(stack.close)
-
-    def _batches(self, items: list[Item]) -> Iterator[list[_Part]]:
-        parts = (
-            _Part(item, box)
-            for item in items  # widest first, and so aligned
-            if item.nbytes
-            for box in Box.whole(item.shape).cut(self._size // DTYPES[item.dtype][0])
-        )
-        return batches(parts, lambda part: part.box.numel * DTYPES[part.item.dtype][0], self._size)
-
-    def _receive(self, by_writer: Mapping[int, list[_Part]]) -> torch.Tensor:
-        """Moves a batch to each writer. Returns the bytes that came to this rank."""
-        moves, sources, targets, used = [], [], [], 0
-        for writer, batch in by_writer.items():
-            there = Sharding.replicated([writer])
-            for item, box in batch:
-                dtype, landing = named_dtype(item.dtype), None
-                if writer == self._call.rank:
-                    out = staging.typed(self._buffer, used, box.sizes, dtype)
-                    landing, used = as_local(out, item.name).shards, used + out.nbytes
-                for key, box_map in window(self._views[item.name], box).box_maps:
-                    entry = self._entries[key]
-                    move = make_move(entry.shape, entry.sharding, there, entry.dtype, dtype)
-                    moves.append(move._replace(into=(box.sizes, box_map)))
-                    sources.append(self._shards.get(key))
-                    targets.append(landing)
-        Program(moves).run(self._call, sources, targets, self._cap // 2)
-        return self._buffer[:used]
-
-
-def _append(writers: list[safetensors.Writer], filled: torch.Tensor) -> None:
-    for writer in writers:
-        writer.write(memory.bytes_of(filled))

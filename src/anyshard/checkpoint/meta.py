@@ -2,31 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
 from anyshard.comm.device_mesh import device_of
 from anyshard.errors import InvalidValueError
-from anyshard.runtime import devices, memory
+from anyshard.runtime import devices, memory, torch_private
 from anyshard.state.describe import LocalState
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import as_local
-from anyshard.tensor.materialize import become, materialize
+from anyshard.tensor.materialize import become, materialize_some
 
 
-def initialise_buffers(modules: Iterable[torch.nn.Module], asked: LocalState) -> None:
-    """Buffers that are not persistent are in no checkpoint, so they get their initial values."""
+def initialise_rest(
+    modules: Iterable[torch.nn.Module], asked: LocalState, optional: Iterable[torch.Tensor]
+) -> None:
+    """Gives initial values to `optional`, and to the buffers that are in no checkpoint."""
     known = {id(leaf.value) for leaf in asked.leaves.values()}
+    wanted = {id(tensor) for tensor in optional if tensor.is_meta}
     for module in modules:
-        if any(buffer.is_meta and id(buffer) not in known for buffer in module.buffers()):
-            try:
-                materialize(module)
-            except InvalidValueError as error:
-                raise InvalidValueError(
-                    "the checkpoint is loaded, but it cannot have buffers that are not persistent. "
-                    f"When materialize(model) ran for them, {error}"
-                ) from None
+        own = {id(b) for b in module.buffers() if b.is_meta and id(b) not in known}
+        try:
+            if own or wanted:
+                materialize_some(module, own | wanted)
+        except InvalidValueError as error:
+            raise InvalidValueError(
+                "the checkpoint is loaded, but it cannot have buffers that are not persistent. "
+                f"When materialize(model) ran for them, {error}"
+            ) from None
+
+
+class Blanks:
+    """Meta tensors below load hooks. Only the hooks know which get values, so all get memory."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, tuple[str, torch.Tensor, int]] = {}
+
+    def allocate(self, local: LocalState, tensors: Mapping[str, torch.Tensor]) -> bool:
+        keys = [key for key, tensor in tensors.items() if tensor.is_meta]
+        if not allocate(local, keys):
+            return False
+        for key in keys:
+            for part in as_local(tensor := tensors[key], key).shards.parts:
+                part.detach().zero_()
+            self._made[id(tensor)] = key, tensor, torch_private.version(tensor)
+        return True
+
+    def put_back(self, missing: Collection[str]) -> None:
+        """Those that nothing has written to go back to the meta device."""
+        for key, tensor, version in self._made.values():
+            parts = as_local(tensor, key).shards.parts
+            is_untouched = torch_private.version(tensor) == version
+            if key in missing or (is_untouched and not any(part.any() for part in parts)):
+                del parts
+                _replace(tensor, torch.empty_like(tensor.detach(), device="meta"), key)
 
 
 def allocate(local: LocalState, keys: Collection[str]) -> bool:
@@ -50,8 +80,11 @@ def allocate(local: LocalState, keys: Collection[str]) -> bool:
             new = torch.empty_like(leaf.value, device=default if home.type == "meta" else home)
             for part in as_local(new, key).shards.parts:
                 memory.prefer_huge_pages(part)
-        old = leaf.value
-        new = torch.nn.Parameter(new, False) if isinstance(old, torch.nn.Parameter) else new
-        vars(new).update(vars(old) | vars(new))
-        become(old, new.requires_grad_(old.requires_grad), name_key(key))
+        _replace(leaf.value, new, key)
     return True
+
+
+def _replace(old: torch.Tensor, new: torch.Tensor, key: str) -> None:
+    new = torch.nn.Parameter(new, False) if isinstance(old, torch.nn.Parameter) else new
+    vars(new).update(vars(old) | vars(new))
+    become(old, new.requires_grad_(old.requires_grad), name_key(key))

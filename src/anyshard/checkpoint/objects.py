@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from anyshard.formats.stored import key_of
+from anyshard.formats.tree import holds
 from anyshard.move import aliases
 from anyshard.state.walk import Leaf, add_leaf
 from anyshard.tensor.local import as_local
@@ -19,9 +20,15 @@ class PerRank:
     """State that is meant to differ between ranks, such as a generator's or a data loader's.
 
     Each rank's `value` is saved, and goes back to the same rank of a group of the same size.
+    To load at any size, ask with `every=True`: `value` becomes the list of all ranks' values.
     """
 
     value: Any = None
+    every: bool = field(default=False, kw_only=True)
+
+
+def asks_for_every_rank(state: Any) -> bool:
+    return holds(state, lambda value: isinstance(value, PerRank) and value.every, ())
 
 
 def rank_step(position: int) -> str:

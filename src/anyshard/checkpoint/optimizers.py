@@ -17,7 +17,7 @@ import torch
 from torch.optim import Optimizer
 
 from anyshard.checkpoint.objects import NamedTensors
-from anyshard.checkpoint.restore_objects import substitute
+from anyshard.checkpoint.saved_state import substitute
 from anyshard.errors import UnsupportedError
 from anyshard.formats.stored import StoredTensor
 from anyshard.formats.tree import TensorSlot

@@ -1,45 +1,31 @@
-"""Reads boxes of stored tensors into live ones.
-
-A rank whose boxes lie together in the files reads them straight into its tensors. Where they are
-interleaved with other ranks', as columns are in a file of rows, each would read everything. So the
-ranks take slabs of such a tensor in turn, and the planner moves each slab to those who want it.
-"""
+"""Reads boxes of stored tensors into live ones, on one rank."""
 
 from __future__ import annotations
 
-import heapq
 import operator
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 
-from anyshard.comm.call import Call
-from anyshard.errors import CheckpointError, InvalidTypeError, MismatchError
-from anyshard.formats.files import Files
-from anyshard.formats.stored import Extent, Stored, StoredBox
+from anyshard.errors import InvalidTypeError, MismatchError
+from anyshard.formats.files import AHEAD_BYTES, Files, check_blocks, span_of
+from anyshard.formats.storage.disk import DiskFile
+from anyshard.formats.storage.read_ahead import Span
+from anyshard.formats.stored import Extent, Stored
 from anyshard.geometry.box import Box
-from anyshard.geometry.box_map import BoxMap
 from anyshard.geometry.layout import row_major_strides
-from anyshard.geometry.partition import partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import make_move, named_dtype
-from anyshard.move.program import PARTLY_WRITTEN, Program
 from anyshard.move.shards import Shards
-from anyshard.planner.batches import batches
-from anyshard.planner.schedule import ALIGNMENT, Move, aligned
+from anyshard.progress import Advance
 from anyshard.rules import View
-from anyshard.runtime import devices, memory
+from anyshard.runtime import memory
 from anyshard.state import staging
-from anyshard.state.describe import GlobalTensor
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import as_local
 
-_OUTCOME = f". {PARTLY_WRITTEN}"
-_BATCH_BYTES = 8 << 20  # that each rank reads between two exchanges
-_BATCHES_PER_REPORT = 32
-_MIN_SLAB_BYTES = 64 << 10
 _GAP_BYTES = 64 << 10  # reading through a smaller gap is quicker than asking again
 _ALONE = Sharding.replicated([0])
 
@@ -52,39 +38,53 @@ class Read(NamedTuple):
     box: Box  # counted from the corner of the stored box
     out: torch.Tensor
 
-    @staticmethod
-    def of(stored: StoredBox, dtype: str, box: Box, out: torch.Tensor) -> Read:
-        return Read(stored.extent, named_dtype(dtype), box.relative_to(stored.box), out)
-
     @property
     def nbytes(self) -> int:
         return self.box.numel * self.dtype.itemsize
 
-    def span(self, cell: Box) -> int:
-        """The elements in the file from the cell's first to its last."""
-        strides = self.extent.strides
-        return sum(map(operator.mul, cell.sizes, strides)) - sum(strides) + 1
-
-    def cells(self, limit: int, cell: Box | None = None) -> Iterator[Box]:
-        """Parts of the box that each span at most `limit` elements, and no large gap."""
-        cell, strides = cell or self.box, self.extent.strides
-        if (span := self.span(cell)) == 1:
-            yield cell
-            return
-        dim = max((d for d, size in enumerate(cell.sizes) if size > 1), key=strides.__getitem__)
-        row = span - (cell.sizes[dim] - 1) * strides[dim]
-        is_sparse = (strides[dim] - row) * self.dtype.itemsize >= _GAP_BYTES + self.extent.block
-        if span <= limit and not is_sparse:
-            yield cell
-            return
-        step = 1 if is_sparse else max((limit - row) // strides[dim] + 1, 1)
-        for start in range(cell.offsets[dim], stop := cell.ends[dim], step):
-            yield from self.cells(limit, cell.with_range(dim, start, min(start + step, stop)))
-
     @property
     def surplus(self) -> int:
         """About how many bytes that it doesn't need lie between those that it does."""
-        return max(self.span(self.box) - self.box.numel, 0) * self.dtype.itemsize
+        return max(_length(self.extent, self.box) - self.box.numel, 0) * self.dtype.itemsize
+
+    def within(self, cell: Box) -> Read | None:
+        if (box := self.box.intersect(cell)) is None:
+            return None
+        out = self.out if box == self.box else self.out[box.relative_to(self.box).slices]
+        return Read(self.extent, self.dtype, box, out)
+
+
+def _length(extent: Extent, cell: Box) -> int:
+    """The elements in the file from the cell's first to its last."""
+    return sum(map(operator.mul, cell.sizes, extent.strides)) - sum(extent.strides) + 1
+
+
+def _position(extent: Extent, dtype: torch.dtype, cell: Box) -> int:
+    return sum(map(operator.mul, cell.offsets, extent.strides)) * dtype.itemsize
+
+
+def _span(extent: Extent, dtype: torch.dtype, cell: Box) -> Span:
+    start = _position(extent, dtype, cell)
+    return span_of(extent, start, start + _length(extent, cell) * dtype.itemsize)
+
+
+def _cells(extent: Extent, dtype: torch.dtype, cell: Box, nbytes: int) -> Iterator[Box]:
+    """Parts of `cell` that each span at most `nbytes`, and no large gap."""
+    strides, limit = extent.strides, nbytes // dtype.itemsize
+    if (length := _length(extent, cell)) == 1:
+        yield cell
+        return
+    dim = max((d for d, size in enumerate(cell.sizes) if size > 1), key=strides.__getitem__)
+    row = length - (cell.sizes[dim] - 1) * strides[dim]
+    is_sparse = (strides[dim] - row) * dtype.itemsize >= _GAP_BYTES + extent.block
+    if length <= limit and not is_sparse:
+        yield cell
+        return
+    step = 1 if is_sparse else max((limit - row) // strides[dim] + 1, 1)
+    for start in range(cell.offsets[dim], stop := cell.ends[dim], step):
+        yield from _cells(
+            extent, dtype, cell.with_range(dim, start, min(start + step, stop)), nbytes
+        )
 
 
 def reads(stored: Stored, view: View, shards: Shards) -> Iterator[Read]:
@@ -93,11 +93,12 @@ def reads(stored: Stored, view: View, shards: Shards) -> Iterator[Read]:
         for key, box_map in view.box_maps:
             if (wanted := box_map.to_source(piece.box)) is None:
                 continue
-            for part in (source := stored.tensors[key]).boxes:
+            for part in (source := stored.tensors[key]).boxes.touching(wanted):
                 if (box := part.box.intersect(wanted)) and (landing := box_map.to_target(box)):
                     spot = piece.part, landing.shifted(piece.shift).offsets
-                    yield Read.of(
-                        part, source.dtype, box, shards.view(spot, box.sizes, box_map.dims)
+                    out = shards.view(spot, box.sizes, box_map.dims)
+                    yield Read(
+                        part.extent, named_dtype(source.dtype), box.relative_to(part.box), out
                     )
 
 
@@ -117,185 +118,89 @@ def common_dtype(key: str, dtypes: set[str]) -> str:
     return next(iter(dtypes), "float32")  # it has no parts only if it is empty
 
 
+def stored_dtype(stored: Stored, key: str, view: View) -> torch.dtype:
+    return named_dtype(common_dtype(key, {stored.tensors[name].dtype for name in view.sources}))
+
+
 class Reader(Files):
     """Runs reads, with at most `cap` bytes and a checksum block of memory. Not collective."""
 
-    def __init__(self, stored: Stored, cap: int = staging.DEVICE_STAGING_BYTES) -> None:
-        super().__init__(stored)
-        self.stored, self._staging = stored, staging.HostBuffer(cap)
+    def __init__(self, stored: Stored, cap: int = 2 * AHEAD_BYTES) -> None:
+        super().__init__(stored, cap * 3 // 4)
+        self.stored, self._staging = stored, staging.HostBuffer(cap // 4)
 
-    def run(self, read: Read) -> None:
+    def run_all(self, some: Iterable[Read], advance: Advance = int) -> None:
+        ordered = sorted(some, key=lambda r: (r.extent.file, r.extent.start, _position(*r[:3])))
+        spans = (_span(*r[:2], cell) for r in ordered for cell in _cells(*r[:3], 1 << 62))
+        with self.expecting(spans):
+            for read in ordered:
+                self._run(read)
+                advance(read.out.nbytes)
+
+    def _run(self, read: Read) -> None:
         extent, dtype, box, out = read
         dense = row_major_strides(box.sizes)
         in_order = all(n == 1 or a == b for n, a, b in zip(box.sizes, extent.strides, dense))  # noqa: B905
         if in_order and out.dtype == dtype and memory.is_plain_memory(out):
-            self.read(extent, _position(read, box), memory.bytes_of(out))
+            self.read(extent, _position(extent, dtype, box), memory.bytes_of(out))
             return
         buffer = self._staging.buffer(out.device)
-        for cell in read.cells(len(buffer) // dtype.itemsize):
-            staged = staging.typed(buffer, 0, (read.span(cell),), dtype)
-            self.read(extent, _position(read, cell), memory.bytes_of(staged))
+        for cell in _cells(extent, dtype, box, len(buffer)):
+            staged = staging.typed(buffer, 0, (_length(extent, cell),), dtype)
+            self.read(extent, _position(extent, dtype, cell), memory.bytes_of(staged))
             values = staged.as_strided(cell.sizes, extent.strides)
             staging.copy(out[cell.relative_to(box).slices], values)
 
     def fill(self, view: View, box: Box, out: torch.Tensor) -> None:
         """Reads a box of the tensor that `view` describes into a plain tensor."""
-        for read in reads(self.stored, window(view, box), as_local(out, "the buffer").shards):
-            self.run(read)
+        self.run_all(reads(self.stored, view.window(box), as_local(out, "the buffer").shards))
 
+    def can_map(self, some: Sequence[Read]) -> bool:
+        """Whether `run_mapped` is likely to need no copy of its own for these."""
+        if self.is_remote or any(
+            not r.out.is_cpu or r.extent.start % r.dtype.itemsize for r in some
+        ):
+            return False
+        with self._mapped(Span(some[0].extent.file, 0, 1)) as data:
+            return data is not None
 
-def window(view: View, box: Box) -> View:
-    """A box of a view, as a tensor of its own."""
-    for dim, (start, stop) in enumerate(zip(box.offsets, box.ends, strict=True)):
-        if stop - start < view.shape[dim]:
-            view = view.narrowed(dim, start, stop)
-    return view
+    def _mapped(self, span: Span) -> AbstractContextManager[memoryview | None]:
+        file = self.open(span.file)
+        return file.mapped(*span[1:]) if isinstance(file, DiskFile) else nullcontext()
 
+    def run_mapped(
+        self,
+        extent: Extent,
+        dtype: torch.dtype,
+        box: Box,
+        own: Sequence[Read],
+        share: tuple[int, int],
+        cap: int,
+    ) -> int:
+        """Runs what lies within `box` of `own`, and checks the ith of n parts of the box's blocks.
 
-def _position(read: Read, cell: Box) -> int:
-    return sum(map(operator.mul, cell.offsets, read.extent.strides)) * read.dtype.itemsize
-
-
-class Target(NamedTuple):
-    """A tensor that some ranks fill. All ranks know them all, in one order."""
-
-    entry: GlobalTensor
-    view: View
-
-
-class _Slab(NamedTuple):
-    """A box of a stored tensor that one rank reads, and the move that shares it out."""
-
-    key: str
-    source: StoredBox
-    dtype: str
-    box: Box
-    reader: int
-    nbytes: int  # that it takes of the reader's buffer
-    move: Move
-
-
-def check_files(call: Call, reader: Reader) -> None:
-    """Finds missing and truncated files. Each rank looks at a share of them. Collective."""
-
-    def look() -> None:
-        for file in list(reader.stored.files)[call.index :: len(call.ranks)]:
-            reader.open(file)
-
-    call.step(look)
-
-
-@torch.inference_mode()
-def fill(
-    call: Call,
-    reader: Reader,
-    targets: Mapping[str, Target],
-    own: Mapping[str, tuple[View, Shards]],
-    cap: int,
-) -> None:
-    """Fills this rank's `own` tensors. Those among `targets` may be read by others. Collective."""
-    planned: dict[str, list[Read]] = {}
-    blank: list[Shards] = []
-
-    def plan() -> list[str]:
-        for key, (view, shards) in own.items():
-            if key in targets and _gets_zeros(targets[key].entry, call.rank):
-                blank.append(shards)
-            else:
-                planned[key] = list(reads(reader.stored, view, shards))
-        for file in dict.fromkeys(read.extent.file for each in planned.values() for read in each):
-            reader.open(file)
-        may_share = targets if cap >= 4 * _MIN_SLAB_BYTES else {}
-        return [k for k in planned if k in may_share and _is_wasteful(targets[k], planned[k])]
-
-    wasteful = {key for keys, _ in call.step(plan, list[str]) for key in keys}
-
-    def read_alone() -> None:
-        for part in (part for shards in blank for part in shards.parts):
-            part.zero_()
-        alone = [read for key, each in planned.items() if key not in wasteful for read in each]
-        for read in sorted(alone, key=lambda read: read.extent[:2]):
-            reader.run(read)
-
-    call.step(read_alone, outcome=_OUTCOME)
-    if wasteful:
-        shared = {key: target for key, target in targets.items() if key in wasteful}
-        _read_in_turn(call, reader, shared, {k: s for k, (_, s) in own.items()}, cap)
-
-
-def _read_in_turn(
-    call: Call,
-    reader: Reader,
-    targets: Mapping[str, Target],
-    own: Mapping[str, Shards],
-    cap: int,
-) -> None:
-    size = min(cap // 4 - cap // 4 % ALIGNMENT, _BATCH_BYTES)
-    buffer = memory.empty((size,), torch.uint8, devices.CPU)
-    program_of = lru_cache(maxsize=64)(Program)  # a model's layers repeat
-    failures: list[CheckpointError] = []
-
-    def report() -> None:
-        for failure in failures:
-            raise failure
-
-    slabs = _slabs(reader.stored, targets, size)
-    for number, batch in enumerate(batches(slabs, lambda s: s.nbytes, size, lambda s: s.reader), 1):
-        sources: list[Shards | None] = [None] * len(batch)
-        start = 0
-        for index, slab in enumerate(batch):
-            if slab.reader == call.rank:
-                out = staging.typed(buffer, start, slab.box.sizes, named_dtype(slab.dtype))
-                start += slab.nbytes
-                sources[index] = as_local(out, "a slab").shards
-                try:
-                    reader.run(Read.of(slab.source, slab.dtype, slab.box, out))
-                except CheckpointError as error:  # the others expect this rank in the exchange
-                    failures.append(error)
-        program = program_of(tuple(slab.move for slab in batch))
-        program.run(call, sources, [own.get(slab.key) for slab in batch], cap // 2)
-        if not number % _BATCHES_PER_REPORT:
-            call.step(report, outcome=_OUTCOME)
-    call.step(report, outcome=_OUTCOME)
-
-
-def _gets_zeros(tensor: GlobalTensor, rank: int) -> bool:
-    sharding = tensor.sharding
-    return sharding.is_partial and not partition(sharding, tensor.shape).holds_values(rank)
-
-
-def _is_wasteful(target: Target, planned: list[Read]) -> bool:
-    """Whether this rank, reading alone, would read much that it doesn't need."""
-    sharding, surplus = target.entry.sharding, sum(read.surplus for read in planned)
-    if sharding.is_partial or (sharding.placements and not sharding.order):  # nothing to share
-        return False
-    return surplus > max(sum(read.nbytes for read in planned) // 4, _MIN_SLAB_BYTES // 4)
-
-
-def _slabs(stored: Stored, targets: Mapping[str, Target], size: int) -> Iterator[_Slab]:
-    """Cuts the targets into slabs of at most `size` bytes, each for the least busy rank."""
-    queues: dict[str, list[tuple[int, int]]] = {}  # for each mesh: bytes read so far, and by whom
-    for key, (entry, view) in targets.items():
-        mesh = entry.sharding.mesh
-        if (queue := queues.get(mesh.digest)) is None:
-            queue = queues[mesh.digest] = [(0, rank) for rank in sorted(mesh.ranks)]
-        for name, box_map in view.box_maps:
-            source, dtype = stored.tensors[name], named_dtype(stored.tensors[name].dtype)
-            even = max(-(-box_map.source.numel // mesh.size()), _MIN_SLAB_BYTES // source.itemsize)
-            for part in source.boxes:
-                shared = part.box.intersect(box_map.source)
-                for box in shared.cut(min(even, size // source.itemsize)) if shared else ():
-                    nbytes = aligned(box.numel * source.itemsize)
-                    load, reader = queue[0]
-                    heapq.heapreplace(queue, (load + nbytes, reader))
-                    landing = box_map.to_target(box)
-                    assert landing is not None
-                    move = make_move(box.sizes, _on(reader), entry.sharding, dtype, entry.dtype)
-                    into = entry.shape, BoxMap(Box.whole(box.sizes), landing, box_map.dims)
-                    move = move._replace(into=into)
-                    yield _Slab(key, part, source.dtype, box, reader, nbytes, move)
-
-
-@lru_cache(maxsize=4096)
-def _on(rank: int) -> Sharding:
-    return Sharding.replicated([rank])
+        It maps about `cap` bytes at a time, and returns the bytes that it filled.
+        """
+        filled = 0
+        for cell in _cells(extent, dtype, box, cap):
+            parts = [part for read in own if (part := read.within(cell))]
+            span = _span(extent, dtype, cell)
+            first, nbytes = span.start - extent.start, span.stop - span.start
+            blocks = -(-nbytes // extent.block) if extent.block else 0
+            start, stop = (blocks * (share[0] + i) // share[1] * extent.block for i in (0, 1))
+            with self._mapped(span) as data:
+                if data is None:
+                    self.read(extent, first, data := memoryview(bytearray(nbytes)))
+                if start < stop:
+                    check_blocks(extent, first + start, data[start:stop])
+                for part in parts:
+                    at, count = (
+                        _position(extent, dtype, part.box) - first,
+                        _length(extent, part.box),
+                    )
+                    values = torch.frombuffer(data, dtype=dtype, offset=at, count=count)
+                    staging.copy(part.out, values.as_strided(part.box.sizes, extent.strides))
+                    filled += part.out.nbytes
+                    del values
+            del data
+        return filled

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 import torch
-from torch import nn
 
+from anyshard.checkpoint.modules import ModuleLoad
 from anyshard.checkpoint.objects import (
     NamedTensors,
     PerRank,
@@ -17,75 +16,17 @@ from anyshard.checkpoint.objects import (
     memory_of,
     rank_step,
 )
-from anyshard.errors import CheckpointError, InvalidTypeError, InvalidValueError
-from anyshard.formats import tree, values
-from anyshard.formats.stored import Path, Stored, StoredTensor, key_of
-from anyshard.move.dtypes import named_dtype
+from anyshard.checkpoint.saved_state import ABSENT, ByRank, entries, like, substitute, with_keys_of
+from anyshard.checkpoint.wrapped_optimizers import state_to_fill
+from anyshard.errors import InvalidTypeError
+from anyshard.formats import tree
+from anyshard.formats.stored import Path, Stored, is_within, key_of
+from anyshard.move.dtypes import dtype_name
 from anyshard.rules.resolution import near_miss
-from anyshard.state.walk import Leaf, ModuleState, is_extra_state
+from anyshard.state.walk import Leaf, is_extra_state
+from anyshard.tensor.local import as_local
 
-ABSENT: Any = object()  # in place of what the checkpoint lacks
 Finish = Callable[[], Any]  # run once the tensors are filled; gives the loaded entry
-
-
-@dataclass(frozen=True)
-class ByRank:
-    """What `PerRank` saved."""
-
-    ranks: int
-    values: dict[str | int, Any]
-
-
-def saved_state(stored: Stored) -> Any:
-    """A checkpoint's nested state: its plain values, with a `TensorSlot` for each tensor."""
-    try:
-        return _built(tree.of_stored(stored))
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise CheckpointError(f"{stored.location} is corrupt: {error}") from None
-
-
-def _built(node: tree.Node) -> Any:
-    if isinstance(node, tree.TensorSlot):
-        return node
-    if isinstance(node, tree.Plain):
-        return values.decode(node.encoded, _of_torch)
-    below = {step: _built(child) for step, child in node.items()}
-    if node.kind == tree.PER_RANK:
-        return ByRank(node.ranks, below)
-    if node.kind == "dict" or below.keys() != set(range(len(below))):
-        return below
-    return (list if node.kind == "list" else tuple)(below[i] for i in range(len(below)))
-
-
-def _of_torch(kind: str, data: Any) -> Any:
-    return {"dtype": named_dtype, "device": torch.device, "Size": torch.Size}[kind](data)  # type: ignore[operator]
-
-
-def entries(saved: Any) -> dict[Any, Any]:
-    """What lies directly below a container. Anything else has nothing below it."""
-    if isinstance(saved, dict):
-        return saved
-    return dict(enumerate(saved)) if type(saved) in (list, tuple) else {}
-
-
-def like(template: Any, items: dict[Any, Any]) -> Any:
-    """`items` as a list or tuple if `template` is one and none of its items is lacking."""
-    if isinstance(template, list | tuple) and items.keys() == set(range(len(template))):
-        ordered = [items[index] for index in range(len(items))]
-        return ordered if isinstance(template, list) else tuple(ordered)
-    return items
-
-
-def substitute(saved: Any, replace: Callable[[Any], Any]) -> Any:
-    """`saved` with each `TensorSlot` and `ByRank` replaced. What becomes ABSENT is left out."""
-    if isinstance(saved, tree.TensorSlot | ByRank):
-        return replace(saved)
-    before = entries(saved)
-    after = {step: substitute(child, replace) for step, child in before.items()}
-    if all(after[step] is child for step, child in before.items()):
-        return saved
-    kept = {step: child for step, child in after.items() if child is not ABSENT}
-    return like(saved, kept) if kept else ABSENT
 
 
 class Binding:
@@ -98,18 +39,19 @@ class Binding:
         position: of this rank among the `ranks` that load.
     """
 
-    def __init__(
-        self, into: Any, saved: Any, tensors: Mapping[str, StoredTensor], position: int, ranks: int
-    ) -> None:
+    def __init__(self, into: Any, saved: Any, stored: Stored, position: int, ranks: int) -> None:
         self.named = NamedTensors()
         self.leaves = self.named.leaves
-        self.modules: list[torch.nn.Module] = []
+        self.modules: list[ModuleLoad] = []
+        self.scalars: list[str] = []  # the keys of modules' tensors that have no dims
         self.optimizers: list[tuple[str, torch.optim.Optimizer, Any]] = []
         self.missing: dict[str, str] = {}  # plain values, each with a hint
         self.whole: list[str] = []  # entries that come back whole, so nothing in them is unexpected
         self.extras: dict[str, torch.Tensor | None] = {}  # their tensors, once the load makes them
         self.unfilled: set[str] = set()  # the leaves that the load turns out to have nothing for
-        self._tensors, self._position, self._ranks = tensors, position, ranks
+        self._stored, self._tensors = stored, stored.tensors
+        self._position, self._ranks = position, ranks
+        self._own_keys: set[str] = set()  # of this rank's entries within `PerRank`
         self._of_objects: set[str] = set()
         self._of_modules: set[str] = set()
         if not (into is None or is_special(into) or isinstance(into, Mapping | list | tuple)):
@@ -139,6 +81,19 @@ class Binding:
             first = sources.setdefault(memory_of(leaf.value, key), source)
             if first != source and key in replaceable:
                 self.leaves[key] = Leaf(leaf.path, leaf.value.detach().clone())
+
+    def is_own(self, key: str) -> bool:
+        """Whether it lies within `PerRank`."""
+        return bool(self._own_keys) and is_within(key, self._own_keys)
+
+    def with_blocked(self, missing: dict[str, str]) -> dict[str, str]:
+        """`missing`, and the entries that are asked for and can't be read, each with the reason."""
+        needed = {*self.whole, *(key for key, _, _ in self.optimizers)}
+        found = dict(missing)
+        for blocked, reason in self._stored.blocked.items():
+            within = [key for key in missing if is_within(key, [blocked])]
+            found |= dict.fromkeys(within or [blocked] * is_within(blocked, needed), f": {reason}")
+        return found
 
     def finish(self) -> dict[Any, Any]:
         """Gives objects their state, and returns the entries of the load's result."""
@@ -177,6 +132,7 @@ class Binding:
     def _bind(self, live: Any, saved: Any, path: Path, is_inner: bool) -> Finish:
         """`is_inner` is true within an object's state, which is replaced and never updated."""
         tree.check_depth(path, len(path))
+        saved = with_keys_of(live, saved)
         if isinstance(live, torch.Tensor):
             self.named.add(Leaf(path, live))
             return lambda: self.leaves[key_of(path)].value
@@ -201,6 +157,19 @@ class Binding:
 
         return finish
 
+    def _bind_entry(self, live: Any, saved: Any, path: Path, is_inner: bool) -> Finish:
+        """Within an object's state, a plain tensor that has changed its shape comes back new."""
+        if is_inner and self._is_outgrown(live, saved):
+            self.want_whole(saved)
+            return lambda: self._filled(saved).to(live.device)
+        return self._bind(live, saved, path, is_inner)
+
+    def _is_outgrown(self, live: Any, saved: Any) -> bool:
+        if not (isinstance(live, torch.Tensor) and isinstance(saved, tree.TensorSlot)):
+            return False
+        is_plain = as_local(live, saved.key).sharding is None and not live.is_meta
+        return is_plain and live.shape != self._tensors[saved.key].shape
+
     def _expect(self, below: Mapping[Any, Any], saved: Any, path: Path) -> None:
         """Notes the plain values that are asked for and weren't saved. None asks for nothing."""
         there = entries(saved)
@@ -223,7 +192,7 @@ class Binding:
     ) -> Finish:
         there = entries(saved)
         bound = {
-            step: self._bind(child, there.get(step, ABSENT), (*path, step), is_inner)
+            step: self._bind_entry(child, there.get(step, ABSENT), (*path, step), is_inner)
             for step, child in below.items()
         }
 
@@ -245,14 +214,19 @@ class Binding:
     def _bind_per_rank(self, live: PerRank, saved: Any, path: Path) -> Finish:
         key, own = key_of(path), self._own(saved)
         self.whole.append(key)
+        if live.every and isinstance(saved, ByRank):
+            return self._bind_every_rank(live, saved)
         if own is ABSENT:
             if isinstance(saved, ByRank):
                 count = f"{saved.ranks} rank(s), and {self._ranks} are loading"
-                self.missing[key] = f" for this rank (it was saved by {count})"
+                self.missing[key] = (
+                    f" for this rank (it was saved by {count}; see PerRank's every=)"
+                )
             else:
                 self.missing[key] = "" if saved is ABSENT else " for each rank (drop PerRank)"
             return lambda: ABSENT
-        inner = self._bind(live.value, own, (*path, rank_step(self._position)), True)
+        self._own_keys.add(key_of(path := (*path, rank_step(self._position))))
+        inner = self._bind(live.value, own, path, True)
 
         def finish() -> Any:
             live.value = inner()
@@ -260,45 +234,66 @@ class Binding:
 
         return finish
 
+    def _bind_every_rank(self, live: PerRank, saved: ByRank) -> Finish:
+        each = [saved.values.get(rank_step(position)) for position in range(saved.ranks)]
+        self.want_whole(each)
+
+        def finish() -> Any:
+            live.value = list(map(self._filled, each))
+            return live.value
+
+        return finish
+
     def _bind_module(self, module: torch.nn.Module, saved: Any, path: Path) -> Finish:
-        opened = ModuleState(module)
-        state, names = opened.values, opened.bare_names
-        self.modules.append(module)
-        there, copies = entries(saved), set(_hook_copies(opened))
+        self.modules.append(load := ModuleLoad(module, path, self._tensors))
+        there, names = entries(saved), load.state.bare_names
         made: dict[str, Finish] = {}  # extra state, and what hooks put in place of a tensor
-        for key, value in state.items():
-            place, old = (*path, names[key]), there.get(names[key], ABSENT)
-            self._of_modules.add(key_of(place))
-            if key in copies:
-                value = _widened(module, key, value, self._tensors.get(key_of(place)))
-            elif not isinstance(value, torch.Tensor):
-                self.whole.append(key_of(place))
+        for name, value in load.state.values.items():
+            place, old, key = (*path, names[name]), there.get(names[name], ABSENT), load.key(name)
+            self._of_modules.add(key)
+            is_extra = not torch.is_tensor(value) or is_extra_state(name)
+            if name in load.copies:
+                value = load.widened(name, self._tensors.get(key))
+            elif not is_extra:
+                self.scalars += [key] * (not value.ndim)
+            elif old is not ABSENT or not torch.is_tensor(value):
+                self.whole.append(key)
                 self.want_whole(old)
                 if old is ABSENT:
-                    self.missing[key_of(place)] = ""
+                    self.missing[key] = ""
                     continue
-            finish_entry = self._bind(value, old, place, True)
-            is_extra = not torch.is_tensor(value) or is_extra_state(key)
-            if is_extra or key in copies:
-                made[key] = finish_entry
+                if torch.is_tensor(value) and not self._is_like(value, old):
+                    value = None  # so that it comes back as it was saved
+            finish_entry = (self._bind_entry if is_extra else self._bind)(value, old, place, True)
+            if is_extra or name in load.copies:
+                made[name] = finish_entry
 
         def finish() -> torch.nn.Module:
-            if made:
-                state.update({key: finish_entry() for key, finish_entry in made.items()})
-                for key in made:
-                    if key_of((*path, names[key])) in self.unfilled:
-                        del state[key]
-                _hand_back(module, state, copies)
+            for step, value in there.items() if load.scopes else ():  # values that a hook may want
+                key = key_of((*path, step))
+                is_offered = key not in self._of_modules and is_within(key, load.scopes)
+                if is_offered and (value := self._filled(value)) is not ABSENT:
+                    load.staged.setdefault(key, value)
+            dropped = [name for name in made if load.key(name) in self.unfilled]
+            load.finish({name: each() for name, each in made.items()}, dropped, self._stored)
             return module
 
         return finish
+
+    def _is_like(self, live: torch.Tensor, saved: Any) -> bool:
+        """Whether extra state can be filled in place. If it is sharded, it must be."""
+        if as_local(live, "extra state").sharding is not None:
+            return True
+        found = self._tensors[saved.key] if isinstance(saved, tree.TensorSlot) else None
+        return found is not None and found.dtype == dtype_name(live.dtype)
 
     def _bind_object(self, live: Any, saved: Any, path: Path) -> Finish:
         if not callable(getattr(live, "load_state_dict", None)):
             raise InvalidTypeError(
                 f"{tree.name_path(path)}, a {type(live).__name__}, has no load_state_dict method"
             )
-        state, key = as_dict(live.state_dict()), key_of(path)
+        state, key = as_dict(state_to_fill(live, saved, self._tensors)), key_of(path)
+        saved = with_keys_of(state, saved)
         if isinstance(saved, ByRank):
             self.missing[key] = " (it was saved for each rank: ask for it with PerRank)"
             return lambda: live
@@ -315,7 +310,9 @@ class Binding:
             for step, value in (state.items() if isinstance(state, dict) else ())
             if step not in entries(saved) and not tree.holds(value, is_special, path)
         }
-        self.missing |= {key_of((*path, step)): "" for step in kept}
+        is_dcp = self._stored.format == "dcp"  # which saves nothing for an empty dict
+        lacking = (s for s, v in kept.items() if not (is_dcp and isinstance(v, dict) and not v))
+        self.missing |= {key_of((*path, step)): "" for step in lacking}
 
         def finish() -> Any:
             loaded = inner()
@@ -323,46 +320,3 @@ class Binding:
             return live
 
         return finish
-
-
-def _hook_copies(module: ModuleState) -> list[str]:
-    """The keys of tensors that state_dict hooks made, which only `load_state_dict` takes back."""
-    live, found = module.own_tensors(), []
-    for key, leaf in module.tensors().items():
-        if id(leaf.value) in live:
-            continue
-        if leaf.value.is_meta:
-            raise InvalidValueError(
-                f"a state_dict hook stands between {key!r} and the module's own tensor, which "
-                "would stay on the meta device; call anyshard.materialize(model) before loading"
-            )
-        if leaf.is_copy or type(leaf.value) not in (torch.Tensor, nn.Parameter):
-            found.append(key)
-    return found
-
-
-def _widened(module: nn.Module, key: str, copy: torch.Tensor, saved: StoredTensor | None) -> Any:
-    """A hook's copy, in a dtype wide enough that loading through it loses no precision.
-
-    `saved` is None if the checkpoint has it under another key, which rules will map.
-    """
-    own: Any = module
-    for step in key.split("."):
-        own = getattr(own, step, None)
-    dtype = named_dtype(saved.dtype) if saved else own.dtype if torch.is_tensor(own) else copy.dtype
-    if dtype.is_floating_point and copy.is_floating_point() and dtype.itemsize >= copy.itemsize:
-        return copy.detach().to(dtype)
-    return copy
-
-
-def _hand_back(module: nn.Module, state: dict[str, Any], filled: Collection[str]) -> None:
-    """Loads `state` into the module, which must take the `filled` copies."""
-    result = module.load_state_dict(state, strict=False)
-    if not (left := [key for key in getattr(result, "unexpected_keys", ()) if key in filled]):
-        return
-    again = module.state_dict(keep_vars=True)  # a tensor that it keeps unregistered is no copy
-    if lost := [key for key in left if memory_of(again[key], key) != memory_of(state[key], key)]:
-        raise InvalidValueError(
-            f"{type(module).__name__} is only partly loaded: a state_dict hook makes {lost[:12]}, "
-            "and its load_state_dict does not take them back; register a hook that does"
-        )

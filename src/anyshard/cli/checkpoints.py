@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from anyshard import progress
 from anyshard.cli import output
 from anyshard.cli.output import JsonFlag, human_bytes, print_json, print_table, say
 from anyshard.errors import CheckpointError, InvalidValueError
@@ -15,7 +16,7 @@ from anyshard.errors import CheckpointError, InvalidValueError
 if TYPE_CHECKING:
     from anyshard.formats.stored import Stored
 
-_ANY = "A checkpoint folder, a safetensors or torch.save file, a DCP folder or a hub id."
+_ANY = "A checkpoint folder, a safetensors or torch.save file, a DCP folder, a URL or a hub id."
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _CASTS = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")
 
@@ -42,21 +43,27 @@ def _open(location: str, entry: str | None = None) -> "Stored":
     return stored if entry is None else stored.entry(entry)
 
 
+def _warn(stored: "Stored") -> list[str]:
+    """Says what can't be read or checked, and returns that."""
+    left_out = [f"{key!r} is left out: {reason}" for key, reason in stored.blocked.items()]
+    for line in (lines := [*stored.caveats, *left_out]):
+        say(f"warning: {line}", to_errors=True)
+    return lines
+
+
 def inspect(checkpoint: Source, entry: Entry = None, as_json: JsonFlag = False) -> None:
     """List a checkpoint's tensors and plain values, without reading the tensors."""
     from anyshard.formats import files, tree, values
 
     stored = _open(checkpoint, entry)
-    with files.Files(stored) as opened:
-        for file in stored.files:
-            opened.open(file)
-    plain = tree.plain_values(stored)
+    files.Files(stored).check(stored.files)
+    plain, warnings = tree.plain_values(stored), _warn(stored)
     tensors: dict[str, dict[str, Any]] = {
         key: {
             "dtype": tensor.dtype,
             "shape": list(tensor.shape),
             "bytes": tensor.nbytes,
-            "boxes": len(tensor.boxes),
+            "boxes": tensor.boxes.count(),
             "tied_to": None if tensor.owner == key else tensor.owner,
         }
         for key, tensor in stored.tensors.items()
@@ -64,7 +71,8 @@ def inspect(checkpoint: Source, entry: Entry = None, as_json: JsonFlag = False) 
     if as_json:
         sizes = {os.path.basename(file): about.size for file, about in stored.files.items()}
         summary = {"path": stored.location, "format": stored.format, "bytes": stored.nbytes}
-        print_json({**summary, "files": sizes, "tensors": tensors, "values": plain})
+        listed = {"files": sizes, "tensors": tensors, "values": plain, "warnings": warnings}
+        print_json(summary | listed)
         return
     say(f"{stored.location}: {_summary(stored)}")
     if tensors:
@@ -98,20 +106,22 @@ def _summary(stored: "Stored") -> str:
 
 def verify(checkpoint: Source, as_json: JsonFlag = False) -> None:
     """Read a whole checkpoint and check it. Exit with 1 if it is damaged."""
-    from anyshard.formats import detect, files
+    from anyshard.formats import files, hub, storage
 
     try:
         stored = _open(checkpoint)
     except CheckpointError as error:
-        if not os.path.exists(detect.as_path(checkpoint)):
+        place = None if hub.hub_id(checkpoint) else storage.as_place(checkpoint)
+        if place is None or not storage.storage_of(place).kind(place):
             raise
         problems = [files.as_damage(error)]
         report: dict[str, Any] = {"ok": False, "path": checkpoint, "problems": problems}
     else:
-        with output.progress("verifying", stored.nbytes) as advance:
+        with progress.bar("verifying", stored.nbytes) as advance:
             problems, has_checksums = files.verify(stored, advance)
         report = {"ok": not problems, "path": stored.location, "problems": problems}
         report |= {"format": stored.format, "bytes": stored.nbytes, "checksums": has_checksums}
+        report["warnings"] = _warn(stored)
     if as_json:
         print_json(report)
     elif report["ok"]:
@@ -138,17 +148,18 @@ def diff(
     from anyshard.rules import as_rules
 
     ends, applied = (_open(first, entry), _open(second)), as_rules(rules)
+    warnings = [line for stored in ends for line in _warn(stored)]
     tolerance = None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
     if any(map(math.isnan, tolerance or ())):
         raise InvalidValueError("a tolerance must be a number")
     from anyshard.checkpoint.diff import Comparison
 
     comparison = Comparison(*ends, applied, tolerance)
-    with output.progress("comparing", comparison.nbytes) as advance:
+    with progress.bar("comparing", comparison.nbytes) as advance:
         found = comparison.run(advance)
     if as_json:
         listed = [d._replace(largest=None) if d.largest == math.inf else d for d in found]
-        report = {"same": not found, "compared": len(comparison.shared)}
+        report = {"same": not found, "compared": len(comparison.shared), "warnings": warnings}
         print_json({**report, "differences": [difference._asdict() for difference in listed]})
     elif found:
         print_table(["key", "difference", "detail"], (difference[:3] for difference in found))
@@ -177,7 +188,7 @@ def convert(
     as_json: JsonFlag = False,
 ) -> None:
     """Rewrite a checkpoint in anyshard's format or Hugging Face's, with little memory."""
-    from anyshard.formats import detect, huggingface
+    from anyshard.formats import detect, huggingface, storage
     from anyshard.rules import as_rules
 
     limit, applied = huggingface.parse_size(max_shard_size), as_rules(rules)
@@ -187,16 +198,17 @@ def convert(
             raise InvalidValueError(f"--dtype must be one of {', '.join(_CASTS)}: got {name!r}")
     if config is not None and to is Format.ANYSHARD:
         raise InvalidValueError("--config is for --to huggingface")
-    stored, path = _open(source, entry), detect.as_path(destination)
-    home = stored.location if os.path.isdir(stored.location) else os.path.dirname(stored.location)
+    stored, path = _open(source, entry), storage.as_place(destination)
+    home, warnings = detect.home_of(stored), _warn(stored)
     if os.path.realpath(path) == os.path.realpath(home):
         raise InvalidValueError(f"{path} is the source's own folder; convert into another")
-    extras = {} if to is Format.ANYSHARD else huggingface.companions(config or home)
+    beside = storage.as_place(config or home)
+    extras = {} if to is Format.ANYSHARD else huggingface.companions(beside)
     from anyshard.checkpoint.convert import Conversion
 
     job = Conversion(stored, applied, dtype)
     written = [i for i in job.items if to is not Format.ANYSHARD or job.owners[i.name] == i.name]
-    with output.progress("converting", nbytes := sum(item.nbytes for item in written)) as advance:
+    with progress.bar("converting", nbytes := sum(item.nbytes for item in written)) as advance:
         if to is Format.ANYSHARD:
             names = job.to_ours(path, limit, advance)
         else:
@@ -205,7 +217,7 @@ def convert(
     if as_json:
         report = {"path": path, "format": "anyshard" if to is Format.ANYSHARD else "safetensors"}
         counts = {"tensors": len(job.items), "bytes": nbytes}
-        print_json({**report, **counts, "files": names, "notes": notes})
+        print_json({**report, **counts, "files": names, "notes": notes, "warnings": warnings})
         return
     say(f"wrote {path}: {len(job.items)} tensor(s), {human_bytes(nbytes)} in {len(names)} file(s)")
     for note in notes:
@@ -213,13 +225,15 @@ def convert(
 
 
 def _huggingface_notes(stored: "Stored", path: str, has_rules: bool) -> list[str]:
+    from anyshard.formats.storage import storage_of
+
     notes = []
     nested = [tensor.path[0] for tensor in stored.tensors.values() if len(tensor.path) > 1]
     if nested and not has_rules:
         notes.append(f"keys keep prefixes such as '{nested[0]}.'; --entry {nested[0]} drops it")
     if stored.values:
         notes.append("plain values have no place in this format, and were left out")
-    if not os.path.exists(os.path.join(path, "config.json")):
+    if not storage_of(path).exists(os.path.join(path, "config.json")):
         notes.append("from_pretrained also needs a config.json; --config copies one")
     return notes
 

@@ -6,8 +6,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -72,20 +71,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def human_bytes(count: int) -> str:
     power = min(max(count.bit_length() - 1, 0) // 10, 5)
     return f"{count / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{count} B"
-
-
-@contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, if that is a terminal. Gives the function that adds bytes to it."""
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TimeRemainingColumn()
-    with bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        *columns,
-        console=(console := Console(stderr=True)),
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
-        yield functools.partial(bar.advance, bar.add_task(label, total=total))

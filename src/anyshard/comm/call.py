@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import msgspec
 import torch.distributed as dist
+import xxhash
 
 from anyshard.comm import threads, votes
 from anyshard.comm.connections import Kind
@@ -138,6 +140,16 @@ class Call:
         `own` may differ, and is gathered as the type `kind`.
         """
         return self._gather(terms, own, kind, None)
+
+    def agree_on_large(self, terms: Mapping[str, str], own: Any, kind: Any) -> list[Answer[Any]]:
+        """As `agree`, where many ranks have one large value. Only the first of them sends it."""
+        data = votes.encode(own)
+        alike = self.agree(terms, xxhash.xxh3_128_digest(data), bytes)
+        texts = {alike[0].ranks[0]: data}
+        if len(alike) > 1:
+            is_first = any(ranks[0] == self.rank for _, ranks in alike)
+            texts = {by[0]: text for text, by in self.gather(data if is_first else b"", bytes)}
+        return [Answer(msgspec.msgpack.decode(texts[by[0]], type=kind), by) for _, by in alike]
 
     def step(
         self, step: Callable[[], Any], kind: Any = Any, outcome: str = ""

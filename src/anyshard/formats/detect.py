@@ -5,49 +5,38 @@ from __future__ import annotations
 import os
 import re
 
-from anyshard.errors import CheckpointError, InvalidTypeError, MissingFileError
-from anyshard.formats import huggingface, manifest, pytorch
-from anyshard.formats.files import naming, open_file
-from anyshard.formats.folder import OWN_FILE
+from anyshard.errors import CheckpointError, MissingFileError
+from anyshard.formats import hub, huggingface, manifest, pytorch
+from anyshard.formats.drafts.base import OWN_FILE
+from anyshard.formats.hub import hub_id
+from anyshard.formats.storage import Location, as_place, open_file, storage_of
 from anyshard.formats.stored import Stored
 
-Location = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"(hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
-_FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
+def open_checkpoint(location: Location, shared_only: bool = False) -> Stored:
+    """Lists what a checkpoint of any format holds, from its headers alone. Not collective.
 
-
-def as_path(path: Location) -> str:
-    """An absolute path."""
-    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
-        raise InvalidTypeError(f"a checkpoint's place is given as a path, not as {path!r:.80}")
-    if re.match(r"\w+://", text):
-        raise InvalidTypeError(f"{text} is a URL; mount the storage and give a path")
-    return os.path.abspath(os.path.expanduser(text))
-
-
-def hub_id(location: Location) -> tuple[str, str | None] | None:
-    """The repository and revision, for `hf://owner/name`, or `owner/name` with no such folder."""
-    if isinstance(location, str) and (match := _HUB_ID.fullmatch(location)):
-        is_local = os.path.lexists(location.partition("/")[0]) or location.endswith(_FILE_SUFFIXES)
-        if match[1] or not is_local:
-            return match[2], match[3]
-    return None
-
-
-def open_checkpoint(location: Location) -> Stored:
-    """Lists what a checkpoint of any format holds, from its headers alone. Not collective."""
-    path = huggingface.download(*repo) if (repo := hub_id(location)) else as_path(location)
-    if not os.path.exists(path):
+    With `shared_only`, ranks' own states may wait for `Stored.add_own_states`.
+    """
+    place = hub.download(*repo) if (repo := hub_id(location)) else as_place(location)
+    if (kind := storage_of(place).kind(place)) is None:
         is_name = isinstance(location, str) and re.fullmatch(r"[\w-]+", location)
-        hint = " (a model on the hub is named as owner/name)" if is_name else ""
-        raise MissingFileError(f"there is no checkpoint at {path}: it does not exist{hint}")
-    with naming(path):
-        return _folder(path) if os.path.isdir(path) else _file(path)
+        hint = " (a model on the hub is named as owner/name, or hf://name)" if is_name else ""
+        raise MissingFileError(f"there is no checkpoint at {place}: it does not exist{hint}")
+    stored = _folder(place) if kind == "folder" else _file(place)
+    if not shared_only:
+        stored.add_own_states(None)
+    return stored
+
+
+def home_of(stored: Stored) -> str:
+    """The folder in which a checkpoint's files are."""
+    is_file = stored.location in stored.files or stored.location.endswith(".index.json")
+    return os.path.dirname(stored.location) if is_file else stored.location
 
 
 def _folder(folder: str) -> Stored:
-    names = sorted(os.listdir(folder))
+    names = storage_of(folder).names(folder)
     if manifest.NAME in names:
         return manifest.read(folder)
     if pytorch.DCP_METADATA in names and any(name.endswith(".distcp") for name in names):
@@ -55,13 +44,15 @@ def _folder(folder: str) -> Stored:
     for name in huggingface.WEIGHTS:
         if name in names:
             return _file(os.path.join(folder, name))
+    if huggingface.ADAPTER in names:
+        return _file(os.path.join(folder, huggingface.ADAPTER))
     if any(map(OWN_FILE.fullmatch, names)):
         raise MissingFileError(
             f"{os.path.join(folder, manifest.NAME)} is missing: it was deleted, or no save to "
             "this folder has finished"
         )
     if "snapshots" in names:
-        return _folder(huggingface.cached_snapshot(folder))
+        return _folder(hub.cached_snapshot(folder))
     if len(indexes := [name for name in names if name.endswith(".index.json")]) == 1:
         return _file(os.path.join(folder, indexes[0]))
     if files := [name for name in names if name.endswith(".safetensors")]:
@@ -95,8 +86,8 @@ def _file(file: str) -> Stored:
 
 
 def _weights(file: str) -> Stored:
-    with open_file(file) as stream:
-        lead = stream.read(32)
+    with open_file(file) as opened:
+        lead = bytes(opened.read(0, min(opened.about.size, 32)))
     if lead.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run git lfs pull")
     if lead.startswith(pytorch.ZIP_MAGIC) or pytorch.LEGACY_MAGIC in lead:
@@ -112,9 +103,15 @@ def _indexed(index: str) -> Stored:
     homes = huggingface.read_index(index)
     shards = {file: _weights(file) for file in dict.fromkeys(homes.values())}
     stored = Stored(index, next((shard.format for shard in shards.values()), "safetensors"))
+    stored.is_published = all(s.is_published or s.format != "safetensors" for s in shards.values())
     for shard in shards.values():
         stored.files |= shard.files
+        stored.versions |= shard.versions
+        stored.blocked |= shard.blocked
+        stored.caveats += shard.caveats[: not stored.caveats]
     for key, file in homes.items():
+        if key in stored.blocked:
+            continue
         if (tensor := shards[file].tensors.get(key)) is None:
             raise CheckpointError(f"{index} says that {key!r} is in {file}, but it is not")
         is_tied = homes.get(tensor.owner) == file and tensor.owner in stored.tensors

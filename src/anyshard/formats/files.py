@@ -1,88 +1,38 @@
-"""Opens a checkpoint's files, and reads and checks their bytes. Every error names the file."""
+"""Reads the bytes of a checkpoint's files, and checks them. Every error names the file."""
 
 from __future__ import annotations
 
-import os
-import stat
+import errno
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import BinaryIO, Self
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Self
 
 import xxhash
 
-from anyshard.errors import (
-    OUT_OF_FILES,
-    AnyshardError,
-    CheckpointError,
-    MissingFileError,
-    explained,
-)
-from anyshard.formats.stored import Extent, Record, Stored, StoredFile
+from anyshard.errors import OUT_OF_FILES, CheckpointError
+from anyshard.formats.storage import is_url, open_file
+from anyshard.formats.storage.base import File
+from anyshard.formats.storage.read_ahead import REQUESTS, ReadAhead, Span
+from anyshard.formats.stored import CHECKSUM_BYTES, Extent, Record, Stored
 
-CHECKSUM_BYTES = 8
 STEP_BYTES = 1 << 20  # read or written at a time, so that hashing finds them in the cache
+AHEAD_BYTES = 72 << 20
 _OPEN_FILES = 64
 
 
-@contextmanager
-def naming(file: str, action: str = "read") -> Iterator[None]:
-    """Turns an OSError into a CheckpointError that names `file`."""
-    try:
-        yield
-    except AnyshardError:
-        raise
-    except OSError as error:
-        if isinstance(error, FileNotFoundError) and action == "read":
-            failure: CheckpointError = MissingFileError(f"{file} is missing")
-        else:
-            failure = CheckpointError(f"cannot {action} {file}: {error.strerror or error}")
-        failure.errno = error.errno
-        raise explained(failure) from error
-
-
-def open_file(file: str) -> BinaryIO:
-    """Opens a regular file, unbuffered. A pipe or a device could keep us waiting for ever."""
-    with naming(file):
-        fd = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            os.close(fd)
-            raise CheckpointError(f"{file} is not a regular file")
-        os.set_blocking(fd, True)
-        return open(fd, "rb", buffering=0)
-
-
-def describe(stream: BinaryIO) -> StoredFile:
-    status = os.fstat(stream.fileno())
-    return StoredFile(status.st_size, status.st_mtime_ns)
-
-
-def read_whole(file: str, limit: int) -> bytes:
-    with open_file(file) as stream, naming(file):
-        if (size := describe(stream).size) > limit:
-            raise CheckpointError(f"{file} has {size} bytes, and the limit is {limit}")
-        return stream.read()
-
-
-def remove(file: str) -> None:
-    """Deletes a file if it can. What stays is cleared by a later save."""
-    with suppress(OSError):
-        os.unlink(file)
-
-
-def inside(folder: str, name: object, listed_in: str) -> str:
-    """The path of a file that another names, which must not lead out of the folder."""
-    if not isinstance(name, str) or "\0" in name or {"", ".", ".."} & set(name.split("/")):
-        raise CheckpointError(f"{listed_in} names {name!r}, which is not a file inside its folder")
-    return os.path.join(folder, name)
-
-
 class Files:
-    """The open files of a checkpoint. Not collective."""
+    """The open files of a checkpoint. Not collective.
 
-    def __init__(self, stored: Stored) -> None:
-        self._expected = stored.files
-        self._streams: dict[str, BinaryIO] = {}
+    Args:
+        cap: on the bytes that are fetched ahead from an object store.
+    """
+
+    def __init__(self, stored: Stored, cap: int = AHEAD_BYTES) -> None:
+        self._expected, self._cap, self.is_remote = stored.files, cap, is_url(stored.location)
+        self._open: dict[str, File] = {}
+        self._ahead: ReadAhead | None = None
         self._edge: tuple[tuple[str, int], memoryview] | None = None  # the last block read in part
         self._running = "", 0, 0  # a file, how far a record of it has been read, and its CRC
 
@@ -90,34 +40,57 @@ class Files:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._streams:
-            self._streams.popitem()[1].close()
+        while self._open:
+            self._open.popitem()[1].close()
 
-    def open(self, file: str) -> int:
-        """Its descriptor, once its size and header are known to be right."""
-        if file not in self._streams:
-            if len(self._streams) >= _OPEN_FILES:
-                self._streams.pop(next(iter(self._streams))).close()
-            self._streams[file] = open_file(file)
-            try:
-                self._check(file, self._expected[file], describe(self._streams[file]))
-            except BaseException:
-                self._streams.pop(file).close()
-                raise
-        return self._streams[file].fileno()
+    def open(self, file: str) -> File:
+        if file not in self._open:
+            if len(self._open) >= _OPEN_FILES:
+                self._open.pop(next(iter(self._open))).close()
+            self._open[file] = open_file(file, self._expected[file])
+        return self._open[file]
 
-    def _check(self, file: str, expected: StoredFile, found: StoredFile) -> None:
-        if expected.modified not in (None, found.modified):
-            raise CheckpointError(f"{file} changed while it was being read")
-        if found.size != expected.size:
-            fault = "truncated" if found.size < expected.size else "corrupt"
-            raise CheckpointError(
-                f"{file} is {fault}: it has {found.size} bytes, and should have {expected.size}"
-            )
-        if expected.header is not None:
-            self._fill(file, 0, header := memoryview(bytearray(expected.header[0])))
-            if xxhash.xxh3_64_hexdigest(header) != expected.header[1]:
-                raise CheckpointError(f"{file} is corrupt: its header fails its checksum")
+    def check(self, files: Iterable[str], header_bytes: float = float("inf")) -> None:
+        """Raises if a file is missing or has the wrong size. It checks so many bytes of headers.
+
+        A load needs no header of ours, which is there for other programs.
+        """
+        headers: dict[str, tuple[int, str] | None] = {}
+        for file in files:
+            header = self._expected[file].header
+            header_bytes -= header[0] if header else 0
+            headers[file] = header if header_bytes >= 0 else None
+        with ThreadPoolExecutor(REQUESTS, "anyshard-read") as pool:
+            list((pool.map if self.is_remote else map)(self._check, headers, headers.values()))
+
+    def _check(self, path: str, header: tuple[int, str] | None) -> None:
+        with open_file(path) as file:
+            file.require(self._expected[path], file.about)
+            if header and xxhash.xxh3_64_hexdigest(file.read(0, header[0])) != header[1]:
+                raise CheckpointError(f"{path} is corrupt: its header fails its checksum")
+
+    @contextmanager
+    def expecting(self, spans: Iterable[Span]) -> Iterator[None]:
+        """For a block that reads these bytes in the order of their files and positions."""
+        if not self.is_remote:
+            yield
+            return
+        self._ahead = ReadAhead(self._fetch, spans, self._cap)
+        try:
+            yield
+        finally:
+            self._ahead.close()
+            self._ahead = None
+
+    def _fetch(self, span: Span) -> memoryview:
+        with open_file(span.file, self._expected[span.file]) as file:
+            return file.read(span.start, span.stop - span.start)
+
+    def _fill(self, file: str, start: int, out: memoryview) -> None:
+        if self._ahead is None:
+            self.open(file).read_into(start, out)
+        else:
+            self._ahead.read_into(file, start, out)
 
     def read(self, extent: Extent, position: int, out: memoryview) -> None:
         """Fills `out` with the extent's bytes from `position` on."""
@@ -131,7 +104,8 @@ class Files:
             elif not skipped and (count >= block or stop == extent.nbytes):
                 if position + count < extent.nbytes:
                     count -= count % block
-                self._blocks(extent, position, rest[:count])
+                self._fill(extent.file, extent.start + position, rest[:count])
+                check_blocks(extent, position, rest[:count])
             else:
                 edge = self._whole_block(extent, position - skipped)[skipped:]
                 count = min(len(rest), len(edge))
@@ -142,21 +116,10 @@ class Files:
         place = extent.file, extent.start + position
         if self._edge is None or self._edge[0] != place:
             data = memoryview(bytearray(min(extent.block, extent.nbytes - position)))
-            self._blocks(extent, position, data)
+            self._fill(*place, data)
+            check_blocks(extent, position, data)
             self._edge = place, data
         return self._edge[1]
-
-    def _blocks(self, extent: Extent, position: int, out: memoryview) -> None:
-        self._fill(extent.file, extent.start + position, out)
-        for at in range(0, len(out), extent.block):
-            index = (position + at) // extent.block * CHECKSUM_BYTES
-            data = out[at : at + extent.block]
-            if xxhash.xxh3_64_digest(data) != extent.checksums[index : index + CHECKSUM_BYTES]:
-                first = extent.start + position + at
-                raise CheckpointError(
-                    f"{extent.file} is corrupt: bytes {first} to {first + len(data)} fail their "
-                    "checksum"
-                )
 
     def _follow(self, extent: Extent, start: int, data: memoryview) -> None:
         """A zip record has one CRC, which is checked if the record is read from end to end."""
@@ -169,22 +132,36 @@ class Files:
             if start + len(data) == record.start + record.nbytes:
                 check_crc(extent.file, record, self._running[2])
 
-    def _fill(self, file: str, start: int, out: memoryview) -> None:
-        fd = self.open(file)
-        with naming(file):
-            while out:
-                if not (count := os.preadv(fd, [out], start)):
-                    raise CheckpointError(f"{file} is truncated: it ends before byte {start + 1}")
-                out, start = out[count:], start + count
-
-    def scan(self, extent: Extent) -> Iterator[int]:
-        """Reads all that the extent's checksums cover, yielding the size of each step."""
+    def scan(self, extent: Extent) -> Iterator[memoryview]:
+        """All that the extent's checksums cover. Each piece lasts until the next is asked for."""
         if extent.record is not None:
             extent = extent._replace(start=extent.record.start, nbytes=extent.record.nbytes)
-        buffer = memoryview(bytearray(min(max(STEP_BYTES, extent.block), extent.nbytes) or 1))
-        for position in range(0, extent.nbytes, len(buffer)):
-            self.read(extent, position, out := buffer[: extent.nbytes - position])
-            yield len(out)
+        step = max(STEP_BYTES, extent.block)
+        buffer = memoryview(bytearray(min(step - step % (extent.block or 1), extent.nbytes) or 1))
+        with self.expecting([span_of(extent, 0, extent.nbytes)]):
+            for position in range(0, extent.nbytes, len(buffer)):
+                self.read(extent, position, out := buffer[: extent.nbytes - position])
+                yield out
+
+
+def span_of(extent: Extent, start: int, stop: int) -> Span:
+    """What must be read for these bytes of an extent: the whole of their checksum blocks."""
+    block = extent.block or 1
+    start, stop = start - start % block, min(stop + -stop % block, extent.nbytes)
+    return Span(extent.file, extent.start + start, extent.start + stop)
+
+
+def check_blocks(extent: Extent, position: int, data: memoryview) -> None:
+    """Checks whole blocks, which lie from `position` on in the extent."""
+    for at in range(0, len(data), extent.block):
+        index = (position + at) // extent.block * CHECKSUM_BYTES
+        block = data[at : at + extent.block]
+        if xxhash.xxh3_64_digest(block) != extent.checksums[index : index + CHECKSUM_BYTES]:
+            first = extent.start + position + at
+            raise CheckpointError(
+                f"{extent.file} is corrupt: bytes {first} to {first + len(block)} fail their "
+                "checksum"
+            )
 
 
 def check_crc(file: str, record: Record, found: int) -> None:
@@ -196,34 +173,34 @@ def check_crc(file: str, record: Record, found: int) -> None:
 def verify(stored: Stored, advance: Callable[[int], object]) -> tuple[list[str], bool]:
     """Reads every byte of a checkpoint, against whatever checksums its format has.
 
-    Returns the faults, and whether every tensor has checksums. `advance` is told the bytes read.
+    Returns the problems, and whether all of its tensors have checksums.
     """
-    problems, broken, has_checksums = [], set(), True
-    seen: set[tuple[str, int]] = set()
+    problems, has_checksums, broken, seen = [], True, set(), set()
     with Files(stored) as files:
         for file in stored.files:
             try:
-                files.open(file)
+                files.check([file])
             except CheckpointError as error:
                 problems.append(as_damage(error))
                 broken.add(file)
         for key, tensor in stored.tensors.items():
             for box in tensor.boxes:
                 try:
+                    if box.file in broken:
+                        continue
                     extent = box.extent
                     has_checksums &= bool(extent.block or (extent.record and extent.record.crc))
-                    place = extent.file, (extent.record or extent).start
-                    if extent.file not in broken and place not in seen:
+                    if (place := (extent.file, (extent.record or extent).start)) not in seen:
                         seen.add(place)
-                        for count in files.scan(extent):
-                            advance(count)
+                        for piece in files.scan(extent):
+                            advance(len(piece))
                 except CheckpointError as error:
                     problems.append(f"{as_damage(error)}, in {key!r}")
     return problems, has_checksums
 
 
 def as_damage(error: CheckpointError) -> str:
-    """The error's text. A lack of file descriptors is no fault of the checkpoint, and is raised."""
-    if error.errno in OUT_OF_FILES:
+    """The error's text. What is no fault of the checkpoint, such as a lost link, is raised."""
+    if error.errno in (*OUT_OF_FILES, errno.EACCES, errno.ECOMM):
         raise error
     return str(error)

@@ -3,84 +3,56 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 import xxhash
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from anyshard.errors import CheckpointError, InvalidValueError
 from anyshard.formats import tree
-from anyshard.formats.files import CHECKSUM_BYTES, inside, read_whole
-from anyshard.formats.safetensors import MAX_HEADER_BYTES
+from anyshard.formats.data_files import Index, Paging, SpreadBoxes
+from anyshard.formats.entries import (
+    Content,
+    FileEntry,
+    MeshEntry,
+    ShardingEntry,
+    State,
+    TensorEntry,
+    extent_of,
+)
+from anyshard.formats.spread import Spread
+from anyshard.formats.storage import inside, read_whole
 from anyshard.formats.stored import (
     DTYPES,
-    MAX_DIMS,
-    MAX_ELEMENTS,
-    Extent,
+    Boxes,
+    ListedBoxes,
     Stored,
     StoredBox,
     StoredFile,
     StoredTensor,
+    is_shape,
     key_of,
 )
-from anyshard.formats.values import MAX_DEPTH, decode
+from anyshard.formats.values import decode
 from anyshard.geometry.box import Box
+from anyshard.geometry.partition import partition
+from anyshard.geometry.sharding import Sharding
+
+T = TypeVar("T")
 
 NAME = "anyshard.json"
 FORMAT = "anyshard"
-VERSION = 1
+VERSION = 2
 MAX_MANIFEST_BYTES = 1 << 30
-MAX_BLOCK_BYTES = 16 << 20
+MAX_SECTIONS = 1 << 16
 
-_Count = Annotated[int, Meta(ge=0, le=MAX_ELEMENTS)]
-_Sizes = Annotated[tuple[_Count, ...], Meta(max_length=MAX_DIMS)]
-_Path = Annotated[tuple[str | int, ...], Meta(max_length=MAX_DEPTH)]
-
-
-class FileEntry(Struct):
-    name: str
-    size: _Count
-    header_size: Annotated[int, Meta(ge=0, le=MAX_HEADER_BYTES + 8)]
-    header_checksum: str
-
-    @staticmethod
-    def of(path: str, file: StoredFile) -> FileEntry:
-        assert file.header is not None
-        return FileEntry(os.path.basename(path), file.size, *file.header)
-
-
-class BoxEntry(Struct):
-    offsets: _Sizes
-    sizes: _Sizes
-    file: _Count
-    start: _Count
-    block: Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES)]
-    checksums: str
-
-    @staticmethod
-    def of(box: Box, file: int, extent: Extent) -> BoxEntry:
-        return BoxEntry(*box, file, extent.start, extent.block, extent.checksums.hex())
-
-
-class TensorEntry(Struct, omit_defaults=True):
-    path: _Path
-    dtype: str
-    shape: _Sizes
-    boxes: list[BoxEntry] = []
-    tied_to: str | None = None
-
-
-class ValueEntry(Struct):
-    path: _Path
-    value: Any
-
-
-class Content(Struct):
-    files: list[FileEntry]
-    tensors: list[TensorEntry]
-    values: list[ValueEntry]
+_FILE_ENTRY_BYTES = 256  # at most
 
 
 class Envelope(Struct):
@@ -90,101 +62,235 @@ class Envelope(Struct):
     content: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def encode(content: Content) -> bytes:
-    text = msgspec.json.encode(content)
-    data = msgspec.json.encode(Envelope(FORMAT, VERSION, _checksum(text), msgspec.Raw(text)))
-    if len(data) >= MAX_MANIFEST_BYTES:
+class _Files(Struct):
+    files: list[FileEntry | None]
+
+
+def new_content(state: State, spreads: Mapping[str, Spread], numbers: Mapping[int, int]) -> Content:
+    """A manifest whose files are still to be filled in, or an error if it is beyond the limits.
+
+    Args:
+        spreads: of the tensors that are neither tied nor empty.
+        numbers: the number of each rank's file. A mesh may have others, which hold nothing.
+    """
+    numbers = dict(numbers)
+    meshes: dict[str, tuple[int, MeshEntry]] = {}
+    shardings: dict[Sharding, tuple[int, ShardingEntry]] = {}
+    for tensor in state.tensors:
+        if (spread := spreads.get(key_of(tensor.path))) is None:
+            continue
+        if (sharding := spread.sharding) not in shardings:
+            if (mesh := sharding.mesh).digest not in meshes:
+                files = [numbers.setdefault(rank, len(numbers)) for rank in mesh.ranks]
+                meshes[mesh.digest] = len(meshes), MeshEntry(mesh.shape, files)
+            entry = _sharding_entry(sharding, meshes[mesh.digest][0], numbers)
+            shardings[sharding] = len(shardings), entry
+        tensor.sharding, tensor.first, tensor.stripes = shardings[sharding][0], *spread[1:]
+    content = Content(
+        *(state.tensors, state.values, state.versions),
+        files=[None] * len(numbers),
+        meshes=[entry for _, entry in meshes.values()],
+        shardings=[entry for _, entry in shardings.values()],
+        page=max(math.isqrt(len(state.tensors) // 3), 16),
+    )
+    size = len(text := msgspec.json.encode(content)) + len(numbers) * _FILE_ENTRY_BYTES
+    if size >= MAX_MANIFEST_BYTES:
         raise InvalidValueError(
-            f"the manifest would take {len(data)} bytes, and the limit is {MAX_MANIFEST_BYTES}; "
+            f"the manifest would take {size} bytes, and the limit is {MAX_MANIFEST_BYTES}; "
             "save large plain values as tensors"
         )
-    return data + b"\n"
+    check_readable(text, Content)
+    return content
 
 
-def _checksum(text: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(text)
-
-
-def read_content(folder: str) -> tuple[Content, str]:
-    """A folder's manifest, and its checksum. Only the types and that checksum are checked."""
-    file = os.path.join(folder, NAME)
-    data = read_whole(file, MAX_MANIFEST_BYTES)
+def check_readable(text: bytes, kind: type[State]) -> None:
     try:
+        for tensor in msgspec.json.decode(text, type=kind).tensors:
+            if not is_shape(tensor.shape):
+                raise ValueError(f"{key_of(tensor.path)!r} has the shape {tensor.shape}")
+    except ValueError as error:
+        raise InvalidValueError(f"the state is beyond the format's limits: {error}") from None
+
+
+def _sharding_entry(sharding: Sharding, mesh: int, numbers: Mapping[int, int]) -> ShardingEntry:
+    _, _, layout, *order = sharding.to_data()
+    if not order:
+        return ShardingEntry(mesh, boxes=[(numbers[rank], at, size) for rank, at, size in layout])
+    _check_sections(sharding)
+    return ShardingEntry(mesh, layout, order[0])
+
+
+def _check_sections(sharding: Sharding) -> None:
+    counts = (len(getattr(each, "sections", None) or [0]) for each in sharding.placements)
+    if math.prod(counts) > MAX_SECTIONS or sharding.is_partial:
+        raise InvalidValueError(f"a sharding is partial, or has over {MAX_SECTIONS} sections")
+
+
+def paging(content: Content) -> Paging:
+    return Paging(len(content.tensors), content.page)
+
+
+def sizes(content: Content | _Files) -> dict[str, int]:
+    return {entry.name: entry.size for entry in content.files if entry}
+
+
+def encode(content: Content, token: str) -> bytes:
+    """The token makes it unlike any other save's."""
+    text = msgspec.json.encode(msgspec.structs.replace(content, token=token))
+    checksum = xxhash.xxh3_64_hexdigest(text)
+    return msgspec.json.encode(Envelope(FORMAT, VERSION, checksum, msgspec.Raw(text))) + b"\n"
+
+
+@contextmanager
+def _parsing(file: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        SyntaxError,
+    ) as error:
+        raise CheckpointError(f"{file} is corrupt: {error}") from None
+
+
+def _read(folder: str, kind: type[T]) -> tuple[T, Envelope]:
+    """A folder's manifest. Only the types and its checksum are checked."""
+    data = read_whole(file := os.path.join(folder, NAME), MAX_MANIFEST_BYTES)
+    with _parsing(file):
         envelope = msgspec.json.decode(data, type=Envelope)
         if envelope.format != FORMAT:
             raise ValueError(f"its format is {envelope.format!r}")
-        if envelope.version != VERSION:
+        if not 1 <= envelope.version <= VERSION:
             raise CheckpointError(
-                f"{file} has format version {envelope.version}, and this release reads version "
-                f"{VERSION}; upgrade anyshard"
+                f"{file} has format version {envelope.version}, and this release reads up to "
+                f"version {VERSION}; upgrade anyshard"
             )
-        if _checksum(msgspec.json.format(envelope.content, indent=-1)) != envelope.checksum:
+        text = msgspec.json.format(envelope.content, indent=-1)
+        if xxhash.xxh3_64_hexdigest(text) != envelope.checksum:
             raise ValueError("it fails its checksum")
-        return msgspec.json.decode(envelope.content, type=Content), envelope.checksum
-    except CheckpointError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{file} is corrupt: {error}") from None
+        return msgspec.json.decode(envelope.content, type=kind), envelope
+
+
+def read_sizes(folder: str) -> dict[str, int]:
+    """The files that a folder's manifest lists."""
+    return sizes(_read(folder, _Files)[0])
 
 
 def read(folder: str) -> Stored:
     """Reads and checks the manifest, and touches no other file."""
-    content, checksum = read_content(folder)
-    stored, file = Stored(folder, FORMAT, checksum=checksum), os.path.join(folder, NAME)
-    for entry in content.files:
-        header = entry.header_size, entry.header_checksum
-        stored.files[inside(folder, entry.name, file)] = StoredFile(entry.size, header=header)
-    try:
-        if len(stored.files) < len(content.files):
-            raise ValueError("it lists a file twice")
-        files = list(stored.files)
-        for tensor in content.tensors:
-            stored.add(key_of(tensor.path), _tensor(tensor, stored, files), file)
-        _check_places(stored)
-        stored.values = [(entry.path, entry.value) for entry in content.values]
-        for _, encoded in tree.plain_leaves(tree.of_stored(stored)):
-            decode(encoded)
-    except CheckpointError:
-        raise
-    except (ValueError, TypeError, LookupError, OverflowError, SyntaxError) as error:
-        raise CheckpointError(f"{file} is corrupt: {error}") from None
+    content, envelope = _read(folder, Content)
+    stored = Stored(folder, FORMAT, checksum=envelope.checksum, is_published=content.is_published)
+    with _parsing(os.path.join(folder, NAME)):
+        _Reading(stored, content, envelope.version)
     return stored
 
 
-def _tensor(entry: TensorEntry, stored: Stored, files: list[str]) -> StoredTensor:
-    key = key_of(entry.path)
-    if entry.dtype not in DTYPES:
-        raise ValueError(f"{key!r} has the unknown dtype {entry.dtype!r}")
-    if entry.tied_to is not None:
-        owner = stored.tensors.get(entry.tied_to)
-        if owner is None or (owner.shape, owner.dtype) != (entry.shape, entry.dtype):
-            raise ValueError(f"{key!r} is tied to {entry.tied_to!r}, which is no tensor like it")
-        return owner._replace(path=entry.path)
-    boxes = []
-    for box in entry.boxes:
-        if box.file >= len(files):
-            raise ValueError(f"{key!r} is in file number {box.file}, which is not listed")
-        file, start, nbytes, strides, *_ = Extent.dense(
-            files[box.file], box.start, box.sizes, entry.dtype
+class _Reading:
+    """Fills a `Stored` from a manifest, and later from the files' last pages."""
+
+    def __init__(self, stored: Stored, content: Content, version: int) -> None:
+        self._stored, self._file = stored, os.path.join(stored.location, NAME)
+        self._has_indexes = version > 1
+        self._indexes: list[Index | None] = []
+        for entry in content.files:
+            self._indexes.append(self._index(entry, paging(content)) if entry else None)
+        self._shardings = [self._sharding(entry, content.meshes) for entry in content.shardings]
+        self._add(content)
+        self._check()
+        has_own_states = self._has_indexes and tree.per_rank_counts(stored.values)
+        self._unread = set(range(len(self._indexes)) if has_own_states else ())
+        stored.add_own_states = self._add_own_states
+
+    def _index(self, entry: FileEntry, pages: Paging) -> Index:
+        path = inside(self._stored.location, entry.name, self._file)
+        if path in self._stored.files:
+            raise ValueError("it lists a file twice")
+        header = entry.header_size, entry.header_checksum
+        self._stored.files[path] = StoredFile(entry.size, header=header)
+        return Index(path, entry, pages)
+
+    def _sharding(self, entry: ShardingEntry, meshes: Sequence[MeshEntry]) -> Sharding:
+        """Its ranks are the numbers of files."""
+        mesh = meshes[entry.mesh]
+        if max(mesh.files, default=0) >= len(self._indexes):
+            raise ValueError(f"a mesh has file number {max(mesh.files)}, which is not listed")
+        layout: list[Any] = (
+            [entry.placements, entry.order] if entry.boxes is None else [entry.boxes]
         )
-        checksums = bytes.fromhex(box.checksums)
-        if len(checksums) != -(-nbytes // box.block) * CHECKSUM_BYTES:
-            raise ValueError(f"{key!r} lacks a checksum for each block")
-        extent = Extent(file, start, nbytes, strides, box.block, checksums)
-        boxes.append(StoredBox(Box(box.offsets, box.sizes), extent))
-    return StoredTensor(entry.path, entry.shape, entry.dtype, boxes, key)
+        sharding = Sharding.from_data([np.reshape(mesh.files, mesh.shape), None, *layout])
+        _check_sections(sharding)
+        return sharding
+
+    def _add(self, state: State) -> None:
+        for number, entry in enumerate(state.tensors):
+            key = key_of(entry.path)
+            if entry.dtype not in DTYPES:
+                raise ValueError(f"{key!r} has the unknown dtype {entry.dtype!r}")
+            if entry.tied_to is None:
+                boxes = self._boxes(number, entry)
+                tensor = StoredTensor(entry.path, entry.shape, entry.dtype, boxes, key)
+            else:
+                owner = self._stored.tensors.get(entry.tied_to)
+                if owner is None or (owner.shape, owner.dtype) != (entry.shape, entry.dtype):
+                    raise ValueError(f"{key!r} is tied to {entry.tied_to!r}, which is not like it")
+                tensor = owner._replace(path=entry.path)
+            self._stored.add(key, tensor, self._file)
+        self._stored.values += [(entry.path, entry.value) for entry in state.values]
+        self._stored.versions |= state.versions
+
+    def _boxes(self, number: int, entry: TensorEntry) -> Boxes:
+        if entry.sharding is not None and is_shape(entry.shape):
+            partition(sharding := self._shardings[entry.sharding], entry.shape)
+            spread = Spread(sharding, entry.first, entry.stripes)
+            if entry.stripes > sharding.mesh.size():
+                raise ValueError(f"{key_of(entry.path)!r} has more stripes than files")
+            return SpreadBoxes(number, entry.shape, entry.dtype, spread, self._indexes, self._file)
+        boxes = []
+        for listed in entry.boxes:
+            if listed.file >= len(self._indexes) or (index := self._indexes[listed.file]) is None:
+                raise ValueError(f"a box is in file number {listed.file}, which is not listed")
+            box, checksums = Box(listed.offsets, listed.sizes), bytes.fromhex(listed.checksums)
+            start = listed.start + (index.data_start if self._has_indexes else 0)
+            extent = extent_of(index.path, box, entry.dtype, start, listed.block, checksums)
+            boxes.append(StoredBox.at(box, extent))
+        return ListedBoxes(boxes)
+
+    def _add_own_states(self, positions: Iterable[int] | None) -> None:
+        chosen = sorted(self._unread if positions is None else self._unread & set(positions))
+        for index in filter(None, map(self._indexes.__getitem__, chosen)):
+            with _parsing(index.path):
+                if (state := index.own_state()) is not None:
+                    self._add(state)
+        if chosen:
+            self._unread -= set(chosen)
+            with _parsing(self._file):
+                self._check()
+
+    def _check(self) -> None:
+        _check_places(self._stored)
+        for _, encoded in tree.plain_leaves(tree.of_stored(self._stored)):
+            decode(encoded)
+        for encoded in self._stored.versions.values():
+            dict(decode(encoded))
 
 
 def _check_places(stored: Stored) -> None:
-    """No byte counts twice, so the tensors are no larger than the files."""
+    """The tensors are no larger than the files, and no listed byte counts twice."""
     places = [(file, entry.size, entry.size, "") for file, entry in stored.files.items()]
     places += [
         (extent.file, extent.start, extent.start + extent.nbytes, key)
         for key, tensor in stored.tensors.items()
-        if tensor.owner == key
+        if tensor.owner == key and isinstance(tensor.boxes, ListedBoxes)
         for extent in (box.extent for box in tensor.boxes)
     ]
     for before, (file, start, stop, key) in itertools.pairwise([("", 0, 0, ""), *sorted(places)]):
         if stop > stored.files[file].size or (before[0] == file and before[2] > start):
             name = key or before[3]
             raise ValueError(f"{name!r} overlaps another tensor, or the end of {file}")
+    if stored.nbytes > sum(file.size for file in stored.files.values()):
+        raise ValueError("its tensors are larger than its files")

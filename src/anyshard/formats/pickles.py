@@ -1,34 +1,29 @@
 """Reads PyTorch's pickles as data. No name in one is imported, and no code of its choice runs.
 
-Each allowed name stands for a function or an inert class of this module, made anew for each use
-so that a pickle cannot alter it for the next.
+Each allowed name stands for a function or an inert class of this module. What any other name would
+make is a `Foreign`, and the rest of the pickle is still read.
 """
 
 from __future__ import annotations
 
-import io
-import pickle
-import pickletools
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
-from anyshard.errors import CheckpointError
+from anyshard.formats.pickle_machine import Foreign as Foreign
+from anyshard.formats.pickle_machine import Inert, Machine, Maker
 from anyshard.formats.stored import DTYPES
 from anyshard.formats.values import TorchValue
 
 MAX_PICKLE_BYTES = 512 << 20
+MAX_OBJECTS = 10_000_000
 
 # PyTorch's private names. Tests read files that the installed PyTorch wrote.
 _TENSOR_MAKERS = [f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")]
 _PARAMETER_MAKERS = [f"torch._utils._rebuild_parameter{kind}" for kind in ("", "_with_state")]
 _LAYOUT_MAKER = "torch.serialization._get_layout"
 _PRIVATE_DCP_CLASSES = ("_MEM_FORMAT_ENCODING", "_StorageInfo")
-
-
-class ForeignObjectError(CheckpointError):
-    """A pickle names something that is not allowed."""
 
 
 @dataclass(frozen=True)
@@ -47,22 +42,12 @@ class PickledTensor:
     dtype: str
 
 
-class Inert:
-    """An object of a class that only carries data."""
-
-    state: Any = None
-
-    def __init__(self, *args: Any) -> None:
-        self.state = args
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
 def _tensor(
     storage: PickledStorage, offset: int, shape: Any, strides: Any, *rest: Any
 ) -> PickledTensor:
     """After the strides: requires_grad, hooks, perhaps a dtype, and perhaps flags."""
+    if not isinstance(storage, PickledStorage) or type(offset) is not int:
+        raise ValueError("a tensor has no storage")
     dtypes = [value.data for value in rest if isinstance(value, TorchValue)]
     if any(isinstance(flags, dict) and any(flags.values()) for flags in rest[2:]):
         raise ValueError("a tensor is lazily conjugated or negated")
@@ -70,13 +55,16 @@ def _tensor(
 
 
 def sizes(value: Any) -> tuple[int, ...]:
-    return tuple(value.data if isinstance(value, TorchValue) else value)
+    found = tuple(value.data if isinstance(value, TorchValue) else value)
+    if any(type(size) is not int for size in found):
+        raise ValueError("a size is not an integer")
+    return found
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_TENSOR_MAKERS, _tensor),
     **dict.fromkeys(_PARAMETER_MAKERS, lambda tensor, *_: tensor),
-    "torch.Size": lambda values=(): TorchValue("Size", list(values)),
+    "torch.Size": lambda values=(): TorchValue("Size", sizes(values)),
     "torch.device": lambda *parts: TorchValue("device", ":".join(map(str, parts))),
     _LAYOUT_MAKER: lambda _: None,
     "collections.OrderedDict": OrderedDict,
@@ -115,51 +103,37 @@ _DCP_CLASSES = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, file: str, is_dcp: bool) -> None:
-        super().__init__(io.BytesIO(data), encoding="utf-8")
-        self._file, self._is_dcp = file, is_dcp
-        self.storages: dict[str, PickledStorage] = {}
-
-    def find_class(self, module: str, name: str) -> Any:
-        module = "builtins" if module == "__builtin__" else module
-        if function := _FUNCTIONS.get(f"{module}.{name}"):
-            return lambda *args: function(*args)
-        if module == "torch" and name in DTYPES:
-            return TorchValue("dtype", name)
-        is_storage = module in ("torch", "torch.cuda", "torch.storage") and name.endswith("Storage")
-        if is_storage and (dtype := _STORAGES.get(name.removesuffix("Storage"))):
-            return dtype
-        of_dcp = module.startswith("torch.distributed.checkpoint.") and name in _DCP_CLASSES
-        if self._is_dcp and (of_dcp or (module.startswith("pathlib") and name.endswith("Path"))):
-            return type(name, (Inert,), {})
-        if self._is_dcp and (module, name) == ("builtins", "getattr"):
-            return type(name, (Inert,), {})  # an enum's member, as early Python 3.11 pickles it
-        raise ForeignObjectError(
-            f"{self._file} refers to {module}.{name}, which is not among the tensors and plain "
-            "values that can be read without running its code"
-        )
-
-    def persistent_load(self, saved: Any) -> PickledStorage:
-        _, dtype, key, _, numel, *view = saved
-        if any(view) or dtype not in DTYPES:
-            raise ValueError("a storage is of an unknown kind")
-        return self.storages.setdefault(str(key), PickledStorage(str(key), dtype, int(numel)))
+def _meaning(module: str, name: str, is_dcp: bool) -> Any:
+    module = "builtins" if module == "__builtin__" else module
+    if function := _FUNCTIONS.get(f"{module}.{name}"):
+        return Maker(f"{module}.{name}", function)
+    if module == "torch" and name in DTYPES:
+        return TorchValue("dtype", name)
+    is_storage = module in ("torch", "torch.cuda", "torch.storage") and name.endswith("Storage")
+    if is_storage and (dtype := _STORAGES.get(name.removesuffix("Storage"))):
+        return dtype
+    if is_dcp and module.startswith("torch.distributed.checkpoint.") and name in _DCP_CLASSES:
+        return Maker(name, lambda *args: Inert(name, args))
+    return Foreign(f"{module}.{name}")
 
 
-def load(
-    stream: IO[bytes], file: str, is_dcp: bool = False
-) -> tuple[Any, dict[str, PickledStorage]]:
+def load(stream: IO[bytes], is_dcp: bool = False) -> tuple[Any, dict[str, PickledStorage]]:
     """The next pickle in `stream`, and the storages that it uses."""
-    start = stream.tell()
-    # A first pass finds its end, and lengths and memo numbers that would exhaust memory.
-    for count, (code, argument, _) in enumerate(pickletools.genops(_Bounded(stream))):  # type: ignore[arg-type]
-        if code.name.startswith("EXT") or (code.name.endswith("PUT") and (argument or 0) > count):
-            raise ValueError(f"its pickle has a stray {code.name}")
-    length = stream.tell() - start
-    stream.seek(start)
-    unpickler = _Unpickler(stream.read(length), file, is_dcp)
-    return unpickler.load(), unpickler.storages
+    storages: dict[str, PickledStorage] = {}
+
+    def storage(saved: Any) -> PickledStorage | Foreign:
+        if saved[0] == "module":  # the old format's note on a module's class
+            return Foreign("a module's class")
+        _, dtype, key, _, numel, *view = saved
+        if isinstance(dtype, Foreign):
+            return dtype
+        if any(view) or dtype not in DTYPES or type(numel) is not int or numel < 0:
+            raise ValueError("a storage is of an unknown kind")
+        return storages.setdefault(str(key), PickledStorage(str(key), dtype, numel))
+
+    most = None if is_dcp else MAX_OBJECTS
+    machine = Machine(lambda module, name: _meaning(module, name, is_dcp), storage, most)
+    return machine.run(_Bounded(stream)), storages
 
 
 class _Bounded:
@@ -173,6 +147,9 @@ class _Bounded:
             raise ValueError(f"its pickle is above the limit of {MAX_PICKLE_BYTES} bytes")
         self._left -= count
         return self._stream.read(count)
+
+    def tell(self) -> int:
+        return MAX_PICKLE_BYTES - self._left
 
     def readline(self) -> bytes:
         self._left -= len(line := self._stream.readline(1024))

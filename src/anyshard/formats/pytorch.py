@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import logging
 import math
 import operator
 import os
@@ -17,10 +16,13 @@ from typing import IO, Any
 
 from anyshard.errors import CheckpointError
 from anyshard.formats import pickles, tree
-from anyshard.formats.files import check_crc, describe, inside, naming, open_file
+from anyshard.formats.files import check_crc
+from anyshard.formats.storage import inside, is_url, open_file
+from anyshard.formats.storage.base import File
 from anyshard.formats.stored import (
     DTYPES,
     Extent,
+    ListedBoxes,
     Path,
     Record,
     Stored,
@@ -33,17 +35,13 @@ from anyshard.geometry.box import Box
 
 DCP_METADATA = ".metadata"
 ZIP_MAGIC, LEGACY_MAGIC = b"PK\3\4", (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-MAX_OBJECTS = 10_000_000
-
-log = logging.getLogger("anyshard")
 
 
 @contextmanager
 def _parsing(file: str) -> Iterator[None]:
     """Reports any error as damage to `file`, since archives and pickles raise every kind."""
     try:
-        with naming(file):
-            yield
+        yield
     except CheckpointError:
         raise
     except Exception as error:
@@ -54,8 +52,8 @@ def _parsing(file: str) -> Iterator[None]:
 class _FileSlice(io.RawIOBase):
     """Some bytes of a file, as a file."""
 
-    def __init__(self, fd: int, start: int, size: int) -> None:
-        self._fd, self._start, self._size, self._at = fd, start, size, 0
+    def __init__(self, file: File, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._at = file, start, size, 0
 
     def readable(self) -> bool:
         return True
@@ -71,9 +69,13 @@ class _FileSlice(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         room = memoryview(buffer)[: max(self._size - self._at, 0)]
-        count = os.preadv(self._fd, [room], self._start + self._at)
-        self._at += count
-        return count
+        self._file.read_into(self._start + self._at, room)
+        self._at += len(room)
+        return len(room)
+
+
+def _stream(file: File, start: int, size: int) -> io.BufferedReader[_FileSlice]:
+    return io.BufferedReader(_FileSlice(file, start, size), 64 << 10 if is_url(file.path) else 2048)
 
 
 class _Archive:
@@ -82,10 +84,9 @@ class _Archive:
     def __init__(self, file: str, start: int, size: int) -> None:
         self._file, self._start, self._size = file, start, size
         with open_file(file) as raw, _parsing(file):
-            stream = io.BufferedReader(_FileSlice(raw.fileno(), start, size), 2048)
+            stream = _stream(raw, start, size)
             is_zip = stream.peek(4).startswith(ZIP_MAGIC)
             self.value, self._records = self._zip(stream) if is_zip else self._legacy(stream)
-            _count_values(self.value, {})
 
     def _zip(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
         records = {}
@@ -106,7 +107,7 @@ class _Archive:
 
         if "byteorder" in records and read("byteorder") != b"little":
             raise ValueError("it is big-endian")
-        value, storages = pickles.load(io.BytesIO(read("data.pkl")), self._file)
+        value, storages = pickles.load(io.BytesIO(read("data.pkl")))
         return value, {key: records[f"data/{key}"] for key in storages}
 
     def _legacy(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
@@ -114,7 +115,7 @@ class _Archive:
         if LEGACY_MAGIC not in stream.read(32):
             raise ValueError("torch.save did not write it")
         stream.seek(0)
-        *_, (value, storages), (keys, _) = (pickles.load(stream, self._file) for _ in range(5))
+        *_, (value, storages), (keys, _) = (pickles.load(stream) for _ in range(5))
         records, start = {}, self._start + stream.tell()
         for key in keys:
             nbytes = storages[key].numel * DTYPES[storages[key].dtype][0]
@@ -139,37 +140,34 @@ class _Archive:
     def add_to(self, stored: Stored, prefix: Path) -> None:
         owners: dict[pickles.PickledTensor, str] = {}
         with _parsing(self._file):
-            for path, leaf in tree.walk(self.value, _is_tensor, prefix):
+            for path, leaf in tree.walk(self.value, _is_special, prefix):
                 if isinstance(leaf, tree.Plain):
                     stored.values.append((path, leaf.encoded))
                     continue
-                key, box = key_of(path), StoredBox(Box.whole(leaf.shape), self.extent(leaf))
-                boxes, owner = [box] if box.box.numel else [], owners.setdefault(leaf, key)
-                stored.add(
-                    key, StoredTensor(path, leaf.shape, leaf.dtype, boxes, owner), self._file
+                key = key_of(path)
+                if isinstance(leaf, pickles.Foreign):
+                    stored.blocked[key] = leaf.refusal(self._file)
+                    continue
+                box = StoredBox.at(Box.whole(leaf.shape), self.extent(leaf))
+                boxes = ListedBoxes([box] if box.box.numel else [])
+                tensor = StoredTensor(
+                    path, leaf.shape, leaf.dtype, boxes, owners.setdefault(leaf, key)
                 )
+                stored.add(key, tensor, self._file)
+            stored.versions |= tree.versions(self.value, prefix)
+        if "" in stored.blocked:
+            raise CheckpointError(stored.blocked[""])
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, pickles.PickledTensor)
-
-
-def _count_values(value: Any, known: dict[int, int]) -> int:
-    """Raises if there are too many values to walk: a small pickle can repeat a list endlessly."""
-    if not isinstance(value, dict | list | tuple | set | frozenset):
-        return 1
-    if id(value) not in known:
-        below = [*value, *value.values()] if isinstance(value, dict) else value
-        known[id(value)] = 1 + sum(_count_values(item, known) for item in below)
-    if known[id(value)] > MAX_OBJECTS:
-        raise ValueError(f"it holds more than {MAX_OBJECTS} values")
-    return known[id(value)]
+def _is_special(value: Any) -> bool:
+    return isinstance(value, pickles.PickledTensor | pickles.Foreign)
 
 
 def read_file(file: str) -> Stored:
-    stored = Stored(file, "torch.save")
-    with open_file(file) as stream:
-        stored.files[file] = describe(stream)
+    is_published = os.path.basename(file).startswith("pytorch_model")
+    stored = Stored(file, "torch.save", is_published=is_published)
+    with open_file(file) as opened:
+        stored.files[file] = opened.about
     _Archive(file, 0, stored.files[file].size).add_to(stored, ())
     return stored
 
@@ -177,8 +175,10 @@ def read_file(file: str) -> Stored:
 def read_dcp(folder: str) -> Stored:
     stored, file = Stored(folder, "dcp"), os.path.join(folder, DCP_METADATA)
     with open_file(file) as raw, _parsing(file):
-        stream = io.BufferedReader(_FileSlice(raw.fileno(), 0, describe(raw).size))
-        metadata = pickles.load(stream, file, is_dcp=True)[0].state
+        top = pickles.load(_stream(raw, 0, raw.about.size), is_dcp=True)[0]
+        if isinstance(top, pickles.Foreign):
+            raise CheckpointError(top.refusal(file))
+        metadata = top.state
         places = {
             (index.state["fqn"], pickles.sizes(index.state.get("offset") or ())): _place(
                 info.state, stored, file
@@ -189,13 +189,10 @@ def read_dcp(folder: str) -> Stored:
         for key, entry in metadata["state_dict_metadata"].items():
             path = tuple(paths.get(key, [key]))
             lists |= {path[:depth] for depth, step in enumerate(path) if isinstance(step, int)}
-            if type(entry).__name__ == "TensorStorageMetadata":
+            if entry.name == "TensorStorageMetadata":
                 stored.add(key_of(path), _dcp_tensor(key, path, entry.state, places), file)
-                continue
-            try:
+            else:
                 _Archive(*places[key, ()]).add_to(stored, path)
-            except pickles.ForeignObjectError as error:  # no reason to withhold the weights
-                log.warning("%r is left out: %s", key, error)
         stored.values += [(path, []) for path in sorted(lists, key=len)]
     return stored
 
@@ -205,10 +202,10 @@ def _place(info: dict[str, Any], stored: Stored, metadata: str) -> tuple[str, in
     if info.get("transform_descriptors"):
         raise CheckpointError(f"{file} was written through a DCP extension, such as compression")
     if file not in stored.files:
-        with open_file(file) as stream:
-            stored.files[file] = describe(stream)
+        with open_file(file) as opened:
+            stored.files[file] = opened.about
     start, size = operator.index(info["offset"]), operator.index(info["length"])
-    if start + size > stored.files[file].size:
+    if min(start, size) < 0 or start + size > stored.files[file].size:
         raise CheckpointError(f"{file} is truncated: it ends before byte {start + size}")
     return file, start, size
 
@@ -222,11 +219,12 @@ def _dcp_tensor(
     for chunk in entry["chunks"]:
         box = Box(pickles.sizes(chunk.state["offsets"]), pickles.sizes(chunk.state["sizes"]))
         if 0 not in box.sizes:
-            locate = functools.partial(_chunk_extent, places[key, box.offsets], box, dtype)
-            boxes.append(StoredBox(box, functools.cache(locate)))
+            place = places[key, box.offsets]
+            locate = functools.partial(_chunk_extent, place, box, dtype)
+            boxes.append(StoredBox(box, place[0], functools.cache(locate)))
     if dtype not in DTYPES:
         raise ValueError(f"{key!r} has the dtype {dtype}")
-    return StoredTensor(path, pickles.sizes(entry["size"]), dtype, boxes, key_of(path))
+    return StoredTensor(path, pickles.sizes(entry["size"]), dtype, ListedBoxes(boxes), key_of(path))
 
 
 def _chunk_extent(place: tuple[str, int, int], box: Box, dtype: str) -> Extent:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ Path = tuple[str | int, ...]
 
 MAX_DIMS = 64
 MAX_ELEMENTS = 1 << 56
+CHECKSUM_BYTES = 8
 
 # PyTorch's name: the size of an element, and the name in safetensors if there is one.
 DTYPES: dict[str, tuple[int, str | None]] = {
@@ -29,7 +31,7 @@ DTYPES: dict[str, tuple[int, str | None]] = {
     "float8_e5m2": (1, "F8_E5M2"),
     "float8_e5m2fnuz": (1, "F8_E5M2FNUZ"),
     "float8_e8m0fnu": (1, "F8_E8M0"),
-    "float4_e2m1fn_x2": (1, None),
+    "float4_e2m1fn_x2": (1, "F4"),  # whose shape counts the halves of a byte
     "complex32": (4, None),
     "complex64": (8, "C64"),
     "complex128": (16, None),
@@ -62,18 +64,48 @@ class Extent(NamedTuple):
 
 class StoredBox(NamedTuple):
     box: Box
+    file: str
     where: Extent | Callable[[], Extent]  # a function, if finding out means reading
+
+    @staticmethod
+    def at(box: Box, extent: Extent) -> StoredBox:
+        return StoredBox(box, extent.file, extent)
 
     @property
     def extent(self) -> Extent:
         return self.where if isinstance(self.where, Extent) else self.where()
 
 
+class Boxes(ABC):
+    """The stored boxes of a tensor, which cover it exactly once."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[StoredBox]: ...
+
+    @abstractmethod
+    def touching(self, region: Box) -> Iterator[StoredBox]:
+        """Those that share elements with `region`."""
+
+    def count(self) -> int:
+        return sum(1 for _ in self)
+
+
+class ListedBoxes(Boxes):
+    def __init__(self, boxes: Iterable[StoredBox]) -> None:
+        self._boxes = list(boxes)
+
+    def __iter__(self) -> Iterator[StoredBox]:
+        return iter(self._boxes)
+
+    def touching(self, region: Box) -> Iterator[StoredBox]:
+        return (stored for stored in self._boxes if stored.box.intersect(region))
+
+
 class StoredTensor(NamedTuple):
     path: Path
     shape: Shape
     dtype: str  # PyTorch's name for it
-    boxes: Sequence[StoredBox]
+    boxes: Boxes
     owner: str  # the key under which its bytes are stored: its own, unless it is tied
 
     @property
@@ -87,7 +119,7 @@ class StoredTensor(NamedTuple):
 
 class StoredFile(NamedTuple):
     size: int
-    modified: int | None = None  # when its header was read, where no checksum would show a change
+    modified: int | str | None = None  # a time or an ETag, where no checksum would show a change
     header: tuple[int, str] | None = None  # a length and a checksum
 
 
@@ -99,6 +131,12 @@ class Stored:
     values: list[tuple[Path, Any]] = field(default_factory=list)  # as `values.encode` gives them
     files: dict[str, StoredFile] = field(default_factory=dict)
     checksum: str = ""  # of the manifest
+    versions: dict[str, Any] = field(default_factory=dict)  # state dicts' metadata, by module
+    blocked: dict[str, str] = field(default_factory=dict)  # entries that can't be read, and why
+    caveats: list[str] = field(default_factory=list)  # for a reader that takes the shapes on trust
+    is_published: bool = False  # whether it is laid out for the hub, rather than as in memory
+    # Adds the `PerRank` state of the ranks at these positions, or of all, where that is kept apart.
+    add_own_states: Callable[[Iterable[int] | None], None] = lambda positions: None
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -125,6 +163,10 @@ class Stored:
         part.values = [
             (below(p), value) for p, value in self.values if key_of(p).startswith(prefix)
         ]
+        part.versions, part.blocked = (
+            {k[len(prefix) :]: v for k, v in table.items() if f"{k}.".startswith(prefix)}
+            for table in (self.versions, self.blocked)
+        )
         if not part.tensors:
             known = list(dict.fromkeys(key.partition(".")[0] for key in self.tensors))[:20]
             raise InvalidKeyError(
@@ -143,6 +185,13 @@ def key_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
+def is_within(key: str, prefixes: Container[str]) -> bool:
+    """Whether `key` is one of `prefixes`, or lies below one. Everything lies below ""."""
+    while key not in prefixes and key:
+        key = key.rpartition(".")[0]
+    return key in prefixes
+
+
 def is_shape(sizes: Sequence[Any]) -> bool:
     """Whether sizes from a file are within the limits, and so safe to calculate with."""
     return (
@@ -155,6 +204,8 @@ def is_shape(sizes: Sequence[Any]) -> bool:
 def _flaw(tensor: StoredTensor) -> str | None:
     if not is_shape(tensor.shape):
         return f"is beyond the limits of {MAX_DIMS} dims and 2**56 elements"
+    if not isinstance(tensor.boxes, ListedBoxes):
+        return None
     whole, boxes = Box.whole(tensor.shape), [stored.box for stored in tensor.boxes]
     if boxes == ([whole] if whole.numel else []):
         return None

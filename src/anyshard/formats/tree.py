@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +104,21 @@ def walk(
             raise InvalidTypeError(f"{name_path(path)}: {error}") from None
 
 
+def versions(value: Any, path: Path = ()) -> dict[str, Any]:
+    """What the state dicts within `value` say about their modules, encoded, by module."""
+    found: dict[str, Any] = {}
+    if isinstance(value, Mapping) and len(path) < MAX_DEPTH:
+        metadata = vars(value).get("_metadata") if isinstance(value, OrderedDict) else None
+        for name, entry in metadata.items() if isinstance(metadata, dict) else ():
+            with suppress(InvalidTypeError):
+                if isinstance(entry, dict):
+                    found[key_of((*path, name) if name else path)] = encode(dict(entry))
+        for step, child in value.items():
+            if isinstance(child, Mapping):
+                found |= versions(child, (*path, step))
+    return found
+
+
 def assemble(tensors: Mapping[str, Path], values: Iterable[tuple[Path, Any]]) -> Node:
     """The tree that has these paths, or an error if one path leads through another's value."""
     top = Branch()
@@ -134,6 +150,11 @@ def _node(encoded: Any) -> Node:
     else:
         return Plain(encoded)
     return branch
+
+
+def per_rank_counts(values: Iterable[tuple[Path, Any]]) -> list[Any]:
+    """For each `PerRank` among these values, the number of ranks that saved it."""
+    return [value[PER_RANK] for _, value in values if isinstance(value, dict) and PER_RANK in value]
 
 
 def of_stored(stored: Stored) -> Node:

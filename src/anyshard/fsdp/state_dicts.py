@@ -17,7 +17,7 @@ from anyshard.fsdp.unit import Unit
 from anyshard.runtime import devices
 from anyshard.tensor import owners
 from anyshard.tensor.dtensor import is_dtensor
-from anyshard.tensor.local import as_local
+from anyshard.tensor.local import laid_out_like
 
 
 class _Load:
@@ -100,7 +100,4 @@ def _claim_assigned(first: Unit, module: nn.Module, _: Any) -> None:
 def _sharded_like(shard: torch.Tensor, whole: torch.Tensor, unit: Unit) -> torch.Tensor:
     home = devices.CPU if unit.options.offload else unit.options.device
     device = whole.device if whole.is_meta else home if shard.is_meta else shard.device
-    result = torch.empty_like(shard, dtype=whole.dtype, device=device)
-    for box, view in as_local(result, "a parameter").shards.boxes():
-        view.copy_(whole[box.slices])
-    return result
+    return laid_out_like(shard, whole, device)

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from anyshard.geometry.box import Box, Shape
 
+DROPPED = -1  # a dim of size 1 that the target lacks
+
 
 class BoxMap(NamedTuple):
     source: Box
     target: Box
-    dims: Shape  # the target's dim for each of the source's. Any others have size 1 in `target`
+    dims: Shape  # the target's dim for each of the source's, or DROPPED. Any others have size 1
 
     @staticmethod
     def whole(shape: Shape) -> BoxMap:
@@ -22,18 +24,19 @@ class BoxMap(NamedTuple):
             return None
         offsets, sizes = list(self.target.offsets), list(self.target.sizes)
         for i, dim in enumerate(self.dims):
-            offsets[dim] += shared.offsets[i] - self.source.offsets[i]
-            sizes[dim] = shared.sizes[i]
+            if dim != DROPPED:
+                offsets[dim] += shared.offsets[i] - self.source.offsets[i]
+                sizes[dim] = shared.sizes[i]
         return Box(tuple(offsets), tuple(sizes))
 
     def to_source(self, box: Box) -> Box | None:
         """Where the mapped part of a box of the target comes from, if it has one."""
         if (shared := box.intersect(self.target)) is None:
             return None
-        return Box(
-            tuple(
-                start + shared.offsets[dim] - self.target.offsets[dim]
-                for start, dim in zip(self.source.offsets, self.dims, strict=True)
-            ),
-            tuple(shared.sizes[dim] for dim in self.dims),
-        )
+        starts = pick(shared.relative_to(self.target).offsets, self.dims, 0)
+        return Box(starts, pick(shared.sizes, self.dims, 1)).shifted(self.source.offsets)
+
+
+def pick(values: Shape, dims: Shape, filler: int) -> Shape:
+    """From a value for each of a target's dims, one for each of its source's."""
+    return tuple([filler if dim == DROPPED else values[dim] for dim in dims])

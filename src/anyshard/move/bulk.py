@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from anyshard.geometry.box import Shape
+from anyshard.geometry.box_map import pick
 from anyshard.geometry.layout import IntArray, row_major_strides
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Move, Spot
@@ -104,8 +105,7 @@ class AddressPlan:
             read, start = _place(first, move, sides[0], first.source)
             written, end = _place(first, move, sides[1], first.target)
             if sides[1] is not None and move.into:
-                strides = tuple(written.strides[dim] for dim in move.into[1].dims)
-                written = written._replace(strides=strides)
+                written = written._replace(strides=pick(written.strides, move.into[1].dims, 1))
             offsets = [chunk.offset for chunk in some]
             starts, ends = (offsets if at is None else [at] * len(some) for at in (start, end))
             groups.setdefault((first.sizes, read, written), []).extend(

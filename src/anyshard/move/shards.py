@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.box_map import pick
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.partition import RankBoxes
 from anyshard.planner.schedule import Spot
@@ -33,7 +34,7 @@ class Shards(NamedTuple):
             strides = tuple(stride * strides[0] for stride in row_major_strides(frame))
         offset += sum(map(operator.mul, index, strides))
         if dims is not None:
-            strides = tuple(strides[dim] for dim in dims)
+            strides = pick(strides, dims, 1)
         return tensor.as_strided(sizes, strides, offset)
 
     def boxes(self) -> Iterator[tuple[Box, torch.Tensor]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from anyshard.errors import InvalidValueError
@@ -11,14 +11,25 @@ from anyshard.geometry.box import Shape
 from anyshard.rules.kinds import Ignore, Rule, Transpose, pattern
 from anyshard.rules.views import View
 
+Edit = Callable[[dict[str, View]], dict[str, View]]
+
 
 @dataclass
 class Resolution:
     views: dict[str, View] = field(default_factory=dict)  # the targets that are wholly covered
     missing: list[str] = field(default_factory=list)  # targets with no source, and not ignored
     unused: dict[str, View] = field(default_factory=dict)  # what the rules left that nobody wants
-    problems: list[str] = field(default_factory=list)  # wrong shapes, and rules that cannot apply
+    misfits: dict[str, tuple[View, Shape]] = field(default_factory=dict)  # with the shape wanted
+    failures: list[str] = field(default_factory=list)  # rules that cannot apply
     idle: list[Rule] = field(default_factory=list)  # rules that matched nothing
+
+    @property
+    def problems(self) -> list[str]:
+        return self.failures + [
+            f"{repr(key) if key else 'the tensor'} has shape {view.shape} in the source, but "
+            f"{shape} in the target"
+            for key, (view, shape) in self.misfits.items()
+        ]
 
     @property
     def unexpected(self) -> list[str]:
@@ -30,10 +41,13 @@ class Resolution:
 
 
 def near_miss(key: str, others: Collection[str]) -> str:
-    """A hint such as " (is it 'bias'?)", naming the one of `others` that is most like `key`."""
+    """A hint such as " (is it 'bias'?)", naming those of `others` that are most like `key`."""
     near = [other for other in others if other.endswith(f".{key}") or key.endswith(f".{other}")]
+    parent = key.rpartition(".")[0]
+    siblings = [other for other in others if parent and other.rpartition(".")[0] == parent]
+    near = near[:1] or (siblings if len(siblings) <= 4 else [])
     near = near or difflib.get_close_matches(key, list(others)[:2000], 1)
-    return f" (is it {near[0]!r}?)" if near else ""
+    return f" (is it {' or '.join(map(repr, near))}?)" if near else ""
 
 
 def resolve(
@@ -41,10 +55,12 @@ def resolve(
     sources: Mapping[str, Shape],
     targets: Mapping[str, Shape] | None = None,
     names: Mapping[str, str] | None = None,
+    edit: Edit | None = None,
 ) -> Resolution:
     """Says which boxes of `sources` make each target. With no `targets`, all is wanted.
 
     `names` gives some sources other names to be matched by. Views still refer to their keys.
+    `edit` may change what the rules leave.
     """
     result = Resolution()
     views = {key: View.of(key, tuple(shape)) for key, shape in sources.items()}
@@ -52,6 +68,8 @@ def resolve(
         views = {names.get(key, key): view for key, view in views.items()}
     for rule in rules:
         views = _apply(rule, views, targets or {}, result)
+    if edit is not None:
+        views = edit(views)
     if targets is None:
         result.views = views
         return result
@@ -63,10 +81,7 @@ def resolve(
         elif views[key].shape == tuple(shape):
             result.views[key] = views[key]
         else:
-            result.problems.append(
-                f"{repr(key) if key else 'the tensor'} has shape {views[key].shape} in the source, "
-                f"but {tuple(shape)} in the target"
-            )
+            result.misfits[key] = views[key], tuple(shape)
     result.idle = [rule for rule in result.idle if not _ignores_any(rule, targets)]
     result.unused = {key: view for key, view in views.items() if key not in targets}
     return result
@@ -83,7 +98,7 @@ def _apply(
     if not groups:
         result.idle.append(rule)
         if isinstance(rule, Transpose):
-            result.problems.append(f"{rule} matches no name that the rules before it leave")
+            result.failures.append(f"{rule} matches no name that the rules before it leave")
     group_of = {key: group for group in groups for key in group}
     after: dict[str, View] = {}
     done: set[int] = set()
@@ -96,9 +111,9 @@ def _apply(
             try:
                 made = list(rule.make(group, views, wanted))
             except InvalidValueError as error:
-                result.problems.append(f"{rule} cannot apply to {key!r}: {error}")
+                result.failures.append(f"{rule} cannot apply to {key!r}: {error}")
                 continue
         for name, new in made:
             if after.setdefault(name, new) is not new:
-                result.problems.append(f"{rule} gives a second tensor the name {name!r}")
+                result.failures.append(f"{rule} gives a second tensor the name {name!r}")
     return after

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
-from anyshard.geometry.box_map import BoxMap
+from anyshard.geometry.box_map import DROPPED, BoxMap
 
 _whole = lru_cache(maxsize=4096)(BoxMap.whole)
 
@@ -42,8 +42,12 @@ class View(NamedTuple):
 
     def _rearranged(self, move: Callable[[Shape, int], Shape], where: Callable[[int], int]) -> View:
         """`move(values, filler)` reorders per-dim values; `where` gives a dim's new number."""
+
+        def moved(dims: Shape) -> Shape:
+            return tuple(dim if dim == DROPPED else where(dim) for dim in dims)
+
         box_maps = tuple(
-            (key, BoxMap(source, Box(move(offsets, 0), move(sizes, 1)), tuple(map(where, dims))))
+            (key, BoxMap(source, Box(move(offsets, 0), move(sizes, 1)), moved(dims)))
             for key, (source, (offsets, sizes), dims) in self.box_maps
         )
         return View(move(self.shape, 1), box_maps)
@@ -51,14 +55,27 @@ class View(NamedTuple):
     def transposed(self, a: int, b: int) -> View:
         order = list(range(len(self.shape)))
         order[self.dim(a)], order[self.dim(b)] = self.dim(b), self.dim(a)
+        return self.permuted(order)
+
+    def permuted(self, order: Sequence[int]) -> View:
         return self._rearranged(lambda values, _: tuple(values[d] for d in order), order.index)
 
     def unsqueezed(self, dim: int) -> View:
         at = self.dim(dim, extra=1)
         return self._rearranged(lambda v, new: (*v[:at], new, *v[at:]), lambda d: d + (d >= at))
 
+    def squeezed(self, dim: int) -> View:
+        """Without a dim of size 1."""
+        at = self.dim(dim)
+        return self._rearranged(
+            lambda v, _: (*v[:at], *v[at + 1 :]), lambda d: DROPPED if d == at else d - (d > at)
+        )
+
     def narrowed(self, dim: int, start: int, stop: int) -> View:
-        kept = Box.whole(self.shape).with_range(self.dim(dim), start, stop)
+        return self.window(Box.whole(self.shape).with_range(self.dim(dim), start, stop))
+
+    def window(self, kept: Box) -> View:
+        """A box of it, as a tensor of its own."""
         box_maps = tuple(
             (key, BoxMap(source, target.relative_to(kept), box_map.dims))
             for key, box_map in self.box_maps

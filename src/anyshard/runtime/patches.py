@@ -19,13 +19,14 @@ These are made beside the state that they look after, and a test keeps this list
 
 - `runtime/interrupts.py` puts a handler in front of the program's for SIGINT, and makes that
   `signal.default_int_handler` if the program's was.
+- `runtime/terminations.py` does so for SIGTERM, while a `CheckpointManager` is open.
 - `runtime/torch_private.py` sets TORCH_NCCL_BLOCKING_WAIT while it makes a communicator, and enters
   a mesh's groups in c10d's registry, with a marker that shows when that is cleared.
 - `fsdp/intercepts.py`, at the first `fully_shard`, wraps `data`, `grad`, `requires_grad` and eight
   methods on the classes of a unit's parameters, `data` and `numpy` on Tensor, and
   `share_memory_` and `storage` on DTensor.
-- `net/forks.py`, `formats/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked child
-  drop its parent's sockets, locks, saves and RPC worker.
+- `net/forks.py`, `formats/drafts/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked
+  child drop its parent's sockets, locks, saves and RPC worker.
 - `comm/background.py`, `comm/flights.py`, `sync/publisher.py` and `rpc/api.py` end their threads'
   work at exit.
 - `integrations/patch.py`, from `patch_fsdp` until it is undone, replaces FSDP2's functions in every

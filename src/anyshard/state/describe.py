@@ -210,6 +210,36 @@ def describe(
     return merge(call, descriptions, local.role, headline), votes
 
 
+def describe_by_parts(
+    call: Call, local: LocalState, terms: Mapping[str, str], own: Any, kind: Any, headline: str = ""
+) -> tuple[GlobalState, list[Answer[Any]]]:
+    """As `describe`, with more votes, and bytes that don't grow with the number of ranks.
+
+    The shardings go apart, since ranks' states often differ only in their meshes.
+    """
+    wire = local.to_wire()
+    rest = msgspec.structs.replace(wire, shardings=[])
+    answers = call.agree_on_large(terms, (rest, own), tuple[Description, kind])
+    tables = call.agree_on_large({}, wire.shardings, list[Any])
+    numbers = {rank: number for number, (_, ranks) in enumerate(tables) for rank in ranks}
+    descriptions = []
+    for (said, _), ranks in answers:
+        alike: dict[int, list[int]] = {}
+        for rank in ranks:
+            alike.setdefault(numbers[rank], []).append(rank)
+        for number, some in alike.items():
+            whole = msgspec.structs.replace(said, shardings=tables[number].value)
+            descriptions.append(Answer(whole, some))
+    descriptions.sort(key=lambda answer: answer.ranks[0])
+    votes = [Answer(vote, ranks) for (_, vote), ranks in answers]
+    return merge(call, descriptions, local.role, headline), votes
+
+
+def describe_alone(call: Call, local: LocalState) -> dict[str, GlobalTensor]:
+    """Tensors that are this rank's alone. Not collective."""
+    return merge(call, [Answer(local.to_wire(), [call.rank])], local.role).tensors
+
+
 class PlanCache(Generic[T]):
     """Keeps the last `size` plans that a kind of call made from the descriptions of its states."""
 

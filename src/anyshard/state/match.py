@@ -12,6 +12,7 @@ from anyshard.geometry.box_map import BoxMap
 from anyshard.move.dtypes import make_move
 from anyshard.planner.schedule import Move
 from anyshard.rules import Resolution, Rule, resolve
+from anyshard.rules.resolution import Edit
 from anyshard.state.describe import GlobalState, GlobalTensor
 from anyshard.state.walk import name_key
 
@@ -36,6 +37,7 @@ def match(
     rules: Sequence[Rule],
     source_names: Names | None = None,
     target_names: Names | None = None,
+    edit: Edit | None = None,
 ) -> Match:
     """Finds the source of each target. It never raises: the caller decides what is an error.
 
@@ -49,7 +51,7 @@ def match(
     keys = {target_names.get(key, key): key for key in want} if target_names else None
     named = {name: want[key] for name, key in keys.items()} if keys else want
     shapes = {name: tensor.shape for name, tensor in named.items()}
-    found = Match(**vars(resolve(rules, have, shapes, source_names)))
+    found = Match(**vars(resolve(rules, have, shapes, source_names, edit)))
     if keys:
         found.views = {keys[name]: view for name, view in found.views.items()}
         found.missing = [keys[name] for name in found.missing]

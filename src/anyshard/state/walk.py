@@ -15,6 +15,7 @@ from torch import nn
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.formats.stored import Path
+from anyshard.runtime import module_private
 
 
 class Leaf(msgspec.Struct):
@@ -65,14 +66,29 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.values: dict[str, Any] = module.state_dict(keep_vars=True)
-        self.bare_names = {name: name for name in self.values}  # without the wrappers' prefixes
-        for outer, prefix in reversed(list(_wrapper_prefixes(module))):
-            for name, bare in self.bare_names.items():
-                if bare.startswith(prefix):
-                    self.bare_names[name] = outer + bare.removeprefix(prefix)
+        self._wrappers = list(_wrapper_prefixes(module))[::-1]
+        self.bare_names = {name: self._bare_name(name) for name in self.values}
         self._buffers = dict(module.named_buffers(remove_duplicate=False))
         hooked = [self.values[name] for name in self._buffers if name in self.values]  # maybe cast
         self.buffer_ids = frozenset(map(id, [*self._buffers.values(), *hooked]))
+
+    def bare_prefix(self, prefix: str) -> str:
+        """What a submodule's keys begin with, given its path and a dot. Wrappers don't count."""
+        return self._bare_name(module_private.without_hidden_steps(prefix))
+
+    def _bare_name(self, name: str) -> str:
+        for outer, prefix in self._wrappers:
+            if name.startswith(prefix):
+                name = outer + name.removeprefix(prefix)
+        return name
+
+    def bare(self) -> dict[str, Any]:
+        """The state dict that the module would have with no wrappers."""
+        entries = module_private.metadata(self.values).items()
+        return module_private.with_metadata(
+            {self.bare_names[name]: value for name, value in self.values.items()},
+            {self.bare_prefix(f"{name}.")[:-1]: entry for name, entry in entries},
+        )
 
     def own_tensors(self) -> dict[int, torch.Tensor]:
         """The module's parameters and buffers, by their `id`."""
@@ -111,7 +127,7 @@ def _wrapper_prefixes(module: nn.Module) -> Iterator[tuple[str, str]]:
     """For each wrapper, outermost first: the prefix of its keys without its own part, and with."""
     for name, inner in module.named_modules(remove_duplicate=False):
         if is_wrapper(inner):
-            outer = f"{name}." if name else ""
+            outer = module_private.without_hidden_steps(f"{name}." if name else "")
             for child, _ in inner.named_children():
                 if child in ("module", "_orig_mod"):
                     yield outer, f"{outer}{child}."

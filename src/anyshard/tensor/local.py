@@ -50,6 +50,16 @@ def _whole(shape: Shape) -> RankBoxes:
     return RankBoxes((box.sizes,), (Piece(box, 0, box.offsets),) if box.numel else ())
 
 
+def laid_out_like(
+    tensor: torch.Tensor, whole: torch.Tensor, device: torch.device | None = None
+) -> torch.Tensor:
+    """A new tensor with the sharding of `tensor`, and the values and dtype of `whole`."""
+    result = torch.empty_like(tensor.detach(), dtype=whole.dtype, device=device)
+    for box, view in as_local(result, "a parameter").shards.boxes():
+        view.copy_(whole[box.slices])
+    return result
+
+
 def check_dense(value: Any, what: str) -> None:
     if not isinstance(value, torch.Tensor):
         raise InvalidTypeError(f"{what} must be a tensor, not {type(value).__name__}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -58,8 +58,19 @@ def materialize(model: M, device: Any = None, *, init: Initialiser | None = None
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"materialize takes a module, not {type(model).__name__}")
+    materialize_some(model, None, device, init)
+    return model
+
+
+def materialize_some(
+    model: nn.Module,
+    ids: Container[int] | None,
+    device: Any = None,
+    init: Initialiser | None = None,
+) -> None:
+    """As `materialize`, for the tensors with these ids, or else for all."""
     entries = _entries(model)
-    pending = [entry for entry in entries if entry.tensor.is_meta]
+    pending = [e for e in entries if e.tensor.is_meta and (ids is None or id(e.tensor) in ids)]
     meshes = list(dict.fromkeys(filter(None, (_mesh(entry.tensor) for entry in pending))))
     home = _home(entries) if device is None else torch.device(device)
     if home.type == "meta":
@@ -88,7 +99,6 @@ def materialize(model: M, device: Any = None, *, init: Initialiser | None = None
             "device. Set them in their module's reset_parameters(), or pass init=:"
         )
         raise InvalidValueError(list_problems(headline, list(map(_described, pending)), limit=100))
-    return model
 
 
 def _entries(model: nn.Module) -> list[_ModelTensor]:

@@ -1,0 +1,160 @@
+"""What a save or an export will hold: each rank's part of it, and the union that they agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from anyshard.checkpoint import optimizers
+from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, is_special, rank_step
+from anyshard.comm import flights
+from anyshard.comm.call import Answer, Call
+from anyshard.comm.job import Group
+from anyshard.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    MismatchError,
+    list_problems,
+    name_ranks,
+)
+from anyshard.formats import tree
+from anyshard.formats.entries import State, TensorEntry, ValueEntry
+from anyshard.formats.stored import DTYPES, Path, is_within, key_of
+from anyshard.move.dtypes import dtype_name
+from anyshard.state.describe import GlobalTensor, LocalState, describe_alone, describe_by_parts
+from anyshard.state.fingerprint import check_presumed_replicas
+from anyshard.state.walk import Leaf, ModuleState, name_key
+
+_ADVICE = "; wrap state that is meant to differ in anyshard.PerRank"
+
+_Values = list[tuple[Path, bytes]]  # as JSON
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, GlobalTensor]
+    values: list[tuple[Path, Any]]
+    versions: dict[str, Any]
+
+    def entries(self) -> State:
+        """As the format lists it, with no boxes yet."""
+        tensors = [
+            TensorEntry(
+                t.path, dtype_name(t.dtype), t.shape, [], None if t.owner == key else t.owner
+            )
+            for key, t in self.tensors.items()
+        ]
+        return State(tensors, [ValueEntry(*value) for value in self.values], self.versions)
+
+
+class StateToSave:
+    """This rank's tensors and plain values, with each object replaced by its state.
+
+    With `keeps_apart`, what is within `PerRank` is in `own`, of which no other rank hears.
+    """
+
+    def __init__(self, state: Any, group: Group, keeps_apart: bool = False) -> None:
+        self._values: _Values = []
+        self._versions: dict[str, Any] = {}
+        self._group, self._keeps_apart = group, keeps_apart
+        self._named = NamedTensors()
+        self._optimizers: list[tuple[Path, torch.optim.Optimizer]] = []
+        self._own_keys: set[str] = set()
+        if not (state is None or is_special(state) or isinstance(state, Mapping | list | tuple)):
+            raise InvalidTypeError(
+                f"the state to save is a dict, a module or a tensor, not a {type(state).__name__}; "
+                "the path comes second"
+            )
+        self._add(state, ())
+        for path, optimizer in self._optimizers:  # now that the parameters have names
+            self._add(optimizers.by_name(optimizer, self._named), path)
+        leaves = self._named.leaves
+        self.own = LocalState({key: leaf for key, leaf in leaves.items() if self._is_own(key)})
+        self.local = LocalState({k: leaf for k, leaf in leaves.items() if k not in self.own.leaves})
+        for local in (self.local, self.own):
+            local.require_readable()
+            flights.require_sound("saving", local.parts())
+            for key, tensor in local.tensors.items():
+                if dtype_name(tensor.dtype) not in DTYPES:
+                    raise InvalidTypeError(
+                        f"{name_key(key)} is {tensor.dtype}; view it as integers"
+                    )
+
+    def _is_own(self, key: str) -> bool:
+        return bool(self._own_keys) and is_within(key, self._own_keys)
+
+    def _add(self, state: Any, prefix: Path, buffer_ids: frozenset[int] = frozenset()) -> None:
+        for path, value in tree.walk(state, is_special, prefix):
+            if isinstance(value, tree.Plain):
+                self._values.append((path, msgspec.json.encode(value.encoded)))
+            elif isinstance(value, torch.Tensor):
+                self._named.add(Leaf(path, value, id(value) in buffer_ids))
+            elif isinstance(value, PerRank):
+                size, below = len(self._group.ranks), (*path, rank_step(self._group.index))
+                self._values.append((path, msgspec.json.encode({tree.PER_RANK: size})))
+                if self._keeps_apart:
+                    self._own_keys.add(key_of(below))
+                self._add(value.value, below)
+            elif isinstance(value, torch.nn.Module):
+                module = ModuleState(value)
+                self._add(module.bare(), path, module.buffer_ids)
+            elif isinstance(value, torch.optim.Optimizer):
+                self._optimizers.append((path, value))
+            else:
+                self._versions |= tree.versions(inner := value.state_dict(), path)
+                self._add(as_dict(inner), path)
+        self._versions |= tree.versions(state, prefix)
+
+    def agree(self, call: Call, terms: Mapping[str, str]) -> Contents:
+        """Merges the ranks' states, or raises on all if they conflict. Collective."""
+        headline = f"{call.label} needs the same state from every rank that passes it{_ADVICE}:"
+        said = (
+            [value for value in self._values if not self._is_own(key_of(value[0]))],
+            {key: entry for key, entry in self._versions.items() if not self._is_own(key)},
+        )
+        kind = tuple[_Values, dict[str, Any]]
+        state, answers = describe_by_parts(call, self.local, terms, said, kind, headline)
+        values = _agreed_values([Answer(each[0], ranks) for each, ranks in answers], headline)
+        check_presumed_replicas(call, self.local, state.tensors, headline)
+        versions = {key: entry for (_, each), _ in answers for key, entry in each.items()}
+        _require_one_tree(contents := Contents(state.tensors, values, versions))
+        return contents
+
+    def own_contents(self, call: Call, shared: Contents) -> Contents | None:
+        """What is within `PerRank`, if anything is. Not collective."""
+        if not self._own_keys:
+            return None
+        own = Contents(
+            describe_alone(call, self.own),
+            [(p, msgspec.json.decode(text)) for p, text in self._values if self._is_own(key_of(p))],
+            {key: entry for key, entry in self._versions.items() if self._is_own(key)},
+        )
+        if clashes := [key for key in shared.tensors if self._is_own(key)]:
+            raise MismatchError(f"{name_key(clashes[0])} lies within another rank's PerRank")
+        _require_one_tree(Contents(shared.tensors | own.tensors, shared.values + own.values, {}))
+        return own
+
+
+def _require_one_tree(contents: Contents) -> None:
+    try:
+        tree.assemble({key: t.path for key, t in contents.tensors.items()}, contents.values)
+    except InvalidValueError as error:
+        raise MismatchError(f"between ranks, {error}{_ADVICE}") from None
+
+
+def _agreed_values(answers: Iterable[Answer[_Values]], headline: str) -> list[tuple[Path, Any]]:
+    """The union of the ranks' plain values, or an error that lists those that differ."""
+    versions: dict[Path, dict[bytes, list[int]]] = {}
+    for values, ranks in answers:
+        for path, text in values:
+            versions.setdefault(path, {}).setdefault(text, []).extend(ranks)
+    problems = []
+    for path, texts in versions.items():
+        if len(texts) > 1:
+            told = [f"{name_ranks(by)}: {text.decode():.60}" for text, by in texts.items()]
+            problems.append(f"{tree.name_path(path)} differs between ranks - {'; '.join(told[:4])}")
+    if problems:
+        raise MismatchError(list_problems(headline, problems))
+    return [(path, msgspec.json.decode(next(iter(texts)))) for path, texts in versions.items()]

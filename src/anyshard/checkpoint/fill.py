@@ -1,0 +1,256 @@
+"""Fills all ranks' tensors from a checkpoint, each in the way that suits how it lies in the files.
+
+A rank whose boxes lie together reads them straight into its tensors. Where they are interleaved
+with other ranks', as columns are in a file of rows, each would read everything. On one host they
+then copy out of one mapping of the file. Otherwise they read slabs, and a move shares those out,
+which also serves the ranks that can't read at all.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from anyshard.checkpoint.read import Read, Reader, reads
+from anyshard.checkpoint.source import Source
+from anyshard.comm.call import Call
+from anyshard.formats.stored import Stored
+from anyshard.geometry.box import Box
+from anyshard.geometry.box_map import BoxMap
+from anyshard.geometry.mesh import Mesh
+from anyshard.geometry.partition import partition
+from anyshard.geometry.placements import Flat
+from anyshard.geometry.sharding import Sharding
+from anyshard.move.dtypes import dtype_name, make_move, named_dtype
+from anyshard.move.program import PARTLY_WRITTEN, Program
+from anyshard.move.shards import Shards
+from anyshard.planner.batches import batches
+from anyshard.planner.schedule import ALIGNMENT, Move, aligned
+from anyshard.progress import Advance
+from anyshard.rules import View
+from anyshard.runtime import devices, memory
+from anyshard.state import staging
+from anyshard.tensor.local import as_local
+
+_OUTCOME = f". {PARTLY_WRITTEN}"
+_BATCH_BYTES = 8 << 20  # that each rank reads between two exchanges, or maps at a time
+_BATCHES_PER_REPORT = 32
+_MIN_SLAB_BYTES = 64 << 10
+
+
+class Target(NamedTuple):
+    """A tensor that some ranks fill. All ranks know them all, in one order."""
+
+    view: View
+    sharding: Sharding
+    dtype: torch.dtype
+
+
+class Want(NamedTuple):
+    """What this rank fills of a tensor. Other ranks may know nothing of it."""
+
+    view: View
+    shards: Shards
+    is_blank: bool = False  # it is a term of a partial sum, and not the one that gets the values
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.shards.parts)
+
+
+class _Slabs(NamedTuple):
+    """A box of a stored tensor, of which some ranks read a range each, and the move from those."""
+
+    key: str
+    view: View
+    dtype: torch.dtype
+    nbytes: int  # that it takes of a reader's buffer
+    move: Move
+
+
+class Filler:
+    def __init__(
+        self, call: Call, source: Source, reader: Reader, cap: int, advance: Advance
+    ) -> None:
+        self._call, self._source, self._reader = call, source, reader
+        self._cap, self._advance = cap, advance
+        self._batch_bytes = min(cap // 4 - cap // 4 % ALIGNMENT, _BATCH_BYTES)
+        self._can_read = call.rank in source.readers
+
+    @torch.inference_mode()
+    def fill(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
+        """Fills this rank's `own` tensors, some of which are among `targets`. Collective."""
+        call, reader, planned = self._call, self._reader, dict[str, list[Read]]()
+        if has_blind := len(self._source.readers) < len(call.ranks):
+            targets, own = self._with_wishes(targets, own)
+
+        def plan() -> tuple[list[str], bool]:
+            if not self._can_read:
+                return [key for key in own if key in targets], False
+            for key, want in own.items():
+                planned[key] = [] if want.is_blank else list(reads(reader.stored, *want[:2]))
+            for file in dict.fromkeys(
+                read.extent.file for each in planned.values() for read in each
+            ):
+                reader.open(file)
+            may_share = targets if self._batch_bytes >= _MIN_SLAB_BYTES else {}
+            keys = [k for k in planned if k in may_share and _is_wasteful(targets[k], planned[k])]
+            return keys, not has_blind and all(reader.can_map(planned[key]) for key in keys)
+
+        answers = call.step(plan, tuple[list[str], bool])
+        wasteful = {key for (keys, _), _ in answers for key in keys}
+        shared = {key: target for key, target in targets.items() if key in wasteful}
+        may_map = self._source.is_one_copy and all(can_map for (_, can_map), _ in answers)
+        is_mapped = bool(shared) and may_map and call.is_one_host()
+
+        def read_alone() -> None:
+            for part in (
+                part for want in own.values() if want.is_blank for part in want.shards.parts
+            ):
+                part.zero_()
+            alone = (read for key, each in planned.items() if key not in shared for read in each)
+            reader.run_all(alone, self._advance)
+            for key, target in shared.items() if is_mapped else ():
+                self._copy_mapped(target.view, planned.get(key, []))
+
+        call.step(read_alone, outcome=_OUTCOME)
+        if shared and not is_mapped:
+            self._read_in_turn(shared, own)
+
+    def whole(self, views: Mapping[str, tuple[View, torch.dtype]]) -> dict[str, torch.Tensor]:
+        """New CPU tensors. Collective, though each rank may ask for others."""
+        with self._call.attempt():
+            made = {k: memory.empty(v.shape, dtype, devices.CPU) for k, (v, dtype) in views.items()}
+        self.fill(
+            {}, {key: Want(views[key][0], as_local(t, key).shards) for key, t in made.items()}
+        )
+        return made
+
+    def _with_wishes(
+        self, targets: Mapping[str, Target], own: Mapping[str, Want]
+    ) -> tuple[dict[str, Target], dict[str, Want]]:
+        """Makes targets of the boxes that only a rank which cannot read knows that it wants."""
+        wishes = [
+            Want(want.view.window(box), as_local(view, key).shards)
+            for key, want in own.items()
+            if not (self._can_read or key in targets or want.is_blank)
+            for box, view in want.shards.boxes()
+        ]
+        said = [(wish.view, dtype_name(wish.shards.parts[0].dtype)) for wish in wishes]
+        targets, own = dict(targets), dict(own)
+        for wished, ranks in self._call.gather(said, list[tuple[View, str]]):
+            sharding = Sharding.replicated(ranks)
+            for number, (view, dtype) in enumerate(wished):
+                targets[key := f"\0{ranks[0]} {number}"] = Target(
+                    view, sharding, named_dtype(dtype)
+                )
+                own |= {key: wishes[number]} if self._call.rank in ranks else {}
+        return targets, own
+
+    def _copy_mapped(self, view: View, own: Sequence[Read]) -> None:
+        """Copies this rank's part of each stored box, and checks its share of the checksums."""
+        stored, share = self._reader.stored, (self._call.index, len(self._call.ranks))
+        by_place: dict[tuple[str, int], list[Read]] = {}
+        for read in own:
+            by_place.setdefault((read.extent.file, read.extent.start), []).append(read)
+        for name, box_map in view.box_maps:
+            for part in (tensor := stored.tensors[name]).boxes.touching(box_map.source):
+                box = part.box.intersect(box_map.source)
+                assert box is not None
+                mine = by_place.get((part.file, (extent := part.extent).start), [])
+                dtype, within = named_dtype(tensor.dtype), box.relative_to(part.box)
+                count = self._reader.run_mapped(
+                    extent, dtype, within, mine, share, self._batch_bytes
+                )
+                self._advance(count)
+
+    def _read_in_turn(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
+        call, size = self._call, self._batch_bytes
+        buffer = memory.empty((size,), torch.uint8, devices.CPU)
+        program_of = lru_cache(maxsize=64)(Program)  # a model's layers repeat
+        failures: list[Exception] = []
+
+        def report() -> None:
+            for failure in failures:
+                raise failure
+
+        slabs = _slabs(self._reader.stored, targets, self._source.readers, size)
+        for number, batch in enumerate(batches(slabs, lambda each: each.nbytes, size), 1):
+            starts = itertools.accumulate((each.nbytes for each in batch), initial=0)
+            sources = [
+                _own_slab(*pair, buffer, call.rank) for pair in zip(batch, starts, strict=False)
+            ]
+            wants = [own.get(each.key) for each in batch]
+            try:
+                self._reader.run_all(
+                    read
+                    for each, shards in zip(batch, sources, strict=True)
+                    if shards is not None and not failures
+                    for read in reads(self._reader.stored, each.view, shards)
+                )
+                for each, want in zip(batch, wants, strict=True):
+                    part = (
+                        Box.whole(each.view.shape).numel
+                        / Box.whole(targets[each.key].view.shape).numel
+                    )
+                    self._advance(int(part * want.nbytes) if want else 0)
+            except Exception as error:  # the others expect this rank in the exchange
+                failures.append(error)
+            program = program_of(tuple(each.move for each in batch))
+            program.run(call, sources, [want and want.shards for want in wants], self._cap // 2)
+            if not number % _BATCHES_PER_REPORT:
+                call.step(report, outcome=_OUTCOME)
+        call.step(report, outcome=_OUTCOME)
+
+
+def _own_slab(slabs: _Slabs, start: int, buffer: torch.Tensor, rank: int) -> Shards | None:
+    if rank not in slabs.move.src.mesh:
+        return None
+    holding = partition(slabs.move.src, slabs.view.shape).holding(rank)
+    return Shards([staging.typed(buffer, start, holding.shapes[0], slabs.dtype)], holding)
+
+
+def _is_wasteful(target: Target, planned: list[Read]) -> bool:
+    """Whether this rank, reading alone, would read much that it doesn't need."""
+    sharding, surplus = target.sharding, sum(read.surplus for read in planned)
+    if sharding.is_partial or (sharding.placements and not sharding.order):  # nothing to share
+        return False
+    return surplus > max(sum(read.nbytes for read in planned) // 4, _MIN_SLAB_BYTES // 4)
+
+
+def _slabs(
+    stored: Stored, targets: Mapping[str, Target], readers: Sequence[int], size: int
+) -> Iterator[_Slabs]:
+    """Cuts the targets so that no rank reads over `size` bytes of a cut. Small ones go round."""
+    able: dict[str, list[int]] = {}  # for each mesh, its ranks that can read, or else all that can
+    turn = 0
+    for key, (view, sharding, target_dtype) in targets.items():
+        if (ranks := able.get(sharding.mesh.digest)) is None:
+            among = sorted(set(readers).intersection(sharding.mesh.ranks))
+            ranks = able[sharding.mesh.digest] = among or list(readers)
+        for name, box_map in view.box_maps:
+            dtype, whole = (
+                named_dtype(stored.tensors[name].dtype),
+                View.of(name, stored.tensors[name].shape),
+            )
+            for box in box_map.source.cut(len(ranks) * (size // dtype.itemsize)):
+                if (landing := box_map.to_target(box)) is None:
+                    continue
+                count = min(
+                    -(-box.numel * dtype.itemsize // min(_MIN_SLAB_BYTES, size)), len(ranks)
+                )
+                first, turn = turn % (len(ranks) - count + 1), turn + count
+                ranges = _ranges(tuple(ranks[first : first + count]))
+                move = make_move(box.sizes, ranges, sharding, dtype, target_dtype)
+                into = view.shape, BoxMap(Box.whole(box.sizes), landing, box_map.dims)
+                nbytes = aligned(-(-box.numel // count) * dtype.itemsize)
+                yield _Slabs(key, whole.window(box), dtype, nbytes, move._replace(into=into))
+
+
+@lru_cache(maxsize=4096)
+def _ranges(ranks: tuple[int, ...]) -> Sharding:
+    return Sharding(Mesh(list(ranks)), [Flat()])

@@ -1,0 +1,141 @@
+"""What `save_pretrained` would write for a model: its keys, and its configuration files."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from anyshard.checkpoint.hub import adapters
+from anyshard.checkpoint.hub import transformers_private as theirs
+from anyshard.checkpoint.hub.conversions import Converted, Input
+from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.formats import huggingface
+from anyshard.rules import View
+from anyshard.runtime import module_private
+from anyshard.state.describe import GlobalTensor
+from anyshard.state.walk import ModuleState, is_wrapper
+
+
+class Export(NamedTuple):
+    """One folder to write."""
+
+    place: str
+    state: Any
+    extras: dict[str, bytes]
+    single: str = huggingface.SINGLE  # the name of its weights, if they are one file
+    model: Any = None  # the transformers model within `state`, as a `bare_copy`
+    prefix: str = ""  # of that model's keys
+
+    def left_out(self, tensors: Mapping[str, GlobalTensor]) -> list[str]:
+        """The keys that `from_pretrained` makes by itself. Any other tie needs a second copy."""
+        declared = theirs.declared_ties(self.model)
+        ties = {self.prefix + key: self.prefix + source for key, source in declared.items()}
+        return [self.prefix + key for key in theirs.unsaved_keys(self.model)] + [
+            key
+            for key, source in ties.items()
+            if key in tensors and source in tensors and source not in ties
+            if tensors[key].owner == tensors[source].owner
+        ]
+
+    def converted(self, views: Mapping[str, View], dtypes: Mapping[str, torch.dtype]) -> Converted:
+        """The tensors under the keys that they have in files."""
+        transforms, found = theirs.save_transforms(self.model), Converted()
+        groups: dict[str, tuple[Any, list[Input]]] = {}
+        for key in theirs.in_order(views):
+            first, converter, pattern = theirs.converter_of(
+                key.removeprefix(self.prefix), transforms
+            )
+            if not key.startswith(self.prefix):
+                name = key
+            elif converter is None:
+                name = theirs.renamed(first, transforms)
+            else:
+                entry = Input(key, pattern, views[key], dtypes[key])
+                groups.setdefault(first, (converter, []))[1].append(entry)
+                continue
+            if found.views.setdefault(name, views[key]) is not views[key]:
+                found.problems.append(f"two tensors would be called {name!r}; pass rules=")
+        for first, (converter, inputs) in groups.items():
+            found.add(self.model, converter, first, inputs, lambda k: theirs.renamed(k, transforms))
+        return found
+
+
+def exports(
+    state: Any, place: str, config: Any, is_by_hand: bool, merge: bool, group: Any
+) -> list[Export]:
+    """The folders for a model or a dict of tensors. With `merge` it is collective.
+
+    `is_by_hand` says that rules give the keys, which are then not an adapter's.
+    """
+    is_tuned = isinstance(state, nn.Module) and adapters.is_peft(state)
+    if merge and not is_tuned:
+        raise InvalidValueError(f"merge=True needs a PEFT model, not a {type(state).__name__}")
+    if not isinstance(state, nn.Module):
+        return [Export(place, state, _given(config))]
+    opened = ModuleState(state)  # which also puts a sharded model's shards in place
+    if is_tuned and (merge or not is_by_hand):
+        tuned = module_private.bare_copy(adapters.tuned(state))
+        if merge:
+            return exports(adapters.merged(tuned, group), place, config, is_by_hand, False, group)
+        return [
+            Export(
+                adapters.folder_of(place, name),
+                adapters.tensors_of(tuned, name),
+                _written(lambda folder: adapters.write_settings(tuned, name, folder)),  # noqa: B023
+                huggingface.ADAPTER,
+            )
+            for name in tuned.peft_config
+        ]
+    outer = state
+    while is_wrapper(outer):
+        outer = next(outer.children())
+    inner, own = list(theirs.models_in(state)), getattr(outer, "config", None)
+    if len(inner) == 1:
+        prefix, model = opened.bare_prefix(inner[0][0]), module_private.bare_copy(inner[0][1])
+        if own is model.config or all(key.startswith(prefix) for key in opened.bare_names.values()):
+            extras = _given(config) or _written(lambda folder: _write_settings(model, folder))
+            return [Export(place, state, extras, model=model, prefix=prefix)]
+    return [Export(place, state, _given(config) or _given(own if _is_config(own) else None))]
+
+
+def _is_config(value: Any) -> bool:
+    return hasattr(value, "to_json_string")
+
+
+def _given(config: Any) -> dict[str, bytes]:
+    if isinstance(config, Mapping):
+        return {huggingface.CONFIG: huggingface.pretty(dict(config))}
+    if _is_config(config):
+        return {huggingface.CONFIG: config.to_json_string().encode()}
+    if config is not None:
+        raise InvalidTypeError(f"config is a transformers configuration or a dict, not {config!r}")
+    return {}
+
+
+def _write_settings(model: Any, folder: str) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    theirs.save_code(model, folder, config)
+    config.to_json_file(os.path.join(folder, huggingface.CONFIG))
+    if model.can_generate() and (settings := model.generation_config) is not None:
+        try:
+            settings.save_pretrained(folder)
+        except ValueError:  # for settings that contradict each other, which is no reason to fail
+            settings.to_json_file(os.path.join(folder, huggingface.GENERATION))
+
+
+def _written(write: Callable[[str], None]) -> dict[str, bytes]:
+    """The files that `write` puts in an empty folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(folder)
+        found = {}
+        for name in sorted(os.listdir(folder)):
+            with open(os.path.join(folder, name), "rb") as file:
+                found[name] = file.read()
+        return found

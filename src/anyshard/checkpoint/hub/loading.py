@@ -1,0 +1,238 @@
+"""Maps a checkpoint's tensors to a transformers or PEFT model's, as `from_pretrained` does."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from anyshard.checkpoint.hub import adapters
+from anyshard.checkpoint.hub import transformers_private as theirs
+from anyshard.checkpoint.hub.conversions import Computation, Converted, Input
+from anyshard.checkpoint.modules import ModuleLoad
+from anyshard.formats.stored import Stored
+from anyshard.geometry.box import Shape
+from anyshard.move.dtypes import named_dtype
+from anyshard.rules import Rule, View, resolve
+from anyshard.runtime import module_private
+
+log = logging.getLogger("anyshard")
+
+
+class Translation(msgspec.Struct, array_like=True):
+    """Changes to what the rules leave. All ranks apply all ranks', so that they plan alike."""
+
+    views: dict[str, View] = {}
+    dropped: list[str] = []
+    left_over: dict[str, str] = {}  # the keys that sources would have in a model that took them
+    harmless: list[str] = []  # those of them that are no reason to refuse a strict load
+    excused: list[str] = []  # targets that are computed, or that may be lacking
+    models: list[str] = []  # the prefixes of the models that are loaded as from the hub
+    problems: list[str] = []
+
+    def add(self, other: Translation) -> None:
+        self.views |= other.views
+        self.left_over |= other.left_over
+        for name in ("dropped", "harmless", "excused", "models", "problems"):
+            setattr(self, name, list(dict.fromkeys([*getattr(self, name), *getattr(other, name)])))
+
+    def apply(self, views: dict[str, View], wanted: Collection[str]) -> dict[str, View]:
+        dropped = set(self.dropped)
+        names = {
+            old: new for old, new in self.left_over.items() if not (old in wanted or new in wanted)
+        }
+        kept = {names.get(key, key): view for key, view in views.items() if key not in dropped}
+        return kept | self.views
+
+
+class _Attempt(NamedTuple):
+    """One way to read the sources' keys."""
+
+    converted: Converted  # by the keys of the targets
+    used: list[str]
+    left_over: dict[str, tuple[str, str]]  # for each unused source: its own key, and the model's
+    transforms: list[Any]
+    filled: int
+
+
+class Translator:
+    """Finds the `Translation` for this rank's modules. Not collective."""
+
+    def __init__(self, stored: Stored, rules: Collection[Rule]) -> None:
+        self.translation = Translation()
+        self.computations: list[Computation] = []
+        self._stored, self._rules = stored, tuple(rules)
+        self._loaded: list[tuple[Any, list[Any]]] = []  # each model, and what converted its weights
+
+    def add(self, load: ModuleLoad) -> None:
+        if not any(theirs.models_in(load.module)) and not adapters.is_peft(load.module):
+            return
+        shapes = {load.key(name): tuple(t.value.shape) for name, t in load.state.tensors().items()}
+        views = resolve(self._rules, self._stored.shapes, shapes)
+        sources = (
+            views.views | {key: view for key, (view, _) in views.misfits.items()} | views.unused
+        )
+        if not self._stored.is_published and not views.missing:
+            return
+        if (names := adapters.saved_names(load, sources)) is not None:
+            views_of = {target: sources[source] for source, target in names.items()}
+            base = [key for key in shapes if not adapters.is_adapters(load, key)]
+            self.translation.add(Translation(views_of, list(names), excused=base))
+            return
+        for name, model in theirs.models_in(load.module):
+            prefix = load.prefix + load.state.bare_prefix(name)
+            within = {key: shape for key, shape in shapes.items() if key.startswith(prefix)}
+            self._translate(model, prefix, within, sources)
+
+    def _translate(
+        self, model: Any, prefix: str, shapes: dict[str, Shape], sources: dict[str, View]
+    ) -> None:
+        bare, best = module_private.bare_copy(model), None
+        for base, transforms in self._ways(bare, prefix):
+            attempt = self._attempt(bare, prefix, shapes, sources, base, transforms)
+            if best is None or attempt.filled > best.filled:
+                best = attempt
+            if best.filled == len(shapes):
+                break
+        assert best is not None
+        stale, optional = theirs.stale_keys(bare), theirs.optional_keys(bare)
+        found = Translation(problems=best.converted.problems)
+        found.views = {k: v for k, v in best.converted.views.items() if sources.get(k) != v}
+        found.dropped = [key for key in best.used if sources[key] != best.converted.views.get(key)]
+        is_harmless = self._harmless(bare, prefix, shapes, best)
+        for source, (own, key) in best.left_over.items():
+            if stale.search(key) or stale.search(own):
+                found.dropped.append(source)
+            else:
+                found.left_over[source] = prefix + key
+                found.harmless += [prefix + key] * is_harmless(key)
+        found.excused = [key for key in shapes if optional.search(key.removeprefix(prefix))]
+        for computation in best.converted.computations:
+            self.computations.append(computation)
+            for key, (shape, _) in computation.outputs.items():
+                found.excused.append(key)
+                if shapes.get(key, shape) != shape:
+                    found.problems.append(f"{key!r} would have shape {shape}, not {shapes[key]}")
+        if self._stored.is_published:
+            found.models = [prefix]
+            self._loaded.append((model, best.transforms))
+        self.translation.add(found)
+
+    def _ways(self, model: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:
+        """Where the model's keys may begin, and how they may be converted, the likeliest first."""
+        if not self._stored.is_published:
+            yield from ((prefix, []), (prefix, theirs.load_transforms(model)))
+            return
+        steps = prefix.split(".")[:-1]
+        for depth in range(len(steps), -1, -1):
+            yield "".join(f"{step}." for step in steps[:depth]), theirs.load_transforms(model)
+
+    def _attempt(
+        self,
+        model: Any,
+        prefix: str,
+        shapes: Mapping[str, Shape],
+        sources: Mapping[str, View],
+        base: str,
+        transforms: list[Any],
+    ) -> _Attempt:
+        targets = {adapters.without_tuner(key.removeprefix(prefix)): key for key in shapes}
+        targets |= {key.removeprefix(prefix): key for key in shapes}
+        converted, used, left_over = Converted(), [], {}
+        groups: dict[str, tuple[Any, list[Input]]] = {}
+        for source in theirs.in_order(key for key in sources if key.startswith(base)):
+            own, view = source.removeprefix(base), sources[source]
+            key, converter, pattern = theirs.converter_of(
+                theirs.renamed(own, transforms), transforms
+            )
+            key = _with_base_model(key, model.base_model_prefix, targets)
+            if own in targets and (key not in targets or self._is_by_hand(source, view)):
+                key, converter = own, None
+            if key not in targets:
+                left_over[source] = own, key
+                continue
+            used.append(source)
+            if converter is None:
+                converted.views.setdefault(targets[key], view)
+            else:
+                stored = [self._stored.tensors[name].dtype for name in view.sources] or ["float32"]
+                entry = Input(source, pattern, view, named_dtype(stored[0]))
+                groups.setdefault(key, (converter, []))[1].append(entry)
+        for first, (converter, inputs) in groups.items():
+            converted.add(
+                model, converter, first, inputs, lambda key: targets.get(key, prefix + key)
+            )
+        filled = sum(shapes.get(key) == shape for key, shape in converted.shapes.items())
+        return _Attempt(converted, used, left_over, transforms, filled)
+
+    def _is_by_hand(self, key: str, view: View) -> bool:
+        """Whether rules have done more to a tensor than add or take off a prefix."""
+        if not self._rules or not view.sources:
+            return False
+        source = view.sources[0]
+        is_whole = view == View.of(source, self._stored.tensors[source].shape)
+        return not is_whole or not (key.endswith(source) or source.endswith(key))
+
+    def _harmless(
+        self, model: Any, prefix: str, shapes: Collection[str], attempt: _Attempt
+    ) -> Callable[[str], bool]:
+        """Says which unused tensors are another task's head, or the like.
+
+        A further layer, a bias that the model was built without, or the scales of quantised
+        weights mean that the model would not be the one that was saved.
+        """
+        views = attempt.converted.views
+        kinds = {_kind(key.removeprefix(prefix)) for key in shapes}
+        dtypes = {self._stored.tensors[name].dtype for v in views.values() for name in v.sources}
+        is_quantised = any(re.match(r"float[48]|u?int8", dtype) for dtype in dtypes)
+        base = f"{model.base_model_prefix}."
+
+        def is_harmless(key: str) -> bool:
+            if is_quantised or not self._stored.is_published:
+                return False
+            for each in (key, base + key, key.removeprefix(base)):
+                if _kind(each) in kinds or _is_switched_off(model, each):
+                    return False
+            return True
+
+        return is_harmless
+
+    def finish(self, generation: bytes | None) -> None:
+        """Leaves on the models what `from_pretrained` does, with their `generation` settings."""
+        for model, transforms in self._loaded:
+            theirs.remember(model, transforms)
+            if generation is not None and _has_default_generation(model):
+                try:
+                    kind = type(model.generation_config)
+                    model.generation_config = kind.from_dict(json.loads(generation))
+                except (ValueError, TypeError, AttributeError) as error:
+                    log.warning("generation_config.json is left out: %s", error)
+
+
+def _with_base_model(key: str, base: str, targets: Collection[str]) -> str:
+    """A model with a head has its body under a prefix, which a file may have or lack."""
+    tries = (key.removeprefix(f"{base}."), f"{base}.{key}") if base else ()
+    return next((each for each in tries if each != key and each in targets), key)
+
+
+def _kind(key: str) -> str:
+    """Equal for the keys of the same tensor in different layers."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "#", key)
+
+
+def _is_switched_off(model: torch.nn.Module, key: str) -> bool:
+    parent, _, name = key.rpartition(".")
+    try:
+        return name in ("weight", "bias") and getattr(model.get_submodule(parent), name) is None
+    except AttributeError:
+        return False
+
+
+def _has_default_generation(model: Any) -> bool:
+    settings = getattr(model, "generation_config", None)
+    return settings is not None and bool(settings == type(settings).from_model_config(model.config))

@@ -1,0 +1,74 @@
+"""Unties weights that a hub model's file has with different values, as `from_pretrained` does."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from anyshard.checkpoint.hub import transformers_private as theirs
+from anyshard.checkpoint.modules import ModuleLoad
+from anyshard.checkpoint.read import Reader
+from anyshard.checkpoint.source import Source
+from anyshard.comm.call import Call
+from anyshard.geometry.box import Box
+from anyshard.rules import View
+from anyshard.runtime import devices
+from anyshard.state.describe import GlobalTensor
+
+log = logging.getLogger("anyshard")
+
+
+def differing(
+    call: Call,
+    source: Source,
+    want: Mapping[str, GlobalTensor],
+    views: Mapping[str, View],
+    models: Sequence[str],
+    cap: int,
+) -> list[str]:
+    """The tied keys whose sources differ from that of an earlier key. Collective."""
+    stored, first = source.stored, dict[str, str]()
+    pairs = [
+        (earlier, key)
+        for key, view in views.items()
+        if key.startswith(tuple(models))
+        if views[earlier := first.setdefault(want[key].owner, key)].origin(stored.tensors)
+        != view.origin(stored.tensors)
+    ]
+
+    def is_different(reader: Reader, keys: tuple[str, str]) -> bool:
+        boxes = list(Box.whole(views[keys[0]].shape).cut(max(min(cap // 32, 1 << 20), 1)))
+        for box in boxes[source.readers.index(call.rank) :: len(source.readers)]:
+            both = torch.empty((2, *box.sizes), dtype=want[keys[0]].dtype, device=devices.CPU)
+            for key, out in zip(keys, both, strict=True):
+                reader.fill(views[key], box, out)
+            if not torch.allclose(both[0], both[1], 0, 0, equal_nan=True):
+                return True
+        return False
+
+    def compare() -> list[str]:
+        with Reader(stored, cap // 4) as reader:
+            return [p[1] for p in pairs if call.rank in source.readers and is_different(reader, p)]
+
+    answers = call.step(compare, list[str]) if pairs else ()
+    return sorted({key for keys, _ in answers for key in keys})
+
+
+def untie(loads: Iterable[ModuleLoad], keys: Sequence[str]) -> None:
+    """Gives these keys parameters of their own."""
+    for load in loads:
+        for name, model in theirs.models_in(load.module):
+            prefix = load.prefix + load.state.bare_prefix(name)
+            for key in (key.removeprefix(prefix) for key in keys if key.startswith(prefix)):
+                parent, _, attribute = key.rpartition(".")
+                old = getattr(holder := model.get_submodule(parent), attribute)
+                setattr(holder, attribute, nn.Parameter(old.detach().clone(), old.requires_grad))
+                theirs.declared_ties(model).pop(key, None)
+                log.warning(
+                    "%r is tied in the model, but has values of its own in the file, so it is now "
+                    "a new parameter. An optimizer that was made before lacks it",
+                    prefix + key,
+                )

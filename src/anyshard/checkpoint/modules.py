@@ -1,0 +1,239 @@
+"""The part of a load that goes through a module's own `load_state_dict`: extra state, and hooks.
+
+Most tensors are filled in place. Those below a hook that may change them are read into new tensors,
+which `load_state_dict` then gets, so the hook runs once and sees what it would have seen.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from anyshard.checkpoint.objects import memory_of
+from anyshard.errors import InvalidValueError, MismatchError
+from anyshard.formats import manifest, values
+from anyshard.formats.stored import Path, Stored, StoredTensor, is_within, key_of
+from anyshard.move.dtypes import named_dtype
+from anyshard.rules import Resolution, View
+from anyshard.runtime import devices, memory, module_private
+from anyshard.state.walk import ModuleState
+
+_PLUMBING = ("anyshard.", "torch.distributed.")  # whose hooks leave keys and values as they are
+_UPGRADERS = ("torch.nn.", "transformers.")  # whose hooks only mend old files
+
+
+class _Hooked(NamedTuple):
+    """A submodule whose hooks matter."""
+
+    name: str  # the prefix of its keys in the module's state dict
+    is_upgrader: bool
+    is_before: bool  # whether a hook runs before its values are copied
+
+
+class Verdict(NamedTuple):
+    """What `load_state_dict` made of the keys below hooks."""
+
+    missing: list[str]
+    left: list[str]
+    taken: list[str]
+
+
+class ModuleLoad:
+    """One module of the target. Keys are the checkpoint's, and names its state dict's."""
+
+    def __init__(self, module: nn.Module, path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+        self.module, self.path, self.state = module, path, ModuleState(module)
+        self.prefix = f"{key_of(path)}." if path else ""
+        for name, value in self.state.values.items():
+            if nn.parameter.is_lazy(value) and (saved := tensors.get(self.key(name))):
+                value.materialize(saved.shape)
+        self.copies = set(_hook_copies(self.state))
+        self.hooked = {self._scope(each.name): each for each in _hooked(module)}
+        self.staged: dict[str, Any] = {}  # by key, what is passed below the hooks
+        self.scopes: list[str] = []  # the keys of the submodules whose hooks get their say
+        self.verdict = Verdict([], [], [])
+
+    def key(self, name: str) -> str:
+        return self.prefix + self.state.bare_names[name]
+
+    def _scope(self, name: str) -> str:
+        return (self.prefix + self.state.bare_prefix(name)).removesuffix(".")
+
+    def choose_scopes(
+        self, found: Resolution, harmless: Container[str], stored: Stored
+    ) -> list[str]:
+        """The outermost submodules with a hook of the user's, or with one that mends a misfit."""
+        unused = [key for key in found.unused if key not in harmless]
+        for scope, hooked in self.hooked.items():
+            if self.scopes and is_within(scope, self.scopes):
+                continue
+            if hooked.is_upgrader:
+                lacks, has_more, is_wrong = (
+                    any(is_within(key, [scope]) for key in keys)
+                    for keys in (found.missing, unused, found.misfits)
+                )
+                live = module_private.metadata(self.state.values).get(hooked.name[:-1])
+                is_old = self._version(stored, hooked.name, live) != live
+                if is_wrong or not (has_more or (lacks and (is_old or found.unused))):
+                    continue
+            self.scopes.append(scope)
+        return self.scopes
+
+    def _version(self, stored: Stored, name: str, live: Any) -> Any:
+        """A file that records no versions counts as old, as in PyTorch. Ours and DCP's never do."""
+        if (saved := stored.versions.get(self._scope(name))) is not None:
+            return values.decode(saved)
+        is_current = stored.format in (manifest.FORMAT, "dcp") or bool(stored.versions)
+        return (
+            live
+            if is_current or (stored.format == "safetensors" and not stored.is_published)
+            else {}
+        )
+
+    def below_hooks(self) -> dict[str, torch.Tensor]:
+        """The module's tensors within `scopes`, by key."""
+        tensors = ((self.key(name), leaf.value) for name, leaf in self.state.tensors().items())
+        return {key: tensor for key, tensor in tensors if is_within(key, self.scopes)}
+
+    def stage(
+        self, found: Resolution, others: Container[str], stored: Stored
+    ) -> dict[str, tuple[View, torch.Tensor]]:
+        """Makes the tensors that the hooks get. `others` are entries that come back whole."""
+        live, made = self.below_hooks(), {}
+        is_in_place = not self.copies and not any(each.is_before for each in self.hooked.values())
+        lacking: dict[Any, torch.Tensor] = {}
+        for key, tensor in live.items():
+            if key not in found.views:  # a hook may give it a source of its shape
+                lacking.setdefault(tuple(tensor.shape), tensor)
+        misfits = {key: view for key, (view, _) in found.misfits.items() if key in live}
+        unused = {k: v for k, v in found.unused.items() if is_within(k, self.scopes)}
+        for key, view in (
+            {k: found.views[k] for k in live if k in found.views} | misfits | unused
+        ).items():
+            if key not in live and is_within(key, others):
+                continue
+            like = live[key] if key in found.views else lacking.get(view.shape)
+            kinds = [named_dtype(stored.tensors[name].dtype) for name in view.sources]
+            dtype = kinds[0] if len(set(kinds)) == 1 else getattr(like, "dtype", torch.float32)
+            if like is None:
+                tensor = memory.empty(view.shape, dtype, devices.CPU)
+            elif is_in_place and key in found.views:
+                tensor = like
+            else:
+                tensor = torch.empty_like(like.detach(), dtype=dtype)
+            made[key], self.staged[key] = (view, tensor), tensor
+        return made
+
+    def finish(self, made: Mapping[str, Any], dropped: Collection[str], stored: Stored) -> None:
+        """Calls `load_state_dict` if anything needs it.
+
+        Args:
+            made: by name, extra state and what state_dict hooks put in place of tensors.
+            dropped: the names for which there is nothing to give.
+        """
+        if not (made or dropped or self.scopes):
+            return
+        names = {self.key(name): name for name in self.state.values}
+        state = {
+            n: v for n, v in self.state.values.items() if not is_within(self.key(n), self.scopes)
+        }
+        state |= {n: v for n, v in made.items() if n in state or n not in self.copies}
+        for key, value in self.staged.items():
+            scope = next(scope for scope in self.scopes if is_within(key, [scope]))
+            rest = key[len(scope) :].removeprefix(".") if scope else key
+            state[names.setdefault(key, self.hooked[scope].name + rest)] = value
+        state = {name: value for name, value in state.items() if name not in dropped}
+        metadata = {
+            name: self._version(stored, f"{name}." * bool(name), live)
+            if is_within(self._scope(f"{name}." * bool(name)), self.scopes)
+            else live
+            for name, live in module_private.metadata(self.state.values).items()
+        }
+        missing, unexpected = self._load_state_dict(module_private.with_metadata(state, metadata))
+        left = [key for key in self.staged if names[key] in unexpected]
+        self.verdict = Verdict(self._lacking(missing), left, list(self.staged.keys() - set(left)))
+        self._require_taken([name for name in unexpected if name in self.copies], state)
+
+    def _load_state_dict(self, state: dict[str, Any]) -> tuple[list[str], set[str]]:
+        """Its missing and unexpected names. A class's own method may not return those."""
+        results: list[Any] = []
+        handle = self.module.register_load_state_dict_post_hook(
+            lambda _, keys: results.append(keys)
+        )
+        parameters = inspect.signature(self.module.load_state_dict).parameters.values()
+        takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+        try:
+            self.module.load_state_dict(state, **{"strict": False} if takes_strict else {})
+        except RuntimeError as error:
+            if not str(error).startswith("Error(s) in loading"):
+                raise
+            raise MismatchError(f"{error}\nThe target is partly loaded") from None
+        finally:
+            handle.remove()
+        missing, unexpected = results[-1] if results else ((), ())
+        plain = module_private.without_hidden_steps
+        return list(map(plain, missing)), set(map(plain, unexpected))
+
+    def _lacking(self, missing: list[str]) -> list[str]:
+        """The keys below hooks that got no value under any of their names."""
+        state, absent = self.state.values, set(missing)
+        given = {id(value) for name, value in state.items() if name not in absent}
+        names = [name for name in missing if name in state and id(state[name]) not in given]
+        keys = [*map(self.key, names), *(self.prefix + n for n in missing if n not in state)]
+        return [key for key in keys if is_within(key, self.scopes)]
+
+    def _require_taken(self, left: list[str], state: Mapping[str, Any]) -> None:
+        again = self.module.state_dict(keep_vars=True) if left else {}  # an unregistered tensor
+        if lost := [n for n in left if memory_of(again[n], n) != memory_of(state[n], n)]:
+            raise InvalidValueError(
+                f"{type(self.module).__name__} is only partly loaded: a state_dict hook makes "
+                f"{lost[:12]}, and its load_state_dict does not take them back; register a hook "
+                "that does"
+            )
+
+    def widened(self, name: str, saved: StoredTensor | None) -> torch.Tensor:
+        """A hook's copy, in a dtype wide enough that loading through it loses no precision.
+
+        `saved` is None if the checkpoint has it under another key, which rules will map.
+        """
+        own: Any = self.module
+        for step in name.split("."):
+            own = getattr(own, step, None)
+        copy: torch.Tensor = self.state.values[name]
+        dtype = named_dtype(saved.dtype) if saved else getattr(own, "dtype", copy.dtype)
+        if dtype.is_floating_point and copy.is_floating_point() and dtype.itemsize >= copy.itemsize:
+            return copy.detach().to(dtype)
+        return copy
+
+
+def _hooked(module: nn.Module) -> Iterator[_Hooked]:
+    """Outer submodules come first."""
+    for name, inner in module.named_modules(remove_duplicate=False):
+        before, after = (
+            [home for home in homes if not home.startswith(_PLUMBING)]
+            for homes in module_private.homes_of_load_hooks(inner, is_top=inner is module)
+        )
+        if before or after:
+            is_upgrader = all(home.startswith(_UPGRADERS) for home in (*before, *after))
+            prefix = module_private.without_hidden_steps(f"{name}." * bool(name))
+            yield _Hooked(prefix, is_upgrader, bool(before))
+
+
+def _hook_copies(module: ModuleState) -> list[str]:
+    """The names of tensors that state_dict hooks made, which only `load_state_dict` takes back."""
+    live, found = module.own_tensors(), []
+    for name, leaf in module.tensors().items():
+        if id(leaf.value) in live:
+            continue
+        if leaf.value.is_meta:
+            raise InvalidValueError(
+                f"a state_dict hook stands between {name!r} and the module's own tensor, which "
+                "would stay on the meta device; call anyshard.materialize(model) before loading"
+            )
+        if leaf.is_copy or type(leaf.value) not in (torch.Tensor, nn.Parameter):
+            found.append(name)
+    return found

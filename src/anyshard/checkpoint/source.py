@@ -1,0 +1,232 @@
+"""Opens a checkpoint on all ranks of a call, of which only some may be able to read it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from anyshard import settings
+from anyshard.comm.call import Answer, Call, Ranks
+from anyshard.errors import (
+    CheckpointError,
+    MismatchError,
+    MissingFileError,
+    list_problems,
+    name_ranks,
+)
+from anyshard.formats import hub, huggingface, manifest, tree
+from anyshard.formats.detect import home_of, open_checkpoint
+from anyshard.formats.files import Files
+from anyshard.formats.storage import Location, as_place, open_file, read_whole, storage_of
+from anyshard.formats.stored import Extent, ListedBoxes, Path, Stored, StoredFile, StoredTensor
+from anyshard.geometry.box import Shape
+
+_HEADER_BYTES = 1 << 20  # that each rank checks, of headers that a load doesn't need
+_CHUNK_BYTES = 64 << 20  # of files whose copies are compared
+_CHUNKS_PER_VOTE = 16
+
+
+class Source(NamedTuple):
+    stored: Stored  # with no boxes, on a rank that is not among the `readers`
+    readers: Ranks
+    is_one_copy: bool  # whether they all read the very same files
+
+    def companion(self, call: Call, name: str) -> bytes | None:
+        """A small file beside the checkpoint's, if it is there. Collective."""
+
+        def read() -> bytes | None:
+            file = os.path.join(home_of(self.stored), name)
+            if call.rank != self.readers[0] or not storage_of(file).exists(file):
+                return None
+            return read_whole(file, huggingface.MAX_JSON_BYTES)
+
+        return next((data for data, _ in call.step(read, bytes | None) if data is not None), None)
+
+
+class _Sight(msgspec.Struct, array_like=True):
+    """What a rank finds at the path."""
+
+    contents: str  # equal for checkpoints that may be the same
+    identities: list[str]  # of the files that no checksum vouches for
+
+
+class _Catalog(msgspec.Struct, array_like=True):
+    """What a rank that cannot read a checkpoint is told about it."""
+
+    tensors: dict[str, tuple[Path, Shape, str, str]]
+    sizes: dict[str, int]
+    fields: dict[str, Any]
+
+
+_FIELDS = ("location", "format", "values", "versions", "blocked", "caveats", "is_published")
+
+
+def open_together(call: Call, location: Location, every_rank: bool = False) -> Source:
+    """Raises on all ranks unless some can read the checkpoint, and those see the same. Collective.
+
+    Each rank's `Stored` has its own `PerRank` state. With `every_rank` it has all ranks'.
+    """
+    place = _agreed_place(call, location)
+    found: list[Stored] = []
+    failures: list[CheckpointError] = []
+
+    def look() -> _Sight | None:
+        try:
+            stored = open_checkpoint(place, shared_only=True)
+            sight = _Sight(_contents(stored), list(map(_identity, _unvouched(stored))))
+        except CheckpointError as error:
+            if not isinstance(error, MissingFileError) and error.errno != errno.EACCES:
+                raise
+            failures.append(error)
+            return None
+        found.append(stored)
+        return sight
+
+    sights = [answer for answer in call.step(look, _Sight | None) if answer.value is not None]
+    if not sights:
+        call.gather(None, error=failures[0])
+    readers = tuple(sorted(rank for _, ranks in sights for rank in ranks))
+    if len({sight.contents for sight, _ in sights}) > 1:
+        raise _differing(str(location), [Answer(sight.contents, ranks) for sight, ranks in sights])
+    has_blind = len(readers) < len(call.ranks)
+
+    def check() -> _Catalog | None:
+        if not found:
+            return None
+        stored, turn = found[0], readers.index(call.rank)
+        Files(stored).check(list(stored.files)[turn :: len(readers)], _HEADER_BYTES)
+        if every_rank or has_blind:
+            stored.add_own_states(None)
+        elif len(call.ranks) in tree.per_rank_counts(stored.values):
+            stored.add_own_states([call.index])
+        return _catalog(stored) if has_blind and not turn else None
+
+    catalogs = [catalog for catalog, _ in call.step(check, _Catalog | None) if catalog]
+    stored = found[0] if found else _stand_in(catalogs[0])
+    if len(sights) > 1 and stored.format != manifest.FORMAT:
+        _compare_copies(call, stored, sights)
+    return Source(stored, readers, len(sights) == 1)
+
+
+def _agreed_place(call: Call, location: Location) -> Location:
+    """Where this rank is to look. The first rank downloads a model on the hub for all."""
+    answers = call.step(lambda: hub.hub_id(location), tuple[str, str | None] | None)
+    if not all(repo for repo, _ in answers):  # a rank that lacks a folder may take it for an id
+        with call.refusing():
+            place = as_place(location)
+        call.agree({"path": ascii(place)})
+        return place
+    call.agree({"path": ascii(location)})
+    if len(call.ranks) == 1:
+        return location
+
+    def download() -> str:
+        try:
+            return hub.download(*answers[0].value)
+        except MissingFileError:  # others may reach it
+            return ""
+
+    return _patiently(call, download) or location
+
+
+def _patiently(call: Call, work: Callable[[], str]) -> str:
+    """Has the first rank do `work`, which has deadlines of its own, however long it takes."""
+    outcome: futures.Future[str] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def poll() -> str | None:
+        is_done = not call.index and futures.wait([outcome], settings.pause()).done
+        return outcome.result() if is_done else None
+
+    if not call.index:
+        threading.Thread(target=run, name="anyshard-download", daemon=True).start()
+    while (result := call.step(poll, str | None)[0].value) is None:
+        pass
+    return str(result)
+
+
+def _contents(stored: Stored) -> str:
+    """A checksum of all that is known about a checkpoint before its tensors are read."""
+    if stored.checksum:
+        return stored.checksum
+    tensors = {key: (t.shape, t.dtype, t.owner) for key, t in stored.tensors.items()}
+    sizes = [file.size for file in stored.files.values()]
+    return xxhash.xxh3_64_hexdigest(repr((tensors, sizes, stored.values)).encode(errors="replace"))
+
+
+def _unvouched(stored: Stored) -> list[str]:
+    """Our manifest's checksum covers all of its files."""
+    is_ours = stored.format == manifest.FORMAT
+    return [os.path.join(stored.location, manifest.NAME)] if is_ours else list(stored.files)
+
+
+def _identity(path: str) -> str:
+    with open_file(path) as file:
+        return xxhash.xxh3_64_hexdigest(file.identity().encode())
+
+
+def _differing(what: str, answers: Sequence[Answer[Any]]) -> MismatchError:
+    sides: dict[Any, list[int]] = {}
+    for value, ranks in answers:
+        sides.setdefault(value, []).extend(ranks)
+    headline = (
+        f"{what} is not the same on all hosts, or was replaced as they opened it. Make the copies "
+        "equal, or delete the wrong ones, whose ranks the others will then serve:"
+    )
+    lines = [f"{name_ranks(ranks)}: version {i}" for i, ranks in enumerate(sides.values(), 1)]
+    return MismatchError(list_problems(headline, lines))
+
+
+def _compare_copies(call: Call, stored: Stored, sights: Sequence[Answer[_Sight]]) -> None:
+    """Compares files that have no checksums. The ranks of each copy share its reading."""
+    sharers = next((ranks for _, ranks in sights if call.rank in ranks), [])
+    stride = _CHUNKS_PER_VOTE * min(len(ranks) for _, ranks in sights)
+    with Files(stored) as files:
+        for number, (file, about) in enumerate(stored.files.items()):
+            if len({sight.identities[number] for sight, _ in sights}) == 1:
+                continue
+            starts = range(0, about.size, _CHUNK_BYTES)
+            for some in (starts[at : at + stride] for at in range(0, len(starts), stride)):
+                own = some[sharers.index(call.rank) :: len(sharers)] if sharers else ()
+                answers = call.step(lambda: sum(_hashes(files, file, about, own)) % 2**63, int)  # noqa: B023
+                sums = {rank: value for value, ranks in answers for rank in ranks}
+                totals = [Answer(sum(map(sums.__getitem__, by)) % 2**63, by) for _, by in sights]
+                if len({total for total, _ in totals}) > 1:
+                    raise _differing(file, totals)
+
+
+def _hashes(files: Files, file: str, about: StoredFile, starts: Sequence[int]) -> Iterator[int]:
+    for start in starts:
+        digest = xxhash.xxh3_64(seed=start)
+        for piece in files.scan(Extent(file, start, min(_CHUNK_BYTES, about.size - start), ())):
+            digest.update(piece)
+        yield digest.intdigest()
+
+
+def _catalog(stored: Stored) -> _Catalog:
+    return _Catalog(
+        {key: (t.path, t.shape, t.dtype, t.owner) for key, t in stored.tensors.items()},
+        {file: about.size for file, about in stored.files.items()},
+        {name: getattr(stored, name) for name in _FIELDS},
+    )
+
+
+def _stand_in(catalog: _Catalog) -> Stored:
+    stored = Stored(**catalog.fields)
+    stored.values = [(tuple(path), value) for path, value in stored.values]
+    stored.files = {file: StoredFile(size) for file, size in catalog.sizes.items()}
+    for key, (path, shape, dtype, owner) in catalog.tensors.items():
+        stored.tensors[key] = StoredTensor(path, shape, dtype, ListedBoxes([]), owner)
+    return stored

@@ -1,0 +1,77 @@
+"""A draft in an object store. The commit is a put that succeeds only over the index that it saw.
+
+So once a draft has committed, no draft that began before can. What was in the folder just before
+the commit, and is not the draft's, can therefore be deleted.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Self
+
+from anyshard.errors import CheckpointError
+from anyshard.formats import manifest
+from anyshard.formats.drafts.base import OWN_FILE, Draft, Model, listed_files
+from anyshard.formats.entries import Content
+from anyshard.formats.storage import read_whole
+from anyshard.formats.storage.bucket import ConflictError, bucket_of
+
+
+class BucketDraft(Draft):
+    def __init__(self, path: str, index: str) -> None:
+        super().__init__(path)
+        self._bucket, self._index = bucket_of(path), os.path.join(path, index)
+        self._may_count = False  # whether the draft is committed, or could yet turn out to be
+
+    def __enter__(self) -> Self:
+        self._version = self._bucket.version(self._index)
+        if self._version is not None and os.path.basename(self._index) == manifest.NAME:
+            listed_files(self.path)
+        self._bucket.put(self.site.ticket, self.site.token.encode())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(CheckpointError):
+            if not self._may_count:
+                self._remove(n for n in self._bucket.sizes(self.path) if self.site.token in n)
+
+    def _remove(self, names: Iterable[str]) -> None:
+        self._bucket.remove(os.path.join(self.path, name) for name in names)
+
+    def commit(self, content: Content) -> None:
+        found = self._bucket.sizes(self.path)
+        if self._bucket.version(self._index) != self._version:
+            raise self.overtaken()
+        self.require_written(found, sizes := manifest.sizes(content))
+        self._swap(manifest.encode(content, self.site.token))
+        self._remove(name for name in found if OWN_FILE.fullmatch(name) and name not in sizes)
+
+    def commit_model(self, model: Model) -> None:
+        names = set(map(self.site.final_name, model.weights))
+        self.require_written(found := self._bucket.sizes(self.path), dict.fromkeys(names))
+        for name, data in model.extras.items():
+            self._bucket.put(os.path.join(self.path, name), data)
+        if model.index_text is not None:
+            self._swap(model.index_text)
+        elif model.index_name in found:
+            self._remove([model.index_name])
+        old = [name for name in found if model.is_weights(name) and name not in names]
+        self._remove([*old, os.path.basename(self.site.ticket)])
+
+    def _swap(self, text: bytes) -> None:
+        self._may_count = True
+        try:
+            self._bucket.put(self._index, text, self._version or "create")
+        except CheckpointError as error:
+            try:  # the store may have taken it, and its answer been lost
+                is_ours = read_whole(self._index, manifest.MAX_MANIFEST_BYTES) == text
+            except CheckpointError:
+                is_ours = None
+            if is_ours is False and isinstance(error, ConflictError):
+                self._may_count = False
+                raise self.overtaken() from None
+            if not is_ours:
+                error.args = (f"{error}. It holds the old checkpoint or the new one, whole",)
+                raise

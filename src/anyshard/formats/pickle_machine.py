@@ -1,0 +1,225 @@
+"""Runs a pickle's opcodes within a budget, which Python's own unpickler cannot.
+
+A few hundred bytes can describe a tuple that takes for ever to hash, or overflows the stack. So
+whatever is hashed, passed to a function or returned is measured first, with repeats counted.
+"""
+
+from __future__ import annotations
+
+import pickletools
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+MAX_DEPTH = 200
+
+_FREE_BYTES = 16 << 20  # of the budget. The rest grows with the pickle
+_BYTES_PER_BYTE = 128
+_OBJECT_BYTES = 32
+_LARGE_KEY = 1 << 61  # from which integers can be made to share a hash
+_CONSTANTS: dict[str, Callable[[], Any]] = {
+    "NONE": lambda: None,
+    "NEWTRUE": lambda: True,
+    "NEWFALSE": lambda: False,
+    "EMPTY_TUPLE": tuple,
+    "EMPTY_LIST": list,
+    "EMPTY_DICT": dict,
+    "EMPTY_SET": set,
+}
+_LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+_OLD_STRINGS = ("STRING", "BINSTRING", "SHORT_BINSTRING")
+_COUNTS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "NEWOBJ_EX": 2}
+
+
+@dataclass(eq=False)
+class Foreign:
+    """What only the pickle's own code could make."""
+
+    name: str
+
+    def refusal(self, file: str) -> str:
+        return (
+            f"{file} refers to {self.name:.200}, which is not among the tensors and plain values "
+            "that can be read without running its code"
+        )
+
+
+@dataclass(eq=False)
+class Maker(Foreign):
+    """A name that may be called. As a value it is foreign, like any class or function."""
+
+    function: Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Inert:
+    """An object of a class that only carries data."""
+
+    name: str
+    state: Any
+
+
+class Machine:
+    """Args:
+    meaning: gives what a module and a name stand for.
+    persistent: gives what a persistent id stands for.
+    most: a limit on the number of values in the result.
+    """
+
+    def __init__(
+        self, meaning: Callable[[str, str], Any], persistent: Callable[[Any], Any], most: int | None
+    ) -> None:
+        self._meaning, self._persistent, self._most = meaning, persistent, most
+        self._stack: list[Any] = []
+        self._outer: list[list[Any]] = []  # the stacks below each mark
+        self._memo: dict[int, Any] = {}
+        self._spent = self._position = 0
+        self._spoiled: dict[int, tuple[Any, Foreign]] = {}  # containers with a foreign key
+
+    def run(self, stream: Any) -> Any:
+        for code, argument, position in pickletools.genops(stream):
+            name, self._position = code.name, position or 0
+            if name in _LITERALS:
+                self._stack.append(argument)
+            elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
+                number = len(self._memo) if argument is None else argument
+                self._memo[number % (1 << 32)] = self._stack[-1]
+            elif name in ("BINGET", "LONG_BINGET", "GET"):
+                self._stack.append(self._memo[argument or 0])
+            elif name == "MARK":
+                self._outer.append(self._stack)
+                self._stack = []
+            elif name in _CONSTANTS:
+                self._stack.append(_CONSTANTS[name]())
+            elif name not in ("PROTO", "FRAME", "STOP"):
+                self._step(name, argument)
+        self._measure(value := self._stack.pop())
+        return self._cleared(value) if self._spoiled else value
+
+    def _step(self, name: str, argument: Any) -> None:
+        match name:
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                made: Any = tuple(self._operands(name))
+            case "LIST":
+                made = self._operands(name)
+            case "DICT" | "FROZENSET":
+                self._add(made := {} if name == "DICT" else set(), self._operands(name))
+                made = made if name == "DICT" or id(made) in self._spoiled else frozenset(made)
+            case "APPEND" | "APPENDS" | "SETITEM" | "SETITEMS" | "ADDITEMS":
+                items = self._operands(name)
+                self._add(made := self._stack.pop(), items)
+            case "GLOBAL":
+                made = self._meaning(*argument.split(" ", 1))
+            case "STACK_GLOBAL":
+                last, module = self._stack.pop(), self._stack.pop()
+                self._measure((module, last))
+                made = self._meaning(str(module), str(last))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                arguments = self._operands(name)[0] if name == "NEWOBJ_EX" else self._stack.pop()
+                made = self._call(self._stack.pop(), arguments)
+            case "BUILD":
+                state, made = self._stack.pop(), self._stack.pop()
+                if isinstance(made, Inert):
+                    made.state = state
+                elif type(made) is OrderedDict and isinstance(state, dict):
+                    self._measure(metadata := state.get("_metadata"))  # of a module's state dict
+                    vars(made)["_metadata"] = metadata
+            case "BINPERSID":
+                self._measure(saved := self._stack.pop())
+                made = self._persistent(saved)
+            case "POP" | "POP_MARK":
+                self._stack.pop() if name == "POP" and self._stack else self._operands(name)
+                return
+            case "DUP":
+                made = self._stack[-1]
+            case _ if name in _OLD_STRINGS:
+                made = argument.encode("latin1").decode(errors="surrogateescape")
+            case _:
+                raise ValueError(f"its pickle has a stray {name}")
+        self._stack.append(made)
+
+    def _operands(self, name: str) -> list[Any]:
+        if name in _COUNTS:
+            return [self._stack.pop() for _ in range(_COUNTS[name])][::-1]
+        items, self._stack = self._stack, self._outer.pop()
+        return items
+
+    def _add(self, container: Any, items: list[Any]) -> None:
+        if isinstance(container, list):
+            container.extend(items)
+        elif isinstance(container, dict | set):
+            keys = items[::2] if isinstance(container, dict) else items
+            self._check_keys(container, keys)
+            container.update(zip(keys, items[1::2], strict=True) if keys is not items else keys)
+        elif not isinstance(container, Foreign):
+            raise ValueError(f"its pickle adds items to a {type(container).__name__}")
+
+    def _check_keys(self, container: Any, keys: list[Any]) -> None:
+        for key in keys:
+            if type(key) is not str or len(key) > 1024:
+                if foreign := self._measure(key):
+                    self._spoiled[id(container)] = container, foreign
+                if type(key) is int and abs(key) >= _LARGE_KEY:
+                    self._spent += len(container) + len(keys)
+
+    def _call(self, maker: Any, arguments: Any) -> Any:
+        if not isinstance(maker, Foreign) or not isinstance(arguments, tuple):
+            raise ValueError("its pickle calls what is no function")
+        if not isinstance(maker, Maker):
+            return maker
+        foreign = self._measure(arguments)
+        try:
+            made = maker.function(*arguments)
+        except (ValueError, TypeError):
+            if foreign is None:
+                raise
+            return foreign
+        return foreign if foreign and not isinstance(made, Inert) else made
+
+    def _measure(self, value: Any) -> Foreign | None:
+        """Takes what `value` expands to from the budget. Returns what is foreign in it, if any."""
+        budget = _FREE_BYTES + _BYTES_PER_BYTE * self._position
+        foreign, level, count = None, [value], 0
+        for _ in range(MAX_DEPTH):
+            below: list[Any] = []
+            for item in level:
+                if (kind := type(item)) in (str, bytes, bytearray):
+                    self._spent += len(item)
+                elif kind is int:
+                    self._spent += item.bit_length() >> 3
+                elif isinstance(item, list | tuple | dict | set | frozenset):
+                    below += item
+                    below += item.values() if isinstance(item, dict) else ()
+                    if self._spent + _OBJECT_BYTES * len(below) > budget:
+                        break
+                elif kind is Inert:
+                    below.append(item.state)
+                elif isinstance(item, Foreign):
+                    foreign = item
+            self._spent, count = self._spent + _OBJECT_BYTES * len(below), count + len(below)
+            if self._spent > budget:
+                raise ValueError(
+                    f"its pickle repeats itself, and so expands to more than {_BYTES_PER_BYTE} "
+                    "times its size"
+                )
+            if self._most is not None and count > self._most:
+                raise ValueError(f"it holds more than {self._most} values")
+            if not (level := below):
+                return foreign
+        raise ValueError(f"its pickle is nested more than {MAX_DEPTH} deep, or contains itself")
+
+    def _cleared(self, value: Any) -> Any:
+        """`value` with each container that has a foreign key counted as foreign itself."""
+        if id(value) in self._spoiled:
+            return self._spoiled[id(value)][1]
+        if type(value) in (list, tuple):
+            return type(value)(map(self._cleared, value))
+        if isinstance(value, dict):
+            for key, item in value.items():
+                value[key] = self._cleared(item)
+        return value

@@ -1,0 +1,71 @@
+"""Where files live: on a disk, or in an object store. A place is an absolute path or a URL."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from anyshard.errors import CheckpointError, InvalidTypeError, InvalidValueError
+from anyshard.formats.storage.base import File, Storage
+from anyshard.formats.storage.disk import Disk
+from anyshard.formats.stored import StoredFile
+
+Location = str | os.PathLike[str]
+
+SCHEMES = ("s3", "gs", "az")
+_OTHER_SCHEMES = ("s3a", "gcs", "abfs", "abfss", "azure", "hf", "hdfs", "http", "https", "file")
+_URL = re.compile(r"(\w+):(/+)(.*)", re.DOTALL)
+_DISK = Disk()
+
+
+def as_place(location: Location) -> str:
+    """An absolute path, or a URL with no slash at its end."""
+    is_path = isinstance(location, str | os.PathLike)
+    if not is_path or not (text := os.fsdecode(location)) or "\0" in text:
+        raise InvalidTypeError(f"a checkpoint's place is a path or a URL, not {location!r:.80}")
+    if (url := _URL.fullmatch(text)) and url[1].lower() in SCHEMES:  # pathlib leaves one slash
+        steps = [step for step in url[3].split("/") if step]
+        if not steps or {".", ".."} & set(steps):
+            raise InvalidValueError(f"{text} must be like {url[1]}://bucket/folder, with no dots")
+        return f"{url[1].lower()}://{'/'.join(steps)}"
+    if url and (len(url[2]) > 1 or url[1].lower() in _OTHER_SCHEMES):
+        raise InvalidTypeError(
+            f"{text} is a URL, but not s3://, gs:// or az://; mount the storage and give a path"
+        )
+    path = os.path.abspath(os.path.expanduser(text))
+    mangled = re.match(rf".*?/({'|'.join(SCHEMES)}):(?=/)", path)
+    if mangled and not os.path.exists(mangled[0]):
+        raise InvalidValueError(f"{path} is a URL that has been made into a path; pass the URL")
+    return path
+
+
+def is_url(place: str) -> bool:
+    return place.partition("://")[0] in SCHEMES
+
+
+def storage_of(place: str) -> Storage:
+    if not is_url(place):
+        return _DISK
+    try:
+        from anyshard.formats.storage.bucket import bucket_of
+    except ImportError as error:
+        raise CheckpointError(f"for {place}, install anyshard[cloud]: {error}") from None
+    return bucket_of(place)
+
+
+def open_file(file: str, known: StoredFile | None = None) -> File:
+    return storage_of(file).open(file, known)
+
+
+def read_whole(file: str, limit: int) -> bytes:
+    with open_file(file) as opened:
+        if (size := opened.about.size) > limit:
+            raise CheckpointError(f"{file} has {size} bytes, and the limit is {limit}")
+        return bytes(opened.read(0, size))
+
+
+def inside(folder: str, name: object, listed_in: str) -> str:
+    """The place of a file that another names, which must not lead out of the folder."""
+    if not isinstance(name, str) or "\0" in name or {"", ".", ".."} & set(name.split("/")):
+        raise CheckpointError(f"{listed_in} names {name!r}, which is not a file inside its folder")
+    return os.path.join(folder, name)

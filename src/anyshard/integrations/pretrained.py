@@ -1,0 +1,167 @@
+"""`from_pretrained`: from a hub name to a sharded, loaded model, with no rank holding the whole."""
+
+from __future__ import annotations
+
+import copy
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from anyshard.checkpoint.hub import transformers_private as theirs
+from anyshard.checkpoint.load import load_from
+from anyshard.checkpoint.loader import Options
+from anyshard.checkpoint.source import Source, open_together
+from anyshard.comm.call import Call
+from anyshard.comm.world import as_group
+from anyshard.errors import (
+    CheckpointError,
+    InvalidTypeError,
+    InvalidValueError,
+    MissingFileError,
+    UnsupportedError,
+)
+from anyshard.formats import huggingface
+from anyshard.formats.storage import Location
+from anyshard.formats.stored import Stored
+from anyshard.fsdp import CPUOffloadPolicy, fully_shard
+from anyshard.fsdp.meshes import data_parallel
+from anyshard.move.dtypes import named_dtype
+from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
+from anyshard.progress import Progress, checked
+from anyshard.runtime import patches
+from anyshard.tensor.materialize import materialize
+
+log = logging.getLogger("anyshard")
+
+
+@patches.collector_paused()
+def from_pretrained(
+    path: Location,
+    model_class: Any = None,
+    *,
+    mesh: Any = None,
+    dtype: torch.dtype | str | None = None,
+    config: Any = None,
+    max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    progress: Progress = False,
+    **options: Any,
+) -> Any:
+    """A transformers model, sharded by block and loaded, in eval mode. Collective over `mesh`.
+
+    Weights that the files lack, such as a new head's, are initialised, with a warning.
+
+    Args:
+        path: a hub id, or a folder or URL with config.json and the weights.
+        model_class: a class of transformers, or an Auto class. By default, the one in config.json.
+        mesh: as for `fully_shard`, which also gets the other `options`.
+        dtype: by default that of config.json, or else of the weights.
+        config: a configuration to use instead, or a dict of changes to it.
+    """
+    mesh = mesh if "dp_mesh_dims" in options else data_parallel(mesh, None).mesh
+    group = as_group(mesh)
+    with group.refusing("from_pretrained"):
+        chosen = Options((), True, check_cap(max_buffer_bytes), may_lack=True)
+        progress = checked(progress)
+
+    def find(call: Call) -> tuple[Source, bytes | None]:
+        is_name = (
+            isinstance(path, str) and re.fullmatch(r"\w[\w.-]*", path) and not os.path.exists(path)
+        )
+        is_on_hub = all(answer.value for answer in call.gather(bool(is_name), bool))
+        source = open_together(call, f"hf://{path}" if is_on_hub else path)
+        return source, source.companion(call, huggingface.CONFIG)
+
+    source, text = group.run("from_pretrained", find)
+
+    def build() -> Any:
+        settings = _configuration(source.stored, text, config)
+        settings.name_or_path = str(path)
+        with torch.device("meta"):
+            kind = model_class or _class_in(settings)
+            model = theirs.from_config(kind, settings, _dtype(dtype, settings, source.stored))
+        blocks = theirs.block_classes(model)
+        for block in _outermost(model, blocks):
+            fully_shard(block, mesh=mesh, **options)
+        fully_shard(model, mesh=mesh, **options)
+        if isinstance(options.get("offload_policy"), CPUOffloadPolicy):
+            materialize(model, "cpu")
+        return model.eval()
+
+    model = group.step("from_pretrained", build)
+    loaded = load_from(source, model, chosen, group, progress)
+    if loaded.missing:
+        if group.index == 0:
+            log.warning(
+                "%s lacks these, which are newly initialised: %s", path, loaded.missing[:20]
+            )
+        materialize(model)
+    return model
+
+
+def _configuration(stored: Stored, text: bytes | None, given: Any) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise UnsupportedError("from_pretrained needs the transformers package") from None
+    if isinstance(given, transformers.PretrainedConfig):
+        settings = copy.deepcopy(given)
+    elif given is not None and not isinstance(given, Mapping):
+        raise InvalidTypeError(f"config is a transformers configuration or a dict, not {given!r}")
+    elif text is None:
+        raise MissingFileError(f"there is no config.json beside {stored.location}; pass config=")
+    else:
+        try:
+            fields = json.loads(text)
+            kind = transformers.CONFIG_MAPPING[fields["model_type"]]
+        except (ValueError, LookupError, TypeError) as error:
+            raise CheckpointError(
+                f"config.json beside {stored.location} names no model that transformers has "
+                f"({error!r}); pass config= and model_class="
+            ) from None
+        settings, unknown = kind.from_dict(fields, return_unused_kwargs=True, **dict(given or {}))
+        for name, value in unknown.items():
+            setattr(settings, name, value)
+    if getattr(settings, "quantization_config", None):
+        raise UnsupportedError(f"{stored.location} is quantised; load a model that is not")
+    return settings
+
+
+def _class_in(settings: Any) -> Any:
+    import transformers
+
+    name = next(iter(settings.architectures or ()), "AutoModel")
+    if not (isinstance(kind := getattr(transformers, name, None), type)):
+        raise InvalidValueError(f"transformers has no class {name!r}; pass model_class=")
+    return kind
+
+
+def _dtype(given: Any, settings: Any, stored: Stored) -> torch.dtype:
+    if given in (None, "auto"):
+        found = (named_dtype(tensor.dtype) for tensor in stored.tensors.values())
+        floats = (each for each in found if each.is_floating_point and each.itemsize > 1)
+        given = getattr(settings, "dtype", None) or next(floats, torch.float32)
+    dtype = named_dtype(given) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise InvalidTypeError(f"dtype must be a floating-point torch.dtype, not {given!r}")
+    return dtype
+
+
+def _outermost(module: torch.nn.Module, names: set[str]) -> list[torch.nn.Module]:
+    """The blocks in lists. A module outside one may have its weights used by its parent."""
+    found = []
+    for child in module.children():
+        is_listed = isinstance(module, torch.nn.ModuleList) and not isinstance(
+            child, torch.nn.ModuleList
+        )
+        is_block = is_listed and (type(child).__name__ in names or not names)
+        found += (
+            [child]
+            if is_block and any(True for _ in child.children())
+            else _outermost(child, names)
+        )
+    return list(dict.fromkeys(found))

@@ -1,0 +1,70 @@
+"""The private names of `nn.Module` that loading and exporting need."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+# Attributes under which a wrapper keeps a module, and which its state dict leaves out.
+HIDDEN_STEPS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def _home(function: Any) -> str:
+    """The name of the Python module that defines a hook."""
+    function = getattr(function, "hook", function)  # PyTorch's wrapper around it
+    while isinstance(function, functools.partial):
+        function = function.func
+    is_function = inspect.isroutine(function)
+    return str(getattr(function if is_function else type(function), "__module__", ""))
+
+
+def homes_of_load_hooks(module: nn.Module, is_top: bool) -> tuple[list[str], list[str]]:
+    """Where the code is from that `load_state_dict` runs before a module's values, and after."""
+    before = list(module._load_state_dict_pre_hooks.values())
+    for name in ("_load_from_state_dict", "load_state_dict")[: 1 + is_top]:
+        if (method := getattr(type(module), name)) is not getattr(nn.Module, name):
+            before.append(method)
+    return list(map(_home, before)), list(map(_home, module._load_state_dict_post_hooks.values()))
+
+
+def without_hidden_steps(name: str) -> str:
+    for step in HIDDEN_STEPS:
+        name = name.replace(f"{step}.", "")
+    return name
+
+
+def metadata(state: Any) -> dict[str, Any]:
+    """What a state dict says about each of its modules, such as its version. It may be changed."""
+    found: dict[str, Any] = getattr(state, "_metadata", {})
+    return found
+
+
+def with_metadata(state: dict[str, Any], entries: dict[str, Any]) -> dict[str, Any]:
+    marked: Any = OrderedDict(state)
+    marked._metadata = entries
+    result: dict[str, Any] = marked
+    return result
+
+
+def bare_copy(module: nn.Module) -> Any:
+    """The same tensors in new modules, with no hooks, wrappers or classes of `fully_shard`."""
+    for step in (*HIDDEN_STEPS, "_orig_mod"):
+        if (inner := module._modules.get(step)) is not None:
+            return bare_copy(inner)
+    kind = next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
+    bare: Any = object.__new__(kind)
+    attributes: dict[str, Any] = bare.__dict__
+    for name, value in vars(module).items():
+        if name != "forward" and not name.startswith("_anyshard"):
+            attributes[name] = copy.copy(value) if type(value) in (dict, list, set) else value
+            if isinstance(value, OrderedDict) and "_hooks" in name:
+                attributes[name] = OrderedDict()
+    attributes["_modules"] = {
+        n: m if m is None else bare_copy(m) for n, m in module._modules.items()
+    }
+    return bare
