@@ -18,7 +18,7 @@ import anyshard as ash
 from benchmarks.harness import MIB, medians, mib, ms, on_ranks, peak_bytes, seconds, show, verdict
 
 ELEMENTS = 64 << 20  # 256 MiB of float32
-SIDES = (4096, 2048)  # of square tensors. DCP is far quicker when malloc can reuse its chunks
+SIDES = (4096, 2048, 1024)  # of square tensors. DCP is far quicker when malloc can reuse its chunks
 
 
 def whole(index, side):
@@ -150,7 +150,7 @@ def compare(side):
         ["save", ms(save), "write and fsync", ms(plain), f"{save / plain:.2f}x the time"],
     ]
     rows[0] += ["1.3x", verdict(theirs / save >= 1.3)]
-    rows[1] += ["1.25x", verdict(save / plain <= 1.25)]
+    rows[1] += ["0.96x", verdict(save / plain <= 0.96)]
     for label, key, target in (("load, rows to columns", "load", 3), ("load as saved", "same", 1)):
         ours, peer = found[key]
         rows.append([label, ms(ours), "DCP", ms(peer), f"{peer / ours:.2f}x faster"])

@@ -83,11 +83,15 @@ def seconds(function):
     return slowest(time.perf_counter() - start)
 
 
-def medians(functions, repeats=15, warmups=2):
-    """Median seconds of each function. They take turns in shuffled order, so noise falls alike."""
+def medians(functions, repeats=15, warmups=2, between=int):
+    """Median seconds of each function. They take turns in shuffled order, so noise falls alike.
+
+    `between` runs before each, and is not timed.
+    """
     times, rng = [[] for _ in functions], random.Random(0)
     for _ in range(warmups + repeats):
         for index in rng.sample(range(len(functions)), len(functions)):
+            between()
             times[index].append(seconds(functions[index]))
     return [statistics.median(column[warmups:]) for column in times]
 

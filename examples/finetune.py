@@ -37,20 +37,6 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def sharded_model(name, mesh):
-    """Built on the meta device and filled from rank 0, so that only one rank reads the weights."""
-    kind, config = transformers.AutoModelForCausalLM, transformers.AutoConfig.from_pretrained(name)
-    with torch.device("meta"):
-        model = kind.from_config(config, dtype=torch.float32)
-    for module in list(model.modules()):
-        if type(module).__name__ in model._no_split_modules:  # the transformer's blocks
-            ash.fully_shard(module, mesh=mesh)
-    ash.fully_shard(model, mesh=mesh)
-    ash.materialize(model)
-    ash.transfer(kind.from_pretrained(name) if mesh.get_rank() == 0 else {}, into=model)
-    return model
-
-
 def mean(loss):
     dist.all_reduce(total := loss.detach().clone())
     return total.item() / dist.get_world_size()
@@ -67,7 +53,8 @@ def main():
         text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         with console.status("Loading the model"):
-            model = sharded_model(options.model, mesh)
+            kind = transformers.AutoModelForCausalLM
+            model = ash.from_pretrained(options.model, kind, mesh=mesh, dtype=torch.float32)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot start: {error}")
 

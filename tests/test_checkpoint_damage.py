@@ -20,7 +20,7 @@ import torch.distributed as dist
 import xxhash
 
 import anyshard as ash
-from anyshard.checkpoint import read
+from anyshard.checkpoint import mapped
 from anyshard.formats import data_files, manifest, safetensors
 from anyshard.formats.data_files import INDEX
 from anyshard.formats.detect import open_checkpoint
@@ -431,10 +431,10 @@ def test_a_whole_save_at_any_point_of_another_that_has_no_lock(function, is_new,
                 winners.append(3)  # noqa: B023
             return real(*args)
 
-        with mock.patch.object(fcntl, "flock"), mock.patch.object(os, function, interrupted):
-            with suppress(ash.CheckpointError):
-                ash.save(uniform(2), path)
-                winners.append(2)
+        patched = mock.patch.object(os, function, interrupted)
+        with mock.patch.object(fcntl, "flock"), patched, suppress(ash.CheckpointError):
+            ash.save(uniform(2), path)
+            winners.append(2)
         assert value_at(path) in winners
 
 
@@ -442,7 +442,10 @@ def test_limits_are_checked_before_any_data_is_written(tmp_path):
     limits = [(manifest, "MAX_MANIFEST_BYTES"), (data_files, "MAX_INDEX_BYTES")]
     for module, name in [*limits, (safetensors, "MAX_HEADER_BYTES")]:
         for save in (ash.save, ash.async_save):
-            with mock.patch.object(module, name, 30), pytest.raises(ValueError, match="limit|many"):
+            with (
+                mock.patch.object(module, name, 30),
+                pytest.raises(ValueError, match=r"limit|many"),
+            ):
                 save(uniform(1), tmp_path / "c")
     assert not os.listdir(tmp_path)
 
@@ -451,7 +454,7 @@ def test_limits_are_checked_before_any_data_is_written(tmp_path):
 def test_a_file_that_is_cut_while_it_is_mapped_is_an_error(rank, tmp_path):
     """Not SIGBUS. The lease holds the truncation back until the mapping is done with."""
     ash.save(uniform(1, mesh := world_mesh()), tmp_path)
-    (file,), real, cutters = tmp_path.glob("*00001.safetensors"), read.check_blocks, []
+    (file,), real, cutters = tmp_path.glob("*00001.safetensors"), mapped.check_blocks, []
 
     def cut_and_check(extent, *rest):
         if extent.file == str(file) and rank == 0:
@@ -461,7 +464,7 @@ def test_a_file_that_is_cut_while_it_is_mapped_is_an_error(rank, tmp_path):
         real(extent, *rest)
 
     target = sliced(torch.zeros(600, 1000), mesh, ash.Shard(1))
-    with mock.patch.object(read, "check_blocks", cut_and_check):
-        with pytest.raises(ash.CheckpointError, match=f"{file.name} is truncated"):
-            ash.load(tmp_path, into={"x": target}, max_buffer_bytes=1 << 20)
+    cutting = mock.patch.object(mapped, "check_blocks", cut_and_check)
+    with cutting, pytest.raises(ash.CheckpointError, match=f"{file.name} is truncated"):
+        ash.load(tmp_path, into={"x": target}, max_buffer_bytes=1 << 20)
     assert rank or cutters

@@ -306,7 +306,8 @@ def test_dtypes_of_less_than_a_byte(tmp_path):
     (tmp_path / "m.safetensors").write_bytes(
         len(text).to_bytes(8, "little") + text.encode() + b"abc\7"
     )
-    assert (loaded := ash.load(tmp_path))["b"].tolist() == [7]
+    loaded = ash.load(tmp_path)
+    assert loaded["b"].tolist() == [7]
     with pytest.raises(KeyError, match="F6_E2M3"):
         loaded["six"]
 

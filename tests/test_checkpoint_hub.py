@@ -152,8 +152,8 @@ def test_no_rank_reads_or_holds_a_whole_layer_of_experts(rank, tmp_path):
         loaded = ash.from_pretrained(tmp_path / "theirs", max_buffer_bytes=1 << 20)
         assert bytes_read() - before < 0.55 * size
         ash.export(loaded, tmp_path / "ours", max_buffer_bytes=1 << 20)
-    sizes = [torch.Size(c.args[0]).numel() * c.args[1].itemsize for c in made.mock_calls]
-    assert max(sizes) <= 1 << 20, made.mock_calls
+    real = [call.args for call in made.mock_calls if call.args[2].type != "meta"]
+    assert max(torch.Size(shape).numel() * dtype.itemsize for shape, dtype, _ in real) <= 1 << 20
     assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
 
 

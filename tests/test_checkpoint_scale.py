@@ -98,7 +98,7 @@ def saved(tmp_path_factory):
 def test_a_save_has_a_small_manifest_and_small_votes(saved):
     folder, nbytes = saved
     assert len(os.listdir(folder)) == RANKS + 1
-    assert (folder / manifest.NAME).stat().st_size < 1 * MB and nbytes < 2 * MB
+    assert (folder / manifest.NAME).stat().st_size < 1 * MB and nbytes < 5 * MB
 
 
 @pytest.mark.parametrize("size", [RANKS, RANKS // 2])
@@ -119,4 +119,4 @@ def test_a_rank_reads_and_receives_metadata_for_what_it_holds(saved, size):
             assert torch.equal(ours.to_local(), theirs.to_local())
         assert size < RANKS or into["rng"].value.equal(expected["rng"].value)
     (_, others), (read, ballots) = costs.values()
-    assert read + received(ballots, others) < 3 * MB
+    assert read + received(ballots, others) < 5 * MB

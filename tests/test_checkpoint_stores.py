@@ -163,7 +163,7 @@ def test_an_export_replaces_the_last_and_transformers_opens_it(job, url, sizes, 
         job.run(export_and_load, url, size)
     model = tiny("MixtralForCausalLM")
     assert_same_model(type(model).from_pretrained(download(url, tmp_path)), model)
-    assert len(names(url)) == (3 if size == "5GB" else 7)
+    assert len(names(url)) == (3 if size == "5GB" else 6)
 
 
 @integration

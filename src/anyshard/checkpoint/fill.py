@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from anyshard.checkpoint import mapped
 from anyshard.checkpoint.read import Read, Reader, reads
 from anyshard.checkpoint.source import Source
 from anyshard.comm.call import Call
@@ -85,7 +86,7 @@ class Filler:
     def fill(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
         """Fills this rank's `own` tensors, some of which are among `targets`. Collective."""
         call, reader, planned = self._call, self._reader, dict[str, list[Read]]()
-        if has_blind := len(self._source.readers) < len(call.ranks):
+        if len(self._source.readers) < len(call.ranks):
             targets, own = self._with_wishes(targets, own)
 
         def plan() -> tuple[list[str], bool]:
@@ -99,7 +100,7 @@ class Filler:
                 reader.open(file)
             may_share = targets if self._batch_bytes >= _MIN_SLAB_BYTES else {}
             keys = [k for k in planned if k in may_share and _is_wasteful(targets[k], planned[k])]
-            return keys, not has_blind and all(reader.can_map(planned[key]) for key in keys)
+            return keys, mapped.is_possible(reader, [read for key in keys for read in planned[key]])
 
         answers = call.step(plan, tuple[list[str], bool])
         wasteful = {key for (keys, _), _ in answers for key in keys}
@@ -114,8 +115,10 @@ class Filler:
                 part.zero_()
             alone = (read for key, each in planned.items() if key not in shared for read in each)
             reader.run_all(alone, self._advance)
-            for key, target in shared.items() if is_mapped else ():
-                self._copy_mapped(target.view, planned.get(key, []))
+            if is_mapped:
+                views = [(target.view, planned.get(key, [])) for key, target in shared.items()]
+                share = call.index, len(call.ranks)
+                mapped.copy(reader, views, share, self._batch_bytes, self._advance)
 
         call.step(read_alone, outcome=_OUTCOME)
         if shared and not is_mapped:
@@ -150,23 +153,6 @@ class Filler:
                 )
                 own |= {key: wishes[number]} if self._call.rank in ranks else {}
         return targets, own
-
-    def _copy_mapped(self, view: View, own: Sequence[Read]) -> None:
-        """Copies this rank's part of each stored box, and checks its share of the checksums."""
-        stored, share = self._reader.stored, (self._call.index, len(self._call.ranks))
-        by_place: dict[tuple[str, int], list[Read]] = {}
-        for read in own:
-            by_place.setdefault((read.extent.file, read.extent.start), []).append(read)
-        for name, box_map in view.box_maps:
-            for part in (tensor := stored.tensors[name]).boxes.touching(box_map.source):
-                box = part.box.intersect(box_map.source)
-                assert box is not None
-                mine = by_place.get((part.file, (extent := part.extent).start), [])
-                dtype, within = named_dtype(tensor.dtype), box.relative_to(part.box)
-                count = self._reader.run_mapped(
-                    extent, dtype, within, mine, share, self._batch_bytes
-                )
-                self._advance(count)
 
     def _read_in_turn(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
         call, size = self._call, self._batch_bytes

@@ -8,11 +8,13 @@ import torch
 
 from anyshard.comm.device_mesh import device_of
 from anyshard.errors import InvalidValueError
+from anyshard.move.shards import Shards
 from anyshard.runtime import devices, memory, torch_private
 from anyshard.state.describe import LocalState
 from anyshard.state.walk import name_key
-from anyshard.tensor.local import as_local
+from anyshard.tensor.local import LocalTensor, as_local
 from anyshard.tensor.materialize import become, materialize_some
+from anyshard.tensor.sharded import ShardedTensor
 
 
 def initialise_rest(
@@ -77,11 +79,20 @@ def allocate(local: LocalState, keys: Collection[str]) -> bool:
         if owner != key:  # another object on the same memory
             new = local.leaves[owner].value.detach()
         else:
-            new = torch.empty_like(leaf.value, device=default if home.type == "meta" else home)
-            for part in as_local(new, key).shards.parts:
-                memory.prefer_huge_pages(part)
+            new = _empty_like(
+                leaf.value, local.tensors[key], default if home.type == "meta" else home
+            )
         _replace(leaf.value, new, key)
     return True
+
+
+def _empty_like(tensor: torch.Tensor, local: LocalTensor, device: torch.device) -> torch.Tensor:
+    if type(tensor) is ShardedTensor:  # with no operator to dispatch, as a model has thousands
+        shards = Shards.empty(local.shards.holding, local.dtype, device)
+        return ShardedTensor(local.shape, tensor.sharding, shards)
+    for part in as_local(new := torch.empty_like(tensor, device=device), "a target").shards.parts:
+        memory.prefer_huge_pages(part)
+    return new
 
 
 def _replace(old: torch.Tensor, new: torch.Tensor, key: str) -> None:

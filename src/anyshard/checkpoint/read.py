@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from anyshard.errors import InvalidTypeError, MismatchError
-from anyshard.formats.files import AHEAD_BYTES, Files, check_blocks, span_of
-from anyshard.formats.storage.disk import DiskFile
+from anyshard.formats.files import AHEAD_BYTES, Files, span_of
 from anyshard.formats.storage.read_ahead import Span
 from anyshard.formats.stored import Extent, Stored
 from anyshard.geometry.box import Box
@@ -45,7 +43,7 @@ class Read(NamedTuple):
     @property
     def surplus(self) -> int:
         """About how many bytes that it doesn't need lie between those that it does."""
-        return max(_length(self.extent, self.box) - self.box.numel, 0) * self.dtype.itemsize
+        return max(length_of(self.extent, self.box) - self.box.numel, 0) * self.dtype.itemsize
 
     def within(self, cell: Box) -> Read | None:
         if (box := self.box.intersect(cell)) is None:
@@ -54,24 +52,24 @@ class Read(NamedTuple):
         return Read(self.extent, self.dtype, box, out)
 
 
-def _length(extent: Extent, cell: Box) -> int:
+def length_of(extent: Extent, cell: Box) -> int:
     """The elements in the file from the cell's first to its last."""
     return sum(map(operator.mul, cell.sizes, extent.strides)) - sum(extent.strides) + 1
 
 
-def _position(extent: Extent, dtype: torch.dtype, cell: Box) -> int:
+def position_of(extent: Extent, dtype: torch.dtype, cell: Box) -> int:
     return sum(map(operator.mul, cell.offsets, extent.strides)) * dtype.itemsize
 
 
-def _span(extent: Extent, dtype: torch.dtype, cell: Box) -> Span:
-    start = _position(extent, dtype, cell)
-    return span_of(extent, start, start + _length(extent, cell) * dtype.itemsize)
+def file_span(extent: Extent, dtype: torch.dtype, cell: Box) -> Span:
+    start = position_of(extent, dtype, cell)
+    return span_of(extent, start, start + length_of(extent, cell) * dtype.itemsize)
 
 
-def _cells(extent: Extent, dtype: torch.dtype, cell: Box, nbytes: int) -> Iterator[Box]:
+def cells_of(extent: Extent, dtype: torch.dtype, cell: Box, nbytes: int) -> Iterator[Box]:
     """Parts of `cell` that each span at most `nbytes`, and no large gap."""
     strides, limit = extent.strides, nbytes // dtype.itemsize
-    if (length := _length(extent, cell)) == 1:
+    if (length := length_of(extent, cell)) == 1:
         yield cell
         return
     dim = max((d for d, size in enumerate(cell.sizes) if size > 1), key=strides.__getitem__)
@@ -82,7 +80,7 @@ def _cells(extent: Extent, dtype: torch.dtype, cell: Box, nbytes: int) -> Iterat
         return
     step = 1 if is_sparse else max((limit - row) // strides[dim] + 1, 1)
     for start in range(cell.offsets[dim], stop := cell.ends[dim], step):
-        yield from _cells(
+        yield from cells_of(
             extent, dtype, cell.with_range(dim, start, min(start + step, stop)), nbytes
         )
 
@@ -130,8 +128,8 @@ class Reader(Files):
         self.stored, self._staging = stored, staging.HostBuffer(cap // 4)
 
     def run_all(self, some: Iterable[Read], advance: Advance = int) -> None:
-        ordered = sorted(some, key=lambda r: (r.extent.file, r.extent.start, _position(*r[:3])))
-        spans = (_span(*r[:2], cell) for r in ordered for cell in _cells(*r[:3], 1 << 62))
+        ordered = sorted(some, key=lambda r: (r.extent.file, r.extent.start, position_of(*r[:3])))
+        spans = (file_span(*r[:2], cell) for r in ordered for cell in cells_of(*r[:3], 1 << 62))
         with self.expecting(spans):
             for read in ordered:
                 self._run(read)
@@ -142,65 +140,15 @@ class Reader(Files):
         dense = row_major_strides(box.sizes)
         in_order = all(n == 1 or a == b for n, a, b in zip(box.sizes, extent.strides, dense))  # noqa: B905
         if in_order and out.dtype == dtype and memory.is_plain_memory(out):
-            self.read(extent, _position(extent, dtype, box), memory.bytes_of(out))
+            self.read(extent, position_of(extent, dtype, box), memory.bytes_of(out))
             return
         buffer = self._staging.buffer(out.device)
-        for cell in _cells(extent, dtype, box, len(buffer)):
-            staged = staging.typed(buffer, 0, (_length(extent, cell),), dtype)
-            self.read(extent, _position(extent, dtype, cell), memory.bytes_of(staged))
+        for cell in cells_of(extent, dtype, box, len(buffer)):
+            staged = staging.typed(buffer, 0, (length_of(extent, cell),), dtype)
+            self.read(extent, position_of(extent, dtype, cell), memory.bytes_of(staged))
             values = staged.as_strided(cell.sizes, extent.strides)
             staging.copy(out[cell.relative_to(box).slices], values)
 
     def fill(self, view: View, box: Box, out: torch.Tensor) -> None:
         """Reads a box of the tensor that `view` describes into a plain tensor."""
         self.run_all(reads(self.stored, view.window(box), as_local(out, "the buffer").shards))
-
-    def can_map(self, some: Sequence[Read]) -> bool:
-        """Whether `run_mapped` is likely to need no copy of its own for these."""
-        if self.is_remote or any(
-            not r.out.is_cpu or r.extent.start % r.dtype.itemsize for r in some
-        ):
-            return False
-        with self._mapped(Span(some[0].extent.file, 0, 1)) as data:
-            return data is not None
-
-    def _mapped(self, span: Span) -> AbstractContextManager[memoryview | None]:
-        file = self.open(span.file)
-        return file.mapped(*span[1:]) if isinstance(file, DiskFile) else nullcontext()
-
-    def run_mapped(
-        self,
-        extent: Extent,
-        dtype: torch.dtype,
-        box: Box,
-        own: Sequence[Read],
-        share: tuple[int, int],
-        cap: int,
-    ) -> int:
-        """Runs what lies within `box` of `own`, and checks the ith of n parts of the box's blocks.
-
-        It maps about `cap` bytes at a time, and returns the bytes that it filled.
-        """
-        filled = 0
-        for cell in _cells(extent, dtype, box, cap):
-            parts = [part for read in own if (part := read.within(cell))]
-            span = _span(extent, dtype, cell)
-            first, nbytes = span.start - extent.start, span.stop - span.start
-            blocks = -(-nbytes // extent.block) if extent.block else 0
-            start, stop = (blocks * (share[0] + i) // share[1] * extent.block for i in (0, 1))
-            with self._mapped(span) as data:
-                if data is None:
-                    self.read(extent, first, data := memoryview(bytearray(nbytes)))
-                if start < stop:
-                    check_blocks(extent, first + start, data[start:stop])
-                for part in parts:
-                    at, count = (
-                        _position(extent, dtype, part.box) - first,
-                        _length(extent, part.box),
-                    )
-                    values = torch.frombuffer(data, dtype=dtype, offset=at, count=count)
-                    staging.copy(part.out, values.as_strided(part.box.sizes, extent.strides))
-                    filled += part.out.nbytes
-                    del values
-            del data
-        return filled

@@ -17,7 +17,6 @@ import msgspec
 import xxhash
 
 from anyshard.errors import CheckpointError, InvalidValueError
-from anyshard.formats.files import STEP_BYTES
 from anyshard.formats.storage import open_file, storage_of
 from anyshard.formats.storage.base import Write
 from anyshard.formats.stored import DTYPES, Extent, StoredFile, is_shape
@@ -30,6 +29,7 @@ AS_IN_MEMORY = {"anyshard": "state_dict"}  # marks weights that are not laid out
 _LENGTH = struct.Struct("<Q")
 _NAMES = {code: name for name, (_, code) in DTYPES.items() if code}
 _MIN_BLOCK, _MAX_BLOCK = 64 << 10, 1 << 20
+_WRITE_BYTES = 2 << 20  # aligned writes of this size give the page cache huge pages
 _BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
@@ -178,29 +178,31 @@ class Writer:
 
     def __init__(self, write: Write, header: bytes, checked: Iterable[Item]) -> None:
         self.checksums: list[bytes] = []
-        self.written = len(header)
-        self._write, self._small = write, bytearray(header)
-        self._waiting = deque(item.nbytes for item in checked)
+        self._write, self._buffer = write, memoryview(bytearray(_WRITE_BYTES))
+        self.written = self._filled = 0
+        self._waiting: deque[int] = deque()
+        self.write(memoryview(header))
+        self._waiting += (item.nbytes for item in checked)
         self._done = 0  # bytes of the present item
         self._hash, self._digests = xxhash.xxh3_64(), bytearray()
 
     def write(self, data: memoryview) -> None:
-        self.written += len(data)
-        for start in range(0, len(data), STEP_BYTES):
-            step = data[start : start + STEP_BYTES]
-            if len(step) < _MIN_BLOCK:
-                self._small += step
-                if len(self._small) >= STEP_BYTES:
-                    self.flush()
-            else:
-                self.flush()
+        while data:
+            room = _WRITE_BYTES - self._filled
+            step, data = data[:room], data[room:]
+            if len(step) == _WRITE_BYTES:
                 self._write(step)
+            else:
+                self._buffer[self._filled : self._filled + len(step)] = step
+                self._filled += len(step)
+                if self._filled == _WRITE_BYTES:
+                    self.flush()
+            self.written += len(step)
             self._check(step)
 
     def flush(self) -> None:
-        if self._small:
-            self._write(memoryview(self._small))
-            self._small = bytearray()
+        self._write(self._buffer[: self._filled])
+        self._filled = 0
 
     def _check(self, data: memoryview) -> None:
         while data and self._waiting:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.partition import Partition, partition
 from anyshard.geometry.sharding import BoxSharding, Sharding
 
+_MOST_REMEMBERED = 64  # ranks of a mesh whose answers are kept
 _STRIPE_BYTES = 1 << 20
 _WRITERS_OF_SMALL = 8  # every loading rank wants all replicated tensors, and so opens their files
 
@@ -22,8 +23,12 @@ class Spread(NamedTuple):
     first: int = 0
     stripes: int = 1
 
-    def touching(self, shape: Shape, region: Box) -> Iterator[tuple[Box, int]]:
+    def touching(self, shape: Shape, region: Box) -> Iterable[tuple[Box, int]]:
         """The written boxes that meet `region`, each with the rank that writes it."""
+        is_small = self.sharding.mesh.size() <= _MOST_REMEMBERED
+        return _remembered(self, shape, region) if is_small else self._touching(shape, region)
+
+    def _touching(self, shape: Shape, region: Box) -> Iterator[tuple[Box, int]]:
         found = partition(self.sharding, shape)
         for place in dict.fromkeys(place for place, _ in found.touching(region, {})):
             holders = _holders(found, place)
@@ -41,6 +46,11 @@ class Spread(NamedTuple):
         if self.sharding.placements and not _replica_axes(self.sharding):
             return [held]
         return [box for box, writer in self.touching(shape, held) if writer == rank]
+
+
+@lru_cache(maxsize=256)  # a model's layers repeat
+def _remembered(spread: Spread, shape: Shape, region: Box) -> list[tuple[Box, int]]:
+    return list(spread._touching(shape, region))
 
 
 def _replica_axes(sharding: Sharding) -> tuple[int, ...]:

@@ -166,7 +166,10 @@ def carry_out(choice: Choice, offload: CPUOffloadPolicy | None) -> None:
     if choice.local is not None and choice.wrap is not None and id(original) not in _successors:
         with torch.inference_mode(False), torch.no_grad():
             values = torch_private.as_plain(as_local(original, "the parameter").shards.parts[0])
-            (part,) = distribute_tensor(values, choice.local, src_data_rank=None)._shards.parts
+            if values.is_meta:
+                part = values.new_empty(fit(choice.local, tuple(values.shape))[1].shapes[0])
+            else:
+                (part,) = distribute_tensor(values, choice.local, src_data_rank=None)._shards.parts
             if offload is not None and devices.is_accelerator(part.device):
                 part = to_host(part, offload.pin_memory)
             shard = nn.Parameter(choice.wrap(part), original.requires_grad)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections import OrderedDict
@@ -60,10 +59,12 @@ def bare_copy(module: nn.Module) -> Any:
     bare: Any = object.__new__(kind)
     attributes: dict[str, Any] = bare.__dict__
     for name, value in vars(module).items():
-        if name != "forward" and not name.startswith("_anyshard"):
-            attributes[name] = copy.copy(value) if type(value) in (dict, list, set) else value
-            if isinstance(value, OrderedDict) and "_hooks" in name:
-                attributes[name] = OrderedDict()
+        if type(value) is OrderedDict and "_hooks" in name:
+            attributes[name] = OrderedDict()
+        elif name != "forward" and not name.startswith("_anyshard"):
+            attributes[name] = (
+                value.copy() if type(value) in (dict, OrderedDict, list, set) else value
+            )
     attributes["_modules"] = {
         n: m if m is None else bare_copy(m) for n, m in module._modules.items()
     }

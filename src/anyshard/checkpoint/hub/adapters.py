@@ -64,12 +64,10 @@ def tensors_of(model: Any, adapter: str, embeddings: bool | str = "auto") -> dic
 def write_settings(model: Any, adapter: str, folder: str) -> None:
     """Writes the configuration that `save_pretrained` would."""
     config, mapping = copy.deepcopy(model.peft_config[adapter]), None
-    base = model.get_base_model() if _is_peft_model(model) else model
-    config.base_model_name_or_path = (
-        config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
-    )
     if _is_peft_model(model):
-        config.inference_mode = True
+        base, config.inference_mode = model.get_base_model(), True
+        if config.base_model_name_or_path is None:
+            config.base_model_name_or_path = getattr(base, "name_or_path", None) or None
         if config.task_type is None:
             kind = type(base)
             mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
@@ -125,7 +123,7 @@ def merged(model: Any, group: Any) -> nn.Module:
             if any(state.get(key) is not state.get(source) for key, source in ties.items()):
                 inner.config.tie_word_embeddings = False
                 ties.clear()
-        unloaded: nn.Module = model.base_model.unload()
+        unloaded: nn.Module = model.base_model.merge_and_unload()  # finds all merged
     return unloaded
 
 

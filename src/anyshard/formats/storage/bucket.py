@@ -27,7 +27,7 @@ _LONGEST_RETRY = 180.0  # seconds. A request's signature lasts little longer
 _VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 
-Version = dict[str, str | None]  # of an object, for a conditional put
+Version = dict[str, str]  # of an object, for a conditional put
 
 _users: set[int] = set()  # the process that has started obstore's threads
 
@@ -150,7 +150,7 @@ class Bucket(Storage):
         """None if there is no such object."""
         with suppress(MissingFileError):
             meta = self._head(url)
-            return {"e_tag": meta["e_tag"], "version": meta["version"]}
+            return {name: meta[name] for name in ("e_tag", "version") if meta[name] is not None}
         return None
 
     def put(self, url: str, data: bytes, mode: Any = "overwrite") -> None:
