@@ -47,6 +47,7 @@ def value_at(path):
 def save_and_die(rank, path, victim, function, count, after):
     """The victim is killed at its `count`th call of an `os` function, before it or after."""
     state, real, calls = uniform(2, world_mesh()), getattr(os, function), []
+    safetensors._WRITE_BYTES = 1 << 18  # so that the file takes several
 
     def fatal(*args):
         calls.append(args)
