@@ -3,6 +3,7 @@
 The server is SeaweedFS on loopback, and shares the cores with the ranks.
 """
 
+import ctypes
 import itertools
 import os
 import time
@@ -29,7 +30,10 @@ def beside_dcp():
     their_rows, their_columns = as_dtensors(rows), as_dtensors(columns)
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
     ash.save({}, "s3://bench/start")  # the client's threads, and the bucket
+    trim = ctypes.CDLL(None).malloc_trim  # or freed memory would be used again, unseen
+    trim(0)
     found = {"save's": peak_bytes(lambda: ash.save(rows, "s3://bench/ours", max_buffer_bytes=CAP))}
+    trim(0)
     found["load's"] = peak_bytes(lambda: ash.load("s3://bench/ours", columns, max_buffer_bytes=CAP))
     check(columns, 1)
     numbers = itertools.count()

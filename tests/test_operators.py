@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.runtime import torch_private
+from anyshard.runtime import dtensor_private, module_private, torch_private
 from tests import oracle
 from tests.jobs import DEVICE, on_devices, on_ranks
 from tests.tensors import from_oracle, ramp, sliced, world_mesh
@@ -305,8 +305,8 @@ def test_each_private_name_does_what_we_rely_on(rank):
     assert torch.equal(*draws)
 
     norm = torch.nn.BatchNorm1d(2)
-    assert ["weight" in slots for slots in torch_private.tensor_slots(norm)] == [True, False]
-    assert torch_private.dtensor_maker(x.to_dtensor())(torch.ones(1)).full_tensor().tolist() == [
+    assert ["weight" in slots for slots in module_private.tensor_slots(norm)] == [True, False]
+    assert dtensor_private.dtensor_maker(x.to_dtensor())(torch.ones(1)).full_tensor().tolist() == [
         1,
         1,
     ]

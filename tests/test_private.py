@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import anyshard as ash
-from anyshard.runtime import patches, torch_private
+from anyshard.runtime import dtensor_private, patches, torch_private
 from tests.jobs import on_ranks
 from tests.tensors import ramp
 
@@ -46,12 +46,12 @@ def test_each_private_name_does_what_we_rely_on(rank):
     assert hasattr(group, "_start_coalescing") and hasattr(group, "_end_coalescing")
 
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b"))
-    assert torch_private.root_mesh(mesh["a"]) is mesh
-    outside = torch_private.mesh_without_groups("cpu", torch.tensor([1 - rank]), None)
+    assert dtensor_private.root_mesh(mesh["a"]) is mesh
+    outside = dtensor_private.mesh_without_groups("cpu", torch.tensor([1 - rank]), None)
     assert outside.get_coordinate() is None
-    assert torch_private.strided_shard(0, 2).split_factor == 2
+    assert dtensor_private.strided_shard(0, 2).split_factor == 2
     dtensor = ash.ShardedTensor.from_local(out, mesh["a"], [ash.Shard(0)]).to_dtensor()
-    assert torch_private.dtensor_local(dtensor).data_ptr() == out.data_ptr()
+    assert dtensor_private.dtensor_local(dtensor).data_ptr() == out.data_ptr()
 
 
 def test_every_process_wide_change_is_listed():

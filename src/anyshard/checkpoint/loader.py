@@ -87,6 +87,10 @@ class Loader:
         self._restorations: list[Restoration] = []
         self._renamed: dict[str, View] | None = None  # the whole checkpoint, after the rules
         self._extras: dict[str, View] = {}  # the tensors that the load makes
+        self.found = Match()
+        self._harmless: set[str] = set()
+        self._computations = 0  # the most that any rank has
+        self._generation: bytes | None = None  # the generation settings beside the weights
         self._blanks, self._rank = meta.Blanks(), group.rank
 
     def match(self, call: Call) -> None:
@@ -97,7 +101,6 @@ class Loader:
         else:
             self.found = self._match_tensors({key for each in asked for key in each.optimizers})
         self._harmless, excused = set(self.translation.harmless), set(self.translation.excused)
-        self._whole = {key for each in asked for key in each.whole}
         self._computations = max(each.computations for each in asked)
         found = self.found
         found.missing = [key for key in found.missing if key not in excused]
@@ -105,10 +108,9 @@ class Loader:
             answers = call.step(self._choose_scopes, list[str])
             self.scopes = {scope for scopes, _ in answers for scope in scopes}
         scopes = {key for each in asked for key in each.scopes}
+        taken = {key for each in asked for key in each.whole} | self.scopes
         self.unexpected = [
-            key
-            for key in found.unexpected
-            if is_within(key, scopes) and not is_within(key, self._whole | self.scopes)
+            key for key in found.unexpected if is_within(key, scopes) and not is_within(key, taken)
         ]
         problems = self.translation.problems + self._compare_findings(call)
         self._refuse(problems, "which is unchanged")
@@ -117,7 +119,6 @@ class Loader:
                 check_cast(
                     key, named_dtype(self.stored.tensors[source].dtype), self.want[key].dtype
                 )
-        self._generation = None
         if self.translation.models:
             self._generation = self._source.companion(call, huggingface.GENERATION)
 

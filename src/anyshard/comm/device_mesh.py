@@ -16,7 +16,7 @@ from anyshard.comm.process_groups import BackendChoice, group_of
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.from_torch import ForeignMesh, as_mesh
 from anyshard.geometry.mesh import Axis, Grid, Mesh
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, dtensor_private
 
 
 class DeviceMesh(Mesh):
@@ -235,7 +235,7 @@ class DeviceMesh(Mesh):
     @staticmethod
     def from_torch(mesh: Any) -> DeviceMesh:
         """Our mesh for one of PyTorch's, with its groups. Never waits."""
-        ranks, root = as_mesh(mesh), as_mesh(torch_private.root_mesh(mesh))
+        ranks, root = as_mesh(mesh), as_mesh(dtensor_private.root_mesh(mesh))
         if root.grid.table is not None:  # share the root's table, so that slices concatenate
             places = {rank: index for index, rank in enumerate(root.grid.table.tolist())}
             indices = np.array([places[rank] for rank in ranks.ranks]).reshape(ranks.shape)
@@ -244,7 +244,7 @@ class DeviceMesh(Mesh):
         groups = [] if mesh.get_coordinate() is None else mesh.get_all_groups()
         result = DeviceMesh._on_groups(ranks, mesh.device_type, groups)
         result._torch = mesh
-        if (whole := torch_private.root_mesh(mesh)) is not mesh:
+        if (whole := dtensor_private.root_mesh(mesh)) is not mesh:
             result._root = DeviceMesh.from_torch(whole)
         return result
 
@@ -256,7 +256,9 @@ class DeviceMesh(Mesh):
     def _torch(self) -> Any:
         with torch.device("cpu"):
             if self._rank not in self:
-                return torch_private.mesh_without_groups(self._device_type, self.mesh, self._names)
+                return dtensor_private.mesh_without_groups(
+                    self._device_type, self.mesh, self._names
+                )
             if self._parent and self._parent.names and self._names:
                 axes = [self._parent.axis(name) for name in self._names]
                 if axes == sorted(axes):  # PyTorch composes only slices of one of its own meshes

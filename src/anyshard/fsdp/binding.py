@@ -12,7 +12,7 @@ from anyshard.errors import MismatchError
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.slots import TensorParallel
 from anyshard.fsdp.unit_plan import Gradients, PlanEntry, UnitPlan
-from anyshard.runtime import torch_private
+from anyshard.runtime import dtensor_private, torch_private
 from anyshard.tensor.dtensor import is_dtensor
 
 Receiver = Callable[[UnitPlan, Gradients], Gradients]
@@ -94,7 +94,7 @@ class _TakeOver(torch.autograd.Function):
 def _as_dtensor(local: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
     parallel = entry.slots[0].form.parallel
     assert parallel is not None
-    return torch_private.make_dtensor(local, *parallel[:2], entry.parameter.shape)
+    return dtensor_private.make_dtensor(local, *parallel[:2], entry.parameter.shape)
 
 
 def _local_gradient(gradient: Any, parallel: TensorParallel) -> torch.Tensor:
@@ -148,7 +148,7 @@ def freeze(unsharded: torch.Tensor) -> None:
 
 def thaw(unsharded: torch.Tensor, plan: UnitPlan, index: int, receiver: Receiver) -> None:
     """Ties a frozen unsharded parameter to its shard."""
-    local = torch_private.dtensor_local(unsharded) if is_dtensor(unsharded) else unsharded
+    local = dtensor_private.dtensor_local(unsharded) if is_dtensor(unsharded) else unsharded
     (twin,) = bind(plan, {index: torch_private.as_plain(local)}, receiver)
     with torch_private.inference_mode(False), torch_private.keeping_version(unsharded):
         _TakeOver.apply(unsharded, twin)  # type: ignore[no-untyped-call]
@@ -175,7 +175,7 @@ class Leaves:
     def fill(self, buffer: UnitBuffer | None) -> Sequence[torch.Tensor]:
         """Puts them on the buffer's memory, or on none."""
         for index, leaf in enumerate(self.parameters):
-            local = torch_private.dtensor_local(leaf) if is_dtensor(leaf) else leaf
+            local = dtensor_private.dtensor_local(leaf) if is_dtensor(leaf) else leaf
             torch_private.set_data(local, buffer.tensors[index] if buffer else local.new_empty(0))
             torch_private.set_requires_grad(leaf, self.plan.parameters[index].requires_grad)
         return self.parameters

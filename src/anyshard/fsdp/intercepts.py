@@ -19,7 +19,7 @@ from anyshard.errors import InvalidValueError
 from anyshard.fsdp.parameters import is_sharded
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.watch import MARK, origin_of
-from anyshard.runtime import torch_private
+from anyshard.runtime import dtensor_private, torch_private
 from anyshard.runtime.torch_private import never_compiled
 from anyshard.tensor.base import ShardWrites, no_storage
 from anyshard.tensor.dtensor import is_dtensor
@@ -110,7 +110,7 @@ def _data(kind: type) -> Wrappers:
         else:
             return
         if is_dtensor(tensor):  # PyTorch keeps the old local tensor
-            torch_private.adopt_local(tensor, value)
+            dtensor_private.adopt_local(tensor, value)
 
     return {"data": property(_giving_alias(_inherited(kind, "data")), assign)}
 
@@ -208,11 +208,11 @@ def _sharing() -> Wrappers:
     """A DTensor has no storage of its own, and PyTorch crashes when it is asked to share that."""
 
     def share_memory_(dtensor: torch.Tensor) -> torch.Tensor:
-        torch_private.dtensor_local(dtensor).share_memory_()
+        dtensor_private.dtensor_local(dtensor).share_memory_()
         return dtensor
 
     def is_shared(dtensor: torch.Tensor) -> bool:
-        return bool(torch_private.dtensor_local(dtensor).is_shared())
+        return bool(dtensor_private.dtensor_local(dtensor).is_shared())
 
     def storage(dtensor: torch.Tensor) -> Any:
         """safetensors asks for it."""

@@ -15,7 +15,7 @@ from torch import nn
 from anyshard.errors import InvalidValueError
 from anyshard.fsdp.parameters import is_sharded
 from anyshard.fsdp.slots import Form, ParamSlot
-from anyshard.runtime import torch_private
+from anyshard.runtime import module_private, torch_private
 
 UNIT = "_anyshard_unit"  # the attribute of a sharded module that holds its unit
 
@@ -55,7 +55,7 @@ class Members:
 
     def _all_slots(self) -> Iterator[ParamSlot]:
         for prefix, module in self.named:
-            for attribute in torch_private.tensor_slots(module)[0]:
+            for attribute in module_private.tensor_slots(module)[0]:
                 yield ParamSlot(module, attribute, f"{prefix}.{attribute}".lstrip("."))
 
     def has_changed(self) -> bool:

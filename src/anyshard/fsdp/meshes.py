@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from anyshard.comm import world
 from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh, init_device_mesh
 from anyshard.errors import InvalidTypeError, InvalidValueError
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, dtensor_private
 
 
 class DataParallel(NamedTuple):
@@ -31,8 +31,8 @@ def data_parallel(mesh: Any, dp_mesh_dims: Any) -> DataParallel:
             f"dp_mesh_dims names the axes {names}, but the mesh has {tuple(known)}. Pass a mesh "
             "with mesh_dim_names, and name each of its data-parallel axes once"
         )
-    lines = [torch_private.merged_axes(mesh, group) for group in groups if group]
-    ours = _checked(torch_private.joined_meshes(lines))
+    lines = [dtensor_private.merged_axes(mesh, group) for group in groups if group]
+    ours = _checked(dtensor_private.joined_meshes(lines))
     return DataParallel(ours, bool(groups[1]), names, mesh.size() > ours.size())
 
 

@@ -20,7 +20,7 @@ from anyshard.fsdp.members import UNIT
 from anyshard.fsdp.policies import as_reshard_policy
 from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit import Unit
-from anyshard.runtime import dtensor_patches, fsdp2_private, torch_private
+from anyshard.runtime import dtensor_patches, dtensor_private, fsdp2_private
 from anyshard.tensor.dtensor import is_dtensor
 
 
@@ -165,7 +165,9 @@ class FSDPModule(theirs.FSDPModule):
         parameters = list(module.parameters())
         gradients = [p.grad for p in parameters if p.grad is not None]
         for tensor in (*parameters, *gradients, *module.buffers()):
-            (torch_private.dtensor_local(tensor) if is_dtensor(tensor) else tensor).share_memory_()
+            (
+                dtensor_private.dtensor_local(tensor) if is_dtensor(tensor) else tensor
+            ).share_memory_()
         return self
 
     def share_memory(self) -> Self:

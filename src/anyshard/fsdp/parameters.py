@@ -22,7 +22,7 @@ from anyshard.geometry.from_torch import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, dtensor_private, torch_private
 from anyshard.tensor import dtensor
 from anyshard.tensor.local import as_local
 from anyshard.tensor.owners import OWNER
@@ -137,8 +137,8 @@ def _sharding(slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtenso
     like = dtensor.wrap(wrap(torch.empty(boxes.shapes[0], dtype=dtype, device="meta")))
     torch_mesh = like.device_mesh
     with suppress(RuntimeError, AssertionError):  # unless they are slices of one PyTorch mesh
-        torch_mesh = torch_private.joined_meshes([each.to_torch() for each in meshes])
-    return Choice(slot, mesh, local, torch_private.dtensor_maker(like, torch_mesh))
+        torch_mesh = dtensor_private.joined_meshes([each.to_torch() for each in meshes])
+    return Choice(slot, mesh, local, dtensor_private.dtensor_maker(like, torch_mesh))
 
 
 def refuse_shared_memory(slots: Sequence[ParamSlot]) -> None:

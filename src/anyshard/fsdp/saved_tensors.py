@@ -16,7 +16,7 @@ import torch
 from anyshard.errors import MismatchError, UnsupportedError
 from anyshard.fsdp.unit import Unit, gathered
 from anyshard.fsdp.unit_plan import UnitPlan
-from anyshard.runtime import torch_private
+from anyshard.runtime import dtensor_private, torch_private
 from anyshard.tensor.dtensor import is_dtensor
 
 Opener = Callable[[Unit], None]
@@ -70,7 +70,7 @@ def _modified(what: str) -> MismatchError:
 
 def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
     is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
-    local = torch_private.dtensor_local(tensor) if is_wrapped else tensor
+    local = dtensor_private.dtensor_local(tensor) if is_wrapped else tensor
     is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH
     if not (is_plain and torch_private.has_storage(local)):  # as a sparse tensor hasn't
         return None
@@ -91,7 +91,7 @@ def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
         index,
         torch_private.version(entries[index].parameter),
         (local.dtype, offset, local.shape, local.stride()),
-        torch_private.dtensor_maker(tensor) if is_wrapped else None,
+        dtensor_private.dtensor_maker(tensor) if is_wrapped else None,
     )
 
 

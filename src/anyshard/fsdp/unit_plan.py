@@ -34,7 +34,7 @@ from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from anyshard.move.transports.c10d import Accelerator
 from anyshard.move.transports.reach import Reach
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, dtensor_private
 from anyshard.tensor import owners
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.local import as_local
@@ -67,7 +67,7 @@ class PlanEntry(NamedTuple):
         """What this rank holds of the shard."""
         if isinstance(parameter := self.parameter, ShardedTensor):
             return parameter._shards[0][0]
-        local = torch_private.dtensor_local(parameter)
+        local = dtensor_private.dtensor_local(parameter)
         if type(local) is torch.Tensor and local.shape == self.holding.shapes[0]:
             return local
         return as_local(parameter, self.description).shards.parts[0]
@@ -78,7 +78,7 @@ class PlanEntry(NamedTuple):
     def like(self, part: torch.Tensor) -> torch.Tensor:
         """A tensor of the shard's kind and sharding, on `part`."""
         if not isinstance(shard := self.parameter, ShardedTensor):
-            return torch_private.dtensor_maker(shard)(part)
+            return dtensor_private.dtensor_maker(shard)(part)
         if shard._alignment:
             return shard._with_part(part)
         return ShardedTensor(shard.shape, shard.sharding, shard._shards._replace(parts=[part]))
@@ -90,7 +90,12 @@ def _traits(parameter: Any) -> tuple[Any, ...]:
         return id(parameter), parameter.dtype, parameter.device, parameter._sharding.digest
     if not is_dtensor(parameter):
         return ()
-    return id(parameter), parameter.dtype, parameter.device, torch_private.dtensor_layout(parameter)
+    return (
+        id(parameter),
+        parameter.dtype,
+        parameter.device,
+        dtensor_private.dtensor_layout(parameter),
+    )
 
 
 class UnitPlan:

@@ -19,7 +19,7 @@ from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit_plan import PlanEntry, UnitPlan
 from anyshard.fsdp.writes import checksum
-from anyshard.runtime import torch_private
+from anyshard.runtime import dtensor_private, torch_private
 from anyshard.runtime.torch_private import version, versions_of
 from anyshard.tensor.dtensor import is_dtensor
 
@@ -84,7 +84,7 @@ class Watch:
             return self._tensors[index]
         if not (found := found or self._live_aliases(index)):
             return None
-        local = torch_private.dtensor_local(found[-1]) if is_dtensor(found[-1]) else found[-1]
+        local = dtensor_private.dtensor_local(found[-1]) if is_dtensor(found[-1]) else found[-1]
         return torch_private.as_plain(local)
 
     def note_alias(self, index: int) -> None:

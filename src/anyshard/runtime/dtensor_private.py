@@ -1,13 +1,16 @@
-"""The private PyTorch names behind DTensor's dispatch and its checkpoints' state dicts."""
+"""The private PyTorch names behind DTensor, its meshes, its dispatch and its checkpoints' state dicts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch._library.simple_registry import GenericTorchDispatchRuleHolder as _Rules
+
+from anyshard.runtime.torch_private import as_plain
 
 Decorator = Callable[[Any], Any]
 
@@ -84,3 +87,77 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
 def is_parameter(subclass: torch.Tensor) -> bool:
     """As `isinstance(subclass, nn.Parameter)`, but quick."""
     return "_is_param" in vars(subclass)
+
+
+def root_mesh(mesh: Any) -> Any:
+    """The PyTorch mesh that `mesh` was sliced from, or itself."""
+    return mesh._get_root_mesh()
+
+
+def merged_axes(mesh: Any, names: tuple[str, ...]) -> Any:
+    """This rank's slice along these axes, as one axis. It takes our meshes and PyTorch's."""
+    return mesh[names[0]] if len(names) == 1 else mesh[names]._flatten("_".join(names))
+
+
+def joined_meshes(slices: list[Any]) -> Any:
+    return slices[0] if len(slices) == 1 else type(slices[0])._concatenate(slices)
+
+
+def mesh_without_groups(device_type: str, ranks: torch.Tensor, names: Any) -> Any:
+    """A PyTorch mesh for a rank that is outside it."""
+    return dist.DeviceMesh(device_type, ranks, mesh_dim_names=names, _init_backend=False)
+
+
+def strided_shard(dim: int, split_factor: int) -> Any:
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(dim, split_factor=split_factor)
+
+
+def dtensor_local(dtensor: Any) -> torch.Tensor:
+    """A DTensor's own local tensor; `to_local()` gives a view of it, and costs more."""
+    local: torch.Tensor = dtensor._local_tensor
+    return local
+
+
+def dtensor_maker(dtensor: Any, mesh: Any = None) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What makes a DTensor like this one from another local tensor, outside autograd."""
+    kind, spec = type(dtensor), dtensor._spec
+    if mesh is not None:
+        spec = type(spec)(mesh, spec.placements, tensor_meta=spec.tensor_meta)
+
+    def make(local: torch.Tensor) -> torch.Tensor:
+        if not local.storage_offset():
+            return kind(local, spec, requires_grad=False)  # type: ignore[no-any-return]
+        # It would take on the offset, with which it can be neither deep-copied nor saved.
+        made = kind(local.as_strided((0,), (1,), 0), spec, requires_grad=False)
+        made._local_tensor = local
+        return made  # type: ignore[no-any-return]
+
+    return make
+
+
+def make_dtensor(local: torch.Tensor, mesh: Any, placements: Any, shape: Any) -> torch.Tensor:
+    """A DTensor whose local tensor is `local` itself, outside autograd."""
+    return _maker(id(mesh), mesh, placements, shape, local.dtype)(local)
+
+
+@lru_cache(maxsize=1024)
+def _maker(
+    _: int, mesh: Any, placements: Any, shape: Any, dtype: torch.dtype
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), dtype)
+    spec = DTensorSpec(mesh, placements, tensor_meta=meta)
+    return lambda local: DTensor(local, spec, requires_grad=False)
+
+
+def dtensor_layout(dtensor: Any) -> Any:
+    """Equal for DTensors with the same mesh, placements, shape and dtype."""
+    return dtensor._spec
+
+
+def adopt_local(dtensor: Any, other: Any) -> None:
+    dtensor._local_tensor, dtensor._spec = as_plain(other._local_tensor), other._spec

@@ -69,3 +69,8 @@ def bare_copy(module: nn.Module) -> Any:
         n: m if m is None else bare_copy(m) for n, m in module._modules.items()
     }
     return bare
+
+
+def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers

@@ -21,7 +21,7 @@ from anyshard.geometry.partition import partition
 from anyshard.geometry.placements import Partial, Placement, Replicate, Shard, even_cuts
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move.shards import Shards
-from anyshard.runtime import torch_private
+from anyshard.runtime import dtensor_private
 from anyshard.tensor.base import ShardedBase
 
 
@@ -35,7 +35,7 @@ def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
     """A DTensor's sharding, and its local tensor."""
     shape, mesh, placements = tuple(dtensor.shape), dtensor.device_mesh, tuple(dtensor.placements)
     sharding = _sharding((id(mesh), *map(type, placements)), mesh, placements, shape)
-    local = torch_private.dtensor_local(dtensor)
+    local = dtensor_private.dtensor_local(dtensor)
     if hasattr(local, "wait"):  # the result of a collective that is still running
         local = local.wait()
     holding = partition(sharding, shape).holding(world.current_job().rank)
@@ -120,7 +120,7 @@ def wrap(x: ShardedBase) -> Any:
             factor = math.prod(mesh.shape[a] for a in jumped)
             dim = placement.dim
             placements.append(
-                torch_private.strided_shard(dim, factor) if factor > 1 else theirs.Shard(dim)
+                dtensor_private.strided_shard(dim, factor) if factor > 1 else theirs.Shard(dim)
             )
     if isinstance(sharding, BoxSharding) or len(placements) < mesh.ndim:
         raise UnsupportedError(

@@ -16,7 +16,7 @@ from anyshard.comm.world import current_job
 from anyshard.errors import InvalidTypeError, InvalidValueError, list_problems
 from anyshard.geometry.mesh import Mesh
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import devices, dtensor_private, module_private
 from anyshard.tensor import dtensor
 from anyshard.tensor.base import OWN_ATTRIBUTES
 from anyshard.tensor.local import as_local
@@ -104,7 +104,7 @@ def materialize_some(
 def _entries(model: nn.Module) -> list[_ModelTensor]:
     found: dict[int, _ModelTensor] = {}
     for prefix, module in model.named_modules():
-        for slots in torch_private.tensor_slots(module):
+        for slots in module_private.tensor_slots(module):
             for key, tensor in slots.items():
                 if tensor is not None:
                     entry = _ModelTensor(f"{prefix}.{key}" if prefix else key, tensor)
@@ -278,7 +278,7 @@ def _install(entry: _ModelTensor, tensor: torch.Tensor) -> None:
     old: Any = entry.tensor
     if dtensor.is_dtensor(old):
         assert isinstance(tensor, ShardedTensor)
-        tensor = _like(old, torch_private.dtensor_maker(old)(tensor._shards.parts[0]))
+        tensor = _like(old, dtensor_private.dtensor_maker(old)(tensor._shards.parts[0]))
     old.grad = None
     try:
         become(old, tensor, entry.name)

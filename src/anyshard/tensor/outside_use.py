@@ -140,7 +140,7 @@ def _mesh_of(x: Any) -> Mesh:
 def _local(x: torch.Tensor) -> torch.Tensor:
     if isinstance(x, ShardedBase):
         return x._shards.parts[0]
-    return torch_private.dtensor_local(x) if is_dtensor(x) else x
+    return dtensor_private.dtensor_local(x) if is_dtensor(x) else x
 
 
 def _activity() -> str | None:

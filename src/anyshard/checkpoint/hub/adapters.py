@@ -15,7 +15,7 @@ from torch import nn
 from anyshard.checkpoint.hub import transformers_private as theirs
 from anyshard.checkpoint.modules import ModuleLoad
 from anyshard.errors import InvalidValueError
-from anyshard.runtime import module_private, torch_private
+from anyshard.runtime import module_private
 from anyshard.state.transfer import full_state_dict
 from anyshard.state.walk import ModuleState
 from anyshard.tensor.local import as_local, laid_out_like
@@ -131,7 +131,7 @@ def _merge(layer: Any, group: Any) -> None:
     places = [
         (slots, key, tensor)
         for module in layer.modules()
-        for slots in torch_private.tensor_slots(module)
+        for slots in module_private.tensor_slots(module)
         for key, tensor in slots.items()
         if tensor is not None
     ]

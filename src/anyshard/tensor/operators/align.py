@@ -17,7 +17,7 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.runtime import torch_private
+from anyshard.runtime import dtensor_private, torch_private
 from anyshard.tensor.base import as_sharding, fit, is_whole
 from anyshard.tensor.local import as_local
 from anyshard.tensor.sharded import ShardedTensor
@@ -48,7 +48,7 @@ def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, Ra
 def reach(mesh: Mesh) -> frozenset[int]:
     """The ranks of the mesh that `mesh` was sliced from, or its own if it is no slice."""
     if isinstance(mesh, ForeignMesh):
-        return _rank_set(as_mesh(torch_private.root_mesh(mesh.original)))
+        return _rank_set(as_mesh(dtensor_private.root_mesh(mesh.original)))
     return _rank_set(getattr(mesh, "root", mesh))
 
 
