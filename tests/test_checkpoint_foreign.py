@@ -318,3 +318,16 @@ def test_an_export_replaces_a_model_whose_index_is_damaged(tmp_path):
     ash.export({"a": ramp(2), "d": ramp(3)}, tmp_path, max_shard_size=1)
     assert_same(ash.load(tmp_path), {"a": ramp(2), "d": ramp(3)})
     assert len(os.listdir(tmp_path)) == 3
+
+
+def test_a_list_is_never_returned_with_a_gap_and_honest_repeats_load(tmp_path):
+    odd = {
+        "list": [1.0, np.float64(2), 3.0],
+        "keys": {1.5: Path()},
+        "raw": ramp(2).untyped_storage(),
+    }
+    fine = {"rows": [[0] * 1000] * 600, "hashes": {2**63 + n: n for n in range(10_000)}}
+    torch.save({**odd, **fine}, file := tmp_path / "m.pt")
+    assert dict(ash.load(file)) == fine
+    with pytest.raises(ash.MismatchError, match=r"'list'.* refers to numpy"):
+        ash.load(file, into={"list": []})

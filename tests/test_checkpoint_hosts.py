@@ -15,8 +15,9 @@ import anyshard as ash
 from anyshard.rules import Fuse, Transpose
 from tests.jobs import DEVICE, on_devices, on_ranks
 from tests.tensors import ramp, sliced, world_mesh
+from tests.test_checkpoint_hooks import join, old_file, with_hook
 from tests.test_checkpoint_hub import assert_same_model, on_first, tiny
-from tests.test_checkpoint_objects import Holder, join, old_file, with_hook
+from tests.test_checkpoint_objects import Holder
 from tests.test_checkpoint_training import Net, everything, shard, train
 
 AUTO = ("auto",)
@@ -65,6 +66,13 @@ def test_runs_models_and_hooks_are_served_too(rank, tmp_path):
         assert_same_model(ash.from_pretrained(f"{HERE}/hub"), tiny("MixtralForCausalLM"))
         ash.load(f"{HERE}/old", into=(hooked := ash.fully_shard(with_hook(0, join))))
         assert hooked[1].weight.full_tensor().equal(50 + ramp(3).expand(3, 3))
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_run_resumes_from_the_latest_step_that_any_host_has(rank, tmp_path):
+    with host(tmp_path, rank):
+        ash.CheckpointManager("c", group=ash.LOCAL, signals=()).save(rank, {"step": rank})
+        assert ash.CheckpointManager(HERE, signals=()).load()["step"] == 1
 
 
 def save_indexed(state, folder):

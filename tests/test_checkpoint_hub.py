@@ -50,6 +50,7 @@ ARCHITECTURES = {
     "T5ForConditionalGeneration": {"vocab_size": 41, "d_model": 16, "d_ff": 8, "num_layers": 2},
     "WhisperForConditionalGeneration": WHISPER,
     "MambaForCausalLM": {"vocab_size": 41, "hidden_size": 16, "num_hidden_layers": 2},
+    "Mamba2ForCausalLM": {**TEXT, "num_heads": 2, "head_dim": 16, "n_groups": 1},
     "ViTForImageClassification": VISION,
     "Dinov2Model": {k: v for k, v in VISION.items() if k != "intermediate_size"},
     "ResNetModel": {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1]},
@@ -153,7 +154,10 @@ def test_no_rank_reads_or_holds_a_whole_layer_of_experts(rank, tmp_path):
         assert bytes_read() - before < 0.55 * size
         ash.export(loaded, tmp_path / "ours", max_buffer_bytes=1 << 20)
     real = [call.args for call in made.mock_calls if call.args[2].type != "meta"]
-    assert max(torch.Size(shape).numel() * dtype.itemsize for shape, dtype, _ in real) <= 1 << 20
+    share = sum(parameter.to_local().nbytes for parameter in loaded.parameters())
+    assert (
+        sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype, _ in real) < share + 2**20
+    )
     assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
 
 
@@ -327,6 +331,41 @@ def test_pipeline_stages_each_take_their_layers(rank, tmp_path):
     assert_same_model(stage, model)
     ash.export(stage, tmp_path / "ours")
     assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+
+
+@on_ranks(2, transports=AUTO)
+def test_the_last_stage_of_a_tied_model_gets_its_head(rank, tmp_path):
+    on_first(rank, (model := tiny("LlamaForCausalLM")).save_pretrained, tmp_path)
+    stage = blank(model)
+    setattr(*((stage, "lm_head"), (stage.model, "embed_tokens"))[rank], nn.Identity())
+    ash.load(tmp_path, into=stage)
+    assert_same_model(stage, model)
+
+
+def test_weights_never_go_to_a_model_that_was_not_meant(tmp_path):
+    model = tiny("BertModel")
+    save_file({f"model.{k}": t for k, t in model.state_dict().items()}, tmp_path / "m.safetensors")
+    into = {"model": blank(model), "teacher": blank(model)}
+    ash.load(tmp_path / "m.safetensors", into=into, strict=False)
+    assert_same_model(into["model"], model)
+    assert all(parameter.is_meta for parameter in into["teacher"].parameters())
+    save_file(dict(model.pooler.state_dict(prefix="pooler.")), tmp_path / "head.safetensors")
+    model.config.save_pretrained(tmp_path)
+    (holder := Holder(blank(model))).pooler = blank(model).pooler
+    ash.load(tmp_path / "head.safetensors", into=holder, strict=False)
+    assert holder.model.pooler.dense.bias.is_meta and not holder.pooler.dense.bias.is_meta
+    tiny("Qwen3ForCausalLM", **DECODER, head_dim=8).save_pretrained(tmp_path / "qwen")
+    with pytest.raises(ash.MismatchError, match=r"q_norm\.weight' is unexpected"):
+        ash.load(tmp_path / "qwen", into=blank(tiny("LlamaForCausalLM", tie_word_embeddings=False)))
+
+
+def test_generation_settings_in_an_old_configuration(tmp_path):
+    tiny("GPT2LMHeadModel").save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    (file := tmp_path / "config.json").write_text(
+        file.read_text().replace("{", '{"num_beams": 4,', 1)
+    )
+    assert ash.from_pretrained(tmp_path).generation_config.num_beams == 4
 
 
 def test_generation_settings_come_and_go_with_the_weights(tmp_path):

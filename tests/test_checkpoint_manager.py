@@ -9,10 +9,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 import anyshard as ash
 from anyshard.formats import manifest
 from anyshard.formats.drafts.folder import FolderDraft
+from anyshard.rules import Rename
 from tests.jobs import DIED, Job, on_ranks, run_on_shared_job
 from tests.tensors import ramp, sliced, world_mesh
 from tests.test_checkpoint_damage import save_and_die, uniform
@@ -107,6 +109,34 @@ def test_a_forked_child_still_ends_on_sigterm(tmp_path):
         assert job.run(terminate_a_child, tmp_path) == [(-signal.SIGTERM, False)]
 
 
+def train_with_workers(rank, path):
+    os.setpgid(0, 0)
+    with ash.CheckpointManager(path) as run:
+        old = signal.signal(signal.SIGTERM, lambda *args: old(*args))
+        ash.CheckpointManager(path).close()
+        with ash.CheckpointManager(path):
+            batches = DataLoader(range(100), num_workers=1, multiprocessing_context="fork")
+            for step, _ in enumerate(batches):
+                if step == 3:
+                    os.killpg(os.getpid(), signal.SIGTERM)
+                    time.sleep(0.3)
+                if run.should_stop():
+                    return step
+
+
+def test_sigterm_to_the_whole_group_spares_the_loaders_workers(tmp_path):
+    with Job(1) as job:
+        assert job.run(train_with_workers, tmp_path) == [3]
+
+
+def test_a_link_to_another_runs_step_is_not_followed_to_delete(tmp_path):
+    base, fork = (ash.CheckpointManager(tmp_path / name, 1, signals=()) for name in "ab")
+    base.save(1, uniform(1))
+    os.mkdir(fork.path), os.symlink(base.path_of(1), fork.path_of(1))
+    fork.save(2, uniform(fork.load()["value"]))
+    assert (base.steps(), fork.steps()) == ([1], [2])
+
+
 def save_own_states(rank, path):
     loader = Holder(at=rank, order=ramp(1 + rank))
     ash.save({"loader": ash.PerRank(loader), "n": ash.PerRank(rank), "w": ramp(2)}, path)
@@ -116,6 +146,9 @@ def load_all_states(rank, path):
     into = {"loader": ash.PerRank(every=True), "n": ash.PerRank(every=True)}
     loaded = ash.load(path, into=into)
     assert loaded["n"] == into["n"].value == [0, 1, 2]
+    ash.load(path, into={"loader": {"rank1": {"order": (order := torch.zeros(2))}}}, strict=False)
+    renamed = ash.load(path, rules=[Rename("loader.rank1.order", "x")])
+    assert order.tolist() == renamed["x"].tolist() == [1, 2]
     found = [(each["at"], each["order"].tolist()) for each in loaded["loader"]]
     assert found == [(0, [1]), (1, [1, 2]), (2, [1, 2, 3])]
 

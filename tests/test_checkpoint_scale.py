@@ -14,12 +14,16 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard.checkpoint import save
+from anyshard.checkpoint.convert import Conversion
 from anyshard.comm import job as jobs
 from anyshard.comm import votes, world
 from anyshard.comm.call import Call
 from anyshard.formats import manifest
+from anyshard.formats.data_files import Index
+from anyshard.formats.detect import open_checkpoint
 from anyshard.formats.drafts.folder import FolderDraft
 from anyshard.geometry.partition import partition
+from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from tests.test_checkpoint import bytes_read
 from tests.test_scale import Mirror
@@ -99,6 +103,27 @@ def test_a_save_has_a_small_manifest_and_small_votes(saved):
     folder, nbytes = saved
     assert len(os.listdir(folder)) == RANKS + 1
     assert (folder / manifest.NAME).stat().st_size < 1 * MB and nbytes < 5 * MB
+
+
+def test_columns_are_found_to_be_interleaved_without_every_files_index(tmp_path):
+    files, (rows, columns) = 64, (64 * 8, 64 * 64)
+    ash.save({"w": torch.zeros(rows, columns)}, tmp_path / "whole")
+    Conversion(open_checkpoint(tmp_path / "whole"), (), None).to_ours(
+        str(tmp_path / "c"), 4 * rows * columns // files, int
+    )
+    sharding = ash.Sharding(ash.Mesh(list(range(files))), [ash.Shard(1)])
+    holding = partition(sharding, (rows, columns)).holding(5)
+    target = ash.ShardedTensor((rows, columns), sharding, Shards([torch.ones(rows, 64)], holding))
+    with (
+        as_rank(5, files),
+        mock.patch.object(Call, "is_one_host", return_value=False),
+        mock.patch.object(Program, "run") as exchange,
+        mock.patch.object(
+            Index, "_take_table", autospec=True, side_effect=Index._take_table
+        ) as read,
+    ):
+        ash.load(tmp_path / "c", into={"w": target})
+    assert exchange.call_count == 1 and read.call_count == 3
 
 
 @pytest.mark.parametrize("size", [RANKS, RANKS // 2])

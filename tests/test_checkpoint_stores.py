@@ -1,5 +1,6 @@
 """Object stores: a real S3 server, and a link to it that can fail."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -163,7 +164,35 @@ def test_an_export_replaces_the_last_and_transformers_opens_it(job, url, sizes, 
         job.run(export_and_load, url, size)
     model = tiny("MixtralForCausalLM")
     assert_same_model(type(model).from_pretrained(download(url, tmp_path)), model)
-    assert len(names(url)) == (3 if size == "5GB" else 6)
+    assert len(names(url)) == (4 if size == "5GB" else 6)
+
+
+@integration
+@pytest.mark.parametrize("sizes", itertools.product((1, 1000), repeat=3))
+def test_an_export_within_another_leaves_one_whole_model(url, sizes):
+    def export(value, size):
+        ash.export({"a": ramp(2) + value, "b": ramp(2) + value}, url, max_shard_size=size)
+
+    def late(draft, model, real=BucketDraft.commit_model):
+        with mock.patch.object(BucketDraft, "commit_model", real):
+            export(20, sizes[2])
+        real(draft, model)
+
+    export(0, sizes[0])
+    with mock.patch.object(BucketDraft, "commit_model", late), suppress(ash.CheckpointError):
+        export(10, sizes[1])
+    loaded = ash.load(url)
+    assert loaded["a"].equal(loaded["b"]) and loaded["a"][0] in (11, 21)
+
+
+@integration
+def test_an_export_that_cannot_delete_the_file_that_outranks_it_says_so(url):
+    ash.export(TENSORS, url)
+    with (
+        mock.patch.object(obstore, "delete"),
+        pytest.raises(ash.CheckpointError, match="not deleted"),
+    ):
+        ash.export(TENSORS, url, max_shard_size=1)
 
 
 @integration

@@ -114,3 +114,34 @@ def test_an_adapter_that_transformers_has_added(tmp_path):
     ]
     torch.testing.assert_close(*files, rtol=0, atol=0)
     assert settings(tmp_path / "ours") == settings(tmp_path / "theirs")
+
+
+def test_what_an_adapters_file_cannot_carry_is_not_lost(tmp_path):
+    def with_head(seed):
+        return torch.nn.ModuleDict({"lm": adapted("lora", seed), "head": torch.nn.Linear(2, 2)})
+
+    ash.export(model := with_head(1), tmp_path / "all")
+    ash.load(tmp_path / "all", into=(other := with_head(2)))
+    assert_same_model(other, model)
+    ash.export(model["lm"], tmp_path / "adapter")
+    with pytest.raises(ash.MismatchError, match=r"'head\.bias' is missing"):
+        ash.load(tmp_path / "adapter", into=other)
+    with pytest.raises(ash.MismatchError, match="lora_alpha=8"):
+        ash.load(
+            tmp_path / "adapter",
+            peft.get_peft_model(tiny(LLAMA), peft.LoraConfig(r=3, lora_alpha=1)),
+        )
+    prompted = peft.get_peft_model(
+        tiny(LLAMA), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    ash.export(prompted, tmp_path / "prompt")
+    with pytest.raises(NotImplementedError, match="load_adapter"):
+        ash.load(tmp_path / "prompt", into=prompted)
+
+
+@on_ranks(2, transports=AUTO)
+def test_pipeline_stages_merge_their_own_layers(rank, tmp_path):
+    (stage := adapted("lora")).get_base_model().model.layers[1 - rank] = torch.nn.Identity()
+    ash.export(stage, tmp_path, merge=True)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(opened.state_dict(), adapted("lora").merge_and_unload().state_dict())

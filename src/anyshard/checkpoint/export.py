@@ -76,7 +76,7 @@ def export(
         progress = checked(progress)
 
     def prepare() -> list[tuple[Export, StateToSave]]:
-        folders = exports(model, place, config, options.is_by_hand, merge, group)
+        folders = exports(model, place, config, options.is_by_hand, merge)
         return [(folder, StateToSave(folder.state, ranks)) for folder in folders]
 
     for folder, walked in (prepared := ranks.step("export", prepare)):

@@ -40,6 +40,7 @@ from anyshard.tensor.local import as_local
 _OUTCOME = f". {PARTLY_WRITTEN}"
 _BATCH_BYTES = 8 << 20  # that each rank reads between two exchanges, or maps at a time
 _BATCHES_PER_REPORT = 32
+_SAMPLED_READS = 2
 _MIN_SLAB_BYTES = 64 << 10
 
 
@@ -85,34 +86,20 @@ class Filler:
     @torch.inference_mode()
     def fill(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
         """Fills this rank's `own` tensors, some of which are among `targets`. Collective."""
-        call, reader, planned = self._call, self._reader, dict[str, list[Read]]()
+        call, reader = self._call, self._reader
         if len(self._source.readers) < len(call.ranks):
             targets, own = self._with_wishes(targets, own)
-
-        def plan() -> tuple[list[str], bool]:
-            if not self._can_read:
-                return [key for key in own if key in targets], False
-            for key, want in own.items():
-                planned[key] = [] if want.is_blank else list(reads(reader.stored, *want[:2]))
-            for file in dict.fromkeys(
-                read.extent.file for each in planned.values() for read in each
-            ):
-                reader.open(file)
-            may_share = targets if self._batch_bytes >= _MIN_SLAB_BYTES else {}
-            keys = [k for k in planned if k in may_share and _is_wasteful(targets[k], planned[k])]
-            return keys, mapped.is_possible(reader, [read for key in keys for read in planned[key]])
-
-        answers = call.step(plan, tuple[list[str], bool])
-        wasteful = {key for (keys, _), _ in answers for key in keys}
-        shared = {key: target for key, target in targets.items() if key in wasteful}
-        may_map = self._source.is_one_copy and all(can_map for (_, can_map), _ in answers)
-        is_mapped = bool(shared) and may_map and call.is_one_host()
+        shared, is_mapped = self._to_share(targets, own)
+        planned: dict[str, list[Read]] = {}
+        with call.attempt():  # so that a damaged index shows before anything is written
+            for key, want in own.items() if self._can_read else ():
+                if not want.is_blank and (is_mapped or key not in shared):
+                    planned[key] = list(reads(reader.stored, want.view, want.shards))
 
         def read_alone() -> None:
-            for part in (
-                part for want in own.values() if want.is_blank for part in want.shards.parts
-            ):
-                part.zero_()
+            for want in (want for want in own.values() if want.is_blank):
+                for part in want.shards.parts:
+                    part.zero_()
             alone = (read for key, each in planned.items() if key not in shared for read in each)
             reader.run_all(alone, self._advance)
             if is_mapped:
@@ -123,6 +110,31 @@ class Filler:
         call.step(read_alone, outcome=_OUTCOME)
         if shared and not is_mapped:
             self._read_in_turn(shared, own)
+
+    def _to_share(
+        self, targets: Mapping[str, Target], own: Mapping[str, Want]
+    ) -> tuple[dict[str, Target], bool]:
+        """The targets that ranks don't read alone, and whether through a mapping. Collective."""
+
+        def judge() -> tuple[list[str], bool]:
+            keys = [key for key in own if key in targets]
+            if not self._can_read:
+                return keys, False
+            firsts = {}
+            for key in keys if self._batch_bytes >= _MIN_SLAB_BYTES else ():
+                if (
+                    read := _wasteful_read(self._reader.stored, targets[key], own[key])
+                ) is not None:
+                    firsts[key] = read
+            return list(firsts), mapped.is_possible(self._reader, list(firsts.values()))
+
+        with self._call.refusing():
+            verdict = judge()
+        answers = self._call.agree_on_large({}, verdict, tuple[list[str], bool])
+        wasteful = {key for (keys, _), _ in answers for key in keys}
+        shared = {key: target for key, target in targets.items() if key in wasteful}
+        may_map = self._source.is_one_copy and all(can_map for (_, can_map), _ in answers)
+        return shared, bool(shared) and may_map and self._call.is_one_host()
 
     def whole(self, views: Mapping[str, tuple[View, torch.dtype]]) -> dict[str, torch.Tensor]:
         """New CPU tensors. Collective, though each rank may ask for others."""
@@ -200,12 +212,17 @@ def _own_slab(slabs: _Slabs, start: int, buffer: torch.Tensor, rank: int) -> Sha
     return Shards([staging.typed(buffer, start, holding.shapes[0], slabs.dtype)], holding)
 
 
-def _is_wasteful(target: Target, planned: list[Read]) -> bool:
-    """Whether this rank, reading alone, would read much that it doesn't need."""
-    sharding, surplus = target.sharding, sum(read.surplus for read in planned)
+def _wasteful_read(stored: Stored, target: Target, want: Want) -> Read | None:
+    """This rank's first read, if to go by that it would read much that it doesn't need.
+
+    Listing them all could take the index of every file.
+    """
+    sharding = target.sharding
     if sharding.is_partial or (sharding.placements and not sharding.order):  # nothing to share
-        return False
-    return surplus > max(sum(read.nbytes for read in planned) // 4, _MIN_SLAB_BYTES // 4)
+        return None
+    some = list(itertools.islice(reads(stored, want.view, want.shards), _SAMPLED_READS))
+    ratio = sum(read.surplus for read in some) / max(sum(read.nbytes for read in some), 1)
+    return some[0] if ratio > 1 / 4 and ratio * want.nbytes > _MIN_SLAB_BYTES / 4 else None
 
 
 def _slabs(

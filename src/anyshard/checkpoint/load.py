@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from anyshard.checkpoint.fill import Filler
 from anyshard.checkpoint.hub import ties
 from anyshard.checkpoint.loader import Loader, Options
-from anyshard.checkpoint.objects import asks_for_every_rank
+from anyshard.checkpoint.objects import asks_for_other_ranks
 from anyshard.checkpoint.read import Reader
 from anyshard.checkpoint.save import wait_for_saves
 from anyshard.checkpoint.source import Source, open_together
@@ -86,8 +86,12 @@ def load(
     wait_for_saves()
     with group.refusing("load"):
         options = Options(as_rules(rules), bool(strict), check_cap(max_buffer_bytes))
-        every_rank, progress = asks_for_every_rank(into), checked(progress)
-    source = group.run("load", lambda call: open_together(call, path, every_rank))
+        progress = checked(progress)
+
+    def wants_others(keys: Collection[str]) -> bool:
+        return bool(options.rules) or asks_for_other_ranks(into, keys)
+
+    source = group.run("load", lambda call: open_together(call, path, wants_others))
     return load_from(source, into, options, group, progress)
 
 

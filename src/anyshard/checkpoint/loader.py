@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,7 +21,6 @@ from anyshard.checkpoint.source import Source
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.errors import InvalidValueError, MismatchError, list_problems
-from anyshard.formats import huggingface
 from anyshard.formats.stored import is_within
 from anyshard.geometry.partition import partition
 from anyshard.move.dtypes import named_dtype
@@ -69,7 +69,7 @@ class _Findings(msgspec.Struct, array_like=True):
 
 class Loader:
     def __init__(self, source: Source, into: Any, options: Options, group: Group) -> None:
-        self.stored, self.options, self._source = source.stored, options, source
+        self.stored, self.options = source.stored, options
         self.want: dict[str, GlobalTensor] = {}  # of all ranks, and this rank's own
         self.own: dict[str, Want] = {}  # what this rank fills
         self.scopes: set[str] = set()  # of any rank: modules whose hooks decide what they take
@@ -80,9 +80,9 @@ class Loader:
         self.binding = Binding(into, self._saved, self.stored, group.index, len(group.ranks))
         self._local = LocalState(self.binding.leaves, TARGET)
         self._local.require_writable(allow_meta=True)
-        self._translator = Translator(self.stored, options.rules)
-        for module in self.binding.modules:
-            self._translator.add(module)
+        self._translator = Translator(
+            source, options.rules, self.binding.modules, self.binding.leaves
+        )
         self._views: dict[str, View] = {}  # for the keys of `want` that are filled
         self._restorations: list[Restoration] = []
         self._renamed: dict[str, View] | None = None  # the whole checkpoint, after the rules
@@ -90,7 +90,6 @@ class Loader:
         self.found = Match()
         self._harmless: set[str] = set()
         self._computations = 0  # the most that any rank has
-        self._generation: bytes | None = None  # the generation settings beside the weights
         self._blanks, self._rank = meta.Blanks(), group.rank
 
     def match(self, call: Call) -> None:
@@ -119,8 +118,6 @@ class Loader:
                 check_cast(
                     key, named_dtype(self.stored.tensors[source].dtype), self.want[key].dtype
                 )
-        if self.translation.models:
-            self._generation = self._source.companion(call, huggingface.GENERATION)
 
     def _describe(self, call: Call) -> list[_Asked]:
         binding, (rules, strict, cap, _) = self.binding, self.options
@@ -322,15 +319,15 @@ class Loader:
         for restoration in self._restorations:
             restoration.finish()
         tensors = {key: self.binding.extras.pop(key) for key in self._renamed or ()}
+        with suppress(InvalidValueError):  # hooks may write to such buffers, or replace them
+            hooked = [each.module for each in self.binding.modules if each.scopes]
+            meta.initialise_rest(hooked, self._local, ())
         items = self.binding.finish() | tensors
-        self._blanks.put_back(
-            {key for each in self.binding.modules for key in each.verdict.missing}
-        )
         optional = [
             self._local.leaves[k].value for k in self._optional() if k in self._local.leaves
         ]
         meta.initialise_rest([each.module for each in self.binding.modules], self._local, optional)
-        self._translator.finish(self._generation)
+        self._translator.finish()
         return items
 
     def _optional(self) -> Collection[str]:
@@ -342,6 +339,7 @@ class Loader:
     def hear_the_hooks(self, call: Call) -> None:
         """Adds what `load_state_dict` calls found missing or unexpected. Collective."""
         own = [module.verdict for module in self.binding.modules if module.scopes]
+        own.append(Verdict(self._blanks.unset(self.found.views), [], []))
         verdicts = [each for said, _ in call.gather(own, list[Verdict]) for each in said]
         taken, excused = {k for each in verdicts for k in each.taken}, set(self.translation.excused)
         left = list(
@@ -349,6 +347,7 @@ class Loader:
         )
         for key in (key for each in verdicts for key in each.missing if key not in excused):
             self.missing[key] = self.found.hint(key) if len(self.missing) < 20 else ""
+        self._blanks.put_back(key for each in verdicts for key in each.missing)
         self.unexpected += left
         self._refuse([], "which is loaded as far as it does, since only its hooks could tell")
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from anyshard.checkpoint.load import Loaded, load
 from anyshard.checkpoint.save import Request, SaveFuture, save_later, save_now, wait_for_saves
+from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError
 from anyshard.formats import manifest
@@ -96,17 +97,11 @@ class CheckpointManager:
         """
         group = as_group(self._group)
         wait_for_saves()
-        if step is None:
-            answers = group.run(
-                "load", lambda call: call.step(lambda: self._latest(call.index), int)
-            )
-            if (step := answers[0].value) < 0:  # the first rank's host may not have the folder
-                answers = group.run("load", lambda call: call.step(self._latest, int))
-                step = max(answer.value for answer in answers)
-            if step < 0:
-                return None
+        chosen = group.run("load", self._latest) if step is None else step
+        if step is None and chosen < 0:
+            return None
         with group.refusing("load"):
-            place = self.path_of(step)
+            place = self.path_of(chosen)
         return load(place, into, group=self._group, **{"progress": self._progress, **options})
 
     def should_stop(self) -> bool:
@@ -121,10 +116,12 @@ class CheckpointManager:
         found = map(_STEP.fullmatch, storage_of(self.path).names(self.path))
         return sorted({int(match[1] or match[2]) for match in found if match})
 
-    def _latest(self, position: int = 0) -> int:
-        """As the first rank sees it, or else -1."""
-        steps = reversed(self._begun() if position == 0 else [])
-        return next(filter(self._is_whole, steps), -1)
+    def _latest(self, call: Call) -> int:
+        """On any host, or -1. Of the ranks that list the same steps, the first looks at them."""
+        listings = call.step(self._begun, list[int])
+        own: list[int] = next((steps for steps, ranks in listings if ranks[0] == call.rank), [])
+        answers = call.step(lambda: next(filter(self._is_whole, reversed(own)), -1), int)
+        return int(max(answer.value for answer in answers))
 
     def _is_whole(self, step: int) -> bool:
         """It raises if it can't tell, as when a store is out of reach."""
@@ -150,7 +147,9 @@ class CheckpointManager:
                 place = self.path_of(step)
                 if room <= 0 or not storage_of(place).exists(os.path.join(place, manifest.NAME)):
                     _delete(place)
-                elif self.keep is not None and self._is_whole(step):
+                elif self.keep is None:  # that save has cleared up what came before it
+                    break
+                elif self._is_whole(step):
                     room -= 1
         except CheckpointError as error:
             log.warning("step %d is saved, but older ones were not deleted: %s", saved, error)
@@ -159,6 +158,8 @@ class CheckpointManager:
 def _delete(place: str) -> None:
     """Deletes a checkpoint, the manifest first, and the remains of saves. Other files stay."""
     storage, listing = storage_of(place), os.path.join(place, manifest.NAME)
+    if os.path.islink(place):  # to another run's
+        return storage.remove([place])
     storage.remove([listing])
     if storage.exists(listing):
         raise CheckpointError(f"cannot delete {listing}")

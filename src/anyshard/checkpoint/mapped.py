@@ -32,7 +32,7 @@ class _Cell(NamedTuple):
 
 def is_possible(reader: Reader, some: Sequence[Read]) -> bool:
     """Whether `copy` is likely to be quick for these."""
-    if reader.is_remote or any(not r.out.is_cpu or r.extent.start % r.dtype.itemsize for r in some):
+    if reader.is_remote or not all(read.out.is_cpu for read in some):
         return False
     if not some:
         return True
@@ -103,4 +103,6 @@ def _take(cell: _Cell, data: memoryview, share: tuple[int, int]) -> None:
     for _, dtype, box, out in cell.own:
         at, length = position_of(extent, dtype, box) - first, length_of(extent, box)
         values = torch.frombuffer(data, dtype=dtype, offset=at, count=length)
+        if values.data_ptr() % dtype.itemsize:  # another writer's file may not be aligned
+            values = torch.frombuffer(bytearray(data[at : at + values.nbytes]), dtype=dtype)
         staging.copy(out, values.as_strided(box.sizes, extent.strides))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 
 import torch
 
 from anyshard.comm.device_mesh import device_of
 from anyshard.errors import InvalidValueError
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices, memory, torch_private
+from anyshard.runtime import devices, memory
 from anyshard.state.describe import LocalState
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import LocalTensor, as_local
@@ -39,25 +39,30 @@ class Blanks:
     """Meta tensors below load hooks. Only the hooks know which get values, so all get memory."""
 
     def __init__(self) -> None:
-        self._made: dict[int, tuple[str, torch.Tensor, int]] = {}
+        self._made: dict[str, torch.Tensor] = {}
 
     def allocate(self, local: LocalState, tensors: Mapping[str, torch.Tensor]) -> bool:
-        keys = [key for key, tensor in tensors.items() if tensor.is_meta]
-        if not allocate(local, keys):
+        self._made = {key: tensor for key, tensor in tensors.items() if tensor.is_meta}
+        if not allocate(local, self._made):
             return False
-        for key in keys:
-            for part in as_local(tensor := tensors[key], key).shards.parts:
-                part.detach().zero_()
-            self._made[id(tensor)] = key, tensor, torch_private.version(tensor)
+        for key, tensor in self._made.items():
+            for part in as_local(tensor, key).shards.parts:
+                part.detach().fill_(torch.nan if part.is_floating_point() else 0)
         return True
 
-    def put_back(self, missing: Collection[str]) -> None:
-        """Those that nothing has written to go back to the meta device."""
-        for key, tensor, version in self._made.values():
-            parts = as_local(tensor, key).shards.parts
-            is_untouched = torch_private.version(tensor) == version
-            if key in missing or (is_untouched and not any(part.any() for part in parts)):
-                del parts
+    def unset(self, sourced: Container[str]) -> list[str]:
+        """Those with no source of their own that are still as `allocate` left them, here."""
+        known = {id(tensor) for key, tensor in self._made.items() if key in sourced}
+        return [
+            key
+            for key, tensor in self._made.items()
+            if id(tensor) not in known
+            if any(part.isnan().any() for part in as_local(tensor, key).shards.parts)
+        ]
+
+    def put_back(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if (tensor := self._made.get(key)) is not None and not tensor.is_meta:
                 _replace(tensor, torch.empty_like(tensor.detach(), device="meta"), key)
 
 

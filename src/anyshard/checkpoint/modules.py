@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection, Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from anyshard.formats import manifest, values
 from anyshard.formats.stored import Path, Stored, StoredTensor, is_within, key_of
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Resolution, View
-from anyshard.runtime import devices, memory, module_private
+from anyshard.runtime import devices, memory, module_private, torch_private
 from anyshard.state.walk import ModuleState
 
 _PLUMBING = ("anyshard.", "torch.distributed.")  # whose hooks leave keys and values as they are
@@ -153,13 +154,24 @@ class ModuleLoad:
             else live
             for name, live in module_private.metadata(self.state.values).items()
         }
-        missing, unexpected = self._load_state_dict(module_private.with_metadata(state, metadata))
-        left = [key for key in self.staged if names[key] in unexpected]
+        unsourced = {
+            k: torch_private.version(t)
+            for k, t in self.below_hooks().items()
+            if k not in self.staged
+        }
+        with _keeping_parameters(self.module):
+            said = self._load_state_dict(module_private.with_metadata(state, metadata))
+        missing, unexpected = said or self._infer(unsourced, names)
+        keys = {name: key for key, name in names.items()}
+        left = [
+            keys.get(name, self.prefix + name) for name in unexpected if name not in self.copies
+        ]
+        left = [key for key in left if is_within(key, self.scopes)]
         self.verdict = Verdict(self._lacking(missing), left, list(self.staged.keys() - set(left)))
         self._require_taken([name for name in unexpected if name in self.copies], state)
 
-    def _load_state_dict(self, state: dict[str, Any]) -> tuple[list[str], set[str]]:
-        """Its missing and unexpected names. A class's own method may not return those."""
+    def _load_state_dict(self, state: dict[str, Any]) -> tuple[list[str], list[str]] | None:
+        """Its missing and unexpected names, unless a class's own method keeps those to itself."""
         results: list[Any] = []
         handle = self.module.register_load_state_dict_post_hook(
             lambda _, keys: results.append(keys)
@@ -167,16 +179,34 @@ class ModuleLoad:
         parameters = inspect.signature(self.module.load_state_dict).parameters.values()
         takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
         try:
-            self.module.load_state_dict(state, **{"strict": False} if takes_strict else {})
+            returned = self.module.load_state_dict(
+                state, **{"strict": False} if takes_strict else {}
+            )
+            results += [returned] * hasattr(returned, "missing_keys")
         except RuntimeError as error:
-            if not str(error).startswith("Error(s) in loading"):
+            if not (text := str(error)).startswith("Error(s) in loading"):
                 raise
-            raise MismatchError(f"{error}\nThe target is partly loaded") from None
+            if not results or not all(
+                "key(s) in state_dict" in line for line in text.splitlines()[1:]
+            ):
+                raise MismatchError(f"{error}\nThe target is partly loaded") from None
         finally:
             handle.remove()
-        missing, unexpected = results[-1] if results else ((), ())
         plain = module_private.without_hidden_steps
-        return list(map(plain, missing)), set(map(plain, unexpected))
+        return (
+            (list(map(plain, results[-1][0])), list(map(plain, results[-1][1])))
+            if results
+            else None
+        )
+
+    def _infer(
+        self, unsourced: Mapping[str, int], names: Mapping[str, str]
+    ) -> tuple[list[str], list[str]]:
+        """Missing and unexpected names, going by which tensors with no source were written."""
+        live = self.below_hooks()
+        missing = [k for k, before in unsourced.items() if torch_private.version(live[k]) == before]
+        extra = [name for key, name in names.items() if name not in self.state.values]
+        return [names[key] for key in missing], extra if len(missing) == len(unsourced) else []
 
     def _lacking(self, missing: list[str]) -> list[str]:
         """The keys below hooks that got no value under any of their names."""
@@ -208,6 +238,20 @@ class ModuleLoad:
         if dtype.is_floating_point and copy.is_floating_point() and dtype.itemsize >= copy.itemsize:
             return copy.detach().to(dtype)
         return copy
+
+
+@contextmanager
+def _keeping_parameters(module: nn.Module) -> Iterator[None]:
+    """A parameter that the block replaces, as `assign=True` does, is filled and put back."""
+    tables = [module_private.tensor_slots(each)[0] for each in module.modules()]
+    before = [(table, name, old) for table in tables for name, old in table.items()]
+    yield
+    for table, name, old in before:
+        if old is None or (new := table.get(name)) is None or new is old:
+            continue
+        if not (old.is_meta or new.is_meta) and (new.shape, new.dtype) == (old.shape, old.dtype):
+            with torch.no_grad():
+                table[name] = old.copy_(new)
 
 
 def _hooked(module: nn.Module) -> Iterator[_Hooked]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from anyshard.formats.stored import key_of
+from anyshard.formats.stored import Path, is_within, key_of
 from anyshard.formats.tree import holds
+from anyshard.formats.values import MAX_DEPTH
 from anyshard.move import aliases
 from anyshard.state.walk import Leaf, add_leaf
 from anyshard.tensor.local import as_local
@@ -27,8 +28,17 @@ class PerRank:
     every: bool = field(default=False, kw_only=True)
 
 
-def asks_for_every_rank(state: Any) -> bool:
-    return holds(state, lambda value: isinstance(value, PerRank) and value.every, ())
+def asks_for_other_ranks(state: Any, per_rank: Container[str]) -> bool:
+    """Whether a target wants more than its own of what was saved with `PerRank` at these keys."""
+
+    def names_a_rank(value: Any, path: Path) -> bool:
+        if path and is_within(key_of(path).rpartition(".")[0], per_rank) and value is not None:
+            return not isinstance(value, PerRank)
+        below = value.items() if isinstance(value, Mapping) and len(path) < MAX_DEPTH else ()
+        return any(names_a_rank(child, (*path, step)) for step, child in below)
+
+    is_every = holds(state, lambda value: isinstance(value, PerRank) and value.every, ())
+    return is_every or names_a_rank(state, ())
 
 
 def rank_step(position: int) -> str:

@@ -54,6 +54,7 @@ class Binding:
         self._own_keys: set[str] = set()  # of this rank's entries within `PerRank`
         self._of_objects: set[str] = set()
         self._of_modules: set[str] = set()
+        self._of_values: set[str] = set()
         if not (into is None or is_special(into) or isinstance(into, Mapping | list | tuple)):
             raise InvalidTypeError(
                 f"into must be a dict, a module or a tensor, not a {type(into).__name__}"
@@ -88,7 +89,7 @@ class Binding:
 
     def with_blocked(self, missing: dict[str, str]) -> dict[str, str]:
         """`missing`, and the entries that are asked for and can't be read, each with the reason."""
-        needed = {*self.whole, *(key for key, _, _ in self.optimizers)}
+        needed = {*self.whole, *self._of_values, *(key for key, _, _ in self.optimizers)}
         found = dict(missing)
         for blocked, reason in self._stored.blocked.items():
             within = [key for key in missing if is_within(key, [blocked])]
@@ -150,6 +151,8 @@ class Binding:
             if not is_inner:
                 self._expect(below, saved, path)
             return self._bind_container(live, below, saved, path, is_inner)
+        if live is not None and not is_inner:
+            self._of_values.add(key_of(path))
 
         def finish() -> Any:
             found = self._filled(saved)

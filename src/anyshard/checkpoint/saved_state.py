@@ -81,11 +81,14 @@ def substitute(saved: Any, replace: Callable[[Any], Any]) -> Any:
 
 def with_keys_of(live: Any, saved: Any) -> Any:
     """`saved` with keys of the types that `live` has, where DCP has turned them into strings."""
+    if isinstance(live, list | tuple) and type(saved) is list and live:
+        likes = [*live, *live[-1:] * (len(saved) - len(live))]
+        return list(map(with_keys_of, likes, saved))
     if not (isinstance(live, Mapping) and type(saved) is dict and live and saved):
         return saved
     kinds, spelled = set(map(type, live)), {str(key): key for key in live}
     if kinds == {str} or any(type(key) is not str for key in saved):
-        return saved
+        return {key: with_keys_of(live.get(key), value) for key, value in saved.items()}
 
     def restored(text: str) -> Any:
         if text in live or text in spelled:
@@ -100,5 +103,6 @@ def with_keys_of(live: Any, saved: Any) -> Any:
         return text
 
     found = {restored(text): value for text, value in saved.items()}
+    found = {key: with_keys_of(live.get(key), value) for key, value in found.items()}
     is_counter = isinstance(live, Counter) and all(type(n) is int for n in found.values())
     return Counter(found) if is_counter else found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -37,17 +37,7 @@ class Source(NamedTuple):
     stored: Stored  # with no boxes, on a rank that is not among the `readers`
     readers: Ranks
     is_one_copy: bool  # whether they all read the very same files
-
-    def companion(self, call: Call, name: str) -> bytes | None:
-        """A small file beside the checkpoint's, if it is there. Collective."""
-
-        def read() -> bytes | None:
-            file = os.path.join(home_of(self.stored), name)
-            if call.rank != self.readers[0] or not storage_of(file).exists(file):
-                return None
-            return read_whole(file, huggingface.MAX_JSON_BYTES)
-
-        return next((data for data, _ in call.step(read, bytes | None) if data is not None), None)
+    companions: dict[str, bytes]  # the configuration files beside a hub model's weights
 
 
 class _Sight(msgspec.Struct, array_like=True):
@@ -68,10 +58,15 @@ class _Catalog(msgspec.Struct, array_like=True):
 _FIELDS = ("location", "format", "values", "versions", "blocked", "caveats", "is_published")
 
 
-def open_together(call: Call, location: Location, every_rank: bool = False) -> Source:
+def open_together(
+    call: Call,
+    location: Location,
+    wants_others: Callable[[Collection[str]], bool] = lambda _: False,
+) -> Source:
     """Raises on all ranks unless some can read the checkpoint, and those see the same. Collective.
 
-    Each rank's `Stored` has its own `PerRank` state. With `every_rank` it has all ranks'.
+    Each rank's `Stored` has its own `PerRank` state. All have all ranks' if on any of them
+    `wants_others` says so, given the keys of such state.
     """
     place = _agreed_place(call, location)
     found: list[Stored] = []
@@ -80,7 +75,8 @@ def open_together(call: Call, location: Location, every_rank: bool = False) -> S
     def look() -> _Sight | None:
         try:
             stored = open_checkpoint(place, shared_only=True)
-            sight = _Sight(_contents(stored), list(map(_identity, _unvouched(stored))))
+            identities = list(map(_identity, _unvouched(stored)))
+            sight = _Sight(_contents(stored), identities)
         except CheckpointError as error:
             if not isinstance(error, MissingFileError) and error.errno != errno.EACCES:
                 raise
@@ -96,15 +92,19 @@ def open_together(call: Call, location: Location, every_rank: bool = False) -> S
     if len({sight.contents for sight, _ in sights}) > 1:
         raise _differing(str(location), [Answer(sight.contents, ranks) for sight, ranks in sights])
     has_blind = len(readers) < len(call.ranks)
+    counts = tree.per_rank_counts(found[0].values) if found else {}
+    every_rank = has_blind or (
+        counts and any(v for v, _ in call.step(lambda: wants_others(counts), bool))
+    )
 
     def check() -> _Catalog | None:
         if not found:
             return None
         stored, turn = found[0], readers.index(call.rank)
         Files(stored).check(list(stored.files)[turn :: len(readers)], _HEADER_BYTES)
-        if every_rank or has_blind:
+        if every_rank:
             stored.add_own_states(None)
-        elif len(call.ranks) in tree.per_rank_counts(stored.values):
+        elif len(call.ranks) in counts.values():
             stored.add_own_states([call.index])
         return _catalog(stored) if has_blind and not turn else None
 
@@ -112,7 +112,22 @@ def open_together(call: Call, location: Location, every_rank: bool = False) -> S
     stored = found[0] if found else _stand_in(catalogs[0])
     if len(sights) > 1 and stored.format != manifest.FORMAT:
         _compare_copies(call, stored, sights)
-    return Source(stored, readers, len(sights) == 1)
+    companions: dict[str, bytes] = {}
+    if stored.format != "dcp" and (stored.format != manifest.FORMAT or stored.is_published):
+        answers = call.step(
+            lambda: _companions(stored) if call.rank == readers[0] else {}, dict[str, bytes]
+        )
+        companions = {name: data for some, _ in answers for name, data in some.items()}
+    return Source(stored, readers, len(sights) == 1, companions)
+
+
+def _companions(stored: Stored) -> dict[str, bytes]:
+    files = {name: os.path.join(home_of(stored), name) for name in huggingface.SETTINGS}
+    return {
+        name: read_whole(file, huggingface.MAX_JSON_BYTES)
+        for name, file in files.items()
+        if storage_of(file).exists(file)
+    }
 
 
 def _agreed_place(call: Call, location: Location) -> Location:

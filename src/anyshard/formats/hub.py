@@ -37,7 +37,7 @@ def cached_snapshot(folder: str) -> str:
 def download(repo: str, revision: str | None) -> str:
     """Fetches a model's weights and configuration into the hub's cache, and returns the folder."""
     for name in _CANDIDATES:
-        folder = _fetch(repo, revision, [name, huggingface.CONFIG, huggingface.GENERATION])
+        folder = _fetch(repo, revision, [name, *huggingface.SETTINGS])
         revision = os.path.basename(folder)  # the commit, so that all files are of one
         if os.path.exists(file := os.path.join(folder, name)):
             if name.endswith(".json"):  # only the index knows what the shards are called

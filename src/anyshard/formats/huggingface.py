@@ -20,7 +20,9 @@ from anyshard.planner.batches import batches
 
 SINGLE, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 WEIGHTS = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-ADAPTER, GENERATION = "adapter_model.safetensors", "generation_config.json"
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+GENERATION = "generation_config.json"
+SETTINGS = (CONFIG, GENERATION, ADAPTER_CONFIG)
 MAX_JSON_BYTES = 100_000_000
 
 _COMPANION = re.compile(
@@ -147,7 +149,7 @@ def commit(
     }
     stem = re.escape(single.partition(".")[0])
     old = re.compile(rf"{stem}(-\d{{5,}}-of-\d{{5,}}(\.[0-9a-f]{{16}})?)?\.safetensors")
-    text = None if single in files else pretty(index)
+    text = None if single in homes.values() else pretty(index)
     draft.commit_model(Model(list(files), extras, index_name(single), text, old.fullmatch))
 
 

@@ -7,7 +7,7 @@ whatever is hashed, passed to a function or returned is measured first, with rep
 from __future__ import annotations
 
 import pickletools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 MAX_DEPTH = 200
 
 _FREE_BYTES = 16 << 20  # of the budget. The rest grows with the pickle
+_RESULT_BYTES = 512 << 20  # more, for the result, which is neither hashed nor copied in passing
 _BYTES_PER_BYTE = 128
 _OBJECT_BYTES = 32
 _LARGE_KEY = 1 << 61  # from which integers can be made to share a hash
@@ -79,6 +80,7 @@ class Machine:
         self._outer: list[list[Any]] = []  # the stacks below each mark
         self._memo: dict[int, Any] = {}
         self._spent = self._position = 0
+        self._collisions: Counter[tuple[int, int]] = Counter()
         self._spoiled: dict[int, tuple[Any, Foreign]] = {}  # containers with a foreign key
 
     def run(self, stream: Any) -> Any:
@@ -98,6 +100,7 @@ class Machine:
                 self._stack.append(_CONSTANTS[name]())
             elif name not in ("PROTO", "FRAME", "STOP"):
                 self._step(name, argument)
+        self._spent -= _RESULT_BYTES
         self._measure(value := self._stack.pop())
         return self._cleared(value) if self._spoiled else value
 
@@ -165,7 +168,8 @@ class Machine:
                 if foreign := self._measure(key):
                     self._spoiled[id(container)] = container, foreign
                 if type(key) is int and abs(key) >= _LARGE_KEY:
-                    self._spent += len(container) + len(keys)
+                    self._collisions[place := (id(container), hash(key))] += 1
+                    self._spent += self._collisions[place]
 
     def _call(self, maker: Any, arguments: Any) -> Any:
         if not isinstance(maker, Foreign) or not isinstance(arguments, tuple):
@@ -203,10 +207,7 @@ class Machine:
                     foreign = item
             self._spent, count = self._spent + _OBJECT_BYTES * len(below), count + len(below)
             if self._spent > budget:
-                raise ValueError(
-                    f"its pickle repeats itself, and so expands to more than {_BYTES_PER_BYTE} "
-                    "times its size"
-                )
+                raise ValueError("its pickle repeats itself, and so expands to more than the limit")
             if self._most is not None and count > self._most:
                 raise ValueError(f"it holds more than {self._most} values")
             if not (level := below):

@@ -140,7 +140,7 @@ class _Archive:
     def add_to(self, stored: Stored, prefix: Path) -> None:
         owners: dict[pickles.PickledTensor, str] = {}
         with _parsing(self._file):
-            for path, leaf in tree.walk(self.value, _is_special, prefix):
+            for path, leaf in tree.walk(_with_foreign_entries(self.value), _is_special, prefix):
                 if isinstance(leaf, tree.Plain):
                     stored.values.append((path, leaf.encoded))
                     continue
@@ -157,6 +157,34 @@ class _Archive:
             stored.versions |= tree.versions(self.value, prefix)
         if "" in stored.blocked:
             raise CheckpointError(stored.blocked[""])
+
+
+def _with_foreign_entries(value: Any) -> Any:
+    """`value`, where a container that would have a gap, or that no key can name, is foreign too."""
+    if isinstance(value, pickles.PickledStorage):
+        return pickles.Foreign("a bare storage")
+    if not tree.holds(value, _is_odd, ()) and not isinstance(value, dict):
+        return value
+    if isinstance(value, dict):
+        if all(type(key) in (str, int) for key in value):
+            changed = {key: _with_foreign_entries(item) for key, item in value.items()}
+            return value if all(changed[key] is value[key] for key in value) else changed
+        is_plain = not tree.holds(value, lambda each: _is_odd(each) or _is_tensor(each), ())
+        return value if is_plain else pickles.Foreign("a dict with unusual keys")
+    if not isinstance(value, list | tuple):
+        return value
+    items = list(map(_with_foreign_entries, value))
+    if tree.holds(items, _is_tensor, ()):
+        return type(value)(items)
+    return next(leaf for _, leaf in tree.walk(items, _is_special) if _is_odd(leaf))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, pickles.PickledTensor)
+
+
+def _is_odd(value: Any) -> bool:
+    return isinstance(value, pickles.Foreign | pickles.PickledStorage)
 
 
 def _is_special(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -30,7 +31,7 @@ class Spread(NamedTuple):
 
     def _touching(self, shape: Shape, region: Box) -> Iterator[tuple[Box, int]]:
         found = partition(self.sharding, shape)
-        for place in dict.fromkeys(place for place, _ in found.touching(region, {})):
+        for place, _ in itertools.groupby(found.touching(region, {}), lambda pair: pair[0]):
             holders = _holders(found, place)
             if isinstance(self.sharding, BoxSharding):
                 held = [self.sharding.tiling.boxes[place[0]]]

@@ -152,9 +152,9 @@ def _node(encoded: Any) -> Node:
     return branch
 
 
-def per_rank_counts(values: Iterable[tuple[Path, Any]]) -> list[Any]:
-    """For each `PerRank` among these values, the number of ranks that saved it."""
-    return [value[PER_RANK] for _, value in values if isinstance(value, dict) and PER_RANK in value]
+def per_rank_counts(values: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+    """By the key of each `PerRank` among these values, the number of ranks that saved it."""
+    return {key_of(p): v[PER_RANK] for p, v in values if isinstance(v, dict) and PER_RANK in v}
 
 
 def of_stored(stored: Stored) -> Node:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import logging
 import os
 import re
@@ -68,18 +67,17 @@ def from_pretrained(
         chosen = Options((), True, check_cap(max_buffer_bytes), may_lack=True)
         progress = checked(progress)
 
-    def find(call: Call) -> tuple[Source, bytes | None]:
+    def find(call: Call) -> Source:
         is_name = (
             isinstance(path, str) and re.fullmatch(r"\w[\w.-]*", path) and not os.path.exists(path)
         )
         is_on_hub = all(answer.value for answer in call.gather(bool(is_name), bool))
-        source = open_together(call, f"hf://{path}" if is_on_hub else path)
-        return source, source.companion(call, huggingface.CONFIG)
+        return open_together(call, f"hf://{path}" if is_on_hub else path)
 
-    source, text = group.run("from_pretrained", find)
+    source = group.run("from_pretrained", find)
 
     def build() -> Any:
-        settings = _configuration(source.stored, text, config)
+        settings = _configuration(source, config)
         settings.name_or_path = str(path)
         with torch.device("meta"):
             kind = model_class or _class_in(settings)
@@ -103,7 +101,13 @@ def from_pretrained(
     return model
 
 
-def _configuration(stored: Stored, text: bytes | None, given: Any) -> Any:
+def _configuration(source: Source, given: Any) -> Any:
+    stored, files = source.stored, source.companions
+    if huggingface.ADAPTER_CONFIG in files:
+        raise UnsupportedError(
+            f"there is a PEFT adapter beside {stored.location}. Load the base model from a folder "
+            "of its own, and the adapter into the PEFT model with anyshard.load"
+        )
     try:
         import transformers
     except ImportError:
@@ -112,20 +116,22 @@ def _configuration(stored: Stored, text: bytes | None, given: Any) -> Any:
         settings = copy.deepcopy(given)
     elif given is not None and not isinstance(given, Mapping):
         raise InvalidTypeError(f"config is a transformers configuration or a dict, not {given!r}")
-    elif text is None:
+    elif huggingface.CONFIG not in files:
         raise MissingFileError(f"there is no config.json beside {stored.location}; pass config=")
     else:
         try:
-            fields = json.loads(text)
-            kind = transformers.CONFIG_MAPPING[fields["model_type"]]
-        except (ValueError, LookupError, TypeError) as error:
+            with theirs.folder_of(files) as folder:
+                settings, unknown = transformers.AutoConfig.from_pretrained(
+                    folder, trust_remote_code=False, return_unused_kwargs=True, **dict(given or {})
+                )
+        except Exception as error:
             raise CheckpointError(
-                f"config.json beside {stored.location} names no model that transformers has "
-                f"({error!r}); pass config= and model_class="
+                f"transformers cannot use the config.json beside {stored.location} "
+                f"({error!r:.400}); pass config= and model_class="
             ) from None
-        settings, unknown = kind.from_dict(fields, return_unused_kwargs=True, **dict(given or {}))
-        for name, value in unknown.items():
-            setattr(settings, name, value)
+        for name, value in (given or {}).items():
+            if name in unknown:
+                setattr(settings, name, value)
     if getattr(settings, "quantization_config", None):
         raise UnsupportedError(f"{stored.location} is quantised; load a model that is not")
     return settings

@@ -1,4 +1,4 @@
-"""The private PyTorch names behind DTensor, its meshes, its dispatch and its checkpoints' state dicts."""
+"""The private PyTorch names behind DTensor: its meshes, dispatch and state dicts."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._library.simple_registry import GenericTorchDispatchRuleHolder as _Rules
 
 from anyshard.runtime.torch_private import as_plain

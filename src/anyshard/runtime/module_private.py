@@ -71,6 +71,6 @@ def bare_copy(module: nn.Module) -> Any:
     return bare
 
 
-def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+def tensor_slots(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers

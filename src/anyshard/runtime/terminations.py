@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from anyshard.errors import InvalidValueError
 
 _theirs: dict[int, Any] = {}  # the handlers that ours stands in front of
+_running: set[int] = set()
 _notices: weakref.WeakSet[Notice] = weakref.WeakSet()
 
 
@@ -47,8 +49,37 @@ def _handle(number: int, frame: Any) -> None:
     theirs = _theirs[number]
     for notice in (listeners := _listeners(number)):
         notice.has_come = True
+    if number in _running:  # the program's handler has called what it replaced, which is this
+        return
     if callable(theirs) and not (listeners and number == signal.SIGINT):
-        theirs(number, frame)
+        _running.add(number)
+        try:
+            theirs(number, frame)
+        finally:
+            _running.discard(number)
     elif not listeners and theirs != signal.SIG_IGN:  # as in a forked child
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
+
+
+def _shield_loader() -> None:
+    """Has a DataLoader's new worker end only when its parent says so.
+
+    Launchers signal whole process groups, and a worker's death raises in the training loop.
+    """
+    numbers = {number for notice in _notices for number in notice.signals}
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    if not numbers or "torch.utils.data.dataloader" not in names:
+        return
+    parent = os.getppid()
+
+    def wait() -> None:
+        while signal.sigwaitinfo(numbers).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    threading.Thread(target=wait, name="anyshard-signals", daemon=True).start()
+
+
+os.register_at_fork(after_in_child=_shield_loader)

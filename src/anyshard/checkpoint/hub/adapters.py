@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
+import re
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,9 +16,10 @@ from torch import nn
 
 from anyshard.checkpoint.hub import transformers_private as theirs
 from anyshard.checkpoint.modules import ModuleLoad
-from anyshard.errors import InvalidValueError
+from anyshard.errors import CheckpointError, InvalidValueError, MismatchError, UnsupportedError
+from anyshard.formats import huggingface
+from anyshard.formats.stored import Stored
 from anyshard.runtime import module_private
-from anyshard.state.transfer import full_state_dict
 from anyshard.state.walk import ModuleState
 from anyshard.tensor.local import as_local, laid_out_like
 
@@ -74,25 +77,53 @@ def write_settings(model: Any, adapter: str, folder: str) -> None:
     config.save_pretrained(folder, auto_mapping_dict=mapping)
 
 
-def saved_names(load: ModuleLoad, sources: Collection[str]) -> dict[str, str] | None:
-    """If the sources are an adapter's file, the target's key for each. Else None."""
-    if not is_peft(load.module) or not all(key.startswith(_PREFIX) for key in sources):
-        return None
-    if not {load.key(name) for name in load.state.values}.isdisjoint(
-        key for key in sources if is_adapters(load, key)
-    ):
-        return None  # it is the model's state dict
+def copied_from(key: str) -> str:
+    """For a key within a module that an adapter trains a copy of, the original's key."""
+    return re.sub(r"\.modules_to_save\.[^.]+\.", ".", key)
+
+
+def is_saved_adapter(stored: Stored, load: ModuleLoad) -> bool:
+    """Whether a checkpoint is an adapter's file, and not the model's state dict."""
+    if os.path.basename(stored.location).startswith("adapter_model."):
+        return True
+    keys = set(map(load.key, load.state.values))
+    return all(key.startswith(_PREFIX) for key in stored.tensors) and keys.isdisjoint(
+        stored.tensors
+    )
+
+
+def saved_names(
+    load: ModuleLoad, sources: Collection[str], settings: Mapping[str, bytes]
+) -> tuple[dict[str, str], list[str]]:
+    """The target's key for each tensor of an adapter's file, and the keys that no such file has."""
     model = module_private.bare_copy(tuned(load.module))
     keys = {id(tensor): load.key(name) for name, tensor in load.state.values.items()}
+    _require_same_settings(model.peft_config[adapter := _active(model)], settings)
     with warnings.catch_warnings(action="ignore"):
-        held = tensors_of(model, _active(model), embeddings=True)
-    names = {name: keys[id(t)] for name, t in held.items() if name in sources and id(t) in keys}
-    return names or None
+        own, possible = (tensors_of(model, adapter, embeddings) for embeddings in (False, True))
+    if not all(id(tensor) in keys for tensor in own.values()):
+        raise UnsupportedError(
+            "this kind of adapter computes what it saves; load it with PEFT's own load_adapter"
+        )
+    names = {name: keys[id(t)] for name, t in possible.items() if name in sources}
+    base = {id(t) for t in model.state_dict(keep_vars=True).values()} - set(map(id, own.values()))
+    return names, [load.key(name) for name, t in load.state.values.items() if id(t) in base]
 
 
-def is_adapters(load: ModuleLoad, key: str) -> bool:
-    """Whether a key is that of a tensor of the active adapter."""
-    return _active(tuned(load.module)) in key.split(".")
+def _require_same_settings(config: Any, settings: Mapping[str, bytes]) -> None:
+    """Those that scale an adapter, and that its tensors' shapes don't show."""
+    try:
+        saved = dict(json.loads(settings.get(huggingface.ADAPTER_CONFIG, b"{}")))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{huggingface.ADAPTER_CONFIG} is corrupt: {error}") from None
+    for name in ("lora_alpha", "alpha", "alpha_pattern", "use_rslora"):
+        if (live := getattr(config, name, None)) != saved.get(name, live):
+            raise MismatchError(f"the adapter was saved with {name}={saved[name]}, but has {live}")
+
+
+def is_all_of(module: nn.Module) -> bool:
+    """Whether a module that `is_peft` has no state besides that of the model with the adapters."""
+    return len(module.state_dict()) == len(tuned(module).state_dict())
 
 
 def _active(model: Any) -> str:
@@ -100,7 +131,7 @@ def _active(model: Any) -> str:
     return str((names() if callable(names) else names)[0])
 
 
-def merged(model: Any, group: Any) -> nn.Module:
+def merged(model: Any) -> nn.Module:
     """The base model with its active adapters merged in. `model` is a `bare_copy`. Collective.
 
     One layer at a time is gathered and merged by PEFT itself, and each rank keeps its part.
@@ -116,7 +147,7 @@ def merged(model: Any, group: Any) -> nn.Module:
         for _, inner in theirs.models_in(model):
             inner.config = copy.deepcopy(inner.config)  # in which a merge may undo the ties
         for layer in [each for each in model.modules() if isinstance(each, BaseTunerLayer)]:
-            _merge(layer, group)
+            _merge(layer)
         for _, inner in theirs.models_in(model):
             state, ties = ModuleState(inner).values, theirs.declared_ties(inner)
             state = {without_tuner(key): tensor for key, tensor in state.items()}
@@ -127,7 +158,7 @@ def merged(model: Any, group: Any) -> nn.Module:
     return unloaded
 
 
-def _merge(layer: Any, group: Any) -> None:
+def _merge(layer: Any) -> None:
     places = [
         (slots, key, tensor)
         for module in layer.modules()
@@ -135,9 +166,9 @@ def _merge(layer: Any, group: Any) -> None:
         for key, tensor in slots.items()
         if tensor is not None
     ]
-    wholes = full_state_dict([tensor for _, _, tensor in places], None, group=group)
-    for (slots, key, tensor), whole in zip(places, wholes, strict=True):
-        whole = whole.to(as_local(tensor, key).device)
+    for slots, key, tensor in places:
+        is_sharded = as_local(tensor, key).sharding is not None
+        whole = (tensor.full_tensor() if is_sharded else tensor).detach().clone()
         slots[key] = nn.Parameter(whole, False) if isinstance(tensor, nn.Parameter) else whole
     layer.merge()
     for slots, key, tensor in places:

@@ -66,23 +66,24 @@ class Export(NamedTuple):
         return found
 
 
-def exports(
-    state: Any, place: str, config: Any, is_by_hand: bool, merge: bool, group: Any
-) -> list[Export]:
+def exports(state: Any, place: str, config: Any, is_by_hand: bool, merge: bool) -> list[Export]:
     """The folders for a model or a dict of tensors. With `merge` it is collective.
 
     `is_by_hand` says that rules give the keys, which are then not an adapter's.
     """
     is_tuned = isinstance(state, nn.Module) and adapters.is_peft(state)
+    is_tuned = is_tuned and adapters.is_all_of(state)
     if merge and not is_tuned:
-        raise InvalidValueError(f"merge=True needs a PEFT model, not a {type(state).__name__}")
+        raise InvalidValueError(
+            f"merge=True needs a PEFT model, with no weights around it: got {type(state).__name__}"
+        )
     if not isinstance(state, nn.Module):
         return [Export(place, state, _given(config))]
     opened = ModuleState(state)  # which also puts a sharded model's shards in place
     if is_tuned and (merge or not is_by_hand):
         tuned = module_private.bare_copy(adapters.tuned(state))
         if merge:
-            return exports(adapters.merged(tuned, group), place, config, is_by_hand, False, group)
+            return exports(adapters.merged(tuned), place, config, is_by_hand, False)
         return [
             Export(
                 adapters.folder_of(place, name),
@@ -96,7 +97,7 @@ def exports(
     while is_wrapper(outer):
         outer = next(outer.children())
     inner, own = list(theirs.models_in(state)), getattr(outer, "config", None)
-    if len(inner) == 1:
+    if len(inner) == 1 and not adapters.is_peft(state):
         prefix, model = opened.bare_prefix(inner[0][0]), module_private.bare_copy(inner[0][1])
         if own is model.config or all(key.startswith(prefix) for key in opened.bare_names.values()):
             extras = _given(config) or _written(lambda folder: _write_settings(model, folder))

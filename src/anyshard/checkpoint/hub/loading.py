@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +14,8 @@ from anyshard.checkpoint.hub import adapters
 from anyshard.checkpoint.hub import transformers_private as theirs
 from anyshard.checkpoint.hub.conversions import Computation, Converted, Input
 from anyshard.checkpoint.modules import ModuleLoad
-from anyshard.formats.stored import Stored
+from anyshard.checkpoint.source import Source
+from anyshard.formats import huggingface
 from anyshard.geometry.box import Shape
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, View, resolve
@@ -63,13 +63,26 @@ class _Attempt(NamedTuple):
 class Translator:
     """Finds the `Translation` for this rank's modules. Not collective."""
 
-    def __init__(self, stored: Stored, rules: Collection[Rule]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        rules: Collection[Rule],
+        loads: Sequence[ModuleLoad],
+        keys: Collection[str],
+    ) -> None:
+        """`keys` are those of all the tensors that this rank asks for."""
         self.translation = Translation()
         self.computations: list[Computation] = []
-        self._stored, self._rules = stored, tuple(rules)
+        self._stored, self._rules, self._settings = source.stored, tuple(rules), source.companions
+        self._keys = keys
         self._loaded: list[tuple[Any, list[Any]]] = []  # each model, and what converted its weights
+        count = sum(1 for load in loads for _ in theirs.models_in(load.module))
+        is_one_model = self._stored.is_published and huggingface.CONFIG in self._settings
+        self._may_lack_prefix = is_one_model and count == 1 and not rules
+        for load in loads:
+            self._add(load)
 
-    def add(self, load: ModuleLoad) -> None:
+    def _add(self, load: ModuleLoad) -> None:
         if not any(theirs.models_in(load.module)) and not adapters.is_peft(load.module):
             return
         shapes = {load.key(name): tuple(t.value.shape) for name, t in load.state.tensors().items()}
@@ -79,9 +92,9 @@ class Translator:
         )
         if not self._stored.is_published and not views.missing:
             return
-        if (names := adapters.saved_names(load, sources)) is not None:
+        if adapters.is_peft(load.module) and adapters.is_saved_adapter(self._stored, load):
+            names, base = adapters.saved_names(load, sources, self._settings)
             views_of = {target: sources[source] for source, target in names.items()}
-            base = [key for key in shapes if not adapters.is_adapters(load, key)]
             self.translation.add(Translation(views_of, list(names), excused=base))
             return
         for name, model in theirs.models_in(load.module):
@@ -129,7 +142,7 @@ class Translator:
             yield from ((prefix, []), (prefix, theirs.load_transforms(model)))
             return
         steps = prefix.split(".")[:-1]
-        for depth in range(len(steps), -1, -1):
+        for depth in range(len(steps), -1 if self._may_lack_prefix else len(steps) - 1, -1):
             yield "".join(f"{step}." for step in steps[:depth]), theirs.load_transforms(model)
 
     def _attempt(
@@ -145,7 +158,8 @@ class Translator:
         targets |= {key.removeprefix(prefix): key for key in shapes}
         converted, used, left_over = Converted(), [], {}
         groups: dict[str, tuple[Any, list[Input]]] = {}
-        for source in theirs.in_order(key for key in sources if key.startswith(base)):
+        free = (k for k in sources if k.startswith(base) and (k in shapes or k not in self._keys))
+        for source in theirs.in_order(free):
             own, view = source.removeprefix(base), sources[source]
             key, converter, pattern = theirs.converter_of(
                 theirs.renamed(own, transforms), transforms
@@ -167,6 +181,11 @@ class Translator:
             converted.add(
                 model, converter, first, inputs, lambda key: targets.get(key, prefix + key)
             )
+        known = {key: sources[source] for source, (_, key) in left_over.items()}
+        known |= {key: converted.views[to] for key, to in targets.items() if to in converted.views}
+        for key, twin in _twins(model, targets) if self._stored.is_published else ():
+            if key in targets and twin in known:
+                converted.views.setdefault(targets[key], known[twin])
         filled = sum(shapes.get(key) == shape for key, shape in converted.shapes.items())
         return _Attempt(converted, used, left_over, transforms, filled)
 
@@ -183,11 +202,12 @@ class Translator:
     ) -> Callable[[str], bool]:
         """Says which unused tensors are another task's head, or the like.
 
-        A further layer, a bias that the model was built without, or the scales of quantised
-        weights mean that the model would not be the one that was saved.
+        A further layer or part of one, a bias that the model was built without, or the scales of
+        quantised weights mean that the model would not be the one that was saved.
         """
         views = attempt.converted.views
         kinds = {_kind(key.removeprefix(prefix)) for key in shapes}
+        blocks = {kind.partition("#")[0] for kind in kinds if "#" in kind}
         dtypes = {self._stored.tensors[name].dtype for v in views.values() for name in v.sources}
         is_quantised = any(re.match(r"float[48]|u?int8", dtype) for dtype in dtypes)
         base = f"{model.base_model_prefix}."
@@ -196,28 +216,39 @@ class Translator:
             if is_quantised or not self._stored.is_published:
                 return False
             for each in (key, base + key, key.removeprefix(base)):
-                if _kind(each) in kinds or _is_switched_off(model, each):
+                is_in_block = each.endswith(".weight") and _kind(each).partition("#")[0] in blocks
+                if _kind(each) in kinds or is_in_block or _is_switched_off(model, each):
                     return False
             return True
 
         return is_harmless
 
-    def finish(self, generation: bytes | None) -> None:
-        """Leaves on the models what `from_pretrained` does, with their `generation` settings."""
+    def finish(self) -> None:
+        """Leaves on the models what `from_pretrained` does, such as their generation settings."""
         for model, transforms in self._loaded:
             theirs.remember(model, transforms)
-            if generation is not None and _has_default_generation(model):
+            if huggingface.ADAPTER_CONFIG in self._settings:
+                log.warning("the adapter beside %s is not applied", self._stored.location)
+            if self._settings and _has_default_generation(model):
                 try:
-                    kind = type(model.generation_config)
-                    model.generation_config = kind.from_dict(json.loads(generation))
-                except (ValueError, TypeError, AttributeError) as error:
-                    log.warning("generation_config.json is left out: %s", error)
+                    model.generation_config = theirs.generation_settings(model, self._settings)
+                except (OSError, ValueError, TypeError, AttributeError) as error:
+                    log.warning("the generation settings are left out: %s", error)
 
 
 def _with_base_model(key: str, base: str, targets: Collection[str]) -> str:
     """A model with a head has its body under a prefix, which a file may have or lack."""
     tries = (key.removeprefix(f"{base}."), f"{base}.{key}") if base else ()
     return next((each for each in tries if each != key and each in targets), key)
+
+
+def _twins(model: Any, targets: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of keys whose first starts with the values of the second, if the file lacks it."""
+    for key, source in theirs.declared_ties(model).items():  # a pipeline's stage has only one
+        yield from ((key, source), (source, key))
+    for key in targets:
+        if (original := adapters.copied_from(key)) != key:
+            yield key, original
 
 
 def _kind(key: str) -> str:

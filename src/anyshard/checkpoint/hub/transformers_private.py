@@ -5,7 +5,10 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -130,6 +133,23 @@ def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
             if re.search(pattern.replace("*", ".*"), key) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(kept)
     return model
+
+
+@contextmanager
+def folder_of(files: Mapping[str, bytes]) -> Iterator[str]:
+    """transformers reads settings rightly only from files."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        yield folder
+
+
+def generation_settings(model: Any, files: Mapping[str, bytes]) -> Any:
+    """From generation_config.json, or else from config.json, where old models have them."""
+    legacy = {"config_file_name": "config.json", "_from_model_config": True}
+    with folder_of(files) as folder:
+        options = {} if "generation_config.json" in files else legacy
+        return type(model.generation_config).from_pretrained(folder, **options)
 
 
 def save_code(model: Any, folder: str, config: Any) -> None:

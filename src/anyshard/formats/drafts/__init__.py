@@ -11,7 +11,7 @@ from anyshard.formats.storage import is_url, storage_of
 def new_draft(place: str, timeout: float, index: str = manifest.NAME) -> Draft:
     """`index` is the name of the file that lists the others."""
     if not is_url(place):
-        return FolderDraft(place, timeout)
+        return FolderDraft(place, timeout, index)
     storage_of(place)  # which says what to install
     from anyshard.formats.drafts.bucket import BucketDraft
 

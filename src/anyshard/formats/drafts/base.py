@@ -24,6 +24,7 @@ class Site(NamedTuple):
 
     folder: str
     token: str
+    has_index: bool = False  # whether an object store has a model's index that the draft replaces
 
     def data_file(self, number: int) -> str:
         return os.path.join(self.folder, f"anyshard-{self.token}-{number:05d}.safetensors")
@@ -37,7 +38,12 @@ class Site(NamedTuple):
         return self.partial_file(manifest.NAME)
 
     def final_name(self, name: str) -> str:
-        """Of a model's file. Objects can't be renamed, so a shard keeps the token."""
+        """Of a model's file. Objects can't be renamed, so a shard keeps the token.
+
+        Only another index can replace an index in one step, so then even one file is a shard.
+        """
+        if self.has_index and "-of-" not in name:
+            name = name.replace(".", "-00001-of-00001.", 1)
         is_shard = is_url(self.folder) and "-of-" in name
         return name.replace(".", f".{self.token}.", 1) if is_shard else name
 

@@ -29,6 +29,7 @@ class BucketDraft(Draft):
         self._version = self._bucket.version(self._index)
         if self._version is not None and os.path.basename(self._index) == manifest.NAME:
             listed_files(self.path)
+        self.site = self.site._replace(has_index=self._version is not None)
         self._bucket.put(self.site.ticket, self.site.token.encode())
         return self
 
@@ -53,12 +54,21 @@ class BucketDraft(Draft):
         self.require_written(found := self._bucket.sizes(self.path), dict.fromkeys(names))
         for name, data in model.extras.items():
             self._bucket.put(os.path.join(self.path, name), data)
-        if model.index_text is not None:
-            self._swap(model.index_text)
-        elif model.index_name in found:
-            self._remove([model.index_name])
-        old = [name for name in found if model.is_weights(name) and name not in names]
-        self._remove([*old, os.path.basename(self.site.ticket)])
+        if model.index_text is None:  # the one file has replaced any other as its upload ended
+            self._remove([os.path.basename(self.site.ticket)])
+            return
+        self._swap(model.index_text)
+        self._remove(
+            name
+            for name in found
+            if name.endswith(f"{manifest.NAME}.partial")
+            or (model.is_weights(name) and name not in names)
+        )
+        if self._bucket.exists(single := self._index.removesuffix(".index.json")):
+            raise CheckpointError(
+                f"{single} was not deleted, or has just been written, and readers take it before "
+                "the model that this export has put beside it"
+            )
 
     def _swap(self, text: bytes) -> None:
         self._may_count = True

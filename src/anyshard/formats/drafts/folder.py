@@ -28,10 +28,11 @@ _locks: set[int] = set()
 
 
 class FolderDraft(Draft):
-    def __init__(self, path: str, timeout: float) -> None:
+    def __init__(self, path: str, timeout: float, index: str = manifest.NAME) -> None:
         super().__init__(os.path.realpath(path))
         parent, name = os.path.split(self.path)
         self._hidden = os.path.join(parent, f".{name[:200]}{HIDDEN_SUFFIX}")
+        self._index = index
         self._deadline = time.monotonic() + timeout
         self._is_unsure = False  # which manifest would count after a power cut
 
@@ -45,7 +46,7 @@ class FolderDraft(Draft):
                 time.sleep(0.02)
             try:
                 if self.site.folder == self._hidden:
-                    _empty(self._hidden)
+                    _empty(self._hidden, but=self._index)
                 else:
                     _sweep(self.path, ends_drafts=True)
                     clear_hidden(self._hidden)
@@ -159,12 +160,16 @@ def _sweep(folder: str, ends_drafts: bool = False, own: str = "") -> None:
     _disk.remove(os.path.join(folder, name) for name in stale)
 
 
-def _empty(hidden: str) -> None:
-    """Deletes what a first save or export has left in its hidden folder."""
+def _empty(hidden: str, but: str = "") -> None:
+    """Deletes what a first save or export has left in its hidden folder.
+
+    A save leaves a manifest until it replaces it: with no lock, it may be about to be published.
+    """
+    kept = {LOCK, but} & {LOCK, manifest.NAME}
     _disk.remove(
         os.path.join(hidden, name)
         for name in os.listdir(hidden)
-        if name != LOCK and not OWN_FILE.fullmatch(name)
+        if name not in kept and not OWN_FILE.fullmatch(name)
     )
     _sweep(hidden, ends_drafts=True)
 
@@ -187,6 +192,10 @@ def _lock(folder: str) -> int | None:
         fd = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     except FileNotFoundError:
         return None
+    except PermissionError:
+        if not os.path.exists(file):
+            raise
+        fd = os.open(file, os.O_RDONLY | os.O_NOFOLLOW)  # another user's, which only NFS won't lock
     _locks.add(fd)
     with suppress(
         FileNotFoundError, BlockingIOError

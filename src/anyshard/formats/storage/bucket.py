@@ -49,6 +49,7 @@ def _naming(url: str, action: str = "read") -> Iterator[None]:
             raise failure(url, action, error, errno.ENOENT) from None
         reason, _, detail = str(error).partition("\n\nDebug source")
         causes = re.findall(r'message: "([^"]+)"', detail)[-1:]  # such as a refused connection
+        causes += ["it timed out"] * ("TimedOut" in detail)
         reason = re.sub(r"<\?xml.*?<Code>(.*?)</Code>.*", r"\1", reason, flags=re.DOTALL)
         is_denied = isinstance(error, _DENIED) or re.search(r"status code: 40[13]", reason)
         text = " ".join(": ".join([reason, *causes]).split())[:600]
@@ -75,7 +76,7 @@ def _bucket(root: str, variables: object, timeout: float) -> Bucket:
     first = timedelta(seconds=0.1)
     backoff = {"init_backoff": first, "max_backoff": max(patience / 8, 2 * first), "base": 2}
     options: dict[str, Any] = {
-        "client_options": {"timeout": patience, **client},
+        "client_options": {"timeout": patience / 3, **client},
         "retry_config": {"backoff": backoff, "max_retries": 100, "retry_timeout": patience},
     }
     return Bucket(root, from_url(root, **options, **config))
