@@ -195,3 +195,16 @@ def test_hooks_on_a_meta_model_set_buffers_and_zeros_and_rename_junk(tmp_path):
     loaded = ash.load(tmp_path, into=model, strict=False)
     assert (loaded.missing, loaded.unexpected) == ([], ["junk"])
     assert model.cache.equal(ramp(3)) and not model.bias.any()
+
+
+@pytest.mark.parametrize("other", [0, 2])
+def test_of_a_tied_weights_names_the_last_wins_with_a_hook_or_without(other, tmp_path):
+    def build():
+        (model := with_hook(0, divide))[2] = linear(2)
+        model[other].weight = model[1].weight
+        return model
+
+    ash.save(build(), tmp_path)
+    ash.load(tmp_path, into=(ours := build()))
+    (theirs := build()).load_state_dict(build().state_dict())
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -89,12 +89,13 @@ class Filler:
         call, reader = self._call, self._reader
         if len(self._source.readers) < len(call.ranks):
             targets, own = self._with_wishes(targets, own)
-        shared, is_mapped = self._to_share(targets, own)
+        pending = {key: reads(reader.stored, *want[:2]) for key, want in own.items()}
+        shared, is_mapped = self._to_share(targets, own, pending)
         planned: dict[str, list[Read]] = {}
         with call.attempt():  # so that a damaged index shows before anything is written
             for key, want in own.items() if self._can_read else ():
                 if not want.is_blank and (is_mapped or key not in shared):
-                    planned[key] = list(reads(reader.stored, want.view, want.shards))
+                    planned[key] = list(pending[key])
 
         def read_alone() -> None:
             for want in (want for want in own.values() if want.is_blank):
@@ -112,9 +113,15 @@ class Filler:
             self._read_in_turn(shared, own)
 
     def _to_share(
-        self, targets: Mapping[str, Target], own: Mapping[str, Want]
+        self,
+        targets: Mapping[str, Target],
+        own: Mapping[str, Want],
+        pending: dict[str, Iterator[Read]],
     ) -> tuple[dict[str, Target], bool]:
-        """The targets that ranks don't read alone, and whether through a mapping. Collective."""
+        """The targets that ranks don't read alone, and whether through a mapping. Collective.
+
+        It goes by the first of the `pending` reads, since all could take the index of every file.
+        """
 
         def judge() -> tuple[list[str], bool]:
             keys = [key for key in own if key in targets]
@@ -122,10 +129,10 @@ class Filler:
                 return keys, False
             firsts = {}
             for key in keys if self._batch_bytes >= _MIN_SLAB_BYTES else ():
-                if (
-                    read := _wasteful_read(self._reader.stored, targets[key], own[key])
-                ) is not None:
-                    firsts[key] = read
+                some = list(itertools.islice(pending[key], _SAMPLED_READS))
+                pending[key] = itertools.chain(some, pending[key])
+                if _is_wasteful(targets[key], own[key], some):
+                    firsts[key] = some[0]
             return list(firsts), mapped.is_possible(self._reader, list(firsts.values()))
 
         with self._call.refusing():
@@ -212,17 +219,13 @@ def _own_slab(slabs: _Slabs, start: int, buffer: torch.Tensor, rank: int) -> Sha
     return Shards([staging.typed(buffer, start, holding.shapes[0], slabs.dtype)], holding)
 
 
-def _wasteful_read(stored: Stored, target: Target, want: Want) -> Read | None:
-    """This rank's first read, if to go by that it would read much that it doesn't need.
-
-    Listing them all could take the index of every file.
-    """
+def _is_wasteful(target: Target, want: Want, some: Sequence[Read]) -> bool:
+    """Whether this rank, with reads like these, would read much that it doesn't need."""
     sharding = target.sharding
     if sharding.is_partial or (sharding.placements and not sharding.order):  # nothing to share
-        return None
-    some = list(itertools.islice(reads(stored, want.view, want.shards), _SAMPLED_READS))
+        return False
     ratio = sum(read.surplus for read in some) / max(sum(read.nbytes for read in some), 1)
-    return some[0] if ratio > 1 / 4 and ratio * want.nbytes > _MIN_SLAB_BYTES / 4 else None
+    return ratio > 1 / 4 and ratio * want.nbytes > _MIN_SLAB_BYTES / 4
 
 
 def _slabs(

@@ -82,6 +82,11 @@ class ModuleLoad:
                 if is_wrong or not (has_more or (lacks and (is_old or found.unused))):
                     continue
             self.scopes.append(scope)
+        below = self.below_hooks() if self.scopes else {}
+        tied = set(map(id, below.values()))
+        if sum(id(value) in tied for value in self.state.values.values()) > len(below):
+            self.scopes = [whole := self._scope("")]  # the order of the copies decides a tie
+            self.hooked.setdefault(whole, _Hooked("", False, False))
         return self.scopes
 
     def _version(self, stored: Stored, name: str, live: Any) -> Any:

@@ -124,7 +124,7 @@ class Reader(Files):
     """Runs reads, with at most `cap` bytes and a checksum block of memory. Not collective."""
 
     def __init__(self, stored: Stored, cap: int = 2 * AHEAD_BYTES) -> None:
-        super().__init__(stored, cap * 3 // 4)
+        super().__init__(stored, cap // 2)  # a response takes twice its size while it arrives
         self.stored, self._staging = stored, staging.HostBuffer(cap // 4)
 
     def run_all(self, some: Iterable[Read], advance: Advance = int) -> None:
