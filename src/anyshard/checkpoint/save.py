@@ -159,7 +159,8 @@ def wait_for_saves(but: int = 0) -> None:
 def _plan(state: Any, request: Request, label: str, snapshot: bool = False) -> _Plan:
     """Decides what each rank writes, and checks the format's limits. Collective."""
     with request.group.refusing(label):
-        check_cap(request.cap), checked(request.progress)
+        check_cap(request.cap)
+        checked(request.progress)
         walked, place = StateToSave(state, request.group, True), as_place(request.path)
 
     @torch.no_grad()

@@ -81,7 +81,9 @@ class DataFile:
     ) -> None:
         self._number, self._parts, self._paging, self._own = number, parts, paging, own
         items = [part.item for part in parts]
-        blanks = [bytes(-(-i.nbytes // safetensors.block_bytes(i.nbytes)) * 8) for i in items]
+        blanks = [
+            bytes(-(-i.nbytes // safetensors.block_bytes(i.nbytes)) * CHECKSUM_BYTES) for i in items
+        ]
         if (size := len(self._index(blanks))) > MAX_INDEX_BYTES:
             raise InvalidValueError(
                 f"a rank's index would take {size} bytes, and the limit is {MAX_INDEX_BYTES}; "

@@ -19,7 +19,8 @@ These are made beside the state that they look after, and a test keeps this list
 
 - `runtime/interrupts.py` puts a handler in front of the program's for SIGINT, and makes that
   `signal.default_int_handler` if the program's was.
-- `runtime/terminations.py` does so for SIGTERM, while a `CheckpointManager` is open.
+- `runtime/terminations.py` does so for SIGTERM, while a `CheckpointManager` is open, and blocks it
+  in the DataLoader workers that are forked meanwhile.
 - `runtime/torch_private.py` sets TORCH_NCCL_BLOCKING_WAIT while it makes a communicator, and enters
   a mesh's groups in c10d's registry, with a marker that shows when that is cleared.
 - `fsdp/intercepts.py`, at the first `fully_shard`, wraps `data`, `grad`, `requires_grad` and eight
