@@ -168,7 +168,7 @@ def test_an_export_replaces_the_last_and_transformers_opens_it(job, url, sizes, 
 
 
 @integration
-@pytest.mark.parametrize("sizes", itertools.product((1, 1000), repeat=3))
+@pytest.mark.parametrize("sizes", list(itertools.product((1, 1000), repeat=3)))
 def test_an_export_within_another_leaves_one_whole_model(url, sizes):
     def export(value, size):
         ash.export({"a": ramp(2) + value, "b": ramp(2) + value}, url, max_shard_size=size)
