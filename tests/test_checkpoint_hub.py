@@ -425,3 +425,27 @@ def test_real_models_load_into_their_own_class_and_export(rank, repo, tmp_path):
     on_first(rank, expected.save_pretrained, tmp_path / "theirs")
     ash.export(loaded, tmp_path / "ours")
     assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+
+
+OWN_RULES = {
+    "openai-community/gpt2": [Ignore("h.{n}.attn.bias"), Rename("*", "transformer.*")],
+    "google-t5/t5-small": [Ignore("*.EncDecAttention.relative_attention_bias.weight")],
+}
+
+
+@pytest.mark.integration
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("repo", OWN_RULES)
+@on_ranks(2, transports=AUTO)
+def test_real_models_load_with_rules_that_they_do_not_need(rank, repo):
+    folder = hub.download(repo, None)
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    expected = kind.from_pretrained(folder)
+    ash.load(repo, into=(model := blank(expected, to=expected.dtype)), rules=OWN_RULES[repo])
+    assert_same_model(model, expected)
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    tokens = torch.arange(5, 11)[None]
+    inputs = {"decoder_input_ids": tokens} if expected.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        ours, theirs = (each.eval()(tokens, **inputs).logits for each in (model, expected))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
