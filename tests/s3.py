@@ -80,9 +80,6 @@ class Server:
         self.__exit__()
         raise RuntimeError(f"SeaweedFS did not start:\n{text}")
 
-    def pause(self):
-        self.process.send_signal(signal.SIGSTOP)
-
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
 
