@@ -2,6 +2,8 @@
 
 import dataclasses
 import gc
+import threading
+import time
 import types
 import weakref
 from functools import partial
@@ -14,9 +16,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anyshard as ash
+from anyshard.fsdp import flow
 from anyshard.fsdp.unit import gathered
 from anyshard.fsdp.unit_plan import UnitPlan
-from tests.jobs import DEVICE, in_both_modes
+from anyshard.runtime import torch_private
+from tests.jobs import DEVICE, in_both_modes, on_ranks
 from tests.training import (
     Block,
     Net,
@@ -342,6 +346,28 @@ def test_a_step_after_an_exception_on_every_rank(rank):
             model(batch(rank), call=in_backward).sum().backward()
         assert not any(map(is_whole, (model, *model.blocks)))
         train(model, reference, steps=2)
+
+
+@on_ranks(1)
+def test_parameters_wait_for_the_thread_that_clears_up_a_failed_backward(rank):
+    """On an accelerator, autograd's own thread may be the last to let go of a backward."""
+    model, _ = pair()
+    callbacks, has_begun = [], threading.Event()
+
+    def slowly():
+        has_begun.set()
+        time.sleep(0.2)
+
+    with mock.patch.object(torch_private, "after_backward", callbacks.append):
+        output = model(batch(rank), call=lambda block, x: Fail.apply(block(x)))
+        with pytest.raises(ZeroDivisionError):
+            output.sum().backward()
+    with mock.patch.object(flow, "free_spares", slowly):
+        (thread := threading.Thread(target=callbacks.clear)).start()
+        assert has_begun.wait(10)
+        found = list(map(is_whole, (model, *model.blocks)))
+        thread.join()
+    assert not any(found)
 
 
 @in_both_modes(2, transports=AUTO)

@@ -136,6 +136,7 @@ class Backward(_Pass):
         self._open: dict[Unit, None] = {}
         self._asked_for = ""  # a unit whose unsharded parameters are among the `inputs`
         self._has_returned = False  # sharded gradients, for such `inputs`
+        self._is_abandoned = False
 
     @staticmethod
     def reaching(unit: Unit) -> Backward:
@@ -255,8 +256,10 @@ class Backward(_Pass):
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""
         with self._coordinator.lock:
-            if Backward.current is self:
-                Backward.current = None
+            if Backward.current is not self or self._is_abandoned:
+                return
+            self._is_abandoned = True
+            try:
                 free_spares()
                 self._coordinator.abandon(backward=True)
                 for unit in self._units():
@@ -264,6 +267,8 @@ class Backward(_Pass):
                     unit.is_open = False
                     if not unit.depth:
                         unit.release()
+            finally:
+                Backward.current = None  # only now, so that other threads wait for the lock
 
 
 def _plain(gradient: torch.Tensor) -> torch.Tensor:
