@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := build/frameworks
+ENGINES := build/engines
 SEAWEEDFS := build/seaweedfs
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
@@ -13,13 +14,14 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
 	touch $@
 
-# Trainer, TRL and the rest go in an environment of their own, which sees .venv but leaves it as it is.
-$(FRAMEWORKS)/.ready: .venv/.ready $(wildcard tests/frameworks/requirements*.txt)
-	$(BIN)/python -m venv --clear --without-pip $(FRAMEWORKS)
+# The frameworks and vLLM each go in an environment of their own, which sees .venv but leaves it as it is.
+.SECONDEXPANSION:
+$(FRAMEWORKS)/.ready $(ENGINES)/.ready: build/%/.ready: .venv/.ready $$(wildcard tests/$$*/requirements*.txt)
+	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$($(FRAMEWORKS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/core.pth"
-	$(FRAMEWORKS)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -r tests/frameworks/requirements.txt
-	$(FRAMEWORKS)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/frameworks/requirements-no-deps.txt
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/core.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -r tests/$*/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/$*/requirements-no-deps.txt
 	touch $@
 
 # A real S3 server for the tests of object stores.

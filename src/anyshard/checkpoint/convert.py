@@ -9,6 +9,7 @@ import torch
 
 from anyshard import settings
 from anyshard.checkpoint import export
+from anyshard.checkpoint.computed import with_recipes
 from anyshard.checkpoint.read import Reader
 from anyshard.formats import huggingface, manifest, safetensors, tree
 from anyshard.formats.data_files import DataFile, Part
@@ -24,6 +25,7 @@ from anyshard.planner.batches import batches
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.progress import Advance
 from anyshard.rules import Rule, View
+from anyshard.rules.recipes import real_sources
 from anyshard.runtime import devices, memory
 from anyshard.state import staging
 
@@ -34,10 +36,10 @@ class Conversion:
     """A conversion of `stored`. Making it checks the rules, and reads no tensor yet."""
 
     def __init__(self, stored: Stored, rules: Sequence[Rule], dtype: str | None) -> None:
-        self._stored, self._has_rules = stored, bool(rules)
-        forms = {key: (tensor.shape, tensor.dtype) for key, tensor in stored.tensors.items()}
         cast = export.checked_dtype(dtype and named_dtype(dtype))
-        self._views, self.items = export.shaped(forms, rules, cast, _of_optimizers(stored))
+        uncast = _of_optimizers(stored)
+        self._views, self.items, recipes = export.shaped(stored.tensors, rules, cast, uncast)
+        self._stored, self._has_rules = with_recipes(stored, recipes, ()), bool(rules)
         self._buffer = torch.empty(WINDOW_BYTES, dtype=torch.uint8, device=devices.CPU)
         first: dict[object, str] = {}
         self.owners = {
@@ -105,7 +107,7 @@ class Conversion:
 
     def _path(self, key: str) -> Path:
         """A renamed tensor stays in the dict that it was in, if its new key allows."""
-        for source in self._views[key].sources[:1]:
+        for source in list(real_sources(self._views[key], self._stored.recipes))[:1]:
             if key_of(path := self._stored.tensors[source].path) == key:
                 return path
             if len(path) > 1 and key.startswith(prefix := f"{key_of(path[:-1])}."):

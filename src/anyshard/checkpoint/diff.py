@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import export
+from anyshard.checkpoint.computed import with_recipes
 from anyshard.checkpoint.convert import stream
 from anyshard.checkpoint.read import Reader
 from anyshard.formats import tree
@@ -44,12 +45,13 @@ class Comparison:
         rules: Sequence[Rule],
         tolerance: tuple[float, float] | None,
     ) -> None:
-        self._stored, self._tolerance = (first, second), tolerance
+        self._tolerance = tolerance
+        self._stored: list[Stored] = []
         self._views: list[dict[str, View]] = []
         self._items: list[dict[str, Item]] = []
         for stored, applied in ((first, rules), (second, ())):
-            forms = {key: (tensor.shape, tensor.dtype) for key, tensor in stored.tensors.items()}
-            views, items = export.shaped(forms, applied, None)
+            views, items, recipes = export.shaped(stored.tensors, applied, None)
+            self._stored.append(with_recipes(stored, recipes, ()))
             self._views.append(views)
             self._items.append({item.name: item for item in items})
         ours, theirs = self._items

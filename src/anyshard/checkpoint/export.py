@@ -22,12 +22,14 @@ from anyshard.formats import huggingface, safetensors
 from anyshard.formats.safetensors import Item
 from anyshard.formats.storage import Location, as_place
 from anyshard.formats.stored import DTYPES
-from anyshard.geometry.box import Shape
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked, reporting
 from anyshard.rules import Ignore, Rule, Rules, View, as_rules, resolve
+from anyshard.rules.recipes import Recipes, is_quantised
 from anyshard.runtime import patches
+from anyshard.state import casts
+from anyshard.state.recipes import forms, settle
 
 
 class _Options(NamedTuple):
@@ -61,9 +63,10 @@ def export(
     A transformers model gets the keys and configuration files of its `save_pretrained`. A PEFT
     model gives its adapters, or with `merge=True` the base model with them merged in.
 
-    Floating-point tensors are cast to `dtype`. `rules` map the model's names and shapes to the
-    folder's, in place of transformers' own. `config` is a transformers configuration or a dict for
-    config.json; by default it is the model's own. `path` and `progress` are as for `save`.
+    Floating-point tensors are cast to `dtype`, except quantised weights and their scales. `rules`
+    map the model's names and shapes to the folder's, in place of transformers' own. `config` is a
+    transformers configuration or a dict for config.json; by default it is the model's own. `path`
+    and `progress` are as for `save`.
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
@@ -97,8 +100,8 @@ def _export(
     is_adapter = folder.single == huggingface.ADAPTER
     answers = call.gather(folder.left_out(entries), list[str])
     left_out = {key for keys, _ in answers for key in keys}
-    forms = {k: (e.shape, dtype_name(e.dtype)) for k, e in entries.items() if k not in left_out}
-    views, items = shaped(forms, options.rules, options.dtype)
+    kept = {key: entry for key, entry in entries.items() if key not in left_out}
+    views, items, recipes = shaped(kept, options.rules, options.dtype)
     converted = None if options.is_by_hand else _converted(call, folder, views, items)
     if converted is not None:
         dtypes = {key: item.dtype for item in items for key in views[item.name].sources}
@@ -119,7 +122,12 @@ def _export(
         for name, held in files.items()
     }
     stream = Stream(
-        call, walked.local, entries, converted or Converted(views), options.max_buffer_bytes
+        call,
+        walked.local,
+        entries,
+        converted or Converted(views),
+        recipes,
+        options.max_buffer_bytes,
     )
     with shared_draft(call, folder.place, huggingface.index_name(folder.single)) as (site, finish):
         total = sum(item.nbytes for item in items)
@@ -163,24 +171,25 @@ def checked_dtype(dtype: Any) -> str | None:
 
 
 def shaped(
-    forms: Mapping[str, tuple[Shape, str]],
-    rules: Sequence[Rule],
-    cast: str | None,
-    uncast: Container[str] = (),
-) -> tuple[dict[str, View], list[Item]]:
-    """What tensors of these shapes and dtypes become under the rules and the cast."""
-    found = resolve(rules, {key: shape for key, (shape, _) in forms.items()})
+    tensors: Mapping[str, Any], rules: Sequence[Rule], cast: str | None, uncast: Container[str] = ()
+) -> tuple[dict[str, View], list[Item], Recipes]:
+    """What the rules and the cast make of tensors, each with a `shape`, `dtype` and `owner`."""
+    found = resolve(rules, {key: tensor.shape for key, tensor in tensors.items()})
     if found.problems:
         raise MismatchError(list_problems("the rules do not fit:", found.problems))
+    recipes = settle(found.recipes, tensors, [(view, None) for view in found.views.values()])
+    sources = {**tensors, **forms(recipes)}
+    dtypes = {k: {dtype_name(sources[s].dtype) for s in v.sources} for k, v in found.views.items()}
+    quantised = casts.quantised({key: min(each, default="") for key, each in dtypes.items()})
     items = []
     for key, view in found.views.items():
-        before = {forms[source][1] for source in view.sources}
-        wanted = None if key in uncast else cast
+        is_kept = key in uncast or key in quantised or is_quantised(view, recipes)
+        wanted, before = None if is_kept else cast, dtypes[key]
         after = common_dtype(key, {wanted if wanted and _is_castable(d) else d for d in before})
         items.append(Item(key, after, view.shape))
         for name in before:
             check_cast(key, named_dtype(name), named_dtype(after))
-    return found.views, items
+    return found.views, items, recipes
 
 
 def _is_castable(name: str) -> bool:

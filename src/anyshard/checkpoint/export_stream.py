@@ -21,15 +21,16 @@ from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import DTYPES
 from anyshard.geometry.box import Box
 from anyshard.geometry.sharding import Sharding
-from anyshard.move.dtypes import make_move, named_dtype
-from anyshard.move.program import Program
+from anyshard.move.dtypes import named_dtype
 from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT
 from anyshard.progress import Advance
 from anyshard.rules import View
+from anyshard.rules.recipes import Recipes
 from anyshard.runtime import devices, memory
 from anyshard.state import staging
 from anyshard.state.describe import GlobalTensor, LocalState
+from anyshard.state.filling import Filling, Peaks, Way
 from anyshard.tensor.local import as_local
 
 _WINDOW_BYTES = 32 << 20
@@ -57,9 +58,11 @@ class Stream:
         local: LocalState,
         entries: Mapping[str, GlobalTensor],
         converted: Converted,
+        recipes: Recipes,
         cap: int,
     ) -> None:
-        self._call, self._cap = call, cap
+        self._call, self._cap, self._recipes = call, cap, recipes
+        self._peaks: Peaks = {}
         self._shards, self._entries, self._views = local.shards, entries, converted.views
         self._computed = {key: each for each in converted.computations for key in each.outputs}
         self._size = min(cap // 4 - cap // 4 % ALIGNMENT, _WINDOW_BYTES)
@@ -108,16 +111,14 @@ class Stream:
 
     def _receive(self, turn: Mapping[int, list[_Part]]) -> dict[str, torch.Tensor]:
         """Moves a batch into each writer's buffer. Returns what this rank's computation needs."""
-        moves, sources, targets, used, inputs = [], [], [], 0, {}
+        want: dict[str, GlobalTensor] = {}
+        views, targets, used, inputs = {}, {}, 0, {}
 
         def send(view: View, dtype: torch.dtype, writer: int, out: torch.Tensor | None) -> None:
-            there = Sharding.replicated([writer])
-            for key, box_map in view.box_maps:
-                entry = self._entries[key]
-                move = make_move(entry.shape, entry.sharding, there, entry.dtype, dtype)
-                moves.append(move._replace(into=(view.shape, box_map)))
-                sources.append(self._shards.get(key))
-                targets.append(None if out is None else as_local(out, key).shards)
+            views[key := str(len(want))] = view
+            want[key] = GlobalTensor((key,), key, view.shape, dtype, Sharding.replicated([writer]))
+            if out is not None:
+                targets[key] = as_local(out, key).shards
 
         for writer, batch in turn.items():
             is_own = writer == self._call.rank
@@ -132,7 +133,9 @@ class Stream:
                 if is_own:
                     used += (out := staging.typed(self._buffer, used, box.sizes, dtype)).nbytes
                 send(self._views[item.name].window(box), dtype, writer, out)
-        Program(moves).run(self._call, sources, targets, max(self._cap // 4, 4 * ALIGNMENT))
+        cap = max(self._cap // 4, 4 * ALIGNMENT)
+        filling = Filling(views, self._entries, want, self._recipes, cap)
+        filling.run(self._call, self._shards, targets, Way(), self._peaks)
         return inputs
 
     def _bytes_of(self, batch: list[_Part], inputs: Mapping[str, torch.Tensor]) -> memoryview:

@@ -10,15 +10,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 
 from anyshard.checkpoint import mapped
+from anyshard.checkpoint.computed import Computer
 from anyshard.checkpoint.read import Read, Reader, reads
 from anyshard.checkpoint.source import Source
 from anyshard.comm.call import Call
+from anyshard.errors import PeerError
 from anyshard.formats.stored import Stored
 from anyshard.geometry.box import Box
 from anyshard.geometry.box_map import BoxMap
@@ -33,6 +35,7 @@ from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT, Move, aligned
 from anyshard.progress import Advance
 from anyshard.rules import View
+from anyshard.rules.recipes import divided, is_computed
 from anyshard.runtime import devices, memory
 from anyshard.state import staging
 from anyshard.tensor.local import as_local
@@ -86,6 +89,41 @@ class Filler:
     @torch.inference_mode()
     def fill(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
         """Fills this rank's `own` tensors, some of which are among `targets`. Collective."""
+        if not self._reader.stored.recipes:
+            self._copy(targets, own)
+            return
+        self._copy(
+            {key: each._replace(view=divided(each.view)[0]) for key, each in targets.items()},
+            {key: each._replace(view=divided(each.view)[0]) for key, each in own.items()},
+        )
+        self._compute([each for each in own.values() if is_computed(each.view)])
+
+    def _compute(self, wants: Sequence[Want]) -> None:
+        """Fills the boxes that rules compute. If some ranks can't read, all read in step."""
+        call, failures = self._call, list[Exception]()
+        is_in_step = len(self._source.readers) < len(call.ranks)
+
+        def read_in_step(view: View, out: torch.Tensor) -> None:
+            call.gather(True)
+            self._copy({}, {"": Want(view, as_local(out, "the buffer").shards)})
+
+        read = read_in_step if is_in_step else self._reader.copy
+        computer = Computer(self._reader.stored.recipes, read, self._cap // 2)
+        try:
+            for want in (want for want in wants if not want.is_blank):
+                for box, out in want.shards.boxes():
+                    computer.fill(window := want.view.window(box), out)
+                    computed = sum(each.target.numel for _, each in divided(window)[1].box_maps)
+                    self._advance(computed * out.itemsize)
+        except Exception as error:
+            if error is call.verdict or isinstance(error, PeerError):
+                raise
+            failures.append(error)  # the others may need this rank to go on reading
+        while is_in_step and any(is_busy for is_busy, _ in call.gather(False, bool)):
+            self._copy({}, {})
+        call.step(partial(_raise_any, failures), outcome=_OUTCOME)
+
+    def _copy(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
         call, reader = self._call, self._reader
         if len(self._source.readers) < len(call.ranks):
             targets, own = self._with_wishes(targets, own)
@@ -178,11 +216,7 @@ class Filler:
         buffer = memory.empty((size,), torch.uint8, devices.CPU)
         program_of = lru_cache(maxsize=64)(Program)  # a model's layers repeat
         failures: list[Exception] = []
-
-        def report() -> None:
-            for failure in failures:
-                raise failure
-
+        report = partial(_raise_any, failures)
         slabs = _slabs(self._reader.stored, targets, self._source.readers, size)
         for number, batch in enumerate(batches(slabs, lambda each: each.nbytes, size), 1):
             starts = itertools.accumulate((each.nbytes for each in batch), initial=0)
@@ -210,6 +244,11 @@ class Filler:
             if not number % _BATCHES_PER_REPORT:
                 call.step(report, outcome=_OUTCOME)
         call.step(report, outcome=_OUTCOME)
+
+
+def _raise_any(failures: Sequence[Exception]) -> None:
+    for failure in failures:
+        raise failure
 
 
 def _own_slab(slabs: _Slabs, start: int, buffer: torch.Tensor, rank: int) -> Shards | None:

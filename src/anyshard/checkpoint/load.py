@@ -101,9 +101,10 @@ def load_from(
     def read(call: Call) -> list[str]:
         loader.match(call)
         views, models = loader.found.views, loader.translation.models
-        if apart := ties.differing(call, source, loader.want, views, models, options.cap):
+        seen = source._replace(stored=loader.stored)  # with what the rules compute
+        if apart := ties.differing(call, seen, loader.want, views, models, options.cap):
             return apart
-        with Reader(source.stored, options.cap // 2) as reader:
+        with Reader(seen.stored, options.cap // 2) as reader:
             call.step(loader.allocate)
             total, label = sum(want.nbytes for want in loader.own.values()), source.stored.location
             with reporting(progress, f"loading {label}", total, not call.index) as advance:
@@ -127,6 +128,8 @@ def _warn(loader: Loader, wants_all: bool, is_first: bool) -> None:
     stored = loader.stored
     for caveat in stored.caveats if wants_all else ():
         warnings.warn(caveat, stacklevel=5)
+    for text in loader.warnings:
+        warnings.warn(text, stacklevel=5)
     for key, reason in stored.blocked.items() if is_first else ():
         log.warning("%r is left out: %s", key, reason)
     if is_first and loader.options.strict and (unused := loader.unexpected):

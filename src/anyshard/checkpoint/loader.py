@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import meta
+from anyshard.checkpoint.computed import with_recipes
 from anyshard.checkpoint.fill import Filler, Target, Want
 from anyshard.checkpoint.hub.loading import Translation, Translator
 from anyshard.checkpoint.modules import Verdict
@@ -25,6 +26,7 @@ from anyshard.formats.stored import is_within
 from anyshard.geometry.partition import partition
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, View
+from anyshard.rules.recipes import is_computed, real_sources
 from anyshard.runtime import devices, memory
 from anyshard.state.describe import (
     TARGET,
@@ -75,6 +77,7 @@ class Loader:
         self.scopes: set[str] = set()  # of any rank: modules whose hooks decide what they take
         self.missing: dict[str, str] = {}
         self.unexpected: list[str] = []
+        self.warnings: list[str] = []
         self.translation = Translation()
         self._saved, self._wants_all = saved_state(self.stored), into is None
         self.binding = Binding(into, self._saved, self.stored, group.index, len(group.ranks))
@@ -113,6 +116,11 @@ class Loader:
         ]
         problems = self.translation.problems + self._compare_findings(call)
         self._refuse(problems, "which is unchanged")
+        is_new = all(each.wants_all for each in asked)
+        uses = [(v, None if is_new else self.want[k].dtype) for k, v in found.views.items()]
+        uses += [(view, None) for key, view in found.unused.items() if is_within(key, self.scopes)]
+        self.warnings = [] if is_new else found.warnings(self.stored.tensors, self.want)
+        self.stored = with_recipes(self.stored, found.recipes, uses)
         for key, view in self._views.items():
             for source in view.sources if not is_within(key, self.scopes) else ():
                 check_cast(
@@ -163,7 +171,7 @@ class Loader:
         found = match(shapes, want, self.options.rules, edit=edit)
         self._views = {key: found.views[key] for key in found.chosen.values()}
         binding.unfilled = {key for key in binding.leaves if want[key].owner not in found.chosen}
-        taken = {source for view in found.views.values() for source in view.sources}
+        taken = {s for view in found.views.values() for s in real_sources(view, found.recipes)}
         self._extras = {
             key: View.of(key, shapes[key])
             for key in binding.extras
@@ -194,7 +202,9 @@ class Loader:
         """
         binding, tensors, found = self.binding, self.stored.tensors, self.found
         former = {
-            key: source if view == View.of(source, tensors[source].shape) else None
+            key: None
+            if is_computed(view) or view != View.of(source, tensors[source].shape)
+            else source
             for key, view in (found.views.items() if self.options.rules else ())
             for source in view.sources[:1]
         }

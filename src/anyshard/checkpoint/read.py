@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from anyshard.checkpoint.computed import Computer
 from anyshard.errors import InvalidTypeError, MismatchError
 from anyshard.formats.files import AHEAD_BYTES, Files, span_of
 from anyshard.formats.storage.read_ahead import Span
@@ -19,6 +20,7 @@ from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.progress import Advance
 from anyshard.rules import View
+from anyshard.rules.recipes import divided
 from anyshard.runtime import memory
 from anyshard.state import staging
 from anyshard.state.walk import name_key
@@ -126,6 +128,7 @@ class Reader(Files):
     def __init__(self, stored: Stored, cap: int = 2 * AHEAD_BYTES) -> None:
         super().__init__(stored, cap // 2)  # a response takes twice its size while it arrives
         self.stored, self._staging = stored, staging.HostBuffer(cap // 4)
+        self._computer = Computer(stored.recipes, self.copy, cap)
 
     def run_all(self, some: Iterable[Read], advance: Advance = int) -> None:
         ordered = sorted(some, key=lambda r: (r.extent.file, r.extent.start, position_of(*r[:3])))
@@ -151,4 +154,9 @@ class Reader(Files):
 
     def fill(self, view: View, box: Box, out: torch.Tensor) -> None:
         """Reads a box of the tensor that `view` describes into a plain tensor."""
-        self.run_all(reads(self.stored, view.window(box), as_local(out, "the buffer").shards))
+        self.copy(divided(window := view.window(box))[0], out)
+        self._computer.fill(window, out)
+
+    def copy(self, view: View, out: torch.Tensor) -> None:
+        """Reads a view of which nothing is computed."""
+        self.run_all(reads(self.stored, view, as_local(out, "the buffer").shards))

@@ -9,12 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from anyshard.errors import CheckpointError
-from anyshard.formats import tree, values
+from anyshard.formats import tree
 from anyshard.formats.stored import Stored
-from anyshard.move.dtypes import named_dtype
+from anyshard.state.values import decoded
 
 ABSENT: Any = object()  # in place of what the checkpoint lacks
 
@@ -39,17 +37,13 @@ def _built(node: tree.Node) -> Any:
     if isinstance(node, tree.TensorSlot):
         return node
     if isinstance(node, tree.Plain):
-        return values.decode(node.encoded, _of_torch)
+        return decoded(node.encoded)
     below = {step: _built(child) for step, child in node.items()}
     if node.kind == tree.PER_RANK:
         return ByRank(node.ranks, below)
     if node.kind == "dict" or below.keys() != set(range(len(below))):
         return below
     return (list if node.kind == "list" else tuple)(below[i] for i in range(len(below)))
-
-
-def _of_torch(kind: str, data: Any) -> Any:
-    return {"dtype": named_dtype, "device": torch.device, "Size": torch.Size}[kind](data)  # type: ignore[operator]
 
 
 def entries(saved: Any) -> dict[Any, Any]:

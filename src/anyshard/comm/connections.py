@@ -44,6 +44,8 @@ class Kind(IntEnum):
     OFFER = 6
     READ = 7
     UNCHANGED = 8
+    BASE = 15  # the digest of what the sender has where a message will land
+    PATCH = 16
     # Frames that end a call.
     FAILED = 9  # the sender raised; the payload is its error
     GAVE_UP = 10  # the sender stopped waiting; the payload is its `Report`

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from anyshard.errors import CheckpointError, InvalidKeyError
 from anyshard.geometry.box import Box, Shape, Tiling
 from anyshard.geometry.layout import row_major_strides
+from anyshard.rules.recipes import Recipes
 
 Path = tuple[str | int, ...]
 
@@ -135,6 +136,7 @@ class Stored:
     blocked: dict[str, str] = field(default_factory=dict)  # entries that can't be read, and why
     caveats: list[str] = field(default_factory=list)  # for a reader that takes the shapes on trust
     is_published: bool = False  # whether it is laid out for the hub, rather than as in memory
+    recipes: Recipes = field(default_factory=dict)  # what a reader's rules compute from it
     # Adds the `PerRank` state of the ranks at these positions, or of all, where that is kept apart.
     add_own_states: Callable[[Iterable[int] | None], None] = lambda positions: None
 

@@ -50,7 +50,7 @@ def make_move(
 ) -> Move:
     """The planner's description of a move, or a refusal if it has no right result.
 
-    A cast that shrinks the data is made before sending, except that terms are reduced first.
+    A cast that does not widen the data is made before sending, except that terms are reduced first.
     """
     cast = src_dtype != dst_dtype
     known = src_dtype in ACCUMULATORS and dst_dtype in ACCUMULATORS
@@ -60,7 +60,7 @@ def make_move(
         )
     check_reducible(src, src_dtype)
     check_reducible(dst, dst_dtype)
-    sent = src_dtype if src.is_partial else min(src_dtype, dst_dtype, key=lambda d: d.itemsize)
+    sent = src_dtype if src.is_partial else min(dst_dtype, src_dtype, key=lambda d: d.itemsize)
     scratch = 0
     if src.is_partial and (cast or ACCUMULATORS[sent] != sent):
         scratch = 2 * ACCUMULATORS[sent].itemsize

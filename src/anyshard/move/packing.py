@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Packer:
         plans: dict[Any, AddressPlan],
     ) -> None:
         """`plans` is a cache that the runs of one schedule share."""
-        self.moves = moves
+        self.moves, self._given = moves, sources
         self._sources: list[Any] = list(map(_copyable, sources))
         self._targets: list[Any] = list(map(_copyable, targets))
         self._sides = Side(self._sources), Side(self._targets)
@@ -93,6 +93,15 @@ class Packer:
     def unpack(self, message: Message, buffer: torch.Tensor | bytearray) -> None:
         if rest := self._by_address(message.chunks, memory.host_address(buffer), self._sides[1]):
             copy_all(self.targets(rest), self.slots(rest, buffer))
+
+    def pack_targets(self, message: Message, buffer: torch.Tensor) -> None:
+        """Packs what lies where a message will land."""
+        copy_all(self.slots(message.chunks, buffer), self.targets(message.chunks))
+
+    def reading(self, others: Mapping[int, Shards]) -> Packer:
+        """A packer with other sources, each given by the `id` of the one that it stands for."""
+        sources = [others.get(id(shards)) for shards in self._given]
+        return Packer(self.moves, sources, self._targets, self._plans)
 
     def _by_address(self, chunks: Sequence[Chunk], source: End, target: End) -> Sequence[Chunk]:
         """Copies what can be copied by address, and returns the rest."""

@@ -15,7 +15,7 @@ import torch
 from anyshard.comm.call import Call
 from anyshard.errors import AnyshardError
 from anyshard.move.bulk import AddressPlan
-from anyshard.move.executors import compile_phase
+from anyshard.move.executors import compile_phase, delta
 from anyshard.move.executors.base import Run, Runner, Setting
 from anyshard.move.executors.direct import CUDA_IPC
 from anyshard.move.executors.native import AllReduces, InPlace
@@ -29,6 +29,7 @@ from anyshard.planner.schedule import (
     DEVICE_MESSAGE_BYTES,
     HOST_MESSAGE_BYTES,
     Move,
+    Phase,
     schedule,
 )
 from anyshard.runtime import devices, torch_private
@@ -53,10 +54,18 @@ class Traffic(_Bytes):
 
     received_by: Mapping[str, int] = {}
 
+    @staticmethod
+    def total(parts: Sequence[Traffic]) -> Traffic:
+        if len(parts) == 1:
+            return parts[0]
+        total = Traffic(sum(part[0] for part in parts), sum(part[1] for part in parts))
+        total.received_by = dict(sum((Counter(part.received_by) for part in parts), Counter()))
+        return total
+
 
 class _Compiled(NamedTuple):
     zeroed: list[int]
-    phases: list[tuple[Runner, bool]]  # each with whether it is a second leg
+    phases: list[tuple[Runner, Phase | None]]
     traffic: _Bytes
     plans: dict[Any, AddressPlan]
 
@@ -74,12 +83,14 @@ class Program:
         max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
         device: torch.device | None = None,
         is_dense: bool = False,
+        deltas: delta.Deltas | None = None,
     ) -> Traffic:
         """Moves `sources` into `targets`, which must not overlap them. Collective.
 
         The ranks must have agreed, in `call`, on the moves, the cap, and whether they all pass an
         accelerator as `device`, through which to send. With `is_dense`, they have also agreed that
-        there is one move, whose tensors are contiguous and on that device.
+        there is one move, whose tensors are contiguous and on that device. With `deltas`, which
+        all pass or none, and which go with no `device`, only what the targets lack is sent.
         """
         reach, spares = Reach.of(call), call.group.shared.spares
         call.is_moving = True
@@ -96,7 +107,7 @@ class Program:
             is_awaited = call.group.is_apart or any(s.parts[0].is_cpu for s in targets if s)
             call.group.last_escaped = call.mail.number
             watched = accelerator.launching(call.mail, is_awaited)
-        run = Run(call, reach, accelerator or reach.gloo, staging, Counter())
+        run = Run(call, reach, accelerator or reach.gloo, staging, Counter(), Counter())
         packer = Packer(self.moves, sources, targets, compiled.plans)
         try:
             with (
@@ -106,8 +117,11 @@ class Program:
             ):
                 for move in compiled.zeroed:
                     packer.clear(move)
-                for runner, is_second_leg in compiled.phases:
-                    runner(run, packer.second_leg() if is_second_leg else packer)
+                for runner, phase in compiled.phases:
+                    if deltas is not None and phase is not None and delta.accepts(phase):
+                        delta.run(phase, run, packer, deltas)
+                    else:
+                        runner(run, packer.second_leg() if phase and phase.second_leg else packer)
             if any(compiled.traffic):
                 call.mail.flush()
         except AnyshardError as error:
@@ -115,10 +129,12 @@ class Program:
             raise
         spares.append(staging)  # not after a failure, when a peer may still be using it
         call.is_moving = False
-        log_move(call, *compiled.traffic, run.received)
+        traffic = Traffic(*compiled.traffic)
+        if run.spared:
+            traffic = Traffic(traffic[0] - run.spared["sent"], traffic[1] - run.spared["received"])
+        log_move(call, *traffic, run.received)
         if device is not None and accelerator is None and run.received.keys() - {CUDA_IPC}:
             _warn_of_host_memory(reach.obstacle or "")
-        traffic = Traffic(*compiled.traffic)
         traffic.received_by = {way: count for way, count in run.received.items() if count}
         return traffic
 
@@ -131,7 +147,7 @@ class Program:
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()
             if accelerator and is_dense and (only := InPlace.of(self.moves[0], call.rank)):
-                compiled = _Compiled([], [(only.run, False)], _Bytes(only.nbytes, only.nbytes), {})
+                compiled = _Compiled([], [(only.run, None)], _Bytes(only.nbytes, only.nbytes), {})
             else:
                 compiled = self._scheduled(call, reach, cap, accelerator)
             self._compiled[key] = compiled
@@ -150,8 +166,10 @@ class Program:
             reach.meet(call, partners)
         near = partners.intersection(() if accelerator else reach.near)
         setting = Setting(call.rank, self.moves, near, near.intersection(reach.direct), is_native)
-        phases = [(compile_phase(phase, setting), phase.second_leg) for phase in plan.phases]
-        phases += [(sums.run, False)] if sums.moves else []
+        phases: list[tuple[Runner, Phase | None]] = [
+            (compile_phase(phase, setting), phase) for phase in plan.phases
+        ]
+        phases += [(sums.run, None)] if sums.moves else []
         traffic = _Bytes(*(sum(each.values()) + sums.nbytes for each in (sent, received)))
         return _Compiled(plan.zeroed, phases, traffic, {})
 

@@ -15,13 +15,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError
-from anyshard.rules.kinds import Fuse, Ignore, Rename, Rule, Split, Stack, Transpose
+from anyshard.rules.computing import Dequantize, Pad, Quantize
+from anyshard.rules.kinds import Fuse, Ignore, Rename, Rule, Split, Stack, Transpose, Unstack
 
 Rules = Sequence[Rule | Mapping[str, Any]] | str | os.PathLike[str] | None
 
 MAX_FILE_BYTES = 4 << 20
 _KINDS: dict[str, Any] = {
-    kind.__name__.lower(): kind for kind in (Rename, Ignore, Fuse, Split, Stack, Transpose)
+    kind.__name__.lower(): kind
+    for kind in (Rename, Ignore, Fuse, Split, Stack, Unstack, Transpose, Pad, Quantize, Dequantize)
 }
 
 

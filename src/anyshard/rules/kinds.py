@@ -1,4 +1,4 @@
-"""The six kinds of rule, and the patterns by which they pick keys."""
+"""The rules that only rename and rearrange, and the patterns by which rules pick keys."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from functools import lru_cache
 from typing import Any
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
-from anyshard.geometry.box import Shape, as_int, as_sizes
+from anyshard.geometry.box import as_int, as_sizes
+from anyshard.rules.recipes import Scope
 from anyshard.rules.views import View
 
 Views = Mapping[str, View]
-Shapes = Mapping[str, Shape]
 
 
 _BLANK = re.compile(r"(\*|\{\w+\})")
@@ -72,12 +72,12 @@ class Rule(ABC):
         """The keys that this rule applies to, in the groups that it handles together."""
 
     @abstractmethod
-    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         """The keys and views that replace one group of keys."""
 
 
 @dataclass(frozen=True)
-class _OnEachKey(Rule):
+class OnEachKey(Rule):
     source: str
 
     def __post_init__(self) -> None:
@@ -88,28 +88,28 @@ class _OnEachKey(Rule):
 
 
 @dataclass(frozen=True)
-class Ignore(_OnEachKey):
+class Ignore(OnEachKey):
     """Sources that match are dropped, and targets that match need no source."""
 
-    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         return iter(())
 
 
 @dataclass(frozen=True)
-class Rename(_OnEachKey):
+class Rename(OnEachKey):
     """`Rename("transformer.*", "*")`"""
 
     to: str
 
     def __post_init__(self) -> None:
-        _check_blanks(self, self.source, [self.to])
+        check_blanks(self, self.source, [self.to])
 
-    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
-        yield _renamed(keys[0], self.source, self.to), views[keys[0]]
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
+        yield renamed(keys[0], self.source, self.to), views[keys[0]]
 
 
 @dataclass(frozen=True)
-class Transpose(_OnEachKey):
+class Transpose(OnEachKey):
     """Swaps two dims. It must match something: a square matrix would not show that it didn't."""
 
     dims: Sequence[int] = (-2, -1)
@@ -120,12 +120,12 @@ class Transpose(_OnEachKey):
             raise InvalidValueError(f"{self}: dims must be the two dims to swap")
         object.__setattr__(self, "dims", tuple(as_int(dim, "a dim") for dim in self.dims))
 
-    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         yield keys[0], views[keys[0]].transposed(*self.dims)
 
 
 @dataclass(frozen=True)
-class Split(_OnEachKey):
+class Split(OnEachKey):
     """`Split("*.qkv", ["*.q", "*.k", "*.v"])`
 
     The lengths along `dim` are `sizes`, or else those of the targets, or else equal.
@@ -137,15 +137,15 @@ class Split(_OnEachKey):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "to", _several(self, self.to))
-        _check_blanks(self, self.source, self.to, self.dim)
+        check_blanks(self, self.source, self.to, self.dim)
         if self.sizes is not None:
             object.__setattr__(self, "sizes", as_sizes(self.sizes, "Split's sizes"))
             if len(self.sizes) != len(self.to):
                 raise InvalidValueError(f"{self}: give one size for each part")
 
-    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
-        view, names = views[keys[0]], [_renamed(keys[0], self.source, to) for to in self.to]
-        dim = view.dim(self.dim)
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
+        view, names = views[keys[0]], [renamed(keys[0], self.source, to) for to in self.to]
+        dim, wanted = view.dim(self.dim), scope.wanted
         sizes = self.sizes or [view.shape[dim] // len(names)] * len(names)
         known = [wanted[n][dim] for n in names if n in wanted and len(wanted[n]) == len(view.shape)]
         if self.sizes is None and len(known) == len(names) and sum(known) == view.shape[dim]:
@@ -169,7 +169,7 @@ class Fuse(Rule):
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", _several(self, self.source))
         for source in self.source:
-            _check_blanks(self, source, [*self.source, self.to], self.dim)
+            check_blanks(self, source, [*self.source, self.to], self.dim)
 
     def groups(self, views: Views) -> list[list[str]]:
         patterns = list(map(pattern, self.source))
@@ -179,11 +179,11 @@ class Fuse(Rule):
         )
         return list(map(list, dict.fromkeys(found)))
 
-    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         if absent := [key for key in keys if key not in views]:
             raise InvalidValueError(f"there is no {absent[0]!r}")
         fused = View.joined([views[key] for key in keys], self.dim)
-        yield _renamed(keys[0], self.source[0], self.to), fused
+        yield renamed(keys[0], self.source[0], self.to), fused
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class Stack(Rule):
     dim: int = 0
 
     def __post_init__(self) -> None:
-        _check_blanks(self, self.source, [self.to], self.dim)
+        check_blanks(self, self.source, [self.to], self.dim)
         if len(set(pattern(self.source).blanks) - set(pattern(self.to).blanks)) != 1:
             raise InvalidValueError(f"{self}: `to` must lack exactly one blank, the number")
 
@@ -215,15 +215,38 @@ class Stack(Rule):
         (text,) = (v for blank, v in values.items() if blank not in pattern(self.to).blanks)
         return int(text) if text.isdecimal() else None
 
-    def make(self, keys: list[str], views: Views, wanted: Shapes) -> Iterator[tuple[str, View]]:
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         numbered = {self._number(key): views[key] for key in keys}
         if absent := [number for number in range(len(keys)) if number not in numbered]:
             raise InvalidValueError(f"there is no number {absent[0]}")
         layers = [numbered[number].unsqueezed(self.dim) for number in range(len(keys))]
-        yield _renamed(keys[0], self.source, self.to), View.joined(layers, self.dim)
+        yield renamed(keys[0], self.source, self.to), View.joined(layers, self.dim)
 
 
-def _renamed(key: str, source: str, to: str) -> str:
+@dataclass(frozen=True)
+class Unstack(OnEachKey):
+    """`Unstack("*.experts.w", "*.experts.{e}.w")` makes a tensor of each index along `dim`.
+
+    The one blank that `source` lacks numbers them, from 0.
+    """
+
+    to: str
+    dim: int = 0
+
+    def __post_init__(self) -> None:
+        as_int(self.dim, "a rule's dim")
+        if len(set(pattern(self.to).blanks) - set(pattern(self.source).blanks)) != 1:
+            raise InvalidValueError(f"{self}: `to` must have exactly one new blank, the number")
+
+    def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
+        view, to = views[keys[0]], pattern(self.to)
+        dim, values = view.dim(self.dim), pattern(self.source).match(keys[0]) or {}
+        for index in range(view.shape[dim]):
+            name = to.fill(dict.fromkeys(to.blanks, str(index)) | values)
+            yield name, view.narrowed(dim, index, index + 1).squeezed(dim)
+
+
+def renamed(key: str, source: str, to: str) -> str:
     return pattern(to).fill(pattern(source).match(key) or {})
 
 
@@ -233,7 +256,7 @@ def _several(rule: Rule, patterns: Sequence[str]) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def _check_blanks(rule: Rule, source: str, results: Sequence[str], dim: int = 0) -> None:
+def check_blanks(rule: Rule, source: str, results: Sequence[str], dim: int = 0) -> None:
     as_int(dim, "a rule's dim")
     known = set(pattern(source).blanks)
     for result in results:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Shape
 from anyshard.rules.kinds import Ignore, Rule, Transpose, pattern
+from anyshard.rules.recipes import Recipe, Scope, is_scales
 from anyshard.rules.views import View
 
 Edit = Callable[[dict[str, View]], dict[str, View]]
@@ -22,6 +23,7 @@ class Resolution:
     misfits: dict[str, tuple[View, Shape]] = field(default_factory=dict)  # with the shape wanted
     failures: list[str] = field(default_factory=list)  # rules that cannot apply
     idle: list[Rule] = field(default_factory=list)  # rules that matched nothing
+    recipes: dict[str, Recipe] = field(default_factory=dict)  # each after those that it needs
 
     @property
     def problems(self) -> list[str]:
@@ -67,7 +69,7 @@ def resolve(
     if names:
         views = {names.get(key, key): view for key, view in views.items()}
     for rule in rules:
-        views = _apply(rule, views, targets or {}, result)
+        views = _apply(rule, views, Scope(targets, result.recipes), result)
     if edit is not None:
         views = edit(views)
     if targets is None:
@@ -80,6 +82,8 @@ def resolve(
                 result.missing.append(key)
         elif views[key].shape == tuple(shape):
             result.views[key] = views[key]
+        elif _is_scales(views[key], result) and (fitted := views[key].refitted(tuple(shape))):
+            result.views[key] = fitted
         else:
             result.misfits[key] = views[key], tuple(shape)
     result.idle = [rule for rule in result.idle if not _ignores_any(rule, targets)]
@@ -87,13 +91,18 @@ def resolve(
     return result
 
 
+def _is_scales(view: View, result: Resolution) -> bool:
+    """Whether a view is of new scales, whose target may have more or fewer dims of size 1."""
+    recipes = filter(None, map(result.recipes.get, view.sources))
+    padded = (recipe.inputs[0] for recipe in recipes if recipe.kind == "constant")
+    return any(is_scales(key) for each in (view, *padded) for key in each.sources)
+
+
 def _ignores_any(rule: Rule, keys: Collection[str]) -> bool:
     return isinstance(rule, Ignore) and any(pattern(rule.source).match(k) is not None for k in keys)
 
 
-def _apply(
-    rule: Rule, views: dict[str, View], wanted: Mapping[str, Shape], result: Resolution
-) -> dict[str, View]:
+def _apply(rule: Rule, views: dict[str, View], scope: Scope, result: Resolution) -> dict[str, View]:
     groups = rule.groups(views)
     if not groups:
         result.idle.append(rule)
@@ -109,7 +118,7 @@ def _apply(
                 continue
             done.add(id(group))
             try:
-                made = list(rule.make(group, views, wanted))
+                made = list(rule.make(group, views, scope))
             except InvalidValueError as error:
                 result.failures.append(f"{rule} cannot apply to {key!r}: {error}")
                 continue

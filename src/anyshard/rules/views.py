@@ -71,6 +71,17 @@ class View(NamedTuple):
             lambda v, _: (*v[:at], *v[at + 1 :]), lambda d: DROPPED if d == at else d - (d > at)
         )
 
+    def refitted(self, shape: Shape) -> View | None:
+        """With dims of size 1 added and dropped, if that can give it `shape`."""
+        if [size for size in shape if size != 1] != [size for size in self.shape if size != 1]:
+            return None
+        view = self
+        for dim in reversed(range(len(self.shape))):
+            view = view.squeezed(dim) if self.shape[dim] == 1 else view
+        for dim, size in enumerate(shape):
+            view = view.unsqueezed(dim) if size == 1 else view
+        return view
+
     def narrowed(self, dim: int, start: int, stop: int) -> View:
         return self.window(Box.whole(self.shape).with_range(self.dim(dim), start, stop))
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyshard.errors import AnyshardError, MismatchError, list_problems, name_ranks
 from anyshard.geometry.box import Shape
 from anyshard.geometry.box_map import BoxMap
-from anyshard.move.dtypes import make_move
+from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.planner.schedule import Move
-from anyshard.rules import Resolution, Rule, resolve
+from anyshard.rules import Resolution, Rule, View, resolve
+from anyshard.rules.recipes import real_sources
 from anyshard.rules.resolution import Edit
+from anyshard.state import casts
 from anyshard.state.describe import GlobalState, GlobalTensor
+from anyshard.state.recipes import forms, settle
 from anyshard.state.walk import name_key
 
 Tensors = Mapping[str, GlobalTensor]
@@ -29,6 +32,23 @@ class Match(Resolution):
     def notes(self) -> list[str]:
         """Lines for an error message about the rules that did nothing."""
         return [f"note that {rule} matches nothing" for rule in self.idle]
+
+    def chosen_views(self) -> dict[str, View]:
+        return {key: self.views[key] for key in self.chosen.values()}
+
+    def warnings(self, have: Mapping[str, Any], want: Tensors, is_wary: bool = False) -> list[str]:
+        """What to say about casts that look like quantising with no scales."""
+        plain = [
+            (source, key, have[source].dtype, want[key].dtype)
+            for key, view in self.views.items()
+            for source in view.sources[:1]
+            if source in have and dtype_name(have[source].dtype) != dtype_name(want[key].dtype)
+        ]
+        if not plain:
+            return []
+        taken = {s for view in self.views.values() for s in real_sources(view, self.recipes)}
+        idle = [*(have.keys() - taken), *(want.keys() - self.views.keys())]
+        return casts.warnings_of(plain, idle, is_wary)
 
 
 def match(
@@ -61,7 +81,11 @@ def match(
 
 
 def match_states(
-    have: GlobalState, want: GlobalState | None, rules: Sequence[Rule], strict: bool = False
+    have: GlobalState,
+    want: GlobalState | None,
+    rules: Sequence[Rule],
+    strict: bool = False,
+    name: Callable[[Iterable[int]], str] = name_ranks,
 ) -> Match:
     """Matches two live states, or raises if a target has no source.
 
@@ -86,7 +110,7 @@ def match_states(
     problems = list(found.problems)
     for key in found.missing:
         assert want is not None
-        ranks = name_ranks(want.tensors[key].sharding.mesh.ranks)
+        ranks = name(want.tensors[key].sharding.mesh.ranks)
         hint = found.hint(key) if len(problems) < 20 else ""
         problems.append(f"{name_key(key)}, a target on {ranks}, has no source{hint}")
     if problems:
@@ -95,6 +119,8 @@ def match_states(
     if strict and (left := _left_over(have.tensors, found)):
         headline = "the target has no place for these; add an Ignore rule, or pass strict=False:"
         raise MismatchError(list_problems(headline, list(map(name_key, left))))
+    uses = ((view, want and want.tensors[key].dtype) for key, view in found.views.items())
+    found.recipes = settle(found.recipes, have.tensors, uses)
     return found
 
 
@@ -110,17 +136,23 @@ def _left_over(have: Tensors, found: Match) -> list[str]:
     """The sources that nothing takes, except those that are tied to one that is taken."""
     if not found.unused:
         return []
-    taken = {source for key in found.chosen.values() for source in found.views[key].sources}
+    recipes = found.recipes
+    taken = {s for view in found.chosen_views().values() for s in real_sources(view, recipes)}
     owners = {have[source].owner for source in taken}
     tied = {key for key, tensor in have.items() if tensor.owner in owners} - taken
-    return [key for key, view in found.unused.items() if not tied.issuperset(view.sources)]
+    return [
+        key
+        for key, view in found.unused.items()
+        if not tied.issuperset(real_sources(view, recipes))
+    ]
 
 
 def untied_sources(have: Tensors, want: Tensors, found: Match) -> list[str]:
     """The keys of tied targets whose sources are not tied, and so might differ."""
     origins: dict[str, dict[Hashable, str]] = {}
+    sources = {**have, **forms(found.recipes)}
     for key, view in found.views.items():
-        origins.setdefault(want[key].owner, {})[view.origin(have)] = key
+        origins.setdefault(want[key].owner, {})[view.origin(sources)] = key
     return [key for keys in origins.values() if len(keys) > 1 for key in keys.values()]
 
 
@@ -132,13 +164,13 @@ class Pair(NamedTuple):
     move: Move
 
 
-def pair_up(keys: Iterable[str], have: Tensors, want: Tensors, found: Match) -> list[Pair]:
-    """The moves that fill the targets `keys`. Tensors that move alike share one `Move`."""
+def pair_up(views: Mapping[str, View], have: Tensors, want: Tensors) -> list[Pair]:
+    """The moves that fill the keys of `views`. Tensors that move alike share one `Move`."""
     moves: dict[Hashable, Move] = {}
     pairs = []
-    for key in keys:
+    for key, view in views.items():
         new = want[key]
-        for source, box_map in found.views[key].box_maps:
+        for source, box_map in view.box_maps:
             old = have[source]
             ends = old.sharding.digest, new.sharding.digest, old.dtype, new.dtype
             if (move := moves.get(kind := (ends, old.shape, new.shape, box_map))) is None:

@@ -41,7 +41,9 @@ class Traced(torch.Tensor):
 
     def boxes(self, shape: Shape | None = None) -> View:
         """What it is made of, after a reshape to `shape` if that is given."""
-        return _view(self.whole, self.window, tuple(self.window.shape if shape is None else shape))
+        return boxes_under(
+            self.whole, self.window, tuple(self.window.shape if shape is None else shape)
+        )
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,7 +86,8 @@ def _joined(is_stack: bool, tensors: Sequence[Any], dim: int = 0) -> Traced:
     return Traced.of(View.joined(views, dim), tensors[0].window.dtype)
 
 
-def _view(whole: View, window: torch.Tensor, shape: Shape) -> View:
+def boxes_under(whole: View, window: torch.Tensor, shape: Shape) -> View:
+    """The elements that lie in `whole` as those of `window` do in its storage, in `shape`."""
     if shape == whole.shape and window.is_contiguous():
         return whole
     if 0 in shape:

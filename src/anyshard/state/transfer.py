@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import warnings
+from collections.abc import Callable, Container, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,10 +24,12 @@ from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, as_rules
+from anyshard.rules.recipes import is_computed, real_sources
 from anyshard.runtime import devices, memory, patches
 from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
+from anyshard.state.filling import Filling, Way
 from anyshard.state.fingerprint import check_presumed_replicas
-from anyshard.state.match import match_states, pair_up
+from anyshard.state.match import match_states
 from anyshard.state.walk import flatten, rebuild
 from anyshard.tensor.local import as_local
 
@@ -33,9 +37,8 @@ _CACHED_PLANS = 32
 
 
 class _TransferPlan(NamedTuple):
-    sources: list[str]  # the keys of each move
-    targets: list[str]
-    program: Program
+    filling: Callable[[int], Filling]  # for a cap
+    warnings: list[str]
 
 
 class _TransferVote(msgspec.Struct, array_like=True):
@@ -61,7 +64,7 @@ def transfer(
 
     Both are tensors, modules, or nested dicts and lists of them; a rank with no part in one side
     passes None. Every target needs a source of the same key and shape; other sources are ignored.
-    `rules` rename, fuse, split, stack and transpose the sources on the way: see `anyshard.rules`.
+    `rules` rename, rearrange, pad and quantise the sources on the way: see `anyshard.rules`.
     A plain tensor is the same on every rank that passes it. The plan is made once and cached.
     The prefixes that DDP and `torch.compile` add to a module's keys need not match.
 
@@ -99,19 +102,17 @@ def transfer(
             _TransferVote,
             options=applied,
         )
+        filling = plan.filling(cap // 2 if any(vote.has_set_aside for vote in votes) else cap)
         if not all(vote.is_readable for vote in votes):  # no error, unless the plan reads one
-            call.step(lambda: sources.require_readable(plan.sources))
+            call.step(lambda: sources.require_readable(filling.sources))
         targets.mark_written(targets.tensors)
-        traffic = plan.program.run(
-            call,
-            read := list(map(reading.get, plan.sources)),
-            list(map(targets.shards.get, plan.targets)),
-            cap // 2 if any(vote.has_set_aside for vote in votes) else cap,
-            agreed_device(device, [vote.has_accelerator for vote in votes]),
-        )
+        way = Way(agreed_device(device, [vote.has_accelerator for vote in votes]))
+        traffic = Traffic.total(filling.run(call, reading, targets.shards, way))
         if any(vote.is_async for vote in votes):
-            among, outcome = set(map(id, read)), f". {PARTLY_WRITTEN}"
+            among, outcome = set(map(id, map(reading.get, filling.sources))), f". {PARTLY_WRITTEN}"
             call.step(lambda: watch.check(among) if watch else None, outcome=outcome)
+        for text in plan.warnings:
+            warnings.warn(text, stacklevel=1)
         return traffic
 
     return group.launch("transfer", body, async_op, device, watch)
@@ -151,21 +152,19 @@ def _plan(
     call: Call, sources: LocalState, have: GlobalState, want: GlobalState, rules: Sequence[Rule]
 ) -> _TransferPlan:
     found = match_states(have, want, rules)
-    pairs = pair_up(found.chosen.values(), have.tensors, want.tensors, found)
-    # Separate meshes that each fill a target of their own need not hold the same values.
-    shared = {
-        source: have.tensors[source]
-        for source, target, move in pairs
-        if not want.tensors[target].is_presumed
-        or move.src.mesh.ndim == 1
-        or move.src.mesh != move.dst.mesh
-    }
+    views = found.chosen_views()
+    shared = {}
+    for key, view in views.items():
+        target = want.tensors[key]
+        for source in real_sources(view, found.recipes):
+            mesh = have.tensors[source].sharding.mesh
+            # Separate meshes that each fill a target of their own need not hold the same values.
+            is_apart = target.is_presumed and mesh.ndim > 1 and mesh == target.sharding.mesh
+            if not is_apart or is_computed(view):
+                shared[source] = have.tensors[source]
     check_presumed_replicas(call, sources, shared)
-    return _TransferPlan(
-        [pair.source for pair in pairs],
-        [pair.target for pair in pairs],
-        Program([pair.move for pair in pairs]),
-    )
+    filling = partial(Filling, views, have.tensors, want.tensors, found.recipes)
+    return _TransferPlan(lru_cache(2)(filling), found.warnings(have.tensors, want.tensors))
 
 
 @patches.collector_paused()

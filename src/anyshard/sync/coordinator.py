@@ -1,45 +1,27 @@
-"""The hub, on the publisher's first rank, which decides who is served what; and its clients.
+"""The hub, on the publisher's first rank, which tells ranks whom to serve.
 
-Every rank of every job has one authenticated connection to it. Requests are
-`[number, name, *arguments]` and replies `[number, value]`; a notice is a reply with no number.
-The hub also holds the store through which each pair of jobs finds its direct connections.
+It also holds the store through which each pair of jobs finds its direct connections.
 """
 
 from __future__ import annotations
 
-import itertools
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent import futures
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-import torch.distributed as dist
 
-from anyshard import settings
-from anyshard.errors import MismatchError, PeerError, PeerTimeoutError
+from anyshard.errors import MismatchError, PeerError
 from anyshard.net.secure_channel import Channel, Peer
+from anyshard.sync.documents import Document
+from anyshard.sync.fleet import Fleet, Member
+from anyshard.sync.protocol import PROTOCOL, Claim, Grant, Offer, Reply
 
-PROTOCOL = 2
 _LATER = object()  # in place of a reply that is not ready
-
-
-class Offer(NamedTuple):
-    """A publication that subscribers may claim."""
-
-    serial: int  # counts publications, since versions may repeat or fall
-    version: int
-
-
-class Grant(NamedTuple):
-    """The hub's answer to a claim: the publisher's ranks now wait to send `offer`."""
-
-    bridge: str
-    offer: Offer
 
 
 @dataclass
@@ -58,11 +40,15 @@ class Hub:
         self._identity, self._size = secrets.token_hex(8), size
         self._changed = threading.Condition()
         self._ranks: list[Peer] = []  # the publisher's own
-        self._bridges: dict[Peer, str] = {}  # by each subscribing job's first rank
+        self._fleet = Fleet()
+        self._members: dict[Peer, Member] = {}  # by each subscribing job's first rank
+        self._crews: dict[Member, list[Peer]] = {}  # all the ranks of the jobs that relay
+        self._awaiting: set[Peer] = set()  # first ranks that want to hear of the next offer
+        self._queued: set[Peer] = set()  # and those that wait for a relay
         self._stores: dict[str, _PullStore] = {}
         self._offer: Offer | None = None
         self._latest = 0  # the last offer's serial, which outlives the offer
-        self._served: set[str] = set()
+        self._described, self._digest = Reply(), ""
         self._refusal: MismatchError | None = None
         self._channel = Channel(self._on_message, self._on_gone, secret=secret)
         try:
@@ -71,12 +57,15 @@ class Hub:
             self._channel.close()
             raise
 
-    def open(self, offer: Offer) -> None:
+    def open(self, offer: Offer, summary: Document, values: bytes) -> None:
         """Starts granting `offer`, and tells the subscribers."""
         with self._changed:
-            self._offer, self._served, self._refusal = offer, set(), None
-            self._latest = offer.serial
-            _notify(list(self._bridges), "news")
+            self._offer, self._latest, self._refusal = offer, offer.serial, None
+            self._described = Reply(version=offer.version, summary=summary.data, values=values)
+            self._digest = summary.digest
+            self._fleet.open(offer)
+            _notify(self._awaiting | self._queued, "news")
+            self._awaiting, self._queued = set(), set()
 
     def retire(self) -> None:
         """Stops granting the offer. The ranks hear of this after every grant that was made."""
@@ -85,20 +74,19 @@ class Hub:
                 _notify(self._ranks, "retire", self._offer.serial)
                 self._offer = None
 
-    def report(self, serial: int, job: str, error: Exception | None) -> None:
-        """Records how serving a job ended."""
+    def refuse(self, serial: int, error: Exception) -> None:
+        """Records why a job could not be served, if that is for the publisher to raise."""
         with self._changed:
-            if serial == self._latest and error is None:
-                self._served.add(job)
-            elif serial == self._latest and isinstance(error, MismatchError):
+            if serial == self._latest and isinstance(error, MismatchError):
                 self._refusal = error
-            self._changed.notify_all()
+                self._changed.notify_all()
 
     def progress(self, wanted: int, seconds: float) -> tuple[int, MismatchError | None]:
         """How many jobs have the last offer, and why one could not. Waits a little for either."""
+        fleet = self._fleet
         with self._changed:
-            self._changed.wait_for(lambda: len(self._served) >= wanted or self._refusal, seconds)
-            return len(self._served), self._refusal
+            self._changed.wait_for(lambda: len(fleet.served) >= wanted or self._refusal, seconds)
+            return len(fleet.served), self._refusal
 
     def close(self) -> None:
         self._channel.close()
@@ -107,36 +95,127 @@ class Hub:
         number, name, *arguments = msgspec.msgpack.decode(data)
         with self._changed:
             reply = getattr(self, f"_answer_{name}")(peer, number, *arguments)
-        if reply is not _LATER:
+        if reply is not _LATER and number is not None:
             _send(peer, number, reply)
 
     def _on_gone(self, peer: Peer) -> None:
         with self._changed:
             if peer in self._ranks:  # nothing can be served now, and subscribers should know
                 self._channel.close()
-            elif bridge := self._bridges.pop(peer, None):
-                for waiters in self._stores.pop(bridge).waiting.values():
-                    for waiter, number in waiters:
-                        _send(waiter, number, None)
-                _notify(self._ranks, "drop", bridge)
+                return
+            self._awaiting.discard(peer)
+            for crewed in [each for each, crew in self._crews.items() if peer in crew]:
+                self._release(crewed)
+            if (member := self._members.pop(peer, None)) is not None:
+                self._release(member)
+                self._part(member)
+                self._drop(member.token, self._ranks)
+                del self._fleet.members[member.token]
+                self._crews.pop(member, None)
+                self._wake_the_queue()
+
+    def _drop(self, bridge: str, ranks: Iterable[Peer]) -> None:
+        for waiters in self._stores.pop(bridge).waiting.values():
+            for waiter, number in waiters:
+                _send(waiter, number, None)
+        _notify(ranks, "drop", bridge)
+
+    def _part(self, member: Member) -> None:
+        """Drops the bridge to a job's relay."""
+        if (relay := member.relay) is not None:
+            self._drop(
+                member.relay_bridge, self._crews.get(relay, []) + self._crews.get(member, [])
+            )
+            member.relay = None
+
+    def _release(self, relay: Member) -> None:
+        """Sends no more jobs to a relay, and ends the pulls from it."""
+        relay.holds = None
+        for member in self._fleet.members.values():
+            if member.relay is relay:
+                self._part(member)
+        self._wake_the_queue()
+
+    def _wake_the_queue(self) -> None:
+        _notify(self._queued, "news")
+        self._queued = set()
 
     def _answer_hello(self, peer: Peer, _: int) -> list[Any]:
         return [PROTOCOL, self._identity, self._size]
 
-    def _answer_enlist(self, peer: Peer, _: int) -> None:
-        self._ranks.append(peer)
+    def _answer_enlist(self, peer: Peer, _: int, token: str | None) -> None:
+        """Adds a rank to those of the publisher, or of a job that relays."""
+        if token is None:
+            self._ranks.append(peer)
+        elif (member := self._fleet.members.get(token)) is not None:
+            self._crews.setdefault(member, []).append(peer)
 
     def _answer_peek(self, peer: Peer, _: int) -> Offer | None:
         return self._offer
 
-    def _answer_claim(self, peer: Peer, _: int, job: str, size: int, pulled: int | None) -> Any:
-        if peer not in self._bridges:
-            self._bridges[peer] = secrets.token_hex(8)
-            self._stores[self._bridges[peer]] = _PullStore()
-        if self._offer is None or self._offer.serial == pulled:
-            return None
-        _notify(self._ranks, "serve", self._bridges[peer], job, size, self._offer.serial)
-        return Grant(self._bridges[peer], self._offer)
+    def _answer_describe(self, peer: Peer, _: int) -> Reply:
+        self._awaiting.add(peer)
+        return Reply() if self._offer is None else self._described
+
+    def _answer_subscribers(self, peer: Peer, _: int) -> dict[str, int]:
+        return dict(self._fleet.versions)
+
+    def _answer_claim(self, peer: Peer, _: int, said: Any) -> Reply:
+        claim, fleet = msgspec.convert(said, Claim), self._fleet
+        if (member := self._members.get(peer)) is None:
+            member = self._members[peer] = fleet.join(claim)
+            self._stores[member.token] = _PullStore()
+        if member.pulling is not None and member.is_relayed and member.relay is not None:
+            self._release(member.relay)  # which has failed it
+        member.claim, member.pulling = claim, None
+        self._awaiting.add(peer)
+        if self._offer is None or self._offer.serial == claim.pulled:
+            return Reply()
+        if claim.expects not in (None, self._digest):
+            return self._described
+        may_pull, relay = fleet.choose(member)
+        if not may_pull:
+            self._queued.add(peer)
+            return Reply(is_queued=True)
+        return Reply(self._grant(member, relay, self._offer))
+
+    def _grant(self, member: Member, relay: Member | None, offer: Offer) -> Grant:
+        for reader in self._fleet.readers(member):
+            self._part(reader)
+        self._fleet.start(member, relay is not None)
+        bridge, size = member.token, member.claim.size
+        if relay is None:
+            _notify(self._ranks, "serve", bridge, self._size, size, offer.serial)
+        else:
+            if member.relay is not relay:
+                self._part(member)
+                member.relay, member.relay_bridge = relay, secrets.token_hex(8)
+                self._stores[member.relay_bridge] = _PullStore()
+            _notify(self._ranks, "forget", bridge)
+            bridge = member.relay_bridge
+            _notify(self._crews[relay], "serve", bridge, size, size, offer.serial)
+        return Grant(member.token, bridge, offer, bool(self._fleet.company(member)))
+
+    def _answer_done(self, peer: Peer, _: int, holds: bool) -> None:
+        member = self._members[peer]
+        self._fleet.finish(member, holds and len(self._crews.get(member, ())) == member.claim.size)
+        self._wake_the_queue()
+        self._changed.notify_all()
+
+    def _answer_runs(self, peer: Peer, _: int, name: str, version: int) -> None:
+        self._fleet.versions[name] = version
+
+    def _answer_release(self, peer: Peer, _: int, token: str) -> None:
+        """Sends no more jobs to a relay, and lets those that it has go on."""
+        if (member := self._fleet.members.get(token)) is not None:
+            member.holds = None
+            self._wake_the_queue()
+
+    def _answer_spoil(self, peer: Peer, _: int, bridge: str) -> None:
+        """Ends a pull from a relay, which either end has given up."""
+        for member in self._fleet.members.values():
+            if member.relay is not None and member.relay_bridge == bridge:
+                self._release(member.relay)
 
     def _store(self, bridge: str) -> _PullStore:
         """An empty one for a dropped bridge, whose ranks are about to hear of that."""
@@ -168,120 +247,6 @@ def _send(peer: Peer, number: int | None, value: Any) -> None:
         peer.send(msgspec.msgpack.encode([number, value]))
 
 
-def _notify(peers: list[Peer], *notice: Any) -> None:
+def _notify(peers: Iterable[Peer], *notice: Any) -> None:
     for peer in peers:
         _send(peer, None, notice)
-
-
-class HubClient:
-    """One rank's connection to the hub.
-
-    `on_notice(name, *arguments)` is called on the channel's thread for each of the hub's notices,
-    and with "gone" when the hub is lost.
-    """
-
-    def __init__(self, secret: str | bytes | None, on_notice: Callable[..., object]) -> None:
-        self.publisher: str | None = None  # while connected; a restarted publisher has another
-        self.publisher_size = 0
-        self._on_notice = on_notice
-        self._peer: Peer | None = None
-        self._numbers = itertools.count()
-        self._pending: dict[int, futures.Future[Any]] = {}
-        self._channel = Channel(self._on_message, self._on_gone, secret=secret)
-
-    def connect(self, address: str, timeout: float) -> None:
-        self._peer = self._channel.connect(address, timeout)
-        self._peer.name = f"the publisher at {address}"
-        protocol, *greeting = self.ask("hello")
-        if protocol != PROTOCOL:
-            self.hang_up()
-            raise MismatchError(
-                f"the publisher at {address} speaks protocol {protocol}, and this process "
-                f"{PROTOCOL}: install one release of anyshard in both jobs"
-            )
-        self.publisher, self.publisher_size = greeting
-
-    def ask(self, name: str, *arguments: Any) -> Any:
-        if (peer := self._peer) is None:
-            raise PeerError("the publisher has gone")
-        number = next(self._numbers)
-        reply = self._pending[number] = futures.Future()
-        try:
-            peer.send(msgspec.msgpack.encode([number, name, *arguments]))
-            if not futures.wait([reply], seconds := settings.timeout()).done:
-                raise PeerTimeoutError(f"{peer.name} did not answer within {seconds:g} s")
-            return reply.result()
-        finally:
-            self._pending.pop(number, None)
-
-    def peek(self) -> Offer | None:
-        """What is on offer now."""
-        reply = self.ask("peek")
-        return None if reply is None else msgspec.convert(reply, Offer)
-
-    def claim(self, job: str, size: int, pulled: int | None) -> Grant | None:
-        """Asks that a job be served, unless the offer has the serial that it has `pulled`."""
-        reply = self.ask("claim", job, size, pulled)
-        return None if reply is None else msgspec.convert(reply, Grant)
-
-    def hang_up(self) -> None:
-        if (peer := self._peer) is not None:
-            self._fail("the connection to the publisher was closed")
-            peer.close()
-
-    def close(self) -> None:
-        self.hang_up()
-        self._channel.close()
-
-    def _on_message(self, peer: Peer, data: memoryview) -> None:
-        number, value = msgspec.msgpack.decode(data)
-        if number is None:
-            self._on_notice(*value)
-        elif (reply := self._pending.pop(number, None)) is not None:
-            reply.set_result(value)
-
-    def _on_gone(self, peer: Peer) -> None:
-        if peer is self._peer:
-            self._fail(reason := f"{peer.name} has gone: {peer.gone}")
-            self._on_notice("gone", reason)
-
-    def _fail(self, reason: str) -> None:
-        self._peer = self.publisher = None
-        for number in list(self._pending):
-            if (reply := self._pending.pop(number, None)) is not None:
-                reply.set_exception(PeerError(reason))
-
-
-class HubStore(dist.Store):
-    """A c10d store kept by the hub, with the methods that we, Gloo and NCCL use.
-
-    Unlike TCPStore, it is authenticated.
-    """
-
-    def __init__(self, client: HubClient, bridge: str) -> None:
-        super().__init__()
-        self._client, self._bridge = client, bridge
-
-    def set(self, key: str, value: str | bytes) -> None:
-        self._client.ask(
-            "set", self._bridge, key, value.encode() if isinstance(value, str) else value
-        )
-
-    def get(self, key: str) -> bytes:
-        value: bytes | None = self._client.ask("get", self._bridge, key)
-        if value is None:
-            raise PeerError("the subscriber has gone")
-        return value
-
-    def wait(self, keys: list[str], timeout: Any = None) -> None:
-        for key in keys:
-            self.get(key)
-
-    def check(self, keys: list[str]) -> bool:
-        return bool(self._client.ask("check", self._bridge, keys))
-
-    def add(self, key: str, value: int) -> int:
-        return int(self._client.ask("add", self._bridge, key, value))
-
-    def clone(self) -> HubStore:
-        return self

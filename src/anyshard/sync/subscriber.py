@@ -2,120 +2,122 @@
 
 from __future__ import annotations
 
-import math
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+import atexit
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
-import msgspec
 import torch
 
 from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group, current_job
-from anyshard.errors import AnyshardError, InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.move.dtypes import dtype_name
-from anyshard.move.program import PARTLY_WRITTEN, accelerator_of
+from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules
-from anyshard.runtime import devices, memory, patches
-from anyshard.state.describe import TARGET, LocalState, PlanCache
+from anyshard.runtime import devices, patches
+from anyshard.state.describe import TARGET, LocalState
 from anyshard.state.walk import flatten
-from anyshard.sync.coordinator import Grant, HubClient, HubStore, Offer
-from anyshard.sync.pull import Agreed, Bridge, Bucket, Document, PullOptions, Sides, summarise
-from anyshard.tensor.local import as_local
+from anyshard.sync import staged
+from anyshard.sync.description import Description
+from anyshard.sync.documents import PullOptions
+from anyshard.sync.fetch import Fetched, Fetcher, Local, Places, Request
+from anyshard.sync.learning.layout import Premises
+from anyshard.sync.learning.rehearsal import Loader
+from anyshard.sync.link import Link, Pulled
+from anyshard.sync.protocol import Claim
+from anyshard.sync.staged import Staged
 
-T = TypeVar("T")
+_MAX_NAME = 256  # characters
 
-_SUCCESSION = 3.0  # seconds in which a new publisher may take a lost one's place unremarked
-
-
-class _Turn(NamedTuple):
-    """A publication that the hub has granted, and that the publisher's ranks now wait to send."""
-
-    publisher: str
-    offer: Offer
-    bridge: Bridge
-
-
-class _WaitVote(msgspec.Struct, array_like=True):
-    """How the wait for a publication stands. The first rank's grant and clock decide."""
-
-    publisher: str | None  # that this rank is connected to
-    grant: Grant | None
-    is_late: bool
-    is_lost: bool  # the publisher has gone, and no successor has come
+Weights = Iterable[tuple[str, torch.Tensor]]
 
 
 class Subscriber:
     """Pulls weights from the `Publisher` at `address`, which may start earlier or later.
 
-    Making it, `pull`, `stream` and `poll` are collective over `group`: the whole job by default, a
-    mesh, a process group, or `LOCAL`. After an error, the next call connects afresh, so it finds
-    a restarted publisher.
+    Making it, `describe`, `poll`, `pull`, `stage` and `stream` are collective over `group`: the
+    whole job by default, a mesh, a process group, or `LOCAL`. After an error, the next call
+    connects afresh, so it finds a restarted publisher.
+
+    Args:
+        name: by which the publisher lists this job, and knows it again after a restart.
+        relay: pass each version on to jobs with the same layout, and get it from them, so that the
+            publisher sends it once. Named subscribers do, unless this is False.
     """
 
     def __init__(
-        self, address: str, *, group: Any = None, secret: str | bytes | None = None
+        self,
+        address: str,
+        *,
+        name: str | None = None,
+        relay: bool | None = None,
+        group: Any = None,
+        secret: str | bytes | None = None,
     ) -> None:
         # Calls of its own, so that a pull may wait in one thread while others make calls.
         group, self._own_job = as_group(group), current_job()
         self._group: Group = group.named(f"subscriber {group.name}".strip())
-        self._address, self._index = address, self._group.index
-        self._summaries = PlanCache[Document](1)
-        self._news = threading.Event()
-        self._bridge: Bridge | None = None
-        self._publisher: str | None = None  # whom all ranks were last connected to
-        self._pulled: tuple[str, Offer] | None = None
-        self._turn: _Turn | None = None
-        self._buckets_left = 0  # of the stream that has the turn
+        self._pulled: Pulled | None = None
+        self._staged: Pulled | None = None  # if that is the latest to have been fetched
         self._is_closed = False
-        self._bytes_received = 0
+        relays, size = name is not None if relay is None else bool(relay), len(group.ranks)
 
-        def body(call: Call) -> None:
+        def body(call: Call) -> str:
             with ExitStack() as on_failure:
                 with call.attempt():
                     Address.parse(address)
-                    self._client = HubClient(secret, self._on_notice)
-                    on_failure.callback(self._client.close)
-                call.agree({"address": address})
-                self._job = call.new_token()
+                    _check_name(name)
+                    self._link = Link(address, secret, call.index, size)
+                    on_failure.callback(self._link.close)
+                call.agree({"address": address, "name": repr(name), "relay": str(relays)})
+                job = call.new_token()
                 on_failure.pop_all()
+            return job
 
         self._group.barrier("Subscriber")
-        self._run("Subscriber", body)
-        self._group = self._group.named(f"subscriber {self._job}")
+        job = self._group.run("Subscriber", body)
+        self._group = self._group.named(f"subscriber {job}")
+        self._fetcher = Fetcher(self._group, self._link, Claim(job, name, size), relays)
+        if relays:  # a thread that is still inside torch would abort the process
+            atexit.register(self._leave)
 
     @property
     def version(self) -> int | None:
-        """The version that was last pulled whole, if any."""
-        return self._pulled and self._pulled[1].version
+        """The version that was last pulled whole or committed, if any."""
+        return self._pulled and self._pulled.offer.version
 
     @property
     def bytes_received(self) -> int:
-        """All that this rank has received from publishers."""
-        return self._bytes_received
+        """All that this rank has received from publishers and relays."""
+        return self._fetcher.bytes_received
 
     def poll(self) -> bool:
-        """Whether there is a publication that this job has not pulled. It does not wait for one."""
+        """Whether there is a publication that this job has neither pulled nor staged.
 
-        def body(call: Call) -> bool:
-            offer = None
-            if self._publisher is not None and self._publishers(call) != [self._publisher]:
-                self._reset()
-            if self._connect(call, 0) and self._index == 0:
-                with suppress(PeerError):
-                    offer = self._client.peek()
-            offer = call.gather(offer, Offer | None)[0].value
-            return offer is not None and offer.serial != self._pulled_serial()
-
+        It does not wait for one.
+        """
         self._open_group().barrier("poll")
-        return self._run("poll", body)
+        known = self._staged or self._pulled
+        return self._group.run("poll", lambda call: self._link.has_news(call, known))
+
+    def describe(self, timeout: float | None = None) -> Description:
+        """The `version`, `shapes`, `dtypes` and plain `values` of what is on offer.
+
+        It waits up to `timeout` seconds for an offer, and fetches no tensor.
+        """
+        self._open_group().barrier("describe")
+        with self._group.refusing("describe"):
+            seconds = settings.seconds(timeout)
+        return Description.of(
+            self._group.run("describe", lambda c: self._link.describe(c, seconds))
+        )
 
     @patches.collector_paused()
     def pull(
@@ -124,9 +126,12 @@ class Subscriber:
         timeout: float | None = None,
         *,
         rules: Rules = None,
+        loader: Loader | None = None,
         strict: bool = True,
         verify: bool = False,
+        delta: bool = False,
         skip_unchanged: bool = False,
+        again: bool = False,
         max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     ) -> int:
         """Fills a module or a state dict with a publication that this job hasn't pulled.
@@ -136,31 +141,127 @@ class Subscriber:
 
         Args:
             rules: map the publisher's names and shapes to these: see `anyshard.rules`.
+            loader: a function that loads `(name, whole tensor)` pairs into `into`. The result is as
+                if it got all of them, but only the boxes that it copies travel.
             strict: also refuse published tensors that have no target and no `Ignore` rule.
             verify: compare the fingerprints of what was sent and what landed.
+            delta: send only the elements that differ from those in `into`.
             skip_unchanged: leave out tensors that have changed on neither side since the last pull.
+            again: take what is on offer even if this job has pulled it.
         """
-        self._give_up_stream()
-        with self._pulling(touched=False):
-            self._open_group().barrier("pull")  # so that it pairs, whatever became of the last
-            with self._group.refusing("pull"):
-                seconds, targets = settings.seconds(timeout), LocalState(flatten(into), TARGET)
-                options = _options(
-                    rules, max_buffer_bytes, verify, strict=strict, skip_unchanged=skip_unchanged
-                )
-                targets.require_writable()
+        fetcher = self._begin()
+        with fetcher.reporting():
+            flags = {
+                "strict": bool(strict),
+                "delta": bool(delta),
+                "skip_unchanged": bool(skip_unchanged),
+            }
+            options = partial(_options, rules, max_buffer_bytes, verify, **flags)
+            request = self._request("pull", into, timeout, options, loader, again, self._pulled)
 
-            def describe(call: Call) -> Document:
-                plan, terms = partial(summarise, call, targets), {"arguments": repr(options)}
-                return self._summaries.agree(call, [targets], plan, terms)[0]
+            def in_place(targets: Local) -> Local:
+                fetcher.is_touched = True
+                request.targets.mark_written(request.targets.tensors)
+                return targets
 
-            documents = [Document.of(options), self._run("pull", describe)]
-            device = accelerator_of(targets.shards.values())
-            turn, agreed = self._begin(documents, device, seconds)
-        with self._pulling(touched=True):
-            targets.mark_written(targets.tensors)
-            self._carry(turn, agreed, agreed.plan.buckets[0], targets.shards, device)
-        return self._finish(turn)
+            fetched = fetcher.fetch(request, in_place)
+            try:
+                _load(fetched, self._streamed(fetched, request.device))
+            except BaseException as error:
+                fetcher.give_up(f"its loader raised {error!r:.500}")
+                raise
+            fetcher.finish(fetched.turn, fetched, is_in_use=True)
+        self._pulled, self._staged = fetched.turn.pulled, None
+        return self._pulled.offer.version
+
+    @patches.collector_paused()
+    def stage(
+        self,
+        into: Any,
+        timeout: float | None = None,
+        *,
+        rules: Rules = None,
+        loader: Loader | None = None,
+        strict: bool = True,
+        verify: bool = False,
+        delta: bool = False,
+        again: bool = False,
+        device: Any = None,
+        max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    ) -> Staged:
+        """As `pull`, but into new memory, so `into` stays as it is until the result's `commit()`.
+
+        That memory is on the devices of `into`, or on `device`.
+        """
+        fetcher = self._begin()
+        with fetcher.reporting():
+            flags = {"strict": bool(strict), "delta": bool(delta)}
+            options = partial(_options, rules, max_buffer_bytes, verify, **flags)
+            known = self._staged or self._pulled
+            request = self._request("stage", into, timeout, options, loader, again, known, device)
+            place = None if device is None else _device(device)
+            fetched = fetcher.fetch(request, lambda own: staged.buffers_like(own, place, delta))
+            wholes = list(self._streamed(fetched, request.device))
+            fetcher.finish(fetched.turn, fetched, is_in_use=False)
+        self._staged = pulled = fetched.turn.pulled
+        return Staged(pulled.offer.version, partial(self._commit, request, fetched, wholes, pulled))
+
+    def _commit(self, request: Request, fetched: Fetched, wholes: Weights, pulled: Pulled) -> None:
+        """A version may be committed while its successor is being staged, but not after that is."""
+        now, relay = self._pulled, self._link.relay
+        if now and now.publisher == pulled.publisher and now.offer.serial > pulled.offer.serial:
+            raise InvalidValueError(
+                f"version {pulled.offer.version} was staged before version {now.offer.version}, "
+                "which the target has now"
+            )
+        targets = LocalState(flatten(request.into), TARGET)
+        targets.require_writable()
+        layout, before = fetched.layout, request.targets
+        if targets.signature() != before.signature() or (
+            layout
+            and layout.premises != Premises.of(layout.premises.loader, request.options, targets)
+        ):
+            raise InvalidValueError("the target has other tensors than when it was staged for")
+        places = (layout.places if layout else targets).shards
+        targets.mark_written(targets.tensors)
+        staged.copy(places, fetched.landed)
+        _load(fetched, iter(wholes))
+        self._pulled = pulled
+        if self._staged == pulled:
+            self._staged = None
+        if relay is not None:
+            relay.move(pulled.offer.serial, {key: places[key] for key in fetched.landed})
+        self._fetcher.announce(pulled)
+
+    def _request(
+        self,
+        label: str,
+        into: Any,
+        timeout: float | None,
+        options: partial[PullOptions],
+        loader: Loader | None,
+        again: bool,
+        known: Pulled | None,
+        device: Any = None,
+    ) -> Request:
+        """Checks the arguments, on every rank and against each other's."""
+        self._open_group().barrier(label)  # so that it pairs, whatever became of the last
+        with self._group.refusing(label):
+            seconds, targets = settings.seconds(timeout), LocalState(flatten(into), TARGET)
+            checked = options()
+            targets.require_writable()
+            if loader is not None and not callable(loader):
+                raise InvalidTypeError(f"loader must be a function of the weights, not {loader!r}")
+            wire = accelerator_of(targets.shards.values()) if device is None else _device(device)
+        terms = {"arguments": repr(checked), "loader": str(bool(loader)), "again": str(bool(again))}
+        self._group.run(label, lambda call: call.agree(terms))
+        premises = None if loader is None else Premises.of(loader, checked, targets)
+        wire = wire if wire is not None and devices.is_accelerator(wire) else None
+        return Request(into, targets, checked, premises, seconds, None if again else known, wire)
+
+    def _streamed(self, fetched: Fetched, device: torch.device | None) -> Iterator[Any]:
+        places: Places = {None: device or devices.CPU}
+        return self._fetcher.stream(fetched.turn, fetched.agreed, places, device)
 
     def stream(
         self,
@@ -170,6 +271,7 @@ class Subscriber:
         dtype: torch.dtype | None = None,
         device: Any = "cpu",
         verify: bool = False,
+        again: bool = False,
         max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """As `pull`, but yields `(name, whole tensor)` on every rank, for an engine's own loader.
@@ -178,12 +280,12 @@ class Subscriber:
         comes alone. The publication counts as pulled, and `version` is set, at the end.
 
         Args:
-            dtype: what floating-point tensors are cast to.
+            dtype: what floating-point tensors are cast to, except quantised ones and their scales.
             device: where they go, or a map to that from the publisher's device types, such as
                 `{"cuda": "cuda:1"}`. Types that it lacks go to the CPU.
         """
-        self._give_up_stream()
-        with self._pulling(touched=False):
+        fetcher = self._begin()
+        with fetcher.reporting():
             self._open_group().barrier("stream")
             with self._group.refusing("stream"):
                 seconds, places = settings.seconds(timeout), _device_map(device)
@@ -192,165 +294,30 @@ class Subscriber:
                 name = None if dtype is None else dtype_name(dtype)
                 options = _options(rules, max_buffer_bytes, verify, dtype=name)
                 check_cap(max_buffer_bytes // 2)
-            self._run("stream", lambda call: call.agree({"arguments": repr(options)}))
+            self._group.run(
+                "stream", lambda call: call.agree({"arguments": repr((options, bool(again)))})
+            )
             wire = next(filter(devices.is_accelerator, places.values()), None)
-            turn, agreed = self._begin([Document.of(options)], wire, seconds)
-        for index, bucket in enumerate(agreed.plan.buckets):
-            if self._turn is not turn:
-                raise InvalidValueError("this stream was given up when the next call began")
-            with self._pulling(touched=index > 0):
-                new = _new_tensors(agreed, bucket, places)
-                self._carry(
-                    turn, agreed, bucket, {k: as_local(t, k).shards for k, t in new.items()}, wire
-                )
-            self._buckets_left = len(agreed.plan.buckets) - index - 1
-            try:
-                while new:
-                    yield (key := next(iter(new))), new.pop(key)
-            except GeneratorExit:
-                if self._turn is turn:
-                    self._give_up_stream()
-                raise
-        self._finish(turn)
-
-    def _give_up_stream(self) -> None:
-        """Leaves a stream that is half read, so that nobody waits for this rank's next bucket."""
-        if self._turn is not None and self._buckets_left:
-            self._reset()
-            self._group.leave("pull", PeerError("it stopped reading the stream"))
-        self._turn = None
-
-    def _begin(
-        self, documents: list[Document], device: torch.device | None, seconds: float
-    ) -> tuple[_Turn, Agreed]:
-        turn = self._turn = self._run("pull", lambda call: self._await_turn(call, seconds))
-        return turn, self._together(lambda: turn.bridge.open(documents, {}, device))
-
-    def _carry(self, turn: _Turn, agreed: Agreed, bucket: Bucket, own: Any, device: Any) -> None:
-        traffic = self._together(lambda: turn.bridge.carry(agreed, bucket, own, device))
-        self._bytes_received += traffic.bytes_received
-
-    def _finish(self, turn: _Turn) -> int:
-        self._pulled, self._turn = (turn.publisher, turn.offer), None
-        return turn.offer.version
-
-    def _together(self, step: Callable[[], T]) -> T:
-        """Runs a step of the bridge, and raises on all of this job's ranks if it failed on any."""
-
-        def body(call: Call) -> T:
-            with call.attempt():
-                return step()
-
-        return self._run("pull", body)
-
-    @contextmanager
-    def _pulling(self, touched: bool) -> Iterator[None]:
-        """After an error, drops the connection, and adds whether the target was `touched`."""
+            turn, agreed = fetcher.open_stream(
+                options, seconds, None if again else self._pulled, wire
+            )
         try:
-            yield
-        except BaseException as error:
-            if self._turn is not None:
-                self._reset()
-            if isinstance(error, AnyshardError):
-                state = "may be partly written" if touched else "was not touched"
-                text = str(error).removesuffix(f". {PARTLY_WRITTEN}")
-                error.args = (f"{text}\nThe subscriber's target {state}.",)
-                error.touched = touched  # type: ignore[attr-defined]
+            for item in fetcher.stream(turn, agreed, places, wire):
+                fetcher.is_touched = True
+                yield item
+                del item
+        except GeneratorExit:
+            if fetcher.has(turn):
+                fetcher.give_up()
             raise
+        with fetcher.reporting():
+            fetcher.finish(turn, None, is_in_use=True)
+        self._pulled, self._staged = turn.pulled, None
 
-    def _await_turn(self, call: Call, seconds: float) -> _Turn:
-        """Waits for a grant, in short steps in which the ranks see each other's failures."""
-        deadline, give_up = time.monotonic() + seconds, math.inf
-        while True:
-            patches.limit_pause()
-            pause = max(min(settings.pause(), deadline - time.monotonic()), 0)
-            had_one, grant = self._publisher is not None, None
-            self._news.clear()
-            if is_connected := self._connect(call, pause):
-                give_up = math.inf
-                if self._index == 0:
-                    with suppress(PeerError):
-                        size, pulled = len(self._group.ranks), self._pulled_serial()
-                        grant = self._client.claim(self._job, size, pulled)
-            now = time.monotonic()
-            own = _WaitVote(self._client.publisher, grant, now >= deadline, now >= give_up)
-            votes: list[_WaitVote] = [vote for vote, _ in call.gather(own, _WaitVote)]
-            first = votes[0]
-            if is_connected and any(vote.publisher != self._publisher for vote in votes):
-                self._reset()
-                give_up = min(time.monotonic() + _SUCCESSION, deadline)
-                if had_one:  # look for a successor at least once
-                    continue
-            elif first.grant is not None:
-                return self._take(call, first.grant)
-            if first.is_lost:
-                raise PeerError(
-                    f"the publisher at {self._address} has died or closed; "
-                    "call again to wait for its successor"
-                )
-            if first.is_late:
-                what = "published nothing new" if is_connected else "did not answer"
-                raise PeerTimeoutError(
-                    f"the publisher at {self._address} {what} within {seconds:g} s"
-                )
-            if self._publisher is not None and self._index == 0:
-                self._news.wait(pause)
-
-    def _take(self, call: Call, grant: Grant) -> _Turn:
-        """Takes up a grant. The first from each publisher makes the bridge to it."""
-        assert self._publisher is not None
-        if self._bridge is None:
-            sides = Sides(self._client.publisher_size, len(self._group.ranks))
-            try:
-                with call.attempt():
-                    store = HubStore(self._client, grant.bridge)
-                    self._bridge = Bridge(
-                        store, self._address, sides, sides.publishers + self._index
-                    )
-            except BaseException:
-                self._reset()
-                raise
-        return _Turn(self._publisher, grant.offer, self._bridge)
-
-    def _connect(self, call: Call, seconds: float) -> bool:
-        """Tries for `seconds` to connect all ranks to one publisher, unless they have been."""
-        if self._publisher is not None:
-            return True
-        with call.attempt():
-            try:
-                if self._client.publisher is None:
-                    self._client.connect(self._address, seconds)
-            except PeerError as error:
-                if isinstance(error, PermissionError):
-                    raise
-        publishers = self._publishers(call)
-        self._publisher = publishers[0] if len(publishers) == 1 else None
-        return self._publisher is not None
-
-    def _publishers(self, call: Call) -> list[str | None]:
-        """The distinct publishers that the ranks are connected to, with None for none."""
-        return [publisher for publisher, _ in call.gather(self._client.publisher, str | None)]
-
-    def _pulled_serial(self) -> int | None:
-        """The serial of the last pull, or None if it came from an earlier publisher."""
-        return (
-            self._pulled[1].serial if self._pulled and self._pulled[0] == self._publisher else None
-        )
-
-    def _on_notice(self, notice: str, *arguments: Any) -> None:
-        if notice == "gone" and (bridge := self._bridge) is not None:
-            bridge.interrupt(arguments[0])
-        self._news.set()
-
-    def _reset(self) -> None:
-        """Drops the connection, which makes the publisher drop its end of the bridge."""
-        bridge, self._bridge, self._publisher, self._turn = self._bridge, None, None, None
-        self._client.hang_up()
-        if bridge is not None:
-            bridge.close()
-
-    def _run(self, label: str, body: Callable[[Call], T]) -> T:
-        return self._open_group().run(label, body)
+    def _begin(self) -> Fetcher:
+        self._fetcher.give_up()
+        self._fetcher.is_touched = False
+        return self._fetcher
 
     def _open_group(self) -> Group:
         if self._is_closed:
@@ -359,14 +326,26 @@ class Subscriber:
             raise InvalidValueError("the process group has changed; make the Subscriber after it")
         return self._group
 
+    def stop_relaying(self) -> None:
+        """Stops passing on the last version, once running pulls of it end. Not collective.
+
+        Call it before the target's memory is unmapped. The next pull starts relaying again.
+        """
+        if (relay := self._link.relay) is not None:
+            relay.stop()
+
     def close(self) -> None:
-        """Leaves the publisher. Not collective."""
+        """Leaves the publisher, once the pulls that it is relaying end. Not collective."""
         if not self._is_closed:
             self._is_closed = True
-            self._give_up_stream()
-            self._reset()
-            self._client.close()
+            self._fetcher.give_up()
+            self.stop_relaying()
+            self._leave()
             self._group.close()
+
+    def _leave(self) -> None:
+        atexit.unregister(self._leave)
+        self._link.close()
 
     def __enter__(self) -> Self:
         return self
@@ -375,30 +354,38 @@ class Subscriber:
         self.close()
 
 
+def _check_name(name: object) -> None:
+    if name is not None and not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME):
+        raise InvalidValueError(f"a name is a string of 1 to {_MAX_NAME} characters: got {name!r}")
+
+
 def _options(rules: Rules, cap: int, verify: bool, **more: Any) -> PullOptions:
-    return PullOptions(
-        [rule.to_data() for rule in as_rules(rules)], check_cap(cap), bool(verify), **more
-    )
+    listed = [rule.to_data() for rule in as_rules(rules)]
+    return PullOptions(listed, check_cap(cap), bool(verify), **more)
 
 
-def _new_tensors(
-    agreed: Agreed, bucket: Bucket, places: Mapping[str | None, torch.device]
-) -> dict[str, torch.Tensor]:
-    """The tensors that a bucket of a stream fills."""
-    new: dict[str, torch.Tensor] = {}
-    for source, key, _ in bucket.pairs:
-        if key not in new:
-            place = places.get(agreed.device_types[source], places.get(None, devices.CPU))
-            new[key] = memory.empty(agreed.plan.want[key].shape, agreed.plan.want[key].dtype, place)
-    return new
+def _load(fetched: Fetched, wholes: Iterator[tuple[str, torch.Tensor]]) -> None:
+    """Does the rest of a loader's work. Other ranks need this one to take all of `wholes`."""
+    if (layout := fetched.layout) is not None:
+        layout.fill()
+        if layout.lesson.needs_loader:
+            with torch.no_grad():
+                layout.premises.loader(pair for pair in wholes)
+    deque(wholes, 0)
+
+
+def _device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise InvalidValueError(f"device={device!r} cannot be used here: {error}") from None
 
 
 def _device_map(device: Any) -> dict[str | None, torch.device]:
     """The device for each of the publisher's device types. The key None stands for any type."""
-    places = {}
-    for kind, place in device.items() if isinstance(device, Mapping) else [(None, device)]:
-        try:
-            places[kind and torch.device(kind).type] = torch.empty(0, device=place).device
-        except (RuntimeError, TypeError, AssertionError) as error:
-            raise InvalidValueError(f"device={device!r} cannot be used here: {error}") from None
-    return places
+    if not isinstance(device, Mapping):
+        return {None: _device(device)}
+    try:
+        return {kind and torch.device(kind).type: _device(place) for kind, place in device.items()}
+    except (RuntimeError, TypeError) as error:
+        raise InvalidValueError(f"device={device!r} cannot be used here: {error}") from None

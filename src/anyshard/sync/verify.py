@@ -11,26 +11,41 @@ from anyshard.comm.call import Call
 from anyshard.errors import MismatchError, list_problems
 from anyshard.geometry.box import Box
 from anyshard.move.shards import Shards
-from anyshard.runtime import memory
 from anyshard.state.describe import GlobalTensor
+from anyshard.state.filling import Filling, Way
 from anyshard.state.fingerprint import Residues, Shares, add_up, residues, shares
 from anyshard.state.match import Pair
+from anyshard.state.staging import HostBuffer
 from anyshard.state.walk import name_key
 
 
-def check_landed(
-    call: Call,
-    pairs: Sequence[Pair],
-    want: Mapping[str, GlobalTensor],
-    sources: Mapping[str, Shards],
-    targets: Mapping[str, Shards],
-) -> None:
+class Sent:
+    """Adds up the fingerprints that targets will have, from what is sent to them."""
+
+    def __init__(self, call: Call, want: Mapping[str, GlobalTensor]) -> None:
+        self.call, self.want = call, want
+        self._shares: Shares = {}
+
+    @torch.inference_mode()
+    def add(self, pairs: Sequence[Pair], sources: Mapping[str, Shards]) -> None:
+        for pair in pairs:
+            if self.call.rank in pair.move.src.mesh:  # a module's buffer is sent by one rank alone
+                target = self.want[pair.target]
+                for box, view in _as_in_target(pair, sources.get(pair.source)):
+                    share = residues(view, box, target.shape, target.dtype)
+                    self._shares.setdefault(pair.target, []).append((box, share))
+
+    def totals(self) -> dict[str, Residues]:
+        """Collective."""
+        return add_up(self.call, lambda: self._shares, "replicas differ in the publisher:")
+
+
+def check_landed(sent: Sent, keys: Sequence[str], targets: Mapping[str, Shards]) -> None:
     """Compares the fingerprints of the sources, after rules and casts, with the targets'."""
-    keys = dict.fromkeys(pair.target for pair in pairs)
-    before = _as_sent(call, pairs, want, sources)
+    before = sent.totals()
     after = add_up(
-        call,
-        lambda: {key: shares(targets[key], want[key].shape) for key in keys if key in targets},
+        sent.call,
+        lambda: {key: shares(targets[key], sent.want[key].shape) for key in keys if key in targets},
         "replicas differ in the subscriber:",
     )
     if wrong := [name_key(key) for key in keys if before.get(key) != after.get(key)]:
@@ -39,42 +54,18 @@ def check_landed(
 
 
 def check_ties(
-    call: Call,
-    pairs: Sequence[Pair],
-    want: Mapping[str, GlobalTensor],
-    sources: Mapping[str, Shards],
+    call: Call, filling: Filling, want: Mapping[str, GlobalTensor], sources: Mapping[str, Shards]
 ) -> None:
     """Refuses to fill one tied target from sources that differ."""
-    first: dict[str, tuple[str, Residues]] = {}
-    for key, total in _as_sent(call, pairs, want, sources).items():
+    sent, first = Sent(call, want), dict[str, tuple[str, Residues]]()
+    filling.run(call, sources, {}, Way(on_sending=sent.add, delivers=False))
+    for key, total in sent.totals().items():
         other, expected = first.setdefault(want[key].owner, (key, total))
         if total != expected:
             raise MismatchError(
                 f"{other!r} and {key!r} are one tied tensor in the subscriber, but differ in the "
                 "publisher; untie them, or add an Ignore rule for one"
             )
-
-
-def _as_sent(
-    call: Call,
-    pairs: Sequence[Pair],
-    want: Mapping[str, GlobalTensor],
-    sources: Mapping[str, Shards],
-) -> dict[str, Residues]:
-    """The residues that each target will have. Collective."""
-
-    def own_shares() -> Shares:
-        found: Shares = {}
-        for pair in pairs:
-            if call.rank not in pair.move.src.mesh:  # a module's buffer is sent by one rank alone
-                continue
-            target = want[pair.target]
-            for box, view in _as_in_target(pair, sources.get(pair.source)):
-                share = residues(view, box, target.shape, target.dtype)
-                found.setdefault(pair.target, []).append((box, share))
-        return found
-
-    return add_up(call, own_shares, "replicas differ in the publisher:")
 
 
 def _as_in_target(pair: Pair, source: Shards | None) -> Iterator[tuple[Box, torch.Tensor]]:
@@ -103,10 +94,14 @@ class Changes:
         self._now: dict[str, int] = {}
 
     def find(
-        self, call: Call, pairs: Sequence[Pair], own: Mapping[str, Shards], is_source: bool
+        self,
+        call: Call,
+        links: Sequence[tuple[str, str]],
+        own: Mapping[str, Shards],
+        is_source: bool,
     ) -> set[str]:
-        """The targets to fill. Collective."""
-        keys = [pair.source if is_source else pair.target for pair in pairs]
+        """The targets to fill, given each with the sources that it depends on. Collective."""
+        keys = [source if is_source else target for source, target in links]
         self._now = {key: _checksum(own[key]) for key in dict.fromkeys(keys) if key in own}
         changed = [
             index
@@ -114,19 +109,28 @@ class Changes:
             if key in self._now and self._now[key] != self._after_last.get(key)
         ]
         self._after_last = {}
-        return {pairs[i].target for indices, _ in call.gather(changed, list[int]) for i in indices}
+        return {links[i][1] for indices, _ in call.gather(changed, list[int]) for i in indices}
 
     def record(self, filled: Mapping[str, Shards]) -> None:
         """Remembers the checksums after a pull that succeeded, and wrote `filled` on this rank."""
         self._after_last = self._now | {key: _checksum(s) for key, s in filled.items()}
 
 
+def seal(tensors: Mapping[str, Shards]) -> bytes:
+    """A digest of all this rank's bytes, by which others know a true copy of them."""
+    return xxhash.xxh3_128_digest(
+        repr([_checksum(tensors[key]) for key in sorted(tensors)]).encode()
+    )
+
+
+@torch.inference_mode()
 def _checksum(shards: Shards) -> int:
     """A digest of this rank's bytes. Faster than a fingerprint, but varies by sharding."""
     digest = xxhash.xxh3_128()
     for part in (part for part in shards.parts if part.numel()):
-        if memory.is_plain_memory(part):
-            digest.update(memory.bytes_of(part))
+        if part.is_cpu:
+            for data in HostBuffer().stream(part):
+                digest.update(data)
         else:
             digest.update(repr(residues(part.detach(), Box.whole(part.shape), part.shape)).encode())
     return digest.intdigest()

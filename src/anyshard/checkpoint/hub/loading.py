@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from anyshard.checkpoint.computed import with_recipes
 from anyshard.checkpoint.hub import adapters
 from anyshard.checkpoint.hub import transformers_private as theirs
 from anyshard.checkpoint.hub.conversions import Computation, Converted, Input
@@ -19,6 +20,7 @@ from anyshard.formats import huggingface
 from anyshard.geometry.box import Shape
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, View, resolve
+from anyshard.rules.recipes import is_computed, real_sources
 from anyshard.runtime import module_private
 
 log = logging.getLogger("anyshard")
@@ -87,6 +89,7 @@ class Translator:
             return
         shapes = {load.key(name): tuple(t.value.shape) for name, t in load.state.tensors().items()}
         views = resolve(self._rules, self._stored.shapes, shapes)
+        self._stored = with_recipes(self._stored, views.recipes, ())
         sources = (
             views.views | {key: view for key, (view, _) in views.misfits.items()} | views.unused
         )
@@ -193,7 +196,9 @@ class Translator:
         """Whether rules have done more to a tensor than add or take off a prefix."""
         if not self._rules or not view.sources:
             return False
-        source = view.sources[0]
+        source = next(real_sources(view, self._stored.recipes), "")
+        if is_computed(view):  # only the name counts, since quantising rearranges nothing
+            return not (key.startswith(source) or key.endswith(source) or source.endswith(key))
         is_whole = view == View.of(source, self._stored.tensors[source].shape)
         return not is_whole or not (key.endswith(source) or source.endswith(key))
 

@@ -3,6 +3,7 @@
 | executor | when | cost |
 | --- | --- | --- |
 | `in_vote` | the move is the all-gather of one tiny tensor's rows | no further message |
+| `delta` | the caller asks for it, and nothing is reduced | packing and a digest at each end |
 | `native` | on NCCL or XCCL, unless it can't do the reduction | collectives, and fused copies |
 | `direct` | the receiver can reach the sender's memory, and the boxes are large | one copy |
 | `staged` | every pair that is left, through a transport | two copies |

@@ -32,6 +32,7 @@ class Run(NamedTuple):
     backend: Backend | None  # for the partners that are not near
     staging: Staging
     received: Counter[str]  # bytes, by what carried them. What only carried sends has 0
+    spared: Counter[str]  # of the schedule's bytes, those that need not be "sent" or "received"
 
 
 class Covered(NamedTuple):

@@ -1,0 +1,116 @@
+"""`Recipe`: a tensor that rules compute, and that views then take boxes of as if it were a source.
+
+A recipe's key starts with a null character, so no real key is one. Quantising makes two tensors:
+the values have the recipe's key, and the scales have that key with `SCALES` after it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import xxhash
+
+from anyshard.geometry.box import Box, Shape
+from anyshard.rules.views import View
+
+SCALES = " scales"
+QUANTISED = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8")
+
+
+class Recipe(NamedTuple):
+    kind: Literal["constant", "quantize", "dequantize"]
+    name: str  # of the tensor that the rule applied to
+    shape: Shape
+    block: Shape  # of the elements that share a scale; the last along each dim may be short
+    inputs: tuple[View, ...]  # a weight; or values and scales; or what a constant pads
+    dtype: str | None = None  # of the result. `state.recipes.settle` decides what is left open
+    value: float = 0
+    scale_dtype: str = "float32"
+    input_dtypes: tuple[str, ...] = ()
+    owner: str = ""  # the key of the first recipe that does the same to tied sources
+
+    @property
+    def grid(self) -> Shape:
+        """The shape of the scales."""
+        return tuple(-(-size // step) for size, step in zip(self.shape, self.block, strict=True))
+
+    def blocks_of(self, box: Box) -> Box:
+        """The scales of a box of elements."""
+        first = [at // step for at, step in zip(box.offsets, self.block, strict=True)]
+        ends = zip(box.ends, self.block, first, strict=True)
+        return Box(tuple(first), tuple(-(-end // step) - at for end, step, at in ends))
+
+    def elements_of(self, blocks: Box) -> Box:
+        """The elements under a box of scales."""
+        first = [at * step for at, step in zip(blocks.offsets, self.block, strict=True)]
+        ends = zip(blocks.ends, self.block, self.shape, first, strict=True)
+        return Box(tuple(first), tuple(min(end * step, size) - at for end, step, size, at in ends))
+
+    def cells(self, blocks: Box, limit: int) -> Iterator[Box]:
+        """Those elements, in boxes of at most `limit`: each is whole blocks, or lies within one."""
+        for some in blocks.cut(max(limit // math.prod(self.block), 1)) if blocks.numel else ():
+            yield from self.elements_of(some).cut(limit)
+
+    def is_part_of_a_block(self, cell: Box) -> bool:
+        return cell != self.elements_of(self.blocks_of(cell))
+
+    def windows(self, cell: Box) -> list[View]:
+        """What it takes to compute a cell."""
+        boxes = () if self.kind == "constant" else (cell, self.blocks_of(cell))
+        return [view.window(box) for view, box in zip(self.inputs, boxes, strict=False)]
+
+
+Recipes = Mapping[str, Recipe]
+
+
+class Scope:
+    """What a rule may know and add, besides the views."""
+
+    def __init__(self, wanted: Mapping[str, Shape] | None, recipes: dict[str, Recipe]) -> None:
+        self.has_targets, self.wanted = wanted is not None, wanted or {}
+        self._recipes = recipes
+
+    def add(self, recipe: Recipe) -> str:
+        """Returns its key, which is the same in any process."""
+        key = f"\0{xxhash.xxh3_128_hexdigest(ascii(recipe).encode())}"
+        self._recipes[key] = recipe
+        return key
+
+
+def recipe_key(key: str) -> str:
+    return key.removesuffix(SCALES) if key.startswith("\0") else key
+
+
+def is_scales(key: str) -> bool:
+    return key != recipe_key(key)
+
+
+def is_computed(view: View) -> bool:
+    return any(key.startswith("\0") for key, _ in view.box_maps)
+
+
+def is_quantised(view: View, recipes: Recipes) -> bool:
+    """Whether a view has values or scales that a rule has quantised."""
+    found = (recipes.get(recipe_key(key)) for key in view.sources)
+    return any(recipe is not None and recipe.kind == "quantize" for recipe in found)
+
+
+def divided(view: View) -> tuple[View, View]:
+    """The boxes that come straight from sources, and those that are computed."""
+    computed = tuple(each for each in view.box_maps if each[0].startswith("\0"))
+    if not computed:
+        return view, View(view.shape, ())
+    plain = tuple(each for each in view.box_maps if not each[0].startswith("\0"))
+    return View(view.shape, plain), View(view.shape, computed)
+
+
+def real_sources(view: View, recipes: Recipes) -> Iterator[str]:
+    """The sources that a view is made or computed from."""
+    for key in view.sources:
+        if (recipe := recipes.get(recipe_key(key))) is None:
+            yield key
+        else:
+            for each in recipe.inputs:
+                yield from real_sources(each, recipes)

@@ -1,0 +1,343 @@
+"""`Filling`: the moves and computations that fill some live targets from live sources.
+
+Boxes that rules only rearrange go straight to their place. What rules compute is worked out by the
+ranks that hold its source, a slab at a time:
+
+    sources --gather--> whole blocks on each worker --compute--> results --deliver--> targets
+
+So blocks may straddle shards, and only results reach the targets' ranks. A block that is too large
+for one worker is gathered twice: first to find its largest magnitude.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from anyshard.comm.call import Call
+from anyshard.errors import InvalidValueError
+from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.box_map import BoxMap
+from anyshard.geometry.mesh import Mesh
+from anyshard.geometry.partition import partition
+from anyshard.geometry.placements import Shard
+from anyshard.geometry.sharding import Sharding
+from anyshard.move.dtypes import named_dtype
+from anyshard.move.executors.delta import Deltas
+from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_of
+from anyshard.move.shards import Shards
+from anyshard.planner.schedule import ALIGNMENT
+from anyshard.rules import View
+from anyshard.rules.recipes import Recipe, Recipes, divided, is_scales, real_sources, recipe_key
+from anyshard.runtime import devices
+from anyshard.state.describe import GlobalTensor
+from anyshard.state.match import Pair, Tensors, pair_up
+from anyshard.state.recipes import blocks_under, cell_limit, compute, peak_of
+from anyshard.state.walk import name_key
+
+Local = Mapping[str, Shards]
+Peaks = dict[tuple[str, Shape], float]  # by a recipe's key and a block's index
+
+_FEWEST_ELEMENTS = 1 << 16  # that are worth a worker of their own
+
+
+class Way(NamedTuple):
+    """How a filling is run."""
+
+    device: torch.device | None = None  # to send through, as for `Program.run`
+    deltas: Deltas | None = None  # with which to deliver only what the targets lack
+    on_sending: Callable[[Sequence[Pair], Local], None] | None = None  # sees all that is delivered
+    delivers: bool = True
+
+
+class _Delivery:
+    def __init__(self, views: Mapping[str, View], have: Tensors, want: Tensors, cap: int) -> None:
+        self.pairs, self._cap = pair_up(views, have, want), cap
+        self.sources = [pair.source for pair in self.pairs]
+        self._targets = [pair.target for pair in self.pairs]
+        self._program = Program([pair.move for pair in self.pairs])
+
+    def run(self, call: Call, sources: Local, targets: Local, way: Way) -> Traffic:
+        traffic = Traffic(0, 0)
+        if way.delivers:
+            reading, writing = map(sources.get, self.sources), map(targets.get, self._targets)
+            traffic = self._program.run(
+                call, list(reading), list(writing), self._cap, way.device, deltas=way.deltas
+            )
+        if way.on_sending is not None:
+            way.on_sending(self.pairs, sources)
+        return traffic
+
+
+class _Slab(NamedTuple):
+    """Cells of a recipe that lie in a row, each with a worker of its own."""
+
+    key: str
+    recipe: Recipe
+    cells: list[Box]
+    workers: tuple[int, ...]
+
+    @property
+    def box(self) -> Box:
+        first, last = self.cells[0], self.cells[-1]
+        return Box(first.offsets, Box(last.ends, last.sizes).relative_to(first).offsets)
+
+    @property
+    def is_part_of_a_block(self) -> bool:
+        return self.recipe.is_part_of_a_block(self.cells[0])
+
+    @property
+    def block(self) -> tuple[str, Shape]:
+        return self.key, self.recipe.blocks_of(self.cells[0]).offsets
+
+    def tensor(self, name: str, dtype: str, of_scales: bool) -> GlobalTensor:
+        """One of the inputs or results, as the workers hold it."""
+        box, cells = self.box, self.cells
+        if of_scales:
+            box, cells = self.recipe.blocks_of(box), list(map(self.recipe.blocks_of, cells))
+        dim = _row_dim(*cells[:2]) if len(cells) > 1 else None
+        sizes = () if dim is None else tuple(cell.sizes[dim] for cell in cells)
+        sharding = _shared_out(self.workers, dim, sizes)
+        return GlobalTensor((name,), name, box.sizes, named_dtype(dtype), sharding)
+
+
+@lru_cache(maxsize=4096)
+def _shared_out(ranks: tuple[int, ...], dim: int | None, sizes: Shape) -> Sharding:
+    if dim is None:
+        return Sharding.replicated(ranks)
+    return Sharding(Mesh(list(ranks)), [Shard(dim, sizes=sizes)])
+
+
+def _row_dim(first: Box, second: Box) -> int | None:
+    """The dim along which `second` follows `first`, such that the two make a box."""
+    for dim, end in enumerate(first.ends):
+        if first.with_range(dim, end, second.ends[dim]) == second:
+            return dim
+    return None
+
+
+_Uses = dict[str, list[tuple[str, str, BoxMap]]]  # by recipe: the target, the result, the boxes
+
+
+class _Step:
+    """Slabs whose inputs and results the workers hold at one time."""
+
+    def __init__(
+        self, slabs: list[_Slab], uses: _Uses, have: Tensors, want: Tensors, plan: _Plan
+    ) -> None:
+        self.slabs = slabs
+        self._inputs: dict[str, GlobalTensor] = {}
+        self._results: dict[str, GlobalTensor] = {}
+        windows: dict[str, View] = {}
+        boxes: dict[str, list[tuple[str, BoxMap]]] = {}
+        for number, slab in enumerate(slabs):
+            recipe = slab.recipe
+            for index, window in enumerate(recipe.windows(slab.box)):
+                windows[name := f"{number} {index}"] = window
+                self._inputs[name] = slab.tensor(name, recipe.input_dtypes[index], index == 1)
+            for target, result, box_map in _clipped(slab, uses[slab.key]):
+                dtype = recipe.scale_dtype if is_scales(result) else recipe.dtype
+                if (name := f"{number} {int(is_scales(result))}") not in self._results:
+                    self._results[name] = slab.tensor(name, dtype or "", is_scales(result))
+                boxes.setdefault(target, []).append((name, box_map))
+        self._gathering = Filling(windows, have, self._inputs, plan.recipes, plan.half)
+        views = {key: View(want[key].shape, tuple(each)) for key, each in boxes.items()}
+        self.delivery = _Delivery(views, self._results, want, plan.half)
+
+    def gather(self, call: Call, sources: Local, way: Way, run: _Run) -> dict[str, Shards]:
+        inputs = {
+            name: Shards.empty(
+                partition(t.sharding, t.shape).holding(call.rank), t.dtype, run.place
+            )
+            for name, t in self._inputs.items()
+            if call.rank in t.sharding.mesh
+        }
+        gathered = self._gathering.run(call, sources, inputs, Way(way.device), run.peaks)
+        run.gathered += gathered
+        return inputs
+
+    def own_peaks(self, inputs: Local) -> list[tuple[tuple[str, Shape], float]]:
+        return [
+            (slab.block, peak_of(inputs[f"{number} 0"].parts[0]))
+            for number, slab in enumerate(self.slabs)
+            if _needs_peak(slab) and f"{number} 0" in inputs
+        ]
+
+    def compute(self, rank: int, inputs: dict[str, Shards], run: _Run) -> dict[str, Shards]:
+        results, cells = {}, []
+        for number, slab in enumerate(self.slabs):
+            names = [f"{number} 0", f"{number} 1"]
+            if rank not in slab.workers or not any(name in self._results for name in names):
+                continue
+            own = [inputs.pop(name).parts[0] for name in names if name in inputs]
+            sizes = slab.cells[slab.workers.index(rank)].sizes
+            peak = run.peaks[slab.block] if _needs_peak(slab) else None
+            cell = compute(slab.recipe, sizes, own, run.place, peak)
+            cells.append((cell, slab.recipe))
+            for name, part in zip(names, cell, strict=True):
+                if (t := self._results.get(name)) is not None and part is not None:
+                    results[name] = Shards([part], partition(t.sharding, t.shape).holding(rank))
+        for cell, recipe in cells:  # last, so that the host doesn't wait between the launches
+            cell.check(recipe)
+        return results
+
+
+def _needs_peak(slab: _Slab) -> bool:
+    return slab.recipe.kind == "quantize" and slab.is_part_of_a_block
+
+
+def _clipped(
+    slab: _Slab, uses: Iterable[tuple[str, str, BoxMap]]
+) -> Iterator[tuple[str, str, BoxMap]]:
+    """The uses' boxes within a slab, counted from its corner."""
+    values = slab.box
+    scales = slab.recipe.blocks_of(values)
+    has_scales = values.offsets == slab.recipe.elements_of(scales).offsets  # a block's first part
+    for target, result, box_map in uses:
+        box = scales if is_scales(result) else values
+        if (has_scales or not is_scales(result)) and (landing := box_map.to_target(box)):
+            source = box.intersect(box_map.source)
+            assert source is not None
+            yield target, result, BoxMap(source.relative_to(box), landing, box_map.dims)
+
+
+class _Plan(NamedTuple):
+    recipes: Recipes
+    cap: int
+
+    @property
+    def half(self) -> int:
+        return max(self.cap // 2, 4 * ALIGNMENT)
+
+
+class _Run:
+    def __init__(self, place: torch.device, peaks: Peaks) -> None:
+        self.place, self.peaks = place, peaks
+        self.gathered: list[Traffic] = []
+
+
+class Filling:
+    """Fills each key of `views`, a tensor of `want`, from `have`. All ranks make the same one."""
+
+    def __init__(
+        self, views: Mapping[str, View], have: Tensors, want: Tensors, recipes: Recipes, cap: int
+    ) -> None:
+        uses: _Uses = {}
+        plain = dict(views)
+        for key, view in views.items() if recipes else ():
+            plain[key], computed = divided(view)
+            for result, box_map in computed.box_maps:
+                if want[key].sharding.is_partial:
+                    raise InvalidValueError(
+                        f"rules compute {name_key(key)}, so it can't be partial"
+                    )
+                if box_map.source.numel:
+                    uses.setdefault(recipe_key(result), []).append((key, result, box_map))
+        plan = _Plan(recipes, cap)
+        self._direct = _Delivery(plain, have, want, cap)
+        batches = _in_batches(_slabs(uses, have, plan), cap // 4)
+        self._steps = [_Step(slabs, uses, have, want, plan) for slabs in batches]
+        self.sources = self._direct.sources
+        if uses:
+            computed_from = (s for view in views.values() for s in real_sources(view, recipes))
+            self.sources = list(dict.fromkeys(computed_from))
+
+    def run(
+        self, call: Call, sources: Local, targets: Local, way: Way, peaks: Peaks | None = None
+    ) -> list[Traffic]:
+        """Returns what went to the targets, and then any traffic among the workers. Collective.
+
+        Runs that read the same sources may share `peaks`, which starts empty.
+        """
+        if not self._steps:
+            return [self._direct.run(call, sources, targets, way)]
+        place = way.device or accelerator_of(sources.values()) or devices.CPU
+        run, delivered = _Run(place, {} if peaks is None else peaks), []
+        with torch.inference_mode():
+            self._find_peaks(call, sources, way, run)
+            for step in self._steps:
+                inputs = step.gather(call, sources, way, run)
+                with call.refusing(f". {PARTLY_WRITTEN}"):
+                    results = step.compute(call.rank, inputs, run)
+                call.gather(None)
+                delivered.append(step.delivery.run(call, results, targets, way))
+                del inputs, results
+        delivered.append(self._direct.run(call, sources, targets, way))
+        return [Traffic.total(delivered), *run.gathered]
+
+    def _find_peaks(self, call: Call, sources: Local, way: Way, run: _Run) -> None:
+        steps = [
+            step
+            for step in self._steps
+            if any(_needs_peak(slab) and slab.block not in run.peaks for slab in step.slabs)
+        ]
+        own: Peaks = {}
+        for step in steps:
+            for block, peak in step.own_peaks(step.gather(call, sources, way, run)):
+                own[block] = max(peak, own.get(block, 0))
+        kind = list[tuple[tuple[str, Shape], float]]
+        for found, _ in call.gather(list(own.items()), kind) if steps else ():
+            for block, peak in found:
+                run.peaks[block] = max(peak, run.peaks.get(block, 0))
+
+
+def _slabs(uses: _Uses, have: Tensors, plan: _Plan) -> Iterator[_Slab]:
+    """Cuts what is used of each recipe. Slabs that need only a few workers go round."""
+    turn = 0
+    for key, used in uses.items():
+        recipe = plan.recipes[key]
+        source = next(real_sources(recipe.inputs[0], plan.recipes), next(iter(have)))
+        ranks = have[source].sharding.mesh.ranks
+        blocks = _hull([blocks_under(plan.recipes, result, m.source) for _, result, m in used])
+        elements = recipe.elements_of(blocks)
+        row = math.prod(recipe.block[:1]) * math.prod(elements.sizes[1:])
+        share = -(-elements.numel // (len(ranks) * row)) * row
+        limit = min(max(share, _FEWEST_ELEMENTS, math.prod(recipe.block)), cell_limit(plan.cap))
+        for cells in _in_rows(recipe, recipe.cells(blocks, limit), len(ranks)):
+            first, turn = turn % (len(ranks) - len(cells) + 1), turn + len(cells)
+            yield _Slab(key, recipe, cells, tuple(ranks[first : first + len(cells)]))
+
+
+def _hull(boxes: Sequence[Box]) -> Box:
+    starts = tuple(map(min, zip(*(box.offsets for box in boxes), strict=True)))
+    ends = map(max, zip(*(box.ends for box in boxes), strict=True))
+    return Box(starts, tuple(end - start for start, end in zip(starts, ends, strict=True)))
+
+
+def _in_rows(recipe: Recipe, cells: Iterable[Box], most: int) -> Iterator[list[Box]]:
+    """Cells that follow each other along one dim: whole blocks, or parts of the same one."""
+
+    def home(cell: Box) -> Box | None:
+        return recipe.blocks_of(cell) if recipe.is_part_of_a_block(cell) else None
+
+    for _, alike in itertools.groupby(cells, home):
+        row: list[Box] = []
+        for cell in alike:
+            dim = _row_dim(row[-1], cell) if 0 < len(row) < most else None
+            if row and (dim is None or (len(row) > 1 and dim != _row_dim(*row[:2]))):
+                yield row
+                row = []
+            row.append(cell)
+        yield row
+
+
+def _in_batches(slabs: Iterable[_Slab], limit: int) -> Iterator[list[_Slab]]:
+    """Slabs whose inputs and results take at most `limit` bytes on any worker."""
+    batch: list[_Slab] = []
+    used: Counter[int] = Counter()
+    for slab in slabs:
+        dtypes = slab.recipe.input_dtypes[0], slab.recipe.dtype or ""
+        nbytes = slab.cells[0].numel * sum(named_dtype(dtype).itemsize for dtype in dtypes)
+        if batch and max(used[rank] for rank in slab.workers) + nbytes > limit:
+            yield batch
+            batch, used = [], Counter()
+        batch.append(slab)
+        used.update(dict.fromkeys(slab.workers, nbytes))
+    if batch:
+        yield batch

@@ -1,0 +1,65 @@
+"""`Region`: the memory under a strided tensor, and which regions share bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from anyshard.geometry.box import Shape
+
+_MOST_WORK = 100_000  # for one exact answer
+
+
+class Region(NamedTuple):
+    device: str
+    start: int
+    stop: int
+    itemsize: int
+    sizes: Shape
+    strides: Shape  # in bytes
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Region:
+        pairs = zip(tensor.shape, tensor.stride(), strict=True)
+        modes = [(size, stride * tensor.itemsize) for size, stride in pairs if size != 1]
+        reach = sum((size - 1) * stride for size, stride in modes) + tensor.itemsize
+        start, sizes, strides = tensor.data_ptr(), *(tuple(m[i] for m in modes) for i in (0, 1))
+        stop = start + reach if tensor.numel() else start
+        return Region(str(tensor.device), start, stop, tensor.itemsize, sizes, strides)
+
+    def _as_array(self) -> Any:
+        """An array at the same addresses, which must never be read."""
+        fields = {"shape": self.sizes, "strides": self.strides, "data": (self.start, True)}
+        fields |= {"typestr": f"|V{self.itemsize}", "version": 3}  # type: ignore[dict-item]
+        return np.asarray(SimpleNamespace(__array_interface__=fields))
+
+    def may_meet(self, other: Region) -> bool:
+        """False only if they surely share no byte."""
+        with suppress(np.exceptions.TooHardError):
+            return bool(np.shares_memory(self._as_array(), other._as_array(), _MOST_WORK))  # type: ignore[arg-type]
+        return True
+
+
+def meeting(regions: Iterable[Region]) -> dict[Region, list[Region]]:
+    """For each region, those that may share bytes with it, itself among them unless it is empty."""
+    found: dict[Region, list[Region]] = {region: [] for region in regions}
+    for a, b in _near(sorted(region for region in found if region.stop > region.start)):
+        if a is b:
+            found[a].append(a)
+        elif a.may_meet(b):
+            found[a].append(b)
+            found[b].append(a)
+    return found
+
+
+def _near(ordered: list[Region]) -> Iterator[tuple[Region, Region]]:
+    for number, a in enumerate(ordered):
+        for index in range(number, len(ordered)):
+            if (b := ordered[index]).device != a.device or b.start >= a.stop:
+                break
+            yield a, b

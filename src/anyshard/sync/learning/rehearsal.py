@@ -1,0 +1,302 @@
+"""A rehearsal: a loader runs on ghosts, and what it would do is noted down in place of being done.
+
+Writes to memory that was there before are left out. What it computes runs on zeros, in new memory
+that remembers what it was made from. If the loader looks at such a value, its next steps could be
+others with real weights, and nothing is learned.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from anyshard.errors import UnsupportedError
+from anyshard.move import aliases
+from anyshard.rules import View
+from anyshard.runtime import dispatch_private, module_private, torch_private
+from anyshard.state.describe import GlobalTensor
+from anyshard.state.tracing import UntraceableError
+from anyshard.sync.learning import ghosts
+from anyshard.sync.learning.ghosts import Ghost, Origin, Placement
+from anyshard.sync.learning.regions import Region
+
+Loader = Callable[[Iterator[tuple[str, torch.Tensor]]], object]
+Needs = frozenset[str | Region]  # published tensors, and memory that was there before
+
+_OVERWRITES = ("copy_", "fill_", "zero_")
+_BARE_READS = ("__array__", "__dlpack__", "__reduce_ex__", "numpy", "tolist")
+_ADDRESSES = ("data_ptr", "storage", "untyped_storage")
+
+
+@dataclass(eq=False)
+class Event:
+    """An operator that is more than a view."""
+
+    signature: Hashable  # equal, in two rehearsals, if it has the same effect
+    needs: Needs
+    writes: list[Region]  # of memory that was there before
+    during: str | None  # the tensor that the loader was last given
+    placements: list[Placement] | None = None  # if it only copies boxes into the targets
+    fill: tuple[torch.Tensor, Any] | None = None  # if it only sets part of a target to a number
+
+    @property
+    def keys(self) -> set[str]:
+        return {need for need in self.needs if isinstance(need, str)}
+
+
+class Rehearsal:
+    """Runs `loader` once. `obstacle` says why nothing can be learned, if so."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        offered: Mapping[str, GlobalTensor],
+        device: torch.device,
+        targets: Iterable[torch.Tensor],
+        modules: Sequence[nn.Module],
+    ) -> None:
+        self.events: list[Event] = []
+        self.looked_at: set[str | Region] = set()  # what the loader's steps may depend on
+        self.obstacle: str | None = None
+        self._targets = {_storage(target) for target in targets}
+        self._made: dict[Hashable, tuple[int, Needs]] = {}  # new memory: how, and from what
+        self._ghosts: list[weakref.ref[Ghost]] = []
+        self._during: str | None = None
+        slots = [slot for m in modules for slot in (vars(m), *module_private.tensor_slots(m))]
+        before = [dict(slot) for slot in slots]
+        try:
+            self._run(loader, offered, device)
+            self.kept = self._kept_keys()  # the tensors that it may yet use
+        finally:
+            self.rebound = _restore(slots, before)  # the attributes that it gave other tensors
+
+    def _run(
+        self, loader: Loader, offered: Mapping[str, GlobalTensor], device: torch.device
+    ) -> None:
+        def weights() -> Iterator[tuple[str, torch.Tensor]]:
+            for key, tensor in offered.items():
+                self._during = key
+                with torch_private.outside_modes():
+                    shown = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                origin = Origin(
+                    View.of(key, tensor.shape), shown, frozenset([key]), (tensor.dtype,)
+                )
+                yield key, self._ghost(origin, shown, device)
+            self._during = None
+
+        try:
+            with torch.no_grad(), _Functions(self), _Operators(self):
+                loader(weights())
+        except Exception as error:
+            self.obstacle = self.obstacle or f"without values, it raised {error!r:.200}"
+
+    def _ghost(self, origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
+        ghost: Ghost = dispatch_private.hollow(Ghost, shown, device)
+        ghost.origin, ghost.shown, ghost.on_stray_use = origin, shown, self._on_stray_use
+        self._ghosts.append(weakref.ref(ghost))
+        return ghost
+
+    def _on_stray_use(self) -> None:
+        self.obstacle = self.obstacle or "it uses weights on another thread"
+
+    def _kept_keys(self) -> set[str]:
+        if self.obstacle is None and any(ref() is not None for ref in self._ghosts):
+            gc.collect()
+        return {key for ref in self._ghosts if (g := ref()) is not None for key in g.origin.keys}
+
+    def _give_up(self, obstacle: str) -> NoReturn:
+        self.obstacle = self.obstacle or obstacle
+        raise UnsupportedError(f"the loader cannot be rehearsed: {obstacle}")
+
+    def _needs(self, tensors: Iterable[torch.Tensor]) -> Needs:
+        found: set[str | Region] = set()
+        for tensor in tensors:
+            if isinstance(tensor, Ghost):
+                found |= tensor.origin.keys
+            elif not _is_plain(tensor):
+                self._give_up(f"it works on a {type(tensor).__name__}")
+            elif (made := self._made.get(_storage(tensor))) is not None:
+                found |= made[1]
+            elif not tensor.is_meta:
+                found.add(Region.of(tensor))
+        return frozenset(found)
+
+    def _look_at(self, needs: Needs) -> None:
+        if keys := sorted(need for need in needs if isinstance(need, str)):
+            self._give_up(f"it looks at the values of {keys[0]!r}")
+        self.looked_at |= needs
+
+    def _signature(self, name: str, arguments: Any) -> Hashable:
+        def of(value: Any) -> Hashable:
+            if isinstance(value, Ghost):
+                whole, window, _, dtypes = value.origin
+                return whole, window.storage_offset(), window.shape, window.stride(), dtypes
+            if not isinstance(value, torch.Tensor):
+                return repr(value)
+            if (made := self._made.get(_storage(value))) is None:
+                return Region.of(value), value.dtype
+            return made[0], value.storage_offset(), value.shape, value.stride(), value.dtype
+
+        return name, *map(of, dispatch_private.leaves(arguments))
+
+    def on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Sees the ways to a tensor's memory that pass no operator."""
+        name = getattr(func, "__name__", "")
+        if name in _BARE_READS or (name in _ADDRESSES and isinstance(args[0], Ghost)):
+            self._look_at(self._needs(args[:1]))
+            if name != "tolist" and _storage(args[0]) in self._targets:
+                self._give_up("it reaches into the target's memory")
+        elif name == "__set__" and func.__self__ is torch.Tensor.data:
+            needs, is_ghost = self._needs(args[:2]), isinstance(args[0], Ghost)
+            writes = [] if is_ghost else [Region.of(args[0])]
+            self.events.append(Event(self._signature("data", args), needs, writes, self._during))
+            return None
+        return func(*args, **kwargs)
+
+    def on_operator(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        tensors = [
+            t for t in dispatch_private.leaves((args, kwargs)) if isinstance(t, torch.Tensor)
+        ]
+        has_ghosts = any(isinstance(tensor, Ghost) for tensor in tensors)
+        if "c10d" in func.namespace:
+            self._give_up("it talks to other ranks")
+        if has_ghosts and func.namespace == "aten":
+            with suppress(UntraceableError):
+                return ghosts.follow(name, func, args, kwargs, self._ghost)
+        if name == "lift_fresh":  # a tensor from Python's values
+            values = args[0].tolist() if args[0].numel() <= 4096 else object()
+            self._made[_storage(args[0])] = hash(repr(values)), frozenset()
+        if func.is_view and not has_ghosts:
+            return func(*args, **kwargs)
+        return self._compute(name, func, args, kwargs, tensors)
+
+    def _compute(
+        self,
+        name: str,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+    ) -> Any:
+        given = [
+            args[at] if at < len(args) else kwargs.get(key)
+            for at, key in torch_private.written_arguments(func)
+        ]
+        written = [t for t in dispatch_private.leaves(given) if t is not None]
+        needs = self._needs(tensors)
+        old = [t for t in written if not isinstance(t, Ghost) and _storage(t) not in self._made]
+        if name in _OVERWRITES and old:
+            needs = self._needs(tensors[1:])
+        if _shows_values(name, func, tensors):
+            self._look_at(needs)
+        event = Event(
+            self._signature(str(func), (args, kwargs)),
+            needs,
+            list(map(Region.of, old)),
+            self._during,
+        )
+        self.events.append(event)
+        if old or any(isinstance(tensor, Ghost) for tensor in written):
+            if torch.Tag.inplace_view in func.tags:
+                self._give_up(f"it reshapes a tensor in place, with {name}")
+            if name in _OVERWRITES and old and self._is_target(old[0]):
+                self._simplify(event, name, args)
+            count = dispatch_private.result_count(func)
+            if count not in (0, len(given)):
+                self._give_up(f"{name} both writes and returns")
+            result = None if not count else given[0] if count == 1 else tuple(given)
+        else:
+            args, kwargs = dispatch_private.map_only(Ghost, _zeros, (args, kwargs))
+            result = func(*args, **kwargs)
+        existing = {_storage(t) for t in tensors if not isinstance(t, Ghost)} - self._made.keys()
+        for each in dispatch_private.leaves((result, written)):
+            if (
+                isinstance(each, torch.Tensor)
+                and _is_plain(each)
+                and _storage(each) not in existing
+            ):
+                self._made[_storage(each)] = hash(event.signature), needs
+        return result
+
+    def _is_target(self, tensor: torch.Tensor) -> bool:
+        is_odd = tensor.is_conj() or tensor.is_neg() or aliases.overlaps_itself(tensor)
+        return not is_odd and (not tensor.numel() or _storage(tensor) in self._targets)
+
+    def _simplify(self, event: Event, name: str, args: Sequence[Any]) -> None:
+        if name == "copy_" and isinstance(args[1], Ghost):
+            with suppress(UntraceableError):
+                event.placements = ghosts.placements(args[0], args[1])
+        elif not event.needs and (
+            name == "zero_" or (name == "fill_" and not torch.is_tensor(args[1]))
+        ):
+            event.fill = args[0].detach(), args[1] if name == "fill_" else 0
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        super().__init__()
+        self._rehearsal = rehearsal
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._rehearsal.on_function(func, args, kwargs or {})
+
+
+class _Operators(dispatch_private.DispatchMode):  # type: ignore[misc]
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        super().__init__()
+        self._rehearsal = rehearsal
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if dispatch_private.is_composite(func):
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
+        return self._rehearsal.on_operator(func, args, kwargs or {})
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not is_wrapper and tensor.layout == torch.strided
+
+
+def _storage(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _zeros(ghost: Ghost) -> torch.Tensor:
+    """A real tensor with its strides."""
+    pairs = zip(ghost.shape, ghost.stride(), strict=True)
+    count = 1 + sum(max(size - 1, 0) * stride for size, stride in pairs)
+    zeros = torch.zeros(count, dtype=ghost.dtype, device=ghost.device)
+    return zeros.as_strided(ghost.shape, ghost.stride())
+
+
+def _shows_values(name: str, func: Any, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether Python can learn something of the inputs' values from the result."""
+    if name == "index":
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors[1:])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
+
+
+def _restore(slots: Sequence[dict[str, Any]], before: Sequence[dict[str, Any]]) -> list[Hashable]:
+    """Undoes changes to attributes that are or were tensors, and says which those were."""
+    changed: list[Hashable] = []
+    for number, (slot, old) in enumerate(zip(slots, before, strict=True)):
+        names = [name for name in {**old, **slot} if slot.get(name) is not old.get(name)]
+        for name in (
+            n for n in names if torch.is_tensor(slot.get(n)) or torch.is_tensor(old.get(n))
+        ):
+            changed.append((number, name))
+            if name in old:
+                slot[name] = old[name]
+            else:
+                del slot[name]
+    return changed
