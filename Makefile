@@ -37,9 +37,10 @@ demo: setup
 test: setup
 	$(BIN)/python -m tests
 
-test-integrations: setup $(FRAMEWORKS)/.ready $(SEAWEEDFS)/bin/weed
+test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
+	$(ENGINES)/bin/python -m tests.engines
 
 test-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "accelerator and not integration"
@@ -51,7 +52,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # make bench ONLY="reshard planning"
-bench: setup $(FRAMEWORKS)/.ready $(SEAWEEDFS)/bin/weed
+bench: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)
 

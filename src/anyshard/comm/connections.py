@@ -44,16 +44,16 @@ class Kind(IntEnum):
     OFFER = 6
     READ = 7
     UNCHANGED = 8
-    BASE = 15  # the digest of what the sender has where a message will land
-    PATCH = 16
+    BASE = 9  # the digest of what the sender has where a message will land
+    PATCH = 10
     # Frames that end a call.
-    FAILED = 9  # the sender raised; the payload is its error
-    GAVE_UP = 10  # the sender stopped waiting; the payload is its `Report`
+    FAILED = 11  # the sender raised; the payload is its error
+    GAVE_UP = 12  # the sender stopped waiting; the payload is its `Report`
     # Frames that belong to no call.
-    WAITING = 11  # the payload is the sender's `Place`
-    MAP = 12
-    UNMAP = 13
-    ABORTED = 14  # the sender has aborted what its accelerator had of this call and later ones
+    WAITING = 13  # the payload is the sender's `Place`
+    MAP = 14
+    UNMAP = 15
+    ABORTED = 16  # the sender has aborted what its accelerator had of this call and later ones
 
 
 class Mailbox:

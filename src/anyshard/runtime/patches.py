@@ -28,10 +28,11 @@ These are made beside the state that they look after, and a test keeps this list
   `share_memory_` and `storage` on DTensor.
 - `net/forks.py`, `formats/drafts/folder.py`, `checkpoint/save.py` and `rpc/worker.py` have a forked
   child drop its parent's sockets, locks, saves and RPC worker.
-- `comm/background.py`, `comm/flights.py`, `sync/publisher.py` and `rpc/api.py` end their threads'
-  work at exit.
+- `comm/background.py`, `comm/flights.py`, `sync/publisher.py`, `sync/subscriber.py` and
+  `rpc/api.py` end their threads' work at exit.
 - `integrations/patch.py`, from `patch_fsdp` until it is undone, replaces FSDP2's functions in every
   module, and `integrations/fallbacks.py` wraps the constructors of FSDP1 and DDP, to warn.
+- `integrations/vllm/core.py`, in vLLM's processes, wraps two methods of its `EngineCore`.
 """
 
 from __future__ import annotations

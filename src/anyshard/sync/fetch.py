@@ -138,6 +138,7 @@ class Fetcher:
             if isinstance(found, Turn):
                 return found, layout, documents, kind is not None
             assert premises is not None
+            self._layout = None
             layout = self._layout = learn_together(
                 self._group, premises, request.into, request.targets, request.options, found.summary
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
@@ -21,9 +22,11 @@ from anyshard.runtime import devices
 from anyshard.state.describe import TARGET, LocalState
 from anyshard.state.walk import flatten
 from anyshard.sync.documents import PullOptions, Summary
-from anyshard.sync.learning.lesson import Lesson, learn
+from anyshard.sync.learning.lesson import Examiner, Lesson, learn
 from anyshard.sync.learning.rehearsal import Loader, Rehearsal
 from anyshard.sync.pull import whole_tensors
+
+log = logging.getLogger("anyshard")
 
 Picks = dict[str, tuple[str, Box]]
 
@@ -77,7 +80,13 @@ def learn_together(
             targets=[part for _, parts in targets.parts() for part in parts],
             modules=list(dict.fromkeys(_modules(into))),
         )
+        if isinstance(loader := premises.loader, Examiner):
+            loader.rehearsing()
         lesson = learn(rehearse, offered)
+        if isinstance(loader, Examiner):
+            loader.examine(lesson)
+        if lesson.obstacle is not None:
+            log.warning("every tensor is streamed to the loader, whole, since %s", lesson.obstacle)
         own, places, seen = Picks(), {}, Counter[str]()
         for key, box, place in lesson.placements:
             name = f"{key}{box} as {dtype_name(place.dtype)}"

@@ -7,9 +7,8 @@ streamed tensors, has to find that the loader then does all the rest. Otherwise 
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -17,8 +16,6 @@ from anyshard.state.describe import GlobalTensor
 from anyshard.sync.learning.ghosts import Placement
 from anyshard.sync.learning.regions import Region, meeting
 from anyshard.sync.learning.rehearsal import Event, Rehearsal
-
-log = logging.getLogger("anyshard")
 
 Offered = Mapping[str, GlobalTensor]
 
@@ -28,10 +25,23 @@ class Lesson(NamedTuple):
     fills: list[tuple[torch.Tensor, Any]]  # parts of targets, each with a number
     streamed: list[str]
     needs_loader: bool  # it has more to do, even if nothing is streamed
+    written: list[Region] | None  # all that it writes to, if the rehearsal came to its end
+    obstacle: str | None = None  # why everything is streamed
+    error: Exception | None = None  # that it raised in the rehearsal
+
+
+@runtime_checkable
+class Examiner(Protocol):
+    """A loader that hears of its rehearsals, and may refuse a lesson before anything moves."""
+
+    def rehearsing(self) -> None: ...
+
+    def examine(self, lesson: Lesson) -> None: ...
 
 
 def learn(rehearse: Callable[[Offered], Rehearsal], offered: Offered) -> Lesson:
     whole = rehearse(offered)
+    written = None if whole.obstacle else [r for event in whole.events for r in event.writes]
     if (obstacle := whole.obstacle) is None:
         verdict = _Verdict(whole)
         effects, obstacle = verdict.effects(whole), verdict.obstacle
@@ -42,9 +52,8 @@ def learn(rehearse: Callable[[Offered], Rehearsal], offered: Offered) -> Lesson:
             if part.obstacle or (verdict.effects(part), part.rebound) != (effects, whole.rebound):
                 obstacle = "it computes on some tensors, and acts otherwise if it gets only those"
         if obstacle is None:
-            return Lesson(verdict.placements(), verdict.fills(), streamed, needs_loader)
-    log.warning("every tensor is streamed to the loader, whole, since %s", obstacle)
-    return Lesson([], [], list(offered), True)
+            return Lesson(verdict.placements(), verdict.fills(), streamed, needs_loader, written)
+    return Lesson([], [], list(offered), True, written, obstacle, whole.error)
 
 
 def _reads(needs: Collection[str | Region]) -> list[Region]:

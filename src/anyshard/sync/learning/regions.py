@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import SimpleNamespace
@@ -55,6 +57,15 @@ def meeting(regions: Iterable[Region]) -> dict[Region, list[Region]]:
             found[a].append(b)
             found[b].append(a)
     return found
+
+
+def counts_within(tensors: Iterable[torch.Tensor], regions: Iterable[Region]) -> Iterator[int]:
+    """For each tensor, the elements of the distinct regions that start in its memory."""
+    ordered = sorted(set(regions))
+    for tensor in tensors:
+        whole = Region.of(tensor)
+        first, last = (bisect_left(ordered, (whole.device, at)) for at in (whole.start, whole.stop))
+        yield sum(math.prod(region.sizes) for region in ordered[first:last])
 
 
 def _near(ordered: list[Region]) -> Iterator[tuple[Region, Region]]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -66,6 +66,7 @@ class Rehearsal:
         self.events: list[Event] = []
         self.looked_at: set[str | Region] = set()  # what the loader's steps may depend on
         self.obstacle: str | None = None
+        self.error: Exception | None = None  # that the loader raised of its own accord
         self._targets = {_storage(target) for target in targets}
         self._made: dict[Hashable, tuple[int, Needs]] = {}  # new memory: how, and from what
         self._ghosts: list[weakref.ref[Ghost]] = []
@@ -96,6 +97,7 @@ class Rehearsal:
             with torch.no_grad(), _Functions(self), _Operators(self):
                 loader(weights())
         except Exception as error:
+            self.error = None if self.obstacle else error
             self.obstacle = self.obstacle or f"without values, it raised {error!r:.200}"
 
     def _ghost(self, origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
@@ -187,10 +189,7 @@ class Rehearsal:
         kwargs: dict[str, Any],
         tensors: list[torch.Tensor],
     ) -> Any:
-        given = [
-            args[at] if at < len(args) else kwargs.get(key)
-            for at, key in torch_private.written_arguments(func)
-        ]
+        given = _written_arguments(func, args, kwargs)
         written = [t for t in dispatch_private.leaves(given) if t is not None]
         needs = self._needs(tensors)
         old = [t for t in written if not isinstance(t, Ghost) and _storage(t) not in self._made]
@@ -260,6 +259,29 @@ class _Operators(dispatch_private.DispatchMode):  # type: ignore[misc]
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         return self._rehearsal.on_operator(func, args, kwargs or {})
+
+
+class _Writes(dispatch_private.DispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.regions: list[Region] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = dispatch_private.leaves(_written_arguments(func, args, kwargs or {}))
+        self.regions += [Region.of(t) for t in given if t is not None and _is_plain(t)]
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def noting_writes() -> Iterator[list[Region]]:
+    """What operators really write to, for a loader that could not be rehearsed."""
+    with _Writes() as mode:
+        yield mode.regions
+
+
+def _written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    places = torch_private.written_arguments(func)
+    return [args[at] if at < len(args) else kwargs.get(key) for at, key in places]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

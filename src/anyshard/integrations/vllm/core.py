@@ -1,0 +1,103 @@
+"""What an update means for vLLM's scheduler, which runs apart from the workers.
+
+Caches of the old weights' results are dropped, and an engine whose weights are partly written
+refuses requests. An engine with another backend is left as it is.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from anyshard.errors import AnyshardError, InvalidValueError
+
+log = logging.getLogger("anyshard")
+
+_UPDATES = ("update_weights", "finish_weight_update")
+_STEPS = ("init_weight_transfer_engine", "start_weight_update", *_UPDATES)
+
+_torn: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # engines, each with its error
+
+
+class _Outcome(NamedTuple):
+    error: tuple[type[Exception], str] | None
+    version: int | None  # that the step has put in place
+    is_torn: bool
+
+
+def watch(core_class: Any) -> None:
+    call_workers, admit = core_class.collective_rpc, core_class.preprocess_add_request
+
+    @wraps(call_workers)
+    def collective_rpc(
+        self: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        config = self.vllm_config.weight_transfer_config
+        if config is None or config.backend != "anyshard" or method not in _STEPS:
+            return call_workers(self, method, timeout, args, kwargs)
+        outcomes = call_workers(self, _take_step, timeout, (method, args, kwargs or {}))
+        error = next((outcome.error for outcome in outcomes if outcome.error), None)
+        _follow(self, outcomes, error and error[1])
+        if error is not None and method in _UPDATES:
+            call_workers(self, _end_update, timeout, (self in _torn,))
+        if error is not None:
+            raise error[0](error[1])
+        return [None] * len(outcomes)
+
+    @wraps(admit)
+    def preprocess_add_request(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (error := _torn.get(self)) is not None:
+            raise InvalidValueError(
+                "this engine's weights are partly updated, so it takes no requests until an "
+                f"update succeeds. The last one failed with: {error}"
+            )
+        return admit(self, *args, **kwargs)
+
+    core_class.collective_rpc = collective_rpc
+    core_class.preprocess_add_request = preprocess_add_request
+
+
+def _take_step(worker: Any, method: str, args: Any, kwargs: dict[str, Any]) -> _Outcome:
+    """Errors are returned. If one were raised, vLLM would leave the other workers' replies
+    unread, and take those for the replies to its next call.
+    """
+    backend, error = worker.weight_transfer_engine, None
+    backend.landed = None
+    step: Callable[..., None] = getattr(worker, method)
+    try:
+        step(*args, **kwargs)
+    except AnyshardError as caught:
+        error = type(caught), str(caught)
+    except Exception as caught:
+        log.exception("%s failed", method)
+        error = RuntimeError, f"{type(caught).__name__}: {caught}"  # type: ignore[assignment]
+    return _Outcome(error, backend.landed, backend.is_torn)
+
+
+def _end_update(worker: Any, is_torn: bool) -> None:
+    """vLLM ends a failed update only on the workers where it failed, and only in one step."""
+    worker._weight_update_active = False
+    worker.weight_transfer_engine.is_torn = is_torn
+
+
+def _follow(core: Any, outcomes: list[_Outcome], error: str | None) -> None:
+    versions = {outcome.version for outcome in outcomes}
+    if len(versions) > 1 or any(outcome.is_torn for outcome in outcomes):
+        _torn[core] = error or _torn.get(core, "")
+        _abort_requests(core)
+    elif (version := versions.pop()) is not None:
+        _torn[core] = "its caches could not be reset"
+        core._reset_caches()  # running requests are computed again, with the new weights
+        core.set_weight_version(str(version))
+        del _torn[core]
+
+
+def _abort_requests(core: Any) -> None:
+    from vllm.v1.request import RequestStatus
+
+    aborted = core.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    if hasattr(core, "_send_abort_outputs"):  # it has a process of its own
+        core._send_abort_outputs(aborted)

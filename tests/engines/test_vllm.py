@@ -1,0 +1,235 @@
+"""Real vLLM takes its weights from a trainer."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import anyshard as ash
+from tests.engines import models, serving
+from tests.engines.models import assert_serves, served
+from tests.engines.serving import connect, update
+from tests.jobs import Job
+
+TINY = {"dtype": "float32", "skip_tokenizer_init": True, "max_logprobs": -1}
+kept = {}
+
+
+@contextmanager
+def engine_of(kind, folder, **options):
+    models.model(kind, 0).save_pretrained(folder)
+    with serving.engine(folder, **TINY, **options) as engine:
+        yield engine
+
+
+def train_and_publish(rank, kind, address, wait_for):
+    """Returns the log-probabilities of the published model."""
+    if not kept:
+        kept["model"] = model = models.model(kind, 1)
+        for layer in model.model.layers:
+            ash.fully_shard(layer)
+        ash.fully_shard(model)
+        kept["optimizer"] = torch.optim.SGD(model.parameters(), lr=0.05)
+        kept["publisher"] = ash.Publisher(address)
+    model, tokens = kept["model"], torch.tensor([models.PROMPT[rank::2]])
+    model(tokens, labels=tokens).loss.backward()
+    kept["optimizer"].step()
+    model.zero_grad()
+    kept["publisher"].publish(model, wait_for=wait_for)
+    return models.next_token(model).tolist()
+
+
+def parameters(llm):
+    return llm.collective_rpc("parameters")
+
+
+def version(llm):
+    return llm.get_weight_version()
+
+
+def failure(llm, function, *args, **kwargs):
+    with pytest.raises(ash.AnyshardError) as caught:
+        function(llm, *args, **kwargs)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        ("llama", {}),
+        ("llama", {"tensor_parallel_size": 2}),
+        ("tied qwen", {"tensor_parallel_size": 2, "env": {"STAND_IN_PACKS": "1"}}),
+        ("tied qwen", {"pipeline_parallel_size": 2}),
+    ],
+    ids=["one worker", "tensor parallel", "tensor parallel, repacked", "pipeline parallel"],
+)
+def test_vllm_follows_a_sharded_trainer(kind, options, tmp_path, address):
+    whole = sum(each.nbytes for each in models.model(kind, 0).parameters())
+    with engine_of(kind, tmp_path, **options) as engine, Job(2) as trainer:
+        assert_serves(engine, models.model(kind, 0))
+        places = engine(parameters)
+        engine(connect, address)
+        assert "did not answer" in engine(failure, update, timeout=0.1)
+        for step, info in enumerate([{}, {"verify": True}, {"delta": True}, {"stage": True}]):
+            assert engine(served)[1] > 0  # the prefix cache is in use
+            trainer.start(train_and_publish, kind, address, 1)
+            received = engine(update, **info)
+            wanted = torch.tensor(trainer.finish()[0])
+            torch.testing.assert_close(torch.tensor(engine(served)[0]), wanted, rtol=0, atol=1e-3)
+            assert engine(version) == str(step)
+            assert all(0.95 < each * len(received) / whole < 1.09 for each in received)
+        assert engine(parameters) == places  # where captured graphs would look for them
+
+
+@pytest.fixture(scope="module")
+def packing(tmp_path_factory):
+    folder, env = tmp_path_factory.mktemp("llama"), {"STAND_IN_PACKS": "1"}
+    with engine_of("llama", folder, env=env) as engine:
+        yield engine
+
+
+@pytest.fixture
+def publisher():
+    with ash.Publisher("tcp://127.0.0.1:0") as made:
+        yield made
+
+
+def follow(engine, publisher, seed, **info):
+    engine(connect, publisher.address, **info)
+    publisher.publish(model := models.model("llama", seed))
+    engine(update)
+    assert_serves(engine, model)
+    return model
+
+
+def test_the_stand_in_really_packs(packing):
+    assert packing(parameters)[0]["model.layers.0.mlp.down_proj.weight"][1] == 0
+
+
+def test_deltas_names_and_pulling_again(packing, publisher):
+    model = follow(packing, publisher, 1, name="actor")
+    assert publisher.subscribers == {"actor": 0}
+    assert "nothing new" in packing(failure, update, timeout=0.1)
+    packing(update, again=True, delta=True)
+    model.model.layers[1].mlp.up_proj.weight.data[3] += 1
+    publisher.publish(model)
+    assert packing(update, delta=True)[0] < 2000
+    assert_serves(packing, model)
+
+
+def stage(llm):
+    llm.start_weight_update()
+    llm.update_weights({"update_info": {"stage": True}})
+
+
+def finish(llm):
+    llm.finish_weight_update()
+
+
+def test_the_old_version_is_served_while_the_new_one_is_staged(packing, publisher):
+    old, new = follow(packing, publisher, 2), models.model("llama", 3)
+    packing(stage)
+    assert_serves(packing, old)
+    publisher.publish(new, wait_for=1)
+    assert_serves(packing, old)
+    packing(finish)
+    assert_serves(packing, new)
+
+
+def test_a_publication_that_does_not_fit_changes_nothing(packing, publisher):
+    old, state = follow(packing, publisher, 4), models.model("llama", 5).state_dict()
+    query, scale = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.self_attn.k_scale"
+    for changed, text in [
+        (state | {"value_head.weight": torch.ones(3)}, "no module or parameter named 'value_head'"),
+        (state | {"model.norm.weight": torch.ones(3)}, "cannot load this publication"),
+        (state | {scale: torch.ones(())}, "scale of the kv cache"),
+        ({key: value for key, value in state.items() if key != query}, "0.self_attn.qkv_proj"),
+    ]:
+        publisher.publish(changed)
+        assert text in packing(failure, update)
+        assert_serves(packing, old)
+    packing(connect, publisher.address, partial=True)
+    assert "all of that layer, or none" in packing(failure, update)
+    part = {key: value for key, value in state.items() if ".1.mlp." in key}
+    publisher.publish(part)
+    packing(update)
+    old.load_state_dict(part, strict=False)
+    assert_serves(packing, old)
+
+
+def test_rules_and_whole_tensors(packing, publisher):
+    model = models.model("llama", 6)
+    rules = [ash.rules.Rename("policy.*", "*").to_data(), ash.rules.Ignore("critic").to_data()]
+    for whole in (True, False):
+        model.model.norm.weight.data *= 1.5
+        publisher.publish({"policy": model, "critic": torch.ones(2)})
+        packing(connect, publisher.address, rules=rules, whole=whole)
+        packing(update)
+        assert_serves(packing, model)
+
+
+def test_bad_requests(packing, publisher):
+    assert "unknown field `adress`" in packing(failure, connect, publisher.address, adress=1)
+    model = follow(packing, publisher, 7)
+    assert "Expected `bool`" in packing(failure, update, delta="yes")
+    assert_serves(packing, model)
+
+
+def update_and_break(llm):
+    from anyshard.sync.bridge import Bridge
+
+    with mock.patch.object(Bridge, "carry", side_effect=ash.PeerError("the link broke")):
+        update(llm)
+
+
+def test_an_engine_with_mixed_weights_takes_no_requests(packing, publisher):
+    follow(packing, publisher, 8)
+    publisher.publish(model := models.model("llama", 9))
+    assert "may be partly written" in packing(failure, update_and_break)
+    assert "the link broke" in packing(failure, served)
+    packing(update)
+    assert_serves(packing, model)
+
+
+def update_with_a_nosy_loader(llm, **info):
+    model = llm.llm_engine.model_executor.driver_worker.get_model()
+    load = model.load_weights
+    with mock.patch.object(
+        model, "load_weights", lambda pairs: load((k, t) for k, t in pairs if t.isfinite().all())
+    ):
+        update(llm, **info)
+
+
+def test_a_loader_that_looks_at_values(packing, publisher):
+    packing(connect, publisher.address)
+    state = models.model("llama", 10).state_dict()
+    publisher.publish({key: value for key, value in state.items() if "k_proj" not in key})
+    assert "doesn't fill" in packing(failure, update_with_a_nosy_loader)
+    assert "partly updated" in packing(failure, served)
+    publisher.publish(state)
+    packing(update_with_a_nosy_loader)
+    assert_serves(packing, models.model("llama", 10))
+
+
+def count_across_an_update(llm):
+    """Returns a request's tokens, and the log-probability of the last."""
+    from vllm import SamplingParams
+
+    asked = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
+    llm.llm_engine.add_request("running", {"prompt_token_ids": models.PROMPT}, asked)
+    for _ in range(3):
+        llm.llm_engine.step()
+    update(llm)
+    while llm.llm_engine.has_unfinished_requests():
+        results = llm.llm_engine.step()
+    (output,) = results[0].outputs
+    return output.token_ids, output.logprobs[-1][output.token_ids[-1]].logprob
+
+
+def test_a_running_request_goes_on_with_the_new_weights_alone(packing, publisher):
+    follow(packing, publisher, 11)
+    publisher.publish(model := models.model("llama", 12))
+    (*tokens, last), logprob = packing(count_across_an_update)
+    wanted = models.next_token(model, models.PROMPT + tokens)[last]
+    assert len(tokens) == 7 and logprob == pytest.approx(wanted.item(), abs=1e-3)
