@@ -1,14 +1,17 @@
-"""Two hosts on one machine: network namespaces joined by a veth pair."""
+"""Several hosts on one machine: network namespaces joined by veth pairs."""
 
+import ctypes
 import os
 import secrets
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+
+from tests.jobs import Job
 
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
 LINK = "veth0"  # its name at both ends
@@ -27,28 +30,74 @@ def link_bytes(name=LINK):
     return int(fields[0]) + int(fields[8])
 
 
+def address_of(host):
+    return f"10.213.0.{host + 1}"
+
+
+@contextmanager
+def namespaces(count):
+    if shutil.which("ip") is None:
+        pytest.skip("network namespaces need the ip command, from iproute2")
+    with ExitStack() as stack:
+        names = [f"anyshard-{secrets.token_hex(4)}" for _ in range(count)]
+        for name in names:
+            try:
+                ip("netns", "add", name)
+            except subprocess.CalledProcessError as error:
+                pytest.skip(f"network namespaces can't be made here: {error.stderr.strip()}")
+            stack.callback(ip, "netns", "delete", name)
+            ip("-n", name, "link", "set", "lo", "up")
+        yield names
+
+
+def _join(name, other, other_link):
+    try:
+        ip("-n", name, "link", "add", LINK, "type", "veth", "peer", other_link, "netns", other)
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"network namespaces can't be joined here: {error.stderr.strip()}")
+
+
+def _give_addresses(names):
+    for host, name in enumerate(names):
+        ip("-n", name, "address", "add", f"{address_of(host)}/24", "dev", LINK)
+        ip("-n", name, "link", "set", LINK, "up")
+
+
 @contextmanager
 def two_hosts():
     """Yields the namespaces' names. They have no route to anywhere but each other."""
-    if shutil.which("ip") is None:
-        pytest.skip("network namespaces need the ip command, from iproute2")
-    names, made = [f"anyshard-{secrets.token_hex(4)}" for _ in ADDRESSES], []
-    try:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                made.append(name)
-            ip("-n", names[0], "link", "add", LINK, "type", "veth", "peer", LINK, "netns", names[1])
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"network namespaces can't be made here: {error.stderr.strip()}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", LINK)
-            ip("-n", name, "link", "set", LINK, "up")
-            ip("-n", name, "link", "set", "lo", "up")
+    with namespaces(2) as names:
+        _join(*names, LINK)
+        _give_addresses(names)
         yield names
-    finally:
-        for name in made:
-            ip("netns", "delete", name)
+
+
+@contextmanager
+def on_a_switch(count):
+    """As `two_hosts`, for any number."""
+    with namespaces(count + 1) as (switch, *names):
+        ip("-n", switch, "link", "add", "name", "switch", "up", "type", "bridge")
+        for host, name in enumerate(names):
+            _join(name, switch, f"port{host}")
+            ip("-n", switch, "link", "set", f"port{host}", "master", "switch", "up")
+        _give_addresses(names)
+        yield names
+
+
+def _enter(rank, name):
+    with open(f"/run/netns/{name}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+@contextmanager
+def jobs_on(names):
+    """A job of one process on each host."""
+    env = {"GLOO_SOCKET_IFNAME": LINK, "ANYSHARD_SECRET": secrets.token_hex(16)}
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(Job(1, backend=None, env=env)) for _ in names]
+        for job, name in zip(jobs, names, strict=True):
+            job.run(_enter, name)
+        yield jobs
 
 
 @contextmanager

@@ -10,6 +10,8 @@ import torch
 from torch.nn import functional
 from vllm import _custom_ops as ops
 from vllm.v1.worker.block_table import BlockTable
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 library = torch.library.Library("_C", "FRAGMENT")
 library.define("init_cpu_memory_env(int[] nodes) -> ()")
@@ -51,6 +53,16 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         ).transpose(0, 1)
 
 
+def with_stage_inputs(runner, *args, **kwargs):
+    """A pipeline stage makes this buffer in its warm-up, which an eager CPU worker skips."""
+    if runner.intermediate_tensors is None:
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, runner.model_config.dtype, runner.device
+        )
+    return GPUModelRunner.sync_and_gather_intermediate_tensors(runner, *args, **kwargs)
+
+
+CPUModelRunner.sync_and_gather_intermediate_tensors = with_stage_inputs
 BlockTable.compute_slot_mapping = map_slots
 ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
 ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = write_cache, attend

@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen2Config
 
+import anyshard as ash
+
 PROMPT = [(7 * index) % 290 + 3 for index in range(200)]  # more than a block of the prefix cache
 SIZES = {
     "vocab_size": 301,  # which vLLM pads
@@ -40,6 +42,8 @@ def served(llm):
 
     asked = SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
     (result,) = llm.generate({"prompt_token_ids": PROMPT}, asked, use_tqdm=False)
+    if result.outputs[0].finish_reason == "error":
+        raise ash.AnyshardError(result.outputs[0].stop_reason)
     (found,) = result.outputs[0].logprobs
     return [found[token].logprob for token in range(SIZES["vocab_size"])], result.num_cached_tokens
 

@@ -32,7 +32,7 @@ These are made beside the state that they look after, and a test keeps this list
   `rpc/api.py` end their threads' work at exit.
 - `integrations/patch.py`, from `patch_fsdp` until it is undone, replaces FSDP2's functions in every
   module, and `integrations/fallbacks.py` wraps the constructors of FSDP1 and DDP, to warn.
-- `integrations/vllm/core.py`, in vLLM's processes, wraps two methods of its `EngineCore`.
+- `integrations/vllm/core.py`, in vLLM's processes, wraps three methods of its `EngineCore`.
 """
 
 from __future__ import annotations

@@ -143,12 +143,14 @@ class Hub:
     def _answer_hello(self, peer: Peer, _: int) -> list[Any]:
         return [PROTOCOL, self._identity, self._size]
 
-    def _answer_enlist(self, peer: Peer, _: int, token: str | None) -> None:
-        """Adds a rank to those of the publisher, or of a job that relays."""
+    def _answer_enlist(self, peer: Peer, _: int, token: str | None, bridge: str = "") -> None:
+        """Adds a rank to those of the publisher, or of a job that relays and is to use `bridge`."""
         if token is None:
             self._ranks.append(peer)
         elif (member := self._fleet.members.get(token)) is not None:
             self._crews.setdefault(member, []).append(peer)
+            if bridge not in self._stores:  # the rank was not there to hear of that
+                _notify([peer], "drop", bridge)
 
     def _answer_peek(self, peer: Peer, _: int) -> Offer | None:
         return self._offer

@@ -149,7 +149,7 @@ class Link:
                     self.relay.stop()  # its tensors are about to change
                 elif relays:
                     self.relay = Relay(self.client, self._address, self._index, grant.member)
-                    self.client.ask("enlist", grant.member)
+                    self.client.ask("enlist", grant.member, grant.bridge)
                 if grant.bridge not in self._bridges:
                     for name in self._bridges.keys() - {grant.member} if is_relayed else ():
                         self._bridges.pop(name).close()

@@ -1,18 +1,19 @@
 """What an update means for vLLM's scheduler, which runs apart from the workers.
 
 Caches of the old weights' results are dropped, and an engine whose weights are partly written
-refuses requests. An engine with another backend is left as it is.
+fails its requests. An engine with another backend is left as it is.
 """
 
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from anyshard.errors import AnyshardError, InvalidValueError
+from anyshard.errors import AnyshardError
 
 log = logging.getLogger("anyshard")
 
@@ -29,7 +30,7 @@ class _Outcome(NamedTuple):
 
 
 def watch(core_class: Any) -> None:
-    call_workers, admit = core_class.collective_rpc, core_class.preprocess_add_request
+    call_workers = core_class.collective_rpc
 
     @wraps(call_workers)
     def collective_rpc(
@@ -47,17 +48,19 @@ def watch(core_class: Any) -> None:
             raise error[0](error[1])
         return [None] * len(outcomes)
 
-    @wraps(admit)
-    def preprocess_add_request(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (error := _torn.get(self)) is not None:
-            raise InvalidValueError(
-                "this engine's weights are partly updated, so it takes no requests until an "
-                f"update succeeds. The last one failed with: {error}"
-            )
-        return admit(self, *args, **kwargs)
-
     core_class.collective_rpc = collective_rpc
-    core_class.preprocess_add_request = preprocess_add_request
+    core_class.step = _guarded(core_class.step)
+    core_class.step_with_batch_queue = _guarded(core_class.step_with_batch_queue)
+
+
+def _guarded(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @wraps(step)
+    def guarded(core: Any) -> Any:
+        if _torn and core in _torn and core.scheduler.has_unfinished_requests():
+            return _fail_requests(core), False
+        return step(core)
+
+    return guarded
 
 
 def _take_step(worker: Any, method: str, args: Any, kwargs: dict[str, Any]) -> _Outcome:
@@ -87,7 +90,6 @@ def _follow(core: Any, outcomes: list[_Outcome], error: str | None) -> None:
     versions = {outcome.version for outcome in outcomes}
     if len(versions) > 1 or any(outcome.is_torn for outcome in outcomes):
         _torn[core] = error or _torn.get(core, "")
-        _abort_requests(core)
     elif (version := versions.pop()) is not None:
         _torn[core] = "its caches could not be reset"
         core._reset_caches()  # running requests are computed again, with the new weights
@@ -95,9 +97,21 @@ def _follow(core: Any, outcomes: list[_Outcome], error: str | None) -> None:
         del _torn[core]
 
 
-def _abort_requests(core: Any) -> None:
+def _fail_requests(core: Any) -> dict[int, Any]:
+    """The outputs for each client. An exception would end the engine, or lose its requests."""
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
     from vllm.v1.request import RequestStatus
 
-    aborted = core.scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
-    if hasattr(core, "_send_abort_outputs"):  # it has a process of its own
-        core._send_abort_outputs(aborted)
+    reason = (
+        "this engine's weights are partly updated, so it fails all requests until an update "
+        f"succeeds. The last one ended with: {_torn[core]}"
+    )
+    log.error(reason)
+    outputs: dict[int, Any] = defaultdict(lambda: EngineCoreOutputs(finished_requests=set()))
+    for request in core.scheduler.finish_requests(None, RequestStatus.FINISHED_ERROR):
+        own, name = outputs[request.client_index], request.request_id
+        own.finished_requests.add(name)
+        own.outputs.append(
+            EngineCoreOutput(name, [], finish_reason=FinishReason.ERROR, stop_reason=reason)
+        )
+    return dict(outputs)
