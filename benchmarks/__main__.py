@@ -8,13 +8,14 @@ from pathlib import Path
 
 import benchmarks
 
-FRAMEWORKS = Path(__file__).resolve().parents[1] / "build/frameworks"
+BUILD = Path(__file__).resolve().parents[1] / "build"
+ENVIRONMENTS = {"trainer": BUILD / "frameworks", "engine": BUILD / "engines"}
 
 
 def run(name):
-    """The Trainer's benchmark runs in the frameworks' environment, if `make` has built that."""
-    if name == "trainer" and FRAMEWORKS.exists() and not FRAMEWORKS.samefile(sys.prefix):
-        subprocess.run([FRAMEWORKS / "bin/python", "-m", "benchmarks", name], check=True)
+    """Some run in an environment of their own, if `make` has built that."""
+    if (own := ENVIRONMENTS.get(name)) and own.exists() and not own.samefile(sys.prefix):
+        subprocess.run([own / "bin/python", "-m", "benchmarks", name], check=True)
     else:
         importlib.import_module(f"benchmarks.{name}").main()
 

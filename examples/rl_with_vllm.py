@@ -59,7 +59,9 @@ def log_probabilities(model, samples, device):
     batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
     chosen = model(batch).logits[:, :-1].log_softmax(-1).gather(-1, batch[:, 1:, None])
     ends = [len(row) - 1 for row in rows]
-    return torch.stack([row[end - TOKENS : end].sum() for row, end in zip(chosen, ends, strict=True)])
+    return torch.stack(
+        [row[end - TOKENS : end].sum() for row, end in zip(chosen, ends, strict=True)]
+    )
 
 
 def main(args):
@@ -95,7 +97,9 @@ def main(args):
                 updating.result()
                 gap = (ours.cpu() - torch.tensor([each[2] for each in samples[own]])).abs().max()
                 mean = rewards.mean()
-                print(f"step {step}: reward {mean:.2f}, log-probabilities within {gap:.1e} of vLLM's")
+                print(
+                    f"step {step}: reward {mean:.2f}, log-probabilities within {gap:.1e} of vLLM's"
+                )
     dist.destroy_process_group()
 
 

@@ -78,7 +78,9 @@ def assert_same(state, fulls):
     for key, full in fulls.items():
         own = state[key]
         if isinstance(own, ash.ShardedTensor):
-            own = ash.reshard(own, ash.Sharding(world_mesh(device=DEVICE), [Replicate()])).to_local()
+            own = ash.reshard(
+                own, ash.Sharding(world_mesh(device=DEVICE), [Replicate()])
+            ).to_local()
         assert (own.shape, own.dtype, bits(own.cpu())) == (full.shape, full.dtype, bits(full)), key
 
 
@@ -138,7 +140,12 @@ def test_scales_for_a_tensor_or_for_rows_follow_their_targets_shape():
 @on_devices(2, transports=["auto"])
 def test_rules_before_and_after_quantising(rank):
     rng, q, k = random.Random(0), ramp(6, 5), -ramp(3, 5)
-    rules = [Fuse(["q", "k"], "w"), Pad("w", multiple=4), Quantize("w", "s", (4, 2)), Transpose("w")]
+    rules = [
+        Fuse(["q", "k"], "w"),
+        Pad("w", multiple=4),
+        Quantize("w", "s", (4, 2)),
+        Transpose("w"),
+    ]
     values, scales = quantized(torch.cat([q, k, torch.zeros(3, 5)]), (4, 2))
     after = {"w": values.t(), "s": scales}
     ash.transfer(anyhow(rng, {"q": q, "k": k}), into=(t := anyhow(rng, blank(after))), rules=rules)
@@ -245,7 +252,9 @@ def test_rule_files_and_the_command_line(tmp_path):
         Quantize("e.{n}", "s.{n}", (None,), torch.int8),
         Dequantize("e.0", "s.0", [-1], torch.float16),
     ]
-    (path := tmp_path / "rules.json").write_text(json.dumps({"rules": [r.to_data() for r in rules]}))
+    (path := tmp_path / "rules.json").write_text(
+        json.dumps({"rules": [r.to_data() for r in rules]})
+    )
     assert list(as_rules(path)) == rules
     ash.save({"e": (stacked := ramp(3, 2))}, tmp_path / "saved")
     words = ["convert", tmp_path / "saved", tmp_path / "out", "--to", "hf", "--rules", path]

@@ -108,7 +108,9 @@ def test_a_staged_version_is_committed_with_no_publisher(rank, options):
     fulls = {"w": ramp(5, 4), "b": ramp(3)}
     with ash.Publisher("tcp://127.0.0.1:0") as pub:
         sub = ash.Subscriber(pub.address, name="one")
-        pub.publish({"w": sliced(fulls["w"], mesh, Shard(0)), "b": sliced(ramp(3), mesh, Replicate())}, 4)
+        pub.publish(
+            {"w": sliced(fulls["w"], mesh, Shard(0)), "b": sliced(ramp(3), mesh, Replicate())}, 4
+        )
         staged = sub.stage(target, **options)
         assert (staged.version, sub.version, sub.poll(), pub.subscribers) == (4, None, False, {})
     assert not target["w"].full_tensor().any()

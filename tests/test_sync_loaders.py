@@ -2,7 +2,7 @@
 
 import random
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -52,7 +52,9 @@ def ends(**options):
 
 def weights(seed, device="cpu"):
     generator = torch.Generator().manual_seed(seed)
-    return {key: torch.randn(shape, generator=generator).to(device) for key, shape in SHAPES.items()}
+    return {
+        key: torch.randn(shape, generator=generator).to(device) for key, shape in SHAPES.items()
+    }
 
 
 def follow(pub, sub, steps, device="cpu", spread=lambda state: state):
@@ -74,10 +76,8 @@ def follow(pub, sub, steps, device="cpu", spread=lambda state: state):
 
 def on_a_thread(engine, weight):
     def copy():
-        try:
+        with suppress(ash.AnyshardError):
             engine.z.copy_(weight)
-        except ash.AnyshardError:
-            pass
 
     (thread := threading.Thread(target=copy)).start()
     thread.join()
@@ -94,7 +94,10 @@ COPIES = {
     "transposed and cast": ({"a": lambda e, w: e.y.copy_(w.t().contiguous().to(e.y.dtype))}, 24),
     "into a transposed view": ({"a": lambda e, w: e.y.t()[2:4].copy_(w.chunk(4)[1])}, 6),
     "assigned": ({"a": lambda e, w: e.x.__setitem__(3, w[5])}, 6),
-    "interleaved": ({"a": lambda e, w: e.x[::2].copy_(w), "b": lambda e, w: e.x[1::2].copy_(w)}, 96),
+    "interleaved": (
+        {"a": lambda e, w: e.x[::2].copy_(w), "b": lambda e, w: e.x[1::2].copy_(w)},
+        96,
+    ),
     "heads permuted": (
         {"a": lambda e, w: e.x[:8].copy_(w.view(2, 2, 2, 6).transpose(1, 2).reshape(8, 6))},
         48,

@@ -1,6 +1,6 @@
 """Stand-ins for vLLM's compiled CPU kernels, which its published wheel lacks.
 
-Only attention, its cache and one sampler step are replaced. The scheduler, the models, their
+They are attention, its cache, sampling and a cast. The scheduler, the models, their
 loaders and their parallelism are vLLM's own. Workers import this as their `worker_extension_cls`.
 """
 
@@ -18,6 +18,20 @@ library.define("init_cpu_memory_env(int[] nodes) -> ()")
 library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
 library.define("greedy_argmax(Tensor logits) -> Tensor")
 library.impl("greedy_argmax", lambda logits: logits.argmax(-1), "CPU")
+library.define("fused_gumbel_argmax(Tensor logits, Tensor seeds) -> Tensor")
+library.define("static_scaled_fp8_quant(Tensor(a!) out, Tensor x, Tensor scale, int[]? g) -> ()")
+
+
+@torch.library.impl(library, "fused_gumbel_argmax", "CPU")
+def sample(logits, seeds):
+    generator = torch.Generator().manual_seed(int(seeds[0]))
+    return torch.multinomial(logits.softmax(-1), 1, generator=generator).view(-1)
+
+
+@torch.library.impl(library, "static_scaled_fp8_quant", "CPU")
+def quantise(out, x, scale, group):
+    top = torch.finfo(out.dtype).max
+    out.copy_((x.float() / scale).clamp(-top, top))
 
 
 def map_slots(table, count, starts, positions):

@@ -70,12 +70,12 @@ def test_vllm_serve(tmp_path, address):
             client.post("/start_weight_update").raise_for_status()
             client.post("/update_weights", json={"update_info": {}}).raise_for_status()
             client.post("/finish_weight_update").raise_for_status()
-            sampling = {"max_tokens": 1, "temperature": 0, "logprobs": 1, "detokenize": False}
-            asked = {"token_ids": models.PROMPT, "sampling_params": sampling}
-            reply = client.post("/inference/v1/generate", json=asked).raise_for_status().json()
-            (choice,), best = reply["choices"], models.next_token(model).max(0)
-            assert choice["token_ids"] == [best.indices]
-            found = choice["logprobs"]["content"][0]["logprob"]
+            asked = {"prompt": models.PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 1}
+            asked["return_tokens_as_token_ids"] = True
+            reply = client.post("/v1/completions", json=asked).raise_for_status().json()
+            logprobs, best = reply["choices"][0]["logprobs"], models.next_token(model).max(0)
+            assert logprobs["tokens"] == [f"token_id:{best.indices}"]
+            (found,) = logprobs["token_logprobs"]
             assert found == pytest.approx(best.values.item(), abs=1e-3)
             assert publisher.subscribers == {"server": version}
 
@@ -88,6 +88,8 @@ def test_the_reward_rises():
         output = example.communicate(timeout=380)[0]
     print(output)
     assert example.returncode == 0
-    rewards, gaps = zip(*re.findall(r"reward (\S+), log-probabilities within (\S+)", output), strict=True)
+    rewards, gaps = zip(
+        *re.findall(r"reward (\S+), log-probabilities within (\S+)", output), strict=True
+    )
     assert float(rewards[-1]) > float(rewards[0]) + 0.3
     assert max(map(float, gaps)) < 1e-2

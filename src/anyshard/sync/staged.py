@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -10,7 +11,7 @@ from anyshard.errors import InvalidValueError
 from anyshard.move.dtypes import as_bits
 from anyshard.move.packing import copy_all
 from anyshard.move.shards import Shards
-from anyshard.runtime import memory
+from anyshard.runtime import devices, memory
 
 Local = Mapping[str, Shards]
 
@@ -31,7 +32,9 @@ class Staged:
         if self._apply is None:
             raise InvalidValueError(f"version {self.version} has been committed already")
         self._apply()
-        self._apply = None
+        spent, self._apply = [self._apply], None
+        # Giving host memory back takes a tenth as long as the copy, which the engine needn't wait.
+        threading.Thread(target=spent.clear, name="anyshard-free").start()
         return self.version
 
 
@@ -44,6 +47,13 @@ def buffers_like(targets: Local, device: torch.device | None, has_values: bool) 
     if has_values:
         copy(buffers, targets)
     return buffers
+
+
+def keep_for_this_stream(tensors: Iterable[torch.Tensor]) -> None:
+    """Keeps their memory from reuse until it has been read, if another stream made them."""
+    for tensor in tensors:
+        if devices.is_accelerator(tensor.device):
+            tensor.record_stream(torch.accelerator.current_stream(tensor.device))
 
 
 @torch.inference_mode()

@@ -224,6 +224,8 @@ class Subscriber:
             raise InvalidValueError("the target has other tensors than when it was staged for")
         places = (layout.places if layout else targets).shards
         targets.mark_written(targets.tensors)
+        parts = [part for shards in fetched.landed.values() for part in shards.parts]
+        staged.keep_for_this_stream(parts + [whole for _, whole in wholes])
         staged.copy(places, fetched.landed)
         _load(fetched, iter(wholes))
         self._pulled = pulled
