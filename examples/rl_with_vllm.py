@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ import anyshard as ash
 PROMPTS = ["The answer is", "My favourite is", "I would say", "The best one is"]
 SAMPLES, TOKENS = 8, 4  # for each prompt, and in each sample
 
-# These three run in the engine's process.
+# These four run in the engine's process.
 
 
 def start_engine(model, address, options):
@@ -39,6 +40,10 @@ def update_engine():
     llm.start_weight_update()
     llm.update_weights({"update_info": {}})
     llm.finish_weight_update()
+
+
+def stop_engine():
+    llm.llm_engine.engine_core.shutdown()
 
 
 def generate(prompts):
@@ -71,12 +76,15 @@ def main(args):
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     for unit in (*model.model.layers, model):
         ash.fully_shard(unit, mesh=mesh)
-    optimizer = torch.optim.Adam(model.parameters(), lr=5e-5)
+    optimizer = torch.optim.Adam(model.parameters(), lr=2e-4)
 
     spawn = multiprocessing.get_context("spawn")
-    with ash.Publisher("tcp://127.0.0.1:0") as publisher, ProcessPoolExecutor(1, spawn) as engine:
+    with ExitStack() as stack:
+        publisher = stack.enter_context(ash.Publisher("tcp://127.0.0.1:0"))
+        engine = stack.enter_context(ProcessPoolExecutor(1, spawn))
         if rank == 0:
             engine.submit(start_engine, args.model, publisher.address, args.engine).result()
+            stack.callback(engine.submit, stop_engine)
         for step in range(args.steps):
             shared = [engine.submit(generate, PROMPTS).result() if rank == 0 else None]
             dist.broadcast_object_list(shared)

@@ -237,12 +237,41 @@ def test_what_cannot_be_computed_is_refused_on_every_rank(rank):
         ({"w": weight}, narrow, [Quantize("w", "s", (2, 2), "int8")], "one float8 or int8"),
         ({"w": weight}, {"w": narrow["w"]}, [Quantize("w", "s")], "nothing takes its scales"),
         (narrow, {"w": weight}, [Dequantize("w", "s", (1, 2))], r"needs scales of shape \(4, 2\)"),
+        ({"w": weight}, narrow, [Quantize("v", "s")], "matches no name"),
+        (
+            narrow | {"s": ramp(1, 4)},
+            {"w": weight},
+            [Dequantize("w", "s", (1, -1))],
+            "needs scales",
+        ),
+        ({"w": weight}, {"w": ramp(5, 4).long()}, [Pad("w", value=0.5)], "padded with 0.5"),
+        ({"w": weight}, {"w": ramp(5, 4).byte()}, [Pad("w", value=-1)], "padded with -1"),
+        (
+            {"w": narrow["w"]},
+            {"w": ramp(5, 4).to(FP8)},
+            [Pad("w", value=-torch.inf)],
+            "padded with",
+        ),
         ({"w": weight}, {"w": ramp(3, 4)}, [Pad("w")], "cannot grow"),
         ({"w": weight}, {"w": ramp(5, 5)}, [Pad("w", dim=0)], "shape"),
     ]:
         source = {key: sliced(full, mesh, Shard(0)) for key, full in source.items()}
         with pytest.raises(ash.AnyshardError, match=text):
             ash.transfer(source, into=target, rules=rules)
+
+
+def test_tiny_weights_survive_float16_scales():
+    weight, target = ramp(8) * 1e-6, {"w": torch.empty(8, dtype=FP8), "s": torch.empty(()).half()}
+    ash.transfer({"w": weight}, into=target, rules=[Quantize("w", "s")])
+    torch.testing.assert_close(target["w"].float() * target["s"].float(), weight, rtol=0.07, atol=0)
+
+
+def test_a_dequantised_folder_does_not_claim_to_be_float8(tmp_path):
+    state = dict(zip(["a.weight", "a.weight_scale"], quantized(ramp(2, 2), (-1, -1)), strict=True))
+    config = {"quantization_config": {"quant_method": "fp8"}}
+    for rules in ([], [Dequantize("*.weight", "*.weight_scale")]):
+        ash.export(state, tmp_path / "model", rules=rules, config=config)
+        assert ("fp8" in (tmp_path / "model/config.json").read_text()) == (not rules)
 
 
 def test_rule_files_and_the_command_line(tmp_path):

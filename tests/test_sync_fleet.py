@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import torch
 import anyshard as ash
 from anyshard import Shard
 from anyshard.sync.bridge import Bridge
+from anyshard.sync.fetch import Fetcher
 from anyshard.sync.fleet import Fleet
 from anyshard.sync.protocol import Claim, Offer
 from tests import hosts
@@ -47,7 +49,11 @@ def fleet(count, **options):
 
 
 def test_describe():
-    state = {"model": {"w": ramp(2, 3).half()}, "step": 12, "config": {"lr": 0.5, "tags": ["a"]}}
+    state = {
+        "model": {"w": ramp(2, 3).half(), "none": None},
+        "step": 12,
+        "config": {"lr": 0.5, "tags": ["a"]},
+    }
     with ends() as (pub, sub):
         with pytest.raises(ash.PeerTimeoutError):
             sub.describe(timeout=0.05)
@@ -55,7 +61,7 @@ def test_describe():
         found = sub.describe()
         assert (found.version, found.shapes) == (3, {"model.w": (2, 3)})
         assert found.dtypes == {"model.w": torch.float16}
-        assert found.values == {"step": 12, "config.lr": 0.5, "config.tags.0": "a"}
+        assert found.values == {"step": 12, "config": state["config"], "model.none": None}
         assert sub.poll() and sub.version is None and sent(pub) == 0
 
 
@@ -115,19 +121,62 @@ def test_errors_name_the_subscribers_own_ranks(rank):
 
 @pytest.mark.parametrize("count", [1, 2, 8, 1000])
 def test_the_publisher_serves_one_job_and_the_rest_double(count):
-    (all_jobs := Fleet()).open(Offer(1, 0))
-    queue = [all_jobs.join(Claim(str(i), None, 8, kind="alike")) for i in range(count)]
-    turns, sources = 0, Counter()
-    while queue:
-        started, turns = [], turns + 1
-        while queue and (choice := all_jobs.choose(queue[-1]))[0]:
-            (member := queue.pop()).relay = choice[1]
-            all_jobs.start(member, choice[1] is not None)
-            sources[choice[1]] += 1
-            started.append(member)
-        for member in started:
-            all_jobs.finish(member, holds=True)
-    assert sources[None] == 1 and turns == 1 + (count - 1).bit_length()
+    (hub := Fleet()).open(Offer(1, 0))
+    for member in [hub.join(Claim(str(i), None, 8, kind="alike")) for i in range(count)]:
+        hub.owe(member, 0)
+    turns, claims, sources = 0, 0, Counter()
+    while due := list(dict.fromkeys(hub.due())):
+        turns, claims = turns + 1, claims + len(due)
+        sources.update(hub.choose(member).relay for member in due)
+        for member in due:
+            hub.finish(member, holds=True)
+        hub.open(Offer(1 + turns, turns))  # which holds up nobody
+    assert (sources[None], claims, turns) == (1, count, 1 + (count - 1).bit_length())
+    assert not hub.is_busy()
+
+
+@pytest.mark.parametrize("wait_for", [1, None])
+def test_every_waiting_replica_gets_the_last_version_of_a_publisher_that_closes(wait_for):
+    def pull_and_leave(sub):
+        with sub:
+            return sub.pull(torch.zeros(1 << 20), timeout=30, max_buffer_bytes=1 << 16)
+
+    def once_all_have_asked(*args):
+        members = list(pub._hub._members.values())
+        eventually(lambda: asked.is_set() or all(each.awaits or each.pulls for each in members))
+        asked.set()
+        return make_room(*args)
+
+    asked, make_room = threading.Event(), Fetcher._make_room
+    with fleet(4, group=ash.LOCAL) as (pub, subs), ThreadPoolExecutor(4) as pool:
+        pulls = [pool.submit(pull_and_leave, sub) for sub in subs]
+        eventually(lambda: len(pub._hub._members) == 4)
+        with mock.patch.object(Fetcher, "_make_room", once_all_have_asked):
+            pub.publish(ramp(1 << 20), 7, wait_for=wait_for)
+            assert asked.wait(10)
+            pub.close()
+            assert [each.result() for each in pulls] == [7] * 4
+
+
+def test_relays_skip_what_is_unchanged():
+    state = {"base": ramp(1000), "adapter": ramp(10)}
+    targets = [{key: torch.zeros_like(each) for key, each in state.items()} for _ in range(2)]
+    with fleet(2) as (pub, subs):
+        for _ in range(3):
+            pub.publish(state | {"adapter": state["adapter"].add_(1)})
+            for sub, target in zip(subs, targets, strict=True):
+                sub.pull(target, skip_unchanged=True)
+                assert ash.fingerprint(target) == ash.fingerprint(state)
+        assert subs[0].bytes_received == subs[1].bytes_received == sent(pub) < 4200
+
+
+def test_a_weight_that_cannot_be_quantised_is_the_trainers_error_too():
+    target = {"w": torch.zeros(2, dtype=torch.int8), "s": torch.zeros(())}
+    with ends(group=ash.LOCAL) as (pub, sub), ThreadPoolExecutor() as pool:
+        pulled = pool.submit(sub.pull, target, rules=[ash.rules.Quantize("w", "s")])
+        with pytest.raises(ash.MismatchError, match="NaN"):
+            pub.publish({"w": torch.full((2,), torch.nan)}, wait_for=1, timeout=30)
+        assert "NaN" in str(pulled.exception())
 
 
 def test_replicas_pass_versions_and_deltas_on():

@@ -1,5 +1,6 @@
 """`pull(loader=...)` gives what streaming everything through the loader would."""
 
+import ctypes
 import random
 import threading
 from contextlib import contextmanager, suppress
@@ -133,6 +134,8 @@ OPAQUE = {
     "through a list": {"a": top, "c": lambda e, w: e.z.copy_(e.z.new_tensor(w.tolist()))},
     "branching on the target": {"a": top, "last": lambda e: e.x[0, 0] > 0 and e.z.add_(1)},
     "masked": {"a": top, "c": lambda e, w: e.z[:1].fill_(len(w[w > 0]))},
+    "by address": {"a": top, "last": lambda e: ctypes.memmove(e.z.data_ptr(), e.x.data_ptr(), 24)},
+    "swapping": {"c": lambda e, w: torch.utils.swap_tensors(e.other, w * 2)},
     "on a thread": {"a": top, "c": on_a_thread},
 }
 
@@ -160,7 +163,7 @@ def test_everything_is_streamed_if_nothing_can_be_proved(name, caplog):
 @on_devices(3, transports=["auto"])
 def test_each_rank_may_have_any_loader(rank):
     rng, mesh = random.Random(rank), world_mesh(device=DEVICE)
-    choices = [steps for steps, _ in (COPIES | MIXED).values()] + list(OPAQUE.values())[:-1]
+    choices = [steps for steps, _ in (COPIES | MIXED).values()] + list(OPAQUE.values())[:4]
 
     def spread(state):
         return {key: sliced(t, mesh, Shard(0)) if t.ndim else t for key, t in state.items()}
@@ -170,6 +173,37 @@ def test_each_rank_may_have_any_loader(rank):
             first, second = rng.sample(choices, 2)
             with torch.inference_mode(rng.random() < 0.3):
                 follow(pub, sub, first | second, DEVICE, spread)
+
+
+def test_a_loader_that_drops_a_cache_is_called_at_every_pull():
+    engine = Engine({"a": top, "last": lambda e: setattr(e, "packed", None)})
+    with ends() as (pub, sub):
+        for seed in range(3):
+            pub.publish(weights(seed))
+            sub.pull(engine, loader=engine.load_weights)
+            assert engine.packed is None
+            engine.packed = engine.x.t().contiguous()
+        assert sub.bytes_received == 3 * 4 * 24
+
+
+def test_a_rehearsal_undoes_the_loaders_assignments_and_no_others():
+    def serve(engine):
+        (thread := threading.Thread(target=setattr, args=(engine, "other", mark))).start()
+        thread.join()
+
+    state, mark, engine = weights(0), torch.ones(1), Engine({"a": top, "last": serve})
+    with ends() as (pub, sub):
+        pub.publish(weights(1))
+        sub.stage(engine, loader=engine.load_weights)
+        assert engine.other is mark
+        engine = Engine({"c": lambda e, w: torch.from_numpy(array).copy_(w[1:])})
+        array = engine.z.numpy()[1:]
+        sub.stage(engine, loader=engine.load_weights, again=True)
+        assert (engine.z == 7).all()
+        staged = sub.stage(state, loader=state.update, again=True)
+        assert ash.fingerprint(state) == ash.fingerprint(weights(0))
+        staged.commit()
+        assert ash.fingerprint(state) == ash.fingerprint(weights(1))
 
 
 def test_it_learns_again_when_anything_changes():

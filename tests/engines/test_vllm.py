@@ -137,12 +137,26 @@ def test_the_old_version_is_served_while_the_new_one_is_staged(packing, publishe
     assert_serves(packing, new)
 
 
+def test_stagings_that_fail_or_are_disturbed(packing, publisher):
+    old = follow(packing, publisher, 13)
+    assert "nothing new" in packing(failure, update, stage=True, timeout=0.1)
+    packing(stage)
+    packing(connect, publisher.address)
+    assert "was dropped" in packing(failure, finish)
+    packing(update)
+    assert_serves(packing, old)
+    publisher.publish(new := models.model("llama", 14).double())  # which has to be learned anew
+    packing(update, stage=True)
+    assert_serves(packing, new.float())
+
+
 def test_a_publication_that_does_not_fit_changes_nothing(packing, publisher):
     old, state = follow(packing, publisher, 4), models.model("llama", 5).state_dict()
     query, scale = "model.layers.0.self_attn.q_proj.weight", "model.layers.0.self_attn.k_scale"
     for changed, text in [
         (state | {"value_head.weight": torch.ones(3)}, "no module or parameter named 'value_head'"),
-        (state | {"model.norm.weight": torch.ones(3)}, "cannot load this publication"),
+        (state | {"model.norm.weight": torch.ones(3)}, "at 'model.norm.weight', it raised"),
+        (state | {query: state[query].repeat(2, 1)}, "only a part of"),
         (state | {scale: torch.ones(())}, "scale of the kv cache"),
         ({key: value for key, value in state.items() if key != query}, "0.self_attn.qkv_proj"),
     ]:
@@ -167,6 +181,10 @@ def test_rules_and_whole_tensors(packing, publisher):
         packing(connect, publisher.address, rules=rules, whole=whole)
         packing(update)
         assert_serves(packing, model)
+    packing(connect, publisher.address, whole=True, partial=True)
+    publisher.publish({k: t for k, t in model.state_dict().items() if "q_proj" not in k})
+    assert "doesn't fill" in packing(failure, update)
+    assert "partly updated" in packing(failure, served)
 
 
 def test_bad_requests(packing, publisher):
@@ -184,10 +202,13 @@ def update_and_break(llm):
 
 
 def test_an_engine_with_mixed_weights_takes_no_requests(packing, publisher):
-    follow(packing, publisher, 8)
+    follow(packing, publisher, 8, partial=True)
     publisher.publish(model := models.model("llama", 9))
     assert "may be partly written" in packing(failure, update_and_break)
     assert "the link broke" in packing(failure, served)
+    publisher.publish({"model.norm.weight": model.model.norm.weight})
+    assert "a failed update has written" in packing(failure, update)
+    publisher.publish(model)
     packing(update)
     assert_serves(packing, model)
 

@@ -31,6 +31,8 @@ from anyshard.runtime import patches
 from anyshard.state import casts
 from anyshard.state.recipes import forms, settle
 
+_SCALED_METHODS = ("compressed-tensors", "fbgemm_fp8", "fp8")
+
 
 class _Options(NamedTuple):
     dtype: str | None
@@ -197,7 +199,10 @@ def _is_castable(name: str) -> bool:
 
 
 def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, bytes]:
-    """`extras` with the weights' main dtype in config.json, since `from_pretrained` casts to it."""
+    """`extras` with the weights' main dtype in config.json, since `from_pretrained` casts to it.
+
+    If that says that the weights are float8 or int8, and none is, it no longer does.
+    """
     files, weights = dict(extras), dict[str, int]()
     for item in items:
         if _is_castable(item.dtype) and DTYPES[item.dtype][0] > 1:
@@ -206,5 +211,9 @@ def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, 
         settings = json.loads(files["config.json"])
         for field in settings.keys() & {"dtype", "torch_dtype"} or {"dtype"}:
             settings[field] = max(weights, key=weights.__getitem__)
+        scheme = settings.get("quantization_config")
+        is_scaled = isinstance(scheme, dict) and scheme.get("quant_method") in _SCALED_METHODS
+        if is_scaled and not casts.quantised({item.name: item.dtype for item in items}):
+            del settings["quantization_config"]
         files["config.json"] = huggingface.pretty(settings)
     return files

@@ -10,11 +10,10 @@ from typing import Any
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Box, Shape, as_int
 from anyshard.rules.kinds import OnEachKey, Views, check_blanks, renamed
-from anyshard.rules.recipes import QUANTISED, SCALES, Recipe, Scope
+from anyshard.rules.recipes import QUANTISED, SCALES, WIDE, Recipe, Scope
 from anyshard.rules.views import View
 
 _WHOLE = -1  # in a block: all of that dim
-_WIDE = ("float16", "bfloat16", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class _Scaling(OnEachKey):
             object.__setattr__(self, "block", block)
         if self.dtype is not None:
             object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
-            if self.dtype not in (allowed := QUANTISED if isinstance(self, Quantize) else _WIDE):
+            if self.dtype not in (allowed := QUANTISED if isinstance(self, Quantize) else WIDE):
                 raise InvalidValueError(f"{self}: dtype must be one of {', '.join(allowed)}")
 
     def _block(self, shape: Shape, scales: Shape | None) -> list[int]:

@@ -16,6 +16,7 @@ from anyshard.geometry.box import Box, Shape
 from anyshard.rules.views import View
 
 SCALES = " scales"
+WIDE = ("float16", "bfloat16", "float32", "float64")
 QUANTISED = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Shape
+from anyshard.rules.computing import Quantize
 from anyshard.rules.kinds import Ignore, Rule, Transpose, pattern
 from anyshard.rules.recipes import Recipe, Scope, is_scales
 from anyshard.rules.views import View
@@ -106,7 +107,7 @@ def _apply(rule: Rule, views: dict[str, View], scope: Scope, result: Resolution)
     groups = rule.groups(views)
     if not groups:
         result.idle.append(rule)
-        if isinstance(rule, Transpose):
+        if isinstance(rule, Transpose | Quantize):
             result.failures.append(f"{rule} matches no name that the rules before it leave")
     group_of = {key: group for group in groups for key in group}
     after: dict[str, View] = {}

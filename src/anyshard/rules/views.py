@@ -72,7 +72,9 @@ class View(NamedTuple):
         )
 
     def refitted(self, shape: Shape) -> View | None:
-        """With dims of size 1 added and dropped, if that can give it `shape`."""
+        """With dims of size 1 added and dropped, if that can give it `shape`. None are moved."""
+        if len(shape) == len(self.shape):
+            return self if shape == self.shape else None
         if [size for size in shape if size != 1] != [size for size in self.shape if size != 1]:
             return None
         view = self

@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -75,13 +75,30 @@ class _Delivery:
         return traffic
 
 
+class _Row:
+    """Cells in a row. Tensors of one shape share theirs, so a rank's plan is quick at any scale."""
+
+    def __init__(self, form: Recipe, cells: list[Box]) -> None:
+        self.cells = cells
+        self.cuts = _cut_of(cells), _cut_of(list(map(form.blocks_of, cells)))  # values, scales
+
+
+def _cut_of(cells: list[Box]) -> tuple[int | None, Shape]:
+    dim = _row_dim(*cells[:2]) if len(cells) > 1 else None
+    return dim, () if dim is None else tuple(cell.sizes[dim] for cell in cells)
+
+
 class _Slab(NamedTuple):
     """Cells of a recipe that lie in a row, each with a worker of its own."""
 
     key: str
     recipe: Recipe
-    cells: list[Box]
+    row: _Row
     workers: tuple[int, ...]
+
+    @property
+    def cells(self) -> list[Box]:
+        return self.row.cells
 
     @property
     def box(self) -> Box:
@@ -98,12 +115,8 @@ class _Slab(NamedTuple):
 
     def tensor(self, name: str, dtype: str, of_scales: bool) -> GlobalTensor:
         """One of the inputs or results, as the workers hold it."""
-        box, cells = self.box, self.cells
-        if of_scales:
-            box, cells = self.recipe.blocks_of(box), list(map(self.recipe.blocks_of, cells))
-        dim = _row_dim(*cells[:2]) if len(cells) > 1 else None
-        sizes = () if dim is None else tuple(cell.sizes[dim] for cell in cells)
-        sharding = _shared_out(self.workers, dim, sizes)
+        box = self.recipe.blocks_of(self.box) if of_scales else self.box
+        sharding = _shared_out(self.workers, *self.row.cuts[of_scales])
         return GlobalTensor((name,), name, box.sizes, named_dtype(dtype), sharding)
 
 
@@ -289,7 +302,7 @@ class Filling:
 
 def _slabs(uses: _Uses, have: Tensors, plan: _Plan) -> Iterator[_Slab]:
     """Cuts what is used of each recipe. Slabs that need only a few workers go round."""
-    turn = 0
+    turn, rows = 0, dict[Hashable, list[_Row]]()
     for key, used in uses.items():
         recipe = plan.recipes[key]
         source = next(real_sources(recipe.inputs[0], plan.recipes), next(iter(have)))
@@ -299,9 +312,13 @@ def _slabs(uses: _Uses, have: Tensors, plan: _Plan) -> Iterator[_Slab]:
         row = math.prod(recipe.block[:1]) * math.prod(elements.sizes[1:])
         share = -(-elements.numel // (len(ranks) * row)) * row
         limit = min(max(share, _FEWEST_ELEMENTS, math.prod(recipe.block)), cell_limit(plan.cap))
-        for cells in _in_rows(recipe, recipe.cells(blocks, limit), len(ranks)):
-            first, turn = turn % (len(ranks) - len(cells) + 1), turn + len(cells)
-            yield _Slab(key, recipe, cells, tuple(ranks[first : first + len(cells)]))
+        if (alike := (recipe.shape, recipe.block, blocks, len(ranks))) not in rows:
+            cut = _in_rows(recipe, recipe.cells(blocks, limit), len(ranks))
+            rows[alike] = [_Row(recipe, cells) for cells in cut]
+        for each in rows[alike]:
+            count = len(each.cells)
+            first, turn = turn % (len(ranks) - count + 1), turn + count
+            yield _Slab(key, recipe, each, tuple(ranks[first : first + count]))
 
 
 def _hull(boxes: Sequence[Box]) -> Box:
@@ -334,7 +351,7 @@ def _in_batches(slabs: Iterable[_Slab], limit: int) -> Iterator[list[_Slab]]:
     for slab in slabs:
         dtypes = slab.recipe.input_dtypes[0], slab.recipe.dtype or ""
         nbytes = slab.cells[0].numel * sum(named_dtype(dtype).itemsize for dtype in dtypes)
-        if batch and max(used[rank] for rank in slab.workers) + nbytes > limit:
+        if batch and max(map(used.__getitem__, slab.workers)) + nbytes > limit:
             yield batch
             batch, used = [], Counter()
         batch.append(slab)

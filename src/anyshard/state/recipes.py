@@ -16,9 +16,8 @@ from anyshard.errors import InvalidTypeError, InvalidValueError, MismatchError
 from anyshard.geometry.box import Box, Shape
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.rules import View
-from anyshard.rules.recipes import QUANTISED, SCALES, Recipe, Recipes, is_scales, recipe_key
+from anyshard.rules.recipes import QUANTISED, SCALES, WIDE, Recipe, Recipes, is_scales, recipe_key
 
-_WIDE = ("float16", "bfloat16", "float32", "float64")
 _POWERS_OF_TWO = "float8_e8m0fnu"
 _MOST_ELEMENTS = 4 << 20  # in a cell
 
@@ -83,20 +82,28 @@ def _widest(view: View, sources: Mapping[str, Any]) -> str:
 
 def _settle_constant(recipe: Recipe, targets: set[str], _: set[str] | None) -> Recipe:
     dtype = targets.pop() if len(targets) == 1 else recipe.input_dtypes[0]
+    kind, value = named_dtype(dtype), recipe.value
     try:
-        torch.full((1,), recipe.value, dtype=named_dtype(dtype), device="cpu")
+        stored = torch.full((2,), value, dtype=kind, device="cpu")[0].item()
     except RuntimeError:
+        stored = None
+    is_rounded = kind.is_floating_point and stored is not None and abs(stored) < math.inf
+    if (
+        repr(stored) != repr(value)
+        and stored != value
+        and not (is_rounded and math.isfinite(value))
+    ):
         raise InvalidValueError(
-            f"{recipe.name!r} cannot be padded with {recipe.value}, which {dtype} doesn't have"
-        ) from None
+            f"{recipe.name!r} cannot be padded with {value}, which {dtype} doesn't have"
+        )
     return recipe._replace(dtype=dtype)
 
 
 def _settle_quantize(recipe: Recipe, targets: set[str], of_scales: set[str] | None) -> Recipe:
     what = f"Quantize cannot apply to {recipe.name!r}"
-    if (dtype := recipe.input_dtypes[0]) not in _WIDE:
+    if (dtype := recipe.input_dtypes[0]) not in WIDE:
         raise InvalidTypeError(f"{what}, which is {dtype}; if it is quantised, Dequantize it first")
-    chosen = {recipe.dtype} | (targets - set(_WIDE)) if recipe.dtype else targets
+    chosen = {recipe.dtype} | (targets - set(WIDE)) if recipe.dtype else targets
     if len(chosen) != 1 or not chosen.issubset(QUANTISED):
         found = f"its target is {' and '.join(sorted(targets))}" if targets else "it has no target"
         raise InvalidTypeError(
@@ -107,23 +114,23 @@ def _settle_quantize(recipe: Recipe, targets: set[str], of_scales: set[str] | No
             f"{what}: nothing takes its scales, without which the values mean nothing. See that "
             "scale= names their target, and that no Ignore rule drops them"
         )
-    if len(of_scales := of_scales or {"float32"}) > 1 or of_scales - {*_WIDE, _POWERS_OF_TWO}:
+    if len(of_scales := of_scales or {"float32"}) > 1 or of_scales - {*WIDE, _POWERS_OF_TWO}:
         raise InvalidTypeError(f"{what}: scales cannot be {' and '.join(sorted(of_scales))}")
     return recipe._replace(dtype=chosen.pop(), scale_dtype=of_scales.pop())
 
 
 def _settle_dequantize(recipe: Recipe, targets: set[str], _: set[str] | None) -> Recipe:
     what, (values, scales) = f"Dequantize cannot apply to {recipe.name!r}", recipe.input_dtypes
-    if values not in (*QUANTISED, *_WIDE) or scales not in (
+    if values not in (*QUANTISED, *WIDE) or scales not in (
         *QUANTISED[:-1],
-        *_WIDE,
+        *WIDE,
         _POWERS_OF_TWO,
     ):
         raise InvalidTypeError(
             f"{what}, which is {values} with scales of {scales}: it takes float8 or int8 values, "
             "and floating-point scales"
         )
-    if narrow := targets - set(_WIDE):
+    if narrow := targets - set(WIDE):
         raise InvalidTypeError(f"{what}: its target is {narrow.pop()}; Quantize it again for that")
     own = targets.pop() if len(targets) == 1 else dtype_name(_working(*recipe.input_dtypes))
     return recipe._replace(dtype=recipe.dtype or own)
@@ -195,7 +202,10 @@ def compute(
 
 
 def _rounded(scales: torch.Tensor, dtype: str) -> torch.Tensor:
-    """Powers of two are rounded up, or the largest values would be cut to little over half."""
+    """Where the dtype's steps are coarse they are rounded up, or large values would be cut."""
+    if dtype == "float16":
+        step = torch.finfo(torch.float16).tiny / 1024
+        scales = torch.where(scales < 1024 * step, (scales * (1 / step)).ceil() * step, scales)
     if dtype == _POWERS_OF_TWO:
         fraction, exponent = torch.frexp(scales)
         power = torch.ldexp(torch.ones_like(scales), exponent - (fraction == 0.5).int())

@@ -42,7 +42,7 @@ def _visit(leaves: dict[str, Leaf], key: str, path: Path, value: Any) -> None:
         prefix = f"{key}." if path else ""
         for name, leaf in ModuleState(value).tensors(path, prefix).items():
             add_leaf(leaves, prefix + name, leaf)
-    elif (children := _children(value)) is not None:
+    elif (children := children_of(value)) is not None:
         prefix = f"{key}." if path else ""
         for name, child in children.items():
             below = f"{prefix}{name}"
@@ -141,7 +141,7 @@ def _step(name: Any) -> str | int:
     return name if isinstance(name, (str, int)) else str(name)
 
 
-def _children(value: Any) -> Mapping[Any, Any] | None:
+def children_of(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     if isinstance(value, nn.Module):
@@ -158,7 +158,7 @@ def rebuild(template: Any, values: Mapping[Path, Any]) -> Any:
     """
     if () in values:
         return values[()]
-    if (children := _children(template)) is None and not values:
+    if (children := children_of(template)) is None and not values:
         return template
     below: dict[Any, dict[Path, Any]] = {}
     for path, value in values.items():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import secrets
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,7 +19,7 @@ import msgspec
 from anyshard.errors import MismatchError, PeerError
 from anyshard.net.secure_channel import Channel, Peer
 from anyshard.sync.documents import Document
-from anyshard.sync.fleet import Fleet, Member
+from anyshard.sync.fleet import Choice, Fleet, Member
 from anyshard.sync.protocol import PROTOCOL, Claim, Grant, Offer, Reply
 
 _LATER = object()  # in place of a reply that is not ready
@@ -42,11 +43,15 @@ class Hub:
         self._ranks: list[Peer] = []  # the publisher's own
         self._fleet = Fleet()
         self._members: dict[Peer, Member] = {}  # by each subscribing job's first rank
+        self._leaders: dict[Member, Peer] = {}  # and back
+        self._by_bridge: dict[str, Member] = {}  # whose it is, to the publisher or to a relay
+        self._clients: dict[Member, set[Member]] = defaultdict(set)  # with a bridge to each relay
         self._crews: dict[Member, list[Peer]] = {}  # all the ranks of the jobs that relay
+        self._crewed: dict[Peer, Member] = {}  # and back
         self._awaiting: set[Peer] = set()  # first ranks that want to hear of the next offer
-        self._queued: set[Peer] = set()  # and those that wait for a relay
         self._stores: dict[str, _PullStore] = {}
-        self._offer: Offer | None = None
+        self._offer: Offer | None = None  # that new claims can get
+        self._expired_at = 0.0
         self._latest = 0  # the last offer's serial, which outlives the offer
         self._described, self._digest = Reply(), ""
         self._refusal: MismatchError | None = None
@@ -64,22 +69,22 @@ class Hub:
             self._described = Reply(version=offer.version, summary=summary.data, values=values)
             self._digest = summary.digest
             self._fleet.open(offer)
-            _notify(self._awaiting | self._queued, "news")
-            self._awaiting, self._queued = set(), set()
+            _notify(self._awaiting, "news")
+            self._awaiting = set()
+
+    def drain(self, seconds: float) -> bool:
+        """Takes no new claims. Says whether the queues and relays are done, after a short wait."""
+        with self._changed:
+            self._offer = None
+            self._expire()
+            return self._changed.wait_for(lambda: not self._fleet.is_busy(), seconds)
 
     def retire(self) -> None:
         """Stops granting the offer. The ranks hear of this after every grant that was made."""
         with self._changed:
-            if self._offer is not None:
-                _notify(self._ranks, "retire", self._offer.serial)
-                self._offer = None
-
-    def refuse(self, serial: int, error: Exception) -> None:
-        """Records why a job could not be served, if that is for the publisher to raise."""
-        with self._changed:
-            if serial == self._latest and isinstance(error, MismatchError):
-                self._refusal = error
-                self._changed.notify_all()
+            if self._fleet.offer is not None:
+                _notify(self._ranks, "retire", self._fleet.offer.serial)
+                self._offer = self._fleet.offer = None
 
     def progress(self, wanted: int, seconds: float) -> tuple[int, MismatchError | None]:
         """How many jobs have the last offer, and why one could not. Waits a little for either."""
@@ -104,17 +109,19 @@ class Hub:
                 self._channel.close()
                 return
             self._awaiting.discard(peer)
-            for crewed in [each for each, crew in self._crews.items() if peer in crew]:
+            if (crewed := self._crewed.pop(peer, None)) is not None:
                 self._release(crewed)
             if (member := self._members.pop(peer, None)) is not None:
                 self._release(member)
                 self._part(member)
                 self._drop(member.token, self._ranks)
-                del self._fleet.members[member.token]
-                self._crews.pop(member, None)
+                self._fleet.leave(member)
+                for table in (self._leaders, self._crews, self._clients):
+                    table.pop(member, None)
                 self._wake_the_queue()
 
     def _drop(self, bridge: str, ranks: Iterable[Peer]) -> None:
+        del self._by_bridge[bridge]
         for waiters in self._stores.pop(bridge).waiting.values():
             for waiter, number in waiters:
                 _send(waiter, number, None)
@@ -126,19 +133,30 @@ class Hub:
             self._drop(
                 member.relay_bridge, self._crews.get(relay, []) + self._crews.get(member, [])
             )
+            self._clients[relay].discard(member)
             member.relay = None
 
     def _release(self, relay: Member) -> None:
         """Sends no more jobs to a relay, and ends the pulls from it."""
-        relay.holds = None
-        for member in self._fleet.members.values():
-            if member.relay is relay:
-                self._part(member)
+        self._fleet.release(relay)
+        for member in list(self._clients.get(relay, ())):
+            self._part(member)
         self._wake_the_queue()
 
     def _wake_the_queue(self) -> None:
-        _notify(self._queued, "news")
-        self._queued = set()
+        _notify({self._leaders[member] for member in self._fleet.due()}, "news")
+        self._changed.notify_all()
+
+    def _expire(self) -> None:
+        if (now := time.monotonic()) > self._expired_at + 1:
+            self._expired_at = now
+            self._fleet.expire(now)
+
+    def _answer_refuse(self, peer: Peer, _: int, serial: int, reason: str) -> None:
+        """Records why a job could not be served, for the publisher to raise."""
+        if serial == self._latest:
+            self._refusal = self._refusal or MismatchError(reason)
+            self._changed.notify_all()
 
     def _answer_hello(self, peer: Peer, _: int) -> list[Any]:
         return [PROTOCOL, self._identity, self._size]
@@ -147,8 +165,9 @@ class Hub:
         """Adds a rank to those of the publisher, or of a job that relays and is to use `bridge`."""
         if token is None:
             self._ranks.append(peer)
-        elif (member := self._fleet.members.get(token)) is not None:
+        elif (member := self._by_bridge.get(token)) is not None:
             self._crews.setdefault(member, []).append(peer)
+            self._crewed[peer] = member
             if bridge not in self._stores:  # the rank was not there to hear of that
                 _notify([peer], "drop", bridge)
 
@@ -166,58 +185,61 @@ class Hub:
         claim, fleet = msgspec.convert(said, Claim), self._fleet
         if (member := self._members.get(peer)) is None:
             member = self._members[peer] = fleet.join(claim)
-            self._stores[member.token] = _PullStore()
-        if member.pulling is not None and member.is_relayed and member.relay is not None:
-            self._release(member.relay)  # which has failed it
-        member.claim, member.pulling = claim, None
+            self._leaders[member] = peer
+            self._open_bridge(member.token, member)
+        if member.source is not None:
+            self._release(member.source)  # which has failed it
+        self._expire()
+        fleet.renew(member, claim)
         self._awaiting.add(peer)
-        if self._offer is None or self._offer.serial == claim.pulled:
-            return Reply()
-        if claim.expects not in (None, self._digest):
-            return self._described
-        may_pull, relay = fleet.choose(member)
-        if not may_pull:
-            self._queued.add(peer)
+        if member.awaits is None:
+            if self._offer is None or self._offer.serial == claim.pulled:
+                return Reply()
+            if claim.expects not in (None, self._digest):
+                return self._described
+        fleet.owe(member, time.monotonic())
+        if (choice := fleet.choose(member)) is None:
             return Reply(is_queued=True)
-        return Reply(self._grant(member, relay, self._offer))
+        return Reply(self._grant(member, choice))
 
-    def _grant(self, member: Member, relay: Member | None, offer: Offer) -> Grant:
-        for reader in self._fleet.readers(member):
-            self._part(reader)
-        self._fleet.start(member, relay is not None)
-        bridge, size = member.token, member.claim.size
+    def _open_bridge(self, name: str, member: Member) -> None:
+        self._stores[name], self._by_bridge[name] = _PullStore(), member
+
+    def _grant(self, member: Member, choice: Choice) -> Grant:
+        if member.reader is not None:
+            self._part(member.reader)
+        (offer, relay), bridge, size = choice, member.token, member.claim.size
         if relay is None:
             _notify(self._ranks, "serve", bridge, self._size, size, offer.serial)
         else:
             if member.relay is not relay:
                 self._part(member)
                 member.relay, member.relay_bridge = relay, secrets.token_hex(8)
-                self._stores[member.relay_bridge] = _PullStore()
+                self._clients[relay].add(member)
+                self._open_bridge(member.relay_bridge, member)
             _notify(self._ranks, "forget", bridge)
             bridge = member.relay_bridge
             _notify(self._crews[relay], "serve", bridge, size, size, offer.serial)
-        return Grant(member.token, bridge, offer, bool(self._fleet.company(member)))
+        return Grant(member.token, bridge, offer, self._fleet.has_company(member))
 
     def _answer_done(self, peer: Peer, _: int, holds: bool) -> None:
         member = self._members[peer]
         self._fleet.finish(member, holds and len(self._crews.get(member, ())) == member.claim.size)
         self._wake_the_queue()
-        self._changed.notify_all()
 
     def _answer_runs(self, peer: Peer, _: int, name: str, version: int) -> None:
         self._fleet.versions[name] = version
 
     def _answer_release(self, peer: Peer, _: int, token: str) -> None:
         """Sends no more jobs to a relay, and lets those that it has go on."""
-        if (member := self._fleet.members.get(token)) is not None:
-            member.holds = None
+        if (member := self._by_bridge.get(token)) is not None:
+            self._fleet.release(member)
             self._wake_the_queue()
 
     def _answer_spoil(self, peer: Peer, _: int, bridge: str) -> None:
         """Ends a pull from a relay, which either end has given up."""
-        for member in self._fleet.members.values():
-            if member.relay is not None and member.relay_bridge == bridge:
-                self._release(member.relay)
+        if (member := self._by_bridge.get(bridge)) is not None and member.relay is not None:
+            self._release(member.relay)
 
     def _store(self, bridge: str) -> _PullStore:
         """An empty one for a dropped bridge, whose ranks are about to hear of that."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from anyshard.formats import values
 from anyshard.geometry.box import Shape
 from anyshard.move.dtypes import named_dtype
 from anyshard.state.values import decoded
-from anyshard.state.walk import Leaf
+from anyshard.state.walk import children_of
 from anyshard.sync.documents import Summary
 from anyshard.sync.protocol import Reply
 
@@ -23,7 +24,10 @@ MAX_VALUE_BYTES = 16 << 20  # of all a publication's plain values
 
 @dataclass(frozen=True)
 class Description:
-    """A publication's tensors and plain values, each by its keys joined with dots."""
+    """A publication's tensors and plain values, each by its keys joined with dots.
+
+    A list or a dict with no tensor in it is one value.
+    """
 
     version: int
     shapes: dict[str, Shape]
@@ -42,16 +46,23 @@ class Description:
         )
 
 
-def encode_values(leaves: Mapping[str, Leaf]) -> tuple[bytes, list[str]]:
+def _encoded(key: str, value: Any) -> Iterator[tuple[str, bytes | None]]:
+    if isinstance(value, torch.Tensor | torch.nn.Module):
+        return
+    with suppress(InvalidTypeError):
+        if key:
+            yield key, msgspec.json.encode(values.encode(value))
+            return
+    if (children := children_of(value)) is None:
+        yield key, None
+    for name, child in (children or {}).items():
+        yield from _encoded(f"{key}.{name}" if key else str(name), child)
+
+
+def encode_values(state: Any) -> tuple[bytes, list[str]]:
     """The values that are not tensors, and the keys of those that are not plain or don't fit."""
     found, left_out, room = {}, [], MAX_VALUE_BYTES
-    for key, leaf in leaves.items():
-        if isinstance(leaf.value, torch.Tensor):
-            continue
-        try:
-            data = msgspec.json.encode(values.encode(leaf.value))
-        except InvalidTypeError:
-            data = None
+    for key, data in _encoded("", state):
         if data is None or len(data) > room:
             left_out.append(key)
         else:

@@ -105,6 +105,7 @@ class Fetcher:
                 landed = self._together(partial(self._make_room, turn, request, own, landing))
                 if agreed.plan.placed.keys:
                     self._carry(turn, agreed, agreed.plan.placed, landed, request.device)
+                is_passed_on = is_passed_on and not agreed.plan.warnings  # which each job is to get
                 seal = self._together(partial(verify.seal, landed)) if is_passed_on else None
                 if turn.is_relayed:
                     self._together(partial(turn.bridge.compare, seal or b""))
@@ -159,8 +160,11 @@ class Fetcher:
                 for text in agreed.plan.warnings:
                     warnings.warn(text, stacklevel=1)
             return agreed
-        cap, delta = request.options.max_buffer_bytes, request.options.delta
-        plain = Document.of(PullOptions([], cap, verify=False, delta=delta, is_copy=True))
+        plain = Document.of(
+            msgspec.structs.replace(
+                request.options, rules=[], verify=False, strict=True, is_copy=True
+            )
+        )
         patience = min(max(request.seconds / 4, 1), _RELAY_PATIENCE)
         timer = threading.Timer(patience, self._link.client.tell, ("spoil", turn.grant.bridge))
         timer.start()

@@ -1,15 +1,37 @@
 """Who has which version, and who serves whom. It does no I/O.
 
 The publisher serves the first job of each kind. The others queue for a job that has the version and
-is idle, so their number doubles in each pull's time, and the publisher's traffic stays put.
+is idle, so their number doubles in each pull's time, and the publisher's traffic stays put. A job
+in a queue gets that version even if a newer one comes, since those who have it wait for the queue.
 """
 
 from __future__ import annotations
 
 import secrets
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 from anyshard.sync.protocol import Claim, Offer
+
+LEASE = 5.0  # seconds for which a job keeps its place in a queue without asking again
+
+
+@dataclass(eq=False)
+class Wave:
+    """One version on its way through the jobs of one kind. The dicts are ordered sets."""
+
+    offer: Offer
+    kind: str | None
+    queue: dict[Member, float] = field(default_factory=dict)  # with when each last asked
+    pulling: set[Member] = field(default_factory=set)
+    idle: dict[Member, None] = field(default_factory=dict)  # they have it, and no reader
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self.pulling or self.idle)
 
 
 @dataclass(eq=False)
@@ -18,61 +40,138 @@ class Member:
 
     claim: Claim  # its latest
     token: str = field(default_factory=lambda: secrets.token_hex(8))
-    pulling: int | None = None  # the serial that it is being sent
-    holds: int | None = None  # the serial that it can pass on
-    kind: str | None = None  # of either
+    awaits: Wave | None = None
+    pulls: Wave | None = None
+    holds: Wave | None = None
+    source: Member | None = None  # the relay that it is pulling from
+    reader: Member | None = None  # that is pulling from it
     relay: Member | None = None  # that last served it, while the bridge to that lasts
     relay_bridge: str = ""
-    is_relayed: bool = False  # whether its latest pull is from `relay`
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether a pull of its own would write what others are reading, or waiting for."""
+        wave = self.holds
+        return bool(self.reader or (wave and wave.queue and wave is not self.awaits))
+
+
+class Choice(NamedTuple):
+    offer: Offer
+    relay: Member | None
 
 
 class Fleet:
     def __init__(self) -> None:
-        self.members: dict[str, Member] = {}
         self.versions: dict[str, int] = {}  # by name. A replica that has gone stays listed
         self.served: set[tuple[bool, str]] = set()  # the jobs that have the latest offer
+        self.offer: Offer | None = None  # that the publisher can serve
         self._latest = 0  # its serial
+        self._waves: dict[tuple[int, str | None], Wave] = {}
+        self._kinds: Counter[str | None] = Counter()
+        self._freed: list[Member] = []  # relays that may have been waiting to pull
 
     def open(self, offer: Offer) -> None:
-        self._latest, self.served = offer.serial, set()
+        self.offer, self._latest, self.served = offer, offer.serial, set()
+        self._waves = {k: w for k, w in self._waves.items() if w.is_alive or w.queue}
 
     def join(self, claim: Claim) -> Member:
-        member = Member(claim)
-        self.members[member.token] = member
-        return member
+        self._kinds[claim.kind] += 1
+        return Member(claim)
 
-    def company(self, member: Member) -> list[Member]:
-        """The other jobs that want what this one does."""
-        kind = member.claim.kind
-        return [
-            m for m in self.members.values() if kind and m.claim.kind == kind and m is not member
-        ]
+    def leave(self, member: Member) -> None:
+        self.renew(member, member.claim)
+        self.release(member)
+        self._unqueue(member)
+        self._kinds[member.claim.kind] -= 1
 
-    def readers(self, relay: Member) -> list[Member]:
-        """The jobs that it is serving now."""
-        found = (m for m in self.members.values() if m.relay is relay)
-        return [m for m in found if m.is_relayed and m.pulling is not None]
+    def renew(self, member: Member, claim: Claim) -> None:
+        """Takes a job's next claim. Any pull that it hasn't finished has failed."""
+        self._end_pull(member)
+        self._kinds.update({claim.kind: 1})
+        self._kinds.subtract({member.claim.kind: 1})
+        member.claim, wave = claim, member.awaits
+        if wave and (wave.kind != claim.kind or not (wave.is_alive or wave.offer == self.offer)):
+            self._unqueue(member)
 
-    def choose(self, member: Member) -> tuple[bool, Member | None]:
-        """Whether a job may pull the latest offer now, and from which relay, if from any."""
-        claim = member.claim
-        if self.readers(member) and not claim.insists:  # it would write what they are reading
-            return False, None
-        alike = [m for m in self.company(member) if m.kind == claim.kind]
-        busy = {m.relay for m in alike if m.is_relayed and m.pulling is not None}
-        idle = [m for m in alike if m.holds == self._latest and m not in busy]
-        if idle:
-            return True, member.relay if member.relay in idle else idle[0]
-        is_coming = any(self._latest in (m.holds, m.pulling) for m in alike)
-        return claim.insists or not is_coming, None
+    def has_company(self, member: Member) -> bool:
+        return member.claim.kind is not None and self._kinds[member.claim.kind] > 1
 
-    def start(self, member: Member, is_relayed: bool) -> None:
-        member.pulling, member.holds, member.kind = self._latest, None, member.claim.kind
-        member.is_relayed = is_relayed
+    def owe(self, member: Member, now: float) -> None:
+        """Queues a job for the offer, unless it is in a queue."""
+        if (wave := member.awaits) is None:
+            assert self.offer is not None
+            key = self.offer.serial, member.claim.kind
+            wave = member.awaits = self._waves.setdefault(key, Wave(self.offer, key[1]))
+        wave.queue[member] = now
+
+    def choose(self, member: Member) -> Choice | None:
+        """Starts a queued job's pull, if it may begin now."""
+        wave, insists = member.awaits, member.claim.insists
+        assert wave is not None
+        if member.is_needed and not insists:
+            return None
+        relay = member.relay if member.relay in wave.idle else None
+        relay = relay or next((each for each in wave.idle if each is not member), None)
+        is_coming = wave.kind is not None and bool(wave.pulling)
+        if relay is None and (wave.offer != self.offer or (is_coming and not insists)):
+            if insists:  # so it will ask for the newest
+                self._unqueue(member)
+            return None
+        self.release(member)
+        self._unqueue(member)
+        if relay is not None:
+            del wave.idle[relay]
+            relay.reader = member
+        wave.pulling.add(member)
+        member.pulls, member.source = wave, relay
+        return Choice(wave.offer, relay)
 
     def finish(self, member: Member, holds: bool) -> None:
         """Counts a job whose pull has ended well. A replica that reconnects keeps its name."""
-        claim, serial, member.pulling = member.claim, member.pulling, None
-        member.holds = serial if holds else None
-        if serial == self._latest:
+        claim, wave = member.claim, member.pulls
+        self._end_pull(member)
+        if wave is not None and holds:
+            member.holds, wave.idle[member] = wave, None
+        if wave is not None and wave.offer.serial == self._latest:
             self.served.add((claim.name is None, claim.name or claim.job))
+
+    def release(self, relay: Member) -> None:
+        """Sends no more jobs to it."""
+        if relay.holds is not None:
+            relay.holds.idle.pop(relay, None)
+            relay.holds = None
+
+    def is_busy(self) -> bool:
+        """Whether any job is in a queue, or is pulling from a relay."""
+        waves = self._waves.values()
+        return any(w.queue or any(each.source for each in w.pulling) for w in waves)
+
+    def expire(self, now: float) -> None:
+        for wave in self._waves.values():
+            for member in [each for each, asked in wave.queue.items() if asked < now - LEASE]:
+                self._unqueue(member)
+
+    def due(self) -> Iterator[Member]:
+        """The queued jobs that should ask again: no more than can be served."""
+        freed, self._freed = self._freed, []
+        yield from (member for member in freed if member.awaits and not member.is_needed)
+        for wave in self._waves.values():
+            count = len(wave.idle) if wave.is_alive else 1 if wave.offer == self.offer else None
+            yield from islice((each for each in wave.queue if not each.is_needed), count)
+
+    def _end_pull(self, member: Member) -> None:
+        if member.pulls is not None:
+            member.pulls.pulling.discard(member)
+        if (relay := member.source) is not None and relay.reader is member:
+            relay.reader = None
+            self._freed.append(relay)
+            if relay.holds is not None:
+                relay.holds.idle[relay] = None
+        member.pulls = member.source = None
+
+    def _unqueue(self, member: Member) -> None:
+        if (wave := member.awaits) is not None:
+            member.awaits = None
+            del wave.queue[member]
+            if not wave.queue and wave.offer != self.offer:
+                self._freed += wave.idle

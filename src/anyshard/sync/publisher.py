@@ -15,7 +15,7 @@ from anyshard import settings
 from anyshard.comm import flights
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
-from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
 from anyshard.geometry.box import as_int
 from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address, own_host
@@ -67,11 +67,12 @@ class Publisher:
                 bound = Address.parse(self._hub.address)
                 reachable = str(bound._replace(host=own_host()) if bound.is_wildcard else bound)
         self._address: str = call.gather(reachable, str | None)[0].value
-        hub = self._hub
 
         def on_failure(bridge: str, serial: int, error: Exception) -> None:
-            if hub is not None:
-                hub.refuse(serial, error)
+            if isinstance(
+                error, InvalidValueError if call.index else MismatchError | InvalidValueError
+            ):
+                client.tell("refuse", serial, str(error))
 
         with call.attempt():
             client = self._client = HubClient(secret, lambda *notice: server.on_notice(*notice))
@@ -91,7 +92,7 @@ class Publisher:
 
     @property
     def subscribers(self) -> dict[str, int]:
-        """The version that each named subscriber last took whole, also if it has gone since."""
+        """The version that each named subscriber last put to use, also if it has gone since."""
         self._open_server()
         assert self._client is not None
         versions: dict[str, int] = self._client.ask("subscribers")
@@ -128,7 +129,7 @@ class Publisher:
             local.require_readable()
             flights.require_sound("publishing", local.parts())
             if self._hub is not None:
-                self._take_values(local)
+                self._take_values(state)
 
         def body(call: Call) -> None:
             terms = {"version": str(number), "wait_for": str(wait_for)}
@@ -149,8 +150,8 @@ class Publisher:
 
         self._group.run("publish", body)
 
-    def _take_values(self, local: LocalState) -> None:
-        self._values, left_out = encode_values(local.leaves)
+    def _take_values(self, state: Any) -> None:
+        self._values, left_out = encode_values(state)
         if left_out and left_out != self._left_out:
             text = (
                 "these are not published, being neither tensors nor plain values within %d MiB: %s"
@@ -189,6 +190,7 @@ class Publisher:
                     served, refusal = hub.progress(wanted, min(pause, deadline - time.monotonic()))
                     is_over = served >= wanted or bool(refusal) or time.monotonic() >= deadline
                 is_over = call.gather(is_over, bool)[0].value
+            self._let_relays_finish(call, deadline)
             if hub:
                 hub.retire()
             server.await_retirement(live)
@@ -207,6 +209,14 @@ class Publisher:
                     "see that they are running, or pass a longer timeout"
                 )
 
+    def _let_relays_finish(self, call: Call, deadline: float) -> None:
+        """Jobs that have asked for the offer get it, from the publisher if their relay fails."""
+        hub, is_over = self._hub, False
+        while not is_over:
+            patches.limit_pause()
+            is_over = not hub or hub.drain(settings.pause()) or time.monotonic() >= deadline
+            is_over = call.gather(is_over, bool)[0].value
+
     def _open_server(self) -> PullServer:
         if self._server is None:
             raise InvalidValueError("this Publisher is closed")
@@ -219,8 +229,9 @@ class Publisher:
 
         def body(call: Call) -> None:
             call.gather(None)
+            self._let_relays_finish(call, deadline := time.monotonic() + settings.timeout())
             self._retire_snapshot(server)
-            _let_finish(call, server, None, time.monotonic() + settings.timeout())
+            _let_finish(call, server, None, deadline)
 
         try:
             self._group.run("Publisher.close", body)

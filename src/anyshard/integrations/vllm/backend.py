@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import msgspec
 import torch
 import torch.distributed as dist
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
-from vllm.model_executor.model_loader import reload
 
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.mesh import Mesh
+from anyshard.integrations.vllm.reloading import reload
 from anyshard.integrations.vllm.weights import Weights
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.rules import as_rules
@@ -58,8 +60,9 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         self.landed: int | None = None  # the version that the latest step has put in place
         self.is_torn = False  # whether the weights may be a mix of versions
         self._rules: Any = None
+        self._is_partial = False
         self._weights: Weights | None = None  # None if all goes through vLLM's own reload
-        self._staging: Future[Staged] | None = None
+        self._staging: Callable[[], Staged] | None = None  # waits for what is being staged
 
     def parse_init_info(self, given: Any) -> InitInfo:
         return _parsed(given, InitInfo, "init_info")
@@ -79,9 +82,13 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         # Such models rework their weights in ways that only vLLM's own reload knows of.
         is_reworked = hasattr(self.model, "process_weights_after_loading")
         is_whole = info.whole or is_reworked or self.model_config.quantization == "torchao"
-        self._rules, self._weights = rules, None
-        if not is_whole:
-            self._weights = Weights(self.model, self.model_config.dtype, self.device, info.partial)
+        self._rules, self._is_partial, self._weights = rules, info.partial, None
+        if is_whole:
+            log.info("anyshard: this engine takes whole tensors, through vLLM's own reload")
+        else:
+            self._weights = Weights(self.model, config, self.device, info.partial)
+            if self.is_torn:
+                self._weights.spoil(is_all=True)
         first = dist.get_rank() // parallel.world_size * parallel.world_size
         index = parallel.data_parallel_index
         self.subscriber = Subscriber(
@@ -100,8 +107,9 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, info: UpdateInfo) -> None:
         subscriber, weights = self._subscriber(), self._weights
-        if self._staging is not None:
-            raise InvalidValueError("a version is being staged; call finish_weight_update first")
+        if self._staging is not None and info.stage:
+            return
+        self.finish_weight_update()
         options: dict[str, Any] = {
             "timeout": info.timeout,
             "rules": self._rules,
@@ -123,46 +131,42 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                 subscriber.pull(**options)
                 weights.repack()
         else:  # through the host, since the engine's own collectives go on meanwhile
-            stage = partial(subscriber.stage, device="cpu", **options)
-            self._staging = (
-                _in_background(stage, self.device) if weights.is_learned else _done(stage())
-            )
+            self._staging = self._stage(weights, partial(subscriber.stage, device="cpu", **options))
+
+    def _stage(self, weights: Weights, stage: Callable[[], Staged]) -> Callable[[], Staged]:
+        """A rehearsal swaps the model's tensors, so it has to run between the engine's steps."""
+        if not weights.is_learned:
+            staged = stage()
+            return lambda: staged
+        future = _in_background(stage, self.device)  # each of its waits has a deadline
+        return lambda: stage() if future.exception() and weights.is_outdated else future.result()
 
     def finish_weight_update(self) -> None:
         staging, self._staging = self._staging, None
-        if staging is not None and self._weights is not None:
-            staged = staging.result()  # each of its waits has a deadline
+        if staging is not None:
+            staged, weights = staging(), self._weights
+            assert weights is not None
             with self._writing():
                 staged.commit()
-                self._weights.repack()
+                weights.repack()
 
-    def _reload(self, stream: Iterator[tuple[str, torch.Tensor]]) -> None:
-        first = next(stream, None)  # a timeout or a misfit leaves the model as it is
-
-        def everything() -> Iterator[tuple[str, torch.Tensor]]:
-            yield from [first] if first else ()
-            yield from stream
-
-        with self._writing():
-            reload.initialize_layerwise_reload(self.model)
-            try:
-                self.model.load_weights(everything())
-                for _ in stream:
-                    pass
-            except Exception as error:
-                stream.close()  # type: ignore[attr-defined]
-                error.touched = True  # type: ignore[attr-defined]
-                raise
-            finally:
-                reload.finalize_layerwise_reload(self.model, self.model_config)
+    def _reload(self, stream: Any) -> None:
+        first = list(islice(stream, 1))  # a timeout or a misfit leaves the model as it is
+        is_partial = self._is_partial and not self.is_torn
+        with self._writing(is_touched=True), closing(stream):
+            reload(self.model, self.model_config, chain(first, stream), is_partial)
+            deque(stream, 0)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, is_touched: bool = False) -> Iterator[None]:
         was_torn, self.is_torn = self.is_torn, True
         try:
             yield
         except Exception as error:
-            self.is_torn = was_torn or getattr(error, "touched", True)
+            is_touched = is_touched or getattr(error, "touched", True)
+            self.is_torn = was_torn or is_touched
+            if is_touched and self._weights is not None:
+                self._weights.spoil()
             raise
         if devices.is_accelerator(self.device):
             devices.settle(self.device)
@@ -179,7 +183,9 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         return self.subscriber
 
     def shutdown(self) -> None:
-        subscriber, self.subscriber, self._staging = self.subscriber, None, None
+        subscriber, self.subscriber = self.subscriber, None
+        if self._staging is not None:
+            self._staging = _dropped
         if subscriber is not None:
             subscriber.close()
 
@@ -192,10 +198,8 @@ def _parsed(given: Any, kind: type[T], name: str) -> T:
         raise InvalidValueError(f"{name} is not valid: {error}. It takes {known}") from None
 
 
-def _done(result: T) -> Future[T]:
-    future = Future[T]()
-    future.set_result(result)
-    return future
+def _dropped() -> Staged:
+    raise InvalidValueError("what was being staged was dropped with its connection; update again")
 
 
 def _in_background(task: Callable[[], T], device: torch.device) -> Future[T]:

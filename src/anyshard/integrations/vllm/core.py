@@ -76,13 +76,13 @@ def _take_step(worker: Any, method: str, args: Any, kwargs: dict[str, Any]) -> _
         error = type(caught), str(caught)
     except Exception as caught:
         log.exception("%s failed", method)
-        error = RuntimeError, f"{type(caught).__name__}: {caught}"  # type: ignore[assignment]
+        error = RuntimeError, str(caught) if type(caught) is RuntimeError else repr(caught)  # type: ignore[assignment]
     return _Outcome(error, backend.landed, backend.is_torn)
 
 
 def _end_update(worker: Any, is_torn: bool) -> None:
     """vLLM ends a failed update only on the workers where it failed, and only in one step."""
-    worker._weight_update_active = False
+    getattr(worker, "worker", worker)._weight_update_active = False  # within its wrapper
     worker.weight_transfer_engine.is_torn = is_torn
 
 

@@ -24,10 +24,13 @@ _WHOLE = 'With "whole": true in init_info, vLLM\'s own reload takes whole tensor
 class Weights:
     """Call it to load weights into `targets`, and then `repack` for the model to use them."""
 
-    def __init__(
-        self, model: Any, dtype: torch.dtype, device: torch.device, is_partial: bool
-    ) -> None:
-        self._model, self._dtype, self._device, self._is_partial = model, dtype, device, is_partial
+    def __init__(self, model: Any, config: Any, device: torch.device, is_partial: bool) -> None:
+        self._model, self._device, self._is_partial = model, device, is_partial
+        self._dtype, parallel = config.model_config.dtype, config.parallel_config
+        self._shares_experts = config.model_config.is_moe and parallel.data_parallel_size > 1
+        self.is_outdated = False  # so the next pull must rehearse, in the engine's own thread
+        self.spoiled: dict[str, int] = {}  # what failed updates wrote: elements of each parameter
+        self._counts: dict[str, int] | None = None  # what an update writes
         self._attention = {
             name: module
             for name, module in model.named_modules()
@@ -54,7 +57,8 @@ class Weights:
 
     def __call__(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if threading.current_thread() is not self._thread:  # the model may be running
-            raise MismatchError("its tensors have changed while the engine serves; update again")
+            self.is_outdated = True
+            raise MismatchError("the publication has changed")
         if not self.is_learned or self._loaded is not None:
             with self._unpacked():
                 self._model.load_weights(_checked(weights))
@@ -64,12 +68,19 @@ class Weights:
         self._loaded = self._judge(written)
 
     def rehearsing(self) -> None:
-        self.is_learned, self._loaded = False, None
+        self.is_learned, self.is_outdated, self._loaded, self._counts = False, False, None, None
 
-    def examine(self, lesson: Lesson) -> None:
-        if lesson.error is not None:
-            hint = "" if isinstance(lesson.error, MismatchError) else f". {_WHOLE}"
-            raise MismatchError(f"vLLM cannot load this publication: {lesson.error!s:.600}{hint}")
+    def examine(self, lesson: Lesson, cut_short: list[str]) -> None:
+        if (error := lesson.error) is not None:
+            raise MismatchError(
+                f"vLLM cannot load this publication: {error.__notes__[-1]}, it raised "
+                f"{error!r:.600}. See that the models are alike; rules can drop or rename tensors"
+            )
+        if cut_short and not self._shares_experts:
+            raise MismatchError(
+                f"vLLM would take only a part of {cut_short[0]!r}, so the trainer's model seems "
+                f"to be a larger one. {_WHOLE}"
+            )
         self._loaded = None if lesson.written is None else self._judge(lesson.written)
         self.is_learned = True
 
@@ -81,15 +92,18 @@ class Weights:
         short = {
             name
             for name, tensor in found.items()
-            if counts[name] < getattr(tensor, "weight_loader_numel", tensor.numel())
-            and name.rpartition(".")[0] not in self._attention
+            if counts[name] < _size(tensor) and name.rpartition(".")[0] not in self._attention
         }
         if short and not self._is_partial:
             raise MismatchError(
                 f"the publication doesn't fill {len(short)} of vLLM's parameters, such as "
                 f'{min(short)!r}. To leave those as they are, put "partial": true in init_info'
             )
-        loaded = []
+        if left := [name for name, count in self.spoiled.items() if counts.get(name, 0) < count]:
+            raise MismatchError(
+                f"a failed update has written to {left[0]!r}, which this publication leaves out"
+            )
+        self._counts, loaded = {name: min(counts[name], _size(t)) for name, t in found.items()}, []
         for prefix, layer in self._layers.items():
             names = {f"{prefix}.{name}" for name in layer.raw} & counts.keys()
             if names and not any(counts[name] for name in names):
@@ -102,6 +116,17 @@ class Weights:
             loaded.append(layer)
         return loaded
 
+    def spoil(self, is_all: bool = False) -> None:
+        """Notes that an update has failed halfway, so that the next must make up for it."""
+        counts = self._counts
+        if counts is None or is_all:
+            with self._unpacked():
+                found = self._model.named_parameters(remove_duplicate=False)
+                counts = {
+                    k: _size(t) for k, t in found if k.rpartition(".")[0] not in self._attention
+                }
+        self.spoiled |= {k: max(count, self.spoiled.get(k, 0)) for k, count in counts.items()}
+
     @torch.no_grad()
     def repack(self) -> None:
         assert self._loaded is not None
@@ -109,6 +134,12 @@ class Weights:
             layer.repack(self._device)
         for module in self._attention.values():  # some keep products of their neighbours' weights
             module.process_weights_after_loading(self._dtype)
+        self.spoiled = {}
+
+
+def _size(tensor: torch.Tensor) -> int:
+    """Its elements, less any padding that vLLM has declared."""
+    return getattr(tensor, "weight_loader_numel", tensor.numel())
 
 
 def _checked(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:

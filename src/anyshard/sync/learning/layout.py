@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 import xxhash
-from torch import nn
 
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
@@ -22,7 +22,7 @@ from anyshard.runtime import devices
 from anyshard.state.describe import TARGET, LocalState
 from anyshard.state.walk import flatten
 from anyshard.sync.documents import PullOptions, Summary
-from anyshard.sync.learning.lesson import Examiner, Lesson, learn
+from anyshard.sync.learning.lesson import Examiner, Lesson, Offered, learn
 from anyshard.sync.learning.rehearsal import Loader, Rehearsal
 from anyshard.sync.pull import whole_tensors
 
@@ -78,15 +78,11 @@ def learn_together(
             premises.loader,
             device=accelerator_of(targets.shards.values()) or devices.CPU,
             targets=[part for _, parts in targets.parts() for part in parts],
-            modules=list(dict.fromkeys(_modules(into))),
+            into=into,
         )
         if isinstance(loader := premises.loader, Examiner):
             loader.rehearsing()
         lesson = learn(rehearse, offered)
-        if isinstance(loader, Examiner):
-            loader.examine(lesson)
-        if lesson.obstacle is not None:
-            log.warning("every tensor is streamed to the loader, whole, since %s", lesson.obstacle)
         own, places, seen = Picks(), {}, Counter[str]()
         for key, box, place in lesson.placements:
             name = f"{key}{box} as {dtype_name(place.dtype)}"
@@ -104,13 +100,17 @@ def learn_together(
                 streamed.setdefault(key, []).extend(map(indices.__getitem__, ranks))
         return picks, {key: sorted(ranks) for key, ranks in streamed.items()}
 
-    digest = xxhash.xxh3_128_hexdigest(summary)
-    return Layout(premises, digest, lesson, local, *group.run("pull", share))
+    picks, streamed = group.run("pull", share)
+    with group.refusing("pull"):
+        if isinstance(loader, Examiner):
+            loader.examine(lesson, _cut_short(offered, picks, streamed))
+    if lesson.obstacle is not None:
+        log.warning("every tensor is streamed to the loader, whole, since %s", lesson.obstacle)
+    return Layout(premises, xxhash.xxh3_128_hexdigest(summary), lesson, local, picks, streamed)
 
 
-def _modules(value: Any) -> Iterator[nn.Module]:
-    if isinstance(value, nn.Module):
-        yield from value.modules()
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _modules(each)
+def _cut_short(offered: Offered, picks: Picks, streamed: Container[str]) -> list[str]:
+    taken = Counter[str]()
+    for key, box in set(picks.values()):
+        taken[key] += box.numel
+    return [k for k, n in taken.items() if n < math.prod(offered[k].shape) and k not in streamed]

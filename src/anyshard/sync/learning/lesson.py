@@ -36,7 +36,8 @@ class Examiner(Protocol):
 
     def rehearsing(self) -> None: ...
 
-    def examine(self, lesson: Lesson) -> None: ...
+    def examine(self, lesson: Lesson, cut_short: list[str]) -> None:
+        """`cut_short` has the tensors of which all ranks together take some, but not all."""
 
 
 def learn(rehearse: Callable[[Offered], Rehearsal], offered: Offered) -> Lesson:

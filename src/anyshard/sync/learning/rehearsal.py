@@ -15,16 +15,16 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from anyshard.errors import UnsupportedError
 from anyshard.move import aliases
 from anyshard.rules import View
-from anyshard.runtime import dispatch_private, module_private, torch_private
+from anyshard.runtime import dispatch_private, torch_private
 from anyshard.state.describe import GlobalTensor
 from anyshard.state.tracing import UntraceableError
 from anyshard.sync.learning import ghosts
+from anyshard.sync.learning.assignments import Assignments
 from anyshard.sync.learning.ghosts import Ghost, Origin, Placement
 from anyshard.sync.learning.regions import Region
 
@@ -61,23 +61,21 @@ class Rehearsal:
         offered: Mapping[str, GlobalTensor],
         device: torch.device,
         targets: Iterable[torch.Tensor],
-        modules: Sequence[nn.Module],
+        into: Any,
     ) -> None:
         self.events: list[Event] = []
         self.looked_at: set[str | Region] = set()  # what the loader's steps may depend on
         self.obstacle: str | None = None
         self.error: Exception | None = None  # that the loader raised of its own accord
-        self._targets = {_storage(target) for target in targets}
+        self._targets = {_storage(t): t.untyped_storage().nbytes() for t in targets}
         self._made: dict[Hashable, tuple[int, Needs]] = {}  # new memory: how, and from what
         self._ghosts: list[weakref.ref[Ghost]] = []
         self._during: str | None = None
-        slots = [slot for m in modules for slot in (vars(m), *module_private.tensor_slots(m))]
-        before = [dict(slot) for slot in slots]
-        try:
+        assignments = Assignments(into, lambda: self._give_up("it swaps tensors"))
+        with assignments.undone():
             self._run(loader, offered, device)
             self.kept = self._kept_keys()  # the tensors that it may yet use
-        finally:
-            self.rebound = _restore(slots, before)  # the attributes that it gave other tensors
+        self.rebound = assignments.changed
 
     def _run(
         self, loader: Loader, offered: Mapping[str, GlobalTensor], device: torch.device
@@ -98,6 +96,7 @@ class Rehearsal:
                 loader(weights())
         except Exception as error:
             self.error = None if self.obstacle else error
+            error.add_note(f"at {self._during!r}" if self._during else "after the last tensor")
             self.obstacle = self.obstacle or f"without values, it raised {error!r:.200}"
 
     def _ghost(self, origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
@@ -152,7 +151,7 @@ class Rehearsal:
     def on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Sees the ways to a tensor's memory that pass no operator."""
         name = getattr(func, "__name__", "")
-        if name in _BARE_READS or (name in _ADDRESSES and isinstance(args[0], Ghost)):
+        if name in _BARE_READS or name in _ADDRESSES:
             self._look_at(self._needs(args[:1]))
             if name != "tolist" and _storage(args[0]) in self._targets:
                 self._give_up("it reaches into the target's memory")
@@ -174,7 +173,10 @@ class Rehearsal:
         if has_ghosts and func.namespace == "aten":
             with suppress(UntraceableError):
                 return ghosts.follow(name, func, args, kwargs, self._ghost)
-        if name == "lift_fresh":  # a tensor from Python's values
+        if name == "lift_fresh":  # a tensor from Python's values, or on an array's memory
+            place, at = _storage(args[0])
+            if any(d == place and 0 <= at - start < n for (d, start), n in self._targets.items()):
+                self._give_up("it reaches into the target's memory")
             values = args[0].tolist() if args[0].numel() <= 4096 else object()
             self._made[_storage(args[0])] = hash(repr(values)), frozenset()
         if func.is_view and not has_ghosts:
@@ -289,7 +291,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return not is_wrapper and tensor.layout == torch.strided
 
 
-def _storage(tensor: torch.Tensor) -> Hashable:
+def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
@@ -306,19 +308,3 @@ def _shows_values(name: str, func: Any, tensors: Sequence[torch.Tensor]) -> bool
     if name == "index":
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors[1:])
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
-
-
-def _restore(slots: Sequence[dict[str, Any]], before: Sequence[dict[str, Any]]) -> list[Hashable]:
-    """Undoes changes to attributes that are or were tensors, and says which those were."""
-    changed: list[Hashable] = []
-    for number, (slot, old) in enumerate(zip(slots, before, strict=True)):
-        names = [name for name in {**old, **slot} if slot.get(name) is not old.get(name)]
-        for name in (
-            n for n in names if torch.is_tensor(slot.get(n)) or torch.is_tensor(old.get(n))
-        ):
-            changed.append((number, name))
-            if name in old:
-                slot[name] = old[name]
-            else:
-                del slot[name]
-    return changed
