@@ -238,7 +238,7 @@ def relay(ref, route):
 def leftovers():
     agent = worker.running()
     rrefs = agent.rrefs
-    return len(alive) + len(agent._pending) + len(rrefs._pins) + sum(map(len, rrefs._held))
+    return len(alive) + len(agent._pending) + len(rrefs._pins) + sum(map(len, rrefs._held.values()))
 
 
 @on_caller(3)
@@ -270,7 +270,7 @@ def test_large_tensors_on_every_path(rank, trusted):
         list(threads.map(work, [9001, 300_007] * 6 + [byte_stream.RING_BYTES // 3, 10]))
         own = torch.arange(byte_stream.RING_BYTES // 4)
         assert torch.equal(rpc.rpc_sync(rank, echo, args=(own,)), own)
-        stream = type(worker.running().connections[1 - rank]._stream_in).__name__
+        stream = type(worker.running().members.connections[1 - rank]._stream_in).__name__
     is_shared = os.environ["ANYSHARD_TRANSPORT"] == "auto"
     assert stream == ("_SharedRing" if is_shared else "ByteStream" if trusted else "NoneType")
 
@@ -340,7 +340,7 @@ def test_a_malformed_message_drops_its_sender_and_harms_no_other_call(rank, case
         if rank == 0:
             future = rpc.rpc_async(1, wait_at, args=(f"malformed {case}",))
         if rank == 2:
-            (connection := worker.running().connections[1]).peer.send(BAD_MESSAGES[case])
+            (connection := worker.running().members.connections[1]).peer.send(BAD_MESSAGES[case])
             eventually(lambda: connection.peer.gone)
         dist.barrier()
         if rank == 0:
@@ -348,7 +348,7 @@ def test_a_malformed_message_drops_its_sender_and_harms_no_other_call(rank, case
             assert future.wait() is True
         dist.barrier()
         rpc.rpc_sync(2 if rank == 1 else 1, echo, args=(0,))
-        eventually(lambda: worker.running().departed)
+        eventually(lambda: worker.running().members.departed)
 
 
 @rpc.expose

@@ -108,7 +108,7 @@ def refuse(rank, method):
     for options in ({"init_method": "tcp://0.0.0.0:0"}, {"host": "0.0.0.0"}):
         with pytest.raises(ValueError, match="without a secret"):
             start(0, 1, **options)
-    for place, words in [((), "needs rank"), ((0,), "needs world_size"), ((2, 2), "rank must")]:
+    for place, words in [((), "needs rank"), ((-2,), "from 0"), ((2, 2), "rank must")]:
         with pytest.raises(ash.AnyshardError, match=words):
             start(*place)
     with pytest.raises(ash.PeerTimeoutError, match="ranks 1, 2 never joined"):
@@ -229,7 +229,7 @@ def cut_transfers_short(rank):
 
 @rpc.expose
 def die_in_the_reply():
-    stream = worker.running().connections[0]._stream_out
+    stream = worker.running().members.connections[0]._stream_out
     write = stream.write
 
     def half(buffers, deadline):

@@ -24,8 +24,9 @@ from anyshard import AnyshardError, rpc
 from anyshard.rpc import wire
 from anyshard.rpc.device_maps import DeviceMap, DeviceRoute, as_device
 from anyshard.rpc.exposure import Exposed, name_of
+from anyshard.rpc.failures import decode_error, encode_error
 from anyshard.rpc.futures import Future
-from anyshard.rpc.serialize import MAX_NESTING, Decoder, Encoder, decode_error, encode_error
+from anyshard.rpc.serialize import MAX_NESTING, Decoder, Encoder
 from anyshard.runtime import torch_private
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -152,7 +153,7 @@ def test_what_cannot_travel_is_refused_with_a_remedy():
     (freed := torch.ones(4)).untyped_storage().resize_(0)
     for value, words in [
         (loop, "contains itself"),
-        (torch.nn.Linear(1, 1), "state_dict"),
+        (torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1)), "state_dict"),
         (np.array([{}]), "tolist"),
         (lambda: 0, "@rpc.expose"),
         (freed, "freed"),

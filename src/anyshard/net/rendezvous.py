@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -21,8 +22,10 @@ import torch.distributed as dist
 from anyshard import settings
 from anyshard.errors import (
     InvalidValueError,
+    PeerError,
     PeerTimeoutError,
     TooManyFilesError,
+    explaining,
     name_ranks,
     tolerating,
 )
@@ -31,6 +34,7 @@ from anyshard.net.addresses import LOOPBACK, Address, host_towards, is_job_on_on
 from anyshard.runtime import torch_private
 
 _STORE_DESCRIPTORS = 16  # a c10d store that lacks them retries until its timeout, or aborts
+_LIST_BYTES = 1 << 20
 
 
 def job_store() -> tuple[dist.Store, int, int]:
@@ -132,6 +136,47 @@ class Rendezvous:
         except OSError as error:
             raise InvalidValueError(f"init_method's folder can't be written: {error}") from None
 
+    @property
+    def is_in_files(self) -> bool:
+        return bool(self._path)
+
+    def change_list(self, change: Callable[[list[str]], list[str]]) -> list[str]:
+        """Changes a shared list of lines in one step, and returns the new one."""
+        try:
+            return self._change_file(change) if self._path else self._change_stored(change)
+        except dist.DistError as error:
+            raise PeerError(f"rank 0's store has gone: {error!s:.200}", [0]) from None
+        except TooManyFilesError:
+            raise
+        except OSError as error:
+            raise InvalidValueError(f"init_method's folder can't be written: {error}") from None
+
+    @explaining()
+    def _change_file(self, change: Callable[[list[str]], list[str]]) -> list[str]:
+        with open(os.open(self._file("workers"), os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            for _ in _polls(time.monotonic() + settings.timeout()):
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+            else:
+                raise PeerTimeoutError(f"another process keeps {self._file('workers')} locked")
+            lines = change(_lines(file.read(_LIST_BYTES)))
+            file.seek(0)
+            file.write("\n".join(lines).encode())
+            file.truncate()
+            file.flush()
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child that was forked meanwhile would keep it
+        return lines
+
+    def _change_stored(self, change: Callable[[list[str]], list[str]]) -> list[str]:
+        assert self._store is not None
+        old, deadline = b"", time.monotonic() + settings.timeout()
+        while time.monotonic() < deadline:
+            new = "\n".join(lines := change(_lines(old[:_LIST_BYTES]))).encode() + b"\n"
+            if (old := self._store.compare_set("anyshard/rpc/workers", old, new)) == new:  # type: ignore[arg-type]
+                return lines
+        raise PeerTimeoutError("the list of workers in the store never stopped changing")
+
     def close(self) -> None:
         self._store = None
 
@@ -163,6 +208,10 @@ class Rendezvous:
             self._store = _serve(where, is_loopback)
         else:
             self._store = _join(where, deadline)
+
+
+def _lines(data: bytes) -> list[str]:
+    return data.decode(errors="replace").splitlines()
 
 
 def _master_in_environment() -> Address:

@@ -6,6 +6,7 @@ import atexit
 import enum
 import functools
 import os
+import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,13 +17,15 @@ from urllib.parse import parse_qs, urlparse
 import torch.distributed as dist
 
 from anyshard import settings
-from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError, explaining
+from anyshard.errors import InvalidTypeError, InvalidValueError, explaining
 from anyshard.net.addresses import Address
 from anyshard.net.byte_stream import StreamEndpoint
 from anyshard.net.rendezvous import Rendezvous
 from anyshard.rpc import pool, worker
 from anyshard.rpc.agent import Agent
+from anyshard.rpc.collectives import all_gather, barrier
 from anyshard.rpc.device_maps import real_devices
+from anyshard.rpc.door import Door
 from anyshard.rpc.exposure import Exposed, name_of
 from anyshard.rpc.futures import Future
 from anyshard.rpc.handshake import Handshake
@@ -32,7 +35,10 @@ from anyshard.rpc.worker import StateError, WorkerInfo, WorkerSetup
 
 To = str | int | WorkerInfo
 
+_LEAST_START = 2.0  # seconds for workers to meet, however short the timeout of calls
+
 _changing = threading.Lock()  # held while RPC starts or shuts down
+_meetings: dict[Agent, Door | Handshake] = {}
 _running: Callable[[], Agent] = worker.running
 
 
@@ -55,10 +61,11 @@ def init_rpc(
     *,
     secret: str | bytes | None = None,
 ) -> None:
-    """Collective: makes this process a worker, and waits for all the others.
+    """Makes this process a worker. With a `world_size` it is collective, and waits for them all.
 
-    `rank` and `world_size` default to torchrun's variables, or else the process group's. The wait
-    ends after the options' `rpc_timeout`, or after `ANYSHARD_TIMEOUT` if they leave that alone.
+    `rank` and `world_size` default to torchrun's variables, or else the process group's. With no
+    size from anywhere, or with `Options(dynamic=True)`, workers join and leave when they like. A
+    wait ends after the options' `rpc_timeout`, or `ANYSHARD_TIMEOUT` if they leave that alone.
     """
     options = Options() if rpc_backend_options is None else rpc_backend_options
     if not isinstance(options, Options):
@@ -68,15 +75,16 @@ def init_rpc(
         raise InvalidValueError(f"a worker's name is 1 to 127 printable characters: got {name!r}")
     if backend is not None and str(getattr(backend, "name", backend)).upper() != "TENSORPIPE":
         raise InvalidValueError(f"backend must be None, as there is only one: got {backend!r}")
-    rank, world_size = _rank_and_size(options.init_method, rank, world_size)
-    timeout = seconds(options.rpc_timeout)
+    rank, world_size = _rank_and_size(options, rank, world_size)
+    timeout = max(seconds(options.rpc_timeout), _LEAST_START)
     if options.rpc_timeout in (0, Options.rpc_timeout):
         timeout = settings.timeout()
     exposed = Exposed(options.expose, name)
     with _changing, explaining(), ExitStack() as undo:
         if worker.agent is not None:
             raise StateError(f"RPC is running already, as {worker.agent.name}: call shutdown first")
-        handshake = Handshake(options.secret if secret is None else secret, options, timeout)
+        kind = Door if world_size is None else Handshake
+        handshake = kind(options.secret if secret is None else secret, options, timeout)
         undo.callback(handshake.channel.close)
         rendezvous = Rendezvous(
             options.init_method, rank, handshake.channel.keys.is_local, handshake.deadline
@@ -95,6 +103,7 @@ def init_rpc(
         own = WorkerSetup(
             name=name,
             rank=rank,
+            key=secrets.randbits(62) if world_size is None else rank,
             world_size=world_size,
             address=str(address),
             unix_address=endpoint.unix_address,
@@ -104,42 +113,56 @@ def init_rpc(
             listed_devices=list(map(str, options.devices)),
             device_maps=maps,
         )
-        agent = Agent(own, handshake, handshake.run(own, rendezvous), endpoint, exposed, options)
+        start = functools.partial(Agent, own, handshake.channel, endpoint, exposed, options)
+        if isinstance(handshake, Door):
+            undo.callback(_stop, agent := start())
+            _meetings[agent] = handshake
+            handshake.join(agent, own, rendezvous, lambda: worker.install(agent))
+        else:
+            _start_fixed(handshake, handshake.run(own, rendezvous), agent := start())
+            _meetings[agent] = handshake
         undo.pop_all()
-        worker.install(agent)
-        handshake.hand_over(agent.on_event)
 
 
-def _rank_and_size(init_method: str, rank: Any, world_size: Any) -> tuple[int, int]:
-    query = parse_qs(urlparse(str(init_method)).query)
-    found = []
-    for key, given, of_group in (
-        ("rank", rank, dist.get_rank),
-        ("world_size", world_size, dist.get_world_size),
-    ):
+def _start_fixed(handshake: Handshake, outgoing: dict[int, Any], agent: Agent) -> None:
+    members = agent.members
+    for setup in handshake.members:
+        members.show(members.add(outgoing[setup.rank], setup))
+    members.by_peer |= {peer: members.connections[rank] for peer, rank in handshake.peers.items()}
+    worker.install(agent)
+    handshake.hand_over(agent.on_event)
+
+
+def _rank_and_size(options: Options, rank: Any, world_size: Any) -> tuple[int, int | None]:
+    query = parse_qs(urlparse(str(options.init_method)).query)
+
+    def found(key: str, given: Any, of_group: Callable[[], int]) -> int | None:
         if given is None or given == -1:
             text = query[key][0] if key in query else os.environ.get(key.upper(), "")
             if not text and not dist.is_initialized():
-                raise (InvalidValueError if key == "rank" else UnsupportedError)(
-                    f"init_rpc needs {key}: pass it, set {key.upper()} or start under torchrun. "
-                    "Workers can't join or leave later"
-                )
+                return None
             given = int(text) if text.isdecimal() else text or of_group()
         if type(given) is not int:
             raise InvalidTypeError(f"{key} must be an integer: got {given!r}")
-        found.append(given)
-    if not 0 <= found[0] < found[1]:
-        raise InvalidValueError(
-            f"rank must be from 0 to below world_size {found[1]}: got {found[0]}"
-        )
-    return found[0], found[1]
+        return given
+
+    if options.dynamic and world_size not in (None, -1):
+        raise InvalidValueError(f"a dynamic group has no world_size: got {world_size!r}")
+    size = None if options.dynamic else found("world_size", world_size, dist.get_world_size)
+    if (own := found("rank", rank, dist.get_rank)) is None:
+        raise InvalidValueError("init_rpc needs rank: pass it, set RANK or start under torchrun")
+    if not 0 <= own < (1 << 62 if size is None else size):
+        bound = "" if size is None else f" to below world_size {size}"
+        raise InvalidValueError(f"rank must be from 0{bound}: got {own}")
+    return own, size
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Stops this worker. Collective if `graceful`: it serves until all workers and calls are done.
 
-    Raises PeerError if a worker has gone, and PeerTimeoutError after `timeout` (0 is no limit).
-    RPC is stopped either way, and `init_rpc` may be called again.
+    Where workers come and go, it waits only for the calls that this one has made or taken.
+    Raises PeerError if a fixed group has lost a worker, and PeerTimeoutError after `timeout` (0 is
+    no limit). RPC is stopped either way, and `init_rpc` may be called again.
     """
     limit = seconds(timeout)
     if graceful and pool.is_serving():
@@ -148,7 +171,16 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     try:
         if graceful:
             with _changing:
-                _running().await_all(limit)
+                closing = _running().closing
+                (closing.await_own if agent.members.is_dynamic else closing.await_all)(limit)
+    finally:
+        _stop(agent)
+
+
+def _stop(agent: Agent) -> None:
+    try:
+        if (meeting := _meetings.pop(agent, None)) is not None:
+            meeting.close()
     finally:
         agent.close()
         if worker.agent is agent:
@@ -167,6 +199,11 @@ def get_worker_info(worker_name: To | None = None) -> WorkerInfo:
     return agent.find(agent.rank if worker_name is None else worker_name).info
 
 
+def get_worker_infos() -> list[WorkerInfo]:
+    """All the workers, by rank. Where they come and go, those that are here now."""
+    return _running().get_worker_infos()
+
+
 def get_rpc_timeout() -> float:
     """The default timeout of a call, in seconds."""
     return _running().rpc_timeout
@@ -183,8 +220,7 @@ def rpc_sync(
 
     `timeout` is in seconds: -1 is the options' `rpc_timeout`, and 0 is no limit.
     """
-    agent = _running()
-    return agent.call(agent.find(to), *_named_call(func, args, kwargs), agent.seconds(timeout))
+    return _call("rpc_sync", to, func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -195,10 +231,8 @@ def rpc_async(
     timeout: float = -1.0,
 ) -> Future[Any]:
     """Like `rpc_sync`, but returns a future. The arguments may be changed once it has returned."""
-    agent = _running()
-    return agent.call_async(
-        agent.find(to), *_named_call(func, args, kwargs), agent.seconds(timeout)
-    )
+    future: Future[Any] = _call("rpc_async", to, func, args, kwargs, timeout)
+    return future
 
 
 def remote(
@@ -209,10 +243,13 @@ def remote(
     timeout: float = -1.0,
 ) -> RRef[Any]:
     """Like `rpc_async`, but the result stays on `to`. An error is raised where it is used."""
+    ref: RRef[Any] = _call("rpc_remote", to, func, args, kwargs, timeout)
+    return ref
+
+
+def _call(kind: str, to: To, func: Any, args: Any, kwargs: Any, timeout: float) -> Any:
     agent = _running()
-    return agent.call_remote(
-        agent.find(to), *_named_call(func, args, kwargs), agent.seconds(timeout)
-    )
+    return agent.way(kind)(agent.find(to), *_named_call(func, args, kwargs), agent.seconds(timeout))
 
 
 def _named_call(func: Any, args: Any, kwargs: Any) -> tuple[str, Sequence[Any], dict[str, Any]]:
@@ -229,3 +266,16 @@ def _named_call(func: Any, args: Any, kwargs: Any) -> tuple[str, Sequence[Any], 
         if not isinstance(bound, type | ModuleType | None):
             func, args = getattr(type(bound), func.__name__), (bound, *args)
     return name_of(func), args, dict(kwargs)
+
+
+# PyTorch's private spellings, which libraries that are built on its RPC use.
+_all_gather, _barrier = all_gather, barrier
+_is_current_rpc_agent_set, _get_current_rpc_agent = worker.is_initialized, _running
+
+
+def _wait_all_workers(timeout: float = 0) -> None:
+    barrier(timeout=timeout)
+
+
+def _set_rpc_timeout(timeout: float) -> None:
+    _running().set_rpc_timeout(timeout)

@@ -54,7 +54,8 @@ class Connection:
         on_arrival: Callable[[Connection, Arrival], None],
         on_gone: Callable[[Connection], None],
     ) -> None:
-        self.peer, self.rank, self.name = peer, other.rank, other.name
+        self.peer, self.rank, self.key, self.name = peer, other.rank, other.key, other.name
+        self.has_ended = False  # its last message has been delivered
         self.info = WorkerInfo(other.name, other.rank)
         ours, theirs = own.device_map(other.name), other.device_map(own.name)
         self.requests = DeviceRoute(ours, own.name, other.name, is_reply=False)
@@ -62,6 +63,7 @@ class Connection:
         self.landings = {  # the devices here that this worker's tensors may name
             wire.Request: DeviceRoute(theirs, other.name, own.name, is_reply=False).targets,
             wire.Reply: DeviceRoute(ours, own.name, other.name, is_reply=True).targets,
+            wire.Gradients: {"cpu"},
         }
         self._own, self._other, self._endpoint, self._pool = own, other, endpoint, pool
         self._on_arrival, self._on_gone = on_arrival, on_gone
@@ -86,9 +88,7 @@ class Connection:
         with suppress(PeerError):
             self.peer.send(wire.pack(envelope), timeout=None)
 
-    def send(
-        self, envelope: wire.Request | wire.Reply, buffers: Sequence[memoryview], deadline: float
-    ) -> None:
+    def send(self, envelope: wire.Carrier, buffers: Sequence[memoryview], deadline: float) -> None:
         """Returns when `buffers` have been copied, which waits for the worker if they are large."""
         head, nbytes = wire.pack(envelope), sum(map(len, buffers))
         if len(head) + nbytes + 32 > (limit := self._limit) or len(head) >= 1 << 32:
@@ -96,7 +96,7 @@ class Connection:
                 f"a message of {len(head) + nbytes:,} bytes to {self.name} is over the limit of "
                 f"{limit:,}: send it in parts, or raise Options(max_message_bytes=) on both workers"
             )
-        if deadline == math.inf and isinstance(envelope, wire.Reply):
+        if deadline == math.inf and not isinstance(envelope, wire.Request):
             deadline = time.monotonic() + self._stream_timeout
         try:
             is_small = nbytes < STREAM_FROM_BYTES
@@ -190,13 +190,14 @@ class Connection:
                 raise wire.MalformedError("too many messages wait behind an unfinished one")
             self._backlog.append(item)
             if len(self._backlog) == 1:
-                self._pool.submit((f"connection {self.rank}", 0), self._deliver_backlog)
+                self._pool.submit((f"connection {self.key}", 0), self._deliver_backlog)
 
     def _deliver_backlog(self) -> None:
         while True:
             try:
                 if (item := self._backlog[0]) is None:
                     self.close()
+                    self.has_ended = True
                     self._on_gone(self)
                 else:
                     self._deliver(*item)

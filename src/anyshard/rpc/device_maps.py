@@ -111,11 +111,15 @@ class DeviceRoute:
         return self._known[device]
 
 
+class UnmappedDeviceError(InvalidValueError, RuntimeError):
+    """PyTorch raises RuntimeError for this."""
+
+
 def _unmapped(device: torch.device, caller: str, callee: str, is_reply: bool) -> InvalidValueError:
     """The error for a tensor that `resolve` has no place for."""
     what = f"the reply from {callee} to {caller}" if is_reply else f"the request to {callee}"
     entry = f"<its device>: '{device}'" if is_reply else f"'{device}': <a device there>"
-    return InvalidValueError(
+    return UnmappedDeviceError(
         f"{what} holds a tensor on {device}, which has no entry in the device map. Move it to "
         f"the CPU, or have {caller} call options.set_device_map({callee!r}, {{{entry}}}) "
         "before init_rpc"

@@ -46,6 +46,11 @@ def name_of(thing: Any) -> str:
     return name
 
 
+def spelled(name: str) -> str:
+    """A request's function, as errors and logs name it."""
+    return name.replace(":", ".").lstrip(".") or "to_here"
+
+
 def already_defined(name: str) -> Any:
     """What `name` refers to in a module that is imported already, or None."""
     module, _, qualname = name.partition(":")

@@ -12,6 +12,7 @@ import logging
 import math
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -21,7 +22,9 @@ from typing import Any, TypeVar
 import torch
 
 from anyshard.errors import InvalidTypeError
-from anyshard.rpc import pool
+from anyshard.rpc import contexts, pool
+from anyshard.rpc.failures import also_runtime
+from anyshard.rpc.unseen import Unseen
 from anyshard.rpc.worker import StateError
 from anyshard.runtime import torch_private
 
@@ -74,15 +77,20 @@ def _dense_tensors(value: Any) -> Iterator[torch.Tensor]:
 
 
 class Outcome:
-    """A value or an error, set once."""
+    """A value or an error, set once. With a `label`, an error that nobody sees is logged."""
 
-    __slots__ = ("__weakref__", "_callbacks", "_gate", "error", "events", "is_done", "value")
+    __slots__ = (
+        *("__weakref__", "_callbacks", "_gate", "_unseen"),
+        *("error", "events", "is_done", "label", "value"),
+    )
 
     def __init__(self) -> None:
         self.is_done = False
         self.value: Any = None
         self.error: BaseException | None = None
         self.events: StreamEvents = ()
+        self.label: tuple[str, str] | None = None  # a function, and the worker that runs it
+        self._unseen: Unseen | None = None
         self._callbacks: list[Callable[[], object]] = []
         self._gate = threading.Lock()
         self._gate.acquire()
@@ -92,6 +100,8 @@ class Outcome:
         with _lock:
             if self.is_done:
                 return False
+            if error is not None and self.label and not isinstance(error, StateError):
+                self._unseen = Unseen(*self.label, error)
             self.value, self.error, self.is_done = value, error, True
         self._gate.release()
         while self._callbacks:
@@ -114,8 +124,16 @@ class Outcome:
 
     def result(self) -> Any:
         if self.error is not None:
+            self.dismiss()
             raise _fresh(self.error)
         return self.value
+
+    def dismiss(self) -> None:
+        """Says that somebody has seen to the error, if there is or will be one."""
+        with _lock:
+            self.label = None
+            if self._unseen is not None:
+                self._unseen.dismiss()
 
 
 def _fresh(error: BaseException) -> BaseException:
@@ -135,7 +153,9 @@ def _run_logged(callback: Callable[[], object]) -> None:
         logging.getLogger("anyshard.rpc").exception("a future's callback failed")
 
 
-def _raise_fresh(error: BaseException) -> None:
+def _raise_fresh(outcome: weakref.ref[Outcome], error: BaseException) -> None:
+    if (found := outcome()) is not None:
+        found.dismiss()
     raise _fresh(error)
 
 
@@ -166,22 +186,25 @@ class Future(torch.futures.Future[T]):
 
     def then(self, callback: Callable[[Any], S]) -> Future[S]:
         """A future of `callback(self)`, which runs once this one is done."""
+        if not callable(callback):
+            raise InvalidTypeError(f"then takes a function of the future: got {callback!r}")
         following: Future[S] = Future(self._accelerators, self._level)
+        following._outcome.label = "a future's callback", ""
 
         def run() -> None:
             try:
                 wait_events(self._outcome.events, self._landed, self._outcome.value)
                 result = callback(self)
             except BaseException as error:
-                following.set_exception(error)
+                following.set_exception(also_runtime(error))
             else:
                 following.set_result(result)
 
-        self._outcome.when_done(run)
+        self._outcome.when_done(contexts.bound(run))
         return following
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self._outcome.when_done(partial(callback, self))
+        self._outcome.when_done(contexts.bound(partial(callback, self)))
 
     def set_result(self, result: T) -> None:
         self._finish(result, None)
@@ -195,7 +218,7 @@ class Future(torch.futures.Future[T]):
         if self._outcome.is_done:
             raise StateError("the future has a result already")
         if error is not None:
-            torch_private.raise_on_wait(self, _raise_fresh)
+            torch_private.raise_on_wait(self, partial(_raise_fresh, weakref.ref(self._outcome)))
             # The collector can't see what PyTorch holds, so that must not lead back to frames.
             value = copy.copy(error) if _fresh(error) is not error else RuntimeError(repr(error))
         elif self._accelerators:

@@ -1,4 +1,4 @@
-"""How workers introduce themselves in `init_rpc`.
+"""How the workers of a fixed group introduce themselves in `init_rpc`.
 
 Each joins rank 0, which checks their names and device maps and sends everyone the roster. Then each
 connects to the ranks below it, and to itself.
@@ -12,12 +12,19 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import msgspec
 
-from anyshard.errors import MismatchError, PeerError, PeerTimeoutError, list_problems, name_ranks
+from anyshard.errors import (
+    AnyshardError,
+    MismatchError,
+    PeerError,
+    PeerTimeoutError,
+    list_problems,
+    name_ranks,
+)
 from anyshard.net import sockets
 from anyshard.net.rendezvous import Rendezvous
 from anyshard.net.secure_channel import AuthenticationError, Channel, Peer
@@ -25,6 +32,7 @@ from anyshard.rpc.options import Options
 from anyshard.rpc.worker import WorkerSetup
 
 REFUSAL_GRACE = 15.0  # how long rank 0 waits on, if all who came so far had another secret
+GROWING = "For workers to join later, give them all Options(dynamic=True) and no world_size"
 
 
 class _Join(msgspec.Struct, tag=True):
@@ -43,6 +51,12 @@ class _Hello(msgspec.Struct, tag=True):
     rank: int
 
 
+def fixed_group(rendezvous: Rendezvous) -> tuple[str, str] | None:
+    """Rank 0's address and the size of a fixed group that has started there, and not shut down."""
+    address, _, size = rendezvous.get("started").partition(" ")
+    return (address, size) if size.isdecimal() else None
+
+
 def problems_of(members: list[WorkerSetup]) -> list[str]:
     """All that is wrong with these workers' names, ranks, sizes and device maps."""
     found = [
@@ -58,20 +72,23 @@ def problems_of(members: list[WorkerSetup]) -> list[str]:
                 f"{member.name} has world_size {member.world_size}, "
                 f"but {first.name} has {first.world_size}"
             )
-    if found:
-        return found
-    for member in members:
-        for device in set(member.listed_devices) - set(member.devices):
-            found.append(f"{member.name} lists {device} in devices=, but has no such device")
-        for to in member.device_maps:
-            if to in by_name:
-                found += member.device_map(to).problems(
-                    member.name, member.devices, to, by_name[to].devices
-                )
-            else:
-                found.append(
-                    f"{member.name} has a device map for {to!r}, which is no worker's name"
-                )
+    return found or [line for member in members for line in device_problems(member, by_name)]
+
+
+def device_problems(
+    member: WorkerSetup, others: Mapping[str, WorkerSetup], is_complete: bool = True
+) -> list[str]:
+    """What is wrong with a worker's devices, and with its maps to `others`."""
+    found = [
+        f"{member.name} lists {device} in devices=, but has no such device"
+        for device in set(member.listed_devices) - set(member.devices)
+    ]
+    for to in member.device_maps:
+        if to in others:
+            device_map = member.device_map(to)
+            found += device_map.problems(member.name, member.devices, to, others[to].devices)
+        elif is_complete:
+            found.append(f"{member.name} has a device map for {to!r}, which is no worker's name")
     return found
 
 
@@ -83,6 +100,7 @@ class Handshake:
         self.members: list[WorkerSetup] = []
         self.peers: dict[Peer, int] = {}
         self._job = ""
+        self._marked: Rendezvous | None = None
         self._greeted: set[int] = set()
         self._events: queue.SimpleQueue[tuple[Peer, memoryview | None]] = queue.SimpleQueue()
         self._early: list[tuple[Peer, memoryview | None]] = []
@@ -119,14 +137,13 @@ class Handshake:
                 ) from None
             peer.send(msgspec.msgpack.encode(_Hello(self._job, own.rank)))
             self.peers[peer], outgoing[member.rank] = member.rank, peer
-        callers = {own.rank, *(range(own.rank, own.world_size) if own.rank else ())}
+        callers = {own.rank, *(range(own.rank, len(self.members)) if own.rank else ())}
         while awaited := callers - self._greeted:
             self._check_time(awaited, f"connected to {own.name}")
             stranger, _ = self._next_newcomer()
             if stranger is not None:
                 stranger.close()
         for peer, rank in self.peers.items():
-            peer.name = self.members[rank].name
             outgoing.setdefault(rank, peer)
         return outgoing
 
@@ -142,6 +159,11 @@ class Handshake:
                     peer.close(f"it was dropped for a message that it sent ({error})")
             self._handle, self._early = handle, []
             self.channel.on_message = handle
+
+    def close(self) -> None:
+        if self._marked is not None:
+            with suppress(AnyshardError):
+                self._marked.set("started", "")
 
     def _on_event(self, peer: Peer, message: memoryview | None) -> None:
         with self._lock:
@@ -182,10 +204,14 @@ class Handshake:
     def _admit_all(self, own: WorkerSetup, rendezvous: Rendezvous) -> _Roster:
         self._job = secrets.token_hex(8)
         rendezvous.set("refused", "")
+        rendezvous.set("started", "")
         rendezvous.set("address", f"{own.address} {self._job} .")
         joined: dict[Peer, WorkerSetup] = {}
         try:
             roster = self._await_joins(own, rendezvous, joined)
+            if rendezvous.is_in_files and not roster.problems:  # for whoever comes too late
+                rendezvous.set("started", f"{own.address} {own.world_size}")
+                self._marked = rendezvous
         finally:
             rendezvous.set("address", "")
             rendezvous.set("refused", "")
@@ -198,8 +224,8 @@ class Handshake:
     def _await_joins(
         self, own: WorkerSetup, rendezvous: Rendezvous, joined: dict[Peer, WorkerSetup]
     ) -> _Roster:
-        refused_at = 0.0
-        while len(joined) + 1 < own.world_size:
+        refused_at, size = 0.0, own.world_size or 0
+        while len(joined) + 1 < size:
             peer, join = self._next_newcomer()
             if peer is not None and isinstance(join, _Join) and join.job == self._job:
                 joined[peer], self.peers[peer] = join.member, join.member.rank
@@ -217,19 +243,25 @@ class Handshake:
                     f"{self.channel.keys.source}. Give all the same secret= or ANYSHARD_SECRET"
                 )
             try:
-                absent = set(range(1, own.world_size)) - set(self.peers.values())
+                absent = set(range(1, size)) - set(self.peers.values())
                 if absent:
                     self._check_time(
                         absent, "joined" + ", or had another secret" * bool(refused_at)
                     )
             except PeerTimeoutError as error:
-                return _Roster([], [str(error)], list(error.ranks))
+                return _Roster([], [f"{error}. {GROWING}"], list(error.ranks))
         members = sorted([own, *joined.values()], key=lambda member: member.rank)
         return _Roster(members, problems_of(members))
 
     def _join_rank_0(self, own: WorkerSetup, rendezvous: Rendezvous) -> _Roster:
         leader = None
         while leader is None:
+            if time.monotonic() > self.deadline and (found := fixed_group(rendezvous)):
+                raise PeerTimeoutError(
+                    f"a group of {found[1]} workers has started at this init_method without "
+                    f"{own.name}, and no other did within {self.timeout:g} s. {GROWING}",
+                    [0],
+                )
             self._check_time({0}, "posted an address that answers")
             if len(post := rendezvous.get("address").split()) != 3:
                 time.sleep(0.02)

@@ -40,6 +40,9 @@ class Options:
     trusted_network: bool = False
     max_message_bytes: int = (1 << 32) - 1
     max_queued_calls: int = 1 << 17
+    dynamic: bool = False
+    _transports: Any = field(default=None, repr=False)  # TensorPipe's, which mean nothing here
+    _channels: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.check()
@@ -54,8 +57,9 @@ class Options:
             if type(value := getattr(self, name)) is not int or not least <= value < 1 << 46:
                 raise InvalidValueError(f"{name} must be an integer from {least:,}: got {value!r}")
         seconds(self.rpc_timeout, "rpc_timeout")
-        if not isinstance(self.trusted_network, bool):
-            raise InvalidTypeError(f"trusted_network must be a bool: got {self.trusted_network!r}")
+        for name in ("trusted_network", "dynamic"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InvalidTypeError(f"{name} must be a bool: got {value!r}")
         is_one = isinstance(self.expose, str | ModuleType) or callable(self.expose)
         self.expose = [self.expose] if is_one else list(self.expose or ())
         self.set_devices(self.devices or [])

@@ -24,7 +24,9 @@ import torch
 from anyshard.errors import InvalidTypeError, PeerError, PeerTimeoutError
 from anyshard.rpc import wire, worker
 from anyshard.rpc.connection import Connection
+from anyshard.rpc.failures import also_runtime
 from anyshard.rpc.futures import Outcome, record_events, wait_events
+from anyshard.rpc.members import Members
 from anyshard.rpc.pool import Pool, freeing_place
 from anyshard.rpc.wire import RefId
 from anyshard.rpc.worker import StateError, WorkerInfo
@@ -37,9 +39,8 @@ TimerQueue = queue.SimpleQueue[tuple[Connection, RefId] | None]  # dropped handl
 class _Agent(Protocol):
     """What RRefs need of this process's `Agent`."""
 
-    rank: int
-    connections: list[Connection]
-    departed: list[Connection]
+    key: int
+    members: Members
     accelerators: list[torch.device]
     numbers: Iterator[int]
     pool: Pool
@@ -47,12 +48,9 @@ class _Agent(Protocol):
     timer_queue: TimerQueue
 
     def seconds(self, timeout: Any) -> float: ...
+    def way(self, kind: str) -> Call: ...
     @property
-    def call(self) -> Call: ...
-    @property
-    def call_async(self) -> Call: ...
-    @property
-    def call_remote(self) -> Call: ...
+    def passes(self) -> Any: ...
 
 
 class RRef(Generic[T]):
@@ -72,7 +70,7 @@ class RRef(Generic[T]):
     def __init__(self, value: T, type_hint: Any = None) -> None:
         self._agent = worker.running()
         agent = self._agent
-        self._owner, self._id = agent.connections[agent.rank], (agent.rank, next(agent.numbers))
+        self._owner, self._id = agent.members.with_key(agent.key), (agent.key, next(agent.numbers))
         self._value, self._creation = agent.rrefs.create(self._id), None
         self._value.events = record_events(agent.accelerators)
         self._value.settle(value)
@@ -125,23 +123,27 @@ class RRef(Generic[T]):
             outcome.result()
         if self._value is None:
             left = max(deadline - time.monotonic(), 1e-3)
-            copy: T = self._agent.call(self._owner, ".", (self,), {}, left)
+            copy: T = self._agent.way("rpc_sync")(self._owner, ".", (self,), {}, left)
             return copy
         wait_events(self._value.events, self._value.value)
         value: T = self._value.value
         return value
 
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """A backward pass from the value, on its owner. With no context, it is a local one."""
+        self._agent.passes.backward_of(self, dist_autograd_ctx_id, bool(retain_graph))
+
     def rpc_sync(self, timeout: float = -1.0) -> Any:
         """`ref.rpc_sync().method(...)` calls the value's method on its owner."""
-        return _Proxy(self, self._agent.call, self._agent.seconds(timeout))
+        return _Proxy(self, self._agent.way("rpc_sync"), self._agent.seconds(timeout))
 
     def rpc_async(self, timeout: float = -1.0) -> Any:
         """`ref.rpc_async().method(...)` returns a future."""
-        return _Proxy(self, self._agent.call_async, self._agent.seconds(timeout))
+        return _Proxy(self, self._agent.way("rpc_async"), self._agent.seconds(timeout))
 
     def remote(self, timeout: float = -1.0) -> Any:
         """`ref.remote().method(...)` returns an RRef."""
-        return _Proxy(self, self._agent.call_remote, self._agent.seconds(timeout))
+        return _Proxy(self, self._agent.way("rpc_remote"), self._agent.seconds(timeout))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RRef) and (self._agent, self._id) == (other._agent, other._id)
@@ -159,7 +161,8 @@ class RRef(Generic[T]):
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError("an RRef can't be pickled: pass it in a call, or save its to_here()")
+        text = "an RRef can't be pickled: pass it in a call, or save its to_here()"
+        raise also_runtime(InvalidTypeError(text))
 
 
 class _Proxy:
@@ -190,8 +193,8 @@ class RRefCounts:
         self._values = weakref.WeakValueDictionary()
         self._expected: weakref.WeakValueDictionary[RefId, Outcome]  # named before it was made
         self._expected = weakref.WeakValueDictionary()
-        self._held: list[dict[RefId, list[Outcome]]] = [{} for _ in agent.connections]  # by rank
-        self._pins: dict[int, tuple[int, RRef[Any]]] = {}  # with the receiver's rank
+        self._held: dict[int, dict[RefId, list[Outcome]]] = defaultdict(dict)  # by holder
+        self._pins: dict[int, tuple[int, RRef[Any]]] = {}  # with the receiver's key
         self._numbers = itertools.count()
 
     def create(self, id: RefId, holder: int | None = None) -> Outcome:
@@ -207,9 +210,11 @@ class RRefCounts:
         """Keeps handles that are about to be sent alive, until `unpin`."""
         if any(ref._agent is not self._agent for ref in refs):
             raise StateError("an RRef from before the last shutdown can't be sent")
-        pinned = [wire.Ref(ref._owner.rank, ref._id, next(self._numbers)) for ref in refs]
+        pinned = [wire.Ref(ref._owner.key, ref._id, next(self._numbers)) for ref in refs]
         with self._lock:
             for ref, entry in zip(refs, pinned, strict=True):
+                if ref._creation is not None:  # whoever gets the handle may see its error
+                    ref._creation.dismiss()
                 if ref._owner.peer.gone is None:
                     self._pins[entry.pin] = (receiver, ref)
         return pinned
@@ -223,30 +228,28 @@ class RRefCounts:
         agent, handles = self._agent, []
         by_owner = defaultdict(list)
         for ref in refs:
-            self._check(ref.owner, ref.id[0])
             by_owner[ref.owner].append(ref)
         for owner, some in by_owner.items():
-            if owner != agent.rank:
-                agent.connections[owner].tell(wire.Hold(giver.rank, some))
+            if owner != agent.key:
+                agent.members.with_key(owner).tell(wire.Hold(giver.key, some))
         for ref in refs:
-            value = self._find(ref.id, giver) if ref.owner == agent.rank else None
-            handles.append(RRef._handle(agent, agent.connections[ref.owner], ref.id, value))
-        if agent.rank in by_owner:
-            giver.tell(wire.Unpin([ref.pin for ref in by_owner[agent.rank]]))
+            value = self._find(ref.id, giver) if ref.owner == agent.key else None
+            handles.append(RRef._handle(agent, agent.members.with_key(ref.owner), ref.id, value))
+        if agent.key in by_owner:
+            giver.tell(wire.Unpin([ref.pin for ref in by_owner[agent.key]]))
         return handles
 
     def hold(self, holder: Connection, note: wire.Hold) -> None:
-        self._check(note.giver, *(ref.id[0] for ref in note.refs))
-        giver = self._agent.connections[note.giver]
+        giver = self._agent.members.with_key(note.giver)
         with self._lock:
             for ref in note.refs:
-                self._held[holder.rank].setdefault(ref.id, []).append(self._find(ref.id, giver))
+                self._held[holder.key].setdefault(ref.id, []).append(self._find(ref.id, giver))
         giver.tell(wire.Unpin([ref.pin for ref in note.refs]))
 
     def drop(self, holder: Connection, ids: Iterable[RefId]) -> None:
         released = []
         with self._lock:
-            held = self._held[holder.rank]
+            held = self._held[holder.key]
             for id in ids:
                 if id in held:
                     released.append(held[id].pop())
@@ -257,19 +260,18 @@ class RRefCounts:
     def forget(self, gone: Connection) -> None:
         """Drops the handles of a worker that has gone, and fails values that awaited its call."""
         with self._lock:
-            self._release([self._held[gone.rank]])
-            self._held[gone.rank] = {}
+            self._release([self._held.pop(gone.key, None)])
             self.unpin(
-                [n for n, (to, ref) in self._pins.items() if gone.rank in (to, ref._owner.rank)]
+                [n for n, (to, ref) in self._pins.items() if gone.key in (to, ref._owner.key)]
             )
-            orphans = [value for id, value in self._expected.items() if id[0] == gone.rank]
+            orphans = [value for id, value in self._expected.items() if id[0] == gone.key]
         for value in orphans:
             value.settle(error=gone.lost())
 
     def close(self) -> None:
         with self._lock:
             held, pins = self._held, self._pins
-            self._held, self._pins = [{} for _ in held], {}
+            self._held, self._pins = defaultdict(dict), {}
             values = list(self._values.values())
         for value in values:
             value.settle(error=StateError("RPC was shut down before the RRef's value was made"))
@@ -279,15 +281,11 @@ class RRefCounts:
         with self._lock:
             if (value := self._values.get(id)) is None:
                 value = self._values[id] = self._expected[id] = Outcome()
-                for connection in (giver, self._agent.connections[id[0]]):
-                    if connection in self._agent.departed:
+                for connection in (giver, self._agent.members.with_key(id[0])):
+                    if connection.has_ended:
                         error = f"the RRef's value was lost in passing: {connection.lost()}"
                         value.settle(error=PeerError(error, [connection.rank]))
             return value
-
-    def _check(self, *ranks: int) -> None:
-        if max(ranks) >= len(self._held):
-            raise wire.MalformedError(f"an RRef names rank {max(ranks)}")
 
     def _release(self, things: list[Any]) -> None:
         """Drops these references on a pool thread, as a value's finalizer may be slow."""

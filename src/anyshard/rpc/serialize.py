@@ -1,4 +1,4 @@
-"""Values and exceptions as plain data, and back. Nothing here does I/O, and nothing is unpickled.
+"""Values as plain data, and back. Nothing here does I/O, and nothing is unpickled.
 
 A value becomes a tree plus its tensors. In a tree, None, booleans, 64-bit integers, floats, strings
 and bytes stand for themselves. Any other value is a list: a tag, and then its parts.
@@ -9,10 +9,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-import traceback
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from itertools import chain
 from types import EllipsisType, MemberDescriptorType, ModuleType
 from typing import Any, TypeVar
@@ -21,12 +19,15 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError, PeerError
+from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError
+from anyshard.rpc import modules
 from anyshard.rpc.device_maps import CPU
 from anyshard.rpc.exposure import Exposed, already_defined, name_of
+from anyshard.rpc.failures import also_runtime
 from anyshard.rpc.rref import RRef
-from anyshard.rpc.wire import DTYPE_NAMES, DTYPES, MAX_DIMS, Failure, MalformedError, TensorSpec
+from anyshard.rpc.wire import DTYPE_NAMES, DTYPES, MAX_DIMS, MalformedError, TensorSpec
 from anyshard.rpc.worker import WorkerInfo
+from anyshard.runtime import autograd_private
 from anyshard.runtime.memory import bytes_of
 
 T = TypeVar("T")
@@ -34,7 +35,6 @@ Split = Callable[[Any], Iterable[Any]]
 Join = Callable[[list[Any]], Any]
 
 MAX_NESTING = 100
-MAX_TEXT = 1 << 16  # characters of an error's message, or its traceback
 
 _PLAIN = frozenset({type(None), bool, float, bytes})
 _LEAVES = _PLAIN | {int, str}
@@ -83,8 +83,10 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().cpu()
 
 
-def _sparse_parts(tensor: torch.Tensor) -> list[Any]:
+def _sparse_parts(tensor: torch.Tensor, coalesces: bool) -> list[Any]:
     tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo and not (coalesces or tensor.is_coalesced()):
+        return [tensor.layout, tensor.shape, *autograd_private.sparse_entries(tensor), False]
     if tensor.layout == torch.sparse_coo:
         tensor = tensor.coalesce()
         indices = [tensor.indices()]
@@ -98,8 +100,9 @@ def _sparse_parts(tensor: torch.Tensor) -> list[Any]:
 def _sparse(parts: list[Any]) -> torch.Tensor:
     requires_grad, layout, shape, *pieces = parts
     if layout == torch.sparse_coo:
-        indices, values = pieces
-        made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
+        indices, values, *is_coalesced = pieces
+        made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+        made = made.coalesce() if all(is_coalesced) else made
     else:
         starts, indices, values = pieces
         made = torch.sparse_compressed_tensor(
@@ -173,6 +176,10 @@ def register_type(cls: type[T], encode: Callable[[T], Any], decode: Callable[[An
     _registered[name_of(cls)] = (cls, encode, decode)
 
 
+def _is_registered(kind: type) -> bool:
+    return _registered.get(name_of(kind), [None])[0] is kind
+
+
 def _is_record(kind: Any) -> bool:
     """Whether an instance is just its fields, and can be made without running its code."""
     if not isinstance(kind, type) or hasattr(kind, "__del__"):
@@ -185,9 +192,17 @@ def _is_record(kind: Any) -> bool:
 
 
 class Encoder:
-    """Takes one message's values apart. `place` says where a tensor on a device is to land."""
+    """Takes one message's values apart. `place` says where a tensor on a device is to land.
 
-    def __init__(self, place: Callable[[torch.device], str]) -> None:
+    If it `tracks`, tensors that require gradients are set apart from the tree, in `tracked`, so
+    that the receiver can join them to its graph before any value is made of them. Sparse tensors
+    then keep their repeated entries, as a local program's gradients do.
+    """
+
+    def __init__(self, place: Callable[[torch.device], str], tracks: bool = False) -> None:
+        self.tracked: list[torch.Tensor] = []
+        self.tracked_trees: list[Any] = []
+        self._tracks, self._module_count = tracks, 0
         self.specs: list[TensorSpec] = []
         self.buffers: list[memoryview] = []
         self.refs: list[RRef[Any]] = []
@@ -212,6 +227,11 @@ class Encoder:
         elif id(value) in self._seen:
             return self._seen[id(value)][1]
         elif kind is torch.Tensor or kind is torch.nn.Parameter:
+            if self._tracks and value.requires_grad and self._place(value.device) != "meta":
+                tree = ["tuple", self.encode(value.detach()), kind is not torch.Tensor]
+                self.tracked.append(value)
+                self.tracked_trees.append(tree)
+                return self._remember(value, ["tracked", len(self.tracked) - 1])
             if value.layout is torch.strided and not (value.is_quantized or value.is_nested):
                 return self._remember(value, self._tensor(value))
             tag, parts = self._unusual_tensor(value)
@@ -224,6 +244,11 @@ class Encoder:
         elif kind is RRef:
             self.refs.append(value)
             return self._remember(value, ["RRef", len(self.refs) - 1])
+        elif isinstance(value, torch.nn.Module) and not _is_registered(kind):
+            state = self.encode(modules.state_of(value), depth + 1)
+            self._module_count += 1
+            self._remember(value, ["same module", self._module_count - 1])
+            return ["module", name_of(kind), state]
         else:
             tag, parts = self._other(value, kind)
         node = [tag]
@@ -258,7 +283,7 @@ class Encoder:
 
     def _unusual_tensor(self, tensor: torch.Tensor) -> tuple[str, Iterable[Any]]:
         if "sparse" in str(tensor.layout):
-            return "sparse", (tensor.requires_grad, *_sparse_parts(tensor))
+            return "sparse", (tensor.requires_grad, *_sparse_parts(tensor, not self._tracks))
         if tensor.dtype in (torch.qint8, torch.quint8, torch.qint32) and (
             self._place(tensor.device) == self._place(CPU) == "cpu"
         ):
@@ -274,7 +299,7 @@ class Encoder:
         if kind is str:  # it may hold surrogates
             return "str", [value.encode("utf-8", "surrogatepass")]
         name = name_of(kind)
-        if name in _registered and _registered[name][0] is kind:
+        if _is_registered(kind):
             return "registered", (name, _registered[name][1](value))
         if isinstance(value, np.dtype):
             return "numpy.dtype", [_numpy_description(value)]
@@ -295,13 +320,10 @@ class Encoder:
         if isinstance(value, type) or (inspect.isroutine(value) and is_free):
             return "function", [name_of(value)]
         remedy = "send rpc.RRef(value), or teach every worker the type with rpc.register_type"
-        if isinstance(value, torch.nn.Module):
-            remedy = f"send its state_dict(), {remedy}"
-        elif hasattr(kind, "to_local"):
+        if hasattr(kind, "to_local"):
             remedy = f"send its to_local() or full_tensor(), {remedy}"
-        raise InvalidTypeError(
-            f"a {kind.__module__}.{kind.__qualname__} can't be sent (nothing is pickled): {remedy}"
-        )
+        what = f"a {kind.__module__}.{kind.__qualname__}"
+        raise also_runtime(InvalidTypeError(f"{what} can't be sent (nothing is pickled): {remedy}"))
 
 
 class Decoder:
@@ -316,6 +338,20 @@ class Decoder:
     ) -> None:
         self._tensors, self._refs, self._exposed = tensors, refs, exposed
         self._made: dict[tuple[str, int], Any] = {}
+        self._tracked: list[torch.Tensor] = []
+        self._modules: list[torch.nn.Module] = []
+        self._module_depth = 0
+
+    def take_tracked(self, trees: Sequence[Any]) -> list[torch.Tensor]:
+        """The tensors that an Encoder has set apart. Call it before `decode`."""
+        tracked = []
+        for pair in map(self.decode, trees):
+            if type(pair) is not tuple or len(pair) != 2 or type(pair[0]) is not torch.Tensor:
+                raise MalformedError("what is to get a gradient is not a tensor")
+            plain = pair[0].detach()
+            tracked.append(torch.nn.Parameter(plain, False) if pair[1] is True else plain)
+        self._tracked = tracked
+        return tracked
 
     def decode(self, node: Any, depth: int = 0) -> Any:
         if type(node) in _LEAVES:
@@ -325,6 +361,8 @@ class Decoder:
         if depth >= MAX_NESTING:
             raise MalformedError(f"a value is nested more than {MAX_NESTING} deep")
         parts = node[1:]
+        if tag == "module":
+            return self._module(parts, depth)
         for index, part in enumerate(parts):
             if type(part) not in _LEAVES:
                 parts[index] = self.decode(part, depth + 1)
@@ -341,13 +379,27 @@ class Decoder:
         except Exception as error:
             raise MalformedError(f"a {tag[:40]!r} value is malformed: {error!r:.200}") from None
 
+    def _module(self, parts: list[Any], depth: int) -> torch.nn.Module:
+        if len(parts) != 2 or type(parts[0]) is not str:
+            raise MalformedError("a module has no class")
+        kind = modules.class_named(parts[0], self._exposed)
+        self._module_depth += 1
+        state = self.decode(parts[1], depth + 1)
+        self._module_depth -= 1
+        self._modules.append(modules.rebuilt(kind, state))
+        return self._modules[-1]
+
     def _join(self, tag: str, key: Any, *parts: Any) -> Any:
+        if tag == "function" and self._module_depth and (found := modules.activation(key)):
+            return found
         if tag in ("function", "record") and type(key) is str:
             return self._exposed.function(key) if tag == "function" else self._record(key, parts)
         if type(key) is not int or key < 0:
             raise ValueError("not an index")
         if tag == "RRef":
             return self._refs[key]
+        if tag in ("tracked", "same module"):
+            return (self._tracked if tag == "tracked" else self._modules)[key]
         if (tag, key) not in self._made:
             made: Any = self._tensors[key]
             if tag == "tensor":
@@ -406,78 +458,3 @@ def _instance(kind: type, state: dict[str, Any]) -> Any:
         else:
             vars(made)[key] = value
     return made
-
-
-class _Message(str):
-    """Equal to the original message, and shown with the remote traceback.
-
-    This lets `str(error)` have the traceback while the error keeps its exact type and `args`.
-    """
-
-    shown = ""
-
-    def __str__(self) -> str:
-        return self.shown
-
-    __repr__ = __str__  # KeyError shows its argument's repr
-
-
-def _sendable_text(text: str) -> str:
-    if len(text) > MAX_TEXT:
-        text = f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
-    return text.encode("utf-8", "backslashreplace").decode()
-
-
-def _is_plain_argument(value: Any) -> bool:
-    if type(value) in (str, _Message):
-        return bool(_sendable_text(value) == value)
-    return type(value) in (float, bool, type(None)) or (type(value) is int and abs(value) < 1 << 63)
-
-
-def encode_error(error: BaseException, worker: str) -> Failure:
-    """An error that was raised on `worker`, with its classes and its traceback."""
-    text = "<it can't be printed>"
-    with suppress(Exception):
-        text = str(error)
-    args = list(error.args)
-    if isinstance(error, OSError) and error.filename is not None:
-        args.append(error.filename)
-    if len(args) > 16 or not all(map(_is_plain_argument, args)):
-        args = []
-    if len(args) == 1 and type(args[0]) is _Message:  # passed on from a third worker
-        text = args[0] = str.__str__(args[0])
-    lines = "".join(traceback.format_exception(error))
-    return Failure(
-        [name_of(kind) for kind in type(error).__mro__[:-1]],
-        [str.__str__(arg) if isinstance(arg, str) else arg for arg in args],
-        _sendable_text(text),
-        _sendable_text(f"Raised on {worker}:\n{lines}".rstrip()),
-    )
-
-
-def decode_error(failure: Failure, exposed: Exposed) -> Exception:
-    """An exception of the nearest class that is built in, anyshard's or exposed.
-
-    SystemExit and its like become RuntimeError: a peer can't end this process.
-    """
-    args: list[Any] = list(failure.args) or [failure.text]
-    shown = f"{failure.text}\n\n{failure.traceback}".lstrip()
-    for name in [*failure.types[:32], "builtins:RuntimeError"]:
-        is_known = name.startswith(("builtins:", "anyshard."))
-        kind = already_defined(name) if is_known else exposed.get(name)
-        if isinstance(kind, type) and issubclass(kind, Exception):
-            with suppress(Exception):  # such as UnicodeError's kin, which need their arguments
-                error = _new_error(kind, args, shown, runs_init=is_known)
-                if failure.traceback not in str(error):
-                    error.add_note(failure.traceback)
-                vars(error)["remote_traceback"] = failure.traceback
-                return error
-    return PeerError(shown)
-
-
-def _new_error(kind: type[Exception], args: list[Any], shown: str, runs_init: bool) -> Exception:
-    if len(args) == 1 and isinstance(args[0], str):
-        message = _Message(args[0])
-        message.shown = shown
-        args = [message]
-    return kind(*args) if runs_init else kind.__new__(kind, *args)

@@ -18,6 +18,8 @@ from anyshard.rpc.pool import LEVELS
 from anyshard.runtime import memory
 
 MAX_DIMS = 64
+MAX_TRACKED = 1 << 16  # tensors in one message that gradients are to come back for
+MAX_REASON = 2000  # characters
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -31,7 +33,9 @@ _ITEMSIZES = {
 _META = torch.device("meta")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-RefId = tuple[Count, Count]  # the rank that made the RRef, and a number that is unique there
+# Messages name a worker by its key, which is its rank unless workers come and go.
+Id = tuple[Count, Count]  # the worker that made a thing, and a number that is unique there
+RefId = Id
 
 
 class MalformedError(AnyshardError, ValueError):
@@ -60,6 +64,8 @@ class Payload(_Record):
     refs: list[Ref] = []
     stream: bytes = b""  # the token of the ByteStream that carries the tensors, if one does
     is_waiting: bool = False  # all of them are in that stream already
+    tracked: Annotated[list[Any], msgspec.Meta(max_length=MAX_TRACKED)] = []  # trees of those
+    number: Count = 0  # by which the sender knows them
 
 
 class Failure(_Record):
@@ -75,6 +81,9 @@ class Request(_Record, tag=0):
     function: str  # "module:name"; ".method" of the first RRef's value; "." for the value itself
     keeps: bool  # the result stays with the callee, as the RRef (caller, id)
     payload: Payload
+    is_awaited: bool = True  # so the callee need not log its error
+    context: Id | None = None  # of distributed autograd
+    has_grad: bool = True  # the caller's grad mode, in a context
 
 
 class Reply(_Record, tag=1):
@@ -114,7 +123,43 @@ class StreamFailed(_Record, tag=6):
     token: bytes
 
 
-Envelope = Request | Reply | Hold | Unpin | Drop | Idle | StreamFailed
+class Gradients(_Record, tag=7):
+    """A list with a tensor or None for each that the receiver sent under `number`."""
+
+    backward: Id
+    number: Count
+    payload: Payload
+
+
+class Abort(_Record, tag=8):
+    """From the worker that began a backward pass: it has failed."""
+
+    backward: Id
+    reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
+
+
+class Entered(_Record, tag=9):
+    """To a context's owner: the sender has a part of it."""
+
+    number: Count
+
+
+class Ended(_Record, tag=10):
+    """From a context's owner, to those who have entered it."""
+
+    number: Count
+
+
+class Ready(_Record, tag=11):
+    """The sender is connected to every worker, and may be called. It is answered once."""
+
+    is_answer: bool
+
+
+Envelope = (Request | Reply | Hold | Unpin | Drop | Idle | StreamFailed) | (
+    Gradients | Abort | Entered | Ended | Ready
+)
+Carrier = Request | Reply | Gradients
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode

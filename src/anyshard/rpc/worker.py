@@ -30,7 +30,8 @@ class WorkerSetup(msgspec.Struct):
 
     name: str
     rank: int
-    world_size: int
+    key: int  # its rank; or, where workers come and go, a number that no other has had
+    world_size: int | None
     address: str
     unix_address: str  # of its StreamEndpoint, like the next
     tcp_address: str
@@ -51,6 +52,11 @@ def running() -> Any:
     if agent is None:
         raise StateError("RPC is not running in this process: call rpc.init_rpc first")
     return agent
+
+
+def is_initialized() -> bool:
+    """Whether this process is a worker: between `init_rpc` and `shutdown`."""
+    return agent is not None
 
 
 def install(new: Any) -> None:

@@ -7,6 +7,7 @@ in a queue gets that version even if a newer one comes, since those who have it 
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Iterator
@@ -86,6 +87,8 @@ class Fleet:
 
     def renew(self, member: Member, claim: Claim) -> None:
         """Takes a job's next claim. Any pull that it hasn't finished has failed."""
+        if member.source is not None and member.pulls is not None:  # it is still owed that version
+            member.awaits, member.pulls.queue[member] = member.pulls, math.inf
         self._end_pull(member)
         self._kinds.update({claim.kind: 1})
         self._kinds.subtract({member.claim.kind: 1})

@@ -1,0 +1,169 @@
+"""The nodes at which one worker's graph meets another's, and the walk that finds them."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.autograd import Function
+
+from anyshard.errors import InvalidValueError, UnsupportedError
+from anyshard.rpc import wire
+from anyshard.rpc.connection import Connection
+from anyshard.rpc.worker import StateError
+from anyshard.runtime import autograd_private, torch_private
+
+Gradients = Sequence[torch.Tensor | None]
+Edge = tuple[Any, int]  # a node, and which of its outputs
+
+_FIRST = 1 << 62  # the number of a node that is to run as soon as it can
+_REENTRANT = "CheckpointFunctionBackward"
+
+
+class Runner(Protocol):
+    """The backward pass that a thread is running."""
+
+    def await_gradients(self, number: int) -> None: ...
+    def gradient(self, number: int, index: int) -> torch.Tensor | None: ...
+    def send_gradients(self, to: Connection, number: int, gradients: Gradients) -> None: ...
+    def capture(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> bool: ...
+
+
+class _Here(threading.local):
+    runner: Runner | None = None
+
+
+here = _Here()
+
+with torch.inference_mode(False):
+    _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)  # a node needs an input like this
+
+
+def _runner() -> Runner:
+    if here.runner is None:
+        raise StateError(
+            "this graph goes on in another worker: use rpc.autograd.backward(context_id, [loss]), "
+            "or detach() what came from there"
+        )
+    return here.runner
+
+
+class _Sent(Function):
+    """Gives a handle on a tensor's place in the graph, which holds none of its values."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, number: int, index: int) -> torch.Tensor:
+        ctx.place, ctx.device = (number, index), tensor.device
+        ctx.set_materialize_grads(False)
+        return torch.empty((), dtype=torch.float32, device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        gradient = _runner().gradient(*ctx.place)
+        return None if gradient is None else gradient.to(ctx.device), None, None
+
+
+class _Received(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, _: torch.Tensor, sender: Connection, number: int, tensors: list[torch.Tensor]
+    ) -> Any:
+        ctx.sender, ctx.number = sender, number
+        ctx.set_materialize_grads(False)
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        _runner().send_gradients(ctx.sender, ctx.number, gradients)
+        return (None,) * 4
+
+
+class _Wait(Function):
+    @staticmethod
+    def forward(ctx: Any, number: int, *handles: torch.Tensor) -> torch.Tensor:
+        ctx.number = number
+        ctx.set_materialize_grads(False)
+        return torch.empty((), dtype=torch.float32, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        _runner().await_gradients(ctx.number)
+        return (None,) * len(ctx.needs_input_grad)
+
+
+_sent: Any = _Sent.apply
+_received: Any = _Received.apply
+_wait: Any = _Wait.apply
+
+
+class Sent(NamedTuple):
+    receiver: Connection
+    handles: list[torch.Tensor]
+
+
+@torch.enable_grad()
+def mark_sent(receiver: Connection, number: int, tensors: Sequence[torch.Tensor]) -> Sent:
+    if len(tensors) > wire.MAX_TRACKED:
+        raise InvalidValueError(
+            f"a message has {len(tensors):,} tensors that require gradients, which is over the "
+            f"limit of {wire.MAX_TRACKED:,}: send it in parts"
+        )
+    return Sent(receiver, [_sent(each, number, i) for i, each in enumerate(tensors)])
+
+
+@torch.enable_grad()
+def mark_received(sender: Connection, number: int, tensors: list[torch.Tensor]) -> None:
+    """Gives these very tensors a history, which leads to `sender`."""
+    if (node := _received(_ANCHOR, sender, number, tensors)[0].grad_fn) is not None:
+        autograd_private.set_node_number(node, _FIRST)
+
+
+@torch.enable_grad()
+def chain_of_waits(handles: dict[int, list[torch.Tensor]]) -> torch.Tensor | None:
+    """A root whose backward waits for the gradients of each message in turn, the latest first.
+
+    Each wait runs only when no other node is ready. A gradient can depend only on those of later
+    messages, so whichever worker waits for the latest of all can always be served.
+    """
+    last = None
+    for number in sorted(handles):
+        last = _wait(number, *handles[number], *([] if last is None else [last]))
+        autograd_private.set_node_number(last.grad_fn, 0)
+    return last
+
+
+class Walk:
+    """The part of this worker's graph that a backward pass reaches."""
+
+    def __init__(self) -> None:
+        self.leaves: list[Any] = []  # their nodes
+        self._seen: set[Any] = set()
+
+    def extend(self, edges: Iterable[Edge]) -> dict[tuple[Connection, int], list[int]]:
+        """Returns the received tensors that are newly reached, by their sender and message."""
+        pending, seen, reached = list(edges), self._seen, defaultdict(list)
+        while pending:
+            node, index = edge = pending.pop()
+            if node is None or node in seen or edge in seen:
+                continue
+            kind = type(node)
+            if getattr(kind, "_forward_cls", None) is _Received:
+                seen.add(edge)
+                reached[node.sender, node.number].append(index)
+                continue
+            seen.add(node)
+            if kind is autograd_private.LeafNode:
+                self.leaves.append(node)
+                continue
+            if kind.__name__ == _REENTRANT:
+                raise UnsupportedError(
+                    "reentrant checkpointing hides its leaves from distributed autograd: "
+                    "pass use_reentrant=False"
+                )
+            if not torch_private.node_number(node):  # which is for the waits alone
+                autograd_private.set_node_number(node, 1)
+            pending += node.next_functions
+        return reached
