@@ -1,10 +1,11 @@
-"""Echo round trips beside torch.distributed.rpc, and memory over 100,000 calls.
+"""Round trips and training steps beside torch.distributed.rpc, and memory over 100,000 calls.
 
 Both libraries run in the same two processes, and take turns. "Between hosts" is their TCP paths on
 loopback: shared memory is off for ours, and TensorPipe has only its TCP transport and channel.
 """
 
 import gc
+import itertools
 import os
 import statistics
 import tempfile
@@ -14,18 +15,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
+from torch.distributed import autograd as their_autograd
 from torch.distributed import rpc as theirs
+from torch.distributed.optim import DistributedOptimizer
 
 from anyshard import rpc as ours
-from benchmarks.harness import MIB, on_ranks, show, status_bytes, verdict
+from benchmarks.harness import MIB, ms, on_ranks, show, status_bytes, verdict
 
 SIZES = {"2 elements": (8, 200), "1 MiB": (MIB, 40), "64 MiB": (64 * MIB, 2)}  # bytes, calls a turn
 TCP = {"_transports": ["uv"], "_channels": ["basic"]}
 PATHS = {  # ANYSHARD_TRANSPORT, our options, TensorPipe's options, targets
-    "one host": ("auto", {}, {}, (1.5, 1, 3)),
+    "one host": ("auto", {}, {}, (2, 1.5, 4)),
     "between hosts, trusted": ("c10d", {"trusted_network": True}, TCP, (1, 1, 1)),
-    "between hosts, encrypted": ("c10d", {}, TCP, (None, None, None)),
+    "between hosts, encrypted": ("c10d", {}, TCP, (None, 0.8, 0.8)),
 }
+MODELS = [(64, 16), (512, 64), (1024, 256)]  # the width of six layers, and the batch
+LIBRARIES = {
+    "anyshard": (ours, ours.autograd, ours.DistributedOptimizer),
+    "torch": (theirs, their_autograd, DistributedOptimizer),
+}
+kept = []
 
 
 @ours.expose
@@ -72,6 +81,72 @@ def compare(folder, our_options, their_options):
     return results
 
 
+@ours.expose
+def second_half(width):
+    torch.manual_seed(1)
+    kept.append(half(width))
+    return len(kept) - 1
+
+
+@ours.expose
+def parameters_of(library, index):
+    return [LIBRARIES[library][0].RRef(each) for each in kept[index].parameters()]
+
+
+@ours.expose
+def run_half(index, x):
+    return kept[index](x)
+
+
+def half(width):
+    layers = [(torch.nn.Linear(width, width), torch.nn.Tanh()) for _ in range(3)]
+    return torch.nn.Sequential(*itertools.chain(*layers))
+
+
+def trainer(name, width, batch):
+    """A function that takes one step of a model that is half here and half on the other worker."""
+    library, autograd, optimizer_class = LIBRARIES[name]
+    torch.manual_seed(0)
+    first, x = half(width), torch.randn(batch, width)
+    index = library.rpc_sync("worker1", second_half, args=(width,))
+    refs = library.rpc_sync("worker1", parameters_of, args=(name, index))
+    optimizer = optimizer_class(
+        torch.optim.SGD, [*map(library.RRef, first.parameters()), *refs], lr=0.1
+    )
+
+    def step():
+        with autograd.context() as context:
+            loss = (
+                (library.rpc_sync("worker1", run_half, args=(index, first(x))) - x).square().mean()
+            )
+            autograd.backward(context, [loss])
+            optimizer.step(context)
+        return loss.item()
+
+    return step
+
+
+def train(folder):
+    warnings.simplefilter("ignore")
+    start(ours, folder, expose=[torch.optim.SGD])
+    start(theirs, folder)
+    results = []
+    for width, batch in MODELS if dist.get_rank() == 0 else ():
+        steps = [trainer(name, width, batch) for name in LIBRARIES]
+        times, losses = [[], []], [[], []]
+        for _, side, _ in itertools.product(range(6), (0, 1), range(15)):
+            begin = time.perf_counter()
+            losses[side].append(steps[side]())
+            times[side].append(time.perf_counter() - begin)
+        torch.testing.assert_close(*losses, rtol=1e-5, atol=0)
+        assert losses[0][-1] < losses[0][0]
+        results.append([statistics.median(side[15:]) for side in times])
+    dist.barrier()
+    theirs.shutdown()
+    ours.shutdown()
+    return results
+
+
 def soak(folder, total=100_000):
     def work(count):
         for index in range(count // 4):
@@ -94,6 +169,7 @@ def soak(folder, total=100_000):
 def run(function, *args, transport="auto"):
     with tempfile.TemporaryDirectory() as folder:
         env = {"ANYSHARD_SECRET": os.urandom(16).hex(), "TP_SOCKET_IFNAME": "lo"}
+        env["PYTHONWARNINGS"] = "ignore"
         return on_ranks(2, function, folder, *args, ANYSHARD_TRANSPORT=transport, **env)
 
 
@@ -109,6 +185,15 @@ def speed(paths=tuple(PATHS)):
     show("Echo round trips", ["path", "tensor", "anyshard", "torch", "speed-up", "target"], rows)
 
 
+def training():
+    rows = [
+        [*model, ms(own), ms(peer), f"{peer / own:.2f}x", f"1x: {verdict(peer >= own)}"]
+        for model, (own, peer) in zip(MODELS, run(train), strict=True)
+    ]
+    header = ["width", "batch", "anyshard", "torch", "speed-up", "target"]
+    show("A training step across two workers", header, rows)
+
+
 def flatness():
     rows = [
         [name, f"{(memory - memory0) / MIB:+.1f} MiB", f"{files - files0:+d}"]
@@ -121,6 +206,7 @@ def flatness():
 
 def main():
     speed()
+    training()
     flatness()
 
 

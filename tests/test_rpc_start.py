@@ -233,7 +233,7 @@ def die_in_the_reply():
     write = stream.write
 
     def half(buffers, deadline):
-        write([buffers[0][: 1 << 20]], deadline)
+        write([buffers[0][: byte_stream.DIRECT_BYTES // 2]], deadline)
         os.kill(os.getpid(), signal.SIGKILL)
 
     stream.write = half

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -46,7 +47,8 @@ def decoded(message):
         raise wire.MalformedError
     made, views = wire.allocate(payload.tensors)
     wire.fill(views, rest)
-    return Decoder(made, [], Exposed()).decode(payload.tree)
+    (decoder := Decoder(made, [], Exposed())).take_tracked(payload.tracked)
+    return decoder.decode(payload.tree)
 
 
 def sent(value):
@@ -165,6 +167,52 @@ def test_what_cannot_travel_is_refused_with_a_remedy():
     assert sent(deep) == deep
 
 
+@rpc.expose
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = self.again = torch.nn.Linear(4, 4)
+        self.head = torch.nn.Linear(4, 4, bias=False).requires_grad_(False)
+        self.head.weight = self.first.weight
+        self.register_buffer("scratch", torch.ones(4), persistent=False)
+
+    def forward(self, x):
+        return self.head(self.again(self.first(x))) * self.scratch
+
+
+class Private(torch.nn.Identity):
+    pass
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        Tied(),
+        torch.nn.LSTM(4, 2),
+        torch.nn.TransformerEncoderLayer(4, 2, 8, activation="gelu"),
+        torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.ReLU(True)),
+    ],
+    ids=lambda module: type(module).__name__,
+)
+def test_a_module_arrives_whole(module):
+    got, x = sent(module.eval()), torch.randn(3, 4)
+    assert type(got) is type(module) and repr(got) == repr(module) and not got.training
+    torch.testing.assert_close((got(x), got.state_dict()), (module(x), module.state_dict()))
+    for listing in ("named_modules", "named_parameters", "named_buffers"):  # each tie counts once
+        own, other = (dict(getattr(each, listing)()) for each in (module, got))
+        assert own.keys() == other.keys() and not {*map(id, own.values())} & {
+            *map(id, other.values())
+        }
+
+
+def test_a_module_brings_no_code_that_the_receiver_has_not_exposed():
+    hooked = torch.nn.Identity()
+    hooked.register_forward_hook(print)
+    for value in (torch.nn.Sequential(Private()), hooked, torch.nn.functional.relu):
+        with pytest.raises(rpc.NotExposedError):
+            sent(value)
+
+
 def test_a_peer_cannot_name_its_way_to_other_code():
     eight = wire.TensorSpec("uint8", (8,), "cpu")
     sys.modules.pop("this", None)
@@ -174,6 +222,11 @@ def test_a_peer_cannot_name_its_way_to_other_code():
         ["record", name_of(Batch), "rows", 1, "__class__", None],
         ["record", name_of(Batch)],
         ["registered", "os:getcwd", None],
+        ["module", "subprocess:Popen", ["dict"]],
+        ["module", "torch.nn.modules.linear:Parameter", ["dict"]],
+        ["module", "torch.nn.modules.linear:Linear", 3],
+        ["same module", 0],
+        ["tracked", 0],
         ["function", "posix:getcwd"],
         ["ndarray", 0, "O", 1],
         ["ndarray", 0, "f8", 2],
@@ -224,6 +277,7 @@ def test_damaged_bytes_give_a_value_or_our_error(value, random):
 
 
 TAGS = "list set dict deque defaultdict int str range tensor ndarray RRef record sparse quantized"
+TAGS += " module tracked function"
 
 
 @settings(max_examples=300)
@@ -242,6 +296,45 @@ def test_made_up_trees_give_a_value_or_our_error(tree):
     except AnyshardError:
         return
     assert encoded(value)
+
+
+def every_kind_of_message():
+    encoder = Encoder(lambda device: "cpu", tracks=True)
+    sparse = torch.sparse_coo_tensor(
+        [[1, 1]], [2.0, 3.0], (4,), check_invariants=True
+    ).requires_grad_()
+    tree = encoder.encode([Tied(), sparse, torch.nn.TransformerEncoderLayer(2, 1, 2).activation])
+    payload = wire.Payload(tree, encoder.specs, tracked=encoder.tracked_trees, leads_to=[(0, 1, 2)])
+    carriers = [
+        wire.Request(1, 2, "f", True, payload, False, (3, 4)),
+        wire.Gradients((1, 2), 3, payload),
+    ]
+    notes = [wire.Abort((1, 2), "why"), wire.Entered(1), wire.Ended(1), wire.Ready(True)]
+    return [b"".join([wire.pack(each), *encoder.buffers]) for each in carriers] + [
+        *map(wire.pack, notes)
+    ]
+
+
+@pytest.mark.parametrize("whole", every_kind_of_message(), ids=lambda whole: str(whole[5]))
+def test_damaged_messages_of_autograd_and_modules_give_a_value_or_our_error(whole):
+    rng = np.random.default_rng(0)
+    for _ in range(600):
+        message = np.frombuffer(bytearray(whole), np.uint8)
+        message[rng.integers(len(message), size=2)] = rng.integers(256, size=2)
+        with contextlib.suppress(AnyshardError):
+            decoded(message.tobytes())
+
+
+def test_the_new_messages_limits():
+    for envelope in [
+        wire.Abort((0, 0), "x" * (wire.MAX_REASON + 1)),
+        wire.Reply(0, None, wire.Payload(None, [], tracked=[0] * (wire.MAX_TRACKED + 1))),
+        wire.Reply(0, None, wire.Payload(None, [], leads_to=[(0, 0, 0)] * (wire.MAX_FORESEEN + 1))),
+        wire.Reply(0, None, wire.Payload(None, [], tracked=[["tuple", 1, False]])),
+        wire.Entered(-1),
+    ]:
+        with pytest.raises(wire.MalformedError):
+            decoded(wire.pack(envelope))
 
 
 @rpc.expose

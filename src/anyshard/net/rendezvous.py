@@ -140,6 +140,10 @@ class Rendezvous:
     def is_in_files(self) -> bool:
         return bool(self._path)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._store is None and not self._path
+
     def change_list(self, change: Callable[[list[str]], list[str]]) -> list[str]:
         """Changes a shared list of lines in one step, and returns the new one."""
         try:

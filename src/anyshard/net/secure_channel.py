@@ -44,6 +44,7 @@ from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError, expl
 from anyshard.net import forks, sockets
 from anyshard.net.addresses import Address
 from anyshard.net.keys import Keys
+from anyshard.net.shortcut import Shortcut
 
 MAX_MESSAGE_BYTES = 1 << 30
 SILENCE = 10.0
@@ -53,7 +54,7 @@ WINDOW = 2048  # with this many frames that the peer hasn't read, `send` waits
 Bytes = bytes | bytearray | memoryview
 
 # A frame's first byte. An empty frame says nothing.
-_HELLO, _WHOLE, _FIRST, _NEXT, _READ, _BYE = (bytes([kind]) for kind in range(6))
+_HELLO, _WHOLE, _FIRST, _NEXT, _READ, _BYE, _OFFER, _SWITCH = (bytes([kind]) for kind in range(8))
 _GREETING = _HELLO + b"anyshard channel 1"
 _SIZE = struct.Struct("<Q")
 _READ_EVERY = 256
@@ -103,6 +104,8 @@ class Peer:
         self._room = threading.Condition()
         self._one_long_message = threading.Lock()
         self._buffer, self._filled = memoryview(b""), 0
+        self._offered: socket.socket | None = None  # where the other end may open a shortcut
+        self._shortcut: Shortcut | None = None
 
     def __repr__(self) -> str:
         return f"<Peer {self.name}>"
@@ -150,6 +153,12 @@ class Peer:
         with sock.lock:
             if self.gone is not None or sock.raw.closed:
                 raise PeerError(f"{self.name} has gone: {self.gone or 'the channel is closed'}")
+            if frame and (shortcut := self._shortcut) is not None:  # probes test the connection
+                with suppress(OSError):  # the channel's thread is about to find it closed
+                    if shortcut.put(frame):
+                        self._channel._soon(partial(self._channel._flush, shortcut))
+                self._sent += 1
+                return
             try:
                 if self._route:
                     _send(sock.raw, self._route, _MORE)
@@ -191,9 +200,30 @@ class Peer:
                 self._room.notify_all()
         elif kind == _BYE:
             self._end("it closed the connection")
+        elif kind == _OFFER and self._route and self._shortcut is None:
+            if frame[1:2] == b"\0" and (shortcut := Shortcut.dial(bytes(body[:100]).decode())):
+                self._switch(shortcut)
+            else:
+                self._put(_OFFER)
+        elif kind == _OFFER and self._offered is not None:  # it is declined
+            self._offered.close()
+            self._offered = None
+        elif kind == _SWITCH and (self._offered or self._shortcut):
+            if (listener := self._offered) is not None:
+                self._offered = None
+                self._switch(Shortcut.accept(listener))
+            self._channel._read_shortcut(self)
         elif frame and frame != _GREETING:
             raise ValueError("a frame is malformed, or over the size limit")
         return None
+
+    def _switch(self, shortcut: Shortcut) -> None:
+        with self._socket.lock:
+            with suppress(PeerError):
+                self._put(_SWITCH)
+            self._shortcut = shortcut
+        self._channel._poller.register(shortcut.fd, 0)
+        self._channel._shortcuts[shortcut.fd] = self, 0
 
     def _end(self, reason: str) -> None:
         with self._room:
@@ -218,7 +248,10 @@ def _cut(parts: Sequence[Bytes]) -> Iterator[bytes]:
 
 
 class Channel:
-    """Any number of listening addresses and connections, served by one thread."""
+    """Any number of listening addresses and connections, served by one thread.
+
+    With `takes_shortcuts`, a connection that it makes within a host moves to a `Shortcut`.
+    """
 
     def __init__(
         self,
@@ -227,6 +260,7 @@ class Channel:
         *,
         secret: str | bytes | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
+        takes_shortcuts: bool = False,
     ) -> None:
         sockets.require_descriptors(_SPARE_DESCRIPTORS)
         self.keys, self.max_message_bytes = Keys(secret), max_message_bytes
@@ -238,6 +272,8 @@ class Channel:
         self._tasks: list[Callable[[], object]] = []
         self._poller: Any = select.epoll() if _HAS_EPOLL else select.poll()  # `selectors` is slow
         self._by_fd: dict[int, _Socket] = {}
+        self._shortcuts: dict[int, tuple[Peer, int]] = {}  # each with POLLIN, once it is read
+        self._takes_shortcuts, self._inbox = takes_shortcuts, memoryview(bytearray(FRAME_BYTES + 2))
         self._wake_reader, self._wake_writer = socket.socketpair()  # wakes the thread for its tasks
         self._wake_writer.setblocking(False)
         self._poller.register(self._wake_reader, select.POLLIN)
@@ -306,6 +342,9 @@ class Channel:
         self._tcp.connected[sock] = where
         peer = sock.peers[b""] = Peer(self, sock, b"", address)
         sock.raw.send(_GREETING, _NOW)
+        if self._takes_shortcuts and (offer := Shortcut.listen()):
+            peer._offered = offer[0]
+            sock.raw.send(_OFFER + offer[1].encode(), _NOW)
         self._adopt(sock, partial(self._deliver, peer), lambda _: self._lose(peer))
         return peer
 
@@ -395,8 +434,10 @@ class Channel:
             while not self._is_closed:
                 if (left := self._probe_at - time.monotonic()) <= 0:
                     left = self._probe()
-                for fd, _ in self._poller.poll(left if _HAS_EPOLL else 1000 * left):
-                    if fd in self._by_fd:
+                for fd, events in self._poller.poll(left if _HAS_EPOLL else 1000 * left):
+                    if fd in self._shortcuts:
+                        self._on_shortcut(*self._shortcuts[fd], events)
+                    elif fd in self._by_fd:
                         self._drain(self._by_fd[fd])
                     elif fd == self._wake_reader.fileno():
                         self._wake_reader.recv(4096)
@@ -407,6 +448,7 @@ class Channel:
             for sock in list(self._sockets):
                 for peer in list(sock.peers.values()):
                     peer.close("the channel is closed")
+                    self._close_shortcut(peer)
                 sock.close(_LINGER_MS)
             self._context.term()
             self._tcp.listening.clear()
@@ -439,6 +481,37 @@ class Channel:
                     frames.append(raw.recv(_NOW))
             sock.handle(frames)
         self._soon(partial(self._drain, sock))  # after the others have had a turn
+
+    def _read_shortcut(self, peer: Peer) -> None:
+        assert peer._shortcut is not None
+        self._shortcuts[peer._shortcut.fd] = peer, select.POLLIN
+        self._flush(peer._shortcut)
+
+    def _is_open(self, shortcut: Shortcut) -> bool:
+        return (
+            shortcut.fd in self._shortcuts and self._shortcuts[shortcut.fd][0]._shortcut is shortcut
+        )
+
+    def _flush(self, shortcut: Shortcut) -> None:
+        if self._is_open(shortcut):
+            reading = self._shortcuts[shortcut.fd][1]
+            self._poller.modify(shortcut.fd, reading | select.POLLOUT * (not shortcut.flush()))
+
+    def _on_shortcut(self, peer: Peer, reading: int, events: int) -> None:
+        shortcut = peer._shortcut
+        assert shortcut is not None
+        if events & select.POLLOUT:
+            self._flush(shortcut)
+        if reading and (frame := shortcut.take(self._inbox)) is not None:
+            self._deliver(peer, [frame]) if frame else self._lose(peer)
+
+    def _close_shortcut(self, peer: Peer) -> None:
+        if peer._offered is not None:
+            peer._offered.close()
+        if (shortcut := peer._shortcut) is not None and self._is_open(shortcut):
+            del self._shortcuts[shortcut.fd]
+            self._poller.unregister(shortcut.fd)
+            shortcut.close(_LINGER_MS / 1000)
 
     def _authenticate(self, request: list[bytes]) -> list[bytes]:
         expected = z85.decode(self.keys.caller_public)
@@ -479,11 +552,15 @@ class Channel:
     def _lose(self, peer: Peer) -> None:
         if peer.gone is None:
             self._drain(peer._socket, 16 * WINDOW)  # its last messages
+            if (shortcut := peer._shortcut) is not None and self._shortcuts[shortcut.fd][1]:
+                while peer.gone is None and (frame := shortcut.take(self._inbox)):
+                    self._deliver(peer, [frame])
             peer._end("the connection was lost; its process died, or it can't be reached")
 
     def _forget(self, peer: Peer) -> None:
         sock, peer._buffer = peer._socket, memoryview(b"")
         sock.peers.pop(peer._route, None)
+        self._close_shortcut(peer)
         if not peer._route and sock in self._sockets:
             self._sockets.remove(sock)
             for each in filter(None, (sock, sock.monitor)):

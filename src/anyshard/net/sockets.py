@@ -31,7 +31,7 @@ def new_token() -> bytes:
     return secrets.token_bytes(TOKEN_BYTES)
 
 
-def listen_local() -> tuple[socket.socket, str] | None:
+def listen_local(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, str] | None:
     """A Unix socket and its abstract name, or None if this process can't share memory."""
     if not settings.shared_memory_allowed():
         return None
@@ -40,7 +40,7 @@ def listen_local() -> tuple[socket.socket, str] | None:
         return None
     name = f"\0anyshard-{secrets.token_hex(16)}"
     with tolerating(OSError):
-        return _listen(socket.AF_UNIX, name), name
+        return _listen(socket.AF_UNIX, name, kind), name
     return None
 
 
@@ -60,9 +60,9 @@ def accept(listener: socket.socket) -> socket.socket | None:
     return None
 
 
-def dial_local(name: str) -> socket.socket | None:
+def dial_local(name: str, kind: int = socket.SOCK_STREAM) -> socket.socket | None:
     """A connection to a Unix socket, or None unless this user listens there on this host."""
-    with tolerating(OSError), closing_on_error(socket.socket(socket.AF_UNIX)) as sock:
+    with tolerating(OSError), closing_on_error(socket.socket(socket.AF_UNIX, kind)) as sock:
         _configured(sock).connect(name)
         _check_user(sock)
         return sock
@@ -85,8 +85,10 @@ def require_descriptors(count: int) -> None:
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
-def _listen(family: int, address: str | tuple[str, int]) -> socket.socket:
-    with explaining(), closing_on_error(socket.socket(family)) as sock:
+def _listen(
+    family: int, address: str | tuple[str, int], kind: int = socket.SOCK_STREAM
+) -> socket.socket:
+    with explaining(), closing_on_error(socket.socket(family, kind)) as sock:
         sock.bind(address)
         sock.listen(socket.SOMAXCONN)
         return _configured(sock)

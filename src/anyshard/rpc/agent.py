@@ -39,6 +39,7 @@ from anyshard.rpc.server import CallServer
 from anyshard.rpc.unseen import report_unseen
 from anyshard.rpc.worker import StateError, WorkerInfo, WorkerSetup
 from anyshard.runtime import autograd_private
+from anyshard.runtime.memory import Recycler
 
 Finish = Callable[[Arrival | None, Exception | None], object]
 
@@ -66,11 +67,11 @@ class Agent:
         options: Options,
     ) -> None:
         self.rank, self.key, self.name, self.exposed = own.rank, own.key, own.name, exposed
-        self.pool = Pool(options.num_worker_threads)
+        self.pool, recycler = Pool(options.num_worker_threads), Recycler()
         self.members = Members(
             own,
             lambda peer, other: Connection(
-                peer, own, other, endpoint, self.pool, self._on_arrival, self._on_gone
+                peer, own, other, endpoint, self.pool, recycler, self._on_arrival, self._on_gone
             ),
         )
         self.find, self.accelerators = self.members.find, self.members.accelerators
@@ -177,7 +178,8 @@ class Agent:
         payload = envelope.payload = wire.Payload(encoder.encode(value), encoder.specs)
         if context is not None and encoder.tracked:
             payload.tracked, payload.number = encoder.tracked_trees, next(self.numbers)
-            sent = graph.mark_sent(to, payload.number, encoder.tracked)
+            sent = graph.mark_sent(to, context, payload.number, encoder.tracked)
+            payload.leads_to = graph.foresee(sent) if kind is wire.Reply else None
             self.contexts.keep_sent(context, payload.number, sent)
         if encoder.refs:
             payload.refs = self.rrefs.pin(encoder.refs, to.key)
@@ -199,7 +201,7 @@ class Agent:
         try:
             decoder = Decoder(tensors, arrival.refs, self.exposed)
             if payload.tracked:
-                graph.mark_received(sender, payload.number, decoder.take_tracked(payload.tracked))
+                graph.mark_received(sender, payload, decoder.take_tracked(payload.tracked))
             return decoder.decode(payload.tree), landed
         except wire.MalformedError as error:
             sender.drop(error)

@@ -95,7 +95,7 @@ def init_rpc(
         )
         if address.is_wildcard:
             address = address._replace(host=rendezvous.host)
-        endpoint = StreamEndpoint(address.host, options.trusted_network)
+        endpoint = StreamEndpoint(address.host)
         undo.callback(endpoint.close)
         maps = {
             to: [(str(a), str(b)) for a, b in m.items()] for to, m in options.device_maps.items()
@@ -108,6 +108,7 @@ def init_rpc(
             address=str(address),
             unix_address=endpoint.unix_address,
             tcp_address=endpoint.tcp_address,
+            trusts_network=options.trusted_network,
             max_message_bytes=options.max_message_bytes,
             devices=real_devices(),
             listed_devices=list(map(str, options.devices)),

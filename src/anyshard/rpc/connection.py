@@ -22,6 +22,7 @@ from anyshard.rpc import wire
 from anyshard.rpc.device_maps import DeviceRoute
 from anyshard.rpc.pool import Pool
 from anyshard.rpc.worker import WorkerInfo, WorkerSetup
+from anyshard.runtime.memory import Recycler
 
 STREAM_FROM_BYTES = 32 << 10
 MAX_BACKLOG = 1 << 20  # messages behind one whose tensors are still coming
@@ -51,6 +52,7 @@ class Connection:
         other: WorkerSetup,
         endpoint: StreamEndpoint,
         pool: Pool,
+        recycler: Recycler,
         on_arrival: Callable[[Connection, Arrival], None],
         on_gone: Callable[[Connection], None],
     ) -> None:
@@ -66,7 +68,7 @@ class Connection:
             wire.Gradients: {"cpu"},
         }
         self._own, self._other, self._endpoint, self._pool = own, other, endpoint, pool
-        self._on_arrival, self._on_gone = on_arrival, on_gone
+        self._on_arrival, self._on_gone, self._recycler = on_arrival, on_gone, recycler
         self._limit = min(own.max_message_bytes, other.max_message_bytes)
         self._stream_timeout = settings.timeout()
         self._sending, self._next_dial = threading.Lock(), 0.0
@@ -122,13 +124,16 @@ class Connection:
             if old is not None and (old.token == self._failed_token or old.is_cut()):
                 self._close_stream_out()
             if self._stream_out is None and time.monotonic() >= self._next_dial:
+                other = self._other
+                is_trusted = self._own.trusts_network and other.trusts_network
                 self._stream_out = self._endpoint.dial(
-                    self.peer, self._other.unix_address, self._other.tcp_address
+                    self.peer, other.unix_address, other.tcp_address, is_trusted
                 )
                 self._next_dial = 0 if self._stream_out else time.monotonic() + 60
             if (stream := self._stream_out) is None:
                 return False
             payload = envelope.payload
+            payload.key = stream.key
             payload.stream, payload.is_waiting = stream.token, stream.write_at_once(buffers, nbytes)
             self.peer.send(wire.pack(envelope), timeout=deadline - time.monotonic())
             if not payload.is_waiting:
@@ -212,10 +217,10 @@ class Connection:
         arrival, payload = Arrival(envelope, nbytes), getattr(envelope, "payload", None)
         if payload is not None and payload.tensors:
             try:
-                arrival.tensors, views = wire.allocate(payload.tensors)
+                arrival.tensors, views = wire.allocate(payload.tensors, self._recycler)
                 if payload.stream:
                     waiting = sum(map(len, views)) if payload.is_waiting else 0
-                    stream = self._incoming_stream(payload.stream)
+                    stream = self._incoming_stream(payload.stream, payload.key)
                     stream.read(views, time.monotonic() + self._stream_timeout, waiting)
                 else:
                     wire.fill(views, rest)
@@ -232,10 +237,10 @@ class Connection:
                         self._stream_in.close()
         self._on_arrival(self, arrival)
 
-    def _incoming_stream(self, token: bytes) -> ByteStream:
+    def _incoming_stream(self, token: bytes, key: bytes) -> ByteStream:
         stream = self._stream_in
         if stream is None or stream.token != token:
             if stream is not None:
                 stream.close()
-            stream = self._stream_in = self._endpoint.claim(self.peer, token)
+            stream = self._stream_in = self._endpoint.claim(self.peer, token, key)
         return stream

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -58,13 +59,15 @@ class Door:
         self._waiting: dict[Peer, WorkerSetup] = {}  # callers that can't be let in yet
         self._is_open, self._is_closed = False, threading.Event()
         self._agent: Any = None
-        self._hosted: Rendezvous | None = None  # on rank 0, which may be its server
+        self._hosted: Rendezvous | None = None  # kept by rank 0, which may be a store's server
+        self._listing = threading.Lock()
         self._keeper: threading.Thread | None = None
         self.channel = Channel(
             self._on_event,
             lambda peer: self._on_event(peer, None),
             secret=secret,
             max_message_bytes=options.max_message_bytes,
+            takes_shortcuts=True,
         )
 
     def join(
@@ -72,7 +75,7 @@ class Door:
     ) -> None:
         """Returns when every worker can call this one. `install` is called just before any can."""
         self._agent, self._own = agent, own
-        self._hosted = rendezvous if own.rank == 0 else None
+        self._hosted = rendezvous if own.rank == 0 or rendezvous.is_in_files else None
         if problems := device_problems(own, {own.name: own}, is_complete=False):
             raise MismatchError(list_problems("this worker can't start RPC:", problems))
         if (fixed := fixed_group(rendezvous)) and (leader := self._dial(Address.parse(fixed[0]))):
@@ -90,21 +93,26 @@ class Door:
             self._keeper.start()
 
     def close(self) -> None:
-        """Takes this worker off the list, if that is at hand. Otherwise a later worker will."""
+        """A worker takes itself off a list in a file. Rank 0 looks after one in a store."""
         self._is_closed.set()
         if self._agent is not None:
             with self._agent.members.changed:
                 self._agent.members.changed.notify_all()
-            with suppress(AnyshardError):
-                self._strike_off(self._hosted or self._rendezvous(0), {self._own.key})
         if self._hosted is not None:
-            self._hosted.close()
+            self._forget(self._own.key)
+            with self._listing:
+                self._hosted.close()
         if self._keeper is not None:
             self._keeper.join(1)
 
-    def _rendezvous(self, seconds: float) -> Rendezvous:
-        is_local, deadline = self.channel.keys.is_local, time.monotonic() + seconds
-        return Rendezvous(self._method, self._own.rank, is_local, deadline)
+    def _forget(self, key: int) -> None:
+        with suppress(AnyshardError), self._listing:
+            if self._hosted is not None and not self._hosted.is_closed:
+                self._strike_off(self._hosted, {key})
+
+    def _rendezvous(self) -> Rendezvous:
+        is_local = self.channel.keys.is_local
+        return Rendezvous(self._method, self._own.rank, is_local, time.monotonic())
 
     def _meet_all(self, rendezvous: Rendezvous, deadline: float, then: Callable[[], None]) -> None:
         members, line = self._agent.members, f"{self._own.key} {self._own.address}"
@@ -184,7 +192,7 @@ class Door:
                 was_hosted = is_hosted()  # and then this is its list
                 with suppress(AnyshardError):
                     self._meet_all(
-                        self._rendezvous(0), time.monotonic() + self._timeout, lambda: None
+                        self._rendezvous(), time.monotonic() + self._timeout, lambda: None
                     )
                     if was_hosted:
                         break
@@ -192,9 +200,11 @@ class Door:
     def _on_event(self, peer: Peer, message: memoryview | None) -> None:
         if self._agent is None:
             peer.close()
-        elif peer in self._agent.members.by_peer:
+        elif (known := self._agent.members.by_peer.get(peer)) is not None:
             self._agent.on_event(peer, message)
             if message is None:
+                if self._own.rank == 0 and "closed" in str(peer.gone):
+                    self._agent.pool.submit(("release", -1), partial(self._forget, known.key))
                 with self._lock:
                     self._let_in()
         else:

@@ -111,6 +111,7 @@ class Handshake:
             lambda peer: self._on_event(peer, None),
             secret=secret,
             max_message_bytes=options.max_message_bytes,
+            takes_shortcuts=True,
         )
 
     def run(self, own: WorkerSetup, rendezvous: Rendezvous) -> dict[int, Peer]:

@@ -19,6 +19,7 @@ from anyshard.runtime import memory
 
 MAX_DIMS = 64
 MAX_TRACKED = 1 << 16  # tensors in one message that gradients are to come back for
+MAX_FORESEEN = 256  # nodes of a graph that a sender walks, to say where a lone tensor came from
 MAX_REASON = 2000  # characters
 
 DTYPE_NAMES = {
@@ -30,12 +31,14 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _ITEMSIZES = {
     name: dtype.itemsize for name, dtype in DTYPES.items() if not name.startswith(("qi", "qu"))
 }
+_RECYCLED = 256 << 20  # bytes that a worker may keep for the next tensors
 _META = torch.device("meta")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 # Messages name a worker by its key, which is its rank unless workers come and go.
 Id = tuple[Count, Count]  # the worker that made a thing, and a number that is unique there
 RefId = Id
+Place = tuple[Count, Count, Count]  # of a tracked tensor: its sender, the number, and its index
 
 
 class MalformedError(AnyshardError, ValueError):
@@ -66,6 +69,8 @@ class Payload(_Record):
     is_waiting: bool = False  # all of them are in that stream already
     tracked: Annotated[list[Any], msgspec.Meta(max_length=MAX_TRACKED)] = []  # trees of those
     number: Count = 0  # by which the sender knows them
+    leads_to: Annotated[list[Place], msgspec.Meta(max_length=MAX_FORESEEN)] | None = None
+    key: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # of the stream, if it is encrypted
 
 
 class Failure(_Record):
@@ -192,7 +197,9 @@ def size_on_wire(specs: Sequence[TensorSpec], devices: Collection[str]) -> int:
     return total
 
 
-def allocate(specs: Sequence[TensorSpec]) -> tuple[list[torch.Tensor], list[memoryview]]:
+def allocate(
+    specs: Sequence[TensorSpec], recycler: memory.Recycler | None = None
+) -> tuple[list[torch.Tensor], list[memoryview]]:
     """New tensors, on the CPU unless they are bound for meta, and the memory to fill in order."""
     tensors, views = [], []
     for spec in specs:
@@ -200,12 +207,13 @@ def allocate(specs: Sequence[TensorSpec]) -> tuple[list[torch.Tensor], list[memo
         # The size limit has bounded the shape of any other tensor.
         if (is_meta or 0 in spec.shape) and math.prod(filter(None, spec.shape)) >= 1 << 58:
             raise MalformedError(f"no tensor has the shape {spec.shape}")
-        tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=_META if is_meta else CPU)
-        tensors.append(tensor)
+        dtype = DTYPES[spec.dtype]
+        if is_meta or math.prod(spec.shape) < 1 << 19:
+            tensors.append(torch.empty(spec.shape, dtype=dtype, device=_META if is_meta else CPU))
+        else:
+            tensors.append((recycler or memory.Recycler()).empty(spec.shape, dtype, CPU, _RECYCLED))
         if not is_meta:
-            views.append(view := memory.bytes_of(tensor))
-            if len(view) >= 1 << 22:
-                memory.prefer_huge_pages(tensor)
+            views.append(memory.bytes_of(tensors[-1]))
     return tensors, views
 
 

@@ -35,6 +35,7 @@ class WorkerSetup(msgspec.Struct):
     address: str
     unix_address: str  # of its StreamEndpoint, like the next
     tcp_address: str
+    trusts_network: bool
     max_message_bytes: int
     devices: list[str]  # all that it has
     listed_devices: list[str]  # Options.devices

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,11 +14,13 @@ from torch.autograd import Function
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
+from anyshard.rpc.contexts import Context
 from anyshard.rpc.worker import StateError
 from anyshard.runtime import autograd_private, torch_private
 
 Gradients = Sequence[torch.Tensor | None]
 Edge = tuple[Any, int]  # a node, and which of its outputs
+Reached = dict[wire.Place, list[wire.Place] | None]  # each with what it leads to, if that is known
 
 _FIRST = 1 << 62  # the number of a node that is to run as soon as it can
 _REENTRANT = "CheckpointFunctionBackward"
@@ -69,9 +72,9 @@ class _Sent(Function):
 class _Received(Function):
     @staticmethod
     def forward(
-        ctx: Any, _: torch.Tensor, sender: Connection, number: int, tensors: list[torch.Tensor]
+        ctx: Any, _: torch.Tensor, sender: Connection, payload: wire.Payload, tensors: Any
     ) -> Any:
-        ctx.sender, ctx.number = sender, number
+        ctx.sender, ctx.number, ctx.leads_to = sender, payload.number, payload.leads_to
         ctx.set_materialize_grads(False)
         return tuple(tensors)
 
@@ -101,23 +104,26 @@ _wait: Any = _Wait.apply
 
 class Sent(NamedTuple):
     receiver: Connection
+    context: Context
     handles: list[torch.Tensor]
 
 
 @torch.enable_grad()
-def mark_sent(receiver: Connection, number: int, tensors: Sequence[torch.Tensor]) -> Sent:
+def mark_sent(
+    receiver: Connection, context: Context, number: int, tensors: Sequence[torch.Tensor]
+) -> Sent:
     if len(tensors) > wire.MAX_TRACKED:
         raise InvalidValueError(
             f"a message has {len(tensors):,} tensors that require gradients, which is over the "
             f"limit of {wire.MAX_TRACKED:,}: send it in parts"
         )
-    return Sent(receiver, [_sent(each, number, i) for i, each in enumerate(tensors)])
+    return Sent(receiver, context, [_sent(each, number, i) for i, each in enumerate(tensors)])
 
 
 @torch.enable_grad()
-def mark_received(sender: Connection, number: int, tensors: list[torch.Tensor]) -> None:
+def mark_received(sender: Connection, payload: wire.Payload, tensors: list[torch.Tensor]) -> None:
     """Gives these very tensors a history, which leads to `sender`."""
-    if (node := _received(_ANCHOR, sender, number, tensors)[0].grad_fn) is not None:
+    if (node := _received(_ANCHOR, sender, payload, tensors)[0].grad_fn) is not None:
         autograd_private.set_node_number(node, _FIRST)
 
 
@@ -140,19 +146,19 @@ class Walk:
 
     def __init__(self) -> None:
         self.leaves: list[Any] = []  # their nodes
-        self._seen: set[Any] = set()
+        self.seen: set[Any] = set()
 
-    def extend(self, edges: Iterable[Edge]) -> dict[tuple[Connection, int], list[int]]:
-        """Returns the received tensors that are newly reached, by their sender and message."""
-        pending, seen, reached = list(edges), self._seen, defaultdict(list)
-        while pending:
+    def extend(self, edges: Iterable[Edge], limit: float = math.inf) -> Reached:
+        """Returns the received tensors that are newly reached. It stops after `limit` nodes."""
+        pending, seen, reached = list(edges), self.seen, Reached()
+        while pending and len(seen) < limit:
             node, index = edge = pending.pop()
             if node is None or node in seen or edge in seen:
                 continue
             kind = type(node)
             if getattr(kind, "_forward_cls", None) is _Received:
                 seen.add(edge)
-                reached[node.sender, node.number].append(index)
+                reached[node.sender.key, node.number, index] = node.leads_to
                 continue
             seen.add(node)
             if kind is autograd_private.LeafNode:
@@ -167,3 +173,15 @@ class Walk:
                 autograd_private.set_node_number(node, 1)
             pending += node.next_functions
         return reached
+
+
+def foresee(sent: Sent) -> list[wire.Place] | None:
+    """The received tensors that a lone one was made from, if its graph is small.
+
+    Told with it, that saves a backward pass a round trip, which beside a large graph is no matter.
+    """
+    with suppress(UnsupportedError):
+        if len(sent.handles) == 1:
+            reached = (walk := Walk()).extend([(sent.handles[0].grad_fn, 0)], wire.MAX_FORESEEN)
+            return list(reached) if len(walk.seen) < wire.MAX_FORESEEN else None
+    return None

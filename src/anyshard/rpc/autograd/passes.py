@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -30,9 +30,9 @@ from anyshard.rpc.pool import freeing_place
 from anyshard.rpc.worker import StateError
 
 MAX_PASSES = 1 << 16  # that a worker takes part in at one time
+_REMEMBERED = 1024
 
-Asked = list[tuple[int, list[int]]]  # messages' numbers, each with the indices of some tensors
-Reached = list[tuple[int, int, list[int]]]  # the same, after their sender's key
+Asked = list[tuple[int, int]]  # tensors that a worker has sent: a message's number, and an index
 
 
 class _Agent(Protocol):
@@ -57,32 +57,30 @@ class _Pass:
 
     def __init__(self, agent: _Agent, id: wire.Id, context: Context) -> None:
         self.context, self.failure = context, ""
-        self._agent, self._id, self._walk = agent, id, graph.Walk()
-        self._changed = threading.Condition()
-        self._sent: dict[int, graph.Sent] = {}  # the messages that gradients will come for
-        self._handles: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self.walk = graph.Walk()
+        self._agent, self._id, self._changed = agent, id, threading.Condition()
+        self._handles: dict[int, list[torch.Tensor]] = defaultdict(list)  # by message
         self._arrivals: dict[int, Arrival] = {}
         self._gradients: dict[int, list[torch.Tensor | None]] = {}
 
-    def walk(self, edges: Iterable[graph.Edge]) -> Reached:
-        return [(by.key, number, some) for (by, number), some in self._walk.extend(edges).items()]
-
-    def walk_on(self, asked: Asked) -> Reached:
+    def walk_on(self, asked: Asked) -> graph.Reached:
         edges = []
-        for number, indices in asked:
-            if (sent := self._agent.contexts.sent.get(number)) is None:
-                raise StateError(
-                    f"the graph reaches a tensor that {self._agent.name} sent in a context that "
-                    "has ended; detach() what you keep from one context for the next"
-                )
-            self._sent[number], handles = sent, [sent.handles[index] for index in indices]
-            self._handles[number] += handles
-            edges += [(handle.grad_fn, 0) for handle in handles]
-        return self.walk(edges)
+        for number, index in asked:
+            self._handles[number].append(handle := self._sent(number).handles[index])
+            edges.append((handle.grad_fn, 0))
+        return self.walk.extend(edges)
+
+    def _sent(self, number: int) -> graph.Sent:
+        if (sent := self._agent.contexts.sent.get(number)) is None:
+            raise StateError(
+                f"the graph reaches a tensor that {self._agent.name} sent in a context that has "
+                "ended; detach() what you keep from one context for the next"
+            )
+        return cast(graph.Sent, sent)
 
     def run(self, roots: Sequence[torch.Tensor], retain_graph: bool) -> None:
         last, outer = graph.chain_of_waits(self._handles), graph.here.runner
-        harvest = Harvest(self._walk.leaves)
+        harvest = Harvest(self.walk.leaves)
         self.capture, graph.here.runner = harvest.capture, self
         try:
             # On this thread alone, so that a wait holds up neither a device nor another pass.
@@ -93,12 +91,9 @@ class _Pass:
             graph.here.runner = outer
         harvest.add_to(self.context)
 
-    def deliver(self, sender: Connection, arrival: Arrival) -> None:
-        number = arrival.envelope.number
-        if (sent := self._sent.get(number)) is None or sent.receiver is not sender:
-            raise wire.MalformedError("gradients came that nobody had asked for")
+    def deliver(self, arrival: Arrival) -> None:
         with self._changed:
-            self._arrivals[number] = arrival
+            self._arrivals[arrival.envelope.number] = arrival
             self._changed.notify()
 
     def abort(self, reason: str) -> None:
@@ -107,7 +102,7 @@ class _Pass:
             self._changed.notify()
 
     def await_gradients(self, number: int) -> None:
-        sender, handles = self._sent[number]
+        sender, _, handles = self._sent(number)
         seconds = self._agent.seconds(None)
         with freeing_place(), self._changed:
             self._changed.wait_for(
@@ -146,8 +141,9 @@ class Passes:
     """All that this worker takes part in."""
 
     def __init__(self, agent: _Agent) -> None:
-        self._agent = agent
+        self._agent, self._lock = agent, threading.Lock()
         self._running: dict[wire.Id, _Pass] = {}
+        self._aborted: OrderedDict[wire.Id, str] = OrderedDict()  # for messages that come late
         watch_ddp()
 
     def __len__(self) -> int:
@@ -155,17 +151,21 @@ class Passes:
 
     def backward(self, context: Context, roots: Sequence[torch.Tensor], retain_graph: bool) -> None:
         _check(roots)
-        id, others = (self._agent.key, next(self._agent.numbers)), set[Connection]()
+        id = self._agent.key, next(self._agent.numbers)
+        others: dict[Connection, Asked] = defaultdict(
+            list
+        )  # each with what it has yet to walk from
         own = self.part(id, context)
         try:
             with contexts.entered(context):
-                self._explore(id, own, own.walk((r.grad_fn, r.output_nr) for r in roots), others)
+                reached = own.walk.extend((root.grad_fn, root.output_nr) for root in roots)
+                self._explore(id, own, reached, others)
                 self._run(id, own, roots, retain_graph, others)
         except BaseException as error:
             _tell_of(error, id, others)
             raise also_runtime(error) from None
         finally:
-            self._running.pop(id, None)
+            self.abort(id, "it is over")
 
     def backward_of(self, ref: Any, context_id: int, retain_graph: bool) -> None:
         """What `RRef.backward` does."""
@@ -182,21 +182,28 @@ class Passes:
         else:
             self.backward(self._agent.contexts.get(context_id), [root], retain_graph)
 
-    def _explore(self, id: wire.Id, own: _Pass, reached: Reached, others: set[Connection]) -> None:
-        agent = self._agent
+    def _explore(
+        self, id: wire.Id, own: _Pass, reached: graph.Reached, others: dict[Connection, Asked]
+    ) -> None:
+        agent, seen = self._agent, set[wire.Place]()
         while reached:
-            asked: dict[int, Asked] = defaultdict(list)
-            for key, number, indices in reached:
-                asked[key].append((number, indices))
-            here = asked.pop(agent.key, [])
-            calls = [(agent.members.with_key(key), (id, some)) for key, some in asked.items()]
-            others.update(callee for callee, _ in calls)
-            futures = [self._start(callee, _WALK_ON, args) for callee, args in calls[1:]]
-            reached = own.walk_on(here)
-            for callee, args in calls[:1]:  # the quicker way, for the usual single one
-                reached += agent.call(callee, _WALK_ON, args, {}, agent.seconds(None))
+            asked, further = defaultdict(list), graph.Reached()
+            for (key, number, index), leads_to in reached.items():
+                if key == agent.key:
+                    further |= own.walk_on([(number, index)])
+                elif leads_to is None:
+                    asked[agent.members.with_key(key)].append((number, index))
+                else:
+                    others[agent.members.with_key(key)].append((number, index))
+                    further.update((place, further.get(place)) for place in leads_to)
+            futures = []
+            for callee, some in asked.items():
+                others.setdefault(callee, [])
+                futures.append(self._start(callee, _WALK_ON, (id, some)))
             for future in futures:
-                reached += future.wait()
+                further |= future.wait()
+            seen.update(reached)
+            reached = {place: leads_to for place, leads_to in further.items() if place not in seen}
 
     def _run(
         self,
@@ -204,7 +211,7 @@ class Passes:
         own: _Pass,
         roots: Sequence[torch.Tensor],
         retain_graph: bool,
-        others: set[Connection],
+        others: dict[Connection, Asked],
     ) -> None:
         errors: list[Exception] = []
 
@@ -220,7 +227,7 @@ class Passes:
             except Exception as error:
                 fail(error)
 
-        futures = [self._start(each, _RUN, (id, retain_graph)) for each in others]
+        futures = [self._start(to, _RUN, (id, asked, retain_graph)) for to, asked in others.items()]
         for future in futures:
             future.add_done_callback(look_at)
         try:
@@ -238,32 +245,44 @@ class Passes:
         return self._agent.call_async(callee, function, args, {}, self._agent.seconds(None), True)
 
     def part(self, id: wire.Id, context: Context | None) -> _Pass:
-        if id not in self._running:
-            if len(self._running) >= MAX_PASSES:
-                raise PeerError(f"{self._agent.name} is in {MAX_PASSES:,} backward passes already")
-            if context is not None:
+        """It is made by whatever comes first: a call, or gradients."""
+        with self._lock:
+            if (reason := self._aborted.get(id)) or context is None or context.is_over:
+                raise StateError(f"the backward pass was given up: {reason or 'its context ended'}")
+            if id not in self._running:
+                if len(self._running) >= MAX_PASSES:
+                    raise PeerError(f"{self._agent.name} is in {MAX_PASSES:,} backward passes")
                 self._running[id] = _Pass(self._agent, id, context)
-            if context is None or context.is_over:
-                self._running.pop(id, None)
-                raise StateError("the backward pass was given up: its context has ended")
-        return self._running[id]
+            return self._running[id]
 
-    def run_part(self, id: wire.Id, retain_graph: bool) -> None:
+    def run_part(self, id: wire.Id, asked: Asked, retain_graph: bool) -> None:
         try:
-            self.part(id, None).run([], retain_graph)
+            own = self.part(id, context := contexts.current())
+            own.context = context or own.context  # gradients may have come for another's tensors
+            own.walk_on(asked)
+            own.run([], retain_graph)
         finally:
-            self._running.pop(id, None)
+            self.abort(id, "it is over")
 
     def deliver(self, sender: Connection, arrival: Arrival) -> None:
-        if (found := self._running.get(arrival.envelope.backward)) is not None:
-            found.deliver(sender, arrival)
+        if (sent := self._agent.contexts.sent.get(arrival.envelope.number)) is not None:
+            if sent.receiver is not sender:
+                raise wire.MalformedError("gradients came for what another worker was sent")
+            with suppress(StateError):
+                self.part(arrival.envelope.backward, sent.context).deliver(arrival)
 
     def abort(self, id: wire.Id, reason: str) -> None:
-        if (found := self._running.pop(id, None)) is not None:
+        with self._lock:
+            found, self._aborted[id] = self._running.pop(id, None), self._aborted.get(id, reason)
+            if len(self._aborted) > _REMEMBERED:
+                self._aborted.popitem(last=False)
+        if found is not None:
             found.abort(reason)
 
     def abort_all(self, reason: str, context: Context | None = None) -> None:
-        for id, each in self._running.copy().items():
+        with self._lock:
+            running = self._running.copy()
+        for id, each in running.items():
             if context in (None, each.context):
                 self.abort(id, reason)
 
@@ -293,8 +312,8 @@ def _walk_on(id: wire.Id, asked: Asked) -> Any:
 
 
 @expose
-def _run(id: wire.Id, retain_graph: bool) -> None:
-    worker.running().passes.run_part(id, retain_graph)
+def _run(id: wire.Id, asked: Asked, retain_graph: bool) -> None:
+    worker.running().passes.run_part(id, asked, retain_graph)
 
 
 @expose
