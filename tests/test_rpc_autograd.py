@@ -11,6 +11,9 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -218,21 +221,64 @@ def test_a_remote_module_and_a_distributed_optimizer_train_as_local_ones(is_spar
         rpc.DistributedOptimizer(torch.optim.SGD, refs)
     with pytest.raises(rpc.NotExposedError, match="Linear"):
         rpc.RemoteModule("rank:1", nn.Linear, (1, 1))
+    with pytest.raises(TypeError, match="not an instance"):
+        rpc.RemoteModule("w1", nn.ReLU(), (ids,))
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "replicate": replicate,
+    "fully_shard": ash.fully_shard,
+    "fsdp2": lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (2,))),
+}
+
+
+class Either(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList([torch.ones(1), torch.ones(1)])
+
+    def forward(self, x, which):
+        return (self.weights[which] * x).sum()
 
 
 @on_ranks(2, transports=["auto"])
-@pytest.mark.parametrize("how", ["ddp", "fully_shard"])
+def test_ddp_with_accumulation_and_parameters_that_one_rank_uses(rank):
+    model = Either()
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    with started(rank), autograd.context() as context:
+        with wrapped.no_sync():
+            autograd.backward(context, [wrapped(torch.tensor(2.0 + rank), 0)])
+        autograd.backward(context, [wrapped(torch.tensor(10.0), rank)])
+        assert [autograd.get_gradients(context)[each] for each in model.weights] == [7.5, 5]
+
+
+@on_caller(2)
+def test_pytorchs_chained_futures_carry_the_context_and_other_threads_are_warned_of():
+    x = torch.ones((), requires_grad=True)
+    (wanted,) = torch.autograd.grad(squash(x, 2), x)
+    with autograd.context() as context, ThreadPoolExecutor() as threads:
+        both = torch.futures.collect_all([rpc.rpc_async(1, call_on_later, (0, x))])
+        y = both.then(lambda done: rpc.rpc_sync(1, squash, (done.wait()[0].wait(),))).wait()
+        autograd.backward(context, [y])
+        torch.testing.assert_close(autograd.get_gradients(context)[x], wanted)
+        with pytest.warns(UserWarning, match="outside their context"):
+            autograd.backward(context, [threads.submit(rpc.rpc_sync, 1, squash, (x,)).result() * 2])
+
+
+@on_ranks(2, transports=["auto"])
+@pytest.mark.parametrize("how", ["ddp", "replicate", "fully_shard", "fsdp2"])
 def test_beside_data_parallelism(rank, how):
     torch.manual_seed(0)
     model, xs = nn.Linear(3, 2), torch.randn(2, 4, 3, requires_grad=True)
     wanted = torch.autograd.grad(squash(model(squash(xs))).sum() / 2, [model.weight, xs])
-    wrapped = DistributedDataParallel(model) if how == "ddp" else ash.fully_shard(model)
+    wrapped = WRAPPERS[how](model)
     with started(rank), autograd.context() as context:
         y = wrapped(rpc.rpc_sync(1 - rank, squash, (xs[rank],)))
         autograd.backward(context, [rpc.rpc_sync(1 - rank, squash, (y,)).sum()])
         found = autograd.get_gradients(context)
     torch.testing.assert_close(found[xs][rank] / 2, wanted[1][rank])
-    if how == "ddp":
+    if how in ("ddp", "replicate"):
         torch.testing.assert_close(found[model.weight], wanted[0])
         assert model.weight.grad is None
     else:
@@ -259,6 +305,10 @@ def fail_later(x, how, route):
     )
 
 
+def square_remotely(x):
+    return rpc.rpc_sync(1, squash, (x,)).square()
+
+
 @on_caller(3)
 def test_errors_are_quick_and_leave_nothing():
     x = torch.ones(2, requires_grad=True)
@@ -273,6 +323,7 @@ def test_errors_are_quick_and_leave_nothing():
             ([], "at least one"),
             ([old], r"shape \(2,\)"),
             ([checkpoint(squash, old, use_reentrant=True).sum()], "use_reentrant=False"),
+            ([checkpoint(square_remotely, x, use_reentrant=False).sum()], "within one worker"),
         ]:
             with pytest.raises(RuntimeError, match=words):
                 autograd.backward(context, roots)
@@ -337,7 +388,7 @@ class Slow(nn.Linear):
 def test_on_accelerators(rank, is_mapped):
     count = torch.accelerator.device_count()
     here, there = (torch.device(DEVICE, each % count) for each in (rank, 1 - rank))
-    maps = {f"w{1 - rank}": {here: there}} if is_mapped else {}
+    maps = {f"w{1 - rank}": {here: there}} if is_mapped else {f"w{rank}": {here: here}}
     first, second, x = Slow(), Slow(), torch.randn(3, 4)
     second(first(first(x))).sum().backward()
     torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1).step()

@@ -13,6 +13,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -296,11 +297,12 @@ def test_errors_are_runtime_errors_where_pytorchs_are():
         (lambda: rpc.rpc_async(1, fail, ("value",)).then(lambda f: f.wait()).wait(), ValueError),
         (lambda: rpc.rpc_sync(1, echo, (torch.ones(1, device="meta"),)), ValueError),
         (lambda: rpc.rpc_sync(1, echo, (torch.futures.Future(),)), TypeError),
+        (lambda: rpc.rpc_async(1, echo, (1,)).then(lambda _: np.ones(1).sum(3)).wait(), IndexError),
         (lambda: pickle.dumps(rpc.RRef(1)), TypeError),
     ]:
         with pytest.raises(RuntimeError) as caught:
             attempt()
-        assert isinstance(caught.value, kind)
+        assert isinstance(caught.value, kind) and str(caught.value)
 
 
 @rpc.expose

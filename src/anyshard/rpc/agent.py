@@ -131,6 +131,7 @@ class Agent:
         """With `is_awaited`, the caller answers for an error, and neither worker logs it."""
         level, id = next_level(), next(self.numbers)
         future: Future[Any] = Future(self.accelerators, level)
+        in_context = contexts.carrier()  # for callbacks that PyTorch chains to the future
         future._outcome.label = None if is_awaited else (function, callee.name)
 
         def finish(arrival: Arrival | None, error: Exception | None) -> None:
@@ -138,7 +139,7 @@ class Agent:
             if self.is_closed:
                 task()
             else:
-                self.pool.submit(("reply", level), task)
+                self.pool.submit(("reply", level), partial(in_context, task))
 
         request = wire.Request(id, level, function, False, _NO_PAYLOAD, is_awaited)
         self._start(callee, request, args, kwargs, timeout, finish, defers=True)
@@ -202,7 +203,10 @@ class Agent:
             decoder = Decoder(tensors, arrival.refs, self.exposed)
             if payload.tracked:
                 graph.mark_received(sender, payload, decoder.take_tracked(payload.tracked))
-            return decoder.decode(payload.tree), landed
+            value = decoder.decode(payload.tree)
+            if self.contexts and type(arrival.envelope) is wire.Reply and not contexts.current():
+                graph.cut_off.update(dict.fromkeys(decoder.leaves()))
+            return value, landed
         except wire.MalformedError as error:
             sender.drop(error)
             raise
@@ -254,6 +258,11 @@ class Agent:
         id, deadline = request.id, time.monotonic() + timeout
         if (context := contexts.current()) is not None:
             request.context, request.has_grad = context.id, torch.is_grad_enabled()
+            if request.has_grad and graph.here.runner is not None:
+                raise StateError(
+                    "a call can't be recorded during a backward pass. A checkpoint must lie within "
+                    "one worker, since another's random numbers would differ the second time"
+                )
         try:
             with self._lock:
                 if self.is_closed:

@@ -7,6 +7,7 @@ any that come later. So no part outlives it, whoever dies.
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -53,15 +54,15 @@ def entered(context: Context | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def bound(callback: Callable[[], object]) -> Callable[[], object]:
-    """`callback`, in the context and the grad mode that hold now, whichever thread runs it."""
+def carrier() -> Callable[[Callable[[], object]], object]:
+    """A function that runs a task in the context and the grad mode that hold now, on any thread."""
     if (context := current()) is None:
-        return callback
+        return operator.call
     has_grad = torch.is_grad_enabled()
 
-    def run() -> object:
+    def run(task: Callable[[], object]) -> object:
         with entered(context), torch.set_grad_enabled(has_grad):
-            return callback()
+            return task()
 
     return run
 

@@ -46,6 +46,13 @@ def name_of(thing: Any) -> str:
     return name
 
 
+def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls what a peer has sent, if it came by name, and so is exposed. A module need not be."""
+    if not (isinstance(function, type) or inspect.isroutine(function)):
+        raise InvalidTypeError(f"a class was expected, and not an instance of {type(function)}")
+    return function(*args, **kwargs)
+
+
 def spelled(name: str) -> str:
     """A request's function, as errors and logs name it."""
     return name.replace(":", ".").lstrip(".") or "to_here"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from contextlib import suppress
 from functools import cache
+from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 from anyshard.errors import PeerError
@@ -26,12 +27,18 @@ def also_runtime(error: E) -> E:
                 twin = kind(*error.__reduce__()[1])  # their fields lie outside `args`
             else:
                 twin = kind.__new__(kind, *error.args)
-            for field in {"name", "path", "obj", "value"}.intersection(dir(error)):
-                with suppress(AttributeError):
-                    setattr(twin, field, getattr(error, field))
+            for base in original.__mro__[:-2]:  # slots, and the fields of built-in classes
+                for field in vars(base).values():
+                    with suppress(AttributeError):
+                        if isinstance(field, MemberDescriptorType) and (
+                            (value := field.__get__(error)) is not None or "__slots__" in vars(base)
+                        ):
+                            field.__set__(twin, value)
             vars(twin).update(vars(error))
-            twin.__cause__ = error.__cause__
-            return twin.with_traceback(error.__traceback__)  # type: ignore[no-any-return]
+            twin.__cause__, twin.__context__ = error.__cause__, error.__context__
+            twin.__suppress_context__ = error.__suppress_context__
+            if str(twin) == str(error):
+                return twin.with_traceback(error.__traceback__)  # type: ignore[no-any-return]
     return error
 
 

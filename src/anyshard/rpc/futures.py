@@ -200,11 +200,11 @@ class Future(torch.futures.Future[T]):
             else:
                 following.set_result(result)
 
-        self._outcome.when_done(contexts.bound(run))
+        self._outcome.when_done(partial(contexts.carrier(), run))
         return following
 
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self._outcome.when_done(contexts.bound(partial(callback, self)))
+        self._outcome.when_done(partial(contexts.carrier(), partial(callback, self)))
 
     def set_result(self, result: T) -> None:
         self._finish(result, None)

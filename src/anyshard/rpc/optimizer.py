@@ -11,7 +11,7 @@ import torch
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.rpc import autograd, contexts, worker
-from anyshard.rpc.exposure import expose, name_of
+from anyshard.rpc.exposure import called, expose, name_of
 from anyshard.rpc.rref import RRef
 
 _stepping = threading.Lock()  # a step borrows `.grad`, which optimizers of several callers share
@@ -76,7 +76,7 @@ def _build(kind: Any, refs: list[RRef[Any]], args: Any, kwargs: Any) -> RRef[_Ow
     parameters = list(dict.fromkeys(ref.local_value() for ref in refs))
     if any(hasattr(each, "to_local") for each in parameters):
         raise UnsupportedError("sharded parameters get their gradients in .grad, not in a context")
-    return RRef(_Owned(kind(parameters, *args, **kwargs), parameters))
+    return RRef(_Owned(called(kind, parameters, *args, **kwargs), parameters))
 
 
 @expose

@@ -11,7 +11,7 @@ from torch import nn
 from anyshard.errors import InvalidValueError
 from anyshard.rpc import api, worker
 from anyshard.rpc.device_maps import as_device
-from anyshard.rpc.exposure import expose
+from anyshard.rpc.exposure import called, expose
 from anyshard.rpc.futures import Future
 from anyshard.rpc.rref import RRef
 from anyshard.rpc.serialize import register_type
@@ -45,10 +45,10 @@ class RemoteModule(nn.Module):
         return _handle([*_parsed(remote_device), module_rref])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._on_owner(api.rpc_sync, _forward, self.device, args, kwargs)
+        return self._on_owner(api.rpc_sync, _forward, self._detour(), args, kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = self._on_owner(api.rpc_async, _forward, self.device, args, kwargs)
+        future: Future[Any] = self._on_owner(api.rpc_async, _forward, self._detour(), args, kwargs)
         return future
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
@@ -62,6 +62,10 @@ class RemoteModule(nn.Module):
         self._on_owner(api.rpc_sync, _train, mode)
         self.training = mode
         return self
+
+    def _detour(self) -> str | None:
+        """The device that tensors must be moved to there, if no device map takes them to it."""
+        return None if self.device in self.module_rref._owner.requests.targets else self.device
 
     def _on_owner(self, call: Callable[..., Any], function: Any, *args: Any) -> Any:
         if self.module_rref._owner.has_ended:  # whoever has its name now lacks the module
@@ -113,16 +117,15 @@ def _method(ref: RRef[nn.Module], name: str) -> Any:
 
 @expose
 def _build(kind: Any, args: Any, kwargs: Any, device: str) -> RRef[nn.Module]:
-    if not isinstance(module := kind(*args, **kwargs), nn.Module):
+    if not isinstance(module := called(kind, *args, **kwargs), nn.Module):
         raise InvalidValueError(f"module_cls must make an nn.Module: it made a {type(module)}")
     return RRef(module.to(device))
 
 
 @expose
-def _forward(ref: RRef[nn.Module], device: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """With no device map, tensors are moved to the module's device, and its results back."""
+def _forward(ref: RRef[nn.Module], device: str | None, args: Any, kwargs: dict[str, Any]) -> Any:
     _method(ref, "forward")
-    if device == "cpu" or torch.device(device) in worker.running().accelerators:
+    if device is None:
         return ref.local_value()(*args, **kwargs)
     return _moved(ref.local_value()(*_moved(args, device), **_moved(kwargs, device)), "cpu")
 

@@ -379,6 +379,10 @@ class Decoder:
         except Exception as error:
             raise MalformedError(f"a {tag[:40]!r} value is malformed: {error!r:.200}") from None
 
+    def leaves(self) -> list[torch.Tensor]:
+        """The dense tensors so far that require gradients, and were not tracked."""
+        return [each for each in self._made.values() if getattr(each, "requires_grad", False)]
+
     def _module(self, parts: list[Any], depth: int) -> torch.nn.Module:
         if len(parts) != 2 or type(parts[0]) is not str:
             raise MalformedError("a module has no class")

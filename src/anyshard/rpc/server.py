@@ -178,7 +178,7 @@ class CallServer:
     def _fail(self, call: _Call, error: BaseException) -> None:
         failure = encode_error(error, self._agent.name)
         if call.logged_as is not None:  # at once, since its future may be kept for ever
-            text = "%s, which %s called without waiting, failed. %s"
+            text = "%s, which %s called asynchronously, failed. %s"
             names = spelled(call.logged_as), call.caller.name
             logging.getLogger("anyshard.rpc").warning(text, *names, failure.traceback)
         if call.kept is not None:  # the original's traceback would keep the arguments alive

@@ -30,7 +30,8 @@ These are made beside the state that they look after, and a test keeps this list
   child drop its parent's sockets, locks, saves and RPC worker.
 - `comm/background.py`, `comm/flights.py`, `sync/publisher.py`, `sync/subscriber.py` and
   `rpc/api.py` end their threads' work at exit.
-- `rpc/autograd/leaves.py`, at the first `init_rpc`, wraps DDP's `forward` to note its parameters.
+- `rpc/autograd/leaves.py`, at the first distributed backward pass, wraps what makes a DDP, and
+  what starts autograd's engine.
 - `sync/learning/assignments.py` wraps `Module.__setattr__` and `swap_tensors` during a rehearsal.
 - `integrations/patch.py`, from `patch_fsdp` until it is undone, replaces FSDP2's functions in every
   module, and `integrations/fallbacks.py` wraps the constructors of FSDP1 and DDP, to warn.

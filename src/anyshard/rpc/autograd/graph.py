@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.autograd import Function
+from torch.utils.weak import WeakIdKeyDictionary
 
-from anyshard.errors import InvalidValueError, UnsupportedError
+from anyshard.errors import InvalidValueError
 from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
 from anyshard.rpc.contexts import Context
@@ -23,11 +23,12 @@ Edge = tuple[Any, int]  # a node, and which of its outputs
 Reached = dict[wire.Place, list[wire.Place] | None]  # each with what it leads to, if that is known
 
 _FIRST = 1 << 62  # the number of a node that is to run as soon as it can
-_REENTRANT = "CheckpointFunctionBackward"
 
 
 class Runner(Protocol):
     """The backward pass that a thread is running."""
+
+    has_begun: bool
 
     def await_gradients(self, number: int) -> None: ...
     def gradient(self, number: int, index: int) -> torch.Tensor | None: ...
@@ -40,6 +41,7 @@ class _Here(threading.local):
 
 
 here = _Here()
+cut_off = WeakIdKeyDictionary()  # results that came with no graph while a context was open here
 
 with torch.inference_mode(False):
     _ANCHOR = torch.zeros((), device="cpu", requires_grad=True)  # a node needs an input like this
@@ -164,11 +166,6 @@ class Walk:
             if kind is autograd_private.LeafNode:
                 self.leaves.append(node)
                 continue
-            if kind.__name__ == _REENTRANT:
-                raise UnsupportedError(
-                    "reentrant checkpointing hides its leaves from distributed autograd: "
-                    "pass use_reentrant=False"
-                )
             if not torch_private.node_number(node):  # which is for the waits alone
                 autograd_private.set_node_number(node, 1)
             pending += node.next_functions
@@ -180,8 +177,7 @@ def foresee(sent: Sent) -> list[wire.Place] | None:
 
     Told with it, that saves a backward pass a round trip, which beside a large graph is no matter.
     """
-    with suppress(UnsupportedError):
-        if len(sent.handles) == 1:
-            reached = (walk := Walk()).extend([(sent.handles[0].grad_fn, 0)], wire.MAX_FORESEEN)
-            return list(reached) if len(walk.seen) < wire.MAX_FORESEEN else None
-    return None
+    if len(sent.handles) > 1:
+        return None
+    reached = (walk := Walk()).extend([(sent.handles[0].grad_fn, 0)], wire.MAX_FORESEEN)
+    return list(reached) if len(walk.seen) < wire.MAX_FORESEEN else None

@@ -20,7 +20,7 @@ import torch
 from anyshard.errors import PeerError, PeerTimeoutError
 from anyshard.rpc import contexts, wire, worker
 from anyshard.rpc.autograd import graph
-from anyshard.rpc.autograd.leaves import Harvest, watch_ddp
+from anyshard.rpc.autograd.leaves import Harvest
 from anyshard.rpc.connection import Arrival, Connection
 from anyshard.rpc.contexts import Context, Contexts
 from anyshard.rpc.exposure import expose, name_of
@@ -56,7 +56,7 @@ class _Pass:
     """One worker's part of a backward pass."""
 
     def __init__(self, agent: _Agent, id: wire.Id, context: Context) -> None:
-        self.context, self.failure = context, ""
+        self.context, self.failure, self.has_begun = context, "", False
         self.walk = graph.Walk()
         self._agent, self._id, self._changed = agent, id, threading.Condition()
         self._handles: dict[int, list[torch.Tensor]] = defaultdict(list)  # by message
@@ -80,7 +80,7 @@ class _Pass:
 
     def run(self, roots: Sequence[torch.Tensor], retain_graph: bool) -> None:
         last, outer = graph.chain_of_waits(self._handles), graph.here.runner
-        harvest = Harvest(self.walk.leaves)
+        harvest = Harvest(self.walk.leaves, self.context)
         self.capture, graph.here.runner = harvest.capture, self
         try:
             # On this thread alone, so that a wait holds up neither a device nor another pass.
@@ -89,7 +89,7 @@ class _Pass:
                 torch.autograd.backward(everything, retain_graph=retain_graph)
         finally:
             graph.here.runner = outer
-        harvest.add_to(self.context)
+        harvest.hand_in()
 
     def deliver(self, arrival: Arrival) -> None:
         with self._changed:
@@ -144,7 +144,6 @@ class Passes:
         self._agent, self._lock = agent, threading.Lock()
         self._running: dict[wire.Id, _Pass] = {}
         self._aborted: OrderedDict[wire.Id, str] = OrderedDict()  # for messages that come late
-        watch_ddp()
 
     def __len__(self) -> int:
         return len(self._running)
@@ -163,7 +162,7 @@ class Passes:
                 self._run(id, own, roots, retain_graph, others)
         except BaseException as error:
             _tell_of(error, id, others)
-            raise also_runtime(error) from None
+            raise also_runtime(error) from error.__cause__
         finally:
             self.abort(id, "it is over")
 
@@ -213,7 +212,7 @@ class Passes:
         retain_graph: bool,
         others: dict[Connection, Asked],
     ) -> None:
-        errors: list[Exception] = []
+        errors: list[Any] = []
 
         def fail(error: Exception) -> None:
             errors.append(error)
@@ -238,8 +237,11 @@ class Passes:
             with suppress(Exception):
                 future.wait()
             look_at(future)
-        if errors:
-            raise errors[0]
+        try:
+            if errors:
+                raise errors[0]
+        finally:  # their tracebacks lead back here, and would keep the graph until a collection
+            errors[:] = [None] * bool(errors)
 
     def _start(self, callee: Connection, function: str, args: Any) -> Any:
         return self._agent.call_async(callee, function, args, {}, self._agent.seconds(None), True)
