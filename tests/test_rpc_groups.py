@@ -1,14 +1,16 @@
 """Workers that come and go, collectives, and what else libraries that are built on RPC use."""
 
+import ctypes
 import gc
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest import mock
@@ -20,10 +22,12 @@ import torch.distributed as dist
 
 import anyshard as ash
 from anyshard import rpc
-from anyshard.rpc import worker
+from anyshard.net import secure_channel
+from anyshard.rpc import door, worker
 from anyshard.rpc.connection import Connection
 from tests.jobs import Job, on_ranks
 from tests.rpc_jobs import SECRET, echo, eventually, on_caller, started
+from tests.test_sync import together
 
 kept = {}
 
@@ -173,6 +177,77 @@ def test_a_worker_that_leaves_finishes_its_calls(tmp_path):
         for rank, job in enumerate((a, b)):
             job.run(join, f"file://{tmp_path}/meet", rank)
         assert b.run(leave_with_a_call_under_way) == [(5, False)]
+
+
+@rpc.expose
+@rpc.functions.async_execution
+def answer_later():
+    threading.Timer(0.3, (future := torch.futures.Future()).set_result, ["late"]).start()
+    kept["is_asked"] = True
+    return future
+
+
+def leave_once_asked(_):
+    eventually(lambda: kept.get("is_asked"))
+    rpc.shutdown()
+
+
+def ask(_):
+    return rpc.rpc_sync("w0", answer_later)
+
+
+def gather(_, value, timeout=20):
+    return rpc.all_gather(value, timeout=timeout)
+
+
+def test_gathers_that_a_departure_has_put_out_of_step_and_a_leavers_last_answer(tmp_path):
+    with Job(1, backend=None) as a, Job(1, backend=None) as b, Job(1, backend=None) as c:
+        for rank, job in enumerate((a, b, c)):
+            job.run(join, f"file://{tmp_path}/meet", rank)
+        assert "timed out" in a.run(fails, gather, "step 1", 0.1)[0]
+        c.run(leave)
+        for job in (a, b):
+            job.run(sees, "w0", "w1")
+        for (text,) in together((a, fails, gather, "step 2"), (b, fails, gather, "step 1")):
+            assert "not the same call" in text
+        assert together((a, gather, 0), (b, gather, 1))[0] == [{"w0": 0, "w1": 1}]
+        assert together((a, leave_once_asked), (b, ask))[1] == ["late"]
+
+
+def shorten_silence(_):
+    secure_channel.SILENCE = door.SILENCE = 1.0
+
+
+@rpc.expose
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(4)
+
+
+def keep_busy(_, name):
+    kept["future"] = rpc.rpc_async(name, hold_the_gil)
+
+
+@pytest.mark.integration
+def test_a_frozen_worker_stays_out_and_a_busy_one_stays_in(method):
+    with ExitStack() as stack:
+        a, b, c, d = jobs = [stack.enter_context(Job(1, backend=None)) for _ in range(4)]
+        for rank, job in enumerate(jobs):
+            job.run(shorten_silence)
+            if job is not d:
+                job.run(join, method, rank)
+        os.kill(b.processes[0].pid, signal.SIGSTOP)
+        a.run(sees, "w0", "w2")
+        c.run(sees, "w0", "w2")
+        os.kill(b.processes[0].pid, signal.SIGCONT)
+        a.run(keep_busy, "w2")
+        d.run(join, method, 3)
+        b.run(sees, "w1")
+        for job in (a, c, d):
+            job.run(sees, "w0", "w2", "w3")
+        b.run(leave)
+        if method.startswith("tcp"):
+            os.kill(a.processes[0].pid, signal.SIGSTOP)
+            assert "does not answer" in b.run(fails, join, method, 1, rpc_timeout=1)[0]
 
 
 @on_ranks(3, transports=["auto"])

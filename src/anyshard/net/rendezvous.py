@@ -10,11 +10,15 @@ import fcntl
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlparse
 
 import torch.distributed as dist
@@ -35,6 +39,10 @@ from anyshard.runtime import torch_private
 
 _STORE_DESCRIPTORS = 16  # a c10d store that lacks them retries until its timeout, or aborts
 _LIST_BYTES = 1 << 20
+
+
+class StalledError(PeerTimeoutError):
+    """A store's server is there, and says nothing."""
 
 
 def job_store() -> tuple[dist.Store, int, int]:
@@ -85,7 +93,8 @@ class Rendezvous:
     def __init__(self, init_method: str, rank: int, is_local: bool, deadline: float) -> None:
         """With `is_local` there is no secret, and nothing may listen beyond loopback."""
         self._store: dist.Store | None = None
-        self._path = ""
+        self._path, self._deadline = "", deadline
+        self.is_rank_0s = False  # so it goes when rank 0 does
         url = urlparse(str(init_method))
         master = None
         if url.scheme == "file" and url.path:
@@ -140,10 +149,6 @@ class Rendezvous:
     def is_in_files(self) -> bool:
         return bool(self._path)
 
-    @property
-    def is_closed(self) -> bool:
-        return self._store is None and not self._path
-
     def change_list(self, change: Callable[[list[str]], list[str]]) -> list[str]:
         """Changes a shared list of lines in one step, and returns the new one."""
         try:
@@ -177,7 +182,8 @@ class Rendezvous:
         old, deadline = b"", time.monotonic() + settings.timeout()
         while time.monotonic() < deadline:
             new = "\n".join(lines := change(_lines(old[:_LIST_BYTES]))).encode() + b"\n"
-            if (old := self._store.compare_set("anyshard/rpc/workers", old, new)) == new:  # type: ignore[arg-type]
+            change_it = partial(self._store.compare_set, "anyshard/rpc/workers", old, new)  # type: ignore[arg-type]
+            if (old := _in_time(change_it, self._deadline)) == new:
                 return lines
         raise PeerTimeoutError("the list of workers in the store never stopped changing")
 
@@ -208,6 +214,7 @@ class Rendezvous:
             self.host = LOOPBACK
         else:
             self.host = own_host() if where.is_loopback else host_towards(where.host)
+        self.is_rank_0s = not is_torchruns
         if rank == 0 and not is_torchruns:
             self._store = _serve(where, is_loopback)
         else:
@@ -244,9 +251,32 @@ def _serve(where: Address, is_loopback: bool) -> dist.Store:
 
 def _join(where: Address, deadline: float) -> dist.Store:
     for _ in _polls(deadline):  # the store's own wait is deaf to Ctrl-C
-        with tolerating(OSError, dist.DistError), sockets.dial_tcp(where):
-            return dist.TCPStore(*where, timeout=timedelta(seconds=10))
+        store: dist.Store | None = _in_time(partial(_connect, where), deadline)
+        if store is not None:
+            return store
     raise PeerTimeoutError(f"init_rpc timed out: rank 0 never listened on {where}", [0])
+
+
+def _connect(where: Address) -> dist.Store | None:
+    with tolerating(OSError, dist.DistError), sockets.dial_tcp(where):
+        return dist.TCPStore(*where, timeout=timedelta(seconds=10))
+    return None
+
+
+def _in_time(ask: Callable[[], Any], deadline: float) -> Any:
+    """A store's client waits for ever for a server that is frozen, so it gets a thread."""
+    answer = Future[Any]()
+
+    def run() -> None:
+        try:
+            answer.set_result(ask())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="anyshard-store", daemon=True).start()
+    if not wait([answer], min(max(deadline - time.monotonic(), 3), threading.TIMEOUT_MAX)).done:
+        raise StalledError("init_rpc timed out: rank 0's store does not answer", [0])
+    return answer.result()
 
 
 def _polls(deadline: float) -> Iterator[None]:

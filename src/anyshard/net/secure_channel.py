@@ -27,15 +27,13 @@ import hmac
 import logging
 import select
 import socket
-import struct
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
@@ -44,207 +42,20 @@ from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError, expl
 from anyshard.net import forks, sockets
 from anyshard.net.addresses import Address
 from anyshard.net.keys import Keys
+from anyshard.net.peer import FRAME_BYTES, GREETING, HELLO, NOW, OFFER, WINDOW, Peer, Socket
 from anyshard.net.shortcut import Shortcut
 
 MAX_MESSAGE_BYTES = 1 << 30
 SILENCE = 10.0
-FRAME_BYTES = 120 << 10  # longer messages are cut up, so that heartbeats pass between the pieces
-WINDOW = 2048  # with this many frames that the peer hasn't read, `send` waits
-
-Bytes = bytes | bytearray | memoryview
-
-# A frame's first byte. An empty frame says nothing.
-_HELLO, _WHOLE, _FIRST, _NEXT, _READ, _BYE, _OFFER, _SWITCH = (bytes([kind]) for kind in range(8))
-_GREETING = _HELLO + b"anyshard channel 1"
-_SIZE = struct.Struct("<Q")
-_READ_EVERY = 256
 _LINGER_MS = 2000
 _SPARE_DESCRIPTORS = 16  # ZeroMQ aborts the process, or retries in silence, if it runs short
 _HAS_EPOLL = hasattr(select, "epoll")
-_EVENTS, _POLLIN, _NOW = zmq.EVENTS, int(zmq.POLLIN), int(zmq.NOBLOCK)
-_MORE = int(zmq.SNDMORE | zmq.NOBLOCK)
-_send = zmq.backend.Socket.send  # without the Python wrapper, whose cost shows in a small call
 
 _log = logging.getLogger("anyshard.rpc")
 
 
 class AuthenticationError(PeerError, PermissionError):
     """The other side has a different secret."""
-
-
-class _Socket:
-    """A ZeroMQ socket, with the lock that lets several threads use it."""
-
-    def __init__(self, raw: zmq.Socket[bytes], monitor: _Socket | None = None) -> None:
-        self.raw, self.monitor, self.lock = raw, monitor, threading.RLock()
-        self.fd: int = raw.getsockopt(zmq.FD)  # type: ignore[assignment]
-        self.parts = {zmq.DEALER: 1, zmq.ROUTER: 2}.get(raw.type, 0)  # type: ignore[call-overload]
-        self.peers: dict[bytes, Peer] = {}  # by routing id, which is empty on the calling side
-        self.handle: Callable[[list[bytes]], object] = lambda frames: None
-
-    def has_input(self) -> bool:
-        return bool(self.raw.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
-
-    def close(self, linger_ms: int) -> None:
-        with self.lock:
-            if self.monitor is not None and not self.raw.closed:
-                self.raw.monitor(None, 0)  # first, or ZeroMQ blocks on its next event
-                self.monitor.close(0)
-            self.raw.close(linger_ms)
-
-
-class Peer:
-    """The other end of one connection. `gone` is None, or says why the connection ended."""
-
-    def __init__(self, channel: Channel, sock: _Socket, route: bytes, name: str) -> None:
-        self.name = name  # how errors refer to it; the owner may change that
-        self.gone: str | None = None
-        self._channel, self._socket, self._route = channel, sock, route
-        self._sent = self._read = self._received = 0  # frames; `_read` is what the peer has read
-        self._room = threading.Condition()
-        self._one_long_message = threading.Lock()
-        self._buffer, self._filled = memoryview(b""), 0
-        self._offered: socket.socket | None = None  # where the other end may open a shortcut
-        self._shortcut: Shortcut | None = None
-
-    def __repr__(self) -> str:
-        return f"<Peer {self.name}>"
-
-    def send(self, *parts: Bytes, timeout: float | None = 60.0) -> None:
-        """Queues one message, the parts joined. Any thread may call it, and reuse the parts after.
-
-        Raises PeerError if the peer has gone, and PeerTimeoutError, with nothing sent, if its
-        queue stays full. With `timeout=None` it never waits. A memoryview must be of single bytes.
-        """
-        size, limit = sum(map(len, parts)), self._channel.max_message_bytes
-        if size > limit:
-            raise InvalidValueError(
-                f"a message of {size:,} bytes to {self.name} is over the limit of {limit:,}"
-            )
-        is_full = self._sent - self._read >= WINDOW
-        if is_full and timeout is not None and not self._channel.is_own_thread():
-            self._await_room(timeout)
-        if size <= FRAME_BYTES:
-            self._put(b"".join((_WHOLE, *parts)))
-        else:
-            with self._one_long_message:
-                self._put(_FIRST + _SIZE.pack(size))
-                for frame in _cut(parts):
-                    self._put(frame)
-
-    def close(self, reason: str = "it was closed on this side") -> None:
-        """Ends the connection, after what was sent already. `on_gone` follows on both sides."""
-        with suppress(PeerError):
-            self._put(_BYE)
-        self._end(reason)
-
-    def _await_room(self, timeout: float) -> None:
-        with self._room:
-            if not self._room.wait_for(
-                lambda: self.gone or self._sent - self._read < WINDOW,
-                min(timeout, threading.TIMEOUT_MAX),
-            ):
-                raise PeerTimeoutError(
-                    f"{self.name} has read nothing for {timeout:g} s, and its queue is full"
-                )
-
-    def _put(self, frame: bytes) -> None:
-        sock = self._socket
-        with sock.lock:
-            if self.gone is not None or sock.raw.closed:
-                raise PeerError(f"{self.name} has gone: {self.gone or 'the channel is closed'}")
-            if frame and (shortcut := self._shortcut) is not None:  # probes test the connection
-                with suppress(OSError):  # the channel's thread is about to find it closed
-                    if shortcut.put(frame):
-                        self._channel._soon(partial(self._channel._flush, shortcut))
-                self._sent += 1
-                return
-            try:
-                if self._route:
-                    _send(sock.raw, self._route, _MORE)
-                _send(sock.raw, frame, _NOW)
-                self._sent += 1
-            except zmq.ZMQError:
-                self._channel._soon(partial(self._channel._lose, self))
-                raise PeerError(f"{self.name} has gone: the connection was lost") from None
-            except BaseException:  # Ctrl-C: the next message must not be taken for this one's end
-                with suppress(zmq.ZMQError):
-                    sock.raw.send(b"", _NOW)
-                raise
-            finally:
-                if sock.has_input():  # sending can swallow the signal that would have said so
-                    self._channel._soon(partial(self._channel._drain, sock))
-
-    def _take(self, frame: bytes) -> memoryview | None:
-        """The message that this frame completes, if any. Raises ValueError if it is malformed."""
-        self._received += 1
-        if self._received % _READ_EVERY == 0:
-            with suppress(PeerError):
-                self._put(_READ + _SIZE.pack(self._received))
-        kind, body = frame[:1], memoryview(frame)[1:]
-        if kind == _WHOLE and len(body) <= self._channel.max_message_bytes:
-            return body
-        if kind == _NEXT and 0 < len(body) <= len(self._buffer) - self._filled:
-            self._buffer[self._filled : self._filled + len(body)] = body
-            self._filled += len(body)
-            if self._filled == len(self._buffer):
-                whole, self._buffer, self._filled = self._buffer, memoryview(b""), 0
-                return whole
-        elif kind == _FIRST and len(body) == _SIZE.size:
-            if (size := _SIZE.unpack(body)[0]) > self._channel.max_message_bytes:
-                raise ValueError(f"a message of {size:,} bytes is over the limit")
-            self._buffer, self._filled = np.empty(size, np.uint8).data, 0
-        elif kind == _READ and len(body) == _SIZE.size:
-            with self._room:
-                self._read = _SIZE.unpack(body)[0]
-                self._room.notify_all()
-        elif kind == _BYE:
-            self._end("it closed the connection")
-        elif kind == _OFFER and self._route and self._shortcut is None:
-            if frame[1:2] == b"\0" and (shortcut := Shortcut.dial(bytes(body[:100]).decode())):
-                self._switch(shortcut)
-            else:
-                self._put(_OFFER)
-        elif kind == _OFFER and self._offered is not None:  # it is declined
-            self._offered.close()
-            self._offered = None
-        elif kind == _SWITCH and (self._offered or self._shortcut):
-            if (listener := self._offered) is not None:
-                self._offered = None
-                self._switch(Shortcut.accept(listener))
-            self._channel._read_shortcut(self)
-        elif frame and frame != _GREETING:
-            raise ValueError("a frame is malformed, or over the size limit")
-        return None
-
-    def _switch(self, shortcut: Shortcut) -> None:
-        with self._socket.lock:
-            with suppress(PeerError):
-                self._put(_SWITCH)
-            self._shortcut = shortcut
-        self._channel._poller.register(shortcut.fd, 0)
-        self._channel._shortcuts[shortcut.fd] = self, 0
-
-    def _end(self, reason: str) -> None:
-        with self._room:
-            if self.gone is None:
-                self.gone = reason
-                self._room.notify_all()
-                self._channel._soon(partial(self._channel._forget, self))
-
-
-def _cut(parts: Sequence[Bytes]) -> Iterator[bytes]:
-    pieces: list[Bytes] = [_NEXT]
-    room = FRAME_BYTES
-    for part in parts:
-        rest = memoryview(part)
-        while len(rest) >= room:
-            yield b"".join((*pieces, rest[:room]))
-            rest, pieces, room = rest[room:], [_NEXT], FRAME_BYTES
-        pieces.append(rest)
-        room -= len(rest)
-    if room < FRAME_BYTES:
-        yield b"".join(pieces)
 
 
 class Channel:
@@ -267,11 +78,11 @@ class Channel:
         self.on_message, self._on_gone = on_message, on_gone
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._sockets: set[_Socket] = set()
+        self._sockets: set[Socket] = set()
         self._tcp = forks.SocketsByAddress()
         self._tasks: list[Callable[[], object]] = []
         self._poller: Any = select.epoll() if _HAS_EPOLL else select.poll()  # `selectors` is slow
-        self._by_fd: dict[int, _Socket] = {}
+        self._by_fd: dict[int, Socket] = {}
         self._shortcuts: dict[int, tuple[Peer, int]] = {}  # each with POLLIN, once it is read
         self._takes_shortcuts, self._inbox = takes_shortcuts, memoryview(bytearray(FRAME_BYTES + 2))
         self._wake_reader, self._wake_writer = socket.socketpair()  # wakes the thread for its tasks
@@ -280,7 +91,7 @@ class Channel:
         self._probe_at, self._probe_every = 0.0, 1.0
         self._is_closed, self._closing = False, threading.RLock()
 
-        gate = _Socket(self._context.socket(zmq.REP))
+        gate = Socket(self._context.socket(zmq.REP))
         gate.raw.bind("inproc://zeromq.zap.01")  # where ZeroMQ asks whether to let a caller in
         gate.handle = lambda request: gate.raw.send_multipart(self._authenticate(request))
         self._watch(gate)
@@ -321,7 +132,7 @@ class Channel:
             sockets.require_descriptors(_SPARE_DESCRIPTORS)
             try:
                 where = self._permitted(target, "connect to")
-                _check_listener(where, min(max(deadline - time.monotonic(), 1), 5))
+                check_listener(where, min(max(deadline - time.monotonic(), 1), 5))
                 if sock := self._shake_hands(where, max(deadline - time.monotonic(), 1)):
                     break
                 refusals, problem = refusals + 1, "it refused us; is the secret the same?"
@@ -341,10 +152,10 @@ class Channel:
             time.sleep(pause := min(2 * pause, 0.1))
         self._tcp.connected[sock] = where
         peer = sock.peers[b""] = Peer(self, sock, b"", address)
-        sock.raw.send(_GREETING, _NOW)
+        sock.raw.send(GREETING, NOW)
         if self._takes_shortcuts and (offer := Shortcut.listen()):
             peer._offered = offer[0]
-            sock.raw.send(_OFFER + offer[1].encode(), _NOW)
+            sock.raw.send(OFFER + offer[1].encode(), NOW)
         self._adopt(sock, partial(self._deliver, peer), lambda _: self._lose(peer))
         return peer
 
@@ -355,6 +166,11 @@ class Channel:
         self._soon(lambda: None)
         if not self.is_own_thread():
             self._thread.join(10)
+
+    def has_unsent(self) -> bool:
+        """Whether `close` would have to wait for a peer on this host, and might give up."""
+        peers = [peer for peer, _ in self._shortcuts.copy().values()]
+        return any(peer._shortcut and peer._shortcut.has_unsent for peer in peers)
 
     def is_own_thread(self) -> bool:
         return threading.get_ident() == self._thread.ident
@@ -374,7 +190,7 @@ class Channel:
             )
         return resolved
 
-    def _open(self, kind: int, where: Address, events: int) -> _Socket:
+    def _open(self, kind: int, where: Address, events: int) -> Socket:
         with self._closing:
             if self._is_closed:
                 raise InvalidValueError("the channel is closed")
@@ -388,9 +204,9 @@ class Channel:
         raw.monitor(name, events)
         monitor.rcvhwm = 0
         monitor.connect(name)
-        return _Socket(raw, _Socket(monitor))
+        return Socket(raw, Socket(monitor))
 
-    def _shake_hands(self, where: Address, timeout: float) -> _Socket | None:
+    def _shake_hands(self, where: Address, timeout: float) -> Socket | None:
         """A connected socket, or None if the listener hung up."""
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
         sock = self._open(zmq.DEALER, where, events)
@@ -412,7 +228,7 @@ class Channel:
         sock.close(0)
         return None
 
-    def _adopt(self, sock: _Socket, on_frames: Any, on_disconnect: Any) -> None:
+    def _adopt(self, sock: Socket, on_frames: Any, on_disconnect: Any) -> None:
         assert sock.monitor is not None
         sock.handle, sock.monitor.handle = on_frames, on_disconnect
         with self._closing:
@@ -460,27 +276,31 @@ class Channel:
         for _ in range(len(self._tasks)):
             self._tasks.pop(0)()
 
-    def _watch(self, sock: _Socket) -> None:
+    def _watch(self, sock: Socket) -> None:
         self._sockets.add(sock)
         for each in filter(None, (sock, sock.monitor)):
             self._by_fd[each.fd] = each
             self._poller.register(each.fd, select.POLLIN)
             self._soon(partial(self._drain, each))
 
-    def _drain(self, sock: _Socket, most: int = 256) -> None:
+    def _drain(self, sock: Socket, most: int = 256) -> None:
         raw = sock.raw
         for turn in range(most):
             with sock.lock:
                 if self._is_closed or raw.closed or (turn and not sock.has_input()):
                     return
                 try:
-                    frames = [raw.recv(_NOW)]
+                    frames = [raw.recv(NOW)]
                 except zmq.Again:
                     continue
                 while sock.parts != 1 and (len(frames) < sock.parts or raw.get(zmq.RCVMORE)):
-                    frames.append(raw.recv(_NOW))
+                    frames.append(raw.recv(NOW))
             sock.handle(frames)
         self._soon(partial(self._drain, sock))  # after the others have had a turn
+
+    def _add_shortcut(self, peer: Peer, shortcut: Shortcut) -> None:
+        self._poller.register(shortcut.fd, 0)
+        self._shortcuts[shortcut.fd] = peer, 0
 
     def _read_shortcut(self, peer: Peer) -> None:
         assert peer._shortcut is not None
@@ -518,11 +338,11 @@ class Channel:
         is_known = request[5] == b"CURVE" and hmac.compare_digest(request[6], expected)
         return [*request[:2], b"200" if is_known else b"400", b"", b"", b""]
 
-    def _from_caller(self, sock: _Socket, address: str, frames: list[bytes]) -> None:
+    def _from_caller(self, sock: Socket, address: str, frames: list[bytes]) -> None:
         route = frames.pop(0)
         if route in sock.peers:
             self._deliver(sock.peers[route], frames)
-        elif frames[0].startswith(_HELLO):  # anything else is from a peer that was dropped
+        elif frames[0].startswith(HELLO):  # anything else is from a peer that was dropped
             peer = sock.peers[route] = Peer(self, sock, route, f"a caller of {address}")
             self._deliver(peer, frames)
 
@@ -574,7 +394,7 @@ class Channel:
                 _log.exception("while reporting that %s has gone", peer.name)
 
 
-def _check_listener(where: Address, timeout: float) -> None:
+def check_listener(where: Address, timeout: float) -> None:
     """Raises OSError unless ZeroMQ listens there, so that a later refusal is about the secret."""
     with sockets.dial_tcp(where, timeout) as sock:
         sock.settimeout(timeout)

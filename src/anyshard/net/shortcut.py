@@ -60,6 +60,10 @@ class Shortcut:
             self._unsent.append(frame)
             return len(self._unsent) == 1
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
     def flush(self) -> bool:
         """Sends what it can, and says whether that was all."""
         with self._lock:

@@ -225,6 +225,10 @@ class Agent:
             called = {pending.callee for pending in self._pending.copy().values()}
             return list(called) or [self.members.connections[self.key]] * bool(self.pool.unfinished)
 
+    def owes_replies(self) -> bool:
+        waiting = [caller for caller, _ in self._server.deferred.copy() if not caller.has_ended]
+        return bool(waiting) or self._channel.has_unsent()
+
     def close(self) -> None:
         with self._lock:
             if self.is_closed:

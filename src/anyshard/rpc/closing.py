@@ -27,6 +27,8 @@ class _Agent(Protocol):
     members: Members
 
     def awaited(self) -> list[Connection]: ...
+    def owes_replies(self) -> bool: ...
+    def seconds(self, timeout: None) -> float: ...
 
 
 class Closing:
@@ -44,8 +46,14 @@ class Closing:
 
     def await_own(self, timeout: float) -> None:
         """Serves until this worker's calls are done, and those that it has taken."""
-        self.is_leaving = True
-        self._await(self._agent.awaited, None, time.monotonic() + timeout, timeout)
+        self.is_leaving, agent, start = True, self._agent, time.monotonic()
+
+        def busy() -> list[Connection]:
+            """A future may never be done, but by `rpc_timeout` its caller has given up."""
+            is_owing = time.monotonic() < start + agent.seconds(None) and agent.owes_replies()
+            return agent.awaited() or [agent.members.connections[agent.key]] * is_owing
+
+        self._await(busy, None, start + timeout, timeout)
 
     def await_all(self, timeout: float) -> None:
         """Collective. Serves until all workers are in `shutdown`, and no call is under way.

@@ -7,11 +7,13 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import reduce
+from operator import xor
 from typing import Any
 
 import xxhash
 
-from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
+from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
 from anyshard.rpc import contexts, worker
 from anyshard.rpc.connection import Connection
 from anyshard.rpc.exposure import expose, name_of
@@ -31,20 +33,29 @@ def all_gather(
     seconds = agent.seconds(timeout)
     if isinstance(worker_names, str):
         raise InvalidValueError(f"worker_names must be a list of names: got {worker_names!r}")
-    found = set(map(agent.find, worker_names or ())) or agent.members.all()
+    found = agent.members.all() if worker_names is None else set(map(agent.find, worker_names))
     keys = sorted(each.key for each in found)
     if agent.key not in keys:
         raise InvalidValueError(f"worker_names must include this worker, {agent.name}")
     leader, turn = min(found, key=lambda each: each.name), agent.gatherings.next_turn(keys)
-    with contexts.entered(None):
-        args = keys, turn, agent.key, obj, seconds
-        gathered: dict[str, Any] = agent.call(leader, _COME, args, {}, seconds + _GRACE)
+    past = agent.gatherings.count_pairs(agent.key, keys) if agent.members.is_dynamic else 0
+    try:
+        with contexts.entered(None):
+            args = keys, turn, agent.key, (obj, past), seconds
+            gathered: dict[str, Any] = agent.call(leader, _COME, args, {}, seconds + _GRACE)
+    except _OutOfStepError:
+        agent.gatherings.forget_pairs(keys)
+        raise
     return gathered
 
 
 def barrier(worker_names: Iterable[Any] | None = None, timeout: float = -1.0) -> None:
     """Collective among `worker_names`, by default all. Returns when all of them have called it."""
     all_gather(None, worker_names, timeout)
+
+
+class _OutOfStepError(MismatchError):
+    pass
 
 
 class _Round:
@@ -65,13 +76,29 @@ class _Round:
 class Gatherings:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._turns: Counter[str] = Counter()  # this worker's calls, for each set of workers
+        self._turns: Counter[frozenset[int]] = Counter()  # this worker's calls, for each set
+        self._pairs: Counter[int] = Counter()  # and those that have included each other worker
         self._rounds: dict[tuple[str, int], _Round] = {}
 
     def next_turn(self, keys: list[int]) -> int:
         with self._lock:
-            self._turns[name := _name(keys)] += 1
-            return self._turns[name]
+            self._turns[among := frozenset(keys)] += 1
+            return self._turns[among]
+
+    def count_pairs(self, own: int, keys: list[int]) -> int:
+        """The XOR of all the workers' results is 0 if each two agree on their calls so far.
+
+        They may not, when one has called before a worker came or went, and the other after.
+        """
+        with self._lock:
+            self._pairs.update(keys)
+            pairs = [(*sorted((own, key)), self._pairs[key]) for key in keys if key != own]
+        return reduce(xor, (xxhash.xxh3_64_intdigest(str(each).encode()) >> 1 for each in pairs), 0)
+
+    def forget_pairs(self, keys: list[int]) -> None:
+        with self._lock:
+            for key in keys:
+                del self._pairs[key]
 
     def come(self, keys: list[int], turn: int, key: int, value: Any, seconds: float) -> Any:
         members, name = worker.running().members, (_name(keys), turn)
@@ -80,7 +107,7 @@ class Gatherings:
                 self._make_room()
                 self._rounds[name] = _Round(keys)
             this = self._rounds[name]
-            this.values[key] = None if this.future.done() else value
+            this.values[key] = (None, 0) if this.future.done() else value
             if is_last := len(this.values) == len(keys):
                 del self._rounds[name]
             elif is_first and seconds != math.inf:
@@ -90,8 +117,11 @@ class Gatherings:
         for each in map(members.with_key, keys if is_first else ()):
             if each.has_ended:
                 this.end(each.lost())
-        if is_last:
-            this.end({members.with_key(each).name: this.values[each] for each in keys})
+        if is_last and reduce(xor, (past for _, past in this.values.values())):
+            text = "a worker came or went between two workers' calls of all_gather or barrier"
+            this.end(_OutOfStepError(f"{text}, so this is not the same call on all of them"))
+        elif is_last:
+            this.end({members.with_key(each).name: this.values[each][0] for each in keys})
         return this.future
 
     def _make_room(self) -> None:
@@ -103,6 +133,8 @@ class Gatherings:
 
     def forget(self, gone: Connection) -> None:
         with self._lock:
+            del self._pairs[gone.key]
+            self._turns = Counter({k: n for k, n in self._turns.items() if gone.key not in k})
             lacking = [r for r in self._rounds.values() if gone.key in set(r.keys) - set(r.values)]
         for each in lacking:
             each.end(gone.lost())

@@ -27,10 +27,9 @@ from anyshard.errors import (
     PeerTimeoutError,
     list_problems,
 )
-from anyshard.net import sockets
 from anyshard.net.addresses import Address
-from anyshard.net.rendezvous import Rendezvous
-from anyshard.net.secure_channel import SILENCE, Channel, Peer
+from anyshard.net.rendezvous import Rendezvous, StalledError
+from anyshard.net.secure_channel import SILENCE, AuthenticationError, Channel, Peer, check_listener
 from anyshard.rpc import wire
 from anyshard.rpc.agent import Agent
 from anyshard.rpc.connection import Connection
@@ -39,6 +38,7 @@ from anyshard.rpc.handshake import GROWING, device_problems, fixed_group
 from anyshard.rpc.options import Options
 from anyshard.rpc.worker import WorkerSetup
 
+_LOOK_EVERY = 0.25  # seconds between looks for a new rank 0
 MAX_WORKERS = 8192
 MAX_GREETING_BYTES = 1 << 20
 
@@ -58,8 +58,9 @@ class Door:
         self._dialled: dict[Peer, Outcome] = {}
         self._waiting: dict[Peer, WorkerSetup] = {}  # callers that can't be let in yet
         self._is_open, self._is_closed = False, threading.Event()
+        self._is_unhosted = threading.Event()  # rank 0 has gone
         self._agent: Any = None
-        self._hosted: Rendezvous | None = None  # kept by rank 0, which may be a store's server
+        self._kept: Rendezvous | None = None  # unless it is rank 0's store, and this is another
         self._listing = threading.Lock()
         self._keeper: threading.Thread | None = None
         self.channel = Channel(
@@ -75,10 +76,11 @@ class Door:
     ) -> None:
         """Returns when every worker can call this one. `install` is called just before any can."""
         self._agent, self._own = agent, own
-        self._hosted = rendezvous if own.rank == 0 or rendezvous.is_in_files else None
+        self._kept = rendezvous if own.rank == 0 or not rendezvous.is_rank_0s else None
         if problems := device_problems(own, {own.name: own}, is_complete=False):
             raise MismatchError(list_problems("this worker can't start RPC:", problems))
-        if (fixed := fixed_group(rendezvous)) and (leader := self._dial(Address.parse(fixed[0]))):
+        fixed = fixed_group(rendezvous) if rendezvous.is_in_files else None
+        if fixed and (leader := self._dial(self.deadline, Address.parse(fixed[0]))):
             leader.close()
             raise MismatchError(f"a fixed group of {fixed[1]} runs at this init_method. {GROWING}")
         peer = self.channel.connect(own.address, 10)
@@ -88,34 +90,44 @@ class Door:
         with self._lock:
             self._is_open = True
             self._let_in()
-        if own.rank != 0 and not rendezvous.is_in_files:
+        if own.rank == 0 and rendezvous.is_rank_0s:
+            time.sleep(3 * _LOOK_EVERY)  # for the workers of an earlier rank 0 to find this one
+        elif rendezvous.is_rank_0s:
             self._keeper = threading.Thread(None, self._keep, "anyshard-rpc-door", daemon=True)
             self._keeper.start()
 
     def close(self) -> None:
-        """A worker takes itself off a list in a file. Rank 0 looks after one in a store."""
         self._is_closed.set()
-        if self._agent is not None:
-            with self._agent.members.changed:
-                self._agent.members.changed.notify_all()
-        if self._hosted is not None:
-            self._forget(self._own.key)
-            with self._listing:
-                self._hosted.close()
+        self._is_unhosted.set()
+        self._forget(None)
+        with self._listing:
+            if self._kept is not None:
+                self._kept.close()
+            self._kept = None
         if self._keeper is not None:
             self._keeper.join(1)
 
-    def _forget(self, key: int) -> None:
+    def _forget(self, key: int | None) -> None:
+        """Strikes off a worker, or this one. One that is itself off the list has no say."""
         with suppress(AnyshardError), self._listing:
-            if self._hosted is not None and not self._hosted.is_closed:
-                self._strike_off(self._hosted, {key})
+            if self._kept is not None:
+                line, start = self._line, f"{self._own.key if key is None else key} "
+                self._kept.change_list(
+                    lambda old: [
+                        each for each in old if line not in old or not each.startswith(start)
+                    ]
+                )
+
+    @property
+    def _line(self) -> str:
+        return f"{self._own.key} {self._own.address}"
 
     def _rendezvous(self) -> Rendezvous:
         is_local = self.channel.keys.is_local
         return Rendezvous(self._method, self._own.rank, is_local, time.monotonic())
 
     def _meet_all(self, rendezvous: Rendezvous, deadline: float, then: Callable[[], None]) -> None:
-        members, line = self._agent.members, f"{self._own.key} {self._own.address}"
+        members, line = self._agent.members, self._line
         lines = rendezvous.change_list(lambda old: old if line in old else [*old, line])
         if len(lines) > MAX_WORKERS:
             raise PeerError(f"the group has {MAX_WORKERS:,} workers already, which is the limit")
@@ -123,10 +135,15 @@ class Door:
         strangers = {key: at for key, at in earlier.items() if key not in members.connections}
         threads = ThreadPoolExecutor(16, "anyshard-rpc-dial")
         try:
-            peers = list(threads.map(self._dial, strangers.values()))
+            peers = list(threads.map(partial(self._dial, deadline), strangers.values()))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        met = self._greet(dict(zip(strangers, peers, strict=True)), deadline)
+        try:
+            met = self._greet(dict(zip(strangers, peers, strict=True)), deadline)
+        except AnyshardError:
+            for peer in filter(None, peers):
+                peer.close()
+            raise
         if gone := strangers.keys() - {each.key for each in met}:
             self._strike_off(rendezvous, gone)
         then()
@@ -158,18 +175,27 @@ class Door:
                     raise self._late(f"the worker at {peer.name}")
         return [found for answer in answers.values() if (found := answer.result())]
 
-    def _dial(self, address: Address) -> Peer | None:
+    def _dial(self, deadline: float, address: Address) -> Peer | None:
+        """None if that worker has gone. One that is only busy has a ZeroMQ that answers."""
         give_up = time.monotonic() + SILENCE
         while time.monotonic() < give_up and not self._is_closed.is_set():
             try:
                 return self.channel.connect(str(address), 0)
+            except AuthenticationError as error:
+                raise AuthenticationError(
+                    f"{error}. If no worker of this job is there, a dead one's port has gone to "
+                    "another job: with file://, delete its line in the .rpc-workers file"
+                ) from None
             except PeerTimeoutError:
                 try:
-                    sockets.dial_tcp(address).close()
+                    check_listener(address, 2)
+                    give_up = time.monotonic() + SILENCE
                 except ConnectionRefusedError:
                     return None
                 except OSError:
                     time.sleep(0.1)
+            if time.monotonic() > deadline:
+                raise self._late(f"the worker at {address}")
         log.warning("the worker at %s doesn't answer, so it is taken to have gone", address)
         return None
 
@@ -179,23 +205,37 @@ class Door:
         )
 
     def _keep(self) -> None:
-        """Rank 0 may take the list with it. Then each worker signs the next one's."""
-        members = self._agent.members
+        """Rank 0 takes the list with it when it goes. Then each worker signs the next one's."""
+        pause = _LOOK_EVERY
+        while self._is_unhosted.wait() and not self._is_closed.wait(pause):
+            self._is_unhosted.clear()
+            try:
+                self._sign_anew()
+                pause = _LOOK_EVERY
+            except MismatchError as error:
+                log.error("%s. So it can't meet the new rank 0, nor any later worker", error)
+                return
+            except AnyshardError as error:
+                pause = SILENCE if isinstance(error, StalledError) else _LOOK_EVERY
+            if self._is_closed.is_set() or all(each.rank for each in self._agent.members.all()):
+                self._is_unhosted.set()
 
-        def is_hosted() -> bool:
-            return any(each.rank == 0 for each in members.all())
+    def _sign_anew(self) -> None:
+        """A list with workers that this one has lost is no new one: they have lost it, too."""
+        rendezvous, lost = self._rendezvous(), self._agent.members.departed.copy()
+        listed = _entries(rendezvous.change_list(lambda old: old))
+        if listed and listed.keys().isdisjoint(each.key for each in lost):
+            self._meet_all(rendezvous, time.monotonic() + self._timeout, lambda: None)
 
-        while not self._is_closed.is_set():
-            with members.changed:
-                members.changed.wait_for(lambda: self._is_closed.is_set() or not is_hosted())
-            while not self._is_closed.wait(0.25):
-                was_hosted = is_hosted()  # and then this is its list
-                with suppress(AnyshardError):
-                    self._meet_all(
-                        self._rendezvous(), time.monotonic() + self._timeout, lambda: None
-                    )
-                    if was_hosted:
-                        break
+    def _on_departure(self, gone: Connection) -> None:
+        """The lowest rank that is left looks after the list."""
+        if gone.rank == 0:
+            self._is_unhosted.set()
+        here = self._agent.members.connections.copy().values()
+        if all(each.peer.gone or each.rank >= self._own.rank for each in here):
+            self._agent.pool.submit(("release", -1), partial(self._forget, gone.key))
+        with self._lock:
+            self._let_in()
 
     def _on_event(self, peer: Peer, message: memoryview | None) -> None:
         if self._agent is None:
@@ -203,10 +243,7 @@ class Door:
         elif (known := self._agent.members.by_peer.get(peer)) is not None:
             self._agent.on_event(peer, message)
             if message is None:
-                if self._own.rank == 0 and "closed" in str(peer.gone):
-                    self._agent.pool.submit(("release", -1), partial(self._forget, known.key))
-                with self._lock:
-                    self._let_in()
+                self._on_departure(known)
         else:
             with self._lock:
                 self._on_stranger(peer, message)

@@ -62,6 +62,7 @@ class CallServer:
         self._agent, self._lock = agent, threading.Lock()
         self._limits = (options.max_queued_calls, QUEUED_MESSAGES * options.max_message_bytes)
         self._calls = self._bytes = 0
+        self.deferred: set[tuple[Connection, int]] = set()  # calls that wait for their futures
         self._order = threading.RLock()  # no method call may pass those that waited for the value
 
     def accept(self, caller: Connection, arrival: Arrival) -> None:
@@ -136,6 +137,7 @@ class CallServer:
                         f"torch.futures.Future: it returned {type(result).__name__}"
                     )
                     raise also_runtime(InvalidTypeError(text))
+                self.deferred.add((call.caller, call.id))
                 result.add_done_callback(lambda _: self._resume(call, result))
             else:
                 self._succeed(call, result)
@@ -165,6 +167,8 @@ class CallServer:
             self._succeed(call, future.wait())
         except BaseException as error:
             self._fail(call, error)
+        finally:
+            self.deferred.discard((call.caller, call.id))
 
     def _succeed(self, call: _Call, result: Any) -> None:
         if call.kept is None:
