@@ -10,6 +10,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from obstore.store import S3Store
+
 WEED = Path(__file__).parents[1] / "build/seaweedfs/bin/weed"
 CLOUD_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 NOWHERE = "http://127.0.0.1:9"
@@ -74,11 +76,24 @@ class Server:
         while self.process.poll() is None and time.monotonic() < deadline:
             with socket.socket() as probe:
                 if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    self._warm_up()
                     return self
             time.sleep(0.1)
         text = Path(folder, "log").read_text()[-3000:]
         self.__exit__()
         raise RuntimeError(f"SeaweedFS did not start:\n{text}")
+
+    def _warm_up(self):
+        """Its second put takes 20 s. A test's client would retry, and the first try land later."""
+        keys = {"access_key_id": "test", "secret_access_key": "testsecret", "region": "us-east-1"}
+        store = S3Store(
+            "tests",
+            endpoint=self.env["AWS_ENDPOINT_URL"],
+            client_options={"allow_http": True},
+            **keys,
+        )
+        for _ in range(3):
+            store.put("warm-up", bytes(1 << 20))
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
