@@ -160,7 +160,7 @@ def many_fills(rank):
     assert keys_in_the_store() == before
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.integration)])
 def test_fills_leave_nothing_in_the_store(size):
     with Job(size) as job:
         job.run(many_fills)

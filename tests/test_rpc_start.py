@@ -246,6 +246,7 @@ def test_a_transfer_that_is_cut_short_gives_an_error_and_no_tensor(transport):
         assert job.run(cut_transfers_short, may_die=True) == [True, DIED]
 
 
+@pytest.mark.integration
 def test_the_parameter_server_example_learns(tmp_path):
     script = Path(__file__).parents[1] / "examples" / "parameter_server.py"
     launch = "--nproc-per-node 3 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
