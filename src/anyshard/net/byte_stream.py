@@ -39,7 +39,7 @@ RING_BYTES = 8 << 20
 PIECE_BYTES = 512 << 10
 AT_ONCE_BYTES = 2 << 20
 DIRECT_BYTES = 1 << 20  # the least that the buffers of a direct read have, on average
-RECORD_BYTES = 256 << 10
+RECORD_BYTES = 512 << 10
 KEY_BYTES, _TAG_BYTES = 32, 16
 _MOST_SEALED = 1 << 38  # bytes under one key, well within what AES-GCM is safe for
 
