@@ -109,7 +109,7 @@ class Door:
 
     def _forget(self, key: int | None) -> None:
         """Strikes off a worker, or this one. One that is itself off the list has no say."""
-        with suppress(AnyshardError), self._listing:
+        with suppress(AnyshardError, RuntimeError), self._listing:  # at exit, no thread may start
             if self._kept is not None:
                 line, start = self._line, f"{self._own.key if key is None else key} "
                 self._kept.change_list(
