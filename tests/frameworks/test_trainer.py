@@ -82,5 +82,14 @@ def test_lora(bases, tmp_path, fsdp_config):
     check_trainer(partial(build, bases[True], adapt=with_lora), tmp_path, fsdp_config)
 
 
+def as_on_a_gpu(model):
+    """On some CPUs, bitsandbytes gives its weights another shape at the first evaluation."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return with_lora(model)
+
+
 def test_lora_on_four_bit_weights(base, tmp_path):
-    check_trainer(partial(build, base, adapt=with_lora, loading=four_bits(torch.float32)), tmp_path)
+    loading = four_bits(torch.float32)
+    check_trainer(partial(build, base, adapt=as_on_a_gpu, loading=loading), tmp_path)
