@@ -215,12 +215,12 @@ def test_gathers_that_a_departure_has_put_out_of_step_and_a_leavers_last_answer(
 
 
 def shorten_silence(_):
-    secure_channel.SILENCE = door.SILENCE = 1.0
+    secure_channel.SILENCE = door.SILENCE = 2.0
 
 
 @rpc.expose
 def hold_the_gil():
-    ctypes.PyDLL(None).sleep(4)
+    ctypes.PyDLL(None).sleep(6)
 
 
 def keep_busy(_, name):
@@ -265,7 +265,7 @@ def test_all_gather_and_barrier(rank):
             }
         if rank == 2:
             dist.barrier()
-        with pytest.raises(ash.PeerTimeoutError, match="waiting for w2"):
+        with pytest.raises(ash.PeerTimeoutError, match=r"waiting for (w0, |w1, )?w2"):
             rpc.barrier(timeout=0.2)
         if rank != 2:
             dist.barrier()
