@@ -1,6 +1,7 @@
 """Workers that come and go, collectives, and what else libraries that are built on RPC use."""
 
 import ctypes
+import fcntl
 import gc
 import logging
 import os
@@ -23,6 +24,7 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard import rpc
 from anyshard.net import secure_channel
+from anyshard.net.rendezvous import Rendezvous
 from anyshard.rpc import door, worker
 from anyshard.rpc.connection import Connection
 from tests.jobs import Job, on_ranks
@@ -420,3 +422,12 @@ def test_the_split_model_example_learns_as_one_process_does():
 def test_the_actors_example(address):
     output = run_example("actors.py", flags=["--address", address])
     assert "the best arm" in output and output.count("has joined") == 4
+
+
+def test_a_list_of_workers_that_stays_locked_is_a_timeout(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSHARD_TIMEOUT", "0.2")
+    rendezvous = Rendezvous(f"file://{tmp_path}/group", 0, True, time.monotonic())
+    with open(tmp_path / "group.rpc-workers", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(ash.PeerTimeoutError, match=r"another process keeps .* locked"):
+            rendezvous.change_list(lambda old: old)

@@ -25,6 +25,7 @@ import torch.distributed as dist
 
 from anyshard import settings
 from anyshard.errors import (
+    AnyshardError,
     InvalidValueError,
     PeerError,
     PeerTimeoutError,
@@ -155,7 +156,7 @@ class Rendezvous:
             return self._change_file(change) if self._path else self._change_stored(change)
         except dist.DistError as error:
             raise PeerError(f"rank 0's store has gone: {error!s:.200}", [0]) from None
-        except TooManyFilesError:
+        except AnyshardError:  # a timeout is an OSError too
             raise
         except OSError as error:
             raise InvalidValueError(f"init_method's folder can't be written: {error}") from None

@@ -29,12 +29,12 @@ from anyshard.errors import (
 )
 from anyshard.net.addresses import Address
 from anyshard.net.rendezvous import Rendezvous, StalledError
-from anyshard.net.secure_channel import SILENCE, AuthenticationError, Channel, Peer, check_listener
+from anyshard.net.secure_channel import SILENCE, AuthenticationError, Peer, check_listener
 from anyshard.rpc import wire
 from anyshard.rpc.agent import Agent
 from anyshard.rpc.connection import Connection
 from anyshard.rpc.futures import Outcome
-from anyshard.rpc.handshake import GROWING, device_problems, fixed_group
+from anyshard.rpc.handshake import GROWING, device_problems, fixed_group, open_channel
 from anyshard.rpc.options import Options
 from anyshard.rpc.worker import WorkerSetup
 
@@ -63,13 +63,7 @@ class Door:
         self._kept: Rendezvous | None = None  # unless it is rank 0's store, and this is another
         self._listing = threading.Lock()
         self._keeper: threading.Thread | None = None
-        self.channel = Channel(
-            self._on_event,
-            lambda peer: self._on_event(peer, None),
-            secret=secret,
-            max_message_bytes=options.max_message_bytes,
-            takes_shortcuts=True,
-        )
+        self.channel = open_channel(self._on_event, secret, options)
 
     def join(
         self, agent: Agent, own: WorkerSetup, rendezvous: Rendezvous, install: Callable[[], None]

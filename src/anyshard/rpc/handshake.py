@@ -51,6 +51,21 @@ class _Hello(msgspec.Struct, tag=True):
     rank: int
 
 
+def open_channel(
+    on_event: Callable[[Peer, memoryview | None], None],
+    secret: str | bytes | None,
+    options: Options,
+) -> Channel:
+    """A worker's channel. `on_event` gets each message, and None when a peer has gone."""
+    return Channel(
+        on_event,
+        lambda peer: on_event(peer, None),
+        secret=secret,
+        max_message_bytes=options.max_message_bytes,
+        takes_shortcuts=True,
+    )
+
+
 def fixed_group(rendezvous: Rendezvous) -> tuple[str, str] | None:
     """Rank 0's address and the size of a fixed group that has started there, and not shut down."""
     address, _, size = rendezvous.get("started").partition(" ")
@@ -106,13 +121,7 @@ class Handshake:
         self._early: list[tuple[Peer, memoryview | None]] = []
         self._lock = threading.Lock()
         self._handle: Callable[[Peer, memoryview | None], None] = lambda *e: self._events.put(e)
-        self.channel = Channel(
-            self._on_event,
-            lambda peer: self._on_event(peer, None),
-            secret=secret,
-            max_message_bytes=options.max_message_bytes,
-            takes_shortcuts=True,
-        )
+        self.channel = open_channel(self._on_event, secret, options)
 
     def run(self, own: WorkerSetup, rendezvous: Rendezvous) -> dict[int, Peer]:
         """Collective. Returns the connection on which to send to each rank."""
