@@ -243,7 +243,7 @@ def fail_when_serving(rank, victim, number):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_relay_that_dies_costs_a_retry(victim):
     with ash.Publisher(LOOPBACK) as pub, jobs(2, 2) as (relay, reader):
-        pub.publish(weights(3, None), 3)
+        pub.publish(weights(3, Shard(0)), 3)
         relay.run(pull_by_name, pub.address, "relay")
         once = sent(pub)
         relay.run(fail_when_serving, victim, signal.SIGKILL)
@@ -253,7 +253,7 @@ def test_a_relay_that_dies_costs_a_retry(victim):
 
 def test_a_relay_that_is_frozen_costs_a_retry():
     with ash.Publisher(LOOPBACK) as pub, jobs(1, 1, 1) as (relay, *readers):
-        pub.publish(weights(3, None), 3)
+        pub.publish(weights(3, Shard(0)), 3)
         relay.run(pull_by_name, pub.address, "relay")
         os.kill(relay.processes[0].pid, signal.SIGSTOP)
         steps = [(job, pull_soon, pub.address, str(i)) for i, job in enumerate(readers)]
