@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := build/frameworks
 ENGINES := build/engines
+UPSTREAM := $(patsubst tests/upstream/%.txt,build/upstream-%,$(wildcard tests/upstream/*.txt))
 SEAWEEDFS := build/seaweedfs
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-.PHONY: setup demo test test-integrations test-gpu lint bench bench-gpu
+.PHONY: setup demo test test-integrations test-upstream test-gpu lint bench bench-gpu
 
 setup: .venv/.ready
 
@@ -22,6 +23,12 @@ $(FRAMEWORKS)/.ready $(ENGINES)/.ready: build/%/.ready: .venv/.ready $$(wildcard
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/core.pth"
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -r tests/$*/requirements.txt
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/$*/requirements-no-deps.txt
+	touch $@
+
+# The oldest and the newest PyTorch that anyshard supports, each in a whole environment of its own.
+build/upstream-%/.ready: tests/upstream/%.txt pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $< -e ".[dev]"
 	touch $@
 
 # A real S3 server for the tests of object stores.
@@ -41,6 +48,10 @@ test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(SEAWEEDFS)/bin
 	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 	$(ENGINES)/bin/python -m tests.engines
+
+# Each environment takes several GB, since these releases come as CUDA builds. They run on the CPU.
+test-upstream: $(UPSTREAM:=/.ready)
+	for environment in $(UPSTREAM); do $$environment/bin/python -m tests --upstream || exit; done
 
 test-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "accelerator and not integration"

@@ -8,7 +8,7 @@ import torch
 import anyshard as ash
 from benchmarks.harness import medians, mib, ms, show, verdict
 from benchmarks.sync import gpt2_shapes
-from tests import hosts
+from tests.support import hosts
 
 ADDRESS = f"tcp://{hosts.address_of(0)}:5600"
 kept = {}

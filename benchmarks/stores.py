@@ -11,7 +11,7 @@ import time
 import anyshard as ash
 from benchmarks.checkpoints import as_dtensors, check, state
 from benchmarks.harness import MIB, medians, mib, ms, on_ranks, peak_bytes, show, verdict
-from tests import s3
+from tests.support import s3
 
 SIDE, CAP = 2048, 64 * MIB
 

@@ -9,8 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import anyshard
-from tests import s3, simgpu
-from tests.jobs import close_shared_jobs
+from tests.support import s3, simgpu
+from tests.support.jobs import close_shared_jobs
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck

@@ -105,6 +105,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'anyshard' has no attribute {name!r}")
     with _importing:
         value = globals()[name] = getattr(import_module(f"anyshard.{_HOMES[name]}"), name)
+    if name == "ShardedTensor":  # the manual promises that `torch.load` takes them from here on
+        import_module("anyshard.tensor.adapters").allow_in_torch_load()
     return value
 
 

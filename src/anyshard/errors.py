@@ -12,6 +12,8 @@ OUT_OF_FILES = (errno.ENFILE, errno.EMFILE)  # in this order: the first's text c
 class AnyshardError(Exception):
     """The base of every error that anyshard raises."""
 
+    names_file_limit = False  # whether its message says already that descriptors have run out
+
 
 class InvalidValueError(AnyshardError, ValueError):
     """An argument has a value that cannot work. Nothing was written."""
@@ -44,8 +46,14 @@ class MissingFileError(CheckpointError, FileNotFoundError):
     """A checkpoint, or one of its files, does not exist."""
 
 
+class NewerFormatError(CheckpointError):
+    """A later release of anyshard wrote the checkpoint, in a format that this one cannot read."""
+
+
 class TooManyFilesError(AnyshardError, OSError):
     """File descriptors have run out. The message says how to raise the limit."""
+
+    names_file_limit = True
 
 
 class PeerError(AnyshardError, RuntimeError):
@@ -70,16 +78,18 @@ def explained(error: BaseException) -> BaseException:
     The new one is a TooManyFilesError, except that a CheckpointError stays a CheckpointError.
     """
     code = _shortage_code(error)
-    if code is None or (isinstance(error, AnyshardError) and "ulimit -n" in str(error)):
+    if code is None or (isinstance(error, AnyshardError) and error.names_file_limit):
         return error
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     reason = str(error).strip().partition("\n")[0]
     kind = CheckpointError if isinstance(error, CheckpointError) else TooManyFilesError
+    remedy = "Raise that with `ulimit -n` before it starts"
+    if code == errno.ENFILE:
+        remedy += ", and the system's fs.file-max"
     clearer = kind(
-        f"{reason}. File descriptors have run out: this process may open {limit}. Raise that with "
-        "`ulimit -n` before it starts" + ", and the system's fs.file-max" * (code == errno.ENFILE)
+        f"{reason}. File descriptors have run out: this process may open {limit}. {remedy}"
     )
-    clearer.errno, clearer.__cause__ = code, error
+    clearer.errno, clearer.__cause__, clearer.names_file_limit = code, error, True
     return clearer
 
 

@@ -40,9 +40,12 @@ def pause() -> float:
 
 
 def transport() -> str:
-    """`ANYSHARD_TRANSPORT`: "auto", "staged" (no direct reads) or "c10d" (no shared memory)."""
+    """`ANYSHARD_TRANSPORT`: "auto", "staged" (no direct reads) or "c10d" (no shared memory).
+
+    Tests also use "collectives", with which CPUs take the path of NCCL, over Gloo.
+    """
     choice = os.environ.get("ANYSHARD_TRANSPORT", "").strip().lower() or "auto"
-    if choice not in ("staged", "auto", "c10d"):
+    if choice not in ("staged", "auto", "c10d", "collectives"):
         raise InvalidValueError(f"ANYSHARD_TRANSPORT must be staged, auto or c10d: got {choice!r}")
     return choice
 
@@ -56,4 +59,4 @@ def cuda_ipc() -> bool:
 
 
 def shared_memory_allowed() -> bool:
-    return transport() != "c10d"
+    return transport() in ("auto", "staged")

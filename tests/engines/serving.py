@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager
 
-from tests.jobs import Job
+from tests.support.jobs import Job
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {

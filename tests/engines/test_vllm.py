@@ -10,7 +10,7 @@ import anyshard as ash
 from tests.engines import models, serving
 from tests.engines.models import assert_serves, served
 from tests.engines.serving import connect, update
-from tests.jobs import Job
+from tests.support.jobs import Job
 
 TINY = {"dtype": "float32", "skip_tokenizer_init": True, "max_logprobs": -1}
 kept = {}

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import anyshard as ash
 from examples.accelerate_on_cpu import allow_fsdp_on_cpu
-from tests.jobs import run_on_shared_job
+from tests.support.jobs import run_on_shared_job
 
 RANKS = 2
 

@@ -19,7 +19,7 @@ from tests.frameworks.ranks import (
     mean_over_ranks,
     whole,
 )
-from tests.jobs import Job
+from tests.support.jobs import Job
 
 
 def train(base, options, folder, resume):

@@ -8,7 +8,7 @@ import sys
 import pytest
 from peft import AutoPeftModelForCausalLM
 
-from tests.test_demo import EXAMPLES
+from tests.support.examples import EXAMPLES
 
 TORCHRUN = [
     *("torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"),

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from examples.accelerate_on_cpu import allow_fsdp_on_cpu
 from tests.frameworks.models import tokens
 from tests.frameworks.ranks import RANKS, check_engine, launcher_variables
-from tests.jobs import Job
-from tests.test_docs import BLOCK, ROOT
+from tests.support.jobs import Job
+from tests.support.manual import BLOCK, ROOT
 
 PAGE = (ROOT / "docs/frameworks.md").read_text()
 SECTIONS = {section.partition("\n")[0]: section for section in PAGE.split("\n## ")}

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file
 
 import anyshard as ash
-from tests.jobs import on_ranks
-from tests.test_checkpoint_hub import assert_same_model, on_first, tiny
+from tests.support.hub_models import assert_same_model, on_first, tiny
+from tests.support.jobs import on_ranks
 
 AUTO = ("auto",)
 LLAMA, TOKENS = "LlamaForCausalLM", torch.arange(3, 9)[None]

@@ -11,11 +11,11 @@ import torch
 from anyshard.formats.stored import ListedBoxes, Stored, StoredTensor
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.box_map import pick
+from anyshard.move import host_staging
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import View
 from anyshard.rules.recipes import Recipes, divided, is_scales, recipe_key
 from anyshard.runtime import devices, memory
-from anyshard.state import staging
 from anyshard.state.recipes import blocks_under, cell_limit, compute, forms, peak_of, settle
 
 _MOST_ELEMENTS = 1 << 19  # in a cell, which then stays in the cache
@@ -69,7 +69,7 @@ class Computer:
                 assert made is not None and source is not None and landing is not None
                 place = out[landing.slices]
                 place = place.as_strided(source.sizes, pick(place.stride(), box_map.dims, 1))
-                staging.copy(place, made[source.relative_to(box).slices])
+                host_staging.copy(place, made[source.relative_to(box).slices])
 
     def _cell(self, key: str, cell: Box) -> tuple[torch.Tensor, torch.Tensor | None]:
         recipe, peak = self._recipes[key], None

@@ -10,7 +10,7 @@ import torch
 
 from anyshard.checkpoint import optimizers
 from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, is_special, rank_step
-from anyshard.comm import flights
+from anyshard.comm import watchdog
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.job import Group
 from anyshard.errors import (
@@ -73,9 +73,9 @@ class StateToSave:
         leaves = self._named.leaves
         self.own = LocalState({key: leaf for key, leaf in leaves.items() if self._is_own(key)})
         self.local = LocalState({k: leaf for k, leaf in leaves.items() if k not in self.own.leaves})
+        watchdog.check_not_aborted("saving")
         for local in (self.local, self.own):
             local.require_readable()
-            flights.require_sound("saving", local.parts())
             for key, tensor in local.tensors.items():
                 if dtype_name(tensor.dtype) not in DTYPES:
                     raise InvalidTypeError(

@@ -20,6 +20,7 @@ from anyshard.formats.spread import Spread
 from anyshard.formats.stored import DTYPES, Path, Stored, key_of
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.sharding import Sharding
+from anyshard.move import host_staging
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.batches import batches
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
@@ -27,7 +28,6 @@ from anyshard.progress import Advance
 from anyshard.rules import Rule, View
 from anyshard.rules.recipes import real_sources
 from anyshard.runtime import devices, memory
-from anyshard.state import staging
 
 WINDOW_BYTES = 32 << 20
 
@@ -143,7 +143,7 @@ def stream(
     """A tensor in row-major order, `step` elements or a full `buffer` at a time."""
     whole = Box.whole(view.shape)
     for box in whole.cut(step or len(buffer) // dtype.itemsize) if whole.numel else ():
-        reader.fill(view, box, out := staging.typed(buffer, 0, box.sizes, dtype))
+        reader.fill(view, box, out := host_staging.typed(buffer, 0, box.sizes, dtype))
         yield out
 
 

@@ -27,7 +27,7 @@ from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked, reporting
 from anyshard.rules import Ignore, Rule, Rules, View, as_rules, resolve
 from anyshard.rules.recipes import Recipes, is_quantised
-from anyshard.runtime import patches
+from anyshard.runtime import collector
 from anyshard.state import casts
 from anyshard.state.recipes import forms, settle
 
@@ -46,7 +46,7 @@ class _Options(NamedTuple):
         return not all(isinstance(rule, Ignore) for rule in self.rules)
 
 
-@patches.collector_paused()
+@collector.paused()
 def export(
     model: Any,
     path: Location,

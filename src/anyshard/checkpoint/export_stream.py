@@ -21,6 +21,7 @@ from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import DTYPES
 from anyshard.geometry.box import Box
 from anyshard.geometry.sharding import Sharding
+from anyshard.move import host_staging
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT
@@ -28,7 +29,6 @@ from anyshard.progress import Advance
 from anyshard.rules import View
 from anyshard.rules.recipes import Recipes
 from anyshard.runtime import devices, memory
-from anyshard.state import staging
 from anyshard.state.describe import GlobalTensor, LocalState
 from anyshard.state.filling import Filling, Peaks, Way
 from anyshard.tensor.local import as_local
@@ -131,7 +131,7 @@ class Stream:
                     continue
                 dtype, out = named_dtype(item.dtype), None
                 if is_own:
-                    used += (out := staging.typed(self._buffer, used, box.sizes, dtype)).nbytes
+                    used += (out := host_staging.typed(self._buffer, used, box.sizes, dtype)).nbytes
                 send(self._views[item.name].window(box), dtype, writer, out)
         cap = max(self._cap // 4, 4 * ALIGNMENT)
         filling = Filling(views, self._entries, want, self._recipes, cap)

@@ -28,6 +28,7 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import partition
 from anyshard.geometry.placements import Flat
 from anyshard.geometry.sharding import Sharding
+from anyshard.move import host_staging
 from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.program import PARTLY_WRITTEN, Program
 from anyshard.move.shards import Shards
@@ -37,7 +38,6 @@ from anyshard.progress import Advance
 from anyshard.rules import View
 from anyshard.rules.recipes import divided, is_computed
 from anyshard.runtime import devices, memory
-from anyshard.state import staging
 from anyshard.tensor.local import as_local
 
 _OUTCOME = f". {PARTLY_WRITTEN}"
@@ -255,7 +255,7 @@ def _own_slab(slabs: _Slabs, start: int, buffer: torch.Tensor, rank: int) -> Sha
     if rank not in slabs.move.src.mesh:
         return None
     holding = partition(slabs.move.src, slabs.view.shape).holding(rank)
-    return Shards([staging.typed(buffer, start, holding.shapes[0], slabs.dtype)], holding)
+    return Shards([host_staging.typed(buffer, start, holding.shapes[0], slabs.dtype)], holding)
 
 
 def _is_wasteful(target: Target, want: Want, some: Sequence[Read]) -> bool:

@@ -14,7 +14,7 @@ from anyshard.checkpoint.objects import asks_for_other_ranks
 from anyshard.checkpoint.read import Reader
 from anyshard.checkpoint.save import wait_for_saves
 from anyshard.checkpoint.source import Source, open_together
-from anyshard.comm import damage
+from anyshard.comm import abort_state
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group
@@ -23,7 +23,7 @@ from anyshard.formats.storage import Location
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked, reporting
 from anyshard.rules import Rules, as_rules
-from anyshard.runtime import patches
+from anyshard.runtime import collector
 
 log = logging.getLogger("anyshard")
 
@@ -58,7 +58,7 @@ class Loaded(Mapping[Any, Any]):
         return f"Loaded({list(self)}, missing={self.missing}, unexpected={self.unexpected})"
 
 
-@patches.collector_paused()
+@collector.paused()
 def load(
     path: Location,
     into: Any = None,
@@ -115,9 +115,9 @@ def load_from(
     while apart := group.run("load", read):
         group.step("load", lambda: ties.untie(loader.binding.modules, apart))  # noqa: B023
         loader = group.step("load", lambda: Loader(source, into, options, group))
+    items: dict[Any, Any] = group.step("load", loader.finish)
     filled = (part for want in loader.own.values() for part in want.shards.parts)
-    with damage.restoring(filled, [each for _, each, _ in loader.binding.optimizers]):
-        items: dict[Any, Any] = group.step("load", loader.finish)
+    abort_state.flag.note_load(filled, [each for _, each, _ in loader.binding.optimizers])
     if loader.scopes:
         group.run("load", loader.hear_the_hooks)
     _warn(loader, into is None, group.index == 0)

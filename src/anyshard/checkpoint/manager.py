@@ -14,7 +14,7 @@ from anyshard.checkpoint.load import Loaded, load
 from anyshard.checkpoint.save import Request, SaveFuture, save_later, save_now, wait_for_saves
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
-from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError
+from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError, NewerFormatError
 from anyshard.formats import manifest
 from anyshard.formats.drafts.base import OWN_FILE
 from anyshard.formats.drafts.folder import HIDDEN_SUFFIX, LOCK, clear_hidden
@@ -22,7 +22,7 @@ from anyshard.formats.storage import Location, as_place, is_url, storage_of
 from anyshard.geometry.box import as_int
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.progress import Progress, checked
-from anyshard.runtime.terminations import Notice
+from anyshard.runtime.terminations import StopSignals
 
 log = logging.getLogger("anyshard")
 
@@ -52,7 +52,7 @@ class CheckpointManager:
             raise InvalidValueError(f"keep must be at least 1, or None for all: got {keep}")
         self.path, self.keep = as_place(path), keep
         self._group, self._progress = group, checked(progress)
-        self._notice = Notice(signals)
+        self._stop_signals = StopSignals(signals)
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +63,7 @@ class CheckpointManager:
     def close(self) -> None:
         """Waits for this process's saves, and gives the signals back."""
         wait_for_saves()
-        self._notice.close()
+        self._stop_signals.close()
 
     def path_of(self, step: int) -> str:
         """Where a step's checkpoint is, for `load` or the command line."""
@@ -107,7 +107,7 @@ class CheckpointManager:
     def should_stop(self) -> bool:
         """Whether any rank has had one of the signals. All get the same answer. Collective."""
         answers = as_group(self._group).run(
-            "should_stop", lambda call: call.gather(self._notice.has_come, bool)
+            "should_stop", lambda call: call.gather(self._stop_signals.has_come, bool)
         )
         return any(answer.value for answer in answers)
 
@@ -131,7 +131,7 @@ class CheckpointManager:
         except MissingFileError:
             return False
         except CheckpointError as error:
-            if error.errno is not None or "upgrade anyshard" in str(error):
+            if error.errno is not None or isinstance(error, NewerFormatError):
                 raise
             log.warning("step %d is passed over: %s", step, error)
             return False

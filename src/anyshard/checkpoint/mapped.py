@@ -16,10 +16,10 @@ from anyshard.formats.files import check_blocks
 from anyshard.formats.storage.disk import DiskFile
 from anyshard.formats.storage.read_ahead import Span
 from anyshard.formats.stored import Extent
+from anyshard.move import host_staging
 from anyshard.move.dtypes import named_dtype
 from anyshard.progress import Advance
 from anyshard.rules import View
-from anyshard.state import staging
 
 
 class _Cell(NamedTuple):
@@ -105,4 +105,4 @@ def _take(cell: _Cell, data: memoryview, share: tuple[int, int]) -> None:
         values = torch.frombuffer(data, dtype=dtype, offset=at, count=length)
         if values.data_ptr() % dtype.itemsize:  # another writer's file may not be aligned
             values = torch.frombuffer(bytearray(data[at : at + values.nbytes]), dtype=dtype)
-        staging.copy(out, values.as_strided(box.sizes, extent.strides))
+        host_staging.copy(out, values.as_strided(box.sizes, extent.strides))

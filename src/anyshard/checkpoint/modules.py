@@ -20,7 +20,12 @@ from anyshard.formats import manifest, values
 from anyshard.formats.stored import Path, Stored, StoredTensor, is_within, key_of
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Resolution, View
-from anyshard.runtime import devices, memory, module_private, torch_private
+from anyshard.runtime import (
+    devices,
+    memory,
+    module_private,
+    tensor_private,
+)
 from anyshard.state.walk import ModuleState
 
 _PLUMBING = ("anyshard.", "torch.distributed.")  # whose hooks leave keys and values as they are
@@ -160,7 +165,7 @@ class ModuleLoad:
             for name, live in module_private.metadata(self.state.values).items()
         }
         unsourced = {
-            k: torch_private.version(t)
+            k: tensor_private.version(t)
             for k, t in self.below_hooks().items()
             if k not in self.staged
         }
@@ -209,7 +214,9 @@ class ModuleLoad:
     ) -> tuple[list[str], list[str]]:
         """Missing and unexpected names, going by which tensors with no source were written."""
         live = self.below_hooks()
-        missing = [k for k, before in unsourced.items() if torch_private.version(live[k]) == before]
+        missing = [
+            k for k, before in unsourced.items() if tensor_private.version(live[k]) == before
+        ]
         extra = [name for key, name in names.items() if name not in self.state.values]
         return [names[key] for key in missing], extra if len(missing) == len(unsourced) else []
 

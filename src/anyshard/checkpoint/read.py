@@ -16,13 +16,13 @@ from anyshard.formats.stored import Extent, Stored
 from anyshard.geometry.box import Box
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.sharding import Sharding
+from anyshard.move import host_staging
 from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.progress import Advance
 from anyshard.rules import View
 from anyshard.rules.recipes import divided
 from anyshard.runtime import memory
-from anyshard.state import staging
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import as_local
 
@@ -127,7 +127,7 @@ class Reader(Files):
 
     def __init__(self, stored: Stored, cap: int = 2 * AHEAD_BYTES) -> None:
         super().__init__(stored, cap // 2)  # a response takes twice its size while it arrives
-        self.stored, self._staging = stored, staging.HostBuffer(cap // 4)
+        self.stored, self._staging = stored, host_staging.HostBuffer(cap // 4)
         self._computer = Computer(stored.recipes, self.copy, cap)
 
     def run_all(self, some: Iterable[Read], advance: Advance = int) -> None:
@@ -147,10 +147,10 @@ class Reader(Files):
             return
         buffer = self._staging.buffer(out.device)
         for cell in cells_of(extent, dtype, box, len(buffer)):
-            staged = staging.typed(buffer, 0, (length_of(extent, cell),), dtype)
+            staged = host_staging.typed(buffer, 0, (length_of(extent, cell),), dtype)
             self.read(extent, position_of(extent, dtype, cell), memory.bytes_of(staged))
             values = staged.as_strided(cell.sizes, extent.strides)
-            staging.copy(out[cell.relative_to(box).slices], values)
+            host_staging.copy(out[cell.relative_to(box).slices], values)
 
     def fill(self, view: View, box: Box, out: torch.Tensor) -> None:
         """Reads a box of the tensor that `view` describes into a plain tensor."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent import futures
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from anyshard import patches
 from anyshard.checkpoint.contents import Contents, StateToSave
 from anyshard.checkpoint.shared_draft import UNCHANGED, shared_draft
 from anyshard.comm.call import Call
@@ -23,13 +23,13 @@ from anyshard.formats.drafts.base import Draft
 from anyshard.formats.entries import Content, FileEntry, State
 from anyshard.formats.spread import Spread, deal
 from anyshard.formats.storage import Location, as_place
+from anyshard.move import host_staging
 from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Advance, Progress, checked, reporting
-from anyshard.runtime import devices, memory, patches
-from anyshard.state import staging
+from anyshard.runtime import collector, devices, memory
 from anyshard.state.describe import LocalState
 from anyshard.tensor.sharded import fit
 
@@ -73,7 +73,6 @@ class SaveFuture(futures.Future[None]):
 
 
 _pending: list[SaveFuture] = []
-os.register_at_fork(after_in_child=_pending.clear)
 
 
 def save(
@@ -145,6 +144,7 @@ def save_later(state: Any, request: Request) -> SaveFuture:
     # Not a `Worker`, which atexit waits for: multiprocessing's forked children don't run atexit.
     threading.Thread(target=finish, name="anyshard-save", daemon=False).start()
     _pending.append(future)
+    patches.AFTER_FORK.install(_pending.clear)  # a child has none of their threads
     future.add_done_callback(lambda _: _pending.remove(future))
     return future
 
@@ -155,7 +155,7 @@ def wait_for_saves(but: int = 0) -> None:
     futures.wait(running[: len(running) - but])
 
 
-@patches.collector_paused()
+@collector.paused()
 def _plan(state: Any, request: Request, label: str, snapshot: bool = False) -> _Plan:
     """Decides what each rank writes, and checks the format's limits. Collective."""
     with request.group.refusing(label):
@@ -225,13 +225,13 @@ def _snapshot(views: list[torch.Tensor]) -> list[torch.Tensor]:
     buffer, start, copies = memory.empty((near,), torch.uint8, devices.CPU), 0, []
     for view in views:
         if view.is_cpu:
-            copies.append(staging.typed(buffer, start, view.shape, view.dtype))
+            copies.append(host_staging.typed(buffer, start, view.shape, view.dtype))
             start += view.nbytes
         else:
-            copies.append(staging.host_tensor(view.shape, view.dtype, view.device))
-        staging.copy(copies[-1], view, non_blocking=True)
+            copies.append(host_staging.host_tensor(view.shape, view.dtype, view.device))
+        host_staging.copy(copies[-1], view, non_blocking=True)
     for device in {view.device for view in views if not view.is_cpu}:
-        devices.settle(device)
+        devices.synchronize(device)
     return copies
 
 
@@ -258,7 +258,7 @@ def _write(call: Call, plan: _Plan, request: Request) -> None:
 
 
 def _bytes_of(views: list[torch.Tensor], cap: int, advance: Advance) -> Iterator[memoryview]:
-    buffer = staging.HostBuffer(cap)
+    buffer = host_staging.HostBuffer(cap)
     for view in views:
         for data in buffer.stream(view.detach()):
             for start in range(0, len(data), _STEP_BYTES):

@@ -67,7 +67,7 @@ def _check_up() -> list[dict[str, Any]]:
     import torch
 
     from anyshard.comm import world
-    from anyshard.move.transports.reach import Reach
+    from anyshard.move.transports.peers import PeerTransports
     from anyshard.runtime import devices
 
     kind = devices.default_device_type()
@@ -88,12 +88,17 @@ def _check_up() -> list[dict[str, Any]]:
 
     def body(call: "Call") -> list[dict[str, Any]]:
         call.gather(None)
-        reach, others = Reach.of(call), [rank for rank in call.ranks if rank != call.rank]
-        own = None if kind == "cpu" else reach.accelerator(call, device)
-        reach.meet(call, others)
+        transports, others = (
+            PeerTransports.of(call),
+            [rank for rank in call.ranks if rank != call.rank],
+        )
+        own = None if kind == "cpu" else transports.accelerator(call, device)
+        transports.connect_to(call, others)
         routes: dict[str, list[int]] = {}
         for peer in others:
-            routes.setdefault("shared memory" if peer in reach.near else "gloo", []).append(peer)
+            routes.setdefault(
+                "shared memory" if peer in transports.same_host else "gloo", []
+            ).append(peer)
             if own is not None:
                 routes.setdefault(own.name, []).append(peer)
         return [answer.value for answer in call.gather({**report, "transports": routes})]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import queue
 import threading
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from concurrent import futures
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
+from anyshard import patches
 from anyshard.errors import PeerTimeoutError
 from anyshard.runtime import interrupts
 
@@ -66,7 +66,7 @@ def still_running(seconds: float) -> PeerTimeoutError:
     return PeerTimeoutError(f"the call is still running after {seconds:g} s; wait again")
 
 
-class Worker:
+class BackgroundWorker:
     """Runs jobs in order, on a thread that starts with the first.
 
     An executor would keep a process that has raised alive until its calls' deadlines. This one
@@ -83,19 +83,14 @@ class Worker:
 
     def submit(self, job: Callable[[], T]) -> Work[T]:
         future: futures.Future[T] = futures.Future()
-        was_held = interrupts.hold(True)  # or a job might be counted that no thread will run
-        try:
-            with self._idle:
-                self._pending += 1
-                self._jobs.put((future, job))
-                if self._thread is None:
-                    self._thread = threading.Thread(
-                        target=self._serve, name="anyshard", daemon=True
-                    )
-                    self._thread.start()
-                    atexit.register(self.close)
-        finally:
-            interrupts.hold(was_held)
+        # Ctrl-C in the middle could count a job that no thread will run.
+        with interrupts.deferred(), self._idle:
+            self._pending += 1
+            self._jobs.put((future, job))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="anyshard", daemon=True)
+                self._thread.start()
+                patches.AT_EXIT.install(self.close)
         return Work(future)
 
     def drain(self, seconds: float | None = None) -> bool:
@@ -111,7 +106,7 @@ class Worker:
                 self._interrupt("this process is leaving the job")
             self._jobs.put(None)
             self._thread.join()
-        atexit.unregister(self.close)
+        patches.AT_EXIT.remove(self.close)
 
     def _serve(self) -> None:
         while (entry := self._jobs.get()) is not None:

@@ -22,12 +22,10 @@ from anyshard.errors import (
     list_problems,
 )
 
-BARRIER = "barrier()"  # how a barrier's label ends
-
 _ADVICE = "Every rank involved must make the call; ANYSHARD_TIMEOUT sets how long they wait"
 
 
-class Place(msgspec.Struct, array_like=True, frozen=True):
+class WaitSite(msgspec.Struct, array_like=True, frozen=True):
     """The call in which a rank is waiting."""
 
     rank: int
@@ -37,47 +35,55 @@ class Place(msgspec.Struct, array_like=True, frozen=True):
     group_name: str
     members: str  # as messages name them
     is_main: bool  # whether the main thread made it
+    is_barrier: bool  # one that the program asked for, rather than the start of another call
     holds_up: tuple[int, int] | None = None  # the group and number of a call that it has not begun
 
-    @property
-    def is_barrier(self) -> bool:
-        """Whether it is one that the program asked for, rather than the start of another call."""
-        return self.label == BARRIER
-
-    def excludes(self, other: Place) -> bool:
+    def excludes(self, other: WaitSite) -> bool:
         """Whether a rank that is in one of the two calls can't make the other meanwhile."""
         is_one_group = (self.group_name, self.members) == (other.group_name, other.members)
         return self.group != other.group and (is_one_group or (self.is_main and other.is_main))
 
 
-class Report:
+class RankFailure(msgspec.Struct, array_like=True, frozen=True):
+    """The error with which a rank has left a call."""
+
+    text: str
+    is_mismatch: bool = False
+
+
+class FailureReport:
     """What one rank knows about the call. Sets of ranks are kept as bits, so it stays small."""
 
     def __init__(self, rank: int, awaited: Iterable[int], has_timed_out: bool = False) -> None:
         self.rank = rank
         self._reporting, self._awaited = 1 << rank, sum(1 << other for other in set(awaited))
         self._timed_out, self._dead = has_timed_out << rank, 0
-        self.failed: dict[int, str] = {}  # ranks that raised, with their errors
+        self.failed: dict[int, RankFailure] = {}  # ranks that raised, with their errors
         self.broken = ""  # what c10d or the kernel said, if a rank gave up because of that
-        self.crossed: list[Place] = []  # two calls, each of which waits for a rank in the other
+        self.deadlocked_calls: list[
+            WaitSite
+        ] = []  # two calls, each of which waits for a rank in the other
 
     def encode(self) -> bytes:
         """Equal as long as nothing new is known."""
         masks = self._reporting, self._awaited, self._timed_out, self._dead
-        first = sorted(self.failed.items())[:8]
+        first = [(rank, self.failed[rank]) for rank in sorted(self.failed)[:8]]
         return votes.encode(
-            [list(map(votes.as_bytes, masks)), dict(first), self.broken, self.crossed]
+            [list(map(votes.as_bytes, masks)), dict(first), self.broken, self.deadlocked_calls]
         )
 
     def merge(self, message: bytes | bytearray) -> None:
-        masks, failed, broken, crossed = _decode(message)
+        masks, failed, broken, deadlocked_calls = _decode(message)
         reporting, awaited, timed_out, dead = map(int.from_bytes, masks)
         self._reporting |= reporting
         self._awaited |= awaited
         self._timed_out |= timed_out
         self._dead |= dead
         self.failed |= failed
-        self.broken, self.crossed = self.broken or broken, self.crossed or crossed
+        self.broken, self.deadlocked_calls = (
+            self.broken or broken,
+            self.deadlocked_calls or deadlocked_calls,
+        )
 
     def add_death(self, rank: int) -> None:
         self._dead |= 1 << rank
@@ -93,7 +99,7 @@ class Report:
     @property
     def is_conclusive(self) -> bool:
         """If not, more reports may yet clear some of the silent ranks."""
-        return bool(self.failed or self.dead or self.crossed)
+        return bool(self.failed or self.dead or self.deadlocked_calls)
 
     def verdict(
         self, label: str, timeout: float, name: Namer, stop: str | None = None
@@ -101,16 +107,16 @@ class Report:
         """The error to raise. `stop` is why this process ended the call, if it did."""
         during = f"during {label}"
         if self.failed:
-            text = self.failed[rank := min(self.failed)]
-            is_mismatch = text.partition(":")[0] == MismatchError.__name__
-            kind = PeerMismatchError if is_mismatch else PeerError
-            return kind(f"{name([rank])} failed {during}: {text}", self.failed)
+            rank = min(self.failed)
+            failure = self.failed[rank]
+            kind = PeerMismatchError if failure.is_mismatch else PeerError
+            return kind(f"{name([rank])} failed {during}: {failure.text}", self.failed)
         if dead := self.dead:
             return PeerError(
                 f"{name(dead)} died or left the job {during}; its log may say why", dead
             )
-        if self.crossed:
-            return _crossing(self.crossed)
+        if self.deadlocked_calls:
+            return _deadlock_error(self.deadlocked_calls)
         if stop is not None:
             return PeerError(f"{stop} {during}", self.silent)
         if silent := self.silent:
@@ -126,10 +132,12 @@ class Report:
         return PeerTimeoutError(f"{text}. {_ADVICE}", late)
 
 
-_decode = msgspec.msgpack.Decoder(tuple[list[bytes], dict[int, str], str, list[Place]]).decode
+_decode = msgspec.msgpack.Decoder(
+    tuple[list[bytes], dict[int, RankFailure], str, list[WaitSite]]
+).decode
 
 
-def _crossing(places: list[Place]) -> MismatchError:
+def _deadlock_error(places: list[WaitSite]) -> MismatchError:
     sides: list[Answer[dict[str, str]]] = [
         Answer({"call": p.label, "group": p.group_name or "none", "members": p.members}, [p.rank])
         for p in sorted(places, key=lambda place: place.rank)

@@ -13,17 +13,17 @@ import torch.distributed as dist
 import xxhash
 
 from anyshard.comm import threads, votes
+from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.connections import Kind
-from anyshard.comm.mail import Mail
-from anyshard.comm.members import Members
+from anyshard.comm.group_state import GroupState
 from anyshard.comm.votes import Answer as Answer
-from anyshard.comm.votes import Heading, Refusal, Tally
 from anyshard.comm.votes import Ranks as Ranks
+from anyshard.comm.votes import Refusal, Tally, VoteHeader
 from anyshard.errors import AnyshardError, MismatchError, explained, list_problems
 from anyshard.runtime import interrupts
 
 
-class Caller(NamedTuple):
+class CallingThread(NamedTuple):
     """The thread that asked for a call, which may then run on another."""
 
     thread: threading.Thread
@@ -35,7 +35,12 @@ class Call:
     """Its first vote also makes sure that every rank is at the same point of its program."""
 
     def __init__(
-        self, group: Members, label: str, caller: Caller, mail: Mail | None, clock: int = 0
+        self,
+        group: GroupState,
+        label: str,
+        caller: CallingThread,
+        channel: CallChannel | None,
+        clock: int = 0,
     ) -> None:
         self.group, self.label = group, label
         self.rank, self.ranks, self.index = group.rank, group.ranks, group.index
@@ -44,17 +49,17 @@ class Call:
         self.has_threads = False  # whether some rank calls from a thread other than its main one
         self.is_moving = False  # whether a failure now could leave a transport in mid-message
         self.verdict: Exception | None = None  # what a vote made every rank raise
-        self._caller, self._mail, self._step = caller, mail, 0
+        self._caller, self._channel, self._step = caller, channel, 0
 
     @property
     def is_in_background(self) -> bool:
         return self._caller.thread is not threading.current_thread()
 
     @property
-    def mail(self) -> Mail:
+    def channel(self) -> CallChannel:
         """The call's frames. Only a call among several ranks has them."""
-        assert self._mail is not None
-        return self._mail
+        assert self._channel is not None
+        return self._channel
 
     def gather(
         self, value: Any, kind: Any = Any, *, error: Exception | None = None
@@ -72,13 +77,13 @@ class Call:
         self._step += 1
         history, name = self.group.history, self.group.shared.name
         refusal = None if error is None else Refusal.of(error)
-        own = Heading(
+        own = VoteHeader(
             self.label,
             self._step,
             terms,
             refusal,
             (history.digest, history.failures_above),
-            history.doubt,
+            history.desync_reason,
             history.epoch,
             self.clock,
             self._caller.kind,
@@ -86,28 +91,28 @@ class Call:
         tally = self._vote(Tally(own, value, self.ranks, self.index))
         self.has_met, self.group.last_vote = True, history.number
         kinds = {own.thread}
-        if own.doubt or error is not None or not tally.is_unanimous():
-            headings = tally.headings()
-            kinds = {heading.thread for heading, _ in headings}
-            self.clock = max(heading.clock for heading, _ in headings)
-            if (epoch := max(heading.epoch for heading, _ in headings)) > history.epoch:
+        if own.desync_reason or error is not None or not tally.is_unanimous():
+            headers = tally.headers()
+            kinds = {header.thread for header, _ in headers}
+            self.clock = max(header.clock for header, _ in headers)
+            if (epoch := max(header.epoch for header, _ in headers)) > history.epoch:
                 history.epoch = epoch
                 self.group.retire_transports()
             self.verdict = (
-                votes.out_of_step(headings, name) or error or votes.objection(headings, own, name)
+                votes.out_of_step(headers, name) or error or votes.objection(headers, own, name)
             )
             if self.verdict is not None:
                 raise self.verdict
-        if self._step == 1 and self._mail is not None and any(kinds):
+        if self._step == 1 and self._channel is not None and any(kinds):
             self._check_threads(kinds - {threads.MAIN})
         return tally.values(kind)
 
     def _vote(self, tally: Tally) -> Tally:
         for distances, receivers, senders in self.group.steps:
-            mail, message = self.mail, tally.message()
+            channel, message = self.channel, tally.message()
             for peer in receivers:
-                mail.send(peer, Kind.VOTE, message)
-            messages = mail.receive(senders, Kind.VOTE)
+                channel.send(peer, Kind.VOTE, message)
+            messages = channel.receive(senders, Kind.VOTE)
             tally.add(zip(distances, map(messages.__getitem__, senders), strict=True))
         return tally
 
@@ -119,7 +124,7 @@ class Call:
             own = threads.on_its_own_group(thread, kind, list(self.group.callers))
         else:
             own = threads.on_a_shared_group(thread, kind, kinds)
-        if rivals := threads.rivals(self.gather(own, threads.Callers)):
+        if rivals := threads.rivals(self.gather(own, threads.ThreadCensus)):
             name = self.group.shared.name
             headline = (
                 f"{self.label} cannot tell which threads of the ranks belong together. Give each "
@@ -128,7 +133,7 @@ class Call:
             lines = [
                 f"{name(by)}: another {k or 'main thread'} is at work" for k, by in rivals.items()
             ]
-            self.group.history.doubt = "several threads have made calls on one group"
+            self.group.history.desync_reason = "several threads have made calls on one group"
             self.verdict = MismatchError(list_problems(headline, lines))
             raise self.verdict
 
@@ -173,11 +178,9 @@ class Call:
     def refusing(self, outcome: str = "") -> Iterator[None]:
         """For a block just before a vote. If the block raises, that vote raises on every rank."""
         try:
-            was_held = interrupts.hold(False)  # it may take long, and has no part in the protocol
-            try:
+            # The block may take long, and has no part in the protocol.
+            with interrupts.deferred(is_deferring=False):
                 yield
-            finally:
-                interrupts.hold(was_held)
         except Exception as error:
             if isinstance(clearer := explained(error), AnyshardError):
                 clearer.args = (f"{clearer.args[0]}{outcome}",)
@@ -188,7 +191,7 @@ class Call:
         """Whether all the ranks can share memory. Collective, after a vote."""
         if len(self.ranks) > 1 and self.group.is_one_host is None:
             # If each rank can with the one before it, all can.
-            is_local = self.mail.connections.local_socket(self.ranks[self.index - 1]) is not None
+            is_local = self.channel.connections.local_socket(self.ranks[self.index - 1]) is not None
             self.group.is_one_host = all(a.value for a in self.gather(is_local, bool))
         return self.group.is_one_host is not False
 

@@ -26,7 +26,7 @@ import torch.distributed as dist
 from anyshard.errors import PeerError, TooManyFilesError
 from anyshard.net import forks
 from anyshard.net.directory import Directory
-from anyshard.net.frames import LOST_FILE, MAX_FRAME_BYTES, Frame, Inlet, Outlet
+from anyshard.net.frames import LOST_FILE, MAX_FRAME_BYTES, Frame, FrameReader, FrameWriter
 from anyshard.net.mappings import Loan, Mappings
 
 GRACE = 1.0  # seconds for a rank's last words to arrive
@@ -48,9 +48,9 @@ class Kind(IntEnum):
     PATCH = 10
     # Frames that end a call.
     FAILED = 11  # the sender raised; the payload is its error
-    GAVE_UP = 12  # the sender stopped waiting; the payload is its `Report`
+    GAVE_UP = 12  # the sender stopped waiting; the payload is its `FailureReport`
     # Frames that belong to no call.
-    WAITING = 13  # the payload is the sender's `Place`
+    WAITING = 13  # the payload is the sender's `WaitSite`
     MAP = 14
     UNMAP = 15
     ABORTED = 16  # the sender has aborted what its accelerator had of this call and later ones
@@ -76,11 +76,11 @@ class Connections:
         self.unsent: set[int] = set()  # peers that are not connected yet, or have a backlog
         self.news = 0  # goes up whenever the sockets have been read
         self.stop: tuple[float, str] | None = None  # when to give up on every call, and why
-        self._outlets: dict[int, Outlet] = defaultdict(Outlet)
-        self._inlets: dict[int, Inlet] = {}
+        self._writers: dict[int, FrameWriter] = defaultdict(FrameWriter)
+        self._readers: dict[int, FrameReader] = {}
         self._ended: set[int] = set()
         self._poll = select.epoll()
-        self._watched: dict[int, Inlet | socket.socket | int] = {}  # an outlet, as its peer
+        self._watched: dict[int, FrameReader | socket.socket | int] = {}  # an outlet, as its peer
         self._lock = threading.RLock()
         self._reading = threading.Lock()
         self._arrived = threading.Condition()
@@ -96,29 +96,29 @@ class Connections:
     def peers(self) -> set[int]:
         """The ranks with which there is a connection, either way."""
         with self._lock:
-            return {*self._outlets, *self._inlets}
+            return {*self._writers, *self._readers}
 
     def has_sent_to(self, peer: int) -> bool:
-        return (outlet := self._outlets.get(peer)) is not None and outlet.is_used
+        return (writer := self._writers.get(peer)) is not None and writer.is_used
 
     def local_socket(self, peer: int) -> socket.socket | None:
         """The Unix socket from `peer`, which has sent a frame, if it can share memory."""
-        inlet = self._inlets.get(peer)
-        return inlet.sock if inlet is not None and inlet.is_local else None
+        reader = self._readers.get(peer)
+        return reader.sock if reader is not None and reader.is_local else None
 
     def send(self, peer: int, kind: int, group: int, call: int, payload: Any = b"") -> None:
         """Never blocks. A peer's death shows when we wait for it."""
         with self._lock:
-            if (outlet := self._outlets[peer]).broken_at is None:
-                outlet.put(kind, group, call, payload)
+            if (writer := self._writers[peer]).broken_at is None:
+                writer.put(kind, group, call, payload)
                 self._flush(peer)
 
     def lend(self, peer: int, storage: torch.UntypedStorage) -> Loan | None:
         """Has `peer` map `storage` before it reads our next frame, if that is in shared memory."""
         with self._lock:
             if (loan := self.mappings.loan(storage)) is not None and peer not in loan.sent_to:
-                if (outlet := self._outlets[peer]).broken_at is None:
-                    outlet.put(Kind.MAP, 0, loan.number, b"", (loan.fd, storage))
+                if (writer := self._writers[peer]).broken_at is None:
+                    writer.put(Kind.MAP, 0, loan.number, b"", (loan.fd, storage))
                     self.unsent.add(peer)
                 loan.peers.add(peer)
                 loan.sent_to.add(peer)
@@ -139,17 +139,17 @@ class Connections:
         return max((frame.call for queue in queues for frame in list(queue)), default=0)
 
     def has_backlog(self, peer: int) -> bool:
-        return (outlet := self._outlets.get(peer)) is not None and bool(outlet.backlog)
+        return (writer := self._writers.get(peer)) is not None and bool(writer.backlog)
 
     def is_dead(self, peer: int) -> bool:
-        if peer in self._inlets:  # everything that it sent comes before the end of this stream
+        if peer in self._readers:  # everything that it sent comes before the end of this stream
             return peer in self._ended
-        broken_at = self._outlets.get(peer, Outlet()).broken_at
+        broken_at = self._writers.get(peer, FrameWriter()).broken_at
         return broken_at is not None and time.monotonic() - broken_at > GRACE / 2
 
-    def keep_an_eye_on(self, peer: int) -> None:
+    def watch_for_death(self, peer: int) -> None:
         """Connects to `peer`, if there is no connection yet whose end would show its death."""
-        if peer not in self._outlets and peer not in self._inlets:
+        if peer not in self._writers and peer not in self._readers:
             with self._lock:
                 self._flush(peer)
 
@@ -176,17 +176,17 @@ class Connections:
         with self._lock:
             for fd, _ in events:
                 source = self._watched.get(fd)
-                if isinstance(source, Inlet):
+                if isinstance(source, FrameReader):
                     self._read(source)
                 elif isinstance(source, int):  # nothing is sent back to an outlet: it has closed
                     self._break(source)
                 elif source is not None and (sock := self._directory.accept(source)):
-                    self._watch(sock, Inlet(sock, _GREETING.size))
+                    self._watch(sock, FrameReader(sock, _GREETING.size))
             self.news += 1
             for peer in list(self.unsent):
                 self._flush(peer)
 
-    def _watch(self, sock: socket.socket, source: Inlet | socket.socket | int) -> None:
+    def _watch(self, sock: socket.socket, source: FrameReader | socket.socket | int) -> None:
         self._watched[sock.fileno()] = source
         self._poll.register(sock, select.EPOLLIN)
 
@@ -195,12 +195,12 @@ class Connections:
             self._poll.unregister(sock)
 
     def _flush(self, peer: int) -> None:
-        outlet = self._outlets[peer]
+        writer = self._writers[peer]
         self.unsent.add(peer)
         try:
-            if outlet.sock is None and outlet.broken_at is None:
-                self._connect(peer, outlet)
-            outlet.flush()
+            if writer.sock is None and writer.broken_at is None:
+                self._connect(peer, writer)
+            writer.flush()
         except dist.DistError:
             self.interrupt("the job's store, which is usually on rank 0, was lost")
         except PeerError as error:
@@ -209,72 +209,72 @@ class Connections:
             raise
         except OSError:
             self._break(peer)
-        if outlet.broken_at is not None or (outlet.sock is not None and not outlet.backlog):
+        if writer.broken_at is not None or (writer.sock is not None and not writer.backlog):
             self.unsent.discard(peer)
 
-    def _connect(self, peer: int, outlet: Outlet) -> None:
+    def _connect(self, peer: int, writer: FrameWriter) -> None:
         if (found := self._directory.dial(peer)) is not None:
             sock, token = found
-            outlet.open(sock, _GREETING.pack(token, self.rank))
+            writer.open(sock, _GREETING.pack(token, self.rank))
             self._watch(sock, peer)
 
     def _break(self, peer: int) -> None:
-        outlet = self._outlets[peer]
-        if outlet.sock is not None:
-            self._unwatch(outlet.sock)
-        outlet.close()
-        outlet.broken_at = time.monotonic()
+        writer = self._writers[peer]
+        if writer.sock is not None:
+            self._unwatch(writer.sock)
+        writer.close()
+        writer.broken_at = time.monotonic()
         self.unsent.discard(peer)
 
-    def _read(self, inlet: Inlet) -> None:
+    def _read(self, reader: FrameReader) -> None:
         try:
-            inlet.fill()
-            while frame := inlet.peek():
-                if (peer := inlet.peer) is not None and frame.kind < Kind.FAILED:
-                    inlet.move_to(self.mailboxes[frame.group].frames[peer, frame.kind], frame)
+            reader.fill()
+            while frame := reader.peek():
+                if (peer := reader.peer) is not None and frame.kind < Kind.FAILED:
+                    reader.move_to(self.mailboxes[frame.group].frames[peer, frame.kind], frame)
                 elif peer is not None and frame.kind < Kind.WAITING:
-                    inlet.move_to(self.mailboxes[frame.group].endings[peer], frame)
+                    reader.move_to(self.mailboxes[frame.group].endings[peer], frame)
                 else:
-                    inlet.move_to(deque(), frame)
-                    self._take_notice(inlet, frame)
+                    reader.move_to(deque(), frame)
+                    self._take_notice(reader, frame)
         except OSError:
-            self._unwatch(inlet.sock)
-            inlet.close()
-            if inlet.peer is not None:
-                self._ended.add(inlet.peer)
-                self.mappings.drop(inlet.peer)
+            self._unwatch(reader.sock)
+            reader.close()
+            if reader.peer is not None:
+                self._ended.add(reader.peer)
+                self.mappings.drop(reader.peer)
 
-    def _take_notice(self, inlet: Inlet, frame: Frame) -> None:
-        if inlet.peer is None:
-            self._greet(inlet, frame)
+    def _take_notice(self, reader: FrameReader, frame: Frame) -> None:
+        if reader.peer is None:
+            self._greet(reader, frame)
         elif frame.kind == Kind.WAITING:
-            self.waiting[inlet.peer, frame.group] = frame
+            self.waiting[reader.peer, frame.group] = frame
         elif frame.kind == Kind.ABORTED:
             self.aborted[frame.group] = [*self.aborted.get(frame.group, ()), frame]
         elif frame.fd is not None:
-            self.mappings.borrow(inlet.peer, frame.call, frame.fd)
+            self.mappings.borrow(reader.peer, frame.call, frame.fd)
         else:
-            self.mappings.drop(inlet.peer, frame.call)
+            self.mappings.drop(reader.peer, frame.call)
 
-    def _greet(self, inlet: Inlet, frame: Frame) -> None:
+    def _greet(self, reader: FrameReader, frame: Frame) -> None:
         if frame.fd not in (None, LOST_FILE):
             os.close(frame.fd or 0)
         token, peer = _GREETING.unpack(frame.payload.ljust(_GREETING.size))
-        if not secrets.compare_digest(token, self._directory.own.token) or peer in self._inlets:
+        if not secrets.compare_digest(token, self._directory.own.token) or peer in self._readers:
             raise ConnectionAbortedError
-        inlet.peer, inlet.limit = peer, MAX_FRAME_BYTES
-        self._inlets[peer] = inlet
-        if peer in self._outlets and not self._outlets[peer].is_used:  # it only kept an eye on it
+        reader.peer, reader.limit = peer, MAX_FRAME_BYTES
+        self._readers[peer] = reader
+        if peer in self._writers and not self._writers[peer].is_used:  # it only kept an eye on it
             self._break(peer)
-            del self._outlets[peer]
+            del self._writers[peer]
 
     def close(self) -> None:
         """Takes no lock, as it also runs in a forked child."""
         for source in list(self._watched.values()):
             if not isinstance(source, int):
                 source.close()
-        for outlet in list(self._outlets.values()):
-            outlet.close()
+        for writer in list(self._writers.values()):
+            writer.close()
         self._watched.clear()
         self._poll.close()
         self.mappings.clear()

@@ -26,8 +26,8 @@ class History:
         self.number = 0  # of the last call that was begun
         self.settled = 0  # up to this call, another rank's failure is no news
         self.digest = 0
-        self.failures_above = 0  # see `Standing`
-        self.doubt = ""  # why this rank may have skipped a call
+        self.failures_above = 0  # see `GroupStatus`
+        self.desync_reason = ""  # why this rank may have skipped a call
         self.epoch = 0  # counts failures that may have left a transport in mid-message
         self._is_open = False
         self._failed_at = 0
@@ -42,7 +42,9 @@ class History:
             self.number = self.settled = generation << _GENERATION_SHIFT
             self.epoch += self._is_open
             self.digest, self._is_open = 0, False
-            self.doubt = "a call failed after the last barrier" * (self._failed_at > began_at)
+            self.desync_reason = "a call failed after the last barrier" * (
+                self._failed_at > began_at
+            )
 
     def is_recent(self, number: int) -> bool:
         """Whether no barrier has started a generation since that call."""
@@ -56,13 +58,16 @@ class History:
         self.digest, self._is_open = 0, False
         self.number = self.settled = max(self.number, abandoned)
 
-    def take_on(self, standing: Standing) -> None:
-        self.start_generation(standing.generation, standing.began_at)
-        self.failures_above, self.doubt = standing.failures_above, self.doubt or standing.doubt
+    def apply_status(self, status: GroupStatus) -> None:
+        self.start_generation(status.generation, status.began_at)
+        self.failures_above, self.desync_reason = (
+            status.failures_above,
+            self.desync_reason or status.desync_reason,
+        )
 
     def begin(self) -> None:
         if self._is_open:
-            self.doubt = "an earlier call was cut off"
+            self.desync_reason = "an earlier call was cut off"
             self.epoch += 1
         self.number += 1
         self._is_open = True
@@ -98,12 +103,12 @@ class _Failure(NamedTuple):
     was_a_death: bool
 
 
-class Standing(NamedTuple):
+class GroupStatus(NamedTuple):
     """What the past of the whole job means for the next call of one group."""
 
     generation: int
     failures_above: int  # in groups that contain it. All its ranks were in those, so must agree
-    doubt: str
+    desync_reason: str
     began_at: int  # the moment at which this rank came to the barrier that started the generation
 
 
@@ -119,7 +124,7 @@ class JobHistory:
         self._resets: dict[GroupId, _Reset] = {}
         self._arrivals: dict[GroupId, _Reset] = {}  # at the barriers that are under way
         self._failed: dict[GroupId, list[_Failure]] = {}
-        self._standings: dict[tuple[GroupId, bool, int | None], Standing] = {}
+        self._statuses: dict[tuple[GroupId, bool, int | None], GroupStatus] = {}
 
     def note_failure(self, group: GroupId | None, was_abandoned: bool, was_a_death: bool) -> None:
         """`group` is None for a failure that can't change which calls the main program makes."""
@@ -127,7 +132,7 @@ class JobHistory:
         if group is not None:
             failure = _Failure(self.failures, was_abandoned, was_a_death)
             self._failed.setdefault(group, []).append(failure)
-        self._standings = {}
+        self._statuses = {}
 
     def barrier_vote(self, group: GroupId, interrupts: int) -> tuple[int, bool]:
         """The latest generation, and whether anything has gone wrong since the group's last."""
@@ -141,15 +146,15 @@ class JobHistory:
         if any(has_had_trouble for _, has_had_trouble in votes):
             generation = 1 + max(latest for latest, _ in votes)
             self._resets[group] = arrival._replace(generation=generation, interrupts=interrupts)
-            self._standings = {}
+            self._statuses = {}
 
     def forget(self, group: GroupId) -> None:
         self._resets.pop(group, None)
-        self._standings = {}
+        self._statuses = {}
 
-    def standing(
-        self, group: GroupId, made_at: int, is_apart: bool, interrupts: int | None
-    ) -> Standing:
+    def status(
+        self, group: GroupId, made_at: int, is_independent: bool, interrupts: int | None
+    ) -> GroupStatus:
         """Works out a group's standing, or remembers it.
 
         Args:
@@ -157,22 +162,22 @@ class JobHistory:
             is_apart: whether its calls run beside the main program's, whose failures don't count.
             interrupts: how often Ctrl-C has struck, or None if that is of no concern to the caller.
         """
-        known = self._standings
-        if (found := known.get(key := (group, is_apart, interrupts))) is None:
-            found = known[key] = self._work_out(group, made_at, is_apart, interrupts)
+        known = self._statuses
+        if (found := known.get(key := (group, is_independent, interrupts))) is None:
+            found = known[key] = self._work_out(group, made_at, is_independent, interrupts)
         return found
 
     def _work_out(
-        self, group: GroupId, made_at: int, is_apart: bool, interrupts: int | None
-    ) -> Standing:
+        self, group: GroupId, made_at: int, is_independent: bool, interrupts: int | None
+    ) -> GroupStatus:
         ranks, name = group
         covering = [
             reset
             for (others, other_name), reset in list(self._resets.items())
-            if ranks <= others and (other_name == name or not (other_name or is_apart))
+            if ranks <= others and (other_name == name or not (other_name or is_independent))
         ]
-        reset, above, doubt = max(covering, default=self._start), 0, ""
-        for other, failures in () if is_apart else list(self._failed.items()):
+        reset, above, desync_reason = max(covering, default=self._start), 0, ""
+        for other, failures in () if is_independent else list(self._failed.items()):
             recent = [each for each in failures if each.serial > reset.failures and other != group]
             if ranks <= other[0]:
                 above += len(recent)
@@ -181,7 +186,9 @@ class JobHistory:
             elif any(
                 f.was_abandoned and not (f.was_a_death and f.serial <= made_at) for f in recent
             ):
-                doubt = f"a call among {name_ranks(other[0])} failed, which the others don't know"
+                desync_reason = (
+                    f"a call among {name_ranks(other[0])} failed, which the others don't know"
+                )
         if interrupts not in (None, reset.interrupts):
-            doubt = "Ctrl-C may have made it skip a call"
-        return Standing(reset.generation, above, doubt, reset.moment)
+            desync_reason = "Ctrl-C may have made it skip a call"
+        return GroupStatus(reset.generation, above, desync_reason, reset.moment)

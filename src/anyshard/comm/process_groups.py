@@ -11,7 +11,10 @@ import xxhash
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.world import current_job, default_backends
 from anyshard.errors import InvalidValueError
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import (
+    c10d_private,
+    devices,
+)
 
 
 class BackendChoice(NamedTuple):
@@ -42,7 +45,7 @@ def group_of(ranks: Ranks, device_type: str, backend: BackendChoice) -> dist.Pro
         assert dist.group.WORLD is not None
         return dist.group.WORLD
     key = ranks, name, backend.options
-    if key not in _made or not torch_private.is_registered(_made[key]):
+    if key not in _made or not c10d_private.is_registered(_made[key]):
         if ":" not in name and not dist.is_backend_available(name):
             raise InvalidValueError(f"the backend {name!r} is not available in this PyTorch")
         _made[key] = _create(ranks, name, backend.options)
@@ -52,17 +55,17 @@ def group_of(ranks: Ranks, device_type: str, backend: BackendChoice) -> dist.Pro
 def _create(ranks: Ranks, backend: str, options: Any) -> dist.ProcessGroup:
     # Members of a group have made equally many of the same ranks, whatever else each has made.
     twins = sum(
-        key[0] == ranks and torch_private.is_registered(group) for key, group in _made.items()
+        key[0] == ranks and c10d_private.is_registered(group) for key, group in _made.items()
     )
     name = f"anyshard:{xxhash.xxh3_64_hexdigest(repr((ranks, backend)).encode())}:{twins}"
     if len(ranks) == 1 or dist.get_backend() == "fake":
-        return torch_private.registered_group(ranks, backend, options, dist.HashStore(), name)
+        return c10d_private.registered_group(ranks, backend, options, dist.HashStore(), name)
 
     def connect(call: Call) -> dist.ProcessGroup:
         call.agree({"order of ranks": str(ranks), "backend": backend})
         store = call.new_store()
-        return call.mail.watch(
-            ranks, lambda: torch_private.registered_group(ranks, backend, options, store, name)
+        return call.channel.watch(
+            ranks, lambda: c10d_private.registered_group(ranks, backend, options, store, name)
         )
 
     return current_job().group(tuple(sorted(ranks))).run("the creation of a mesh's group", connect)

@@ -20,7 +20,10 @@ from types import FrameType
 import msgspec
 
 from anyshard.comm.votes import Answer
-from anyshard.runtime import patches, torch_private
+from anyshard.runtime import (
+    autograd_private,
+    collector,
+)
 
 MAIN = ""
 
@@ -30,7 +33,7 @@ _PATIENCE = 0.05  # seconds for a thread that has just finished its work to exit
 _places: weakref.WeakKeyDictionary[threading.Thread, int | None] = weakref.WeakKeyDictionary()
 
 
-class Callers(msgspec.Struct, array_like=True):
+class ThreadCensus(msgspec.Struct, array_like=True):
     """What a rank says about its threads."""
 
     own: str  # the caller's kind
@@ -38,11 +41,16 @@ class Callers(msgspec.Struct, array_like=True):
     identity: tuple[str, int] | None = None  # the caller's name, and its place among its kind
 
 
+def is_autograds(thread: threading.Thread) -> bool:
+    """Whether the running `thread` is one that autograd has started for an accelerator."""
+    return isinstance(thread, threading._DummyThread) and autograd_private.in_backward()
+
+
 def own_kind(thread: threading.Thread) -> str:
     """The kind of the running `thread`. Autograd's device threads act for the main one."""
     if thread is threading.main_thread():
         return MAIN
-    if thread.name.startswith("Dummy-") and torch_private.in_backward():
+    if is_autograds(thread):
         return MAIN
     kind = _kind(thread, sys._getframe()) or repr(thread.name)
     if thread not in _places:  # now, since it may have ended when a background call of its begins
@@ -78,28 +86,28 @@ def _task(frame: FrameType | None) -> str | None:
 def _kinds(threads: Iterable[threading.Thread], but: threading.Thread) -> list[str]:
     """The kind of each of `threads` that is at work."""
     others = [thread for thread in threads if thread is not but]
-    stacks = patches.other_stacks() if others else {}
+    stacks = collector.other_stacks() if others else {}
     return [kind for t in others if (kind := _kind(t, stacks.get(t.ident or 0))) is not None]
 
 
-def on_a_shared_group(caller: threading.Thread, kind: str, kinds: set[str]) -> Callers:
+def on_a_shared_group(caller: threading.Thread, kind: str, kinds: set[str]) -> ThreadCensus:
     """Any thread of one of the callers' `kinds` might be about to use the group."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         known = threading.enumerate()
         at_work = set(_kinds(known, but=caller))
         # `threading` learns of a foreign thread only when that first asks for its own name.
-        if _FOREIGN in kinds and patches.other_stacks().keys() - {t.ident for t in known}:
+        if _FOREIGN in kinds and collector.other_stacks().keys() - {t.ident for t in known}:
             at_work.add(_FOREIGN)
         others = kinds & at_work
         if not others or time.monotonic() > deadline:
-            return Callers(kind, sorted(others))
+            return ThreadCensus(kind, sorted(others))
         time.sleep(_PATIENCE / 10)
 
 
 def on_its_own_group(
     caller: threading.Thread, kind: str, calling: Iterable[threading.Thread]
-) -> Callers:
+) -> ThreadCensus:
     """Other threads are expected to have other groups, so only those `calling` on this one count.
 
     A thread that is not in a pool also gives its name and its place among its kind. Either can
@@ -107,10 +115,10 @@ def on_its_own_group(
     """
     place = None if kind == MAIN else _places[caller]
     identity = None if place is None else (caller.name, place)
-    return Callers(kind, sorted(set(_kinds(calling, but=caller))), identity)
+    return ThreadCensus(kind, sorted(set(_kinds(calling, but=caller))), identity)
 
 
-def rivals(answers: Sequence[Answer[Callers]]) -> dict[str, list[int]]:
+def rivals(answers: Sequence[Answer[ThreadCensus]]) -> dict[str, list[int]]:
     """Each kind of thread that calls on some rank, with the other ranks that have one besides."""
     found: dict[str, set[int]] = {}
     for callers, ranks in answers:

@@ -37,12 +37,17 @@ class Refusal(msgspec.Struct, array_like=True):
     kind: str  # a class in `errors`
     text: str
     errno: int | None
+    names_file_limit: bool = False
 
     @staticmethod
     def of(error: Exception) -> Refusal:
         for kind in type(error).__mro__:
             if kind.__module__ == errors.__name__:
-                return Refusal(kind.__name__, str(error), getattr(error, "errno", None))
+                code, is_named = (
+                    getattr(error, "errno", None),
+                    getattr(error, "names_file_limit", False),
+                )
+                return Refusal(kind.__name__, str(error), code, is_named)
         return Refusal("PeerError", f"{type(error).__name__}: {error}", None)
 
     def error(self, label: str, ranks: list[int], name: Namer) -> Exception:
@@ -55,10 +60,11 @@ class Refusal(msgspec.Struct, array_like=True):
         )
         if isinstance(error, OSError):
             error.errno = self.errno
+        error.names_file_limit = self.names_file_limit
         return error
 
 
-class Heading(msgspec.Struct, array_like=True):
+class VoteHeader(msgspec.Struct, array_like=True):
     """All that a rank says in a vote besides its value. It is usually the same on every rank."""
 
     label: str  # of the call
@@ -66,14 +72,14 @@ class Heading(msgspec.Struct, array_like=True):
     terms: Mapping[str, str]  # which must be equal on all ranks
     refusal: Refusal | None
     history: tuple[int, int]  # of the calls that failed on this rank, in the group and above it
-    doubt: str  # why this rank may have skipped a call, if it may
+    desync_reason: str  # why this rank may have skipped a call, if it may
     epoch: int
     clock: int
     thread: str  # the kind of thread that calls; empty for the main one
 
 
 encode = msgspec.msgpack.Encoder().encode
-_decode_heading = msgspec.msgpack.Decoder(Heading).decode
+_decode_header = msgspec.msgpack.Decoder(VoteHeader).decode
 _decoders: dict[Any, Callable[[bytes], Any]] = {}
 _decode_known = msgspec.msgpack.Decoder(dict[bytes, bytes]).decode
 
@@ -107,8 +113,8 @@ class Tally:
     rank i places behind this one, which is `ranks[index]`.
     """
 
-    def __init__(self, heading: Heading, value: Any, ranks: Ranks, index: int) -> None:
-        self._ranks, self._index, data = ranks, index, encode(heading)
+    def __init__(self, header: VoteHeader, value: Any, ranks: Ranks, index: int) -> None:
+        self._ranks, self._index, data = ranks, index, encode(header)
         self._start = len(data).to_bytes(4) + data
         self._known = {self._start + encode(value): 1}
         self._message = b""
@@ -133,15 +139,15 @@ class Tally:
         start = self._start
         return len(self._known) == 1 or all([data.startswith(start) for data in self._known])  # noqa: C419
 
-    def headings(self) -> list[Answer[Heading]]:
+    def headers(self) -> list[Answer[VoteHeader]]:
         """Each different heading, by lowest rank."""
-        return self._parts(lambda data: data[4 : _end_of_heading(data)], _decode_heading)
+        return self._parts(lambda data: data[4 : _end_of_header(data)], _decode_header)
 
     def values(self, kind: Any) -> list[Answer[Any]]:
         """Each different value, as the type `kind`, by lowest rank."""
         if (decode := _decoders.get(kind)) is None:
             decode = _decoders[kind] = msgspec.msgpack.Decoder(kind).decode
-        return self._parts(lambda data: data[_end_of_heading(data) :], decode)
+        return self._parts(lambda data: data[_end_of_header(data) :], decode)
 
     def _parts(
         self, part: Callable[[bytes], bytes], decode: Callable[[bytes], T]
@@ -160,33 +166,35 @@ class Tally:
         return [Answer(decode(data), voters) for voters, data in sorted(found)]
 
 
-def _end_of_heading(ballot: bytes) -> int:
+def _end_of_header(ballot: bytes) -> int:
     return 4 + int.from_bytes(ballot[:4])
 
 
-def out_of_step(headings: Sequence[Answer[Heading]], name: Namer) -> MismatchError | None:
+def out_of_step(headers: Sequence[Answer[VoteHeader]], name: Namer) -> MismatchError | None:
     """The error to raise if the ranks may not be at the same point of their program."""
-    reasons = _by_value((b.doubt, ranks) for b, ranks in headings if b.doubt)
-    lines = [f"{name(ranks)}: {doubt}" for doubt, ranks in reasons.items()]
-    if not lines and len(sides := _by_value((b.history, ranks) for b, ranks in headings)) > 1:
+    reasons = ranks_by_value((b.desync_reason, ranks) for b, ranks in headers if b.desync_reason)
+    lines = [f"{name(ranks)}: {desync_reason}" for desync_reason, ranks in reasons.items()]
+    if not lines and len(sides := ranks_by_value((b.history, ranks) for b, ranks in headers)) > 1:
         lines = [f"earlier calls ended differently on {' and on '.join(map(name, sides.values()))}"]
     if not lines:
         return None
-    headline = f"the ranks may be out of step, so {headings[0].value.label} could mix their values"
+    headline = f"the ranks may be out of step, so {headers[0].value.label} could mix their values"
     return MismatchError(list_problems(f"{headline}. {CALL_BARRIER}:", lines))
 
 
-def objection(headings: Sequence[Answer[Heading]], own: Heading, name: Namer) -> Exception | None:
+def objection(
+    headers: Sequence[Answer[VoteHeader]], own: VoteHeader, name: Namer
+) -> Exception | None:
     """The error to raise if a rank has refused, is in another call, or has other terms."""
-    for heading, ranks in headings:
-        if heading.refusal is not None:
-            return heading.refusal.error(own.label, ranks, name)
-    if any(heading.label != own.label or heading.step != own.step for heading, _ in headings):
-        calls = _by_value((f"{b.label}, vote {b.step}", ranks) for b, ranks in headings)
+    for header, ranks in headers:
+        if header.refusal is not None:
+            return header.refusal.error(own.label, ranks, name)
+    if any(header.label != own.label or header.step != own.step for header, _ in headers):
+        calls = ranks_by_value((f"{b.label}, vote {b.step}", ranks) for b, ranks in headers)
         lines = [f"{name(ranks)}: {call}" for call, ranks in calls.items()]
         return MismatchError(list_problems(DIFFERENT_CALLS, lines))
-    if any(heading.terms != own.terms for heading, _ in headings):
-        lines = differences(Answer(heading.terms, ranks) for heading, ranks in headings)
+    if any(header.terms != own.terms for header, _ in headers):
+        lines = differences(Answer(header.terms, ranks) for header, ranks in headers)
         return MismatchError(list_problems(f"ranks disagree about {own.label}:", lines))
     return None
 
@@ -195,14 +203,14 @@ def differences(answers: Iterable[Answer[Any]]) -> list[str]:
     """A line for each key on which the answers, which are mappings, differ."""
     listed, lines = list(answers), []
     for key in dict.fromkeys(key for answer in listed for key in answer.value):
-        sides = _by_value((str(value.get(key, "nothing")), ranks) for value, ranks in listed)
+        sides = ranks_by_value((str(value.get(key, "nothing")), ranks) for value, ranks in listed)
         if len(sides) > 1:
             told = "; ".join(f"{name_ranks(ranks)}: {text}" for text, ranks in sides.items())
             lines.append(f"{key} - {told}")
     return lines
 
 
-def _by_value(pairs: Iterable[tuple[T, list[int]]]) -> dict[T, list[int]]:
+def ranks_by_value(pairs: Iterable[tuple[T, list[int]]]) -> dict[T, list[int]]:
     merged: dict[T, list[int]] = {}
     for value, ranks in pairs:
         merged.setdefault(value, []).extend(ranks)

@@ -14,7 +14,11 @@ from anyshard.comm.job import Group, Job
 from anyshard.errors import InvalidTypeError, InvalidValueError, explaining, name_ranks
 from anyshard.geometry.from_torch import as_mesh
 from anyshard.net.rendezvous import job_store
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import (
+    c10d_private,
+    devices,
+    interrupts,
+)
 
 
 class _Local(enum.Enum):
@@ -48,11 +52,13 @@ def current_job() -> Job:
 def _join() -> Job:
     if not dist.is_initialized():
         return Job(None, 0, 1)
-    store = dist.PrefixStore("anyshard/main", torch_private.default_store())
+    store = dist.PrefixStore("anyshard/main", c10d_private.default_store())
     backends = {d: b for d, b in default_backends().items() if b in ("nccl", "xccl") and d != "cpu"}
     is_fake = dist.get_backend() == "fake"
     job = Job(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
-    torch_private.at_destruction(job.drop_communicators)
+    if job.shared.connections is not None:
+        interrupts.start_counting(job)
+    c10d_private.at_destruction(job.leave)
     return job
 
 
@@ -88,7 +94,7 @@ def as_group(group: Any) -> Group:
     found = job.group(ranks, name, is_own=len(ranks) < job.size)
     if name and name not in _named:
         for old, (reference, ours) in list(_named.items()):
-            if (theirs := reference()) is None or not torch_private.is_registered(theirs):
+            if (theirs := reference()) is None or not c10d_private.is_registered(theirs):
                 _named.pop(old, None)
                 ours.release()
         _named[name] = weakref.ref(group), found

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from anyshard.errors import CheckpointError, InvalidValueError
+from anyshard.errors import CheckpointError, InvalidValueError, NewerFormatError
 from anyshard.formats import tree
 from anyshard.formats.data_files import Index, Paging, SpreadBoxes
 from anyshard.formats.entries import (
@@ -166,7 +166,7 @@ def _read(folder: str, kind: type[T]) -> tuple[T, Envelope]:
         if envelope.format != FORMAT:
             raise ValueError(f"its format is {envelope.format!r}")
         if not 1 <= envelope.version <= VERSION:
-            raise CheckpointError(
+            raise NewerFormatError(
                 f"{file} has format version {envelope.version}, and this release reads up to "
                 f"version {VERSION}; upgrade anyshard"
             )

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
 
+from anyshard import patches
 from anyshard.errors import InvalidTypeError, InvalidValueError
-from anyshard.fsdp import hooks, parameters
-from anyshard.fsdp.members import UNIT, Members
+from anyshard.fsdp import parameters
+from anyshard.fsdp.coordinator import current_coordinator
+from anyshard.fsdp.managed_modules import UNIT, ManagedModules
 from anyshard.fsdp.meshes import data_parallel
 from anyshard.fsdp.module import make_sharded
 from anyshard.fsdp.policies import (
@@ -23,12 +24,12 @@ from anyshard.fsdp.policies import (
     as_reshard_policy,
     reduces_in_shard_dtype,
 )
-from anyshard.fsdp.unit import Unit
-from anyshard.runtime import devices, fsdp2_private, patches
+from anyshard.fsdp.unit import Unit, UnitSettings
+from anyshard.geometry.mesh import Mesh
+from anyshard.runtime import devices, fsdp2_private
+from anyshard.tensor import adapters
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
-
-_members: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules that belong to a unit
 
 
 def fully_shard(
@@ -67,45 +68,47 @@ def fully_shard(
         as_dtensor: whether parameters and gradients at rest are DTensors, not ShardedTensors.
     """
     modules, ranks = _checked_modules(module), data_parallel(mesh, dp_mesh_dims)
-    device = devices.current_device(ranks.mesh.device_type)
+    coordinator, device = current_coordinator(), devices.current_device(ranks.mesh.device_type)
     options = UnitOptions(ranks.mesh, as_precision(mp_policy), as_offload(offload_policy), device)
     options = options._replace(reduces_in_shard_dtype=reduces_in_shard_dtype(mp_policy))
     ignored = list(ignored_params or ())
-    members = _members_of(modules, ignored)
-    parameters.refuse_shared_memory(members.slots)
-    choices = [
-        parameters.choose(s, ranks, shard_placement_fn, mp_policy, as_dtensor)
-        for s in members.slots
+    managed = _managed_modules(modules, ignored)
+    parameters.refuse_shared_memory(managed.slots)
+    decisions = [
+        parameters.decide(
+            slot, ranks, shard_placement_fn, mp_policy, as_dtensor, coordinator.original_of
+        )
+        for slot in managed.slots
     ]
-    meshes = {each.digest: each for each in (ranks.mesh, *(choice.mesh for choice in choices))}
+    meshes = {each.digest: each for each in (ranks.mesh, *(d.mesh for d in decisions))}
     policies = [as_reshard_policy(reshard_after_forward, each) for each in meshes.values()]
 
-    for choice in choices:
-        parameters.carry_out(choice, options.offload)
-    members.move_buffers(device)
-    _members.update(member for _, member in members.named)
-    class_names = ", ".join(type(each).__name__ for each in modules)
+    # Nothing has been changed so far, and nothing is refused from here on.
+    parameters.apply(decisions, options.offload)
+    managed.move_buffers(device)
+    coordinator.managed_modules.update(member for _, member in managed.named)
     chain = [
         Unit(
-            modules,
-            class_names,
-            [choice.slot for choice in choices if choice.mesh.digest == digest],
-            options._replace(mesh=each),
-            policy,
+            class_names=", ".join(type(each).__name__ for each in modules),
+            modules=modules,
+            slots=[decision.slot for decision in decisions if decision.mesh.digest == digest],
+            options=options._replace(mesh=unit_mesh),
+            settings=UnitSettings(policy),
         )
-        for (digest, each), policy in zip(meshes.items(), policies, strict=True)
+        for (digest, unit_mesh), policy in zip(meshes.items(), policies, strict=True)
     ]
-    chain[0].members, chain[0].ignored = members, ignored
+    chain[0].managed, chain[0].ignored = managed, ignored
     for outer, inner in itertools.pairwise(chain):
         outer.next_in_chain = inner
         outer.adopt([("", inner)])
-    chain[-1].adopt(members.children)
+    chain[-1].adopt(managed.children)
     for unit in chain:
         unit.refresh()
     make_sharded(chain[0])
-    patches.before_optimizer_steps(parameters.refuse_originals)
-    patches.before_optimizer_steps(hooks.keep_writes_before_step)
-    patches.after_optimizer_steps(hooks.release_stepped)
+    adapters.adapt_state_dict_calls()
+    # Under `patch_fsdp`, the program has PyTorch's meshes and placements.
+    if isinstance(mesh, Mesh) or not patches.FSDP2_FUNCTIONS.is_installed:
+        adapters.adapt_dtensor_functions()
     return module
 
 
@@ -120,7 +123,7 @@ def _checked_modules(given: Any) -> list[nn.Module]:
         name = type(module).__name__
         if UNIT in vars(module):
             raise InvalidValueError(f"fully_shard has been applied to this {name} already")
-        if module in _members:
+        if module in current_coordinator().managed_modules:
             raise InvalidValueError(
                 f"this {name} is part of a unit already; shard inner modules before outer ones"
             )
@@ -134,16 +137,18 @@ def _checked_modules(given: Any) -> list[nn.Module]:
     return list({id(module): module for module in modules if id(module) not in inner}.values())
 
 
-def _members_of(modules: Sequence[nn.Module], ignored: Sequence[nn.Parameter]) -> Members:
+def _managed_modules(
+    modules: Sequence[nn.Module], ignored: Sequence[nn.Parameter]
+) -> ManagedModules:
     """What a unit leaves alone, those around it do too."""
-    children = Members(modules, lambda _: True).children
+    children = ManagedModules(modules, lambda _: True).children
     below = [unit for _, child in children for unit in child.tree()]
     ids = {id(p) for p in (*ignored, *(p for unit in below for p in unit.ignored))}
-    members = Members(modules, lambda slot: id(slot.get()) in ids)
-    for name, member in members.named:
+    managed = ManagedModules(modules, lambda slot: id(slot.get()) in ids)
+    for name, member in managed.named:
         if fsdp2_private.state_of(member) is not None:
             raise InvalidValueError(
                 f"PyTorch's fully_shard has been applied to {name or type(member).__name__!r}. Use "
                 "anyshard's for the whole model, or call anyshard.patch_fsdp() before sharding"
             )
-    return members
+    return managed

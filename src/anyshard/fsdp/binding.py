@@ -10,10 +10,16 @@ import torch
 
 from anyshard.errors import MismatchError
 from anyshard.fsdp.buffer import UnitBuffer
+from anyshard.fsdp.plan_entry import Gradients, PlanEntry
 from anyshard.fsdp.slots import TensorParallel
-from anyshard.fsdp.unit_plan import Gradients, PlanEntry, UnitPlan
-from anyshard.runtime import dtensor_private, torch_private
-from anyshard.tensor.dtensor import is_dtensor
+from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.runtime import (
+    autograd_private,
+    dtensor_private,
+    operator_private,
+    tensor_private,
+)
+from anyshard.tensor.local import local_part
 
 Receiver = Callable[[UnitPlan, Gradients], Gradients]
 
@@ -34,7 +40,7 @@ class _Bind(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.receiver, ctx.indices = weakref.ref(plan), receiver, list(tensors)
-        make, kinds = torch_private.as_subclass, plan.kinds
+        make, kinds = tensor_private.as_subclass, plan.unsharded_classes
         parameters = tuple([make(kinds[index], tensor) for index, tensor in tensors.items()])
         ctx.mark_non_differentiable(
             *[p for p, shard in zip(parameters, shards, strict=True) if not shard.requires_grad]
@@ -49,14 +55,17 @@ class _Bind(torch.autograd.Function):
         return None, None, None, *map(ctx.receiver(plan, found).get, ctx.indices)
 
 
-_apply_bind = torch_private.bare_apply(_Bind)
+_apply_bind = autograd_private.bare_apply(_Bind)
 
 
 def _check_unchanged(plan: UnitPlan, used: Gradients, notes: dict[str, Any]) -> None:
     """Catches an unsharded parameter that the program has kept from one step to the next."""
-    now = list(map(torch_private.version, plan.parameters))
-    if (before := notes.setdefault("versions", now)) != now:
-        for index in (index for index in used if before[index] != now[index]):
+    now = list(map(tensor_private.version, plan.parameters))
+    before = notes.setdefault("versions", now)
+    if before == now:
+        return
+    for index in used:
+        if before[index] != now[index]:
             raise MismatchError(
                 f"{plan.entries[index].description} has changed since the forward that gathered "
                 "it, which a second backward now reaches. Read it from its module in each forward, "
@@ -70,8 +79,8 @@ class _AsDTensor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.parallel = entry.slots[0].form.parallel
-        return _as_dtensor(torch_private.as_plain(local), entry)
+        ctx.parallel = entry.slots[0].original.parallel
+        return _as_dtensor(tensor_private.as_plain(local), entry)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
@@ -92,7 +101,7 @@ class _TakeOver(torch.autograd.Function):
 
 
 def _as_dtensor(local: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
-    parallel = entry.slots[0].form.parallel
+    parallel = entry.slots[0].original.parallel
     assert parallel is not None
     return dtensor_private.make_dtensor(local, *parallel[:2], entry.parameter.shape)
 
@@ -114,11 +123,11 @@ def bind(
 ) -> Sequence[torch.Tensor]:
     """Parameters on these entries' unsharded tensors, whose gradients go to `receiver`."""
     entries = [plan.entries[index] for index in tensors]
-    with torch_private.inference_mode(False):  # which also turns gradients on
+    with operator_private.inference_mode(False):  # which also turns gradients on
         found: Any = _apply_bind(plan, tensors, receiver, *map(_input, entries))
         if plan.is_tensor_parallel:
             found = [
-                _AsDTensor.apply(each, entry) if entry.slots[0].form.parallel else each  # type: ignore[no-untyped-call]
+                _AsDTensor.apply(each, entry) if entry.slots[0].original.parallel else each  # type: ignore[no-untyped-call]
                 for each, entry in zip(found, entries, strict=True)
             ]
     return found  # type: ignore[no-any-return]
@@ -126,7 +135,7 @@ def bind(
 
 def _input(entry: PlanEntry) -> torch.Tensor:
     """What `_Bind` takes for a shard: a dummy if it has hooks, which must not run here."""
-    if entry.parameter.requires_grad and torch_private.has_gradient_hooks(entry.parameter):
+    if entry.parameter.requires_grad and autograd_private.has_gradient_hooks(entry.parameter):
         return torch.empty(0, device="cpu", requires_grad=True)
     return entry.parameter
 
@@ -135,22 +144,22 @@ def is_asked_for(parameters: Sequence[torch.Tensor]) -> bool:
     """Whether the running backward has some of these unsharded parameters as its `inputs`."""
     nodes = {parameter.grad_fn for parameter in parameters} - {None}
     return any(
-        torch_private.will_run(node)
-        and not any(torch_private.will_run(n) for n, _ in node.next_functions if n is not None)  # type: ignore[union-attr]
+        autograd_private.will_run(node)
+        and not any(autograd_private.will_run(n) for n, _ in node.next_functions if n is not None)  # type: ignore[union-attr]
         for node in nodes
     )
 
 
 def freeze(unsharded: torch.Tensor) -> None:
     """Takes an unsharded parameter out of autograd. Graphs that have used it stay as they are."""
-    torch_private.detach_in_place(unsharded)
+    tensor_private.detach_in_place(unsharded)
 
 
-def thaw(unsharded: torch.Tensor, plan: UnitPlan, index: int, receiver: Receiver) -> None:
+def reattach(unsharded: torch.Tensor, plan: UnitPlan, index: int, receiver: Receiver) -> None:
     """Ties a frozen unsharded parameter to its shard."""
-    local = dtensor_private.dtensor_local(unsharded) if is_dtensor(unsharded) else unsharded
-    (twin,) = bind(plan, {index: torch_private.as_plain(local)}, receiver)
-    with torch_private.inference_mode(False), torch_private.keeping_version(unsharded):
+    local = local_part(unsharded)
+    (twin,) = bind(plan, {index: tensor_private.as_plain(local)}, receiver)
+    with operator_private.inference_mode(False), tensor_private.keeping_version(unsharded):
         _TakeOver.apply(unsharded, twin)  # type: ignore[no-untyped-call]
 
 
@@ -163,27 +172,29 @@ class Leaves:
 
     def __init__(self, plan: UnitPlan, buffer: UnitBuffer) -> None:
         self.plan, self.parameters = plan, []
-        with torch_private.inference_mode(False):
-            for entry, kind, tensor in zip(plan.entries, plan.kinds, buffer.tensors, strict=True):
-                leaf = torch_private.as_subclass(kind, torch_private.get_data(tensor))
+        with operator_private.inference_mode(False):
+            for entry, kind, tensor in zip(
+                plan.entries, plan.unsharded_classes, buffer.tensors, strict=True
+            ):
+                leaf = tensor_private.as_subclass(kind, tensor_private.get_data(tensor))
                 self.parameters.append(
-                    _as_dtensor(torch_private.get_data(tensor), entry)
-                    if entry.slots[0].form.parallel
+                    _as_dtensor(tensor_private.get_data(tensor), entry)
+                    if entry.slots[0].original.parallel
                     else leaf
                 )
 
     def fill(self, buffer: UnitBuffer | None) -> Sequence[torch.Tensor]:
         """Puts them on the buffer's memory, or on none."""
         for index, leaf in enumerate(self.parameters):
-            local = dtensor_private.dtensor_local(leaf) if is_dtensor(leaf) else leaf
-            torch_private.set_data(local, buffer.tensors[index] if buffer else local.new_empty(0))
-            torch_private.set_requires_grad(leaf, self.plan.parameters[index].requires_grad)
+            local = local_part(leaf)
+            tensor_private.set_data(local, buffer.tensors[index] if buffer else local.new_empty(0))
+            tensor_private.set_requires_grad(leaf, self.plan.parameters[index].requires_grad)
         return self.parameters
 
     def take_gradients(self) -> Gradients:
         gradients = {}
         for index, leaf in enumerate(self.parameters):
             if (gradient := leaf.grad) is not None:
-                parallel, leaf.grad = self.plan.entries[index].slots[0].form.parallel, None
+                parallel, leaf.grad = self.plan.entries[index].slots[0].original.parallel, None
                 gradients[index] = _local_gradient(gradient, parallel) if parallel else gradient
         return gradients

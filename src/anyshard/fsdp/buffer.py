@@ -9,13 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.fsdp import native
 from anyshard.geometry.box import Shape
-from anyshard.runtime import devices, memory, torch_private
-
-# Host memory that was let go during this pass. Filling it again is twice as fast as filling new
-# pages. An accelerator's allocator does the same by itself.
-_spares: deque[torch.Tensor] = deque(maxlen=2)
+from anyshard.move.buckets import FinishGather, WholeTensors
+from anyshard.move.checksums import queued_checksum
+from anyshard.runtime import devices, memory, operator_private, tensor_private
 
 
 class BufferLayout(NamedTuple):
@@ -24,22 +21,53 @@ class BufferLayout(NamedTuple):
     size: int  # a multiple of the widest element
 
 
+class SpareBuffers:
+    """Host memory that was let go during this pass, to be filled again.
+
+    That is twice as fast as filling new pages. An accelerator's allocator does the same by itself.
+    """
+
+    def __init__(self) -> None:
+        self._spares: deque[torch.Tensor] = deque(maxlen=2)
+
+    def offer(self, buffer: UnitBuffer) -> None:
+        """Its memory is used again only if nothing refers to it by then."""
+        if buffer.bytes.is_cpu:
+            self._spares.append(buffer.bytes)
+
+    def take(self, nbytes: int) -> torch.Tensor | None:
+        """A spare of this size, if there is one. Frees those passed over, to keep the peak low."""
+        with suppress(IndexError):
+            while True:
+                spare = self._spares.pop()
+                if spare.numel() == nbytes and memory.is_unreferenced(spare):
+                    return spare
+        return None
+
+    def clear(self) -> None:
+        self._spares.clear()
+
+
 class UnitBuffer:
     """One allocation that holds several tensors. `starts` has each one's offset in bytes.
 
     On an accelerator it takes its memory only when that is needed, which lowers the peak.
     """
 
-    def __init__(self, layout: BufferLayout, device: torch.device) -> None:
+    def __init__(self, layout: BufferLayout, device: torch.device, spares: SpareBuffers) -> None:
         self._layout, self.starts = layout, layout.starts
-        self.landing: native.Landing | None = None  # of a gather that has been launched
+        self.finish_gather: FinishGather | None = None  # of a gather that has been launched
         self._tensors: list[torch.Tensor] | None = None
         self._typed: dict[torch.dtype, torch.Tensor] = {}  # views of all of it
         self._is_allocated = not devices.is_accelerator(device)
-        with torch_private.inference_mode(False):
-            spare = _take_spare(layout.size, device) if self._is_allocated else None
-            size = layout.size * self._is_allocated
-            self.bytes = memory.outside_the_heap(size, device) if spare is None else spare
+        with operator_private.inference_mode(False):
+            if self._is_allocated:
+                spare = spares.take(layout.size)
+                self.bytes = (
+                    memory.outside_the_heap(layout.size, device) if spare is None else spare
+                )
+            else:
+                self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
         self.storage = self.bytes.untyped_storage()
 
     def allocated(self) -> torch.Tensor:
@@ -52,22 +80,22 @@ class UnitBuffer:
     @property
     def tensors(self) -> list[torch.Tensor]:
         if self._tensors is None:
-            with torch_private.inference_mode(False):
+            with operator_private.inference_mode(False):
                 self.allocated()
                 self._tensors = [self.view(*place) for place in self._layout.places]
         return self._tensors
 
     def wait(self) -> None:
         """After this, the current stream may read the tensors."""
-        landing, self.landing = self.landing, None
-        if landing is not None:
-            landing(native.Target(self.bytes, self.starts, self.tensors))
+        finish, self.finish_gather = self.finish_gather, None
+        if finish is not None:
+            finish(WholeTensors(self.bytes, self.starts, self.tensors))
 
     def discard(self) -> None:
         """Frees what a gather that will not be waited for is using."""
-        landing, self.landing = self.landing, None
-        if landing is not None:
-            landing(None)
+        finish, self.finish_gather = self.finish_gather, None
+        if finish is not None:
+            finish(None)
 
     def view(
         self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
@@ -75,32 +103,9 @@ class UnitBuffer:
         """A tensor on this memory. Autograd treats it as a tensor of its own, not as a view."""
         if (typed := self._typed.get(dtype)) is None:
             typed = self._typed[dtype] = self.bytes.view(dtype)
-        return torch_private.get_data(typed.as_strided(shape, strides, offset))
+        return tensor_private.get_data(typed.as_strided(shape, strides, offset))
 
-    def sums(self) -> torch.Tensor:
-        """For each tensor, the sum of its bits taken as integers. The host does not wait."""
-        with torch_private.outside_modes():
-            words, ends = self.bytes.view(torch.int64), [*self.starts[1:], self._layout.size]
-            spans = zip(self.starts, ends, strict=True)
-            return torch.stack([words[start // 8 : end // 8].sum() for start, end in spans])
-
-    def recycle(self) -> None:
-        """Offers the memory for reuse, which happens only if nothing refers to it by then."""
-        if self.bytes.is_cpu:
-            _spares.append(self.bytes)
-
-
-def _take_spare(nbytes: int, device: torch.device) -> torch.Tensor | None:
-    """A spare of this size, if there is one. Frees those passed over, to keep the peak low."""
-    with suppress(IndexError):
-        while True:
-            spare = _spares.pop()
-            if (spare.numel(), spare.device) == (nbytes, device) and torch_private.is_sole_user(
-                spare
-            ):
-                return spare
-    return None
-
-
-def free_spares() -> None:
-    _spares.clear()
+    def checksums(self) -> torch.Tensor:
+        """A checksum of each tensor. The host does not wait for an accelerator."""
+        with operator_private.outside_modes():
+            return torch.stack([queued_checksum(tensor) for tensor in self.tensors])

@@ -1,6 +1,6 @@
 """`Coordinator`: runs the gathers and reductions that ranks ask for, whatever path each took.
 
-Every request is one collective call. It starts with a vote (`rounds.py`), unless the ranks have
+Every request is one collective call. It starts with a vote (`agreement.py`), unless the ranks have
 agreed to repeat an earlier pass (`replay.py`). At the end of a forward or a backward, a rank goes
 on voting, and so serving, until all are there. Nobody can therefore change a shard that another
 rank still needs.
@@ -13,20 +13,27 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.job import Job
 from anyshard.comm.world import current_job
 from anyshard.errors import InvalidValueError, MismatchError
-from anyshard.fsdp import rounds
+from anyshard.fsdp import agreement
+from anyshard.fsdp.agreement import BackwardFailure, UnitRequest
 from anyshard.fsdp.buffer import UnitBuffer
-from anyshard.fsdp.passes import Pass
-from anyshard.fsdp.replay import GATHER, REDUCE, Scripts, Step
-from anyshard.fsdp.rounds import DIFFERENTIATE, END_BACKWARD, END_FORWARD, KEEP_WRITES, Request
-from anyshard.fsdp.runner import Operands, Runner, Ticket
-from anyshard.fsdp.unit_plan import Gradients, PostForwardShard, UnitPlan
+from anyshard.fsdp.plan_entry import Gradients
+from anyshard.fsdp.replay import Action, RecordedOrders, UnitStep
+from anyshard.fsdp.replay_pass import ReplayPass
+from anyshard.fsdp.runner import CallRunner, Operands, Ticket
+from anyshard.fsdp.slots import OriginalParamSpec
+from anyshard.fsdp.unit_moves import PostForwardShard
+from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.writes import WriteLog
+from anyshard.runtime import autograd_private
+from anyshard.tensor.base import OWNER, ShardWrites
 
 
 class Participant(Protocol):
@@ -36,15 +43,15 @@ class Participant(Protocol):
     number: int  # the same on each of its ranks
     plan: UnitPlan
     post_forward_shard: PostForwardShard | None
-    scripts: Scripts  # of the passes that began at it
+    recorded_orders: RecordedOrders  # of the passes that began at it
 
     @property
     def title(self) -> str: ...
 
 
-class _Outcome(NamedTuple):
-    requests: list[Request]  # each different vote
-    follows_script: bool = False  # and so has done nothing yet
+class _VoteOutcome(NamedTuple):
+    requests: list[UnitRequest]  # each different vote
+    follows_order: bool = False  # and so has done nothing yet
     returned: Gradients | None = None
 
 
@@ -53,15 +60,22 @@ class Coordinator:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._runner = runner = Runner(job, self._refuse)
+        self._runner = runner = CallRunner(job, self._refuse)
         self.lock, self.wait, self.drain = runner.lock, runner.wait, runner.drain
-        self.failure = ""  # how the last backward failed, until the ranks have met again
+        self.failure = BackwardFailure.NONE  # of the last backward, until the ranks have met again
+        self.is_in_forward = False
+        self.spares, self.shard_writes = runner.spares, job.component(ShardWrites)
+        # The units that have a buffer, by the `id` of its storage.
+        self.gathered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # The units for which `unshard(async_op=True)` has given a handle that nobody has waited on.
+        self.awaiting_handles: weakref.WeakSet[Participant] = weakref.WeakSet()
+        self.managed_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # of any unit
         self._numbers: dict[Ranks, Iterator[int]] = defaultdict(itertools.count)
         self._units_by_number: weakref.WeakValueDictionary[tuple[Ranks, int], Participant]
         self._units_by_number = weakref.WeakValueDictionary()
         self._last_reduction: Ticket | None = None
         self._overlaps: dict[tuple[Ranks, bool], bool] = {}  # also by whether on an accelerator
-        self._pass: Pass | None = None
+        self._pass: ReplayPass | None = None
         self._write_logs: dict[Ranks, WriteLog] = {}
 
     def enroll(self, unit: Participant) -> int:
@@ -70,22 +84,41 @@ class Coordinator:
         self._units_by_number[unit.ranks, number] = unit
         return number
 
+    def original_of(self, shard: torch.Tensor) -> OriginalParamSpec | None:
+        """What a shard of any of the units was before it was sharded. None if no unit has it."""
+        if OWNER in vars(shard):
+            for unit in self._units_by_number.values():
+                for entry in unit.plan.entries:
+                    if entry.parameter is shard:
+                        return entry.slots[0].original
+        return None
+
+    def is_between_passes(self) -> bool:
+        return not (self.is_in_forward or autograd_private.in_backward())
+
     def overlaps(self, unit: Participant) -> bool:
         """Whether it pays to move the unit's data ahead of time. All its ranks say the same."""
         return self._overlaps.get((unit.ranks, unit.plan.accelerator is not None), False)
 
     def gather(
-        self, unit: Participant, buffer: UnitBuffer, kept: PostForwardShard | None, ahead: bool
+        self,
+        unit: Participant,
+        buffer: UnitBuffer,
+        kept: PostForwardShard | None,
+        in_background: bool,
     ) -> Ticket | None:
-        """Has `buffer` filled. With `ahead`, it may do so in the background and return a ticket."""
-        request = _request(GATHER, unit, () if kept is None else (kept.count,))
-        return self._ask(unit.ranks, request, Operands(unit.plan, kept, buffer), ahead)
+        """Has `buffer` filled.
+
+        With `in_background`, it may do so in the background and return a ticket.
+        """
+        request = _request(Action.GATHER, unit, () if kept is None else (kept.count,))
+        return self._ask(unit.ranks, request, Operands(unit.plan, kept, buffer), in_background)
 
     def reduce(self, unit: Participant, gradients: Gradients) -> None:
         """Starts to add the ranks' mean gradients to the shards' `.grad`. One runs at a time."""
         self.wait(self._last_reduction)
         request, own = (
-            _request(REDUCE, unit, (*gradients,)),
+            _request(Action.REDUCE, unit, (*gradients,)),
             Operands(unit.plan, gradients=gradients),
         )
         self._last_reduction = self._ask(unit.ranks, request, own, self.overlaps(unit))
@@ -93,9 +126,8 @@ class Coordinator:
     def differentiate(self, unit: Participant, gradients: Gradients) -> Gradients:
         """The sharded means of unsharded gradients. Every rank must be asking for the same."""
         self._end_pass(is_cut_short=True)
-        request = _request(DIFFERENTIATE, unit, (*gradients,))
+        request = _request(Action.DIFFERENTIATE, unit, (*gradients,))
         parts = self._vote(unit.ranks, request, Operands(unit.plan, gradients=gradients)).returned
-        self.note_escape(unit.ranks)
         results, download = unit.plan.as_gradients(parts or {})
         if download is not None:
             download.synchronize()
@@ -104,14 +136,17 @@ class Coordinator:
     def begin_pass(self, root: Participant, key: Hashable) -> None:
         """Passes of `root` with equal keys are expected to make the same requests."""
         self._end_pass(is_cut_short=True)
-        self._pass = Pass(self._runner, root.ranks, root.scripts, key)
+        self._pass = ReplayPass(self._runner, root.ranks, root.recorded_orders, key)
         self.job.group(root.ranks).before_next_call(partial(self._end_pass, is_cut_short=True))
 
     def _end_pass(self, is_cut_short: bool = False) -> None:
-        """Finishes the script, if there is one. Whatever is asked for after that is voted on."""
+        """Finishes the recorded order, if there is one.
+
+        Whatever is asked for after that is voted on.
+        """
         with self.lock:
             if (current := self._pass) is not None and not self._runner.is_calling:
-                current.is_fit &= not is_cut_short
+                current.is_replayable &= not is_cut_short
                 try:
                     current.end()
                 finally:
@@ -125,34 +160,40 @@ class Coordinator:
         not failed, and this one's retry can go on from there.
         """
         self._end_pass()
-        failure = rounds.FAILED if self.failure and len(rank_sets) > 1 else self.failure
+        failure = self.failure
+        if failure and len(rank_sets) > 1:  # a retry could complete the sums of only one set
+            failure = BackwardFailure.LATE
         can_go_on, with_writes = False, []
         for ranks in rank_sets:
-            request = Request(END_BACKWARD, title=failure)
-            if root is not None:
-                request = Request(
-                    END_FORWARD, root.number if root.ranks == ranks else -1, root.title
-                )
-            votes = [request := request._replace(detail=(1,) * (ranks in self._write_logs))]
+            request = self._request_to_end(ranks, root, failure)
+            votes = [request]
             while len(ranks) > 1:
                 votes = self._vote(ranks, request, None).requests
-                if all(vote[:2] == request[:2] for vote in votes):
-                    can_go_on = len({bool(vote.title) for vote in votes}) > 1
+                if all(vote.task == request.task for vote in votes):
+                    # If only some ranks have failed, the others go on serving while those retry.
+                    can_go_on = len({bool(vote.failure) for vote in votes}) > 1
                     if failure or not can_go_on:
                         break
             if any(vote.detail for vote in votes):
                 with_writes.append(ranks)
-            if not (failure and root is None):
-                self.note_escape(ranks)
-        self._runner.sink.land()
+        self._runner.sink.collect()
         if failure and not can_go_on:
             self._runner.abandon(is_holding=False)
-        self.failure, self._runner.sink.is_holding = "", False
+        self.failure, self._runner.sink.is_holding = BackwardFailure.NONE, False
         for ranks in with_writes:
             self._compare_writes(ranks)
 
+    def _request_to_end(
+        self, ranks: Ranks, root: Participant | None, failure: BackwardFailure
+    ) -> UnitRequest:
+        """Its `detail` is not empty if this rank has writes to compare."""
+        detail = (1,) if ranks in self._write_logs else ()
+        if root is None:
+            return UnitRequest(Action.END_BACKWARD, detail=detail, failure=failure)
+        number = root.number if root.ranks == ranks else -1
+        return UnitRequest(Action.END_FORWARD, number, root.title, detail=detail)
+
     def write_log(self, ranks: Ranks) -> WriteLog:
-        self.note_escape(ranks)
         return self._write_logs.setdefault(ranks, WriteLog())
 
     def settle_writes(self) -> None:
@@ -166,7 +207,9 @@ class Coordinator:
         words, digest = log.summary()
         try:
             if len(ranks) > 1:
-                self._vote(ranks, Request(KEEP_WRITES, title=words, detail=(digest,)), None)
+                self._vote(
+                    ranks, UnitRequest(Action.KEEP_WRITES, title=words, detail=(digest,)), None
+                )
             if log.problem:
                 raise InvalidValueError(log.problem)
         except BaseException as error:
@@ -175,16 +218,13 @@ class Coordinator:
                 self.job.group(ranks).note_shared(error)
             raise
 
-    def note_escape(self, ranks: Ranks) -> None:
-        self.job.group(ranks).note_escape()
-
     def abandon(self, backward: bool) -> None:
         """After an exception, forgets what is under way."""
         if backward:
             is_early = not (self.failure or self._runner.sink.has_had_any or self._last_reduction)
-            self.failure = rounds.FAILED_EARLY if is_early else rounds.FAILED
+            self.failure = BackwardFailure.EARLY if is_early else BackwardFailure.LATE
         elif self.failure:
-            self.failure = rounds.FAILED
+            self.failure = BackwardFailure.LATE
         self._runner.abandon(is_holding=bool(self.failure))
         self._last_reduction = None
         for log in self._write_logs.values():
@@ -194,40 +234,45 @@ class Coordinator:
 
     def deliver_gradients(self) -> None:
         self._last_reduction = None
-        self._runner.sink.deliver()
+        self._runner.sink.deliver(self.job.phase)
 
-    def _ask(self, ranks: Ranks, request: Request, own: Operands, ahead: bool) -> Ticket | None:
+    def _ask(
+        self, ranks: Ranks, request: UnitRequest, own: Operands, in_background: bool
+    ) -> Ticket | None:
         if len(ranks) == 1 and not own.plan.on_meta:  # there is nobody to agree with
             self._runner.run_alone(request.step, own)
             return None
-        ahead = ahead and own.plan.accelerator is None and len(ranks) > 1
+        in_background = in_background and own.plan.accelerator is None and len(ranks) > 1
         with self.lock:
             if (current := self._pass) is not None and current.is_abandoned:
                 self._end_pass()
             elif current is not None and current.ranks != ranks:
-                current.is_fit = False
+                current.is_replayable = False
             elif current is not None:
-                if script := current.offer(partial(self._operands_for, ranks, request, own)):
+                if order := current.offer(partial(self._operands_for, ranks, request, own)):
                     if not self._vote(
-                        ranks, request._replace(script=script.digest), own
-                    ).follows_script:
+                        ranks, request._replace(order=order.digest), own
+                    ).follows_order:
                         return None
-                    current.follow(script)
+                    current.follow(order)
                 if current.advance_to(request):
-                    return current.take_step(request, own, ahead)
-            if ahead:
+                    return current.take_step(request, own, in_background)
+            if in_background:
                 return self._runner.submit(ranks, self._round(ranks, request, own))
             self._vote(ranks, request, own)
             return None
 
     def _operands_for(
-        self, ranks: Ranks, request: Request, own: Operands, step: Step
+        self, ranks: Ranks, request: UnitRequest, own: Operands, step: UnitStep
     ) -> Operands | None:
-        """What this rank would lend to a script's step, if it can. It is about to ask `request`."""
+        """What this rank would contribute to a recorded step, if it can.
+
+        It is about to ask `request`.
+        """
         unit = self._units_by_number.get((ranks, step.number))
         if unit is None or unit.plan.digest != step.digest or unit.plan.on_meta:
             return None
-        if step.verb != GATHER or not step.detail:
+        if step.action is not Action.GATHER or not step.detail:
             return Operands(unit.plan)
         kept = own.post_forward_shard if request.step == step else unit.post_forward_shard
         return Operands(unit.plan, kept) if kept and (kept.count,) == step.detail else None
@@ -238,12 +283,12 @@ class Coordinator:
             if not (self._pass and self._pass.ranks == ranks and self._pass.refuse(refusal)):
                 self._runner.run(ranks, lambda call: call.gather(None, error=refusal))
 
-    def _vote(self, ranks: Ranks, request: Request, own: Operands | None) -> _Outcome:
+    def _vote(self, ranks: Ranks, request: UnitRequest, own: Operands | None) -> _VoteOutcome:
         return self._runner.run(ranks, self._round(ranks, request, own))
 
     def _round(
-        self, ranks: Ranks, request: Request, own: Operands | None
-    ) -> Callable[[Call], _Outcome]:
+        self, ranks: Ranks, request: UnitRequest, own: Operands | None
+    ) -> Callable[[Call], _VoteOutcome]:
         """The call that votes on `request`, and then does what any rank asked for."""
         current = self._pass if self._pass and self._pass.ranks == ranks else None
         runner, sink = self._runner, self._runner.sink
@@ -254,25 +299,27 @@ class Coordinator:
                 return own.plan
             return getattr(self._units_by_number.get((ranks, number)), "plan", None)
 
-        def body(call: Call) -> _Outcome:
+        def body(call: Call) -> _VoteOutcome:
             if own is not None and own.plan.on_meta:
-                call.gather(None, error=rounds.on_meta(request, own.plan))
-            votes: rounds.Votes = [(request, [call.rank])]
+                call.gather(None, error=agreement.on_meta(request, own.plan))
+            votes: agreement.Votes = [(request, [call.rank])]
             if len(ranks) > 1:
                 with runner.waiting(call, request):
-                    votes = list(call.gather(request, Request))
-            outcome = _Outcome([vote for vote, _ in votes])
-            if request.script and all(vote.script == request.script for vote, _ in votes):
-                return outcome._replace(follows_script=True)
-            for step, plan in rounds.agreed_steps(call, votes, plan_of):
+                    votes = list(call.gather(request, UnitRequest))
+            outcome = _VoteOutcome([vote for vote, _ in votes])
+            if request.order and all(vote.order == request.order for vote, _ in votes):
+                return outcome._replace(follows_order=True)
+            for step, plan in agreement.agreed_steps(call, votes, plan_of):
                 if (kind := (ranks, plan.accelerator is not None)) not in self._overlaps:
                     self._overlaps[kind] = plan.can_overlap(call)
-                operands = own if own and step[:2] == request[:2] else Operands(plan)
-                land = runner.launch(call, step, operands, collectives)
-                if land is not None and step.verb == DIFFERENTIATE:
-                    return outcome._replace(returned=land())
-                if land is not None:
-                    sink.add(plan, step.detail, land)
+                operands = (
+                    own if own and (step.action, step.number) == request.task else Operands(plan)
+                )
+                collect = runner.launch(call, step, operands, collectives)
+                if collect is not None and step.action is Action.DIFFERENTIATE:
+                    return outcome._replace(returned=collect())
+                if collect is not None:
+                    sink.add(plan, step.detail, collect)
                 if current is not None:
                     current.steps.append(step)
             return outcome
@@ -280,14 +327,9 @@ class Coordinator:
         return body
 
 
-def _request(verb: str, unit: Participant, detail: tuple[int, ...]) -> Request:
-    return Request(verb, unit.number, unit.title, unit.plan.digest, detail)
-
-
-_current: list[Coordinator] = []
+def _request(action: Action, unit: Participant, detail: tuple[int, ...]) -> UnitRequest:
+    return UnitRequest(action, unit.number, unit.title, unit.plan.digest, detail)
 
 
 def current_coordinator() -> Coordinator:
-    if not _current or _current[0].job is not current_job():
-        _current[:] = [Coordinator(current_job())]
-    return _current[0]
+    return current_job().component(Coordinator)

@@ -27,12 +27,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from anyshard.comm import flights
+from anyshard.comm import watchdog
 from anyshard.comm.call import Call, Ranks
+from anyshard.comm.group_state import GroupState
 from anyshard.comm.job import Job
-from anyshard.comm.members import Members
 from anyshard.errors import AnyshardError, MismatchError
-from anyshard.runtime import devices, patches, torch_private
+from anyshard.runtime import (
+    c10d_private,
+    collector,
+    devices,
+)
 
 LABEL = "fully_shard"
 
@@ -50,7 +54,7 @@ class OwnCollectives:
 
     def __init__(self, ranks: Ranks | None = None) -> None:
         ours = set(ranks or ())
-        self._counters = torch_private.operation_counters(
+        self._counters = c10d_private.operation_counters(
             lambda theirs: ranks is None or len(ours.intersection(theirs)) > 1
         )
         self._at_first = self.numbers()
@@ -69,7 +73,7 @@ class OwnCollectives:
         return self.numbers() != self._at_first
 
 
-class _Notice(msgspec.Struct, array_like=True):
+class _StallNotice(msgspec.Struct, array_like=True):
     """What a rank that is waiting in a call writes to the store, at each tick."""
 
     written_at: float
@@ -77,7 +81,7 @@ class _Notice(msgspec.Struct, array_like=True):
     started: Counts  # so far; or on an accelerator, before the launch that is stuck
 
 
-class _Wait(NamedTuple):
+class _CurrentWait(NamedTuple):
     ranks: Ranks
     call: int
     since: float
@@ -97,8 +101,8 @@ class DeadlockWatch:
         self.is_busy: Callable[[], bool] = lambda: False  # with a request of this rank's own
         self._job, self._refuse = job, refuse
         self._store: dist.Store | None = None
-        self._wait: _Wait | None = None
-        self._groups: dict[Ranks, Members] = {}
+        self._wait: _CurrentWait | None = None
+        self._groups: dict[Ranks, GroupState] = {}
         self._launches: dict[tuple[Ranks, int], tuple[OwnCollectives, list[int]]] = {}  # by call
         self._notices: dict[Ranks, bytes] = {}  # the last that was read for each set of ranks
         self._places: set[tuple[int, int, int]] = set()  # where threads were at the last tick
@@ -110,7 +114,7 @@ class DeadlockWatch:
         if call.ranks not in self._groups:
             self._groups[call.ranks] = call.group
             self._start()
-        self._wait = _Wait(call.ranks, call.mail.number, time.monotonic())
+        self._wait = _CurrentWait(call.ranks, call.channel.number, time.monotonic())
         try:
             yield
         finally:
@@ -118,11 +122,11 @@ class DeadlockWatch:
 
     def note_launch(self, call: Call, collectives: OwnCollectives | None) -> None:
         collectives = collectives or OwnCollectives(call.ranks)
-        self._launches[call.ranks, call.mail.number] = collectives, collectives.numbers()
+        self._launches[call.ranks, call.channel.number] = collectives, collectives.numbers()
 
     def _start(self) -> None:
         if self._store is None:
-            store: Any = torch_private.default_store()
+            store: Any = c10d_private.default_store()
             self._store = dist.PrefixStore("anyshard/deadlock-watch", store.clone())
             if (kind := devices.default_device_type()) != "cpu" and _is_in_use(kind):
                 self._stream = torch.accelerator.current_stream()
@@ -131,6 +135,9 @@ class DeadlockWatch:
                 target=_watch_loop, args=(weakref.ref(self),), name=name, daemon=True
             ).start()
 
+    def is_job_over(self) -> bool:
+        return self._job.has_left
+
     def tick(self) -> None:
         """Says so if this rank waits for others. If it is held up, reads what they say."""
         assert self._store is not None
@@ -138,9 +145,9 @@ class DeadlockWatch:
         block = None if wait is not None or self.is_busy() else self._find_block()
         if wait is not None:
             self._places = set()
-        for ranks, members in list(self._groups.items()):
+        for ranks, group in list(self._groups.items()):
             key, before, now = str(hash(ranks)), self._notices.get(ranks), b""
-            stuck = self._stuck_launch(members)
+            stuck = self._stuck_launch(group)
             if block is not None or stuck is not None:
                 now = self._store.get(key) if self._store.check([key]) else b"none"
             own = stuck
@@ -150,40 +157,44 @@ class DeadlockWatch:
                 and wait.ranks == ranks
                 and time.monotonic() - wait.since > _TICK
             ):
-                own = _Notice(time.time(), wait.call, OwnCollectives().named())
+                own = _StallNotice(time.time(), wait.call, OwnCollectives().named())
             self._notices[ranks] = now
             # Only a notice that was written while this rank was held up says anything.
             if before and now not in (b"", b"none", before):
-                self._judge(members, msgspec.msgpack.decode(now, type=_Notice), stuck, block)
+                self._judge(group, msgspec.msgpack.decode(now, type=_StallNotice), stuck, block)
             if own is not None:
                 self._store.set(key, written := msgspec.msgpack.encode(own))  # type: ignore[arg-type]
                 self._notices[ranks] = now and written
 
-    def _stuck_launch(self, members: Members) -> _Notice | None:
+    def _stuck_launch(self, group: GroupState) -> _StallNotice | None:
         """The group's oldest launch, if that has not moved for a tick. Forgets earlier ones."""
-        first = members.history.number
-        oldest = next(iter(flights.pending(members)), None)
-        first = first if oldest is None else oldest.mail.number
+        first = group.history.number
+        oldest = next(iter(watchdog.pending(group)), None)
+        first = first if oldest is None else oldest.channel.number
         for ranks, number in list(self._launches):
-            if ranks == members.ranks and number < first:
+            if ranks == group.ranks and number < first:
                 del self._launches[ranks, number]
-        launch = self._launches.get((members.ranks, first))
+        launch = self._launches.get((group.ranks, first))
         if oldest is None or launch is None or time.monotonic() - oldest.since < _TICK:
             return None
-        return _Notice(time.time(), first, launch[0].named(launch[1]))
+        return _StallNotice(time.time(), first, launch[0].named(launch[1]))
 
     def _judge(
-        self, members: Members, theirs: _Notice, stuck: _Notice | None, block: _Block | None
+        self,
+        group: GroupState,
+        theirs: _StallNotice,
+        stuck: _StallNotice | None,
+        block: _Block | None,
     ) -> None:
         advice = "Call the same sharded modules on every rank between two collectives of your own"
         if stuck is not None and stuck.call == theirs.call:
             if any(kind != "cpu" and a != b for _, kind, a, b in _paired(stuck.started, theirs)):
                 text = (
-                    f"rank {members.rank} and another have launched a collective of {LABEL} and "
+                    f"rank {group.rank} and another have launched a collective of {LABEL} and "
                     f"one of the program's own in different orders, and are stuck. {advice}"
                 )
-                flights.abort(members, MismatchError(text))
-        elif block is not None and members.history.number < theirs.call:
+                watchdog.abort(group, MismatchError(text))
+        elif block is not None and group.history.number < theirs.call:
             pairs = _paired(OwnCollectives().named(), theirs)
             is_ahead = any(a > b for name, _, a, b in pairs if block.group in (None, name))
             if is_ahead and not self.is_busy():
@@ -193,12 +204,12 @@ class DeadlockWatch:
                 )
                 log.error("rank %d skipped a sharded module: %s", self._job.rank, refusal)
                 with suppress(AnyshardError):
-                    self._refuse(members.ranks, refusal)
-                self._notices[members.ranks] = b""
+                    self._refuse(group.ranks, refusal)
+                self._notices[group.ranks] = b""
 
     def _find_block(self) -> _Block | None:
         """Where a thread has been waiting for c10d since the last tick."""
-        others = patches.other_stacks()
+        others = collector.other_stacks()
         frames = {(t, id(frame), frame.f_lasti): frame for t, frame in others.items()}
         still = {place[0]: frame for place, frame in frames.items() if place in self._places}
         self._places = set(frames)
@@ -228,18 +239,26 @@ def _is_in_use(device_type: str) -> bool:
     return bool(getattr(torch.get_device_module(device_type), "is_initialized", lambda: True)())
 
 
-def _paired(own: Counts, notice: _Notice) -> Iterator[tuple[str, str, int, int]]:
+def _paired(own: Counts, notice: _StallNotice) -> Iterator[tuple[str, str, int, int]]:
     """Each group and device type that both ranks have, with this rank's count and the other's."""
     for name, counts in own.items():
         for kind, theirs in notice.started.get(name, {}).items():
             yield name, kind, counts.get(kind, theirs), theirs
 
 
-def _watch_loop(watch: weakref.ref[DeadlockWatch]) -> None:
-    with suppress(RuntimeError):  # the store has gone, and the job with it
-        while True:
-            time.sleep(_TICK)
-            if (alive := watch()) is None:
-                return
-            alive.tick()
-            del alive
+def _watch_loop(reference: weakref.ref[DeadlockWatch]) -> None:
+    has_logged = False
+    while True:
+        time.sleep(_TICK)
+        watch = reference()
+        if watch is None or watch.is_job_over():
+            return
+        try:
+            watch.tick()
+        except dist.DistNetworkError:  # the store has gone, and the job with it
+            return
+        except Exception:  # such as a group that was destroyed during the tick
+            if not has_logged:
+                log.warning("the watch for deadlocks has failed, and will try again", exc_info=True)
+                has_logged = True
+        del watch

@@ -13,8 +13,13 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.fsdp.unit_plan import Gradients, UnitPlan
-from anyshard.runtime import torch_private
+from anyshard.fsdp.plan_entry import Gradients
+from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.runtime import (
+    autograd_private,
+    tensor_private,
+)
+from anyshard.runtime.phase import ProgramPhase
 from anyshard.tensor.local import as_local
 
 _Seen = tuple[torch.Tensor, int]  # a `.grad` and its version
@@ -71,14 +76,14 @@ class PendingGrads:
                     parameter.grad = torch.zeros_like(parameter)
                 self._grads_at_failure[index] = (
                     parameter.grad,
-                    torch_private.version(parameter.grad),
+                    tensor_private.version(parameter.grad),
                 )
 
     def drop_cleared(self, plan: UnitPlan) -> None:
         """Drops the gradients of parameters whose `.grad` has been cleared since a failure."""
         for index, (grad, version) in self._grads_at_failure.items():
             now = plan.entries[index].parameter.grad
-            if now is not grad or torch_private.version(grad) != version:
+            if now is not grad or tensor_private.version(grad) != version:
                 self._gradients.pop(index, None)
                 self._owned.discard(index)
         self._grads_at_failure = {}
@@ -86,9 +91,9 @@ class PendingGrads:
 
 class _Reduction(NamedTuple):
     plan: UnitPlan
-    land: Callable[[], Gradients]
+    collect: Callable[[], Gradients]
     seen: dict[int, _Seen]
-    position: int  # in a script
+    position: int  # in a recorded order
     unsure: Collection[int]  # the entries that perhaps no rank has used
 
 
@@ -106,29 +111,29 @@ class GradientSink:
         self,
         plan: UnitPlan,
         used: Sequence[int],
-        land: Callable[[], Gradients],
+        collect: Callable[[], Gradients],
         position: int = -1,
         unsure: Collection[int] = (),
     ) -> None:
         """Notes a reduction that has been launched. Any thread may call it."""
         self.has_had_any = True
         grads = ((index, plan.entries[index].parameter.grad) for index in used)
-        seen = {i: (grad, torch_private.version(grad)) for i, grad in grads if grad is not None}
-        self._reductions.append(_Reduction(plan, land, seen, position, unsure))
+        seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
+        self._reductions.append(_Reduction(plan, collect, seen, position, unsure))
 
     def drop(self) -> None:
         """Frees the buffers of the reductions so far."""
         while self._reductions:
-            self._reductions.popleft().land()
+            self._reductions.popleft().collect()
 
-    def land(self) -> None:
+    def collect(self) -> None:
         """Takes the results of the reductions so far, and frees their buffers."""
         while self._reductions:
-            plan, land, seen, position, unsure = self._reductions.popleft()
+            plan, collect, seen, position, unsure = self._reductions.popleft()
             if plan.accelerator is not None and self._stream is None:
                 self._stream = torch.accelerator.current_stream(plan.accelerator)
             self._move_to_current_stream()
-            parts = land()
+            parts = collect()
             gradients, download = plan.as_gradients(parts)
             self._download = download or self._download
             for index, gradient in gradients.items():
@@ -154,7 +159,7 @@ class GradientSink:
 
     def settle(self, unused: Mapping[int, Collection[int]]) -> None:
         """Takes the gradients that were unsure, but for those that are `unused`, by position."""
-        self.land()
+        self.collect()
         self._move_to_current_stream()
         unsure, self._unsure = self._unsure, []
         for position, index, parameter, gradient in unsure:
@@ -164,9 +169,9 @@ class GradientSink:
     def _accumulate(
         self, parameter: torch.Tensor, gradient: torch.Tensor, seen: _Seen | None
     ) -> None:
-        if seen is not None and not torch_private.has_gradient_hooks(parameter):
+        if seen is not None and not autograd_private.has_gradient_hooks(parameter):
             grad, version = seen
-            if grad is parameter.grad and torch_private.version(grad) == version:
+            if grad is parameter.grad and tensor_private.version(grad) == version:
                 return self._add_to(grad, gradient)
         if (waiting := self._waiting.get(id(parameter))) is not None:
             return self._add_to(waiting[1], gradient)
@@ -182,14 +187,14 @@ class GradientSink:
             self._download.synchronize()
             self._download = None
 
-    def deliver(self) -> None:
+    def deliver(self, phase: ProgramPhase) -> None:
         """At the end of a backward. Parameters with hooks get theirs through autograd."""
         self._move_to_current_stream()
         waiting, self._waiting, hooked = self._waiting.values(), {}, []
         self.has_had_any, self._stream = False, None
         self._await_download()
         for parameter, gradient in waiting:
-            if parameter.requires_grad and torch_private.has_gradient_hooks(parameter):
+            if parameter.requires_grad and autograd_private.has_gradient_hooks(parameter):
                 hooked.append((parameter, gradient))
             elif parameter.grad is None:
                 parameter.grad = gradient
@@ -197,4 +202,8 @@ class GradientSink:
                 self._add_to(parameter.grad, gradient)
         if hooked:
             parameters, gradients = zip(*hooked, strict=True)
-            torch.autograd.backward(parameters, gradients)
+            phase.is_delivering_gradients = True
+            try:
+                torch.autograd.backward(parameters, gradients)
+            finally:
+                phase.is_delivering_gradients = False

@@ -6,7 +6,8 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -14,14 +15,16 @@ from torch import nn
 from torch.distributed import fsdp as theirs
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from anyshard.fsdp import hooks, state_dicts
-from anyshard.fsdp.flow import clear_up_failure
-from anyshard.fsdp.members import UNIT
+from anyshard.fsdp import module_call, state_dicts
+from anyshard.fsdp.managed_modules import UNIT
 from anyshard.fsdp.policies import as_reshard_policy
+from anyshard.fsdp.schedule import clear_up_failure
 from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit import Unit
-from anyshard.runtime import dtensor_patches, dtensor_private, fsdp2_private
+from anyshard.fsdp.weak_link import WeakLink
+from anyshard.runtime import fsdp2_private
 from anyshard.tensor.dtensor import is_dtensor
+from anyshard.tensor.local import local_part
 
 
 class UnshardHandle(theirs.UnshardHandle):
@@ -29,12 +32,28 @@ class UnshardHandle(theirs.UnshardHandle):
 
     def __init__(self, units: list[Unit]) -> None:
         self._units = units
+        units[0].coordinator.awaiting_handles.update(units)
 
     def wait(self) -> None:
         """Waits for the unsharded parameters, and registers them. A forward would do so too."""
+        first = self._units[0]
+        if _is_unsharded_by_a_pipeline(first.root):
+            for unit in first.root.tree():
+                unit.keep_for_pipeline()
+        first.coordinator.awaiting_handles.difference_update(self._units)
         for unit in self._units:
-            if unit.buffer is not None:
-                hooks.unshard(unit, ahead=False)
+            if not unit.is_sharded:
+                module_call.unshard(unit, only_start=False)
+
+
+def _is_unsharded_by_a_pipeline(root: Unit) -> bool:
+    """PyTorch's schedules start to unshard every unit of a stage, and only then wait for any."""
+    coordinator = root.coordinator
+    return (
+        "torch.distributed.pipelining" in sys.modules
+        and coordinator.is_between_passes()
+        and all(unit in coordinator.awaiting_handles for unit in root.tree())
+    )
 
 
 class GradientReductionHandle:
@@ -64,19 +83,18 @@ class FSDPModule(theirs.FSDPModule):
         call = super(theirs.FSDPModule, self).__call__  # type: ignore[misc]
         if (unit := getattr(self, UNIT, None)) is None:
             return call(*args, **kwargs)
-        return hooks.call_as_forward(unit, self, call, args, kwargs)
+        return module_call.call_as_forward(unit, self, call, args, kwargs)
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gathers and registers this unit's unsharded parameters, not those of units inside it.
 
         It is collective.
         """
-        is_held = fsdp2_private.is_called_by_schedule()
-        for unit in (chain := _chain(self)):
-            unit.is_held |= is_held
-            hooks.unshard(unit, ahead=async_op)
-            if unit.watch is not None and not async_op and hooks.is_between_passes():
-                unit.watch.audit()
+        chain = _chain(self)
+        for unit in chain:
+            module_call.unshard(unit, only_start=async_op)
+            if not async_op and unit.coordinator.is_between_passes():
+                unit.checksum_buffer()  # the program has the parameters now
         return UnshardHandle(chain) if async_op else None
 
     def reshard(self) -> None:
@@ -84,41 +102,43 @@ class FSDPModule(theirs.FSDPModule):
 
         If they have been written to, it is collective: the ranks compare what they wrote.
         """
-        for unit in (chain := _chain(self)):
+        chain = _chain(self)
+        for unit in chain:
             unit.refuse_late_writes()
-            unit.release()
-            unit.is_held = False
-        hooks.settle_writes(chain[0])
+            unit.reshard_and_stop_keeping()
+        module_call.settle_writes(chain[0])
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
         """With False, unsharded gradients add up on each rank until a backward with True."""
         for unit in _units(self, recurse):
-            unit.syncs_gradients = requires_gradient_sync
-            unit.collect_gradients()  # a pipeline calls this between its backwards
+            unit.settings.syncs_gradients = requires_gradient_sync
+            unit.collect_leaf_gradients()  # a pipeline calls this between its backwards
 
     def set_reshard_after_forward(
         self, reshard_after_forward: bool | int | None, recurse: bool = True
     ) -> None:
         """Changes `fully_shard`'s argument of this name."""
         for unit in _units(self, recurse):
-            unit.reshard_after_forward = as_reshard_policy(reshard_after_forward, unit.options.mesh)
+            unit.settings.reshard_after_forward = as_reshard_policy(
+                reshard_after_forward, unit.options.mesh
+            )
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
         """With False, the unit stays gathered for the next forward, unless its shards change."""
         for unit in _units(self, recurse):
-            unit.reshard_after_backward = reshard_after_backward
+            unit.settings.reshard_after_backward = reshard_after_backward
 
     def set_modules_to_forward_prefetch(self, modules: Sequence[Any]) -> None:
         """Which units to gather during this one's forward, instead of the one that came next."""
-        _chain(self)[-1].forward_prefetch = [unit for each in modules for unit in _chain(each)]
+        _chain(self)[-1].settings.forward_prefetch = _links_to(modules)
 
     def set_modules_to_backward_prefetch(self, modules: Sequence[Any]) -> None:
         """Which units to gather during this one's backward, instead of the one that came before."""
-        _chain(self)[-1].backward_prefetch = [unit for each in modules for unit in _chain(each)]
+        _chain(self)[-1].settings.backward_prefetch = _links_to(modules)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divides the sum of this unit's gradients by `factor`, not by the number of ranks."""
@@ -134,14 +154,14 @@ class FSDPModule(theirs.FSDPModule):
     ) -> None:
         """With True, a parameter that no rank used gets a gradient of zeros, not None."""
         for unit in _units(self, recurse):
-            unit.reduces_unused = reduce_scatter_unused_params
+            unit.settings.reduces_unused = reduce_scatter_unused_params
 
     def finalize_backward(self, *, async_op: bool = False) -> GradientReductionHandle | None:
         """Reduces the gradients that were held back, and reshards, as a backward's end would.
 
         It is collective.
         """
-        hooks.reduce_pending(_chain(self)[0])
+        module_call.reduce_pending(_chain(self)[0])
         return GradientReductionHandle() if async_op else None
 
     def set_post_optim_event(self, event: torch.Event) -> None:
@@ -152,8 +172,7 @@ class FSDPModule(theirs.FSDPModule):
     def reset_iter_state(self) -> None:
         """Reshards every unit, and drops the gradients that have not been reduced."""
         for unit in _units(self):
-            unit.release()
-            unit.is_held = False
+            unit.reshard_and_stop_keeping()
             unit.pending_grads.take()
 
     def share_memory_(self) -> Self:
@@ -165,9 +184,7 @@ class FSDPModule(theirs.FSDPModule):
         parameters = list(module.parameters())
         gradients = [p.grad for p in parameters if p.grad is not None]
         for tensor in (*parameters, *gradients, *module.buffers()):
-            (
-                dtensor_private.dtensor_local(tensor) if is_dtensor(tensor) else tensor
-            ).share_memory_()
+            local_part(tensor).share_memory_()
         return self
 
     def share_memory(self) -> Self:
@@ -178,6 +195,15 @@ class FSDPModule(theirs.FSDPModule):
         """Reshards every unit, and waits until nothing reads the shards in the background."""
         for unit in _units(self):
             unit.coordinator.drain()
+            state_dicts.register_shards(unit)
+
+    def _clear_up_failure(self) -> None:
+        if (unit := vars(self).get(UNIT)) is not None:
+            clear_up_failure(unit)
+
+    def _anyshard_register_shards(self) -> None:
+        """PyTorch's `get_state_dict` and its kin call this first. See `tensor/full_state.py`."""
+        if (unit := vars(self).get(UNIT)) is not None:
             state_dicts.register_shards(unit)
 
     def _get_name(self) -> str:
@@ -192,23 +218,23 @@ class FSDPModule(theirs.FSDPModule):
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            clear_up_failure()
+            self._clear_up_failure()
         return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        clear_up_failure()
+        self._clear_up_failure()
         for unit in _units(self):
             if not unit.depth:
                 unit.unbind()
             unit.pending_grads.take()
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         """A conversion swaps each shard's contents, and its attributes would go with them."""
         self._settle()
         chain = _units(self, recurse=False)
         kept = [(p, attributes_of(p)) for unit in chain for p in unit.plan.parameters]
-        result = super(theirs.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
+        result = super(theirs.FSDPModule, self)._apply(_safe_for_dtensors(fn), *args, **kwargs)  # type: ignore[misc]
         for shard, attributes in kept:
             give_attributes(shard, attributes)
         for unit in _units(self, recurse=False):
@@ -264,35 +290,18 @@ for _name, _method in vars(theirs.FSDPModule).items():  # those of later release
 
 def make_sharded(unit: Unit) -> None:
     """Makes the unit's modules `FSDPModule`s."""
-    assert unit.members is not None
-    _reshard_for_pytorchs_state_dicts()
-    fsdp2_private.mark_managed(module for _, module in unit.members.named)
-    holders = {id(slot.module): slot.module for slot in unit.members.slots}
+    assert unit.managed is not None
+    fsdp2_private.mark_managed(module for _, module in unit.managed.named)
+    holders = {id(slot.module): slot.module for slot in unit.managed.slots}
     for holder in (holders | {id(module): module for module in unit.modules}).values():
         state_dicts.add_hooks(unit, holder)
-    state = fsdp2_private.State(functools.partial(hooks.reduce_pending, unit))
+    state = fsdp2_private.FSDPStateFacade(functools.partial(module_call.reduce_pending, unit))
     for module in unit.modules:
         vars(module)[UNIT] = unit
         fsdp2_private.mark_sharded(module, state)
         if not isinstance(module, FSDPModule):
             kind: type = type(module)
             module.__class__ = _sharded_class(kind)
-
-
-@functools.cache
-def _reshard_for_pytorchs_state_dicts() -> None:
-    """They match `named_parameters()` with what the optimizer holds, which is the shards."""
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def wrapper(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            for unit in _units(model):
-                state_dicts.register_shards(unit)
-            return function(model, *args, **kwargs)
-
-        return wrapper
-
-    dtensor_patches.wrap_state_dict_start(decorate)
 
 
 @functools.cache
@@ -309,9 +318,34 @@ def _chain(module: Any) -> list[Unit]:
     return unit.chain()
 
 
-def _units(module: Any, recurse: bool = True) -> Iterator[Unit]:
-    found = (vars(each).get(UNIT) for each in (module.modules() if recurse else [module]))
-    return iter(dict.fromkeys(unit for first in found if first for unit in first.chain()))
+def _safe_for_dtensors(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
+    """A parent's `share_memory()` comes as a conversion, which crashes PyTorch on a DTensor."""
+
+    @functools.cache
+    def shares_memory() -> bool:
+        probe = torch.empty(1, device="cpu")
+        return convert(probe) is probe and probe.is_shared()
+
+    def convert_safely(tensor: torch.Tensor) -> torch.Tensor:
+        if not (is_dtensor(tensor) and shares_memory()):
+            return convert(tensor)
+        convert(local_part(tensor))
+        return tensor
+
+    return convert_safely
+
+
+def _links_to(modules: Sequence[Any]) -> list[WeakLink[Unit]]:
+    return [WeakLink(unit) for module in modules for unit in _chain(module)]
+
+
+def _units(module: Any, recurse: bool = True) -> list[Unit]:
+    """The units of a module, and with `recurse` of those below it, each once."""
+    units: dict[Unit, None] = {}
+    for submodule in module.modules() if recurse else [module]:
+        if (first := vars(submodule).get(UNIT)) is not None:
+            units.update(dict.fromkeys(first.chain()))
+    return list(units)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -330,4 +364,4 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 def _call_method(
     module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    return hooks.call_as_forward(_chain(module)[0], module, method, args, kwargs)
+    return module_call.call_as_forward(_chain(module)[0], module, method, args, kwargs)

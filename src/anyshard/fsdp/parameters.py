@@ -3,84 +3,93 @@
 from __future__ import annotations
 
 import itertools
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.hooks import unserializable_hook
 
 from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh
 from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
+from anyshard.fsdp import replaced
 from anyshard.fsdp.meshes import DataParallel, from_mesh_info
 from anyshard.fsdp.policies import CPUOffloadPolicy, own_dtype
-from anyshard.fsdp.slots import Form, ParamSlot, TensorParallel, attributes_of, give_attributes
+from anyshard.fsdp.slots import (
+    OriginalParamSpec,
+    ParamSlot,
+    TensorParallel,
+    attributes_of,
+    give_attributes,
+)
 from anyshard.geometry.from_torch import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices, dtensor_private, torch_private
-from anyshard.tensor import dtensor
-from anyshard.tensor.local import as_local
-from anyshard.tensor.owners import OWNER
-from anyshard.tensor.sharded import ShardedTensor, distribute_tensor, fit
+from anyshard.runtime import (
+    autograd_private,
+    devices,
+    dtensor_private,
+    tensor_private,
+)
+from anyshard.tensor import adapters, construct, dtensor
+from anyshard.tensor.base import OWNER
+from anyshard.tensor.local import as_local, is_sharded
+from anyshard.tensor.sharded import ShardedTensor, fit
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
-# By the id of each original that is still alive: what it became, and its name. So a tied parameter
-# stays one when a later unit meets it.
-_successors: dict[int, tuple[torch.Tensor, str]] = {}
-_last_gradient = [-1, ""]  # of an original: the number of the backward, and its name
 
-
-class Choice(NamedTuple):
+class ShardingDecision(NamedTuple):
     """How one slot's parameter is to be sharded."""
 
     slot: ParamSlot
     mesh: DeviceMesh
-    local: Sharding | None = None  # of what this rank has, over `mesh`. None if it is sharded
+    # Both are None if the parameter is sharded already.
+    local: Sharding | None = None  # of what this rank has, over `mesh`
     wrap: Callable[[torch.Tensor], torch.Tensor] | None = None  # makes the shard from its part
 
 
-def is_sharded(value: Any) -> bool:
-    return isinstance(value, ShardedTensor) or dtensor.is_dtensor(value)
-
-
-def choose(
+def decide(
     slot: ParamSlot,
     ranks: DataParallel,
     placement_fn: PlacementFn | None,
     mp_policy: Any,
     as_dtensor: bool,
-) -> Choice:
-    """Makes all the checks, and changes nothing. Not collective."""
-    original = slot.get()
+    original_of: Callable[[torch.Tensor], OriginalParamSpec | None],
+) -> ShardingDecision:
+    """Makes all the checks, and changes nothing. Not collective.
+
+    `original_of` says what a shard of an earlier unit was before it was sharded.
+    """
+    parameter = slot.get()
+    if (successor := replaced.successor_of(parameter)) is not None:
+        parameter = successor
     try:
-        form = slot.recorded_form()
-        is_ours = form or isinstance(original, ShardedTensor) or OWNER in vars(original)
-        if is_ours and is_sharded(original):
-            slot = slot._replace(form=form or Form())
-            data_parallel_sharding(original, ranks.mesh, slot)
-            return Choice(slot, ranks.mesh)
-        chosen = placement_fn(original) if placement_fn else None
-        if hasattr(chosen, "mesh_info"):
-            chosen, ranks = chosen.placement, from_mesh_info(chosen.mesh_info)  # type: ignore[union-attr]
-        slot = slot._replace(
-            form=_form_of(original, ranks)._replace(dtype=own_dtype(mp_policy, original))
+        recorded = slot.recorded_original()
+        is_ours = is_sharded(parameter) and (
+            recorded is not None or isinstance(parameter, ShardedTensor) or OWNER in vars(parameter)
         )
-        if id(original) in _successors:
-            data_parallel_sharding(_successors[id(original)][0], ranks.mesh, slot)
-            return Choice(slot, ranks.mesh)
-        is_split = ranks.is_sharded and original.ndim
+        # A tied parameter, which an earlier unit has sharded through another module.
+        tied = original_of(parameter) if is_ours and recorded is None else None
+        if is_ours and tied is None:
+            slot = slot._replace(original=recorded or OriginalParamSpec())
+        else:
+            chosen = placement_fn(parameter) if placement_fn else None
+            if hasattr(chosen, "mesh_info"):
+                chosen, ranks = chosen.placement, from_mesh_info(chosen.mesh_info)  # type: ignore[union-attr]
+            original = tied or _original_spec(parameter, ranks)
+            slot = slot._replace(original=original._replace(dtype=own_dtype(mp_policy, parameter)))
+        if is_ours:
+            data_parallel_sharding(parameter, ranks.mesh, slot)
+            return ShardingDecision(slot, ranks.mesh)
+        is_split = ranks.is_sharded and parameter.ndim > 0
         return _sharding(slot, ranks.mesh, _placement(chosen, is_split), as_dtensor)
     except AnyshardError as error:
         raise type(error)(f"cannot shard the parameter {slot.name!r}: {error}") from None
 
 
-def _form_of(original: Any, ranks: DataParallel) -> Form:
+def _original_spec(original: Any, ranks: DataParallel) -> OriginalParamSpec:
     if not dtensor.is_dtensor(original):
         if ranks.has_other_axes:
             raise InvalidValueError(
@@ -88,7 +97,7 @@ def _form_of(original: Any, ranks: DataParallel) -> Form:
                 "not in dp_mesh_dims. Make it a DTensor on the whole mesh, or pass only the "
                 "data-parallel slice as the mesh"
             )
-        return Form(type(original))
+        return OriginalParamSpec(type(original))
     mesh, placements = original.device_mesh, tuple(original.placements)
     axes = [axis for axis, name in enumerate(mesh.mesh_dim_names or ()) if name in ranks.names]
     if not all(placements[axis].is_replicate() for axis in axes):
@@ -96,7 +105,7 @@ def _form_of(original: Any, ranks: DataParallel) -> Form:
             f"it has {placements} on the axes {mesh.mesh_dim_names}, but needs Replicate() on "
             f"those in dp_mesh_dims, {ranks.names}"
         )
-    return Form(parallel=TensorParallel(mesh, placements, tuple(axes)))
+    return OriginalParamSpec(parallel=TensorParallel(mesh, placements, tuple(axes)))
 
 
 def _placement(chosen: Any, is_split: bool) -> Placement:
@@ -107,12 +116,14 @@ def _placement(chosen: Any, is_split: bool) -> Placement:
     return placement if is_split else Replicate()
 
 
-def _sharding(slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtensor: bool) -> Choice:
+def _sharding(
+    slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtensor: bool
+) -> ShardingDecision:
     shape, dtype, theirs, shards = as_local(slot.get(), "it")
     placements = [*[Replicate()] * (mesh.ndim - 1), placement]
     local, holding = fit(Sharding(mesh, placements), tuple(shards.parts[0].shape))
     overall, meshes = local, [mesh]
-    if theirs is not None and (parallel := slot.form.parallel):
+    if theirs is not None and (parallel := slot.original.parallel):
         rest = [axis for axis in range(theirs.mesh.ndim) if axis not in parallel.data_axes]
         if rest:
             names = parallel.data_axes and tuple(parallel.mesh.mesh_dim_names[a] for a in rest)
@@ -131,14 +142,16 @@ def _sharding(slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtenso
         return ShardedTensor(shape, overall, Shards([part], boxes))
 
     if not as_dtensor:
-        return Choice(slot, mesh, local, wrap)
+        return ShardingDecision(slot, mesh, local, wrap)
     if placement not in (Replicate(), Shard(getattr(placement, "dim", 0))):
         raise UnsupportedError(f"a DTensor cannot express {placement}; use as_dtensor=False")
-    like = dtensor.wrap(wrap(torch.empty(boxes.shapes[0], dtype=dtype, device="meta")))
+    like = dtensor.from_part(
+        torch.empty(boxes.shapes[0], dtype=dtype, device="meta"), overall, shape
+    )
     torch_mesh = like.device_mesh
     with suppress(RuntimeError, AssertionError):  # unless they are slices of one PyTorch mesh
         torch_mesh = dtensor_private.joined_meshes([each.to_torch() for each in meshes])
-    return Choice(slot, mesh, local, dtensor_private.dtensor_maker(like, torch_mesh))
+    return ShardingDecision(slot, mesh, local, dtensor_private.dtensor_maker(like, torch_mesh))
 
 
 def refuse_shared_memory(slots: Sequence[ParamSlot]) -> None:
@@ -159,57 +172,54 @@ def refuse_shared_memory(slots: Sequence[ParamSlot]) -> None:
                 )
 
 
-def carry_out(choice: Choice, offload: CPUOffloadPolicy | None) -> None:
-    """Puts the sharded parameter in the slot."""
-    slot, original = choice.slot, choice.slot.get()
-    slot.record_form()
-    if choice.local is not None and choice.wrap is not None and id(original) not in _successors:
-        with torch.inference_mode(False), torch.no_grad():
-            values = torch_private.as_plain(as_local(original, "the parameter").shards.parts[0])
-            if values.is_meta:
-                part = values.new_empty(fit(choice.local, tuple(values.shape))[1].shapes[0])
-            else:
-                (part,) = distribute_tensor(values, choice.local, src_data_rank=None)._shards.parts
-            if offload is not None and devices.is_accelerator(part.device):
-                part = to_host(part, offload.pin_memory)
-            shard = nn.Parameter(choice.wrap(part), original.requires_grad)
-        give_attributes(shard, attributes_of(original))
-        if original.requires_grad:
-            torch_private.copy_gradient_hooks(original, shard)
-            original.register_hook(unserializable_hook(partial(_note_gradient, slot.name)))
-        _successors[id(original)] = shard, slot.name
-        weakref.finalize(original, _successors.pop, id(original))
-    if id(original) in _successors:
-        slot.set(_successors[id(original)][0])
+def apply(decisions: Iterable[ShardingDecision], offload: CPUOffloadPolicy | None) -> None:
+    """Shards each slot's parameter, and ties stay ties."""
+    done: set[int] = set()  # the ids of the shards
+    for decision in decisions:
+        slot, parameter = decision.slot, decision.slot.get()
+        slot.record_original()
+        if (successor := replaced.successor_of(parameter)) is not None:
+            slot.set(successor)
+        elif decision.local is not None and id(parameter) not in done:
+            shard = _make_shard(parameter, decision, offload)
+            slot.set(_take_the_place_of(parameter, shard, slot.name))
+            done.add(id(slot.get()))
 
 
-def _note_gradient(name: str, _: torch.Tensor) -> None:
-    _last_gradient[:] = torch_private.backward_number(), name
+def _make_shard(
+    parameter: torch.Tensor, decision: ShardingDecision, offload: CPUOffloadPolicy | None
+) -> torch.Tensor:
+    assert decision.local is not None and decision.wrap is not None
+    with torch.inference_mode(False), torch.no_grad():
+        values = tensor_private.as_plain(as_local(parameter, "the parameter").shards.parts[0])
+        if values.is_meta:
+            part = values.new_empty(fit(decision.local, tuple(values.shape))[1].shapes[0])
+        else:
+            _, _, shards = construct.distribute(values, decision.local, None, src_data_rank=None)
+            (part,) = shards.parts
+        if offload is not None and devices.is_accelerator(part.device):
+            part = to_host(part, offload.pin_memory)
+        shard = nn.Parameter(decision.wrap(part), parameter.requires_grad)
+    give_attributes(shard, attributes_of(parameter))
+    if dtensor.is_dtensor(shard) and not shard.ndim:  # which FSDP2 never makes
+        adapters.adapt_staging()
+    return shard
 
 
-def refuse_gradients_of_originals() -> None:
-    """At the end of a backward through units. One of its own may use an original as it likes."""
-    if _last_gradient[0] == torch_private.backward_number() != -1:
-        raise InvalidValueError(
-            f"this backward reached what the parameter {_last_gradient[1]!r} was before "
-            "fully_shard, so its shard has missed that gradient. Keep parameters only as "
-            "attributes of modules, and shard every module that shares one"
-        )
+def _take_the_place_of(parameter: torch.Tensor, shard: torch.Tensor, name: str) -> torch.Tensor:
+    """Turns `parameter` itself into the shard if PyTorch can, or else retires it.
 
-
-@torch_private.uncompiled
-def refuse_originals(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Stops the step of an optimizer that holds what `fully_shard` has replaced."""
-    for group in optimizer.param_groups if _successors else ():
-        for key in filter(_successors.__contains__, map(id, group["params"])):
-            shard, name = _successors[key]
-            if shard.grad is None:  # such as a frozen one, which an unsharded model may share
-                continue
-            raise InvalidValueError(
-                f"this {type(optimizer).__name__} holds what {vars(shard).get(OWNER, name)} was "
-                "before fully_shard, so it would train nothing. Build the optimizer after "
-                "sharding, from model.parameters()"
-            )
+    Returns the object that is the shard from now on.
+    """
+    try:
+        torch.utils.swap_tensors(parameter, shard)
+    except (RuntimeError, TypeError):  # it checks before it changes anything
+        if parameter.requires_grad:
+            autograd_private.copy_gradient_hooks(parameter, shard)
+        replaced.retire(parameter, shard, name)
+        return shard
+    autograd_private.reconnect_gradient_hooks(parameter)
+    return parameter
 
 
 def to_host(tensor: torch.Tensor, pin: bool) -> torch.Tensor:
@@ -220,7 +230,7 @@ def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: Para
     """How `mesh` splits what tensor parallelism, if there is any, has left to this rank."""
     sharding = as_local(parameter, "it").sharding
     assert sharding is not None
-    rest = [] if (parallel := slot.form.parallel) is None else parallel.own_placements()
+    rest = [] if (parallel := slot.original.parallel) is None else parallel.own_placements()
     if sharding.placements and not sharding.is_partial and sharding.mesh.ndim >= mesh.ndim:
         line = sharding.mesh.through(mesh.get_rank(), range(mesh.ndim)) if rest else sharding.mesh
         if line.digest == mesh.digest and not rest:

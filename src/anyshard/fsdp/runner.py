@@ -1,4 +1,4 @@
-"""`Runner`: makes training's calls, now or in the background, and launches their steps.
+"""`CallRunner`: makes training's calls, now or in the background, and launches their steps.
 
 On an accelerator everything is launched from the thread that asks. On the host, work that may
 overlap with the compute goes to a background thread.
@@ -16,12 +16,14 @@ from anyshard.comm.background import Work
 from anyshard.comm.call import Call, Ranks
 from anyshard.comm.job import Job
 from anyshard.errors import MismatchError, PeerError
-from anyshard.fsdp.buffer import UnitBuffer
+from anyshard.fsdp.agreement import UnitRequest
+from anyshard.fsdp.buffer import SpareBuffers, UnitBuffer
 from anyshard.fsdp.deadlock_watch import LABEL, DeadlockWatch, OwnCollectives
 from anyshard.fsdp.gradients import GradientSink
-from anyshard.fsdp.replay import GATHER, Step
-from anyshard.fsdp.rounds import Request
-from anyshard.fsdp.unit_plan import Gradients, PostForwardShard, UnitPlan
+from anyshard.fsdp.plan_entry import Gradients
+from anyshard.fsdp.replay import Action, UnitStep
+from anyshard.fsdp.unit_moves import PostForwardShard
+from anyshard.fsdp.unit_plan import UnitPlan
 
 T = TypeVar("T")
 
@@ -37,12 +39,12 @@ class Operands(NamedTuple):
     gradients: Gradients | None = None
 
 
-class Runner:
+class CallRunner:
     """`refuse` is as `DeadlockWatch` takes it."""
 
     def __init__(self, job: Job, refuse: Callable[[Ranks, MismatchError], None]) -> None:
         self.job, self.lock = job, threading.RLock()
-        self.sink = GradientSink()
+        self.sink, self.spares = GradientSink(), SpareBuffers()
         self.is_calling = False  # so a call that begins now is one of these
         self._watch = DeadlockWatch(job, refuse)
         self._alone = job.group((job.rank,)).alone(LABEL)
@@ -57,10 +59,10 @@ class Runner:
             finally:
                 self.is_calling, self._watch.is_busy = False, lambda: False
 
-    def run_alone(self, step: Step, own: Operands) -> None:
+    def run_alone(self, step: UnitStep, own: Operands) -> None:
         """Takes a step of a unit that has only this rank."""
-        if (land := self.launch(self._alone, step, own, None)) is not None:
-            self.sink.add(own.plan, step.detail, land)
+        if (collect := self.launch(self._alone, step, own, None)) is not None:
+            self.sink.add(own.plan, step.detail, collect)
 
     def submit(self, ranks: Ranks, body: Callable[[Call], Any]) -> Ticket:
         self.is_calling = True
@@ -75,7 +77,7 @@ class Runner:
         """Waits for a call in the background, and for those before it."""
         while ticket in self._tickets:
             self._tickets.popleft().wait()
-            self.sink.land()
+            self.sink.collect()
         if ticket is not None:
             ticket.wait()
 
@@ -91,7 +93,7 @@ class Runner:
         self._tickets.clear()
 
     @contextmanager
-    def waiting(self, call: Call, request: Request | None) -> Iterator[None]:
+    def waiting(self, call: Call, request: UnitRequest | None) -> Iterator[None]:
         """For a block that waits for the others to begin `call`. Its errors say what for."""
         try:
             with self._watch.waiting(call):
@@ -102,20 +104,20 @@ class Runner:
             raise
 
     def launch(
-        self, call: Call, step: Step, own: Operands, collectives: OwnCollectives | None
+        self, call: Call, step: UnitStep, own: Operands, collectives: OwnCollectives | None
     ) -> Callable[[], Gradients] | None:
         """For a reduction, it returns what gives the result."""
         if own.plan.accelerator is not None and len(call.ranks) > 1:
             self._watch.note_launch(call, collectives)
-        if step.verb != GATHER:
-            if (
-                len(call.ranks) == 1 or not call.is_in_background
-            ):  # so that only one reduction's buffer is in use
-                self.sink.land()
+        if step.action is not Action.GATHER:
+            if len(call.ranks) == 1 or not call.is_in_background:
+                # So that only one reduction's buffer is in use.
+                self.sink.collect()
             return own.plan.reduce(call, step.detail, own.gradients or {})
         source = own.post_forward_shard if step.detail else own.plan
         assert source is not None
-        source.gather(call, buffer := own.buffer or own.plan.allocate())
+        buffer = own.buffer or own.plan.allocate(self.spares)
+        source.gather(call, buffer)
         if own.buffer is None:
             buffer.discard()
         return None

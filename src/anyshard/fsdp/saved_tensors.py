@@ -8,21 +8,26 @@ route by which a gradient can come: an auxiliary loss, a hook's capture, an outp
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from anyshard.errors import MismatchError, UnsupportedError
-from anyshard.fsdp.unit import Unit, gathered
+from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.unit_plan import UnitPlan
-from anyshard.runtime import dtensor_private, torch_private
+from anyshard.fsdp.unsharded import UnshardedParameter, UnshardedView
+from anyshard.runtime import (
+    autograd_private,
+    compile_private,
+    dtensor_private,
+    tensor_private,
+)
 from anyshard.tensor.dtensor import is_dtensor
 
 Opener = Callable[[Unit], None]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_storage_of = torch.Tensor.untyped_storage  # past the wrapper in `intercepts.py`
+_PLAIN = (torch.Tensor, torch.nn.Parameter, UnshardedParameter, UnshardedView)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -39,7 +44,7 @@ class _SavedParameter(NamedTuple):
     def read(self) -> torch.Tensor:
         self.unit.check_plan(self.plan)
         entry = self.plan.entries[self.entry]
-        if torch_private.version(entry.parameter) != self.version:
+        if tensor_private.version(entry.parameter) != self.version:
             raise _modified(entry.description)
         if self.unit.buffer is None:
             raise UnsupportedError(
@@ -56,7 +61,7 @@ class _SavedActivation(NamedTuple):
     version: int
 
     def read(self) -> torch.Tensor:
-        if torch_private.version(self.tensor) != self.version:
+        if tensor_private.version(self.tensor) != self.version:
             raise _modified(f"a {self.tensor.dtype} tensor of shape {tuple(self.tensor.shape)}")
         return self.tensor
 
@@ -68,13 +73,16 @@ def _modified(what: str) -> MismatchError:
     )
 
 
-def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
+def _as_saved_parameter(
+    tensor: torch.Tensor, gathered: Mapping[int, Unit]
+) -> _SavedParameter | None:
+    """None unless `tensor` is on the buffer of one of the `gathered` units."""
     is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
     local = dtensor_private.dtensor_local(tensor) if is_wrapped else tensor
     is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH
-    if not (is_plain and torch_private.has_storage(local)):  # as a sparse tensor hasn't
+    if not (is_plain and tensor_private.has_storage(local)):  # as a sparse tensor hasn't
         return None
-    unit = gathered.get(id(_storage_of(local)))
+    unit = gathered.get(id(tensor_private.storage_of(local)))
     if (
         unit is None
         or unit.buffer is None
@@ -89,7 +97,7 @@ def _as_saved_parameter(tensor: torch.Tensor) -> _SavedParameter | None:
         unit,
         unit.plan,
         index,
-        torch_private.version(entries[index].parameter),
+        tensor_private.version(entries[index].parameter),
         (local.dtype, offset, local.shape, local.stride()),
         dtensor_private.dtensor_maker(tensor) if is_wrapped else None,
     )
@@ -114,8 +122,8 @@ class UnitSaver:
     """
 
     def __init__(self, unit: Unit, opener: Opener) -> None:
-        self._unit, self._opener = unit, opener
-        self._outer = torch_private.saved_tensor_hooks()
+        self._unit, self._opener, self._gathered = unit, opener, unit.coordinator.gathered
+        self._outer = autograd_private.saved_tensor_hooks()
         if self._outer and isinstance(
             parent := getattr(self._outer[1], "__self__", None), UnitSaver
         ):
@@ -123,7 +131,7 @@ class UnitSaver:
         self.has_saved = False
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        pack = torch_private.as_transparent(self._pack, self._outer)
+        pack = autograd_private.as_transparent(self._pack, self._outer)
         return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
 
     def pack_contexts(self, last: Any, first_number: int) -> None:
@@ -133,31 +141,36 @@ class UnitSaver:
         """
         nodes, seen = [last], {last}
         while nodes:
-            if type(kept := getattr(node := nodes.pop(), "tensors", None)) is tuple:
-                items = [
-                    (isinstance(x, torch.Tensor) and _as_saved_parameter(x)) or x for x in kept
-                ]
+            node = nodes.pop()
+            if type(getattr(node, "tensors", None)) is tuple:
+                items = [self._packed_if_parameter(value) for value in node.tensors]
                 if any(isinstance(item, _SavedParameter) for item in items):
                     node.tensors = _Unpacking(items, self._unpack)
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in seen:
                     seen.add(earlier)
-                    nodes += [earlier] * (torch_private.node_number(earlier) >= first_number)
+                    if autograd_private.node_number(earlier) >= first_number:
+                        nodes.append(earlier)
 
-    @torch_private.never_compiled
+    def _packed_if_parameter(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return _as_saved_parameter(value, self._gathered) or value
+
+    @compile_private.never_compiled
     def _pack(self, tensor: torch.Tensor) -> Any:
         self.has_saved = True
-        if (view := _as_saved_parameter(tensor)) is not None:
+        if (view := _as_saved_parameter(tensor, self._gathered)) is not None:
             return view
         if self._outer is not None:
             return self._outer[0](tensor)
-        return _SavedActivation(tensor.detach(), torch_private.version(tensor))
+        return _SavedActivation(tensor.detach(), tensor_private.version(tensor))
 
-    @torch_private.never_compiled
+    @compile_private.never_compiled
     def _unpack(self, packed: Any) -> torch.Tensor:
         # Not only for parameters: a checkpoint inside the unit reads its inputs, then reruns.
         unit = packed.unit if isinstance(packed, _SavedParameter) else self._unit
-        if not unit.is_open and torch_private.in_backward():
+        if not unit.in_backward and autograd_private.in_backward():
             self._opener(unit)
         if isinstance(packed, _SavedParameter) or self._outer is None:
             tensor: torch.Tensor = packed.read()

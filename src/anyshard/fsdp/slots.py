@@ -7,13 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    module_private,
+    tensor_private,
+)
 from anyshard.tensor.base import OWN_ATTRIBUTES
-from anyshard.tensor.owners import OWNER
 
 _STACKS = "_anyshard_unsharded"
-_FORMS = "_anyshard_forms"
-_NOT_THE_PROGRAMS = frozenset((*OWN_ATTRIBUTES, OWNER, torch_private.PARAMETER_MARK))
+_ORIGINALS = "_anyshard_forms"
+SHADOWED_METHOD = "redistribute"  # see `dtensor_checks.py`
+ORIGIN = "_anyshard_origin"  # see `unsharded.py`
+_NOT_THE_PROGRAMS = frozenset(
+    (*OWN_ATTRIBUTES, SHADOWED_METHOD, ORIGIN, tensor_private.PARAMETER_MARK)
+)
 
 # If a shard had this, bitsandbytes would add keys to the state dict that DCP cannot load.
 _HIDDEN = {"quant_state": "_anyshard_quant_state"}
@@ -35,7 +41,7 @@ class TensorParallel(NamedTuple):
         return self
 
 
-class Form(NamedTuple):
+class OriginalParamSpec(NamedTuple):
     """What a parameter was before it was sharded, and is again while it is unsharded."""
 
     kind: type[torch.Tensor] = nn.Parameter
@@ -49,7 +55,7 @@ class ParamSlot(NamedTuple):
     module: nn.Module
     attribute: str
     name: str  # within the unit
-    form: Form = Form()
+    original: OriginalParamSpec = OriginalParamSpec()
 
     @property
     def place(self) -> tuple[int, str]:
@@ -58,17 +64,19 @@ class ParamSlot(NamedTuple):
     def describe(self, unit: str) -> str:
         return f"the parameter {self.name!r} of {unit}"
 
-    def recorded_form(self) -> Form | None:
+    def recorded_original(self) -> OriginalParamSpec | None:
         """The form that a unit has recorded for this place. Units may share a module."""
-        form: Form | None = vars(self.module).get(_FORMS, {}).get(self.attribute)
-        return form
+        original: OriginalParamSpec | None = (
+            vars(self.module).get(_ORIGINALS, {}).get(self.attribute)
+        )
+        return original
 
-    def record_form(self) -> None:
-        vars(self.module).setdefault(_FORMS, {})[self.attribute] = self.form
+    def record_original(self) -> None:
+        vars(self.module).setdefault(_ORIGINALS, {})[self.attribute] = self.original
 
     def registered(self) -> Any:
         """What the module has there now: the sharded parameter, or an unsharded one."""
-        return torch_private.parameters_in(self.module.__dict__).get(self.attribute)
+        return module_private.parameters_in(self.module.__dict__).get(self.attribute)
 
     def get(self) -> Any:
         """The sharded parameter, even while an unsharded one is registered in its place."""
@@ -78,7 +86,7 @@ class ParamSlot(NamedTuple):
     def set(self, value: torch.Tensor) -> None:
         if type(self.module).__setattr__ is not nn.Module.__setattr__ and value.is_leaf:
             setattr(self.module, self.attribute, value)  # an RNN keeps a list of its own
-        torch_private.parameters_in(self.module.__dict__)[self.attribute] = value
+        module_private.parameters_in(self.module.__dict__)[self.attribute] = value
 
     def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
         """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
@@ -114,9 +122,14 @@ class ParamSlot(NamedTuple):
 
 def attributes_of(parameter: torch.Tensor) -> dict[str, Any]:
     """What the program has set on a parameter."""
-    if (found := parameter.__dict__).keys() <= _NOT_THE_PROGRAMS:
+    attributes = parameter.__dict__
+    if attributes.keys() <= _NOT_THE_PROGRAMS:
         return {}
-    return {_SHOWN.get(k, k): v for k, v in found.items() if k not in _NOT_THE_PROGRAMS}
+    return {
+        _SHOWN.get(name, name): value
+        for name, value in attributes.items()
+        if name not in _NOT_THE_PROGRAMS
+    }
 
 
 def give_attributes(shard: torch.Tensor, attributes: dict[str, Any]) -> None:

@@ -1,23 +1,22 @@
 """`Unit`: the parameters that one `fully_shard` call took, which are gathered together.
 
-A unit is in one of three states:
+A *shard* is a parameter at rest: a ShardedTensor or a DTensor, which the optimizer updates. An
+*unsharded parameter* is a whole copy of one, on the unit's *buffer*, which exists only while the
+unit is in use. To *bind* is to register the unsharded parameters on the modules, in place of the
+shards.
 
-| state    | `buffer`                       | the modules hold         | reached by        |
-| -------- | ------------------------------ | ------------------------ | ----------------- |
-| sharded  | None                           | the shards               | `release`         |
-| gathered | unsharded values, or under way | the shards               | `fetch`, `unbind` |
-| bound    | unsharded values               | parameters in the buffer | `bind`            |
+                start_unshard             unshard              bind
+        SHARDED ------------> GATHERING ----------> GATHERED <--------> BOUND
+           ^                                                  unbind
+           +------------------------- reshard, from any state
 
-Releasing only drops references. Memory that the program still refers to stays valid.
-
-A call that puts some parameters on meshes of their own makes a *chain*: a unit for each mesh, each
-the only child of the one before.
+Resharding only drops references, so memory that the program still refers to stays valid.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import enum
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -28,43 +27,59 @@ from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import binding
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.coordinator import current_coordinator
+from anyshard.fsdp.gathered import GatheredParameters
 from anyshard.fsdp.gradients import PendingGrads
-from anyshard.fsdp.intercepts import intercept_for
-from anyshard.fsdp.members import Members
-from anyshard.fsdp.parameters import data_parallel_sharding, is_sharded
+from anyshard.fsdp.managed_modules import ManagedModules
+from anyshard.fsdp.optimizer_steps import watch_optimizer_steps
+from anyshard.fsdp.parameters import data_parallel_sharding
 from anyshard.fsdp.policies import UnitOptions
-from anyshard.fsdp.replay import Scripts
-from anyshard.fsdp.runner import Ticket
+from anyshard.fsdp.replay import RecordedOrders
 from anyshard.fsdp.slots import ParamSlot
-from anyshard.fsdp.unit_plan import PlanEntry, PostForwardShard, UnitPlan
-from anyshard.fsdp.watch import Watch
-from anyshard.runtime.torch_private import get_data, has_storage, version
-from anyshard.tensor.base import ShardWrites
+from anyshard.fsdp.unit_moves import PostForwardShard
+from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.fsdp.unit_tree import TreeNode
+from anyshard.fsdp.weak_link import WeakLink
+from anyshard.fsdp.write_tracker import WriteTracker
+from anyshard.tensor.local import is_sharded
 
-gathered: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
-"""The units that have a buffer, by the `id` of its storage."""
+
+class ShardState(enum.Enum):
+    SHARDED = enum.auto()  # there is no buffer. A unit with no parameters is always in this state
+    GATHERING = enum.auto()  # the buffer is being filled, and must not be read yet
+    GATHERED = enum.auto()  # the buffer has the whole values, but the modules hold the shards
+    BOUND = enum.auto()  # the modules hold unsharded parameters
 
 
-@dataclass(eq=False, repr=False)
-class Unit:
+class KeptBy(enum.Enum):
+    """Who wants the buffer to outlast the present forward or backward."""
+
+    NOBODY = enum.auto()
+    USER = enum.auto()  # by `unshard()`, or `set_reshard_after_backward(False)`
+    PIPELINE = enum.auto()  # a pipeline's schedule, until it reshards. See `binding.Leaves`
+
+
+@dataclass
+class UnitSettings:
+    """What the methods of `FSDPModule` may change at any time, with no need for a new plan."""
+
+    reshard_after_forward: bool | int | None
+    reshard_after_backward: bool = True
+    syncs_gradients: bool = True
+    reduces_unused: bool = False  # so parameters that got no gradient get zeros
+    forward_prefetch: list[WeakLink[Unit]] = field(default_factory=list)
+    backward_prefetch: list[WeakLink[Unit]] = field(default_factory=list)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Unit(TreeNode):
     """The fields describe the unit, and are all that a copy keeps. A copy starts out sharded."""
 
     modules: Sequence[nn.Module]
-    class_names: str  # of the modules, for messages
     slots: Sequence[ParamSlot]
     options: UnitOptions
-    reshard_after_forward: bool | int | None
-    members: Members | None = None  # only the first of a chain has them
+    settings: UnitSettings
+    managed: ManagedModules | None = None  # only the first unit of a chain has them
     ignored: Sequence[nn.Parameter] = ()
-    next_in_chain: Unit | None = None
-    reshard_after_backward: bool = True
-    reduces_unused: bool = False  # so parameters that got no gradient get zeros
-    syncs_gradients: bool = True
-    name: str = ""  # within the outermost unit
-    parent: Unit | None = None
-    children: list[Unit] = field(default_factory=list)
-    forward_prefetch: list[Unit] = field(default_factory=list)
-    backward_prefetch: list[Unit] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.ranks = tuple(sorted(self.options.mesh.ranks))
@@ -72,30 +87,27 @@ class Unit:
         self.number = self.coordinator.enroll(self)
         self.plan = UnitPlan([], self.options._replace(), self.title)  # `refresh` replaces it
         self.pending_grads = PendingGrads()
-        self.scripts = Scripts()
+        self.recorded_orders = RecordedOrders()
+        watch_optimizer_steps(self, self.coordinator.job)
 
-        # The unsharded parameters.
-        self.buffer: UnitBuffer | None = None
+        # Only the transitions below change these.
+        self._state, self._kept_by = ShardState.SHARDED, KeptBy.NOBODY
+        self._gathered: GatheredParameters | None = None
         self.post_forward_shard: PostForwardShard | None = None
-        self.is_kept = False  # the program asked for the buffer, so it may serve the next forward
-        self.is_held = False  # by a pipeline schedule, until it reshards. See `binding.Leaves`
-        self.watch: Watch | None = None  # once the buffer has been filled
         self.receiver: binding.Receiver = lambda plan, gradients: {}  # of the latest `bind`
-        self.is_always_audited = False  # since an audit found a write that nothing else showed
-        self._audited: set[Hashable] = set()  # the kinds of forward that have had one
+        self.depth = 0  # how many calls of its modules are running
+        self.in_backward = False  # a backward has reached it, and it has been unsharded ever since
+        self._uncalled: set[int] = set()  # the ids of its modules that this forward has yet to call
         self._leaves: binding.Leaves | None = None
-        self._old_watches: list[Watch] = []  # of released parameters that the program still holds
-        self._is_bound = False
-        self._ticket: Ticket | None = None  # of a gather in the background
-        self._shard_versions: list[tuple[int, int]] = []  # when the gather began
-        self._shard_writes = 0  # likewise
 
-        # The unit's place in a forward.
-        self.is_open = False  # a backward has reached it, and it has been unsharded ever since
-        self.depth = 0  # calls of it that are running
-        self.uncalled: set[int] = set()  # modules of a list that this forward has yet to reach
-        self.before: Unit | None = None  # whose forward ended just before this one's, last time
-        self.after: Unit | None = None  # whose forward began next, last time
+        # For finding writes to unsharded parameters.
+        self.writes_without_sign = False  # whether it has had one that only checksums showed
+        self._checksummed_forwards: set[Hashable] = set()  # by their kinds
+        self._old_trackers: list[WriteTracker] = []  # of parameters that the program still holds
+
+        # Its neighbours in the last forward, which say what to prefetch.
+        self.ended_before: WeakLink[Unit] = WeakLink()
+        self.began_after: WeakLink[Unit] = WeakLink()
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -105,262 +117,315 @@ class Unit:
         self.__post_init__()
 
     @property
-    def title(self) -> str:
-        return f"{self.name!r} ({self.class_names})" if self.name else self.class_names
+    def state(self) -> ShardState:
+        return self._state
 
     @property
-    def root(self) -> Unit:
-        return self if self.parent is None else self.parent.root
+    def kept_by(self) -> KeptBy:
+        return self._kept_by
 
     @property
-    def is_root(self) -> bool:
-        return self.parent is None or (self.parent.next_in_chain is self and self.parent.is_root)
+    def is_sharded(self) -> bool:
+        return self._state is ShardState.SHARDED
 
-    def tree(self) -> Iterator[Unit]:
-        yield self
-        for child in self.children:
-            yield from child.tree()
+    @property
+    def buffer(self) -> UnitBuffer | None:
+        return None if self._gathered is None else self._gathered.buffer
 
-    def chain(self) -> list[Unit]:
-        return [self, *(self.next_in_chain.chain() if self.next_in_chain else ())]
+    @property
+    def tracker(self) -> WriteTracker | None:
+        """None until the buffer has been filled."""
+        return None if self._gathered is None else self._gathered.tracker
 
-    def adopt(self, children: Sequence[tuple[str, Unit]]) -> None:
-        """Makes these the units just below, but for those that another has."""
-        for gone in set(self.children) - {child for _, child in children}:
-            gone.parent = None
-        for name, child in children:
-            if child.parent is None:
-                child.parent = self
-                for below in child.tree():
-                    below.name = f"{name}.{below.name}".strip(".")
-                    below.plan.rename(below.title)
-        self.children = [child for _, child in children if child.parent is self]
+    def rename(self, name: str) -> None:
+        super().rename(name)
+        self.plan.rename(self.title)
 
-    def contains(self, other: Unit) -> bool:
-        return other is self or (other.parent is not None and self.contains(other.parent))
+    def expectation(self) -> Hashable:
+        """What decides, besides the program's path, which requests a pass makes for this unit."""
+        kept = self.post_forward_shard
+        state = self.is_sharded, kept and kept.count, bool(self.pending_grads)
+        return self.plan.digest, self.settings.syncs_gradients, state
 
-    def refresh(self) -> None:
-        """Catches up with what the program did to the model, such as `to()` or `to_empty()`."""
-        self.refuse_late_writes()
-        self.keep_writes()
-        if self.buffer is not None and not (self.is_kept and self._is_up_to_date()):
-            self.release()
-        if not self.is_held:
-            self.unbind()
-        if self.members is not None and self.members.has_changed():
-            self._find_members()
-        if not self.plan.is_current(self.options):
-            if self.members is not None and any(slot.get() is None for slot in self.slots):
-                self._find_members()
-            self._replan()
-        self.post_forward_shard = None
-        self.pending_grads.drop_cleared(self.plan)
+    # The transitions between states.
 
-    def _replan(self) -> None:
-        self.release()
-        old, self.plan = self.plan, UnitPlan(self.slots, self.options, self.title)
-        if list(map(id, old.parameters)) != list(map(id, self.plan.parameters)):
-            self.pending_grads.take()
-        intercept_for(self.plan, _audit_unit_of)
-
-    def _find_members(self) -> None:
-        assert self.members is not None
-        chain = self.chain()
-        for unit in chain:
-            unit.release()
-        forms = {id(e.parameter): e.slots[0].form for unit in chain for e in unit.plan.entries}
-        members = self.members.as_now(self.modules, forms, self.title)
-        homes = [next((u for u in chain if u._fits(slot)), self) for slot in members.slots]
-        for unit in chain:
-            unit.slots = [s for s, home in zip(members.slots, homes, strict=True) if home is unit]
-            unit.options = unit.options._replace()  # so the old plan is not current
-            unit._replan()
-        self.members = members
-        chain[-1].adopt(members.children)
-
-    def _fits(self, slot: ParamSlot) -> bool:
+    def start_unshard(self, in_background: bool = True) -> None:
+        """From SHARDED to GATHERING. In any other state it does nothing. Collective."""
+        if not (self.is_sharded and self.slots):
+            return
+        if not self.plan.entries:  # as in a copy
+            self.refresh()
+        coordinator = self.coordinator
         try:
-            return is_sharded(value := slot.get()) and bool(
-                data_parallel_sharding(value, self.options.mesh, slot)
-            )
-        except InvalidValueError:
-            return False
-
-    def _versions_now(self) -> list[tuple[int, int]]:
-        return list(map(_versions, self.plan.entries))
-
-    def _is_up_to_date(self) -> bool:
-        is_unseen = self._shard_writes != ShardWrites.count and not self.is_held
-        return not is_unseen and self._shard_versions == self._versions_now()
-
-    def fetch(self, ahead: bool = False) -> None:
-        """Gathers the parameters into a buffer. With `ahead`, only starts to. Collective."""
-        try:
-            if self.buffer is None and self.slots:
-                self._request(ahead)
-            if self.buffer is not None and not ahead and self.watch is None:
-                self.coordinator.wait(self._ticket)
-                self.buffer.wait()
-                self.watch = Watch(self, self.buffer)
+            buffer = self.plan.allocate(coordinator.spares)
+            kept, self.post_forward_shard = self.post_forward_shard, None
+            gathered = GatheredParameters(self.plan, buffer, coordinator.shard_writes)
+            self._gathered, self._state = gathered, ShardState.GATHERING
+            coordinator.gathered[id(buffer.storage)] = self
+            gathered.ticket = coordinator.gather(self, buffer, kept, in_background)
         except BaseException:
-            self.release()
+            self.reshard()
             raise
 
-    def _request(self, ahead: bool) -> None:
-        if not self.plan.entries:
-            self.refresh()
-        self.buffer = self.plan.allocate()
-        kept, self.post_forward_shard = self.post_forward_shard, None
-        gathered[id(self.buffer.storage)] = self
-        self._shard_versions, self._shard_writes = self._versions_now(), ShardWrites.count
-        self._ticket = self.coordinator.gather(self, self.buffer, kept, ahead)
+    def unshard(self) -> None:
+        """From SHARDED or GATHERING to GATHERED. Collective."""
+        self.start_unshard(in_background=False)
+        if self._state is not ShardState.GATHERING:
+            return
+        gathered = self._gathered
+        assert gathered is not None
+        try:
+            self.coordinator.wait(gathered.ticket)
+            gathered.buffer.wait()
+            gathered.tracker = WriteTracker(self, gathered.buffer)
+            self._state = ShardState.GATHERED
+        except BaseException:
+            self.reshard()
+            raise
 
     def bind(self, receiver: binding.Receiver) -> None:
-        """Registers the unsharded parameters. Their gradients will go to `receiver`."""
-        if self.buffer is None or self.watch is None:
+        """From GATHERED or BOUND to BOUND. The new parameters' gradients will go to `receiver`."""
+        plan, buffer, tracker = self.plan, self.buffer, self.tracker
+        if buffer is None or tracker is None:
             return
-        plan, self.receiver = self.plan, receiver
-        if not self.is_held:
-            parameters = binding.bind(plan, dict(enumerate(self.buffer.tensors)), receiver)
-        else:
+        self.receiver, are_leaves = receiver, self._kept_by is KeptBy.PIPELINE
+        if are_leaves:
             if self._leaves is None or self._leaves.plan is not plan:
-                self._leaves = binding.Leaves(plan, self.buffer)
-            parameters = self._leaves.fill(self.buffer)
-        self._is_bound = True
-        self.watch.add(plan, parameters, self.is_held)
+                self._leaves = binding.Leaves(plan, buffer)
+            parameters = self._leaves.fill(buffer)
+        else:
+            parameters = binding.bind(plan, dict(enumerate(buffer.tensors)), receiver)
+        self._state = ShardState.BOUND
+        tracker.add(plan, parameters, are_leaves)
         for unsharded, entry in zip(parameters, plan.entries, strict=True):
             for slot in entry.slots:
                 slot.register_unsharded(id(self), unsharded)
 
-    def audit_first(self, kind: Hashable) -> None:
-        """Audits the first forward of this kind, which is where weights get initialised."""
-        if self.watch is not None and (self.is_always_audited or kind not in self._audited):
-            self._audited.add(kind)
-            self.watch.audit()
-
-    def drop_if_outdated(self) -> None:
-        """For a buffer that was gathered earlier in this forward: the shards may have changed."""
-        if self.buffer is not None and not self.depth and not self._is_up_to_date():
-            self.release()
-
     def unbind(self) -> None:
-        """Registers the shards again, and keeps the buffer."""
-        self.keep_writes()
-        self._unregister()
+        """From BOUND to GATHERED. What the program has written goes to the shards first."""
+        self.flush_writes()
+        self._register_shards()
 
-    def _unregister(self) -> None:
-        if self._is_bound:
-            self.collect_gradients()
+    def reshard(self, neighbours: int | None = None, recycle: bool = False) -> None:
+        """From any state to SHARDED. What the program has written goes to the shards first.
+
+        Args:
+            neighbours: keeps this rank's share of the buffer among that many ranks.
+            recycle: offers the memory to the next gather. Only a forward or a backward may do so,
+                since those free the spare memory at their end.
+        """
+        self.flush_writes()
+        if (buffer := self.buffer) is not None:
+            if neighbours is not None:
+                self.post_forward_shard = PostForwardShard(self.plan.options, buffer, neighbours)
+            if recycle:
+                self.coordinator.spares.offer(buffer)
+        self._drop_buffer()
+        self._uncalled.clear()
+
+    def _register_shards(self) -> None:
+        if self._state is ShardState.BOUND:
+            self.collect_leaf_gradients()
             for slot in self.slots:
                 slot.unregister_unsharded(id(self))
-            self._is_bound = False  # only now, so that it is done again if Ctrl-C cuts it short
+            # Only now, so that it is done again if Ctrl-C cuts it short.
+            self._state = ShardState.GATHERED
 
-    def collect_gradients(self) -> None:
+    def _drop_buffer(self) -> None:
+        self._register_shards()
+        if (gathered := self._gathered) is not None:
+            self.coordinator.gathered.pop(id(gathered.buffer.storage), None)
+            gathered.stop_watching()
+            gathered.buffer.discard()
+            if self._leaves is not None:
+                self._leaves.fill(None)
+            if gathered.tracker is not None and gathered.tracker.release_buffer():
+                self._old_trackers.append(gathered.tracker)
+        self._gathered, self._state, self.in_backward = None, ShardState.SHARDED, False
+        if self._kept_by is KeptBy.USER:
+            self._kept_by = KeptBy.NOBODY
+
+    def keep_for_user(self) -> None:
+        """Lets the buffer serve the next forward. That ends when the unit is resharded."""
+        if self._kept_by is KeptBy.NOBODY and not self.is_sharded:
+            self._kept_by = KeptBy.USER
+
+    def watch_shards(self) -> None:
+        """At the end of a backward that leaves the unit GATHERED. The program may write to them."""
+        if self._gathered is not None and self._state is ShardState.GATHERED:
+            self._gathered.watch_dtensor_shards()
+
+    def keep_for_pipeline(self) -> None:
+        self._kept_by = KeptBy.PIPELINE
+
+    def reshard_and_stop_keeping(self, recycle: bool = False) -> None:
+        """As `reshard`, and also ends a pipeline's hold on the unit."""
+        self.reshard(recycle=recycle)
+        self._kept_by = KeptBy.NOBODY
+
+    # The transitions within a pass.
+
+    def is_first_call(self, module: object) -> bool:
+        """Whether a call of `module` begins a use of the unit, which may have several modules."""
+        return not self.depth and id(module) not in self._uncalled
+
+    def enter_call(self, module: object) -> None:
+        if self.is_first_call(module):
+            self._uncalled = set(map(id, self.modules))
+        self._uncalled.discard(id(module))
+        self.depth += 1
+
+    def leave_call(self) -> None:
+        self.depth -= 1
+
+    @property
+    def awaits_calls(self) -> bool:
+        """Whether this forward has yet to call some of the unit's modules."""
+        return bool(self._uncalled)
+
+    def leave_forward(self) -> None:
+        self._uncalled.clear()
+
+    def enter_backward(self) -> None:
+        self.in_backward = True
+
+    def leave_backward(self) -> None:
+        self.in_backward = False
+        self.collect_leaf_gradients()
+
+    def drop_post_forward_shard(self) -> None:
+        self.post_forward_shard = None
+
+    def collect_leaf_gradients(self) -> None:
         """Takes the gradients that a pipeline's backwards have left on the unsharded parameters."""
         if self._leaves is not None and self._leaves.plan is self.plan:
             self.pending_grads.add(self.plan, self._leaves.take_gradients(), copy=False)
 
-    def keep_writes(self) -> None:
-        """Takes to the shards what the program did to unsharded parameters. See `WriteLog`."""
-        if self.watch is None or self.buffer is None:
-            return
-        self.watch.return_attributes(self.plan)
-        if not (writes := self.watch.take_writes()):
-            return
-        log, is_outdated = self.coordinator.write_log(self.ranks), False
-        for index, values in writes.items():
-            entry, own = self.plan.entries[index], self.buffer.tensors[index]
-            log.keep(entry, values, _versions(entry) != self._shard_versions[index])
-            self._shard_versions[index] = _versions(entry)
-            if values.is_set_to(own) and values.dtype == own.dtype:
-                continue
-            # It was given other memory. The program may have kept the old, to put it back.
-            if values.shape == own.shape and not self.watch.is_aliased(index):
-                get_data(own).copy_(values)
-                continue
-            is_outdated = True
-            if self.is_held:
-                log.problem = log.problem or (
-                    f"the data of {entry.description} was swapped within a pipeline's step. "
-                    "Write to it in place"
-                )
-        if is_outdated:
-            self._drop_buffer()
-        by_shard = {id(self.plan.parameters[index]): values for index, values in writes.items()}
-        for other in list(gathered.values()):
-            if other is not self:
-                other._follow_ties(by_shard)
+    # Changes that the program makes to its model.
 
-    def _follow_ties(self, written: Mapping[int, torch.Tensor]) -> None:
-        """After another unit has kept writes to the shards with these ids."""
-        tied = {i: written[id(p)] for i, p in enumerate(self.plan.parameters) if id(p) in written}
-        if tied and not self.depth:
-            self.release()
-        elif self.buffer is not None:
-            for index, values in tied.items():
-                if (own := self.buffer.tensors[index]).shape == values.shape:
-                    get_data(own).copy_(values)
-                self._shard_versions[index] = _versions(self.plan.entries[index])
+    def refresh(self) -> None:
+        """Catches up with what the program did between passes, such as `to()` or `to_empty()`."""
+        self.refuse_late_writes()
+        self.flush_writes()
+        if not self.is_sharded and (self._kept_by is KeptBy.NOBODY or self._is_outdated()):
+            self.reshard()
+        if self._gathered is not None:
+            self._gathered.stop_watching()
+        if self._kept_by is not KeptBy.PIPELINE:
+            self._register_shards()
+        if self.managed is not None and self.managed.has_changed():
+            self._find_modules_again()
+        if not self.plan.is_current(self.options):
+            if self.managed is not None and any(slot.get() is None for slot in self.slots):
+                self._find_modules_again()
+            self._replan()
+        self.post_forward_shard = None
+        self.pending_grads.drop_cleared(self.plan)
 
-    def refuse_late_writes(self) -> None:
-        if not self._old_watches:
-            return
-        for watch in self._old_watches:
-            for entry in filter(None, map(watch.entry, watch.take_writes())):
-                self.coordinator.write_log(self.ranks).problem = (
-                    f"an unsharded copy of {entry.description} was written to after its unit had "
-                    "been resharded, so the model has not changed. Write to what parameters() "
-                    "gives now, or clone() the copy"
-                )
-        self._old_watches = [watch for watch in self._old_watches if watch.is_held()]
+    def reshard_if_outdated(self) -> None:
+        """For a buffer that was gathered earlier in this forward: the shards may have changed."""
+        if not self.depth and self._is_outdated():
+            self.reshard()
 
-    def release(self, neighbours: int | None = None, recycle: bool = False) -> None:
-        """Drops the buffer. With `neighbours`, keeps this rank's share of it among that many.
+    def _is_outdated(self) -> bool:
+        # A pipeline's other stages may be stepped while this one is kept.
+        heeds_any_write = self._kept_by is not KeptBy.PIPELINE
+        return self._gathered is not None and not self._gathered.is_up_to_date(heeds_any_write)
 
-        Only a forward or backward may `recycle` the memory, since it frees the spares at its end.
-        """
-        self.keep_writes()
-        if self.buffer is not None and neighbours is not None:
-            self.post_forward_shard = PostForwardShard(self.plan, self.buffer, neighbours)
-        if self.buffer is not None and recycle:
-            self.buffer.recycle()
-        self._drop_buffer()
-        self.uncalled.clear()
+    def _replan(self) -> None:
+        self.reshard()
+        old, self.plan = self.plan, UnitPlan(self.slots, self.options, self.title)
+        if list(map(id, old.parameters)) != list(map(id, self.plan.parameters)):
+            self.pending_grads.take()
 
-    def _drop_buffer(self) -> None:
-        self._unregister()
-        if self.buffer is not None:
-            gathered.pop(id(self.buffer.storage), None)
-            self.buffer.discard()
-            if self._leaves is not None:
-                self._leaves.fill(None)
-        if self.watch is not None and self.watch.outlive():
-            self._old_watches.append(self.watch)
-        self.buffer, self._ticket, self.watch = None, None, None
-        self.is_kept = self.is_open = False
+    def _find_modules_again(self) -> None:
+        """After modules were wrapped, removed or tied: deals the slots out to the chain anew."""
+        assert self.managed is not None
+        chain = self.chain()
+        for unit in chain:
+            unit.reshard()
+        entries = [entry for unit in chain for entry in unit.plan.entries]
+        originals = {id(entry.parameter): entry.slots[0].original for entry in entries}
+        managed = self.managed.as_now(self.modules, originals, self.title)
+        homes = [next((u for u in chain if u._fits(slot)), self) for slot in managed.slots]
+        for unit in chain:
+            unit.slots = [s for s, home in zip(managed.slots, homes, strict=True) if home is unit]
+            unit.options = unit.options._replace()  # so the old plan is not current
+            unit._replan()
+        self.managed = managed
+        chain[-1].adopt(managed.children)
+
+    def _fits(self, slot: ParamSlot) -> bool:
+        """Whether the slot holds a shard on this unit's mesh."""
+        if not is_sharded(slot.get()):
+            return False
+        try:
+            data_parallel_sharding(slot.get(), self.options.mesh, slot)
+        except InvalidValueError:
+            return False
+        return True
 
     def check_plan(self, plan: UnitPlan | None) -> None:
+        """Raises in a backward whose forward had another plan."""
         if plan is not self.plan:
             raise MismatchError(
                 f"the parameters of {self.title} were converted or replaced between a forward "
                 "and its backward; run the forward again"
             )
 
-    def expectation(self) -> Hashable:
-        """What decides, besides the program's path, which requests a pass makes for this unit."""
-        kept = self.post_forward_shard
-        state = self.buffer is None, kept and kept.count, bool(self.pending_grads)
-        return self.plan.digest, self.syncs_gradients, state
+    # Writes to unsharded parameters.
 
+    def checksum_buffer(self) -> None:
+        """Has the next `flush_writes` find even writes that leave no sign. The host then waits."""
+        if (tracker := self.tracker) is not None:
+            tracker.checksum_buffer()
 
-def _versions(entry: PlanEntry) -> tuple[int, int]:
-    """A shard's counts of writes: by operators to it, and by moves to its part."""
-    return version(entry.parameter), version(entry.part())
+    def checksum_first_forward(self, kind: Hashable) -> None:
+        """The first forward of each kind is where models initialise or repack their weights."""
+        if self.writes_without_sign or kind not in self._checksummed_forwards:
+            self._checksummed_forwards.add(kind)
+            self.checksum_buffer()
 
+    def flush_writes(self) -> None:
+        """Takes to the shards what the program did to unsharded parameters. See `WriteLog`."""
+        gathered = self._gathered
+        if gathered is None or gathered.tracker is None:
+            return
+        gathered.tracker.return_attributes(self.plan)
+        writes = gathered.tracker.take_writes()
+        if not writes:
+            return
+        log = self.coordinator.write_log(self.ranks)
+        if outdated := gathered.write_to_shards(writes, log):
+            if self._kept_by is KeptBy.PIPELINE and not log.problem:
+                log.problem = (
+                    f"the data of {outdated[0].description} was swapped within a pipeline's step. "
+                    "Write to it in place"
+                )
+            self._drop_buffer()
+        by_shard = {id(self.plan.parameters[index]): values for index, values in writes.items()}
+        for other in list(self.coordinator.gathered.values()):
+            if other is not self:
+                other._follow_ties(by_shard)
 
-def _audit_unit_of(view: torch.Tensor) -> None:
-    """If this is a view of an unsharded parameter."""
-    if gathered and has_storage(view):
-        unit = gathered.get(id(view.untyped_storage()))
-        if unit is not None and unit.watch is not None:
-            unit.watch.audit()
+    def _follow_ties(self, by_shard: Mapping[int, torch.Tensor]) -> None:
+        """After another unit has written these values to the shards with these ids."""
+        shards = enumerate(self.plan.parameters)
+        tied = {index: by_shard[id(shard)] for index, shard in shards if id(shard) in by_shard}
+        if tied and not self.depth:
+            self.reshard()
+        elif self._gathered is not None:
+            self._gathered.follow_ties(tied)
+
+    def refuse_late_writes(self) -> None:
+        """Notes writes to parameters of a buffer that has been dropped. The next vote raises."""
+        if not self._old_trackers:
+            return
+        for tracker in self._old_trackers:
+            for entry in filter(None, map(tracker.entry, tracker.take_writes())):
+                self.coordinator.write_log(self.ranks).problem = (
+                    f"an unsharded copy of {entry.description} was written to after its unit had "
+                    "been resharded, so the model has not changed. Write to what parameters() "
+                    "gives now, or clone() the copy"
+                )
+        self._old_trackers = [tracker for tracker in self._old_trackers if tracker.is_held()]

@@ -11,22 +11,10 @@ import warnings
 import torch
 import xxhash
 
-from anyshard.fsdp.unit_plan import PlanEntry
-from anyshard.geometry.box import Box
-from anyshard.state.fingerprint import residues
+from anyshard.fsdp.plan_entry import PlanEntry
+from anyshard.move.checksums import checksum
 
-_MOST_NAMES = 6
-_to_numpy = torch.Tensor.numpy  # from before `intercepts.py` wraps it
-
-
-def checksum(tensor: torch.Tensor) -> str:
-    """Of a plain tensor's bits. On an accelerator, the host waits for it."""
-    if tensor.is_cpu and tensor.numel():
-        dense = tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
-        return xxhash.xxh3_64_hexdigest(_to_numpy(dense).data)
-    shape = tuple(tensor.shape)
-    found = residues(tensor, Box.whole(shape), shape) if tensor.numel() else ()
-    return xxhash.xxh3_64_hexdigest(repr(found).encode())
+_MOST_NAMES = 6  # of parameters, in an error
 
 
 class WriteLog:
@@ -45,7 +33,7 @@ class WriteLog:
                 f"{tuple(unsharded.shape)}. Change it before fully_shard"
             )
             return
-        self._checksums[entry.description] = checksum(unsharded)
+        self._checksums[entry.description] = f"{checksum(unsharded) % (1 << 64):x}"
         if entry.dtype.itemsize < entry.parameter.dtype.itemsize:
             warnings.warn(
                 f"{entry.description} was written to while it was unsharded in {entry.dtype}, so "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -60,6 +61,13 @@ class Partial(Placement):
 
     def __repr__(self) -> str:
         return f"Partial({self.reduce_op!r})"
+
+    def __getattr__(self, name: str) -> Any:
+        """Has the methods of PyTorch's `Partial`, for a DTensor's `grad_placements=`."""
+        pytorchs = sys.modules.get("torch.distributed.tensor")
+        if pytorchs is None or not name.startswith("_") or name.startswith("__"):
+            raise AttributeError(f"Partial has no attribute {name!r}")
+        return getattr(pytorchs.Partial(self.reduce_op), name)
 
 
 @dataclass(frozen=True, eq=False)

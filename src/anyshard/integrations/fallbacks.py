@@ -1,47 +1,33 @@
 """Warnings for when a framework passes `fully_shard` by, so that the patch does nothing."""
 
-import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
+from anyshard import patches
 
 _FSDP1 = "this model uses FSDP1, which anyshard does not replace. Set the FSDP version to 2"
 _DDP = "Accelerate was asked for FSDP but chose DDP, as it does on CPUs, so nothing is sharded"
 
 
-@contextmanager
-def warning_of_fallbacks() -> Iterator[None]:
+def warn_of_fallbacks() -> None:
     """Warns when a model is wrapped in FSDP1, or in DDP although FSDP was asked for."""
-    with (
-        _warning_when_built(FullyShardedDataParallel, _FSDP1, lambda: True),
-        _warning_when_built(DistributedDataParallel, _DDP, _accelerate_wants_fsdp),
-    ):
-        yield
+    patches.FALLBACK_WARNINGS.try_install(
+        partial(_with_warning, _FSDP1, lambda: True),
+        partial(_with_warning, _DDP, _accelerate_wants_fsdp),
+    )
 
 
 def _accelerate_wants_fsdp() -> bool:
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
-@contextmanager
-def _warning_when_built(cls: Any, message: str, applies: Callable[[], bool]) -> Iterator[None]:
-    original, is_on = cls.__init__, True
+def _with_warning(message: str, applies: Callable[[], bool], constructor: Any) -> Any:
+    def warn_and_construct(*args: Any, **kwargs: Any) -> None:
+        if applies():
+            warnings.warn(f"patch_fsdp: {message}", stacklevel=3)
+        constructor(*args, **kwargs)
 
-    @functools.wraps(original)
-    def init(*args: Any, **kwargs: Any) -> None:
-        if is_on and applies():
-            warnings.warn(f"patch_fsdp: {message}", stacklevel=2)
-        original(*args, **kwargs)
-
-    cls.__init__ = init
-    try:
-        yield
-    finally:
-        is_on = False
-        if cls.__init__ is init:  # or another library has wrapped it since, and keeps calling it
-            cls.__init__ = original
+    return warn_and_construct

@@ -5,9 +5,9 @@ The public names may lead to another library's wrappers, which a patch should le
 
 from typing import Any
 
-from torch.distributed.fsdp._fully_shard import _fully_shard
+from anyshard.private_names import require
 
 ORIGINALS: dict[str, Any] = {
-    name: getattr(_fully_shard, name)
+    name: require(f"torch.distributed.fsdp._fully_shard._fully_shard:{name}")
     for name in ("fully_shard", "register_fsdp_forward_method", "share_comm_ctx")
 }

@@ -1,18 +1,18 @@
 """`patch_fsdp`: switches every user of PyTorch's `fully_shard` over to anyshard's, and back."""
 
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Self
 
+from anyshard import patches
 from anyshard.integrations import fsdp2
-from anyshard.integrations.fallbacks import warning_of_fallbacks
+from anyshard.integrations.fallbacks import warn_of_fallbacks
 from anyshard.integrations.fsdp2_private import ORIGINALS
 from anyshard.integrations.rebinding import rebind
 
 _PAIRS = [(theirs, getattr(fsdp2, name)) for name, theirs in ORIGINALS.items()]
 _lock = threading.RLock()
 _active: set["FSDPPatch"] = set()
-_undoing = ExitStack()
 
 
 class FSDPPatch:
@@ -26,19 +26,26 @@ class FSDPPatch:
         with _lock:
             _active.discard(self)
             if not _active:
-                _undoing.close()
+                patches.FSDP2_FUNCTIONS.undo()
+                patches.FALLBACK_WARNINGS.undo()
 
     def __enter__(self) -> Self:
         with _lock:
-            if not _active:
-                _undoing.callback(rebind, [(ours, theirs) for theirs, ours in _PAIRS])
-                _undoing.enter_context(warning_of_fallbacks())
+            if _active:
+                rebind(_PAIRS)  # for modules that have got hold of PyTorch's functions since
+            patches.FSDP2_FUNCTIONS.install(_switch_to_ours)
+            warn_of_fallbacks()
             _active.add(self)
-            rebind(_PAIRS)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.undo()
+
+
+def _switch_to_ours() -> Callable[[], None]:
+    """Returns the function that switches back."""
+    rebind(_PAIRS)
+    return lambda: rebind((ours, pytorchs) for pytorchs, ours in _PAIRS)
 
 
 def patch_fsdp() -> FSDPPatch:

@@ -32,13 +32,13 @@ from anyshard.fsdp.meshes import data_parallel
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked
-from anyshard.runtime import patches
+from anyshard.runtime import collector
 from anyshard.tensor.materialize import materialize
 
 log = logging.getLogger("anyshard")
 
 
-@patches.collector_paused()
+@collector.paused()
 def from_pretrained(
     path: Location,
     model_class: Any = None,

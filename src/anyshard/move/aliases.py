@@ -14,7 +14,9 @@ import torch
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.layout import Layout
 from anyshard.move.shards import Shards
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    tensor_private,
+)
 
 
 def identity(shards: Shards) -> Hashable:
@@ -48,12 +50,12 @@ def protect(
     """Copies of the sources that the targets reach into, or a refusal if those exceed `budget`."""
     written = sorted(_extent(part) for shards in targets for part in shards.parts if part.numel())
     starts = [start for start, _ in written]
-    reach = [0, *itertools.accumulate((stop for _, stop in written), max)]
+    transports = [0, *itertools.accumulate((stop for _, stop in written), max)]
     keys = {
         key: None
         for key, shards in sources.items()
         for start, stop in map(_extent, shards.parts)
-        if start < stop and reach[bisect.bisect_left(starts, stop)] > start
+        if start < stop and transports[bisect.bisect_left(starts, stop)] > start
     }
     if (size := sum(part.nbytes for key in keys for part in sources[key].parts)) > budget:
         raise InvalidValueError(
@@ -133,4 +135,4 @@ _queued: weakref.WeakSet[SourceWatch] = weakref.WeakSet()  # each goes when its 
 
 def _state(owner: torch.Tensor | None, shards: Shards) -> tuple[list[int], list[int]]:
     counted = shards.parts if owner is None else [owner, *shards.parts]
-    return [part.data_ptr() for part in shards.parts], list(map(torch_private.version, counted))
+    return [part.data_ptr() for part in shards.parts], list(map(tensor_private.version, counted))

@@ -10,6 +10,7 @@ from anyshard.geometry.box import Shape
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.strided import Copy, merged
 from anyshard.move.packing import Packer, copy_all
+from anyshard.move.rows import strided_views
 from anyshard.planner.schedule import Chunk, Message
 
 
@@ -34,12 +35,13 @@ class Fused:
         for move, part in self._chunks:
             tensor = (packer.source if self._is_packing else packer.target)(move).parts[part]
             typed = buffer.view(packer.moves[move].dtype) if buffer.dtype == torch.uint8 else buffer
-            for sizes, offsets, strides in self._merged(packer, (move, part), tensor):
-                for found, end, side in ((views, tensor, 0), (slots, typed, 1)):
-                    found.append(
-                        end.as_strided(sizes, strides[side], end.storage_offset() + offsets[side])
-                    )
-        copy_all(*((slots, views) if self._is_packing else (views, slots)))
+            copies = self._merged(packer, (move, part), tensor)
+            views += strided_views(copies, tensor, 0)
+            slots += strided_views(copies, typed, 1)
+        if self._is_packing:
+            copy_all(slots, views)
+        else:
+            copy_all(views, slots)
 
     def _merged(self, packer: Packer, key: tuple[int, int], tensor: torch.Tensor) -> list[Copy]:
         if key not in self._copies or self._copies[key][0] != tensor.stride():

@@ -12,7 +12,12 @@ from anyshard.move.bulk import AddressPlan, End, Side
 from anyshard.move.dtypes import ACCUMULATORS, as_bits, reduce_into
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Message, Move, second_leg
-from anyshard.runtime import memory, torch_private
+from anyshard.runtime import (
+    memory,
+    operator_private,
+)
+
+_FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class Packer:
@@ -133,19 +138,42 @@ def _copyable(shards: Shards | None) -> Shards | None:
     return shards._replace(parts=[as_bits(part) for part in shards.parts])
 
 
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if (
-        len(targets) > 1
-        and targets[0].is_cpu
-        and not any(t.is_conj() or t.is_neg() for t in targets)
-    ):
-        torch_private.foreach_copy(targets, sources)
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copies each source to its target.
+
+    On an accelerator, one kernel serves each pair of dtypes.
+    """
+    if len(targets) > 1 and targets[0].is_cpu and not any(map(_has_lazy_bits, targets)):
+        operator_private.foreach_copy(list(targets), list(sources))
         return
-    for target, source in zip(targets, sources, strict=True):  # fused kernels lack some dtypes
-        is_bytes = target.dtype == source.dtype and all(
-            map(memory.is_plain_memory, (target, source))
-        )
-        if is_bytes and memory.move_bytes(target.data_ptr(), source.data_ptr(), target.nbytes):
-            torch.autograd.graph.increment_version(target)
+    fused: dict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if _can_be_fused(target, source):
+            some_targets, some_sources = fused.setdefault((target.dtype, source.dtype), ([], []))
+            some_targets.append(target)
+            some_sources.append(source)
         else:
-            target.copy_(source)
+            _copy_one(target, source)
+    for some_targets, some_sources in fused.values():
+        operator_private.foreach_copy(some_targets, some_sources)
+
+
+def _has_lazy_bits(tensor: torch.Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _can_be_fused(target: torch.Tensor, source: torch.Tensor) -> bool:
+    if target.is_cpu or target.device != source.device or target.is_neg() or source.is_neg():
+        return False
+    # One strided view would put all of the list on PyTorch's slow path.
+    is_dense = target.is_contiguous() and source.is_contiguous()
+    return is_dense and target.dtype in _FUSED_DTYPES and source.dtype in _FUSED_DTYPES
+
+
+def _copy_one(target: torch.Tensor, source: torch.Tensor) -> None:
+    is_plain = memory.is_plain_memory(target) and memory.is_plain_memory(source)
+    is_bytes = is_plain and target.dtype == source.dtype
+    if is_bytes and memory.move_bytes(target.data_ptr(), source.data_ptr(), target.nbytes):
+        torch.autograd.graph.increment_version(target)
+    else:
+        target.copy_(source)

@@ -22,8 +22,8 @@ from anyshard.move.executors.native import AllReduces, InPlace
 from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
 from anyshard.move.transports.base import Staging
-from anyshard.move.transports.c10d import Accelerator
-from anyshard.move.transports.reach import Reach
+from anyshard.move.transports.c10d import Collectives
+from anyshard.move.transports.peers import PeerTransports
 from anyshard.planner.schedule import (
     DEFAULT_BUFFER_BYTES,
     DEVICE_MESSAGE_BYTES,
@@ -32,7 +32,10 @@ from anyshard.planner.schedule import (
     Phase,
     schedule,
 )
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import (
+    devices,
+    operator_private,
+)
 
 log = logging.getLogger("anyshard")
 
@@ -92,27 +95,26 @@ class Program:
         there is one move, whose tensors are contiguous and on that device. With `deltas`, which
         all pass or none, and which go with no `device`, only what the targets lack is sent.
         """
-        reach, spares = Reach.of(call), call.group.shared.spares
+        transports, spares = PeerTransports.of(call), call.group.shared.spares
         call.is_moving = True
-        accelerator = None if device is None else reach.accelerator(call, device)
-        compiled = self._compile(call, reach, max_buffer_bytes, accelerator, is_dense)
+        backend = None if deltas is not None else transports.collectives(call, device)
+        compiled = self._compile(call, transports, max_buffer_bytes, backend, is_dense)
         try:
             staging = spares.pop()
         except IndexError:
             staging = Staging()
         watched: AbstractContextManager[Any] = nullcontext()
-        if accelerator is not None:
-            accelerator.connect(call.mail)
+        if backend is not None:
+            backend.connect(call.channel)
             # The host reads host memory at once, and another job can't be told of a failure later.
-            is_awaited = call.group.is_apart or any(s.parts[0].is_cpu for s in targets if s)
-            call.group.last_escaped = call.mail.number
-            watched = accelerator.launching(call.mail, is_awaited)
-        run = Run(call, reach, accelerator or reach.gloo, staging, Counter(), Counter())
+            is_awaited = call.group.is_independent or any(s.parts[0].is_cpu for s in targets if s)
+            watched = backend.launching(call.channel, is_awaited)
+        run = Run(call, transports, backend or transports.gloo, staging, Counter(), Counter())
         packer = Packer(self.moves, sources, targets, compiled.plans)
         try:
             with (
-                torch_private.profiler_range(f"anyshard::{call.label}"),
-                torch_private.inference_mode(True),
+                operator_private.profiler_range(f"anyshard::{call.label}"),
+                operator_private.inference_mode(True),
                 watched,
             ):
                 for move in compiled.zeroed:
@@ -123,7 +125,7 @@ class Program:
                     else:
                         runner(run, packer.second_leg() if phase and phase.second_leg else packer)
             if any(compiled.traffic):
-                call.mail.flush()
+                call.channel.flush()
         except AnyshardError as error:
             error.args = (f"{error}. {PARTLY_WRITTEN}",)
             raise
@@ -133,39 +135,46 @@ class Program:
         if run.spared:
             traffic = Traffic(traffic[0] - run.spared["sent"], traffic[1] - run.spared["received"])
         log_move(call, *traffic, run.received)
-        if device is not None and accelerator is None and run.received.keys() - {CUDA_IPC}:
-            _warn_of_host_memory(reach.obstacle or "")
+        if device is not None and backend is None and run.received.keys() - {CUDA_IPC}:
+            _warn_of_host_memory(transports.obstacle or "")
         traffic.received_by = {way: count for way, count in run.received.items() if count}
         return traffic
 
     def _compile(
-        self, call: Call, reach: Reach, cap: int, accelerator: Accelerator | None, is_dense: bool
+        self,
+        call: Call,
+        transports: PeerTransports,
+        cap: int,
+        backend: Collectives | None,
+        is_dense: bool,
     ) -> _Compiled:
-        """Ranks need not compile in the same run: what they tell each other is kept in `reach`."""
-        key = reach.serial, cap, bool(accelerator), is_dense
+        """Ranks need not compile in the same run, since `transports` keeps what they exchange."""
+        key = transports.serial, cap, bool(backend), is_dense
         if (compiled := self._compiled.get(key)) is None:
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()
-            if accelerator and is_dense and (only := InPlace.of(self.moves[0], call.rank)):
+            if backend and is_dense and (only := InPlace.of(self.moves[0], call.rank)):
                 compiled = _Compiled([], [(only.run, None)], _Bytes(only.nbytes, only.nbytes), {})
             else:
-                compiled = self._scheduled(call, reach, cap, accelerator)
+                compiled = self._scheduled(call, transports, cap, backend)
             self._compiled[key] = compiled
         return compiled
 
     def _scheduled(
-        self, call: Call, reach: Reach, cap: int, accelerator: Accelerator | None
+        self, call: Call, transports: PeerTransports, cap: int, backend: Collectives | None
     ) -> _Compiled:
-        size = HOST_MESSAGE_BYTES if accelerator is None else DEVICE_MESSAGE_BYTES
-        is_native = bool(accelerator and accelerator.runs_collectives)
+        size = HOST_MESSAGE_BYTES if backend is None else DEVICE_MESSAGE_BYTES
+        is_native = bool(backend and backend.runs_collectives)
         sums = AllReduces(self.moves if is_native else (), call.rank, cap // 2)
         plan = schedule(self.moves, call.rank, cap, size, is_native, sums.moves)
         sent, received = plan.traffic()
         partners = frozenset(sent.keys() | received.keys())
-        if accelerator is None:
-            reach.meet(call, partners)
-        near = partners.intersection(() if accelerator else reach.near)
-        setting = Setting(call.rank, self.moves, near, near.intersection(reach.direct), is_native)
+        if backend is None:
+            transports.connect_to(call, partners)
+        same_host = partners.intersection(() if backend else transports.same_host)
+        setting = Setting(
+            call.rank, self.moves, same_host, same_host.intersection(transports.direct), is_native
+        )
         phases: list[tuple[Runner, Phase | None]] = [
             (compile_phase(phase, setting), phase) for phase in plan.phases
         ]

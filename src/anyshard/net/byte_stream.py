@@ -160,7 +160,9 @@ class _SharedRing(ByteStream):
         if not (self._may_be_direct and sum(map(len, buffers)) >= DIRECT_BYTES * len(buffers)):
             self._write([_NO, *buffers], deadline)
             return
-        offer = processes.badge() + b"".join(_COUNT.pack(_address(each)) for each in buffers)
+        offer = processes.process_token() + b"".join(
+            _COUNT.pack(_address(each)) for each in buffers
+        )
         self._answer = 0
         self._write([_YES, memoryview(offer)], deadline)
         while not self._answer:
@@ -184,16 +186,16 @@ class _SharedRing(ByteStream):
             raise ConnectionAbortedError("an earlier message was cut short")
         self._theirs = max(self._theirs, self._ours + waiting)
         if not waiting and self._next(1, deadline) == _YES:
-            badge = bytes(self._next(len(processes.badge()), deadline))
+            process_token = bytes(self._next(len(processes.process_token()), deadline))
             addresses = self._next(_COUNT.size * len(buffers), deadline).cast("Q")
-            is_taken = self._may_be_direct and self._fetch(badge, addresses, buffers)
+            is_taken = self._may_be_direct and self._fetch(process_token, addresses, buffers)
             answer = _COUNT.pack(self._ours | (_TAKEN if is_taken else _REFUSED))
             self._retry(self._socket.send, answer, deadline)
             self._told, buffers = self._ours, [memoryview(bytearray(1))] if is_taken else buffers
         self._read(buffers, deadline)
 
-    def _fetch(self, badge: bytes, addresses: Any, buffers: Sequence[memoryview]) -> bool:
-        sender = processes.Process(self._socket, badge)
+    def _fetch(self, process_token: bytes, addresses: Any, buffers: Sequence[memoryview]) -> bool:
+        sender = processes.Process(self._socket, process_token)
         if is_readable := sender.is_readable():
             for address, buffer in zip(addresses, buffers, strict=True):
                 places = _address(buffer), address

@@ -11,6 +11,7 @@ import weakref
 from contextlib import suppress
 from typing import Protocol
 
+from anyshard import patches
 from anyshard.net.addresses import Address
 
 
@@ -28,6 +29,7 @@ def close_in_child(owner: Closable) -> None:
     has none of the parent's other threads, and shares its sockets and epolls.
     """
     _owners.add(owner)
+    patches.AFTER_FORK.install(_close_all)
 
 
 class SocketsByAddress:
@@ -69,6 +71,3 @@ def _close_all() -> None:
         with suppress(Exception):  # one failure must not leave the others open
             owner.close()
     _owners.clear()
-
-
-os.register_at_fork(after_in_child=_close_all)

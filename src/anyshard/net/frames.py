@@ -31,7 +31,7 @@ class Frame(NamedTuple):
     fd: int | None  # whoever takes the frame must close it
 
 
-class Outlet:
+class FrameWriter:
     """Frames to one peer. They queue until there is a socket, and while it is full."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Outlet:
             self.sock = None
 
 
-class Inlet:
+class FrameReader:
     """Frames from one connection."""
 
     def __init__(self, sock: socket.socket, limit: int) -> None:

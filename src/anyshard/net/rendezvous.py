@@ -36,7 +36,9 @@ from anyshard.errors import (
 )
 from anyshard.net import sockets
 from anyshard.net.addresses import LOOPBACK, Address, host_towards, is_job_on_one_host, own_host
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    c10d_private,
+)
 
 _STORE_DESCRIPTORS = 16  # a c10d store that lacks them retries until its timeout, or aborts
 _LIST_BYTES = 1 << 20
@@ -109,7 +111,7 @@ class Rendezvous:
         elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
             master = _master_in_environment()
         elif dist.is_initialized():
-            self._store = torch_private.default_store()
+            self._store = c10d_private.default_store()
         else:
             raise InvalidValueError(
                 "init_rpc can't find the other workers: start under torchrun, set MASTER_ADDR and "

@@ -38,7 +38,9 @@ from anyshard.rpc.serialize import Decoder, Encoder
 from anyshard.rpc.server import CallServer
 from anyshard.rpc.unseen import report_unseen
 from anyshard.rpc.worker import StateError, WorkerInfo, WorkerSetup
-from anyshard.runtime import autograd_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.runtime.memory import Recycler
 
 Finish = Callable[[Arrival | None, Exception | None], object]
@@ -104,7 +106,7 @@ class Agent:
     def way(self, kind: str) -> Callable[..., Any]:
         """How a program's `rpc_sync`, `rpc_async` or `remote` is made."""
         call: Any = getattr(self, _WAYS[kind])
-        return profiled(kind, self.name, call) if autograd_private.is_profiling() else call
+        return profiled(kind, self.name, call) if operator_private.is_profiling() else call
 
     def call(
         self, callee: Connection, function: str, args: Any, kwargs: Any, timeout: float

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import enum
 import functools
 import os
@@ -16,13 +15,14 @@ from urllib.parse import parse_qs, urlparse
 
 import torch.distributed as dist
 
-from anyshard import settings
+from anyshard import patches, settings
 from anyshard.errors import InvalidTypeError, InvalidValueError, explaining
 from anyshard.net.addresses import Address
 from anyshard.net.byte_stream import StreamEndpoint
 from anyshard.net.rendezvous import Rendezvous
 from anyshard.rpc import pool, worker
 from anyshard.rpc.agent import Agent
+from anyshard.rpc.autograd import leaves
 from anyshard.rpc.collectives import all_gather, barrier
 from anyshard.rpc.device_maps import real_devices
 from anyshard.rpc.door import Door
@@ -115,6 +115,9 @@ def init_rpc(
             device_maps=maps,
         )
         start = functools.partial(Agent, own, handshake.channel, endpoint, exposed, options)
+        patches.AT_EXIT.install(_stop_at_exit)
+        leaves.start_noting_ddp_modules()
+        undo.callback(leaves.undo_patches)
         if isinstance(handshake, Door):
             undo.callback(_stop, agent := start())
             _meetings[agent] = handshake
@@ -186,9 +189,9 @@ def _stop(agent: Agent) -> None:
         agent.close()
         if worker.agent is agent:
             worker.install(None)
+            leaves.undo_patches()
 
 
-@atexit.register
 def _stop_at_exit() -> None:
     if worker.agent is not None:
         shutdown(graceful=False)

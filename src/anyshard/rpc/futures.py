@@ -26,7 +26,9 @@ from anyshard.rpc import contexts, pool
 from anyshard.rpc.failures import also_runtime
 from anyshard.rpc.unseen import Unseen
 from anyshard.rpc.worker import StateError
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    rpc_private,
+)
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -218,7 +220,7 @@ class Future(torch.futures.Future[T]):
         if self._outcome.is_done:
             raise StateError("the future has a result already")
         if error is not None:
-            torch_private.raise_on_wait(self, partial(_raise_fresh, weakref.ref(self._outcome)))
+            rpc_private.raise_on_wait(self, partial(_raise_fresh, weakref.ref(self._outcome)))
             # The collector can't see what PyTorch holds, so that must not lead back to frames.
             value = copy.copy(error) if _fresh(error) is not error else RuntimeError(repr(error))
         elif self._accelerators:

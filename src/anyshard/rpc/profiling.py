@@ -9,7 +9,9 @@ import torch
 from torch.autograd.profiler import record_function
 
 from anyshard.rpc.exposure import spelled
-from anyshard.runtime import autograd_private
+from anyshard.runtime import (
+    rpc_private,
+)
 
 
 def span(kind: str, function: str, caller: str, callee: str) -> record_function:
@@ -24,7 +26,7 @@ def profiled(kind: str, caller: str, call: Callable[..., Any]) -> Callable[..., 
             result = call(callee, function, *rest)
             if kind != "rpc_sync":
                 done = torch.futures.Future[None]()
-                autograd_private.end_with(opened, done)
+                rpc_private.end_with(opened, done)
                 outcome = result._outcome if kind == "rpc_async" else result._creation
                 outcome.when_done(lambda: done.set_result(None))
         return result

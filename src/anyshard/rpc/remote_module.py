@@ -16,7 +16,9 @@ from anyshard.rpc.futures import Future
 from anyshard.rpc.rref import RRef
 from anyshard.rpc.serialize import register_type
 from anyshard.rpc.worker import StateError
-from anyshard.runtime import dispatch_private
+from anyshard.runtime import (
+    operator_private,
+)
 
 
 class RemoteModule(nn.Module):
@@ -131,7 +133,7 @@ def _forward(ref: RRef[nn.Module], device: str | None, args: Any, kwargs: dict[s
 
 
 def _moved(value: Any, device: str) -> Any:
-    return dispatch_private.map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+    return operator_private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 
 @expose

@@ -27,7 +27,9 @@ from anyshard.rpc.failures import also_runtime
 from anyshard.rpc.rref import RRef
 from anyshard.rpc.wire import DTYPE_NAMES, DTYPES, MAX_DIMS, MalformedError, TensorSpec
 from anyshard.rpc.worker import WorkerInfo
-from anyshard.runtime import autograd_private
+from anyshard.runtime import (
+    rpc_private,
+)
 from anyshard.runtime.memory import bytes_of
 
 T = TypeVar("T")
@@ -86,7 +88,7 @@ def _packed(tensor: torch.Tensor) -> torch.Tensor:
 def _sparse_parts(tensor: torch.Tensor, coalesces: bool) -> list[Any]:
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo and not (coalesces or tensor.is_coalesced()):
-        return [tensor.layout, tensor.shape, *autograd_private.sparse_entries(tensor), False]
+        return [tensor.layout, tensor.shape, *rpc_private.sparse_entries(tensor), False]
     if tensor.layout == torch.sparse_coo:
         tensor = tensor.coalesce()
         indices = [tensor.indices()]

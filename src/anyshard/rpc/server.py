@@ -23,7 +23,10 @@ from anyshard.rpc.futures import Outcome, record_events
 from anyshard.rpc.options import Options
 from anyshard.rpc.pool import Pool
 from anyshard.rpc.rref import RRefCounts
-from anyshard.runtime import autograd_private, torch_private
+from anyshard.runtime import (
+    operator_private,
+    rpc_private,
+)
 
 QUEUED_MESSAGES = 4  # calls that wait for a thread may hold this many times the largest message
 
@@ -122,7 +125,7 @@ class CallServer:
         function = None
         try:
             function, args, kwargs = self._prepare(call.caller, arrival)
-            if autograd_private.is_profiling():
+            if operator_private.is_profiling():
                 names = arrival.envelope.function, call.caller.name, self._agent.name
                 with profiling.span("rpc_serve", *names):
                     result = function(*args, **kwargs)
@@ -131,7 +134,7 @@ class CallServer:
             if type(result) is CoroutineType:
                 result = asyncio.run(result)
             if getattr(function, functions.MARK, False):
-                if not isinstance(result, torch_private.AnyFuture):
+                if not isinstance(result, rpc_private.AnyFuture):
                     text = (
                         f"{function.__qualname__} is marked async_execution, so it must return a "
                         f"torch.futures.Future: it returned {type(result).__name__}"

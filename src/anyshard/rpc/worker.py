@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import torch
 
+from anyshard import patches
 from anyshard.errors import AnyshardError
 from anyshard.rpc.device_maps import DeviceMap
 
@@ -63,6 +63,10 @@ def is_initialized() -> bool:
 def install(new: Any) -> None:
     global agent
     agent = new
+    patches.AFTER_FORK.install(_forget_agent)
 
 
-os.register_at_fork(after_in_child=lambda: install(None))  # its threads stayed in the parent
+def _forget_agent() -> None:
+    """In a forked child, which has none of the agent's threads."""
+    global agent
+    agent = None

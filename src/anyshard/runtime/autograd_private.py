@@ -1,70 +1,111 @@
-"""Uses of the private PyTorch names that distributed autograd and RPC's profiling need."""
+"""The private PyTorch names behind autograd's engine, nodes and hooks."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 
-LeafNode: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+from anyshard.private_names import private
 
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
-def set_node_number(node: Any, number: int) -> None:
-    """Of the nodes that are ready, autograd runs the one with the highest number."""
-    node._set_sequence_nr(number)
+# Each call of `backward` has a number of its own. Outside one, this gives -1.
+backward_number: Callable[[], int] = private("torch._C:_current_graph_task_id")
+# False in `torch.autograd.grad` and in `backward(inputs=...)`.
+backward_fills_every_grad: Callable[[], bool] = private("torch.autograd:_is_checkpoint_valid")
+# Autograd numbers a thread's nodes in the order in which they are made.
+next_node_number: Callable[[], int] = private("torch.autograd:_get_sequence_nr")
+may_hook_saved_tensors: Callable[[], bool]
+may_hook_saved_tensors = private("torch._C:_autograd._saved_tensors_hooks_is_enabled")
 
-
-def has_accumulation_hooks(node: Any) -> bool:
-    """Whether Python code runs after a leaf's node has added to its `.grad`."""
-    with node.register_hook(_nothing) as handle:
-        return len(handle.hooks_dict_ref()) > 1 or bool(node.variable._post_accumulate_grad_hooks)
-
-
-def _nothing(*_: Any) -> None:
-    pass
-
-
-def is_flat_parameter(leaf: torch.Tensor) -> bool:
-    """Whether it is FSDP1's."""
-    return getattr(leaf, "_is_flat_param", False)
+_engine = private("torch.autograd:Variable._execution_engine")
+_will_execute = private("torch._C:_will_engine_execute_node")
+_top_saved_tensor_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+_is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled")
 
 
-def fsdp2_unsharded_parameters() -> set[torch.Tensor]:
-    """Those of PyTorch's own `fully_shard`."""
-    registry = sys.modules.get("torch.distributed._composable_state")
-    found = set()
-    for entry in list(registry._module_state_mapping.values()) if registry else ():
-        state = entry()
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
-            found |= {getattr(each, "_unsharded_param", None) for each in group.fsdp_params}
-    return {each for each in found if each is not None}
+def in_backward() -> bool:
+    """Whether autograd's engine is running this code, in a node or a hook."""
+    return backward_number() != -1
 
 
-def before_backward_calls(check: Callable[[], None]) -> None:
-    """Has `check` run at the start of every `backward()`, but not of `torch.autograd.grad`."""
-    run = torch.autograd._engine_run_backward
-
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad"):
-            check()
-        return run(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = checked
+def in_custom_function() -> bool:
+    """Whether this is the forward of a custom autograd Function, which runs without gradients."""
+    return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
-def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The indices and values of a COO tensor that need not be coalesced."""
-    return tensor._indices(), tensor._values()
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the present backward ends. If that fails, `callback` is just dropped."""
+    _engine.queue_callback(callback)
 
 
-def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without its checks for `torch.func`, which must be off."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
 
 
-def end_with(span: profiler.record_function, future: torch.futures.Future[Any]) -> None:
-    """Has an open span end when `future` is done, and not at the end of its block."""
-    span._call_end_callbacks_on_future(future)
+def will_run(node: Any) -> bool:
+    """Whether the present backward runs a node, or returns the gradient that reaches it."""
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError:  # as it does for a leaf among the inputs of `torch.autograd.grad`
+        return True
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The innermost `saved_tensors_hooks` in force."""
+    hooks: SavedTensorHooks | None = _top_saved_tensor_hooks(False)
+    return hooks
+
+
+def as_transparent(pack: Callable[[torch.Tensor], Any], outer: SavedTensorHooks | None) -> Any:
+    """A pack hook that selective checkpointing looks past. PyTorch 2.16's refuses any other."""
+    hook: Any = partial(pack)
+    hook._checkpoint_internal, hook._user_hooks = True, outer
+    return hook
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+class GradientCheck(partial[Any]):
+    """A gradient hook of anyshard's own. `has_gradient_hooks` does not count it."""
+
+    __torch_unserializable__ = True  # or pickling the tensor would warn that its hook is lost
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Whether the program has registered a hook for this tensor's gradient."""
+    if tensor._post_accumulate_grad_hooks:
+        return True
+    hooks = tensor._backward_hooks
+    return hooks is not None and any(type(hook) is not GradientCheck for hook in hooks.values())
+
+
+def add_gradient_check(tensor: torch.Tensor, check: GradientCheck) -> None:
+    """Registers `check` as a hook, unless the tensor has one with the same function already."""
+    hooks = (tensor._backward_hooks or {}).values()
+    if not any(type(hook) is GradientCheck and hook.func is check.func for hook in hooks):
+        tensor.register_hook(check)
+    if tensor.is_leaf:
+        reconnect_gradient_hooks(tensor)
+
+
+def reconnect_gradient_hooks(leaf: torch.Tensor) -> None:
+    """After `swap_tensors`, a leaf still lists its hooks, but autograd no longer calls them."""
+    if leaf._backward_hooks is not None:
+        leaf._backward_hooks = leaf._backward_hooks
+    if leaf._post_accumulate_grad_hooks is not None:
+        leaf._post_accumulate_grad_hooks = leaf._post_accumulate_grad_hooks

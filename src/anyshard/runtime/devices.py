@@ -98,7 +98,7 @@ def identity(device: torch.device) -> str:
     return f"{os.environ.get('NCCL_HOSTID', '')}/{unique_name(device)}"
 
 
-def settle(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Waits for what the current stream has been given."""
     if is_accelerator(device):
         torch.accelerator.current_stream(device).synchronize()
@@ -112,7 +112,7 @@ def record_event(device: torch.device) -> torch.Event | None:
 
 
 @cache
-def side_stream(device: torch.device, purpose: str) -> torch.Stream:
+def _side_stream(device: torch.device, purpose: str) -> torch.Stream:
     """The stream on which one kind of communication runs beside the compute."""
     return torch.Stream(device, priority=-1)
 
@@ -122,10 +122,10 @@ def _follow(stream: torch.Stream, other: torch.Stream) -> None:
 
 
 @contextmanager
-def beside(device: torch.device, purpose: str) -> Iterator[torch.Stream]:
+def on_side_stream(device: torch.device, purpose: str) -> Iterator[torch.Stream]:
     """Runs the block on a side stream, after what the current one has been given so far."""
     index = torch.accelerator.current_device_index()
-    current, stream = torch.accelerator.current_stream(device), side_stream(device, purpose)
+    current, stream = torch.accelerator.current_stream(device), _side_stream(device, purpose)
     _follow(stream, current)
     torch.accelerator.set_stream(stream)
     try:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
 
 from anyshard.errors import UnsupportedError
+from anyshard.private_names import require
+
+_CONTRACT = "torch.distributed._composable.contract"
+STATE_KEY, REGISTRY_KEY = require(f"{_CONTRACT}:STATE_KEY"), require(f"{_CONTRACT}:REGISTRY_KEY")
+RegistryItem = require(f"{_CONTRACT}:RegistryItem")
 
 # PyTorch files a module's state under the function that its decorator was given.
 _THEIR_FUNCTION: Any = fsdp.fully_shard
@@ -18,28 +21,39 @@ while hasattr(_THEIR_FUNCTION, "__wrapped__"):
     _THEIR_FUNCTION = _THEIR_FUNCTION.__wrapped__
 
 
-class State:
+class _NoParameterGroup:
+    """Stands in for FSDP2's parameter groups, which our modules lack.
+
+    PyTorch's methods loop over the groups, so with none they would silently do nothing.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "comm_ctx":  # `share_comm_ctx` only sets their streams
+            self.__getattr__(name)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise UnsupportedError(
+            f"this reads {name!r} of FSDP2's parameter groups, which a module that anyshard has "
+            "sharded lacks. Call its own methods: module.reshard(), not FSDPModule.reshard(module)"
+        )
+
+
+class FSDPStateFacade:
     """What `fully_shard.state(module)` gives: as much of FSDP2's as pipeline schedules use."""
 
     all_states = ()  # a pipeline goes through these, and then calls the final callback
+    _fsdp_param_group = _NoParameterGroup()  # its name up to PyTorch 2.11
+    _fsdp_param_groups = (_fsdp_param_group,)
 
     def __init__(self, reduce: Callable[[], None]) -> None:
         self._comm_ctx = object()
         self._root_post_backward_final_callback = reduce
 
     @property
-    def _state_ctx(self) -> State:
+    def _state_ctx(self) -> FSDPStateFacade:
         return self
-
-    @property
-    def _fsdp_param_groups(self) -> tuple[()]:
-        _refuse_groups(sys._getframe(1).f_code.co_name)
-        return ()
-
-    @property
-    def _fsdp_param_group(self) -> None:
-        """Its name up to PyTorch 2.11."""
-        _refuse_groups(sys._getframe(1).f_code.co_name)
 
     def _pre_forward(self, *_: Any) -> NoReturn:
         raise UnsupportedError(
@@ -51,16 +65,7 @@ class State:
         raise AttributeError(f"anyshard's fully_shard.state has no {name!r}, unlike FSDP2's")
 
 
-def _refuse_groups(caller: str) -> None:
-    """PyTorch's methods loop over the groups, so with none they would silently do nothing."""
-    if caller != "share_comm_ctx":  # which only sets their streams
-        raise UnsupportedError(
-            f"{caller} reads FSDP2's parameter groups, which a module that anyshard has sharded "
-            "lacks. Call its own methods: module.reshard(), not FSDPModule.reshard(module)"
-        )
-
-
-def mark_sharded(module: nn.Module, state: State) -> None:
+def mark_sharded(module: nn.Module, state: FSDPStateFacade) -> None:
     vars(module).setdefault(STATE_KEY, {})[_THEIR_FUNCTION] = state
     vars(module).setdefault(REGISTRY_KEY, {})["fully_shard"] = RegistryItem()
 
@@ -77,11 +82,6 @@ def mark_managed(modules: Iterable[nn.Module]) -> None:
     """
     for module in modules:
         vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
-
-
-def is_called_by_schedule() -> bool:
-    """Whether the caller's caller is one of PyTorch's pipeline schedules."""
-    return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.pipelining.schedules"
 
 
 def is_rerun_by_hooks(module: Any) -> bool:

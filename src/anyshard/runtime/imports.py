@@ -1,4 +1,4 @@
-"""Acts on a module once the program has imported it, since some of PyTorch's take long to load."""
+"""Acts on a module once the program has imported it. vLLM loads its plugins before its own code."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from anyshard import patches
 
 Callback = Callable[[ModuleType], None]
 
@@ -26,12 +28,16 @@ class _Loader:
         self._loader.exec_module(module)
         for callback in _waiting.pop(module.__name__, ()):
             callback(module)
+        if not _waiting:
+            patches.IMPORT_FINDER.undo()
 
 
 class _Finder:
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :] if name in _waiting else ():
+        if name not in _waiting:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 loader: Any = _Loader(spec.loader)
                 spec.loader = loader
@@ -48,5 +54,13 @@ def after_import(name: str, callback: Callback) -> None:
         callback(import_module(name))  # which waits for a thread that is still running it
         return
     _waiting.setdefault(name, []).append(callback)
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    patches.IMPORT_FINDER.install(_insert_finder)
+
+
+def _insert_finder() -> Callable[[], None]:
+    def remove() -> None:
+        # A new list, since another thread's import may be going through the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not _Finder]
+
+    sys.meta_path.insert(0, _Finder)
+    return remove

@@ -1,110 +1,121 @@
-"""Ctrl-C: counts it, and holds it back while a call's bookkeeping is half done.
+"""Ctrl-C: counts it, and defers it while a call's bookkeeping is half done.
 
-A rank that catches KeyboardInterrupt may skip a collective call, and its next one would then pair
-with the call that the others are still making. Only a signal handler can know that this happened.
+Ranks pair their collective calls by counting them. A rank that catches KeyboardInterrupt may have
+skipped a call, and its next one would then pair with the call that the others are still making.
+
+Catching the exception inside our calls is not enough, since Ctrl-C may strike between two of them.
+Blocking the signal is no good either, since a long wait must stay interruptible. So we install a
+handler that counts each Ctrl-C, and ranks refuse further calls until a barrier. Within a call the
+handler only takes note, and the exception is raised at the next wait, where a call may fail anyway.
+
+The handler replaces only Python's default one. A program that has set its own keeps it.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # signal.getsignal costs as much as a small move
-import _thread
 import signal
 import threading
-import time
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-_MAIN = threading.main_thread
-_DEFAULT = _signal.default_int_handler
-_MOST_RETRIES = 20  # after which Ctrl-C breaks into a finalizer that may be stuck
+from anyshard import patches
 
 
 class _State:
-    count = 0  # how often the program's handler has raised
-    retries = 0
-    is_held = False
-    pending: Callable[[], None] | None = None
+    count = 0  # how often the handler has raised
+    is_deferring = False
+    is_pending = False  # a Ctrl-C has come, and has yet to be raised
 
 
-class _Handler:
-    """Stands in front of the handler that the program has for SIGINT."""
-
-    def __init__(self, theirs: Callable[[int, Any], object]) -> None:
-        self._theirs = theirs
-
-    def __call__(self, number: int, frame: Any) -> None:
-        if _State.is_held and _State.pending is None:  # a second Ctrl-C gets through anywhere
-            _State.pending = partial(self._run, number, frame)
-        elif self._theirs is _DEFAULT and _State.retries < _MOST_RETRIES and _in_finalizer(frame):
-            _State.retries += 1
-            _thread.start_new_thread(_signal_again, (number,))
-        else:
-            _State.retries = 0
-            self._run(number, frame)
-
-    def _run(self, number: int, frame: Any) -> None:
-        was_held, _State.is_held, _State.pending = _State.is_held, False, None
-        try:
-            self._theirs(number, frame)
-        except BaseException:
-            _State.count += 1
-            raise
-        finally:
-            _State.is_held = was_held
-
-
-def _in_finalizer(frame: Any) -> bool:
-    """Whether Python would swallow an exception that was raised here, and so lose the Ctrl-C."""
-    while frame is not None:
-        is_weakrefs = frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
-        if is_weakrefs or frame.f_code.co_name == "__del__":
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _signal_again(number: int) -> None:
-    time.sleep(0.002)
-    signal.pthread_kill(_MAIN().ident or 0, number)
+_jobs: weakref.WeakSet[Any] = weakref.WeakSet()  # the open ones that have several ranks
 
 
 def count() -> int:
+    """How often Ctrl-C has raised KeyboardInterrupt through our handler."""
     return _State.count
 
 
-def watch() -> None:
-    """Puts our handler in front of the program's, unless it is there already."""
-    theirs = _signal.getsignal(_signal.SIGINT)
-    if (
-        type(theirs) is _Handler
-        or not callable(theirs)
-        or threading.current_thread() is not _MAIN()
-    ):
-        return
-    # `asyncio.run` takes over only from Python's default handler, and later looks for its own.
-    if getattr(getattr(theirs, "func", None), "__module__", "") != "asyncio.runners":
-        signal.signal(signal.SIGINT, ours := _Handler(theirs))
-        if theirs is signal.default_int_handler:
-            signal.default_int_handler = ours  # type: ignore[assignment]
+def start_counting(job: object) -> None:
+    """Keeps the handler installed until `stop_counting` is called for every job."""
+    _jobs.add(job)
+    _install()
 
 
-def hold(is_held: bool) -> bool:
-    """Holds Ctrl-C back, or lets it in again. Returns the setting to go back to.
-
-    Signals are handled only in the main thread, so it does nothing in any other.
-    """
-    if threading.get_ident() != _MAIN().ident:
-        return False
-    was_held, _State.is_held = _State.is_held, is_held
-    if is_held:
-        watch()
-    elif _State.pending is not None:
-        _State.pending()
-    return was_held
+def stop_counting(job: object) -> None:
+    _jobs.discard(job)
+    if not _jobs and _is_main_thread():
+        patches.CTRL_C.undo()
 
 
 def deliver() -> None:
-    """Lets in a Ctrl-C that was held back. For places at which a call may fail anyway."""
-    if _State.pending is not None and threading.get_ident() == _MAIN().ident:
-        _State.pending()
+    """Raises a Ctrl-C that was deferred. For places at which a call may fail anyway."""
+    if _State.is_pending and _is_main_thread():
+        _raise()
+
+
+class deferred:
+    """Within this block, Ctrl-C raises only at `deliver` or at the end.
+
+    A second one raises at once.
+
+    With `is_deferring=False`, it lets Ctrl-C in again for a part of such a block.
+    """
+
+    __slots__ = ("_is_deferring", "_was_deferring")
+
+    def __init__(self, is_deferring: bool = True) -> None:
+        self._is_deferring = is_deferring
+
+    def __enter__(self) -> None:
+        if self._is_deferring and _jobs:
+            _install()  # the program may have put Python's default back since the last call
+        if not self._is_deferring:
+            deliver()
+        self._was_deferring = _set_deferring(self._is_deferring)
+
+    def __exit__(self, *_: object) -> None:
+        _set_deferring(self._was_deferring)
+        if not self._was_deferring:
+            deliver()
+
+
+def _set_deferring(is_deferring: bool) -> bool:
+    """Returns the setting before. Python handles signals only in the main thread."""
+    if not _is_main_thread():
+        return False
+    was_deferring, _State.is_deferring = _State.is_deferring, is_deferring
+    return was_deferring
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _handle(number: int, frame: Any) -> None:
+    if _State.is_deferring and not _State.is_pending:
+        _State.is_pending = True
+    else:
+        _raise()
+
+
+def _raise() -> None:
+    _State.is_pending = False
+    _State.count += 1
+    raise KeyboardInterrupt
+
+
+def _install() -> None:
+    if _signal.getsignal(_signal.SIGINT) is signal.default_int_handler and _is_main_thread():
+        patches.CTRL_C.undo()  # if it was installed, it has been replaced since
+        patches.CTRL_C.install(_replace_default_handler)
+
+
+def _replace_default_handler() -> Callable[[], None]:
+    def restore() -> None:
+        if signal.getsignal(signal.SIGINT) is _handle:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, _handle)
+    return restore

@@ -8,11 +8,14 @@ import mmap
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 
 import torch
 
 from anyshard.geometry.layout import row_major_strides
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    tensor_private,
+)
 
 _HUGE_PAGE = 2 << 20
 _PARALLEL_BYTES = 256 << 10
@@ -53,7 +56,7 @@ class Recycler:
 
     def __init__(self) -> None:
         self._nbytes = 0
-        self._kept: list[tuple[torch.Tensor, int]] = []  # each with its storage's reference count
+        self._kept: list[torch.Tensor] = []
 
     def empty(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, limit: int
@@ -63,23 +66,31 @@ class Recycler:
         if nbytes < 2 * _HUGE_PAGE or device.type != "cpu":
             return empty(shape, dtype, device)
         is_repeated, self._nbytes = nbytes == self._nbytes, nbytes
-        kept, self._kept = self._kept if is_repeated else [], []  # so no other thread takes them
+        kept, self._kept = self._kept, []  # so that no other thread takes them
         if not is_repeated or nbytes > limit:
             return empty(shape, dtype, device)
-        free = next((i for i, each in enumerate(kept) if _is_free(*each, nbytes)), None)
-        entry = _counted(empty((nbytes,), torch.uint8, device)) if free is None else kept.pop(free)
+        free = next((i for i, data in enumerate(kept) if _is_reusable(data, nbytes)), None)
+        data = empty((nbytes,), torch.uint8, device) if free is None else kept.pop(free)
         tensor = torch.empty(0, dtype=dtype, device=device)
-        tensor.set_(entry[0].untyped_storage(), 0, shape, row_major_strides(shape))
-        self._kept = [entry, *kept][: min(limit // nbytes, 2)]
+        tensor.set_(data.untyped_storage(), 0, shape, row_major_strides(shape))
+        self._kept = [data, *kept][: min(limit // nbytes, 2)]
         return tensor
 
 
-def _counted(data: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return data, sys.getrefcount(data.untyped_storage())
+def is_unreferenced(tensor: torch.Tensor) -> bool:
+    """Whether this tensor is the only way to its memory: no view has it, nor a storage object."""
+    is_storage_held = sys.getrefcount(tensor.untyped_storage()) > _references_to_a_new_storage()
+    return not is_storage_held and tensor_private.is_sole_user(tensor)
 
 
-def _is_free(data: torch.Tensor, references: int, nbytes: int) -> bool:
-    if _counted(data)[1] != references or not torch_private.is_sole_user(data):
+@cache
+def _references_to_a_new_storage() -> int:
+    tensor = torch.empty(1, device="cpu")
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+def _is_reusable(data: torch.Tensor, nbytes: int) -> bool:
+    if not is_unreferenced(data):
         return False
     storage = data.untyped_storage()
     return storage.nbytes() == nbytes and storage.resizable() and not storage.is_shared()

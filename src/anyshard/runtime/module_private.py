@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
+import sys
 from collections import OrderedDict
 from typing import Any
 
@@ -11,6 +13,10 @@ from torch import nn
 
 # Attributes under which a wrapper keeps a module, and which its state dict leaves out.
 HIDDEN_STEPS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+# These two take a module's `__dict__`, which is quicker than going through its attributes.
+parameters_in = operator.itemgetter("_parameters")
+parameters_and_children = operator.itemgetter("_parameters", "_modules")
 
 
 def _home(function: Any) -> str:
@@ -25,7 +31,10 @@ def _home(function: Any) -> str:
 def homes_of_load_hooks(module: nn.Module, is_top: bool) -> tuple[list[str], list[str]]:
     """Where the code is from that `load_state_dict` runs before a module's values, and after."""
     before = list(module._load_state_dict_pre_hooks.values())
-    for name in ("_load_from_state_dict", "load_state_dict")[: 1 + is_top]:
+    names = ["_load_from_state_dict"]
+    if is_top:  # PyTorch calls this one only on the outermost module
+        names.append("load_state_dict")
+    for name in names:
         if (method := getattr(type(module), name)) is not getattr(nn.Module, name):
             before.append(method)
     return list(map(_home, before)), list(map(_home, module._load_state_dict_post_hooks.values()))
@@ -55,8 +64,7 @@ def bare_copy(module: nn.Module) -> Any:
     for step in (*HIDDEN_STEPS, "_orig_mod"):
         if (inner := module._modules.get(step)) is not None:
             return bare_copy(inner)
-    kind = next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
-    bare: Any = object.__new__(kind)
+    bare: Any = object.__new__(_class_before_sharding(module))
     attributes: dict[str, Any] = bare.__dict__
     for name, value in vars(module).items():
         if type(value) is OrderedDict and "_hooks" in name:
@@ -69,6 +77,14 @@ def bare_copy(module: nn.Module) -> Any:
         n: m if m is None else bare_copy(m) for n, m in module._modules.items()
     }
     return bare
+
+
+def _class_before_sharding(module: nn.Module) -> type:
+    """The module's class, without what our `fully_shard` or PyTorch's has added to it."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return type(module)
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, fsdp.FSDPModule))
 
 
 def tensor_slots(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

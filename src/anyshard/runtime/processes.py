@@ -29,15 +29,15 @@ if _readv is not None:
     _readv.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
     _readv.restype = ctypes.c_ssize_t
 
-_BADGE = struct.Struct("<Q16s")
+_PROCESS_TOKEN = struct.Struct("<Q16s")
 _token = ctypes.create_string_buffer(16)
 
 
-def badge() -> bytes:
+def process_token() -> bytes:
     """An address in this process and the random bytes there, by which a reader knows it."""
     if not any(_token.raw):
         _token.raw = secrets.token_bytes(16)
-    return _BADGE.pack(ctypes.addressof(_token), _token.raw)
+    return _PROCESS_TOKEN.pack(ctypes.addressof(_token), _token.raw)
 
 
 class Region(NamedTuple):
@@ -64,13 +64,13 @@ def _as_runs(sizes: Shape, strides: Shape, itemsize: int) -> tuple[Shape, Shape,
 
 
 class Process:
-    """The process at the other end of a Unix socket, which has sent its `badge`."""
+    """The process at the other end of a Unix socket, which has sent its `process_token`."""
 
-    def __init__(self, sock: socket.socket, badge: bytes) -> None:
+    def __init__(self, sock: socket.socket, process_token: bytes) -> None:
         self._pid = struct.unpack(
             "iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         )[0]
-        self._address, self._token = _BADGE.unpack(badge)
+        self._address, self._token = _PROCESS_TOKEN.unpack(process_token)
         self._seen = ctypes.create_string_buffer(len(self._token))
 
     def is_readable(self) -> bool:

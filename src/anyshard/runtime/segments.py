@@ -13,7 +13,10 @@ from typing import Any
 import torch
 
 from anyshard import settings
-from anyshard.runtime import memory, torch_private
+from anyshard.runtime import (
+    ipc_private,
+    memory,
+)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
@@ -52,7 +55,7 @@ _segment_fds: dict[int, int] = {}  # by the id of the storage
 
 def shared_fd(storage: torch.UntypedStorage) -> int | None:
     """The file behind a CPU storage in shared memory, ours or PyTorch's. The storage owns it."""
-    return _segment_fds.get(id(storage)) or torch_private.shared_fd(storage)
+    return _segment_fds.get(id(storage)) or ipc_private.shared_fd(storage)
 
 
 def shared_if_possible(nbytes: int) -> torch.Tensor:

@@ -1,85 +1,115 @@
-"""Notes a signal that asks the process to end, so that it can save first."""
+"""`StopSignals`: notes a signal that asks the process to end, so that a run can save first."""
 
 from __future__ import annotations
 
+import mmap
+import multiprocessing.util
 import os
 import signal
 import threading
-import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from anyshard import patches
 from anyshard.errors import InvalidValueError
 
-_theirs: dict[int, Any] = {}  # the handlers that ours stands in front of
-_running: set[int] = set()
-_notices: weakref.WeakSet[Notice] = weakref.WeakSet()
+_previous_handlers: dict[int, Any] = {}  # that ours stands in front of, by the signal's number
+_running: set[int] = set()  # the signals whose previous handler is running
+_open: weakref.WeakSet[StopSignals] = weakref.WeakSet()
 
 
-class Notice:
+class StopSignals:
     """While it is open and alive, its signals set `has_come`, and run the program's handler."""
 
     def __init__(self, signals: Iterable[int]) -> None:
         self.has_come, self.signals, self.pid = False, set(signals), os.getpid()
         if self.signals and threading.current_thread() is not threading.main_thread():
             raise InvalidValueError("only the main thread can catch signals; pass signals=()")
-        _notices.add(self)
+        # One byte that forked children share with this process. It turns 1 when they may be ended.
+        self.is_closed = mmap.mmap(-1, 1)
+        # At exit, multiprocessing runs this before it ends its daemons with SIGTERM.
+        self._release_workers = multiprocessing.util.Finalize(
+            self, self.is_closed.__setitem__, (0, 1), exitpriority=0
+        )
+        _open.add(self)
         for number in self.signals:
-            try:
-                if signal.getsignal(number) is not _handle:
-                    _theirs[number] = signal.signal(number, _handle)
-            except (OSError, ValueError, TypeError) as error:
-                raise InvalidValueError(
-                    f"the signal {number!r} cannot be caught: {error}"
-                ) from None
+            patches.STOP_SIGNALS.install(lambda: _restore_all_handlers)
+            patches.AFTER_FORK.install(_shield_loader_worker)
+            _stand_in_front(number)
 
     def close(self) -> None:
-        _notices.discard(self)
-        for number in self.signals if threading.current_thread() is threading.main_thread() else ():
-            if not _listeners(number) and signal.getsignal(number) is _handle:
-                signal.signal(number, _theirs[number] or signal.SIG_DFL)
+        _open.discard(self)
+        self._release_workers()
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in self.signals:
+            if not _listeners(number):
+                _restore_handler(number)
+        if not any(other.signals for other in _open):
+            patches.STOP_SIGNALS.undo()
 
 
-def _listeners(number: int) -> list[Notice]:
-    return [each for each in _notices if number in each.signals and each.pid == os.getpid()]
+def _stand_in_front(number: int) -> None:
+    try:
+        if signal.getsignal(number) is not _handle:
+            _previous_handlers[number] = signal.signal(number, _handle)
+    except (OSError, ValueError, TypeError) as error:
+        raise InvalidValueError(f"the signal {number!r} cannot be caught: {error}") from None
+
+
+def _restore_handler(number: int) -> None:
+    if signal.getsignal(number) is _handle:
+        signal.signal(number, _previous_handlers[number] or signal.SIG_DFL)
+
+
+def _restore_all_handlers() -> None:
+    for number in _previous_handlers:
+        _restore_handler(number)
+
+
+def _listeners(number: int) -> list[StopSignals]:
+    return [stop for stop in _open if number in stop.signals and stop.pid == os.getpid()]
 
 
 def _handle(number: int, frame: Any) -> None:
-    theirs = _theirs[number]
-    for notice in (listeners := _listeners(number)):
-        notice.has_come = True
+    previous, listeners = _previous_handlers[number], _listeners(number)
+    for listener in listeners:
+        listener.has_come = True
     if number in _running:  # the program's handler has called what it replaced, which is this
         return
-    if callable(theirs) and not (listeners and number == signal.SIGINT):
+    would_interrupt_the_run = bool(listeners) and number == signal.SIGINT
+    if callable(previous) and not would_interrupt_the_run:
         _running.add(number)
         try:
-            theirs(number, frame)
+            previous(number, frame)
         finally:
             _running.discard(number)
-    elif not listeners and theirs != signal.SIG_IGN:  # as in a forked child
+    elif not listeners and previous != signal.SIG_IGN:  # as in a forked child
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
 
-def _shield_loader() -> None:
-    """Has a DataLoader's new worker end only when its parent says so.
+def _shield_loader_worker() -> None:
+    """Runs in each forked child. If that is a DataLoader's worker, it will ignore the signals.
 
-    Launchers signal whole process groups, and a worker's death raises in the training loop.
+    Launchers signal whole process groups, and a worker's death raises in the training loop. A
+    worker begins by installing PyTorch's handlers, so ours follow that step. Unlike a signal mask,
+    a handler does not pass to the programs that the worker starts.
     """
-    numbers = {number for notice in _notices for number in notice.signals}
-    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    if not numbers or "torch.utils.data.dataloader" not in names:
-        return
-    parent = os.getppid()
+    parents = [stop for stop in _open if stop.signals and stop.pid == os.getppid()]
 
-    def wait() -> None:
-        while signal.sigwaitinfo(numbers).si_pid != parent:
-            pass
-        os._exit(0)
+    def exit_once_closed(number: int, frame: Any) -> None:
+        if all(stop.is_closed[0] for stop in parents):
+            os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    threading.Thread(target=wait, name="anyshard-signals", daemon=True).start()
+    def followed_by_ours(install_pytorchs: Callable[[], None]) -> Callable[[], None]:
+        def install_handlers() -> None:
+            install_pytorchs()
+            for number in {number for stop in parents for number in stop.signals}:
+                signal.signal(number, exit_once_closed)
 
+        return install_handlers
 
-os.register_at_fork(after_in_child=_shield_loader)
+    if parents:
+        patches.LOADER_WORKER_SIGNALS.try_install(followed_by_ours)

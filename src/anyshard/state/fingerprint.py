@@ -28,10 +28,11 @@ from anyshard.errors import (
 )
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.layout import IntArray, row_major_strides
+from anyshard.move.checksums import host_checksum
 from anyshard.move.dtypes import as_bits, dtype_name
+from anyshard.move.host_staging import HostBuffer
 from anyshard.move.shards import Shards
 from anyshard.state.describe import GlobalTensor, LocalState, describe
-from anyshard.state.staging import HostBuffer
 from anyshard.state.walk import flatten, name_key
 
 # Safe primes, so that the powers of 256 repeat only after 67 million bytes, and together never.
@@ -168,17 +169,13 @@ def check_presumed_replicas(
         return
     buffer = HostBuffer()
 
-    def digest_of(view: torch.Tensor) -> int:
-        digest = xxhash.xxh3_64()
-        for data in buffer.stream(view):
-            digest.update(data)
-        return digest.intdigest()
-
-    @torch.no_grad()
     def digests() -> dict[str, list[tuple[Box, int]]]:
         local.require_readable(keys)
-        own = (key for key in keys if key in local.shards)
-        return {k: [(box, digest_of(view)) for box, view in local.shards[k].boxes()] for k in own}
+        return {
+            key: [(box, host_checksum(view, buffer)) for box, view in local.shards[key].boxes()]
+            for key in keys
+            if key in local.shards
+        }
 
     answers = call.step(digests, dict[str, list[tuple[Box, int]]])
     _agreed_digests(answers, headline, "{key} differs between ranks at {box} - ")

@@ -25,7 +25,7 @@ from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, as_rules
 from anyshard.rules.recipes import is_computed, real_sources
-from anyshard.runtime import devices, memory, patches
+from anyshard.runtime import collector, devices, memory
 from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
 from anyshard.state.filling import Filling, Way
 from anyshard.state.fingerprint import check_presumed_replicas
@@ -50,7 +50,7 @@ class _TransferVote(msgspec.Struct, array_like=True):
     is_async: bool  # so the program may touch a source too early
 
 
-@patches.collector_paused()
+@collector.paused()
 def transfer(
     src: Any,
     into: Any,
@@ -86,7 +86,7 @@ def transfer(
 
     watch = _watch(sources, targets, set_aside) if async_op else None
 
-    @patches.collector_paused()
+    @collector.paused()
     def body(call: Call) -> Traffic:
         plans: PlanCache[_TransferPlan] = group.cache.setdefault(
             "transfer", PlanCache(_CACHED_PLANS)
@@ -159,15 +159,15 @@ def _plan(
         for source in real_sources(view, found.recipes):
             mesh = have.tensors[source].sharding.mesh
             # Separate meshes that each fill a target of their own need not hold the same values.
-            is_apart = target.is_presumed and mesh.ndim > 1 and mesh == target.sharding.mesh
-            if not is_apart or is_computed(view):
+            is_independent = target.is_presumed and mesh.ndim > 1 and mesh == target.sharding.mesh
+            if not is_independent or is_computed(view):
                 shared[source] = have.tensors[source]
     check_presumed_replicas(call, sources, shared)
     filling = partial(Filling, views, have.tensors, want.tensors, found.recipes)
     return _TransferPlan(lru_cache(2)(filling), found.warnings(have.tensors, want.tensors))
 
 
-@patches.collector_paused()
+@collector.paused()
 def full_state_dict(
     state: Any,
     rank: int | None = 0,

@@ -15,9 +15,9 @@ from anyshard.errors import AnyshardError, MismatchError
 from anyshard.move.executors.delta import Deltas, Known
 from anyshard.move.program import Traffic
 from anyshard.move.shards import Shards
-from anyshard.move.transports.reach import Reach
+from anyshard.move.transports.peers import PeerTransports
 from anyshard.net.addresses import Address, host_towards
-from anyshard.runtime import devices, patches
+from anyshard.runtime import collector, devices
 from anyshard.state.filling import Way
 from anyshard.sync import pull, verify
 from anyshard.sync.documents import Document, PullOptions, Summary
@@ -99,7 +99,7 @@ class Bridge:
                 return agreed
             if device is None or not all(vote.has_accelerator for vote in votes.values()):
                 return agreed
-            backend = Reach.of(call).accelerator(call, device)
+            backend = PeerTransports.of(call).accelerator(call, device)
             return agreed._replace(is_on_device=True, has_backend=backend is not None)
 
         return self._run(body)
@@ -142,7 +142,7 @@ class Bridge:
                 shares = list(map(targets.get, part.swapped))
                 part.swap.run(call, shares, shares, plan.cap, wire)
             if device is not None:
-                devices.settle(device)
+                devices.synchronize(device)
             if plan.options.verify:
                 if not sees_all:
                     bucket.filling.run(call, sources, {}, Way(wire, None, sent.add, delivers=False))
@@ -169,7 +169,7 @@ class Bridge:
         self._run(body)
 
     def _run(self, body: Callable[[Call], T]) -> T:
-        with patches.collector_paused():
+        with collector.paused():
             return self._group.run(_LABEL, body)
 
     def interrupt(self, reason: str) -> None:

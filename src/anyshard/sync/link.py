@@ -14,7 +14,7 @@ import msgspec
 from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.errors import PeerError, PeerTimeoutError
-from anyshard.runtime import patches
+from anyshard.runtime import collector
 from anyshard.sync.bridge import Bridge
 from anyshard.sync.hub_client import HubClient, HubStore
 from anyshard.sync.protocol import Claim, Grant, Offer, Reply
@@ -103,7 +103,7 @@ class Link:
         """
         deadline, give_up, patience = time.monotonic() + seconds, math.inf, math.inf
         while True:
-            patches.limit_pause()
+            collector.limit_pause()
             pause = max(min(settings.pause(), deadline - time.monotonic()), 0)
             had_one, reply = self._publisher is not None, Reply()
             self._news.clear()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import time
 from collections.abc import Mapping
@@ -11,15 +10,15 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from anyshard import settings
-from anyshard.comm import flights
+from anyshard import patches, settings
+from anyshard.comm import watchdog
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
 from anyshard.geometry.box import as_int
 from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address, own_host
-from anyshard.runtime import devices, patches
+from anyshard.runtime import collector, devices
 from anyshard.state.describe import LocalState, PlanCache
 from anyshard.state.walk import flatten
 from anyshard.sync.coordinator import Hub
@@ -57,7 +56,9 @@ class Publisher:
         except BaseException:
             self._shut()
             raise
-        atexit.register(self._shut)  # a thread that is still inside torch would abort the process
+        patches.AT_EXIT.install(
+            self._shut
+        )  # a thread that is still inside torch would abort the process
 
     def _start(self, call: Call, address: str, secret: str | bytes | None) -> None:
         reachable = None
@@ -98,7 +99,7 @@ class Publisher:
         versions: dict[str, int] = self._client.ask("subscribers")
         return versions
 
-    @patches.collector_paused()
+    @collector.paused()
     def publish(
         self,
         state: Any,
@@ -127,7 +128,7 @@ class Publisher:
             if not isinstance(state, Mapping | list | tuple | torch.nn.Module):
                 local.require_tensors()
             local.require_readable()
-            flights.require_sound("publishing", local.parts())
+            watchdog.check_not_aborted("publishing")
             if self._hub is not None:
                 self._take_values(state)
 
@@ -171,7 +172,7 @@ class Publisher:
 
     def _open(self, call: Call, server: PullServer, publication: Publication) -> None:
         if publication.device is not None:
-            devices.settle(publication.device)
+            devices.synchronize(publication.device)
         server.add(self._offer.serial, publication)
         call.gather(None)
         if self._hub:
@@ -185,7 +186,7 @@ class Publisher:
             self._open(call, server, live)
             is_over = False
             while not is_over:  # in short steps, in which the ranks see each other's failures
-                patches.limit_pause()
+                collector.limit_pause()
                 if hub:
                     served, refusal = hub.progress(wanted, min(pause, deadline - time.monotonic()))
                     is_over = served >= wanted or bool(refusal) or time.monotonic() >= deadline
@@ -213,7 +214,7 @@ class Publisher:
         """Jobs that have asked for the offer get it, from the publisher if their relay fails."""
         hub, is_over = self._hub, False
         while not is_over:
-            patches.limit_pause()
+            collector.limit_pause()
             is_over = not hub or hub.drain(settings.pause()) or time.monotonic() >= deadline
             is_over = call.gather(is_over, bool)[0].value
 
@@ -239,7 +240,7 @@ class Publisher:
             self._shut()
 
     def _shut(self) -> None:
-        atexit.unregister(self._shut)
+        patches.AT_EXIT.remove(self._shut)
         if self._client is not None:
             self._client.close()
         if self._server is not None:

@@ -66,7 +66,7 @@ class Relay:
         """Goes on with other tensors that have the same values. Running pulls keep the old ones."""
         if (held := self._held) is not None and serial == self._serial:
             if (device := accelerator_of(tensors.values())) is not None:
-                devices.settle(device)  # since other threads will read them
+                devices.synchronize(device)  # since other threads will read them
             held.tensors, held.device = _aliases(tensors), device
 
     def stop(self) -> None:

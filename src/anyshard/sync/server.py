@@ -12,11 +12,11 @@ import torch
 
 from anyshard import settings
 from anyshard.errors import MismatchError, PeerError
+from anyshard.move import host_staging
 from anyshard.move.executors.delta import Known
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import lay_out
 from anyshard.runtime import devices, segments
-from anyshard.state import staging
 from anyshard.sync.bridge import Bridge
 from anyshard.sync.documents import Document
 from anyshard.sync.hub_client import HubClient, HubStore
@@ -53,12 +53,13 @@ def snapshot(
         spare if spare is not None and len(spare) == size else segments.shared_if_possible(size)
     )
     copies = [
-        staging.typed(buffer, at, p.shape, p.dtype) for at, p in zip(starts, parts, strict=True)
+        host_staging.typed(buffer, at, p.shape, p.dtype)
+        for at, p in zip(starts, parts, strict=True)
     ]
     with torch.inference_mode():
         for copy, part in zip(copies, parts, strict=True):
             if part.numel():
-                staging.copy(copy, part)
+                host_staging.copy(copy, part)
     rest = iter(copies)
     return {k: s._replace(parts=[next(rest) for _ in s.parts]) for k, s in tensors.items()}, buffer
 

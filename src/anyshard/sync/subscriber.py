@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from anyshard import settings
+from anyshard import patches, settings
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group, current_job
@@ -21,7 +20,7 @@ from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules
-from anyshard.runtime import devices, patches
+from anyshard.runtime import collector, devices
 from anyshard.state.describe import TARGET, LocalState
 from anyshard.state.walk import flatten
 from anyshard.sync import staged
@@ -86,7 +85,7 @@ class Subscriber:
         self._group = self._group.named(f"subscriber {job}")
         self._fetcher = Fetcher(self._group, self._link, Claim(job, name, size), relays)
         if relays:  # a thread that is still inside torch would abort the process
-            atexit.register(self._leave)
+            patches.AT_EXIT.install(self._leave)
 
     @property
     def version(self) -> int | None:
@@ -119,7 +118,7 @@ class Subscriber:
             self._group.run("describe", lambda c: self._link.describe(c, seconds))
         )
 
-    @patches.collector_paused()
+    @collector.paused()
     def pull(
         self,
         into: Any,
@@ -174,7 +173,7 @@ class Subscriber:
         self._pulled, self._staged = fetched.turn.pulled, None
         return self._pulled.offer.version
 
-    @patches.collector_paused()
+    @collector.paused()
     def stage(
         self,
         into: Any,
@@ -346,7 +345,7 @@ class Subscriber:
             self._group.close()
 
     def _leave(self) -> None:
-        atexit.unregister(self._leave)
+        patches.AT_EXIT.remove(self._leave)
         self._link.close()
 
     def __enter__(self) -> Self:

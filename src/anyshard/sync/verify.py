@@ -10,12 +10,12 @@ import xxhash
 from anyshard.comm.call import Call
 from anyshard.errors import MismatchError, list_problems
 from anyshard.geometry.box import Box
+from anyshard.move.checksums import checksum
 from anyshard.move.shards import Shards
 from anyshard.state.describe import GlobalTensor
 from anyshard.state.filling import Filling, Way
 from anyshard.state.fingerprint import Residues, Shares, add_up, residues, shares
 from anyshard.state.match import Pair
-from anyshard.state.staging import HostBuffer
 from anyshard.state.walk import name_key
 
 
@@ -123,14 +123,7 @@ def seal(tensors: Mapping[str, Shards]) -> bytes:
     )
 
 
-@torch.inference_mode()
 def _checksum(shards: Shards) -> int:
     """A digest of this rank's bytes. Faster than a fingerprint, but varies by sharding."""
-    digest = xxhash.xxh3_128()
-    for part in (part for part in shards.parts if part.numel()):
-        if part.is_cpu:
-            for data in HostBuffer().stream(part):
-                digest.update(data)
-        else:
-            digest.update(repr(residues(part.detach(), Box.whole(part.shape), part.shape)).encode())
-    return digest.intdigest()
+    checksums = [checksum(part) for part in shards.parts if part.numel()]
+    return xxhash.xxh3_128_intdigest(repr(checksums).encode())

@@ -10,6 +10,7 @@ arguments. The modules in `operators` register theirs with `handles` and `handle
 from __future__ import annotations
 
 import copy
+import enum
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
@@ -24,7 +25,10 @@ from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    operator_private,
+    tensor_private,
+)
 
 T = TypeVar("T")
 Args = tuple[Any, ...]
@@ -37,7 +41,10 @@ Explainer = Callable[[Exception, Sequence[torch.Tensor]], None]
 OWNER = "_anyshard_owner"  # describes the parameter that it is, or was computed from
 PER_RANK = "_anyshard_is_per_rank"  # is set if its replicas may differ
 
-OWN_ATTRIBUTES = ("_sharding", "_shards", "_alignment", "_has_gradient_hook", OWNER, PER_RANK)
+UNCOMPARED = "_anyshard_uncompared"  # a checksum of plain operands that ranks have yet to compare
+
+_MARKS = (OWNER, PER_RANK, UNCOMPARED)
+OWN_ATTRIBUTES = ("_sharding", "_shards", "_alignment", "_has_gradient_hook", *_MARKS)
 
 _by_name: dict[str, Handler] = {}
 _families: list[Family] = []
@@ -46,10 +53,23 @@ _explainers: list[Explainer] = []
 _handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
 
 
-class ShardWrites:
-    """Counts what may have written to any parameter's shard with no version counter to show it."""
+class Occasion(enum.Enum):
+    """Something that happens to a ShardedTensor, for which PyTorch may need adapting."""
 
-    count = 0
+    MADE = enum.auto()
+    MADE_ON_ACCELERATOR = enum.auto()
+    MADE_A_PARAMETER = enum.auto()
+    LAYOUT_READ = enum.auto()  # the program has read its mesh or its placements
+
+
+adapters: dict[Occasion, Callable[[], None]] = {}  # `adapters.py` fills it
+
+
+class ShardWrites:
+    """Counts writes to a job's ShardedTensor parameters, which version counters may not show."""
+
+    def __init__(self, job: object) -> None:
+        self.count = 0
 
 
 class ShardedBase(torch.Tensor):
@@ -61,13 +81,24 @@ class ShardedBase(torch.Tensor):
     # Whether any tensor has had a part such as `z.conj()`. Dispatch is slower from then on.
     _has_lazy_parts: ClassVar[bool] = False
 
-    __torch_function__ = torch_private.disabled_torch_function
+    __torch_function__ = operator_private.disabled_torch_function
 
     def __new__(cls, shape: Sequence[int], sharding: Sharding, shards: Shards) -> Self:
         first = shards.parts[0]
-        self: Self = torch_private.make_wrapper(cls, shape, dtype=first.dtype, device=first.device)
+        self: Self = tensor_private.make_wrapper(cls, shape, dtype=first.dtype, device=first.device)
         self._sharding, self._shards = sharding, shards
+        adapters[Occasion.MADE if first.is_cpu or first.is_meta else Occasion.MADE_ON_ACCELERATOR]()
         return self
+
+    @property
+    def _is_param(self) -> bool:
+        """PyTorch's mark of a parameter. `nn.Parameter` sets it, by which we learn of one."""
+        return bool(vars(self).get(tensor_private.PARAMETER_MARK))
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        vars(self)[tensor_private.PARAMETER_MARK] = value
+        adapters[Occasion.MADE_A_PARAMETER]()
 
     @cached_property
     def _alignment(self) -> tuple[str, Shape] | None:
@@ -82,7 +113,7 @@ class ShardedBase(torch.Tensor):
     def _with_part(self, part: torch.Tensor) -> Self:
         """A tensor sharded like this one, on `part`. Most operators end here, so it is quick."""
         alignment: Any = self._alignment
-        new: Self = torch_private.make_wrapper(
+        new: Self = tensor_private.make_wrapper(
             type(self), alignment[1], None, None, None, part.dtype, torch.strided, part.device
         )
         new._sharding, new._alignment = self._sharding, alignment
@@ -104,7 +135,7 @@ class ShardedBase(torch.Tensor):
             handler = _handlers[id(func)] = _handler_of(func)
         try:
             if cls._has_lazy_parts:
-                with torch_private.lazy_bits():
+                with operator_private.lazy_bits():
                     return handler(func, args, kwargs or {})
             return handler(func, args, kwargs or {})
         except (UnsupportedError, ShapeError) as error:
@@ -143,6 +174,8 @@ class ShardedBase(torch.Tensor):
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._sharding, self._shards = value._sharding, value._shards
         self._alignment = value._alignment
+        if OWNER in vars(self):
+            current_job().component(ShardWrites).count += 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
@@ -264,7 +297,7 @@ def _handler_of(func: Any) -> Handler:
 
 def with_mark_of(source: torch.Tensor, result: T) -> T:
     """Marks the result of a method, which no operator has made, as computed from `source`."""
-    for name in (OWNER, PER_RANK):
+    for name in _MARKS:
         if name in vars(source):
             vars(result)[name] = vars(source)[name]
     return result
@@ -288,7 +321,7 @@ def _decomposed(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def name_of(func: Any) -> str:
-    return torch_private.operator_name(func).removeprefix("aten::")
+    return operator_private.operator_name(func).removeprefix("aten::")
 
 
 def unsupported(what: object, on: object = "a ShardedTensor") -> UnsupportedError:

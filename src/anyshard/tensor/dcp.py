@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from anyshard import patches
 from anyshard.comm.world import current_job
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Box
-from anyshard.runtime import dtensor_patches
 from anyshard.tensor.base import ShardedBase
 from anyshard.tensor.local import as_local, check_readable
 
@@ -40,6 +39,9 @@ def write_items(x: ShardedBase, key: str) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+    own_chunks = chunks(x, repr(key))
+    if len(own_chunks) > 1:
+        patches.SAFETENSORS_WRITER.try_install(_with_one_box_each)
     properties = TensorProperties.create_from_tensor(x._shards.parts[0])
     return [
         WriteItem(
@@ -47,7 +49,7 @@ def write_items(x: ShardedBase, key: str) -> list[Any]:
             type=WriteItemType.SHARD,
             tensor_data=TensorWriteData(chunk, properties, x.shape),
         )
-        for chunk in chunks(x, repr(key))
+        for chunk in own_chunks
     ]
 
 
@@ -66,7 +68,6 @@ def box_at(x: ShardedBase, index: Any) -> torch.Tensor:
 def _with_one_box_each(write_data: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch's safetensors writer keeps one box for each key and rank, and drops any others."""
 
-    @functools.wraps(write_data)
     def wrapper(self: Any, plan: Any, *args: Any, **kwargs: Any) -> Any:
         for key, count in Counter(item.index.fqn for item in plan.items).most_common(1):
             if count > 1:
@@ -77,6 +78,3 @@ def _with_one_box_each(write_data: Callable[..., Any]) -> Callable[..., Any]:
         return write_data(self, plan, *args, **kwargs)
 
     return wrapper
-
-
-dtensor_patches.wrap_safetensors_writer(_with_one_box_each)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -105,15 +106,18 @@ def _their_placement(placement: Placement) -> Any:
 
 def wrap(x: ShardedBase) -> Any:
     """A DTensor on the memory of `x`, outside autograd."""
+    return from_part(x._shards.parts[0], x._sharding, x.shape)
+
+
+def from_part(part: torch.Tensor, sharding: Sharding, shape: Sequence[int]) -> Any:
+    """A DTensor of `shape` whose local tensor is on the memory of `part`, outside autograd."""
     from torch.distributed import tensor as theirs
 
-    sharding, mesh = x._sharding, x._sharding.mesh
+    mesh = sharding.mesh
     placements: list[Any] = []
     for axis, placement in enumerate(sharding.placements):
-        if isinstance(placement, Replicate):
-            placements.append(theirs.Replicate())
-        elif isinstance(placement, Partial):
-            placements.append(theirs.Partial(placement.reduce_op))
+        if isinstance(placement, Replicate | Partial):
+            placements.append(_their_placement(placement))
         elif isinstance(placement, Shard) and placement == Shard(placement.dim):
             before = sharding.order[: sharding.order.index(axis)]
             jumped = [a for a in before if a > axis and sharding.placements[a] == placement]
@@ -127,13 +131,13 @@ def wrap(x: ShardedBase) -> Any:
             f"a DTensor cannot express {sharding}; redistribute() to plain Shard(dim), "
             "Replicate() or Partial() first"
         )
-    torch_mesh = as_device_mesh(mesh, x.device.type.replace("meta", "cpu")).to_torch()
+    torch_mesh = as_device_mesh(mesh, part.device.type.replace("meta", "cpu")).to_torch()
     _check_order(torch_mesh, sharding)
     with torch.no_grad():
         return theirs.DTensor.from_local(
-            x._shards.parts[0],
+            part,
             torch_mesh,
             placements,
-            shape=x.shape,
-            stride=row_major_strides(x.shape),
+            shape=torch.Size(shape),
+            stride=row_major_strides(shape),
         )

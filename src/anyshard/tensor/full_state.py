@@ -6,18 +6,18 @@ pass over a DTensor with no dims too, since FSDP2 has no such parameters.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from anyshard import patches
 from anyshard.comm.device_mesh import as_device_mesh
 from anyshard.comm.world import current_job
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.placements import Placement
-from anyshard.runtime import dtensor_patches
+from anyshard.runtime.containers import map_leaves
 from anyshard.tensor.base import ShapeError
 from anyshard.tensor.dtensor import is_dtensor, their_placements
 from anyshard.tensor.sharded import ShardedTensor, distribute_tensor
@@ -25,8 +25,33 @@ from anyshard.tensor.sharded import ShardedTensor, distribute_tensor
 State = dict[str, Any]
 
 
+# The method by which a sharded module registers its shards, in place of any unsharded parameters.
+REGISTER_SHARDS = "_anyshard_register_shards"
+
+
+def preparing_the_model(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `start(model, optimizers, ..., options=)`, with which each of PyTorch's calls begins.
+
+    They match `named_parameters()` with what the optimizer holds, so the shards must be registered.
+    """
+
+    def wrapper(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for module in model.modules():
+            if hasattr(type(module), REGISTER_SHARDS):
+                getattr(module, REGISTER_SHARDS)()
+        is_full = getattr(kwargs.get("options"), "full_state_dict", False)
+        if is_full and any(map(_is_unknown_to_pytorch, (*model.parameters(), *model.buffers()))):
+            patches.FULL_STATE_DICTS.install(_gathering, _broadcasting, _on_arrival, _distributing)
+        return start(model, *args, **kwargs)
+
+    return wrapper
+
+
+def _is_unknown_to_pytorch(x: Any) -> bool:
+    return isinstance(x, ShardedTensor) or _is_scalar_dtensor(x)
+
+
 def _gathering(gather: Callable[..., State]) -> Callable[..., State]:
-    @functools.wraps(gather)
     def wrapper(state: State, **options: Any) -> State:
         receivers, to_cpu = options.get("ranks_only", ()), options.get("cpu_offload", False)
 
@@ -36,17 +61,9 @@ def _gathering(gather: Callable[..., State]) -> Callable[..., State]:
             whole = _whole(x, receivers)
             return whole.cpu() if to_cpu and whole is not None else whole
 
-        return gather(_mapped(made_whole, state), **options)
+        return gather(map_leaves(made_whole, state), **options)
 
     return wrapper
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _mapped(function, each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(function, each) for each in value)
-    return function(value)
 
 
 def _is_scalar_dtensor(x: Any) -> bool:
@@ -73,9 +90,7 @@ class _Targets(State):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._sharded = {
-            k: x for k, x in state.items() if isinstance(x, ShardedTensor) or _is_scalar_dtensor(x)
-        }
+        self._sharded = {key: x for key, x in state.items() if _is_unknown_to_pytorch(x)}
 
     def shard(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -109,7 +124,6 @@ def _filled(old: Any, whole: torch.Tensor) -> torch.Tensor:
 
 
 def _broadcasting(broadcast: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(broadcast)
     def wrapper(full: State, local: State, *args: Any, **kwargs: Any) -> None:
         broadcast(full, targets := _Targets(local), *args, **kwargs)
         targets.finish(local)
@@ -120,7 +134,6 @@ def _broadcasting(broadcast: Callable[..., None]) -> Callable[..., None]:
 def _on_arrival(arrival: Callable[..., None]) -> Callable[..., None]:
     """Cuts each tensor as it comes, so that no rank holds all of them whole."""
 
-    @functools.wraps(arrival)
     def wrapper(local: State, keys: list[str], *args: Any, **kwargs: Any) -> None:
         arrival(local, keys, *args, **kwargs)
         if isinstance(local, _Targets):
@@ -130,7 +143,6 @@ def _on_arrival(arrival: Callable[..., None]) -> Callable[..., None]:
 
 
 def _distributing(distribute: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(distribute)
     def wrapper(full: State, local: State, *args: Any, **kwargs: Any) -> None:
         targets = _Targets(local)
         for key, value in full.items():
@@ -141,20 +153,19 @@ def _distributing(distribute: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def _copying_scalars(allocate: Callable[..., State]) -> Callable[..., State]:
+def copying_scalars(allocate: Callable[..., State]) -> Callable[..., State]:
     """Otherwise a save in the background would read a scalar DTensor while training changes it."""
 
     def own(x: Any) -> Any:
         return x.detach().to("cpu", copy=True) if _is_scalar_dtensor(x) else x
 
-    @functools.wraps(allocate)
     def wrapper(state: State, *args: Any, **kwargs: Any) -> State:
-        return allocate(_mapped(own, state), *args, **kwargs)
+        return allocate(map_leaves(own, state), *args, **kwargs)
 
     return wrapper
 
 
-def _taking_ours(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def taking_our_layouts(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """With our placements, as a ShardedTensor gives them, the result is a ShardedTensor too."""
 
     def wrapper(
@@ -169,17 +180,10 @@ def _taking_ours(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
     return wrapper
 
 
-def _converting_placements(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(make)
+def converting_placements(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def wrapper(*args: Any, **kwargs: Any) -> torch.Tensor:
         if "placements" in kwargs:
             kwargs["placements"] = their_placements(kwargs["placements"])
         return make(*args, **kwargs)
 
     return wrapper
-
-
-dtensor_patches.wrap_factories(_converting_placements)
-dtensor_patches.wrap_full_state_dicts(_gathering, _broadcasting, _on_arrival, _distributing)
-dtensor_patches.wrap_staging(_copying_scalars)
-dtensor_patches.wrap_distribute_tensor(_taking_ours)

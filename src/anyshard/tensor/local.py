@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from anyshard.geometry.partition import Piece, RankBoxes
 from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.shards import Shards
+from anyshard.runtime import dtensor_private
 from anyshard.tensor import dtensor
-from anyshard.tensor.base import ShardedBase
+from anyshard.tensor.base import ShardedBase, is_whole
 
 
 class LocalTensor(NamedTuple):
@@ -58,6 +60,41 @@ def laid_out_like(
     for box, view in as_local(result, "a parameter").shards.boxes():
         view.copy_(whole[box.slices])
     return result
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether `value` is a ShardedTensor or a DTensor."""
+    return isinstance(value, ShardedBase) or dtensor.is_dtensor(value)
+
+
+def is_replicated(x: Any) -> bool:
+    """Whether each rank of the mesh has all of `x`. A plain tensor counts as replicated."""
+    if dtensor.is_dtensor(x):
+        return all(placement.is_replicate() for placement in x.placements)
+    return is_whole(x)
+
+
+def local_part(x: torch.Tensor) -> torch.Tensor:
+    """A ShardedTensor's first part on this rank, a DTensor's local tensor, or a plain `x`."""
+    if isinstance(x, ShardedBase):
+        return x._shards.parts[0]
+    return dtensor_private.dtensor_local(x) if dtensor.is_dtensor(x) else x
+
+
+def with_local_part(like: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same kind and sharding as `like`, which has one part, on `part`."""
+    if not isinstance(like, ShardedBase):
+        return dtensor_private.dtensor_maker(like)(part)
+    if like._alignment:
+        return like._with_part(part)
+    return type(like)(like.shape, like._sharding, like._shards._replace(parts=[part]))
+
+
+def layout_key(x: Any) -> Hashable:
+    """A value that changes if `x` is sharded anew. None for anything that is not sharded."""
+    if isinstance(x, ShardedBase):
+        return x._sharding.digest
+    return dtensor_private.dtensor_layout(x) if dtensor.is_dtensor(x) else None
 
 
 def check_dense(value: Any, what: str) -> None:

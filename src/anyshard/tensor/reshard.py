@@ -25,7 +25,10 @@ from anyshard.move.executors import in_vote
 from anyshard.move.program import Program, accelerator_of, agreed_device, log_move
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.runtime import memory, torch_private
+from anyshard.runtime import (
+    memory,
+    operator_private,
+)
 from anyshard.tensor.base import ShardedBase, as_sharding, fit
 from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
 
@@ -129,7 +132,7 @@ def _move(
         votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
         stretches = [vote.stretch for vote in votes if vote.stretch]
         if own.stretch and len(stretches) == len(votes):
-            with torch_private.profiler_range(f"anyshard::{label}"):
+            with operator_private.profiler_range(f"anyshard::{label}"):
                 in_vote.fill(whole := target.shards.parts[0], stretches)
             mine = len(own.stretch[1])
             log_move(call, mine * (len(ranks) - 1), whole.nbytes - mine, [in_vote.NAME])

@@ -16,9 +16,8 @@ from anyshard.geometry.placements import Placement
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
-from anyshard.runtime import patches
 from anyshard.tensor import autograd, construct, dcp, outside_use
-from anyshard.tensor.base import ShardedBase, fit, is_whole
+from anyshard.tensor.base import Occasion, ShardedBase, adapters, fit, is_whole
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.reshard import move_to_rank, move_to_sharding
 
@@ -77,11 +76,13 @@ class ShardedTensor(ShardedBase):
 
     @property
     def device_mesh(self) -> Mesh:
+        adapters[Occasion.LAYOUT_READ]()  # the program may pass it to PyTorch's functions
         mesh = self._sharding.mesh
         return getattr(mesh, "original", mesh)
 
     @property
     def placements(self) -> tuple[Placement, ...]:
+        adapters[Occasion.LAYOUT_READ]()
         return self._sharding.ordered_placements
 
     def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
@@ -116,6 +117,7 @@ class ShardedTensor(ShardedBase):
     ) -> Any:
         """As `reshard`, with DTensor's arguments. The mesh defaults to this tensor's."""
         mesh = self._sharding.mesh if device_mesh is None else device_mesh
+        outside_use.compare_deferred(self)
         cast: Any = self if forward_dtype is None else self.to(forward_dtype)
         return autograd.redistribute(cast, mesh, placements, async_op, max_buffer_bytes)
 
@@ -126,6 +128,7 @@ class ShardedTensor(ShardedBase):
         """
         replicated, cap = self._sharding.replicated_on_its_mesh, DEFAULT_BUFFER_BYTES
         if not self.requires_grad:
+            outside_use.compare_deferred(self)
             moved: Any = move_to_sharding(self, replicated, None, False, cap)
             part: torch.Tensor = moved.shards.parts[0]
             return part
@@ -136,6 +139,7 @@ class ShardedTensor(ShardedBase):
         self, dst: int = 0, out: torch.Tensor | None = None
     ) -> torch.Tensor | None:
         """The whole tensor on the job's rank `dst`, in `out` if given, else None. Collective."""
+        outside_use.compare_deferred(self)
         return move_to_rank(self, dst, out)
 
     # The protocol of `torch.distributed.checkpoint`.
@@ -194,6 +198,7 @@ def reshard(
             f"reshard takes a ShardedTensor or a DTensor, not {type(tensor).__name__}; "
             "shard a plain tensor with distribute_tensor"
         )
+    outside_use.compare_deferred(tensor)
     return autograd.redistribute(tensor, sharding, None, async_op, max_buffer_bytes)
 
 
@@ -220,7 +225,6 @@ def _rebuild(
     x = ShardedTensor(shape, sharding, Shards(dense, holding))
     vars(x).update({**attributes, **vars(x)})
     x.requires_grad_(requires_grad)
+    if isinstance(x, torch.nn.Parameter):
+        adapters[Occasion.MADE_A_PARAMETER]()
     return x
-
-
-patches.admit_tensor_class(ShardedTensor, _rebuild)

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from typing import Self
 
+from anyshard import patches
 from anyshard.errors import CheckpointError
 from anyshard.formats import manifest
 from anyshard.formats.drafts.base import OWN_FILE, Draft, Model, Site, listed_files
@@ -197,6 +198,7 @@ def _lock(folder: str) -> int | None:
             raise
         fd = os.open(file, os.O_RDONLY | os.O_NOFOLLOW)  # another user's, which only NFS won't lock
     _locks.add(fd)
+    patches.AFTER_FORK.install(_drop_locks)
     with suppress(
         FileNotFoundError, BlockingIOError
     ):  # whoever held it has deleted it, or holds it
@@ -248,9 +250,6 @@ def _sync(folder: str) -> None:
 
 
 def _drop_locks() -> None:
+    """In a forked child. A data loader would otherwise hold the lock for as long as it lives."""
     while _locks:
         os.close(_locks.pop())
-
-
-# A forked data loader would otherwise hold the lock for as long as it lives.
-os.register_at_fork(after_in_child=_drop_locks)

@@ -20,6 +20,6 @@ def _add_backend(module: Any) -> None:
 
 
 def _watch_core(module: Any) -> None:
-    from anyshard.integrations.vllm.core import watch
+    from anyshard.integrations.vllm.core import watch_engines
 
-    watch(module.EngineCore)
+    watch_engines()

@@ -169,7 +169,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                 self._weights.spoil()
             raise
         if devices.is_accelerator(self.device):
-            devices.settle(self.device)
+            devices.synchronize(self.device)
         subscriber = self._subscriber()
         self.is_torn, self.landed = False, subscriber.version
         text = "anyshard: the weights are version %s; this worker has received %d bytes in all"

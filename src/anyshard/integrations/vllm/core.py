@@ -9,10 +9,10 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from anyshard import patches
 from anyshard.errors import AnyshardError
 
 log = logging.getLogger("anyshard")
@@ -29,10 +29,12 @@ class _Outcome(NamedTuple):
     is_torn: bool
 
 
-def watch(core_class: Any) -> None:
-    call_workers = core_class.collective_rpc
+def watch_engines() -> None:
+    """Wraps the methods of `EngineCore`. Without them, an update would leave stale caches."""
+    patches.VLLM_ENGINE.install(_following_updates, _guarded, _guarded)
 
-    @wraps(call_workers)
+
+def _following_updates(call_workers: Callable[..., Any]) -> Callable[..., Any]:
     def collective_rpc(
         self: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -48,13 +50,10 @@ def watch(core_class: Any) -> None:
             raise error[0](error[1])
         return [None] * len(outcomes)
 
-    core_class.collective_rpc = collective_rpc
-    core_class.step = _guarded(core_class.step)
-    core_class.step_with_batch_queue = _guarded(core_class.step_with_batch_queue)
+    return collective_rpc
 
 
 def _guarded(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @wraps(step)
     def guarded(core: Any) -> Any:
         if _torn and core in _torn and core.scheduler.has_unfinished_requests():
             return _fail_requests(core), False

@@ -10,7 +10,7 @@ from anyshard.comm.call import Call
 from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Staging
 from anyshard.move.transports.c10d import Backend
-from anyshard.move.transports.reach import Reach
+from anyshard.move.transports.peers import PeerTransports
 from anyshard.planner.schedule import Move
 
 
@@ -19,7 +19,7 @@ class Setting(NamedTuple):
 
     rank: int
     moves: Sequence[Move]
-    near: frozenset[int]  # the partners that can share memory with this rank
+    same_host: frozenset[int]  # the partners that can share memory with this rank
     direct: frozenset[int]  # those of them that allow direct reads
     runs_collectives: bool
 
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     """One run of a compiled move."""
 
     call: Call
-    reach: Reach
+    transports: PeerTransports
     backend: Backend | None  # for the partners that are not near
     staging: Staging
     received: Counter[str]  # bytes, by what carried them. What only carried sends has 0

@@ -17,10 +17,10 @@ import torch
 import xxhash
 
 from anyshard.comm.connections import Kind
-from anyshard.move import patches
+from anyshard.move import delta_codec
+from anyshard.move.delta_codec import Bytes
 from anyshard.move.executors.base import Run
 from anyshard.move.packing import Packer
-from anyshard.move.patches import Bytes
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Message, Phase
 from anyshard.runtime import devices, memory
@@ -106,33 +106,33 @@ def _announce(run: Run, packer: Packer, message: Message) -> tuple[Message, torc
     if not (is_in_place := own is not None and own.is_cpu):
         packer.pack_targets(message, own := _buffer(message, packer))
     assert own is not None
-    run.call.mail.send(message.peers[0], Kind.BASE, xxhash.xxh3_128_digest(memory.bytes_of(own)))
+    run.call.channel.send(message.peers[0], Kind.BASE, xxhash.xxh3_128_digest(memory.bytes_of(own)))
     return message, own, is_in_place
 
 
 def _send(
     run: Run, message: Message, packer: Packer, earlier: Packer | None, deltas: Deltas
 ) -> None:
-    mail, known = run.call.mail, deltas.known
+    channel, known = run.call.channel, deltas.known
     digest, new = _packed(message, packer)
     new = known.setdefault(digest, new)
     itemsize = math.gcd(8, *(packer.moves[chunk.move].itemsize for chunk in message.chunks))
     made: dict[bytes, bytes] = {}
-    for peer, theirs in mail.receive(message.peers, Kind.BASE).items():
+    for peer, theirs in channel.receive(message.peers, Kind.BASE).items():
         if (base := bytes(theirs)) not in made:
             if (old := known.get(base)) is None and earlier is not None:
                 old = dict([_packed(message, earlier)]).get(base)
             fits = old is not None and len(old) == len(new)
-            made[base] = patches.encode(new, old if fits else None, itemsize)
-        mail.send(peer, Kind.PATCH, made[base])
+            made[base] = delta_codec.encode(new, old if fits else None, itemsize)
+        channel.send(peer, Kind.PATCH, made[base])
         deltas.keep(peer, new)
         run.spared["sent"] += message.nbytes - len(made[base])
 
 
 def _land(run: Run, packer: Packer, awaited: list[tuple[Message, torch.Tensor, bool]]) -> None:
     for message, own, is_in_place in awaited:
-        (patch,) = run.call.mail.receive(message.peers, Kind.PATCH).values()
-        patches.apply(patch, _bytes(own))
+        (patch,) = run.call.channel.receive(message.peers, Kind.PATCH).values()
+        delta_codec.apply(patch, _bytes(own))
         if not is_in_place:  # even if nothing changed: the target may be wider than what travels
             packer.unpack(message, own)
         run.received[NAME] += len(patch)

@@ -29,7 +29,7 @@ from anyshard.move.aliases import SourceWatch
 from anyshard.move.dtypes import dtype_name, named_dtype, reduce_into
 from anyshard.move.executors.base import Covered, Run, Setting
 from anyshard.move.packing import Packer, copy_all
-from anyshard.move.transports.device_loans import DeviceLoan
+from anyshard.move.transports.cuda_ipc import DeviceLoan
 from anyshard.planner.schedule import Chunk, Phase, Uncut
 from anyshard.runtime import devices
 from anyshard.runtime.processes import Process, Region
@@ -78,21 +78,21 @@ class Direct:
         def is_worth_it(boxes: Uncut) -> bool:
             return boxes.nbytes >= SMALLEST_BOX * len(boxes.cells)
 
-        near, rank = setting.direct, setting.rank
+        same_host, rank = setting.direct, setting.rank
         self._phase, self._rank = phase, rank
         self._sends = {
             peer: boxes.chunks()
             for peer, boxes in phase.sent.items()
-            if peer in near and is_worth_it(boxes)
+            if peer in same_host and is_worth_it(boxes)
         }
         # Each rank begins with the one after it, so that they don't all read the same one.
         received = sorted(phase.received.items(), key=lambda entry: (entry[0][0] < rank, entry[0]))
         self._receives = [
             (senders, boxes.chunks())
             for senders, boxes in received
-            if near.intersection(senders) and is_worth_it(boxes)
+            if same_host.intersection(senders) and is_worth_it(boxes)
         ]
-        self._offering = {peer for senders, _ in self._receives for peer in senders} & near
+        self._offering = {peer for senders, _ in self._receives for peer in senders} & same_host
         self._own = phase.kept.chunks() if self else []
 
     def __bool__(self) -> bool:
@@ -100,37 +100,39 @@ class Direct:
 
     def run(self, run: Run, packer: Packer) -> Covered:
         """Moves all that it can, and this rank's own boxes."""
-        mail = run.call.mail
+        channel = run.call.channel
         moves = {chunk.move for chunks in self._sends.values() for chunk in chunks}
         watch = SourceWatch([(None, packer.source(move)) for move in moves], packer.target_parts)
         offered = {}
         for peer, chunks in self._sends.items():
-            mail.send(peer, Kind.OFFER, votes.encode(offer := _offer(run, peer, packer, chunks)))
+            channel.send(peer, Kind.OFFER, votes.encode(offer := _offer(run, peer, packer, chunks)))
             if offer is not None:
                 offered[peer] = offer[0].way
-        offers = {p: _decode_offer(o) for p, o in mail.receive(self._offering, Kind.OFFER).items()}
+        offers = {
+            p: _decode_offer(o) for p, o in channel.receive(self._offering, Kind.OFFER).items()
+        }
         readable = {self._rank, *(p for p, offer in offers.items() if _is_readable(run, p, offer))}
         accepted = [entry for entry in self._receives if readable.issuperset(entry[0])]
         senders = {peer for contributors, _ in accepted for peer in contributors} - {self._rank}
         for peer, offer in offers.items():
             if offer is not None and peer not in senders:
-                mail.send(peer, Kind.READ, _DECLINED)
+                channel.send(peer, Kind.READ, _DECLINED)
         if accepted:
             packer.mark_written()
         for contributors, chunks in accepted:
             self._read(run, packer, contributors, chunks, offers)
-        for device in run.reach.device_loans.devices() if accepted else ():
-            devices.settle(device)
+        for device in run.transports.cuda_ipc.devices() if accepted else ():
+            devices.synchronize(device)
         for peer in senders:
-            mail.send(peer, Kind.READ, _DONE)
+            channel.send(peer, Kind.READ, _DONE)
         packer.copy(self._own)
-        readers = {p for p, word in mail.receive(offered, Kind.READ).items() if word == _DONE}
+        readers = {p for p, word in channel.receive(offered, Kind.READ).items() if word == _DONE}
         if readers:
             watch.check()
         for peer in readers:
-            mail.send(peer, Kind.UNCHANGED)
+            channel.send(peer, Kind.UNCHANGED)
             run.received[offered[peer]] += 0
-        mail.receive(senders, Kind.UNCHANGED)
+        channel.receive(senders, Kind.UNCHANGED)
         return Covered(readers, senders, has_own=True)
 
     def _read(
@@ -162,7 +164,7 @@ class Direct:
             for step in steps:
                 step()
         except OSError as error:
-            run.call.mail.give_up(set(senders) - {self._rank}, error)
+            run.call.channel.give_up(set(senders) - {self._rank}, error)
 
     def _piece_by_piece(
         self, run: Run, target: torch.Tensor, terms: list[torch.Tensor | _Remote]
@@ -201,17 +203,17 @@ def _is_readable(run: Run, peer: int, offer: list[_Source] | None) -> bool:
     if offer is None:
         return False
     if loans := [source.on_device for source in offer if source.on_device]:
-        return run.reach.device_loans.borrow(peer, loans)
-    return all(source.loan for source in offer) or run.reach.direct[peer].is_readable()
+        return run.transports.cuda_ipc.borrow(peer, loans)
+    return all(source.loan for source in offer) or run.transports.direct[peer].is_readable()
 
 
 def _offer_on_device(run: Run, peer: int, views: list[torch.Tensor]) -> list[_Source] | None:
-    if not all(map(run.reach.device_loans.can_lend, views)):
+    if not all(map(run.transports.cuda_ipc.can_lend, views)):
         return None
-    if (loans := run.reach.device_loans.lend(peer, [v.untyped_storage() for v in views])) is None:
+    if (loans := run.transports.cuda_ipc.lend(peer, [v.untyped_storage() for v in views])) is None:
         return None
     for device in {view.device for view in views}:
-        devices.settle(device)
+        devices.synchronize(device)
     return [
         _Source(0, int(view.storage_offset()), view.stride(), dtype_name(view.dtype), loan)
         for view, loan in zip(views, loans, strict=True)
@@ -220,7 +222,7 @@ def _offer_on_device(run: Run, peer: int, views: list[torch.Tensor]) -> list[_So
 
 def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list[_Source] | None:
     """Where this rank's boxes for `peer` lie, or None if staging them is the better way."""
-    connections, views = run.call.mail.connections, packer.sources(chunks)
+    connections, views = run.call.channel.connections, packer.sources(chunks)
     if not all(map(_is_plain, views)):
         return _offer_on_device(run, peer, views) if settings.cuda_ipc() else None
     storages = [view.untyped_storage() for view in views]
@@ -239,11 +241,11 @@ def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list
 def _locate(run: Run, peer: int, source: _Source, sizes: Shape) -> torch.Tensor | _Remote:
     dtype = named_dtype(source.dtype)
     if source.on_device:
-        data = run.reach.device_loans.borrowed(peer, source.on_device)
+        data = run.transports.cuda_ipc.borrowed(peer, source.on_device)
     elif source.loan:
-        data = run.call.mail.borrowed(peer, source.loan)
+        data = run.call.channel.borrowed(peer, source.loan)
     else:
-        return _Remote(run.reach.direct[peer], source.start, source.strides, dtype)
+        return _Remote(run.transports.direct[peer], source.start, source.strides, dtype)
     if extra := data.nbytes % dtype.itemsize:
         data = data[:-extra]
     return data.view(dtype).as_strided(sizes, source.strides, source.start)

@@ -18,7 +18,8 @@ from anyshard.geometry.placements import Flat, Shard
 from anyshard.move.executors.base import Run, Setting
 from anyshard.move.fused import Fused
 from anyshard.move.packing import Packer, copy_all
-from anyshard.move.transports.c10d import Accelerator, Operation
+from anyshard.move.rows import Rows, divide, launch_sum, summed_as
+from anyshard.move.transports.c10d import Collectives, Operation
 from anyshard.planner.batches import batches
 from anyshard.planner.routes import Router
 from anyshard.planner.schedule import Move, Phase, Round, aligned, lay_out
@@ -37,15 +38,8 @@ def accepts(phase: Phase, setting: Setting) -> bool:
     return setting.runs_collectives and phase.kind != "reduce"
 
 
-def summed_as(dtype: torch.dtype, is_cast: bool = False) -> torch.dtype:
-    """The backend adds in the dtype that is sent. Sums in float16 would overflow too soon."""
-    if dtype == torch.float16 or (dtype.is_floating_point and dtype.itemsize < 2 + 2 * is_cast):
-        return torch.float32
-    return torch.complex64 if dtype == torch.complex32 else dtype
-
-
-def _backend(run: Run) -> Accelerator:
-    assert isinstance(run.backend, Accelerator)
+def _backend(run: Run) -> Collectives:
+    assert isinstance(run.backend, Collectives)
     return run.backend
 
 
@@ -107,30 +101,34 @@ class Native:
         ]
         return _Step(size, Fused(placed[count:], True), Fused(placed[:count], False), operations)
 
-    def _own_row(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.view(len(self._row), -1)[self._row[self._rank]]
+    def _new_rows(self, run: Run, step: _Step, dtype: torch.dtype, itemsize: int) -> Rows:
+        ranks = self._phase.ranks
+        width = step.size // len(ranks) // itemsize
+        return Rows(ranks, self._rank, width, dtype, _backend(run).device)
 
     def _all_gather(self, run: Run, packer: Packer, step: _Step) -> None:
-        rows = torch.empty(step.size, dtype=torch.uint8, device=_backend(run).device)
-        step.pack.run(packer, rows)
-        _backend(run).all_gather(run.call.mail, self._phase.ranks, rows, self._own_row(rows))
-        step.unpack.run(packer, rows)
+        rows = self._new_rows(run, step, torch.uint8, 1)
+        step.pack.run(packer, rows.flat)
+        rows.all_gather(_backend(run), run.call.channel)
+        step.unpack.run(packer, rows.flat)
 
     def _reduce_scatter(self, run: Run, packer: Packer, step: _Step) -> None:
-        backend, count = _backend(run), step.size // self._itemsize
-        rows = torch.zeros(count, dtype=self._summed_as, device=backend.device)  # for its padding
-        step.pack.run(packer, rows)
-        backend.reduce_scatter(run.call.mail, self._phase.ranks, own := self._own_row(rows), rows)
-        if (divisor := self._phase.reduction[1]) > 1:
-            own.div_(divisor)
-        step.unpack.run(packer, rows)
+        rows = self._new_rows(run, step, self._summed_as, self._itemsize)
+        rows.data.zero_()  # for its padding
+        step.pack.run(packer, rows.flat)
+        total, divisor = rows.own, self._phase.reduction[1]
+        scattered = rows.ranks, rows.flat
+        divide(total, launch_sum(_backend(run), run.call.channel, total, divisor, scattered))
+        step.unpack.run(packer, rows.flat)
 
     def _exchange(self, run: Run, packer: Packer, step: _Step) -> None:
-        backend, mail = _backend(run), run.call.mail
+        backend, channel = _backend(run), run.call.channel
         buffer = torch.empty(step.size, dtype=torch.uint8, device=backend.device)
         step.pack.run(packer, buffer)
         operations = [Operation(way, peer, buffer[a:b]) for way, peer, a, b in step.operations]
-        backend.finish(mail, backend.launch(mail, operations), [])
+        backend.finish(
+            channel, backend.launch(channel, operations), [each.peer for each in operations]
+        )
         step.unpack.run(packer, buffer)
 
 
@@ -170,9 +168,7 @@ class AllReduces:
             buffer = torch.empty(sum(sizes), dtype=dtype, device=backend.device)
             slots = [s.view(b.sizes) for s, (_, b) in zip(buffer.split(sizes), batch, strict=True)]
             copy_all(slots, [packer.source(move).parts[0][box.slices] for move, box in batch])
-            backend.all_reduce(run.call.mail, ranks, buffer)
-            if divisor > 1:
-                buffer.div_(divisor)
+            divide(buffer, launch_sum(backend, run.call.channel, buffer, divisor, replicas=ranks))
             copy_all([packer.target(move).parts[0][box.slices] for move, box in batch], slots)
         run.received[backend.name] += self.nbytes
 
@@ -212,19 +208,20 @@ class InPlace(NamedTuple):
         return InPlace(kind, ranks, router.reduction[1], nbytes)
 
     def run(self, run: Run, packer: Packer) -> None:
-        backend, mail = _backend(run), run.call.mail
+        backend, channel = _backend(run), run.call.channel
         ends = packer.source(0).parts[0], packer.target(0).parts[0]
         source, target = (end.as_strided((end.numel(),), (1,)) for end in ends)
         if not source.numel():
             return
         if self.kind == "all_gather":
-            backend.all_gather(mail, self.ranks, target.view(torch.uint8), source.view(torch.uint8))
+            backend.all_gather(
+                channel, self.ranks, target.view(torch.uint8), source.view(torch.uint8)
+            )
         elif self.kind == "reduce_scatter":
-            backend.reduce_scatter(mail, self.ranks, target, source)
+            divide(target, launch_sum(backend, channel, target, self.divisor, (self.ranks, source)))
         else:
-            backend.all_reduce(mail, self.ranks, target.copy_(source))
-        if self.divisor > 1:
-            target.div_(self.divisor)
+            target.copy_(source)
+            divide(target, launch_sum(backend, channel, target, self.divisor, replicas=self.ranks))
         run.received[backend.name] += self.nbytes
 
 

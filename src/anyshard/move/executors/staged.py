@@ -54,7 +54,7 @@ class Staged:
 
     def _split(self, step: Round, setting: Setting) -> dict[_Way, _Load]:
         def way(peer: int, message: Message) -> _Way:
-            if peer not in setting.near:
+            if peer not in setting.same_host:
                 return _Way.FAR
             is_only = step.number[0] == 0 and message.is_last
             return (
@@ -118,5 +118,5 @@ class Staged:
 def _transport(way: _Way, run: Run, packer: Packer) -> Transport:
     if way is _Way.FAR:
         assert run.backend is not None
-        return C10d(run.call.mail, packer, run.staging, run.backend)
-    return (SharedMemory if way is _Way.NEAR else Inline)(run.call.mail, packer, run.staging)
+        return C10d(run.call.channel, packer, run.staging, run.backend)
+    return (SharedMemory if way is _Way.NEAR else Inline)(run.call.channel, packer, run.staging)

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from anyshard.comm.mail import Mail
+from anyshard.comm.call_channel import CallChannel
 from anyshard.move.packing import Packer
 from anyshard.planner.schedule import Message
 from anyshard.runtime import devices, memory, segments
@@ -43,8 +43,8 @@ class Transport(ABC):
 
     name: str
 
-    def __init__(self, mail: Mail, packer: Packer, staging: Staging) -> None:
-        self._mail, self._packer, self._staging = mail, packer, staging
+    def __init__(self, channel: CallChannel, packer: Packer, staging: Staging) -> None:
+        self._channel, self._packer, self._staging = channel, packer, staging
 
     @abstractmethod
     def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:

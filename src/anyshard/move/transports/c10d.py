@@ -8,23 +8,26 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import flights
-from anyshard.comm.flights import Flight
-from anyshard.comm.mail import Mail
+from anyshard.comm import watchdog
+from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.votes import Ranks
+from anyshard.comm.watchdog import PendingCollective
 from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Buffers, Receives, Staging, Transport
 from anyshard.planner.schedule import Message, lay_out
-from anyshard.runtime import devices, torch_private
+from anyshard.runtime import (
+    c10d_private,
+    devices,
+)
 
 _MEET_TAG, _ABORT_TAG = 2, 3  # rounds take turns at 0 and 1
 
@@ -38,27 +41,37 @@ class Operation(NamedTuple):
 class Backend(ABC):
     """The c10d groups of some ranks, which last from move to move."""
 
+    _connects_lazily = True  # two ranks connect when they first talk, not every pair at once
+
     def __init__(
-        self, mail: Mail, store: dist.Store, ranks: Ranks, name: str, device: torch.device
+        self, channel: CallChannel, store: dist.Store, ranks: Ranks, name: str, device: torch.device
     ) -> None:
         self.name, self.device = name, device
-        self._store, self._ranks, self._rank = store, ranks, mail.connections.rank
+        self._store, self._ranks, self._rank = store, ranks, channel.connections.rank
         self._index = {rank: index for index, rank in enumerate(ranks)}
         self._groups: dict[tuple[Ranks, str], Any] = {}
 
-    def connect(self, mail: Mail, ranks: Ranks | None = None, purpose: str = "") -> Any:
+    def connect(self, channel: CallChannel, ranks: Ranks | None = None, purpose: str = "") -> Any:
         """The group of `ranks`, or of all. They must all ask for it, the first time."""
         ranks = ranks or self._ranks
         if (group := self._groups.get(key := (ranks, purpose))) is None:
             store = dist.PrefixStore(f"{ranks[0]}-{hash(ranks)}-{purpose}", self._store)
-            group = self._groups[key] = mail.watch(ranks, lambda: self._open(mail, store, ranks))
+            group = self._groups[key] = channel.watch(
+                ranks, lambda: self._open(channel, store, ranks)
+            )
         return group
 
-    def _open(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
-        timeout = timedelta(seconds=2 * mail.timeout + 60)  # it only backs up our own deadline
+    def _open(self, channel: CallChannel, store: dist.Store, ranks: Ranks) -> Any:
+        timeout = timedelta(seconds=2 * channel.timeout + 60)  # it only backs up our own deadline
         place = ranks.index(self._rank), len(ranks)
-        return torch_private.standalone_group(
-            self.name, self.device, store, *place, timeout, mail.connections.host, is_lazy=True
+        return c10d_private.standalone_group(
+            self.name,
+            self.device,
+            store,
+            *place,
+            timeout,
+            channel.connections.host,
+            is_lazy=self._connects_lazily,
         )
 
     @cached_property
@@ -69,17 +82,17 @@ class Backend(ABC):
         post = self._everyone.send if operation.is_send else self._everyone.recv
         return post([operation.data], self._index[operation.peer], tag)
 
-    def meet(self, mail: Mail, peers: Collection[int]) -> None:  # noqa: B027
+    def connect_to(self, channel: CallChannel, peers: Collection[int]) -> None:  # noqa: B027
         """Readies the way to `peers`, who call this too."""
 
     def wake(self) -> None:  # noqa: B027
         """Makes a wait in `finish` raise, unless that watches the control connections anyway."""
 
     @abstractmethod
-    def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]: ...
+    def launch(self, channel: CallChannel, operations: list[Operation]) -> list[Any]: ...
 
     @abstractmethod
-    def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None: ...
+    def finish(self, channel: CallChannel, works: list[Any], peers: list[int]) -> None: ...
 
     @abstractmethod
     def abort(self) -> None:
@@ -89,13 +102,13 @@ class Backend(ABC):
 class Gloo(Backend):
     """Connects only the pairs that exchange something."""
 
-    def __init__(self, mail: Mail, store: dist.Store, ranks: Ranks) -> None:
+    def __init__(self, channel: CallChannel, store: dist.Store, ranks: Ranks) -> None:
         self._posted: Counter[tuple[bool, int]] = Counter()
         self._connected: list[int] = []
-        super().__init__(mail, store, ranks, "gloo", devices.CPU)
-        self.connect(mail)
+        super().__init__(channel, store, ranks, "gloo", devices.CPU)
+        self.connect(channel)
 
-    def meet(self, mail: Mail, peers: Collection[int]) -> None:
+    def connect_to(self, channel: CallChannel, peers: Collection[int]) -> None:
         def connect() -> None:
             # A first contact blocks. Ascending on every rank is one order of all the pairs.
             for peer in sorted(peers):
@@ -105,25 +118,25 @@ class Gloo(Backend):
                 for work in works:
                     work.wait()
 
-        mail.watch(peers, connect)
+        channel.watch(peers, connect)
 
-    def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]:
+    def launch(self, channel: CallChannel, operations: list[Operation]) -> list[Any]:
         works = []
         for operation in operations:
             self._posted[operation[:2]] += 1
             try:
                 works.append(self._post(operation, tag=self._posted[operation[:2]] % 2))
             except RuntimeError as error:
-                mail.give_up([operation.peer], error)
+                channel.give_up([operation.peer], error)
         return works
 
-    def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None:
+    def finish(self, channel: CallChannel, works: list[Any], peers: list[int]) -> None:
         for work, peer in zip(works, peers, strict=False):
             try:
-                work.wait(timedelta(seconds=mail.timeout))
+                work.wait(timedelta(seconds=channel.timeout))
             except RuntimeError as error:
                 self.abort()
-                mail.give_up([peer], error)
+                channel.give_up([peer], error)
 
     def abort(self) -> None:
         # Gloo's own abort does nothing, but a receive that times out closes every connection.
@@ -137,65 +150,137 @@ class Gloo(Backend):
     wake = abort
 
 
-class Accelerator(Backend):
-    """NCCL or XCCL. Work is ordered with the current stream, and the host does not wait for it.
+class Collectives(Backend):
+    """A backend whose collectives beat sends and receives of the same bytes, as NCCL's do.
 
-    Launch only within `launching`, whose watcher keeps the deadline. Collectives of different
-    purposes have different communicators, and so can run side by side.
+    Launch only within `launching` or `in_background`. Collectives of different purposes have
+    different communicators, and so can run side by side.
     """
 
-    runs_collectives = True  # unlike Gloo's, they beat sends and receives of the same bytes
+    runs_collectives = True
 
-    def _open(self, mail: Mail, store: dist.Store, ranks: Ranks) -> Any:
-        devices.select(self.device)
-        group = super()._open(mail, store, ranks)
-        # A first batch of sends would need every member. After a collective, any pair may talk.
-        group.allreduce([torch.zeros(1, device=self.device)]).wait()
-        devices.settle(self.device)
-        return group
+    @abstractmethod
+    def launching(
+        self, channel: CallChannel, is_awaited: bool = False
+    ) -> AbstractContextManager[Any]:
+        """For a block whose collectives are ordered with the current stream."""
 
-    def launching(self, mail: Mail, is_awaited: bool = False) -> AbstractContextManager[Flight]:
-        return flights.launching(mail, self.device, self.abort, is_awaited)
+    @abstractmethod
+    def in_background(
+        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor]
+    ) -> AbstractContextManager[Callable[[], None]]:
+        """For a block whose collectives overlap with the compute, and use the `held` tensors.
 
-    def _among(self, mail: Mail, ranks: Ranks, purpose: str = "") -> Any:
-        _note(mail, ranks)
-        return self.connect(mail, ranks, purpose)
+        It yields the function that makes the current stream wait for them.
+        """
 
-    def all_gather(self, mail: Mail, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor) -> None:
-        torch_private.all_gather_single(self._among(mail, ranks), whole, own)
+    @abstractmethod
+    def _collective(
+        self, channel: CallChannel, ranks: Ranks, purpose: str, launch: Callable[[Any], Any]
+    ) -> None:
+        """Calls `launch` with the process group of `ranks`."""
+
+    def all_gather(
+        self, channel: CallChannel, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor
+    ) -> None:
+        launch = partial(c10d_private.all_gather_single, whole=whole, own=own)
+        self._collective(channel, ranks, "", launch)
 
     def reduce_scatter(
         self,
-        mail: Mail,
+        channel: CallChannel,
         ranks: Ranks,
         own: torch.Tensor,
         whole: torch.Tensor,
-        op: Any = dist.ReduceOp.SUM,
-        purpose: str = "",
+        op: Any,
+        purpose: str,
     ) -> None:
-        torch_private.reduce_scatter_single(self._among(mail, ranks, purpose), own, whole, op)
+        launch = partial(c10d_private.reduce_scatter_single, own=own, whole=whole, op=op)
+        self._collective(channel, ranks, purpose, launch)
 
     def all_reduce(
-        self,
-        mail: Mail,
-        ranks: Ranks,
-        tensor: torch.Tensor,
-        op: Any = dist.ReduceOp.SUM,
-        purpose: str = "",
+        self, channel: CallChannel, ranks: Ranks, tensor: torch.Tensor, op: Any, purpose: str
     ) -> None:
-        torch_private.all_reduce_single(self._among(mail, ranks, purpose), tensor, op)
+        launch = partial(c10d_private.all_reduce_single, tensor=tensor, op=op)
+        self._collective(channel, ranks, purpose, launch)
 
-    def launch(self, mail: Mail, operations: list[Operation]) -> list[Any]:
+
+class GlooCollectives(Gloo, Collectives):
+    """NCCL's path on CPUs, so that tests can run it on real ranks.
+
+    The host waits for each launch.
+    """
+
+    _connects_lazily = False
+
+    def launching(
+        self, channel: CallChannel, is_awaited: bool = False
+    ) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def in_background(
+        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor]
+    ) -> AbstractContextManager[Callable[[], None]]:
+        return nullcontext(lambda: None)
+
+    def _collective(
+        self, channel: CallChannel, ranks: Ranks, purpose: str, launch: Callable[[Any], Any]
+    ) -> None:
+        group = self.connect(channel, ranks, purpose)
+        # A move's buffers are inference tensors, and this runs on another thread.
+        channel.watch(ranks, torch.inference_mode()(lambda: launch(group).wait()))
+
+
+class Accelerator(Collectives):
+    """NCCL or XCCL. The host does not wait for its work, so the watchdog keeps the deadline."""
+
+    def _open(self, channel: CallChannel, store: dist.Store, ranks: Ranks) -> Any:
+        devices.select(self.device)
+        group = super()._open(channel, store, ranks)
+        # A first batch of sends would need every member. After a collective, any pair may talk.
+        group.allreduce([torch.zeros(1, device=self.device)]).wait()
+        devices.synchronize(self.device)
+        return group
+
+    def launching(
+        self, channel: CallChannel, is_awaited: bool = False
+    ) -> AbstractContextManager[PendingCollective]:
+        return watchdog.launching(channel, self.device, self.abort, is_awaited)
+
+    @contextmanager
+    def in_background(
+        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor]
+    ) -> Iterator[Callable[[], None]]:
+        origin = torch.accelerator.current_stream(self.device)
+
+        def join() -> None:
+            current = torch.accelerator.current_stream(self.device)
+            if current != origin:  # on which the tensors were allocated
+                for tensor in collective.held or ():
+                    tensor.record_stream(current)
+            collective.join(*{origin, current})
+
+        with devices.on_side_stream(self.device, purpose), self.launching(channel) as collective:
+            collective.held = held
+            yield join
+
+    def _collective(
+        self, channel: CallChannel, ranks: Ranks, purpose: str, launch: Callable[[Any], Any]
+    ) -> None:
+        _note(channel, ranks)
+        launch(self.connect(channel, ranks, purpose))
+
+    def launch(self, channel: CallChannel, operations: list[Operation]) -> list[Any]:
         def post() -> None:
             for operation in operations:
                 self._post(operation)
 
-        _note(mail, [operation.peer for operation in operations])
-        return [torch_private.batched(self._everyone, self.device, post)]
+        _note(channel, [operation.peer for operation in operations])
+        return [c10d_private.batched(self._everyone, self.device, post)]
 
-    def finish(self, mail: Mail, works: list[Any], peers: list[int]) -> None:
+    def finish(self, channel: CallChannel, works: list[Any], peers: list[int]) -> None:
         for work in works:
-            torch_private.follow(work)
+            c10d_private.follow(work)
 
     def abort(self) -> None:
         devices.select(self.device)
@@ -203,9 +288,9 @@ class Accelerator(Backend):
             group.abort()
 
 
-def _note(mail: Mail, ranks: Collection[int]) -> None:
-    assert mail.launched_among is not None, "launch only within `launching`"
-    mail.launched_among.append(ranks)
+def _note(channel: CallChannel, ranks: Collection[int]) -> None:
+    assert channel.launched_among is not None, "launch only within `launching`"
+    channel.launched_among.append(ranks)
 
 
 class _Batch(NamedTuple):
@@ -217,8 +302,10 @@ class _Batch(NamedTuple):
 class C10d(Transport):
     """A round is one batch of sends and receives."""
 
-    def __init__(self, mail: Mail, packer: Packer, staging: Staging, backend: Backend) -> None:
-        super().__init__(mail, packer, staging)
+    def __init__(
+        self, channel: CallChannel, packer: Packer, staging: Staging, backend: Backend
+    ) -> None:
+        super().__init__(channel, packer, staging)
         self.name, self._backend = backend.name, backend
         self._batches: dict[int, _Batch] = {}
 
@@ -243,7 +330,7 @@ class C10d(Transport):
                 if place is None:
                     self._packer.pack(message, data)
                 operations.extend(Operation(True, peer, data) for peer in message.peers)
-        works = self._backend.launch(self._mail, operations) if operations else []
+        works = self._backend.launch(self._channel, operations) if operations else []
         self._batches[slot] = _Batch(operations, works, staged)
 
     def _in_place(self, message: Message, sending: bool) -> torch.Tensor | None:
@@ -257,7 +344,7 @@ class C10d(Transport):
     def receive(self, slot: int) -> Buffers:
         """It waits for the round's sends too, so `drain` has nothing to do."""
         operations, works, staged = self._batches[slot]
-        self._backend.finish(self._mail, works, [operation.peer for operation in operations])
+        self._backend.finish(self._channel, works, [operation.peer for operation in operations])
         return staged
 
     def release(self, slot: int) -> None:

@@ -10,8 +10,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
+from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.connections import Kind
-from anyshard.comm.mail import Mail
 from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Buffers, Receives, Staging, Transport
 from anyshard.planner.schedule import Message, lay_out
@@ -22,8 +22,8 @@ _FILLED = struct.Struct("<QQ")  # the number under which the memory is lent, the
 class SharedMemory(Transport):
     name = "shared memory"
 
-    def __init__(self, mail: Mail, packer: Packer, staging: Staging) -> None:
-        super().__init__(mail, packer, staging)
+    def __init__(self, channel: CallChannel, packer: Packer, staging: Staging) -> None:
+        super().__init__(channel, packer, staging)
         self._readers: list[list[int]] = [[], []]  # who may still be reading each slot
         self._receives: list[Receives] = [(), ()]
         self._newest = 0
@@ -38,23 +38,23 @@ class SharedMemory(Transport):
         for message, start in zip(sends, starts, strict=True):
             self._packer.pack(message, buffer[start : start + message.nbytes])
             for peer in message.peers:
-                loan = self._mail.connections.lend(peer, buffer.untyped_storage())
+                loan = self._channel.connections.lend(peer, buffer.untyped_storage())
                 assert loan is not None
-                self._mail.send(peer, Kind.FILLED, _FILLED.pack(loan.number, start))
+                self._channel.send(peer, Kind.FILLED, _FILLED.pack(loan.number, start))
             self._readers[slot].extend(message.peers)
 
     def receive(self, slot: int) -> Buffers:
         if not (receives := self._receives[slot]):
             return {}
-        signals, buffers = self._mail.receive([peer for peer, _ in receives], Kind.FILLED), {}
+        signals, buffers = self._channel.receive([peer for peer, _ in receives], Kind.FILLED), {}
         for peer, message in receives:
             number, start = _FILLED.unpack(signals[peer])
-            buffers[peer] = self._mail.borrowed(peer, number).narrow(0, start, message.nbytes)
+            buffers[peer] = self._channel.borrowed(peer, number).narrow(0, start, message.nbytes)
         return buffers
 
     def release(self, slot: int) -> None:
         for peer, _ in self._receives[slot]:
-            self._mail.send(peer, Kind.EMPTIED)
+            self._channel.send(peer, Kind.EMPTIED)
 
     def drain(self) -> None:
         self._await_readers(1 - self._newest)
@@ -62,7 +62,7 @@ class SharedMemory(Transport):
 
     def _await_readers(self, slot: int) -> None:
         if self._readers[slot]:
-            self._mail.receive(self._readers[slot], Kind.EMPTIED)
+            self._channel.receive(self._readers[slot], Kind.EMPTIED)
             self._readers[slot] = []
 
 
@@ -72,8 +72,8 @@ class Inline(Transport):
     name = "Unix socket"
     LARGEST_MESSAGE = 16 << 10
 
-    def __init__(self, mail: Mail, packer: Packer, staging: Staging) -> None:
-        super().__init__(mail, packer, staging)
+    def __init__(self, channel: CallChannel, packer: Packer, staging: Staging) -> None:
+        super().__init__(channel, packer, staging)
         self._senders: list[list[int]] = [[], []]
 
     def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
@@ -81,7 +81,7 @@ class Inline(Transport):
         for message in sends:
             self._packer.pack(message, data := bytearray(message.nbytes))
             for peer in message.peers:
-                self._mail.send(peer, Kind.DATA, data)
+                self._channel.send(peer, Kind.DATA, data)
 
     def receive(self, slot: int) -> Buffers:
-        return self._mail.receive(self._senders[slot], Kind.DATA)
+        return self._channel.receive(self._senders[slot], Kind.DATA)

@@ -16,7 +16,10 @@ from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
 from anyshard.rpc.contexts import Context
 from anyshard.rpc.worker import StateError
-from anyshard.runtime import autograd_private, torch_private
+from anyshard.runtime import (
+    autograd_private,
+    rpc_private,
+)
 
 Gradients = Sequence[torch.Tensor | None]
 Edge = tuple[Any, int]  # a node, and which of its outputs
@@ -126,7 +129,7 @@ def mark_sent(
 def mark_received(sender: Connection, payload: wire.Payload, tensors: list[torch.Tensor]) -> None:
     """Gives these very tensors a history, which leads to `sender`."""
     if (node := _received(_ANCHOR, sender, payload, tensors)[0].grad_fn) is not None:
-        autograd_private.set_node_number(node, _FIRST)
+        rpc_private.set_node_number(node, _FIRST)
 
 
 @torch.enable_grad()
@@ -139,7 +142,7 @@ def chain_of_waits(handles: dict[int, list[torch.Tensor]]) -> torch.Tensor | Non
     last = None
     for number in sorted(handles):
         last = _wait(number, *handles[number], *([] if last is None else [last]))
-        autograd_private.set_node_number(last.grad_fn, 0)
+        rpc_private.set_node_number(last.grad_fn, 0)
     return last
 
 
@@ -157,17 +160,16 @@ class Walk:
             node, index = edge = pending.pop()
             if node is None or node in seen or edge in seen:
                 continue
-            kind = type(node)
-            if getattr(kind, "_forward_cls", None) is _Received:
+            if rpc_private.function_of(node) is _Received:
                 seen.add(edge)
                 reached[node.sender.key, node.number, index] = node.leads_to
                 continue
             seen.add(node)
-            if kind is autograd_private.LeafNode:
+            if type(node) is rpc_private.LeafNode:
                 self.leaves.append(node)
                 continue
-            if not torch_private.node_number(node):  # which is for the waits alone
-                autograd_private.set_node_number(node, 1)
+            if not autograd_private.node_number(node):  # which is for the waits alone
+                rpc_private.set_node_number(node, 1)
             pending += node.next_functions
         return reached
 

@@ -7,53 +7,62 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from anyshard import patches
 from anyshard.errors import UnsupportedError
 from anyshard.rpc.autograd import graph
 from anyshard.rpc.contexts import Context
 from anyshard.rpc.futures import record_events, wait_events
 from anyshard.rpc.worker import StateError
-from anyshard.runtime import autograd_private, devices, patches, torch_private
+from anyshard.runtime import (
+    devices,
+    rpc_private,
+    tensor_private,
+)
 
 _HOOKED = "anyshard.rpc"
 
-_replicated: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_ddp_modules: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 _borrowed: set[torch.Tensor] = set()  # leaves whose `.grad` a pass is using
 _lock = threading.Lock()
 
 
-@cache
-def _start_watching() -> None:
+def start_noting_ddp_modules() -> None:
     """DDP averages what it finds in `.grad`, by hooks that Python can't see. So each is noted."""
-
-    def noting(method: Callable[..., None]) -> Callable[..., None]:
-        @wraps(method)
-        def noted(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-            method(self, *args, **kwargs)
-            _replicated.add(self)
-
-        return noted
-
-    for name in ("__init__", "__setstate__"):
-        setattr(DistributedDataParallel, name, noting(getattr(DistributedDataParallel, name)))
-    everything = patches.all_objects()
-    _replicated.update(each for each in everything if DistributedDataParallel in type(each).__mro__)
-    autograd_private.before_backward_calls(_refuse_nesting)
+    patches.DDP_FORWARD.install(_noting_module)
 
 
-def _refuse_nesting() -> None:
-    if (runner := graph.here.runner) is not None:
-        if runner.has_begun:
-            raise UnsupportedError(
-                "a backward() within a backward pass hides its leaves from distributed autograd. "
-                "If it is a checkpoint's, pass use_reentrant=False"
-            )
-        runner.has_begun = True
+def undo_patches() -> None:
+    patches.DDP_FORWARD.undo()
+    patches.NESTED_BACKWARD.undo()
+
+
+def _noting_module(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def noted_forward(module: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        _ddp_modules.add(module)
+        return forward(module, *args, **kwargs)
+
+    return noted_forward
+
+
+def _refusing_nested_backward(run_engine: Callable[..., Any]) -> Callable[..., Any]:
+    def run_unless_nested(*args: Any, **kwargs: Any) -> Any:
+        runner = graph.here.runner
+        if runner is not None and kwargs.get("accumulate_grad"):  # not `torch.autograd.grad`
+            if runner.has_begun:
+                raise UnsupportedError(
+                    "a backward() within a backward pass hides its leaves from distributed "
+                    "autograd. If it is a checkpoint's, pass use_reentrant=False"
+                )
+            runner.has_begun = True
+        return run_engine(*args, **kwargs)
+
+    return run_unless_nested
 
 
 def _intercept(leaf: torch.Tensor, gradients: graph.Gradients) -> graph.Gradients | None:
@@ -61,7 +70,7 @@ def _intercept(leaf: torch.Tensor, gradients: graph.Gradients) -> graph.Gradient
     return (None,) if runner is not None and runner.capture(leaf, gradients[0]) else None
 
 
-class Harvest:
+class LeafGradients:
     """The gradients of one pass on one worker.
 
     Most are taken just before they would be accumulated, so passes can share leaves. A leaf with
@@ -73,23 +82,18 @@ class Harvest:
         self._context, self._found = context, dict[torch.Tensor, torch.Tensor]()
         self._taken: set[torch.Tensor] = set()
         self._by_grad: set[torch.Tensor] = set()
-        leaves, sharded = (
-            {n.variable: n for n in nodes},
-            autograd_private.fsdp2_unsharded_parameters(),
-        )
+        leaves = {node.variable: node for node in nodes}
+        of_fsdp2 = rpc_private.fsdp2_unsharded_parameters()
+        patches.NESTED_BACKWARD.install(_refusing_nested_backward)
         with _lock:
-            _start_watching()
-            for module in list(_replicated):  # all of them, since another rank may use others
-                own = {each for each in module.parameters() if each.requires_grad}
-                self._by_grad |= set() if own.isdisjoint(leaves) else own
+            for module in list(_ddp_modules):
+                trained = {leaf for leaf in module.parameters() if leaf.requires_grad}
+                if not trained.isdisjoint(leaves):
+                    self._by_grad |= trained  # all of them, since another rank may use others
             for leaf, node in leaves.items():
-                if (
-                    leaf in self._by_grad
-                    or leaf in sharded
-                    or autograd_private.is_flat_parameter(leaf)
-                ):
+                if leaf in self._by_grad or leaf in of_fsdp2 or rpc_private.is_flat_parameter(leaf):
                     continue
-                if autograd_private.has_accumulation_hooks(node):
+                if rpc_private.has_accumulation_hooks(node):
                     self._by_grad.add(leaf)
                     continue
                 self._taken.add(leaf)
@@ -133,7 +137,7 @@ class Harvest:
             _borrowed.difference_update(before)
 
     @torch.no_grad()
-    def hand_in(self) -> None:
+    def commit(self) -> None:
         context = self._context
         with context.lock:
             total = dict(context.gradients)
@@ -155,6 +159,6 @@ def _own(leaf: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     if type(gradient) is not torch.Tensor or {leaf.layout, gradient.layout} != {torch.strided}:
         return gradient.clone()
     is_plain = gradient.stride() == leaf.stride() and not (gradient.is_conj() or gradient.is_neg())
-    if is_plain and torch_private.is_sole_user(gradient):
+    if is_plain and tensor_private.is_sole_user(gradient):
         return gradient
     return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)

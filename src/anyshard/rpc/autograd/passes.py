@@ -20,7 +20,7 @@ import torch
 from anyshard.errors import PeerError, PeerTimeoutError
 from anyshard.rpc import contexts, wire, worker
 from anyshard.rpc.autograd import graph
-from anyshard.rpc.autograd.leaves import Harvest
+from anyshard.rpc.autograd.leaves import LeafGradients
 from anyshard.rpc.connection import Arrival, Connection
 from anyshard.rpc.contexts import Context, Contexts
 from anyshard.rpc.exposure import expose, name_of
@@ -80,16 +80,16 @@ class _Pass:
 
     def run(self, roots: Sequence[torch.Tensor], retain_graph: bool) -> None:
         last, outer = graph.chain_of_waits(self._handles), graph.here.runner
-        harvest = Harvest(self.walk.leaves, self.context)
-        self.capture, graph.here.runner = harvest.capture, self
+        leaf_gradients = LeafGradients(self.walk.leaves, self.context)
+        self.capture, graph.here.runner = leaf_gradients.capture, self
         try:
             # On this thread alone, so that a wait holds up neither a device nor another pass.
-            with torch.autograd.set_multithreading_enabled(False), harvest.gathering():
+            with torch.autograd.set_multithreading_enabled(False), leaf_gradients.gathering():
                 everything = [*roots, *([] if last is None else [last])]
                 torch.autograd.backward(everything, retain_graph=retain_graph)
         finally:
             graph.here.runner = outer
-        harvest.hand_in()
+        leaf_gradients.commit()
 
     def deliver(self, arrival: Arrival) -> None:
         with self._changed:

@@ -1,88 +1,140 @@
-"""`Assignments`: what a rehearsed loader does to the target's modules and dicts, and undoing it."""
+"""`Assignments`: notes what a traced loader assigns to the target's modules and dicts.
+
+A trace must leave the target as it was, so tensors that the loader assigns are taken out again.
+Snapshots from before and after show most of that, but not who assigned a value, nor that a cache
+was set to None when it was None already. So for the length of a trace each of the target's modules
+has a subclass that sees its assignments. `nn.Module` itself, and so every other model, is left
+alone.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, cast
+from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
 
+from anyshard import patches
 from anyshard.runtime import module_private
 
-_lock = threading.RLock()  # rehearsals take turns
+Holder = nn.Module | dict[Any, Any]
 
-
-def _within(value: Any) -> Iterator[Any]:
-    if isinstance(value, nn.Module):
-        yield from value.modules()
-    elif isinstance(value, Mapping | list | tuple):
-        yield from [value] * isinstance(value, dict)
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _within(each)
-
-
-def _may_reset(value: Any) -> bool:
-    """Whether it looks like the dropping of a cache."""
-    return value is None or type(value) is bool or (type(value) in (dict, list) and not value)
+_TRACE = "_anyshard_assignments"  # the attribute in which a module has the trace that watches it
+_lock = threading.RLock()  # traces take turns
 
 
 class Assignments:
+    """`on_swap` is called if the loader tries `torch.utils.swap_tensors`."""
+
     def __init__(self, into: Any, on_swap: Callable[[], object]) -> None:
-        self.changed: list[Hashable] = []  # equal for two rehearsals that did the same
-        self._holders = list({id(each): each for each in _within(into)}.values())
+        self.changed: list[Hashable] = []  # equal for two traces that did the same
+        self._holders = list({id(holder): holder for holder in _holders_in(into)}.values())
         self._on_swap = on_swap
+        self._thread = threading.get_ident()
+        # Both have the id of a module with the name of an attribute.
+        self._by_other_threads: set[tuple[int, str]] = set()
+        self._resets: set[tuple[int, str]] = set()
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """Other threads may be running the modules, so what they assign stays."""
-        slots = [
-            (holder, slot, dict(slot))
-            for holder in self._holders
-            for slot in (
-                [holder]
-                if isinstance(holder, dict)
-                else [vars(holder), *module_private.tensor_slots(holder)]
-            )
+        """Takes back the tensors that the block assigns. What other threads assign stays."""
+        snapshots = [
+            (holder, table, dict(table)) for holder in self._holders for table in _tables_of(holder)
         ]
-        theirs, resets = set[tuple[int, str]](), set[tuple[int, str]]()
         try:
-            with self._watching(theirs, resets):
+            with _lock, self._watching():
                 yield
         finally:
-            for number, (holder, slot, old) in enumerate(slots):
-                for name in {**old, **slot}:
-                    values, place = (slot.get(name), old.get(name)), (id(holder), name)
-                    if values[0] is not values[1] and any(map(torch.is_tensor, values)):
-                        if place not in theirs:
-                            self.changed.append((number, name))
-                            slot.update({name: old[name]}) if name in old else slot.pop(name)
-                    elif place in resets:
+            for number, (holder, table, before) in enumerate(snapshots):
+                for name in {**before, **table}:
+                    if self._undo(holder, table, before, name):
                         self.changed.append((number, name))
 
+    def _undo(
+        self, holder: Holder, table: dict[Any, Any], before: dict[Any, Any], name: Any
+    ) -> bool:
+        """Restores one entry if it held or holds a tensor. Returns whether the loader set it."""
+        old, new = before.get(name), table.get(name)
+        if old is new or not (torch.is_tensor(old) or torch.is_tensor(new)):
+            return (id(holder), name) in self._resets
+        if (id(holder), name) in self._by_other_threads:
+            return False
+        if name in before:
+            table[name] = old
+        else:
+            del table[name]
+        return True
+
+    def note(self, module: nn.Module, name: str, value: Any) -> None:
+        if threading.get_ident() != self._thread:
+            self._by_other_threads.add((id(module), name))
+        elif _may_reset_a_cache(value):
+            self._resets.add((id(module), name))
+
     @contextmanager
-    def _watching(self, theirs: set[Any], resets: set[Any]) -> Iterator[None]:
-        thread = threading.get_ident()
+    def _watching(self) -> Iterator[None]:
+        classes: list[tuple[nn.Module, Any]] = [
+            (each, type(each)) for each in self._holders if isinstance(each, nn.Module)
+        ]
+        try:
+            patches.SWAP_TENSORS.install(self._noticing_swaps)
+            for module, kind in classes:
+                vars(module)[_TRACE] = self
+                object.__setattr__(module, "__class__", _watched_class(kind))
+            yield
+        finally:
+            patches.SWAP_TENSORS.undo()
+            for module, kind in classes:
+                object.__setattr__(module, "__class__", kind)
+                vars(module).pop(_TRACE, None)
 
-        def watched_assign(module: nn.Module, name: str, value: Any) -> None:
-            if threading.get_ident() != thread:
-                theirs.add((id(module), name))
-            elif _may_reset(value):
-                resets.add((id(module), name))
-            assign(module, name, value)
-
-        def watched_swap(first: torch.Tensor, second: torch.Tensor) -> None:
-            if threading.get_ident() == thread:
+    def _noticing_swaps(self, swap: Callable[..., None]) -> Callable[..., None]:
+        def noticed_swap(first: torch.Tensor, second: torch.Tensor) -> None:
+            if threading.get_ident() == self._thread:
                 self._on_swap()
             swap(first, second)
 
-        with _lock:
-            assign = nn.Module.__setattr__
-            swap = cast(Any, torch.utils.swap_tensors)
-            nn.Module.__setattr__, torch.utils.swap_tensors = watched_assign, watched_swap  # type: ignore[method-assign,assignment]
-            try:
-                yield
-            finally:
-                nn.Module.__setattr__, torch.utils.swap_tensors = assign, swap  # type: ignore[method-assign]
+        return noticed_swap
+
+
+@cache
+def _watched_class(kind: Any) -> type:
+    def assign(module: nn.Module, name: str, value: Any) -> None:
+        if (assignments := vars(module).get(_TRACE)) is not None:
+            assignments.note(module, name, value)
+        kind.__setattr__(module, name, value)
+
+    members = {
+        "__setattr__": assign,
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+    }
+    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[no-any-return]
+
+
+def _holders_in(value: Any) -> Iterator[Holder]:
+    """The modules and dicts in a state dict, at any depth."""
+    if isinstance(value, nn.Module):
+        yield from value.modules()
+    elif isinstance(value, Mapping):
+        if isinstance(value, dict):
+            yield value
+        for item in value.values():
+            yield from _holders_in(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _holders_in(item)
+
+
+def _tables_of(holder: Holder) -> list[dict[Any, Any]]:
+    if isinstance(holder, dict):
+        return [holder]
+    return [vars(holder), *module_private.tensor_slots(holder)]
+
+
+def _may_reset_a_cache(value: Any) -> bool:
+    return value is None or type(value) is bool or (type(value) in (dict, list) and not value)

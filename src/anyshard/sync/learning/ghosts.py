@@ -11,7 +11,9 @@ from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.box_map import pick
 from anyshard.rules import View
-from anyshard.runtime import dispatch_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.state.tracing import UntraceableError, boxes_under
 
 _VIEWS = {
@@ -53,13 +55,13 @@ class Ghost(torch.Tensor):
     shown: torch.Tensor  # on the meta device, with the strides that a real tensor would have here
     on_stray_use: Callable[[], None]
 
-    __torch_function__ = dispatch_private.no_torch_function
+    __torch_function__ = operator_private.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        for each in dispatch_private.leaves((args, kwargs)):
+        for each in operator_private.tree_leaves((args, kwargs)):
             if isinstance(each, Ghost):
                 each.on_stray_use()
         raise UnsupportedError(

@@ -20,7 +20,10 @@ from torch.overrides import TorchFunctionMode
 from anyshard.errors import UnsupportedError
 from anyshard.move import aliases
 from anyshard.rules import View
-from anyshard.runtime import dispatch_private, torch_private
+from anyshard.runtime import (
+    operator_private,
+    tensor_private,
+)
 from anyshard.state.describe import GlobalTensor
 from anyshard.state.tracing import UntraceableError
 from anyshard.sync.learning import ghosts
@@ -83,7 +86,7 @@ class Rehearsal:
         def weights() -> Iterator[tuple[str, torch.Tensor]]:
             for key, tensor in offered.items():
                 self._during = key
-                with torch_private.outside_modes():
+                with operator_private.outside_modes():
                     shown = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
                 origin = Origin(
                     View.of(key, tensor.shape), shown, frozenset([key]), (tensor.dtype,)
@@ -100,7 +103,14 @@ class Rehearsal:
             self.obstacle = self.obstacle or f"without values, it raised {error!r:.200}"
 
     def _ghost(self, origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
-        ghost: Ghost = dispatch_private.hollow(Ghost, shown, device)
+        ghost: Ghost = tensor_private.make_wrapper(
+            Ghost,
+            shown.shape,
+            shown.stride(),
+            shown.storage_offset(),
+            dtype=shown.dtype,
+            device=device,
+        )
         ghost.origin, ghost.shown, ghost.on_stray_use = origin, shown, self._on_stray_use
         self._ghosts.append(weakref.ref(ghost))
         return ghost
@@ -146,7 +156,7 @@ class Rehearsal:
                 return Region.of(value), value.dtype
             return made[0], value.storage_offset(), value.shape, value.stride(), value.dtype
 
-        return name, *map(of, dispatch_private.leaves(arguments))
+        return name, *map(of, operator_private.tree_leaves(arguments))
 
     def on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Sees the ways to a tensor's memory that pass no operator."""
@@ -165,7 +175,7 @@ class Rehearsal:
     def on_operator(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         tensors = [
-            t for t in dispatch_private.leaves((args, kwargs)) if isinstance(t, torch.Tensor)
+            t for t in operator_private.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
         ]
         has_ghosts = any(isinstance(tensor, Ghost) for tensor in tensors)
         if "c10d" in func.namespace:
@@ -192,7 +202,7 @@ class Rehearsal:
         tensors: list[torch.Tensor],
     ) -> Any:
         given = _written_arguments(func, args, kwargs)
-        written = [t for t in dispatch_private.leaves(given) if t is not None]
+        written = [t for t in operator_private.tree_leaves(given) if t is not None]
         needs = self._needs(tensors)
         old = [t for t in written if not isinstance(t, Ghost) and _storage(t) not in self._made]
         if name in _OVERWRITES and old:
@@ -211,15 +221,15 @@ class Rehearsal:
                 self._give_up(f"it reshapes a tensor in place, with {name}")
             if name in _OVERWRITES and old and self._is_target(old[0]):
                 self._simplify(event, name, args)
-            count = dispatch_private.result_count(func)
+            count = operator_private.result_count(func)
             if count not in (0, len(given)):
                 self._give_up(f"{name} both writes and returns")
             result = None if not count else given[0] if count == 1 else tuple(given)
         else:
-            args, kwargs = dispatch_private.map_only(Ghost, _zeros, (args, kwargs))
+            args, kwargs = operator_private.tree_map_only(Ghost, _zeros, (args, kwargs))
             result = func(*args, **kwargs)
         existing = {_storage(t) for t in tensors if not isinstance(t, Ghost)} - self._made.keys()
-        for each in dispatch_private.leaves((result, written)):
+        for each in operator_private.tree_leaves((result, written)):
             if (
                 isinstance(each, torch.Tensor)
                 and _is_plain(each)
@@ -251,25 +261,25 @@ class _Functions(TorchFunctionMode):
         return self._rehearsal.on_function(func, args, kwargs or {})
 
 
-class _Operators(dispatch_private.DispatchMode):  # type: ignore[misc]
+class _Operators(operator_private.DispatchMode):  # type: ignore[misc]
     def __init__(self, rehearsal: Rehearsal) -> None:
         super().__init__()
         self._rehearsal = rehearsal
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if dispatch_private.is_composite(func):
+        if operator_private.is_composite(func):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         return self._rehearsal.on_operator(func, args, kwargs or {})
 
 
-class _Writes(dispatch_private.DispatchMode):  # type: ignore[misc]
+class _Writes(operator_private.DispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.regions: list[Region] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = dispatch_private.leaves(_written_arguments(func, args, kwargs or {}))
+        given = operator_private.tree_leaves(_written_arguments(func, args, kwargs or {}))
         self.regions += [Region.of(t) for t in given if t is not None and _is_plain(t)]
         return func(*args, **(kwargs or {}))
 
@@ -282,7 +292,7 @@ def noting_writes() -> Iterator[list[Region]]:
 
 
 def _written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    places = torch_private.written_arguments(func)
+    places = operator_private.written_arguments(func)
     return [args[at] if at < len(args) else kwargs.get(key) for at, key in places]
 
 

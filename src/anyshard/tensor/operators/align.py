@@ -17,7 +17,7 @@ from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.runtime import dtensor_private, torch_private
+from anyshard.runtime import autograd_private, dtensor_private
 from anyshard.tensor.base import as_sharding, fit, is_whole
 from anyshard.tensor.local import as_local
 from anyshard.tensor.sharded import ShardedTensor
@@ -142,7 +142,9 @@ def keep_gradient_sharded(x: torch.Tensor) -> None:
     if not x.is_leaf or not x._has_gradient_hook:
         x._has_gradient_hook = True
         wanted = x._sharding.reduced()
-        torch_private.add_gradient_hook(x, lambda gradient: _conformed(gradient, wanted))
+        x.register_hook(lambda gradient: _conformed(gradient, wanted))  # type: ignore[no-untyped-call]
+        if x.is_leaf:
+            autograd_private.reconnect_gradient_hooks(x)
 
 
 def _conformed(gradient: torch.Tensor | None, sharding: Sharding) -> torch.Tensor | None:

@@ -17,17 +17,19 @@ from anyshard.comm.world import current_job
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import ACCUMULATORS
-from anyshard.runtime import devices, patches, torch_private
+from anyshard.runtime import (
+    devices,
+    operator_private,
+)
 from anyshard.tensor.operators import align, collectives
 from anyshard.tensor.sharded import ShardedTensor
 
 _Batches = dict[tuple[torch.dtype, torch.device], list[torch.Tensor]]
 
 
-def _in_one_sum(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def norm_in_one_sum(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Has PyTorch's clipping take the 2-norm of ShardedTensors on an accelerator in our way."""
 
-    @functools.wraps(theirs)
     def wrapper(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not (isinstance(tensors, list) and float(norm_type) == 2 and _are_usual(tensors)):
             return theirs(tensors, norm_type, *args, **kwargs)
@@ -101,9 +103,6 @@ def _norms(batches: _Batches, order: float, device: torch.device) -> torch.Tenso
     """Each tensor's norm in one vector, or a zero if there are none."""
     norms: list[torch.Tensor] = []
     for (dtype, home), some in batches.items():
-        found = torch_private.foreach_norm(some, order, ACCUMULATORS[dtype])
+        found = operator_private.foreach_norm(some, order, ACCUMULATORS[dtype])
         norms += found if home == device else torch.stack(found).to(device).unbind()
     return torch.stack(norms) if norms else torch.zeros(1, device=device)
-
-
-patches.wrap_total_norm(_in_one_sum)

@@ -10,7 +10,9 @@ import torch
 from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Shape
 from anyshard.move.shards import Shards
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.tensor import dtensor, outside_use
 from anyshard.tensor.base import (
     Args,
@@ -50,10 +52,10 @@ def _is_elementwise(name: str) -> bool:
 def _elementwise(func: Any, name: str) -> Handler | None:
     if not (_is_elementwise(name) or _is_elementwise(name.removesuffix("_"))):
         return None
-    written = [position for position, _ in torch_private.written_arguments(func)]
+    written = [position for position, _ in operator_private.written_arguments(func)]
     if written not in ([], [0]) or name == "frexp":  # it has out=, or two results
         return _general_write if written else _general
-    run, is_in_place = torch_private.direct(func), bool(written)
+    run, is_in_place = operator_private.direct(func), bool(written)
     general = _general_write if is_in_place else _general
 
     def alike(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -81,7 +83,9 @@ def _elementwise(func: Any, name: str) -> Handler | None:
 def _general(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Handles broadcasting, plain operands, mixed shardings, several parts, Partial and `out=`."""
     values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    written = [at if at < len(args) else name for at, name in torch_private.written_arguments(func)]
+    written = [
+        at if at < len(args) else name for at, name in operator_private.written_arguments(func)
+    ]
     targets = [values[key] for key in written]
     tensors = {
         key: ShardedTensor.from_dtensor(value.detach()) if dtensor.is_dtensor(value) else value

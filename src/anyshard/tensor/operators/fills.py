@@ -7,7 +7,6 @@ meet its boxes.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 import math
@@ -18,7 +17,9 @@ import numpy as np
 import torch
 
 from anyshard.geometry.box import Box, Shape
-from anyshard.runtime import patches, torch_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.tensor.base import Args, Kwargs, handles, name_of, unsupported
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.shared_seed import value_of_first_rank
@@ -77,7 +78,7 @@ def _seeder(device: torch.device) -> Callable[[bytes], torch.Generator]:
     if device.type != "cpu":
         return lambda text: generator.manual_seed(int.from_bytes(hashlib.shake_128(text).digest(8)))
     # A CPU generator keeps 32 bits of a seed, and two tiles of a large model would collide.
-    state, view = torch_private.cpu_generator_state()
+    state, view = operator_private.cpu_generator_state()
     words = view.numpy()
 
     def seeded(text: bytes) -> torch.Generator:
@@ -89,7 +90,7 @@ def _seeder(device: torch.device) -> Callable[[bytes], torch.Generator]:
 
 @handles("normal_", "uniform_", "random_", "exponential_", "geometric_", "log_normal_", "cauchy_")
 def _in_place(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
-    run = torch_private.direct(func)
+    run = operator_private.direct(func)
 
     def draw(tile: torch.Tensor, generator: torch.Generator) -> None:
         run(tile, *args[1:], generator=generator)
@@ -114,7 +115,7 @@ def _like(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @handles("bernoulli", "bernoulli_")
 def _bernoulli(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    named = torch_private.named_arguments(func, args, kwargs)
+    named = operator_private.named_arguments(func, args, kwargs)
     x, generator = args[0], named["generator"]
     p: Any = named.get("p", x)
     if not isinstance(x, ShardedTensor) or "out" in named:
@@ -137,17 +138,16 @@ def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @handles("normal")
 def _normal(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    named = torch_private.named_arguments(func, args, kwargs)
+    named = operator_private.named_arguments(func, args, kwargs)
     if "out" in named:
         raise unsupported(func)
     mean, std = named["mean"], named["std"]
     return _blank(mean + std).normal_(generator=named["generator"]).mul_(std).add_(mean)
 
 
-def _tile_by_tile(original: Any) -> Any:
+def trunc_normal_by_tiles(original: Any) -> Any:
     """`trunc_normal_` redraws until all is within bounds, which ranks would have to agree on."""
 
-    @functools.wraps(original)
     def trunc_normal(
         tensor: torch.Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
     ) -> Any:
@@ -159,6 +159,3 @@ def _tile_by_tile(original: Any) -> Any:
         )
 
     return trunc_normal
-
-
-patches.wrap_trunc_normal(_tile_by_tile)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from anyshard.errors import UnsupportedError
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.tensor.base import (
     Args,
     Handler,
@@ -106,7 +108,7 @@ def _one_by_one(func: Any, args: Args, kwargs: Kwargs) -> Any:
 @handles("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 def _fused(func: Any, args: Args, kwargs: Kwargs) -> None:
     """Runs a fused optimizer on contiguous parts, since its kernel ignores strides."""
-    names = list(torch_private.named_arguments(func, args, kwargs))
+    names = list(operator_private.named_arguments(func, args, kwargs))
     columns: list[list[torch.Tensor]] = [[] for _ in args]
     copies = []
     for i, lead in enumerate(args[0]):

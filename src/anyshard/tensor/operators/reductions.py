@@ -20,7 +20,9 @@ from anyshard.geometry.placements import Flat, Partial, Replicate, Shard
 from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import ACCUMULATORS
 from anyshard.move.shards import Shards
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.tensor.base import Args, Kwargs, ShapeError, fit, handles, name_of, unsupported
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.collectives import all_reduce, ranks_along
@@ -128,9 +130,12 @@ def reduction(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         def handler(func: Any, args: Args, kwargs: Kwargs) -> Any:
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-            named = torch_private.named_arguments(func, args, kwargs)
+            named = operator_private.named_arguments(func, args, kwargs)
             x, listed = args[0], named.get("dim")
-            if not isinstance(x, ShardedTensor) or len(torch_private.written_arguments(func)) > 1:
+            if (
+                not isinstance(x, ShardedTensor)
+                or len(operator_private.written_arguments(func)) > 1
+            ):
                 raise unsupported(func)
             listed = [listed] if isinstance(listed, int) else listed or range(x.ndim)
             dims = tuple(checked_dim(dim, x.ndim) for dim in listed)
@@ -265,7 +270,7 @@ def _norm(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTens
 @handles("_foreach_norm")
 def _foreach_norm(func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """Takes one collective for each set of ranks, however many tensors there are."""
-    tensors, order, dtype = torch_private.named_arguments(func, args, kwargs).values()
+    tensors, order, dtype = operator_private.named_arguments(func, args, kwargs).values()
     rank, results = current_job().rank, {}
     batches: dict[tuple[Ranks, torch.dtype, torch.device], list[int]] = {}
     known: dict[str, Ranks] = {}
@@ -293,7 +298,7 @@ def _powers(
     """For each list of views, the sum of the powers of their norms."""
     width, zero = max(1, *map(len, views)), torch.zeros((), dtype=dtype.to_real(), device=device)
     flat = [view for listed in views for view in listed]
-    norms = iter(torch_private.foreach_norm(flat, norm.order, dtype) if flat else ())
+    norms = iter(operator_private.foreach_norm(flat, norm.order, dtype) if flat else ())
     padded = [next(norms) if i < len(listed) else zero for listed in views for i in range(width)]
     return norm.power(torch.stack(padded)).view(-1, width).sum(1)
 

@@ -29,7 +29,9 @@ from anyshard.comm.job import Job
 from anyshard.comm.world import current_job
 from anyshard.errors import MismatchError
 from anyshard.geometry.mesh import Mesh
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    c10d_private,
+)
 from anyshard.tensor.sharded import ShardedTensor
 
 PATIENCE = 10.0  # seconds
@@ -146,4 +148,4 @@ def value_of_first_rank(own: bytes, x: ShardedTensor, what: str) -> bytes:
     members = set(mesh.ranks)
     stamp = max((s for ranks, s in job.stamps.items() if members.issubset(ranks)), default=0)
     kind = f"{what} of shape {tuple(x.shape)}"
-    return log.exchange(stamp, _Post(job.rank, torch_private.operations_so_far(), kind, own))
+    return log.exchange(stamp, _Post(job.rank, c10d_private.operations_so_far(), kind, own))

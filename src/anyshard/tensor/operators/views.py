@@ -20,7 +20,9 @@ from anyshard.geometry.partition import NOTHING, partition
 from anyshard.geometry.placements import Flat, Shard
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.tensor.base import Args, Kwargs, ShapeError, ShardedBase, fit, handles, unsupported
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -172,7 +174,7 @@ def _lazy(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
 
 @handles("slice")
 def _slice(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
-    x, dim, start, end, step = torch_private.named_arguments(func, args, kwargs).values()
+    x, dim, start, end, step = operator_private.named_arguments(func, args, kwargs).values()
     dim = _dim_to_cut(func, x, dim)
     if step < 1:
         raise ShapeError(f"a slice's step must be positive, not {step}")
@@ -191,13 +193,13 @@ def _select(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
 
 @handles("unbind")
 def _unbind(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
-    x, dim = torch_private.named_arguments(func, args, kwargs).values()
+    x, dim = operator_private.named_arguments(func, args, kwargs).values()
     return [_select(func, (x, dim, i), {}) for i in range(x.shape[_dim_to_cut(func, x, dim)])]
 
 
 @handles("split", "split_with_sizes")
 def _split(func: Any, args: Args, kwargs: Kwargs) -> list[ShardedTensor]:
-    x, sizes, dim = torch_private.named_arguments(func, args, kwargs).values()
+    x, sizes, dim = operator_private.named_arguments(func, args, kwargs).values()
     dim = _dim_to_cut(func, x, dim)
     pieces = torch.empty((), device="cpu").expand(x.shape[dim]).split(sizes)
     cuts = itertools.accumulate(map(len, pieces), initial=0)

@@ -8,7 +8,9 @@ import torch
 import xxhash
 
 from anyshard.errors import MismatchError
-from anyshard.runtime import torch_private
+from anyshard.runtime import (
+    operator_private,
+)
 from anyshard.tensor.base import Args, Kwargs, ShapeError, handles, unsupported, whole_value
 from anyshard.tensor.operators import align
 from anyshard.tensor.operators.shared_seed import value_of_first_rank
@@ -42,7 +44,9 @@ def _index_fill(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @handles("index_put_", "_index_put_impl_")
 def _index_put(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    x, indices, values, accumulate, *_ = torch_private.named_arguments(func, args, kwargs).values()
+    x, indices, values, accumulate, *_ = operator_private.named_arguments(
+        func, args, kwargs
+    ).values()
     mask = indices[0] if len(indices) == 1 else None
     is_mask = mask is not None and mask.dtype == torch.bool and mask.shape == x.shape[: mask.ndim]
     if mask is not None and is_mask and values.numel() == 1 and not accumulate:

@@ -1,0 +1,148 @@
+"""The flag that an aborted collective raises, and what it refuses.
+
+The host does not wait for an accelerator's collectives. So when one is aborted, its results are
+garbage that the program may have computed with already, and nobody can say in which tensors. The
+flag therefore covers the whole process, and outlasts the job:
+
+| what | raises |
+| --- | --- |
+| a collective call | once |
+| an optimizer's step, a save, an export or a publication | until a `load` clears the flag |
+
+An aborted kernel can also pass its garbage on, so the other ranks that had launched it are told.
+"""
+
+from __future__ import annotations
+
+import copy
+import logging
+import weakref
+from collections.abc import Iterable
+
+import msgspec
+import torch
+
+from anyshard.comm import votes
+from anyshard.comm.connections import Kind
+from anyshard.comm.group_state import GroupState
+from anyshard.errors import AnyshardError
+
+log = logging.getLogger("anyshard")
+
+_ADVICE = (
+    "The accelerator had not finished that call, so its results are garbage, and so is whatever "
+    "was computed from them. Load a checkpoint of the model and its optimizer, or restart from one"
+)
+
+
+class AbortFlag:
+    """Set by an abort, and cleared by loading what the garbage may have reached.
+
+    Garbage gets into a model through an optimizer's step. So a load clears the flag once every
+    optimizer that has stepped, and still exists, has been loaded, and so have its parameters.
+    """
+
+    def __init__(self) -> None:
+        self._error: AnyshardError | None = None
+        self._is_reported = False
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._loaded: weakref.WeakValueDictionary[int, object]  # optimizers and storages, by id
+        self._loaded = weakref.WeakValueDictionary()
+
+    def set(self, error: AnyshardError, rank: int) -> None:
+        self._loaded.clear()
+        if self._error is None:
+            self._error, self._is_reported = copy.copy(error), False
+            log.error("rank %d: %s", rank, self._as_error(""))
+
+    def raise_if_unreported(self) -> None:
+        """For collective calls, of which only the first after an abort raises."""
+        if self._error is not None and not self._is_reported:
+            self._is_reported = True
+            raise self._as_error("")
+
+    def mark_reported(self) -> None:
+        """After a barrier, by which the program says that it knows."""
+        self._is_reported = True
+
+    def check(self, action: str) -> None:
+        """Raises if the flag is set. `action` is such as "saving"."""
+        if self._error is not None:
+            self._is_reported = True
+            raise self._as_error(f"{action} is refused: ")
+
+    def check_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizers.add(optimizer)
+        if self._error is not None:
+            raise self._as_error("the optimizer cannot step: ")
+
+    def note_load(self, filled: Iterable[torch.Tensor], optimizers: Iterable[object]) -> None:
+        """After a load that has filled these local tensors, and these optimizers' state."""
+        if self._error is None:
+            return
+        for loaded in (*optimizers, *(tensor.untyped_storage() for tensor in filled)):
+            self._loaded[id(loaded)] = loaded
+        if all(map(self._is_restored, self._optimizers)):
+            for optimizer in self._optimizers:
+                optimizer.zero_grad(set_to_none=True)  # no checkpoint replaces its gradients
+            self._error = None
+
+    def _is_restored(self, optimizer: torch.optim.Optimizer) -> bool:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        trained = [part for p in parameters if p.requires_grad for part in _local_parts(p)]
+        needed: list[object] = [part.untyped_storage() for part in trained if part.numel()]
+        if any(optimizer.state.values()):
+            needed.append(optimizer)
+        return all(id(value) in self._loaded for value in needed)
+
+    def _as_error(self, prefix: str) -> AnyshardError:
+        assert self._error is not None
+        error = copy.copy(self._error)
+        error.args = (f"{prefix}{self._error}. {_ADVICE}",)
+        return error
+
+
+flag = AbortFlag()
+
+
+def _local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold a ShardedTensor's or a DTensor's values on this rank."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [value for value in inner if isinstance(value, torch.Tensor)]
+
+
+class _AbortNotice(msgspec.Struct, array_like=True):
+    refusal: votes.Refusal
+    ranks: list[int]  # that are to blame
+
+
+_decode = msgspec.msgpack.Decoder(_AbortNotice).decode
+
+
+def declare(group: GroupState, number: int, error: AnyshardError, is_exposed: bool) -> None:
+    """Records that the group's collectives from call `number` on have failed, and tells its ranks.
+
+    `is_exposed` says whether this rank's program was given their results before they were done.
+    """
+    group.last_failure, group.is_broken = copy.copy(error), True
+    if is_exposed:
+        flag.set(error, group.rank)
+    if number not in group.aborted:
+        group.aborted.add(number)
+        notice = _AbortNotice(votes.Refusal.of(error), list(getattr(error, "ranks", ())))
+        group.tell_all(Kind.ABORTED, number, votes.encode(notice))
+
+
+def read_notices(group: GroupState) -> AnyshardError | None:
+    """Takes in the aborts that other ranks have declared. Returns the error if one is new."""
+    connections, error = group.shared.connections, None
+    if connections is None:
+        return None
+    for frame in connections.aborted.pop(group.key, ()):
+        if frame.call not in group.aborted and group.history.is_recent(frame.call):
+            notice = _decode(frame.payload)
+            error = notice.refusal.rebuilt(notice.refusal.text, notice.ranks)
+            declare(group, frame.call, error, group.last_exposed >= frame.call)
+    return error

@@ -1,0 +1,94 @@
+"""What a rank keeps for each set of ranks that it makes calls with."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import xxhash
+
+from anyshard.comm import votes
+from anyshard.comm.connections import Connections, Kind
+from anyshard.comm.history import History, JobHistory
+from anyshard.comm.votes import Namer, Ranks
+from anyshard.errors import AnyshardError
+
+
+class Purpose(enum.Enum):
+    """Barriers are numbered apart from calls, so that they pair whatever became of the calls."""
+
+    CALLS = "calls"
+    BARRIERS = "barriers"
+
+
+class Abortable(Protocol):
+    def wake(self) -> None:
+        """Makes a wait inside it raise. Any thread may call it."""
+
+    def abort(self) -> None:
+        """Ends what is in flight, here and for the peers. It is of no use after."""
+
+
+@dataclass
+class JobState:
+    """What all the groups of one job have in common."""
+
+    rank: int
+    connections: Connections | None  # None if there is no other rank to reach
+    store: Any
+    backends: Mapping[str, str]
+    name: Namer
+    past: JobHistory
+    histories: dict[int, History] = field(default_factory=lambda: defaultdict(History))
+    spares: list[Any] = field(default_factory=list)  # staging memory that no move is using
+
+
+class GroupState:
+    """Sorted `ranks`, among them this one. Their calls pair up only if `name` is equal too."""
+
+    def __init__(self, shared: JobState, ranks: Ranks, name: str, purpose: Purpose) -> None:
+        self.shared, self.rank, self.ranks, self.name = shared, shared.rank, ranks, name
+        self.index, self.rank_set = ranks.index(shared.rank), frozenset(ranks)
+        self.key = xxhash.xxh3_64_intdigest(votes.encode([purpose.value, name, ranks]))
+        self.steps = [  # of a vote: the distances, and the ranks to send to and to hear from
+            (
+                step,
+                [ranks[(self.index + d) % len(ranks)] for d in step],
+                [ranks[self.index - d] for d in step],
+            )
+            for step in votes.steps(len(ranks))
+        ]
+        self.is_for_barriers = purpose is Purpose.BARRIERS
+        self.id, self.made_at = (self.rank_set, name), shared.past.failures
+        self.history = shared.histories[self.key]
+        self.is_independent = False  # its calls are the library's own, and run beside the program's
+        self.cache: dict[Any, Any] = {}  # for the layers above
+        self.transports: Abortable | None = None
+        self.is_one_host: bool | None = None
+        self.lock = threading.RLock()
+        self.callers: set[threading.Thread] = set()  # that are in a call, or waiting to begin one
+
+        # Of launches on an accelerator, by the numbers of their calls. See `collectives`.
+        self.last_vote = 0
+        self.last_exposed = 0  # whose call returned before they were done
+        self.failed_in = 0  # the last call whose failure ended the transports
+        self.aborted: set[int] = set()
+        self.shared_error: Callable[[], BaseException | None] = lambda: None  # a weak reference
+        self.last_failure: AnyshardError | None = None  # that ended its transports
+        self.is_broken = False  # whether they were aborted, and have yet to be replaced
+
+    def tell_all(self, kind: Kind, number: int, payload: bytes) -> None:
+        """Sends a frame to the members that this rank talks to, which are enough to spread it."""
+        if (connections := self.shared.connections) is not None:
+            voters = {peer for _, receivers, _ in self.steps for peer in receivers}
+            for peer in voters | connections.peers() & self.rank_set:
+                connections.send(peer, kind, self.key, number, payload)
+
+    def retire_transports(self) -> None:
+        transports, self.transports, self.is_one_host = self.transports, None, None
+        if transports is not None:
+            transports.abort()

@@ -1,0 +1,184 @@
+"""Where the program enters a unit: a call of its module, or a request to unshard or to reduce."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anyshard.fsdp.saved_tensors import UnitSaver
+from anyshard.fsdp.schedule import (
+    Backward,
+    BackwardEntry,
+    Forward,
+    clear_up_failure,
+    passes_of,
+    receiver,
+)
+from anyshard.fsdp.unit import KeptBy, Unit
+from anyshard.fsdp.weak_link import WeakLink
+from anyshard.runtime import autograd_private, fsdp2_private, interrupts, operator_private
+from anyshard.runtime.compile_private import uncompiled
+from anyshard.runtime.containers import cast_floats, map_tensors
+
+
+class UnitCall:
+    """One call of a unit's module: `begin`, then `finish` if the call returns, then `end`.
+
+    Ctrl-C is deferred during those, since `end` could not undo half of one.
+    """
+
+    def __init__(self, unit: Unit, module: object) -> None:
+        self._unit, self._module, self._passes = unit, module, passes_of(unit)
+        self._entry = BackwardEntry(unit)
+        self._forward: Forward | None = None  # that this call has started, as the outermost
+        self._saving_hooks: Any = None  # for saved tensors, while they are in force
+        self._is_inside = self._has_finished = self._has_graph = False
+
+    @uncompiled
+    def begin(self, inputs: Any) -> Any:
+        """Unshards the unit, and returns `inputs` on its device and in its dtype."""
+        with interrupts.deferred():
+            is_recomputing = autograd_private.in_backward()  # for an activation checkpoint
+            self._first_node = autograd_private.next_node_number()
+            with operator_private.outside_modes():
+                self._enter_unit(is_recomputing)
+            inputs = self._converted(inputs)
+            self._saver = UnitSaver(self._unit, self._entry.open)
+            # A checkpoint that works through the module's own hooks was inside ours the first time.
+            is_rerun = is_recomputing and fsdp2_private.is_rerun_by_hooks(self._module)
+            if autograd_private.may_hook_saved_tensors() and not is_rerun:
+                hooks = self._saver.hooks()
+                hooks.__enter__()
+                self._saving_hooks = hooks
+            return inputs
+
+    def _enter_unit(self, is_recomputing: bool) -> None:
+        unit = self._unit
+        if is_recomputing:
+            self._entry.open(unit)
+        else:
+            forward = self._passes.forward
+            if forward is None:
+                forward = self._forward = Forward(unit)
+                forward.start()
+            forward.reach(unit)
+        if unit.is_first_call(self._module):
+            unit.bind(receiver(unit, is_last=True))
+            if not is_recomputing:
+                unit.checksum_first_forward((unit.modules[0].training, torch.is_grad_enabled()))
+        unit.enter_call(self._module)
+        self._is_inside = True
+
+    def _converted(self, inputs: Any) -> Any:
+        device, precision = self._unit.plan.accelerator, self._unit.options.precision
+        if self._forward is not None and device is not None:
+            inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
+        if precision.cast_forward_inputs and precision.param_dtype is not None:
+            inputs = cast_floats(precision.param_dtype, inputs)
+        return inputs
+
+    @uncompiled
+    def finish(self, output: Any) -> Any:
+        """Casts `output` if the policy says so, and hooks it for the backward."""
+        if (dtype := self._unit.options.precision.output_dtype) is not None:
+            output = cast_floats(dtype, output)
+        if torch.is_grad_enabled() and not operator_private.in_transform():
+            map_tensors(self._hook_output, output)
+        self._has_finished = True
+        return output
+
+    def _hook_output(self, output: torch.Tensor) -> torch.Tensor:
+        """Has backward unshard the unit at this output, so that ranks do it at the same point."""
+        node = output.grad_fn
+        if node is not None and autograd_private.node_number(node) >= self._first_node:
+            node.register_prehook(self._entry.reach_output)
+            self._has_graph = True
+            if self._unit.plan.is_quantised:
+                self._saver.pack_contexts(node, self._first_node)
+        return output
+
+    @uncompiled
+    def end(self) -> None:
+        with interrupts.deferred(), operator_private.outside_modes():
+            has_failed = True
+            try:
+                if self._saving_hooks is not None:
+                    self._saving_hooks.__exit__()
+                if self._is_inside:
+                    self._leave_unit()
+                has_failed = not self._has_finished
+            finally:
+                if self._forward is not None:
+                    self._forward.end(has_failed)
+
+    def _leave_unit(self) -> None:
+        unit, forward = self._unit, self._passes.forward
+        unit.leave_call()
+        if forward is None or autograd_private.in_backward():
+            return  # the backward closes the unit
+        unit.ended_before = self._entry.comes_next = WeakLink(forward.last_ended)
+        forward.last_ended = unit
+        if unit.depth or (unit.awaits_calls and self._has_finished):
+            return
+        policy = unit.settings.reshard_after_forward
+        has_graph = self._has_finished and (self._has_graph or self._saver.has_saved)
+        is_needed_at_once = policy is None and unit.is_root and has_graph  # by the backward
+        if policy is False or is_needed_at_once or unit.kept_by is KeptBy.PIPELINE:
+            forward.kept_for_backward.add(unit)
+            unit.flush_writes()
+        else:
+            neighbours = policy if has_graph and type(policy) is int else None
+            unit.reshard(neighbours, recycle=True)
+
+
+def call_as_forward(
+    unit: Unit, module: object, method: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Runs `method` with the unit unsharded. Collective."""
+    call = _new_call(unit, module)
+    try:
+        args, kwargs = call.begin((args, kwargs))
+        if unit.next_in_chain is not None:
+            return call.finish(call_as_forward(unit.next_in_chain, module, method, args, kwargs))
+        return call.finish(method(*args, **kwargs))
+    finally:
+        call.end()
+
+
+@uncompiled
+def _new_call(unit: Unit, module: object) -> UnitCall:
+    return UnitCall(unit, module)
+
+
+def settle_writes(unit: Unit) -> None:
+    """Has the ranks compare what they wrote. Within a pass, the vote that ends it does this."""
+    if unit.coordinator.is_between_passes():
+        unit.coordinator.settle_writes()
+
+
+def unshard(unit: Unit, only_start: bool) -> None:
+    """Unshards `unit` at the program's request, and keeps it so. Collective."""
+    clear_up_failure(unit)
+    if unit.depth:
+        return
+    if unit.coordinator.is_between_passes():
+        unit.refresh()
+        unit.coordinator.settle_writes()
+    else:
+        unit.flush_writes()
+    if only_start:
+        unit.start_unshard()
+    else:
+        unit.unshard()
+        with operator_private.outside_modes():
+            unit.bind(receiver(unit, is_last=True))
+    unit.keep_for_user()
+
+
+def reduce_pending(root: Unit) -> None:
+    """Does what the end of a backward does: reshards, and reduces the gradients. Collective."""
+    clear_up_failure(root)
+    with root.coordinator.lock:
+        Backward.without_autograd(root)

@@ -1,0 +1,46 @@
+"""`PlanEntry`: what a unit's plan knows of one parameter."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from anyshard.fsdp.slots import ParamSlot
+from anyshard.geometry.box import Shape
+from anyshard.geometry.partition import RankBoxes
+from anyshard.geometry.sharding import Sharding
+from anyshard.move.shards import Shards
+from anyshard.tensor.base import OWNER
+from anyshard.tensor.local import as_local, local_part
+
+Gradients = dict[int, torch.Tensor]  # by the index of the entry
+
+
+class PlanEntry(NamedTuple):
+    """One parameter. Under tensor parallelism, its unsharded form is a DTensor's local tensor."""
+
+    parameter: torch.Tensor  # the shard: a ShardedTensor or a DTensor
+    slots: list[ParamSlot]
+    shape: Shape  # when unsharded
+    dtype: torch.dtype  # when unsharded
+    reduce_dtype: torch.dtype
+    sharding: Sharding  # over the unit's mesh
+    holding: RankBoxes  # of the shard
+    unsharded_holding: RankBoxes
+
+    @property
+    def description(self) -> str:
+        """The parameter and its unit, as errors name them."""
+        return str(vars(self.parameter).get(OWNER, self.slots[0].name))
+
+    def part(self) -> torch.Tensor:
+        """The plain tensor that holds this rank's elements of the shard."""
+        part = local_part(self.parameter)
+        if type(part) is torch.Tensor and part.shape == self.holding.shapes[0]:
+            return part
+        # A DTensor's local tensor may be a collective's result, or be empty in another shape.
+        return as_local(self.parameter, self.description).shards.parts[0]
+
+    def shards(self) -> Shards:
+        return Shards([self.part()], self.holding)

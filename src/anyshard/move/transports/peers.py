@@ -1,0 +1,103 @@
+"""`PeerTransports`: how this rank can get at each of the others in a group.
+
+Found out once, pair by pair.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+
+import torch
+
+from anyshard import settings
+from anyshard.comm import watchdog
+from anyshard.comm.call import Call
+from anyshard.comm.connections import Kind
+from anyshard.comm.group_state import GroupState
+from anyshard.move.transports.c10d import Accelerator, Collectives, Gloo, GlooCollectives
+from anyshard.move.transports.cuda_ipc import CudaIpcExports
+from anyshard.runtime import devices, processes
+
+_serials = itertools.count()
+
+
+class PeerTransports:
+    """A failed move retires it on every rank, since c10d's groups may be broken then."""
+
+    def __init__(self, group: GroupState) -> None:
+        self.serial = next(_serials)
+        self.same_host: set[int] = set()  # the peers that can share memory with us
+        self.direct: dict[int, processes.Process] = {}  # those of them that allow direct reads
+        self.gloo: Gloo | None = None
+        self.cuda_ipc = CudaIpcExports()
+        self.obstacle: str | None = None  # why there is no backend; None until that is looked into
+        self._group = group
+        self._connected_to: set[int] = set()
+        self._accelerator: Accelerator | None = None
+        self._is_forced = settings.transport() == "collectives" and len(group.ranks) > 1
+        self._forced: GlooCollectives | None = None
+
+    @staticmethod
+    def of(call: Call) -> PeerTransports:
+        if not isinstance(transports := call.group.transports, PeerTransports):
+            transports = call.group.transports = PeerTransports(call.group)
+        return transports
+
+    def collectives(self, call: Call, device: torch.device | None) -> Collectives | None:
+        """The backend for tensors on `device`, which is None for the host. Collective."""
+        if device is not None:
+            return self.accelerator(call, device)
+        if self._is_forced and self._forced is None:
+            self._forced = GlooCollectives(call.channel, call.new_store(), call.ranks)
+        return self._forced
+
+    def accelerator(self, call: Call, device: torch.device) -> Accelerator | None:
+        """The backend between the ranks' accelerators, if they can have one. Collective."""
+        if self.obstacle is None:
+            name = call.group.shared.backends.get(device.type)
+            answers = call.gather((name, name and devices.identity(device)), tuple[str | None, ...])
+            if not name or any(theirs != name for (theirs, _), _ in answers):
+                self.obstacle = f"the default process group has no NCCL or XCCL for {device.type}"
+            elif sharing := next((ranks for _, ranks in answers if len(ranks) > 1), None):
+                self.obstacle = (
+                    f"{call.group.shared.name(sharing)} share an accelerator, which NCCL refuses. "
+                    "Give each its own, or set ANYSHARD_CUDA_IPC=1"
+                )
+            else:
+                if len(call.ranks) > 1:
+                    store = call.new_store()
+                    self._accelerator = Accelerator(call.channel, store, call.ranks, name, device)
+                self.obstacle = ""
+        return self._accelerator
+
+    def connect_to(self, call: Call, partners: Collection[int]) -> None:
+        """Readies the ways through host memory to `partners`. Collective, after a vote."""
+        if not call.is_one_host() and self.gloo is None:
+            self.gloo = Gloo(call.channel, call.new_store(), call.ranks)
+        if self._connected_to.issuperset(partners):
+            return
+        channel, new = call.channel, set(partners) - self._connected_to
+        process_token = processes.process_token() if settings.transport() == "auto" else b""
+        for peer in new:
+            channel.send(peer, Kind.MEET, process_token)
+        for peer, theirs in channel.receive(new, Kind.MEET).items():
+            if (sock := channel.connections.local_socket(peer)) is not None:
+                self.same_host.add(peer)
+                if process_token and theirs:
+                    self.direct[peer] = processes.Process(sock, bytes(theirs))
+        if far := new - self.same_host:
+            assert self.gloo is not None
+            self.gloo.connect_to(channel, far)
+        self._connected_to |= new
+
+    def wake(self) -> None:
+        if self.gloo is not None:
+            self.gloo.wake()
+
+    def abort(self) -> None:
+        self.cuda_ipc.clear()
+        if self.gloo is not None:
+            self.gloo.abort()
+        if self._accelerator is not None:
+            watchdog.retire(self._group, self._accelerator.abort)

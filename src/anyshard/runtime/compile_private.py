@@ -1,0 +1,35 @@
+"""Keeps `torch.compile` out of anyshard's own functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from anyshard.private_names import private
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FRAMES = "torch._C:_dynamo.eval_frame"
+_Action = private(f"{_FRAMES}._FrameAction")
+_Strategy = private(f"{_FRAMES}._FrameExecStrategy")
+_set_strategy = private(f"{_FRAMES}.set_code_exec_strategy")
+
+
+def uncompiled(function: F) -> F:
+    """`torch.compiler.disable`, with the function's type kept.
+
+    Compiled callers get a graph break.
+    """
+    wrapper: F = torch.compiler.disable(function)
+    return wrapper
+
+
+def never_compiled(function: F) -> F:
+    """Has Dynamo skip the function's own frames, at no cost for each call.
+
+    Unlike `uncompiled`, it does not stop Dynamo from tracing into it from a compiled caller.
+    """
+    _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+    return function

@@ -1,0 +1,1 @@
+"""Helpers that several tests share: real processes, oracles, stand-ins and the simulator."""
