@@ -12,9 +12,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from anyshard import rpc as rpc
     from anyshard import rules as rules
-    from anyshard.checkpoint.export import export as export
-    from anyshard.checkpoint.load import load as load
-    from anyshard.checkpoint.manager import CheckpointManager as CheckpointManager
+    from anyshard.api.checkpoint_manager import CheckpointManager as CheckpointManager
+    from anyshard.api.load import load as load
     from anyshard.checkpoint.objects import PerRank as PerRank
     from anyshard.checkpoint.save import async_save as async_save
     from anyshard.checkpoint.save import save as save
@@ -39,8 +38,9 @@ if TYPE_CHECKING:
     from anyshard.geometry.placements import Replicate as Replicate
     from anyshard.geometry.placements import Shard as Shard
     from anyshard.geometry.sharding import Sharding as Sharding
+    from anyshard.integrations.huggingface.export import export as export
+    from anyshard.integrations.huggingface.pretrained import from_pretrained as from_pretrained
     from anyshard.integrations.patch import patch_fsdp as patch_fsdp
-    from anyshard.integrations.pretrained import from_pretrained as from_pretrained
     from anyshard.picture import visualize as visualize
     from anyshard.planner.plan import plan as plan
     from anyshard.state.fingerprint import fingerprint as fingerprint
@@ -55,9 +55,9 @@ if TYPE_CHECKING:
     from anyshard.tensor.sharded import reshard as reshard
 
 _EXPORTS = {
-    "checkpoint.export": ("export",),
-    "checkpoint.load": ("load",),
-    "checkpoint.manager": ("CheckpointManager",),
+    "integrations.huggingface.export": ("export",),
+    "api.load": ("load",),
+    "api.checkpoint_manager": ("CheckpointManager",),
     "checkpoint.objects": ("PerRank",),
     "checkpoint.save": ("async_save", "save"),
     "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),
@@ -81,7 +81,7 @@ _EXPORTS = {
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
     "integrations.patch": ("patch_fsdp",),
-    "integrations.pretrained": ("from_pretrained",),
+    "integrations.huggingface.pretrained": ("from_pretrained",),
     "picture": ("visualize",),
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),

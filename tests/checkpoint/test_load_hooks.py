@@ -106,7 +106,11 @@ def test_pytorchs_own_upgrades_of_old_files(rank, tmp_path):
     dist.barrier()
     for device in ("cpu", "meta"):
         model = build(nn.utils.parametrizations.weight_norm).to(device)
-        ash.load(file.with_name("0.pt"), into=ash.fully_shard(model, mesh=world_mesh()))
+        ash.fully_shard(model, mesh=world_mesh())
+        with pytest.raises(ash.MismatchError, match=r"'scale' has shape \(1,\) in the source"):
+            ash.load(file.with_name("0.pt"), into=model)
+        to_scalar = [ash.rules.Unstack("scale", "scale.{i}"), ash.rules.Rename("scale.0", "scale")]
+        ash.load(file.with_name("0.pt"), into=model, rules=to_scalar)
         torch.testing.assert_close(ash.full_state_dict(model, None), dict(expected.state_dict()))
     ash.save(source := linear(0), tmp_path / "c")
     ash.load(tmp_path / "c", into=(lazy := nn.LazyLinear(3)))

@@ -21,7 +21,6 @@ import anyshard as ash
 from anyshard.comm import votes
 from anyshard.comm.connections import Connections
 from anyshard.comm.world import current_job
-from anyshard.fsdp.replay import Replay
 from anyshard.runtime import collector
 from tests.support.jobs import DIED, TRANSPORTS, Job, on_ranks
 from tests.support.tensors import sliced, world_mesh
@@ -344,7 +343,7 @@ def interrupt_a_recorded_step(rank, skipped):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model, reference = pair()
     train(model, reference, steps=3)
-    loss, take, countdown = squared(model, rank, 0), Replay.take, iter(range(skipped, -99, -1))
+    loss, take, countdown = squared(model, rank, 0), replay.Replay.take, iter(range(skipped, -99, -1))
 
     def interrupted(*args):
         step = take(*args)
@@ -353,7 +352,7 @@ def interrupt_a_recorded_step(rank, skipped):
         return step
 
     expected = KeyboardInterrupt if rank else ash.AnyshardError
-    with mock.patch.object(Replay, "take", interrupted), pytest.raises(expected):
+    with mock.patch.object(replay.Replay, "take", interrupted), pytest.raises(expected):
         loss.backward()
     ash.barrier()
     model.zero_grad()

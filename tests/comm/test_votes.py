@@ -53,8 +53,8 @@ def test_a_votes_messages_grow_with_the_logarithm_of_the_job():
 
 
 def test_values_come_back_typed():
-    tally = Tally(*ballot(threads.Callers("a", ["b"])), (0,), 0)
-    ((value, _),) = tally.values(threads.Callers)
+    tally = Tally(*ballot(threads.ThreadCensus("a", ["b"])), (0,), 0)
+    ((value, _),) = tally.values(threads.ThreadCensus)
     assert value.others == ["b"]
 
 
@@ -153,7 +153,7 @@ def test_a_call_that_never_ended_puts_a_rank_in_doubt():
 def test_a_thread_has_a_rival_only_if_another_ranks_caller_is_of_its_kind():
     def rivals(*callers):
         return threads.rivals(
-            [Answer(threads.Callers(*each), [r]) for r, each in enumerate(callers)]
+            [Answer(threads.ThreadCensus(*each), [r]) for r, each in enumerate(callers)]
         )
 
     assert rivals(("a", ["a"]), ("a", [])) == {"a": [0]}

@@ -89,9 +89,9 @@ def subscribe(rank, address):
 
 
 @pytest.mark.parametrize("is_apart", [False, True])
-def test_weight_sync_between_jobs_on_the_same_or_other_accelerators(address, is_independent):
-    with accelerator_job(2) as trainer, accelerator_job(2, first=2 * is_independent) as server:
+def test_weight_sync_between_jobs_on_the_same_or_other_accelerators(address, is_apart):
+    with accelerator_job(2) as trainer, accelerator_job(2, first=2 * is_apart) as server:
         trainer.start(publish, address)
         ways = set(server.run(subscribe, address))
         trainer.finish()
-    assert ways <= ({"nccl", "xccl"} if is_independent else {"shared memory", "Unix socket"})
+    assert ways <= ({"nccl", "xccl"} if is_apart else {"shared memory", "Unix socket"})

@@ -249,7 +249,7 @@ def test_a_mapping_holds_no_descriptor_and_goes_with_its_source(rank):
     sources = [shared(sliced(ramp(*SHAPE), world_mesh(), S0)) for _ in range(5)]
     for source in sources * 2:
         source.full_tensor()
-    assert held() == (mapped + 10, descriptors + 5)
+    assert (now := held()) == (mapped + 10, descriptors + 5), (now, mapped, descriptors)
     del source, sources
     assert held() == (mapped, descriptors)
 

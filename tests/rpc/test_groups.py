@@ -25,8 +25,9 @@ import anyshard as ash
 from anyshard import rpc
 from anyshard.net import secure_channel
 from anyshard.net.rendezvous import Rendezvous
-from anyshard.rpc import door, worker
+from anyshard.rpc import worker
 from anyshard.rpc.connection import Connection
+from anyshard.rpc.joining import dynamic_group, membership
 from tests.support.jobs import Job, on_ranks
 from tests.support.rpc_jobs import SECRET, echo, eventually, on_caller, started
 from tests.support.sync_jobs import together
@@ -217,7 +218,7 @@ def test_gathers_that_a_departure_has_put_out_of_step_and_a_leavers_last_answer(
 
 
 def shorten_silence(_):
-    secure_channel.SILENCE = door.SILENCE = 2.0
+    secure_channel.SILENCE = membership.SILENCE = dynamic_group.SILENCE = 2.0
 
 
 @rpc.expose

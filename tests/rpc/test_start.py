@@ -19,7 +19,8 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard import rpc
 from anyshard.net import byte_stream
-from anyshard.rpc import handshake, worker
+from anyshard.rpc import worker
+from anyshard.rpc.joining import fixed_group
 from tests.support.jobs import DIED, Job, on_ranks
 from tests.support.rpc_jobs import SECRET, echo, eventually, started
 
@@ -123,7 +124,7 @@ def test_bad_starts_are_refused(bare, tmp_path):
 
 
 def come_with(rank, method, secrets, grace):
-    handshake.REFUSAL_GRACE = grace
+    fixed_group.REFUSAL_GRACE = grace
     for secret in secrets[rank]:
         try:
             options = rpc.Options(init_method=method, secret=secret)

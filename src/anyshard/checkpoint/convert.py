@@ -8,7 +8,7 @@ from functools import lru_cache
 import torch
 
 from anyshard import settings
-from anyshard.checkpoint import export
+from anyshard.checkpoint import output_tensors
 from anyshard.checkpoint.computed import with_recipes
 from anyshard.checkpoint.read import Reader
 from anyshard.formats import huggingface, manifest, safetensors, tree
@@ -36,9 +36,11 @@ class Conversion:
     """A conversion of `stored`. Making it checks the rules, and reads no tensor yet."""
 
     def __init__(self, stored: Stored, rules: Sequence[Rule], dtype: str | None) -> None:
-        cast = export.checked_dtype(dtype and named_dtype(dtype))
+        cast = output_tensors.checked_dtype(dtype and named_dtype(dtype))
         uncast = _of_optimizers(stored)
-        self._views, self.items, recipes = export.shaped(stored.tensors, rules, cast, uncast)
+        self._views, self.items, recipes = output_tensors.output_items(
+            stored.tensors, rules, cast, uncast
+        )
         self._stored, self._has_rules = with_recipes(stored, recipes, ()), bool(rules)
         self._buffer = torch.empty(WINDOW_BYTES, dtype=torch.uint8, device=devices.CPU)
         first: dict[object, str] = {}
@@ -54,7 +56,7 @@ class Conversion:
     ) -> list[str]:
         """Returns the names of the weights' files. A tied tensor is written under each name."""
         files = huggingface.shards(self.items, limit)
-        extras = export.with_dtype(extras, self.items)
+        extras = output_tensors.with_dtype(extras, self.items)
         marks = {} if self._is_published() else safetensors.AS_IN_MEMORY
         headers = {name: safetensors.header_of(items, marks) for name, items in files.items()}
         draft = new_draft(path, settings.timeout(), huggingface.index_name())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from anyshard.checkpoint import export
+from anyshard.checkpoint import output_tensors
 from anyshard.checkpoint.computed import with_recipes
 from anyshard.checkpoint.convert import stream
 from anyshard.checkpoint.read import Reader
@@ -50,7 +50,7 @@ class Comparison:
         self._views: list[dict[str, View]] = []
         self._items: list[dict[str, Item]] = []
         for stored, applied in ((first, rules), (second, ())):
-            views, items, recipes = export.shaped(stored.tensors, applied, None)
+            views, items, recipes = output_tensors.output_items(stored.tensors, applied, None)
             self._stored.append(with_recipes(stored, recipes, ()))
             self._views.append(views)
             self._items.append({item.name: item for item in items})

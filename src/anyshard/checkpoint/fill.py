@@ -46,21 +46,24 @@ _BATCHES_PER_REPORT = 32
 _SAMPLED_READS = 2
 _MIN_SLAB_BYTES = 64 << 10
 
+# A target's key, the index of a private tensor, or the rank and index of a remote request.
+_Key = str | int | tuple[int, int]
 
-class Target(NamedTuple):
-    """A tensor that some ranks fill. All ranks know them all, in one order."""
+
+class GlobalTarget(NamedTuple):
+    """A tensor that several ranks may fill. All ranks know of it."""
 
     view: View
     sharding: Sharding
     dtype: torch.dtype
 
 
-class Want(NamedTuple):
-    """What this rank fills of a tensor. Other ranks may know nothing of it."""
+class ReadTarget(NamedTuple):
+    """This rank's shards of a tensor, and the saved boxes that fill the whole tensor."""
 
     view: View
     shards: Shards
-    is_blank: bool = False  # it is a term of a partial sum, and not the one that gets the values
+    gets_zeros: bool = False  # it is a term of a partial sum, and not the one that gets the values
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +73,7 @@ class Want(NamedTuple):
 class _Slabs(NamedTuple):
     """A box of a stored tensor, of which some ranks read a range each, and the move from those."""
 
-    key: str
+    key: _Key
     view: View
     dtype: torch.dtype
     nbytes: int  # that it takes of a reader's buffer
@@ -78,6 +81,8 @@ class _Slabs(NamedTuple):
 
 
 class Filler:
+    """Reads the tensors of one load, on one rank."""
+
     def __init__(
         self, call: Call, source: Source, reader: Reader, cap: int, advance: Advance
     ) -> None:
@@ -87,8 +92,21 @@ class Filler:
         self._can_read = call.rank in source.readers
 
     @torch.inference_mode()
-    def fill(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
-        """Fills this rank's `own` tensors, some of which are among `targets`. Collective."""
+    def fill(
+        self,
+        shared: Mapping[str, GlobalTarget],
+        in_place: Mapping[str, ReadTarget],
+        private: Sequence[ReadTarget] = (),
+    ) -> None:
+        """Fills this rank's tensors. Collective.
+
+        Args:
+            shared: the targets that all ranks know of, in the same order.
+            in_place: this rank's tensors by key, most of which are among `shared`.
+            private: more tensors of this rank, which have no key.
+        """
+        targets: dict[_Key, GlobalTarget] = dict(shared.items())
+        own: dict[_Key, ReadTarget] = dict([*in_place.items(), *enumerate(private)])
         if not self._reader.stored.recipes:
             self._copy(targets, own)
             return
@@ -98,19 +116,19 @@ class Filler:
         )
         self._compute([each for each in own.values() if is_computed(each.view)])
 
-    def _compute(self, wants: Sequence[Want]) -> None:
+    def _compute(self, wants: Sequence[ReadTarget]) -> None:
         """Fills the boxes that rules compute. If some ranks can't read, all read in step."""
         call, failures = self._call, list[Exception]()
         is_in_step = len(self._source.readers) < len(call.ranks)
 
         def read_in_step(view: View, out: torch.Tensor) -> None:
             call.gather(True)
-            self._copy({}, {"": Want(view, as_local(out, "the buffer").shards)})
+            self._copy({}, {"": ReadTarget(view, as_local(out, "the buffer").shards)})
 
         read = read_in_step if is_in_step else self._reader.copy
         computer = Computer(self._reader.stored.recipes, read, self._cap // 2)
         try:
-            for want in (want for want in wants if not want.is_blank):
+            for want in (want for want in wants if not want.gets_zeros):
                 for box, out in want.shards.boxes():
                     computer.fill(window := want.view.window(box), out)
                     computed = sum(each.target.numel for _, each in divided(window)[1].box_maps)
@@ -123,20 +141,20 @@ class Filler:
             self._copy({}, {})
         call.step(partial(_raise_any, failures), outcome=_OUTCOME)
 
-    def _copy(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
+    def _copy(self, targets: Mapping[_Key, GlobalTarget], own: Mapping[_Key, ReadTarget]) -> None:
         call, reader = self._call, self._reader
         if len(self._source.readers) < len(call.ranks):
-            targets, own = self._with_wishes(targets, own)
+            targets, own = self._with_remote_requests(targets, own)
         pending = {key: reads(reader.stored, *want[:2]) for key, want in own.items()}
         shared, is_mapped = self._to_share(targets, own, pending)
-        planned: dict[str, list[Read]] = {}
+        planned: dict[_Key, list[Read]] = {}
         with call.attempt():  # so that a damaged index shows before anything is written
-            for key, want in own.items() if self._can_read else ():
-                if not want.is_blank and (is_mapped or key not in shared):
+            for key, want in own.items():
+                if self._can_read and not want.gets_zeros and (is_mapped or key not in shared):
                     planned[key] = list(pending[key])
 
         def read_alone() -> None:
-            for want in (want for want in own.values() if want.is_blank):
+            for want in (want for want in own.values() if want.gets_zeros):
                 for part in want.shards.parts:
                     part.zero_()
             alone = (read for key, each in planned.items() if key not in shared for read in each)
@@ -152,21 +170,23 @@ class Filler:
 
     def _to_share(
         self,
-        targets: Mapping[str, Target],
-        own: Mapping[str, Want],
-        pending: dict[str, Iterator[Read]],
-    ) -> tuple[dict[str, Target], bool]:
+        targets: Mapping[_Key, GlobalTarget],
+        own: Mapping[_Key, ReadTarget],
+        pending: dict[_Key, Iterator[Read]],
+    ) -> tuple[dict[_Key, GlobalTarget], bool]:
         """The targets that ranks don't read alone, and whether through a mapping. Collective.
 
-        It goes by the first of the `pending` reads, since all could take the index of every file.
+        It samples the first two `pending` reads of each tensor. Listing all of them could mean
+        loading the index of every file.
         """
 
-        def judge() -> tuple[list[str], bool]:
+        def judge() -> tuple[list[_Key], bool]:
             keys = [key for key in own if key in targets]
             if not self._can_read:
                 return keys, False
             firsts = {}
-            for key in keys if self._batch_bytes >= _MIN_SLAB_BYTES else ():
+            sampled = keys if self._batch_bytes >= _MIN_SLAB_BYTES else []
+            for key in sampled:
                 some = list(itertools.islice(pending[key], _SAMPLED_READS))
                 pending[key] = itertools.chain(some, pending[key])
                 if _is_wasteful(targets[key], own[key], some):
@@ -175,43 +195,46 @@ class Filler:
 
         with self._call.refusing():
             verdict = judge()
-        answers = self._call.agree_on_large({}, verdict, tuple[list[str], bool])
+        answers = self._call.agree_on_large({}, verdict, tuple[list[_Key], bool])
         wasteful = {key for (keys, _), _ in answers for key in keys}
         shared = {key: target for key, target in targets.items() if key in wasteful}
         may_map = self._source.is_one_copy and all(can_map for (_, can_map), _ in answers)
         return shared, bool(shared) and may_map and self._call.is_one_host()
 
-    def whole(self, views: Mapping[str, tuple[View, torch.dtype]]) -> dict[str, torch.Tensor]:
+    def read_whole(self, views: Mapping[str, tuple[View, torch.dtype]]) -> dict[str, torch.Tensor]:
         """New CPU tensors. Collective, though each rank may ask for others."""
         with self._call.attempt():
             made = {k: memory.empty(v.shape, dtype, devices.CPU) for k, (v, dtype) in views.items()}
-        self.fill(
-            {}, {key: Want(views[key][0], as_local(t, key).shards) for key, t in made.items()}
-        )
+        self.fill({}, {}, [ReadTarget(views[k][0], as_local(t, k).shards) for k, t in made.items()])
         return made
 
-    def _with_wishes(
-        self, targets: Mapping[str, Target], own: Mapping[str, Want]
-    ) -> tuple[dict[str, Target], dict[str, Want]]:
-        """Makes targets of the boxes that only a rank which cannot read knows that it wants."""
-        wishes = [
-            Want(want.view.window(box), as_local(view, key).shards)
+    def _with_remote_requests(
+        self, targets: Mapping[_Key, GlobalTarget], own: Mapping[_Key, ReadTarget]
+    ) -> tuple[dict[_Key, GlobalTarget], dict[_Key, ReadTarget]]:
+        """Lets ranks with no access to the files announce the private boxes that they need.
+
+        Each becomes a shared target, so that a rank with access reads it and sends it.
+        """
+        requests = [
+            ReadTarget(want.view.window(box), as_local(view, str(key)).shards)
             for key, want in own.items()
-            if not (self._can_read or key in targets or want.is_blank)
+            if not (self._can_read or key in targets or want.gets_zeros)
             for box, view in want.shards.boxes()
         ]
-        said = [(wish.view, dtype_name(wish.shards.parts[0].dtype)) for wish in wishes]
+        said = [(request.view, dtype_name(request.shards.parts[0].dtype)) for request in requests]
         targets, own = dict(targets), dict(own)
-        for wished, ranks in self._call.gather(said, list[tuple[View, str]]):
+        for requested, ranks in self._call.gather(said, list[tuple[View, str]]):
             sharding = Sharding.replicated(ranks)
-            for number, (view, dtype) in enumerate(wished):
-                targets[key := f"\0{ranks[0]} {number}"] = Target(
-                    view, sharding, named_dtype(dtype)
-                )
-                own |= {key: wishes[number]} if self._call.rank in ranks else {}
+            for number, (view, dtype) in enumerate(requested):
+                key = ranks[0], number
+                targets[key] = GlobalTarget(view, sharding, named_dtype(dtype))
+                if self._call.rank in ranks:
+                    own[key] = requests[number]
         return targets, own
 
-    def _read_in_turn(self, targets: Mapping[str, Target], own: Mapping[str, Want]) -> None:
+    def _read_in_turn(
+        self, targets: Mapping[_Key, GlobalTarget], own: Mapping[_Key, ReadTarget]
+    ) -> None:
         call, size = self._call, self._batch_bytes
         buffer = memory.empty((size,), torch.uint8, devices.CPU)
         program_of = lru_cache(maxsize=64)(Program)  # a model's layers repeat
@@ -258,7 +281,7 @@ def _own_slab(slabs: _Slabs, start: int, buffer: torch.Tensor, rank: int) -> Sha
     return Shards([host_staging.typed(buffer, start, holding.shapes[0], slabs.dtype)], holding)
 
 
-def _is_wasteful(target: Target, want: Want, some: Sequence[Read]) -> bool:
+def _is_wasteful(target: GlobalTarget, want: ReadTarget, some: Sequence[Read]) -> bool:
     """Whether this rank, with reads like these, would read much that it doesn't need."""
     sharding = target.sharding
     if sharding.is_partial or (sharding.placements and not sharding.order):  # nothing to share
@@ -268,7 +291,7 @@ def _is_wasteful(target: Target, want: Want, some: Sequence[Read]) -> bool:
 
 
 def _slabs(
-    stored: Stored, targets: Mapping[str, Target], readers: Sequence[int], size: int
+    stored: Stored, targets: Mapping[_Key, GlobalTarget], readers: Sequence[int], size: int
 ) -> Iterator[_Slabs]:
     """Cuts the targets so that no rank reads over `size` bytes of a cut. Small ones go round."""
     able: dict[str, list[int]] = {}  # for each mesh, its ranks that can read, or else all that can

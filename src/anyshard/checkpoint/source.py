@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import xxhash
 
 from anyshard import settings
 from anyshard.comm.call import Answer, Call, Ranks
+from anyshard.comm.votes import ranks_by_value
 from anyshard.errors import (
     CheckpointError,
     MismatchError,
@@ -27,6 +27,7 @@ from anyshard.formats.files import Files
 from anyshard.formats.storage import Location, as_place, open_file, read_whole, storage_of
 from anyshard.formats.stored import Extent, ListedBoxes, Path, Stored, StoredFile, StoredTensor
 from anyshard.geometry.box import Shape
+from anyshard.runtime.threads import in_thread
 
 _HEADER_BYTES = 1 << 20  # that each rank checks, of headers that a load doesn't need
 _CHUNK_BYTES = 64 << 20  # of files whose copies are compared
@@ -40,7 +41,7 @@ class Source(NamedTuple):
     companions: dict[str, bytes]  # the configuration files beside a hub model's weights
 
 
-class _Sight(msgspec.Struct, array_like=True):
+class _FileSignature(msgspec.Struct, array_like=True):
     """What a rank finds at the path."""
 
     contents: str  # equal for checkpoints that may be the same
@@ -72,28 +73,32 @@ def open_together(
     found: list[Stored] = []
     failures: list[CheckpointError] = []
 
-    def look() -> _Sight | None:
+    def look() -> _FileSignature | None:
         try:
             stored = open_checkpoint(place, shared_only=True)
-            identities = list(map(_identity, _unvouched(stored)))
-            sight = _Sight(_contents(stored), identities)
+            identities = list(map(_identity, _files_without_checksum(stored)))
+            signature = _FileSignature(_contents(stored), identities)
         except CheckpointError as error:
             if not isinstance(error, MissingFileError) and error.errno != errno.EACCES:
                 raise
             failures.append(error)
             return None
         found.append(stored)
-        return sight
+        return signature
 
-    sights = [answer for answer in call.step(look, _Sight | None) if answer.value is not None]
-    if not sights:
+    signatures = [
+        answer for answer in call.step(look, _FileSignature | None) if answer.value is not None
+    ]
+    if not signatures:
         call.gather(None, error=failures[0])
-    readers = tuple(sorted(rank for _, ranks in sights for rank in ranks))
-    if len({sight.contents for sight, _ in sights}) > 1:
-        raise _differing(str(location), [Answer(sight.contents, ranks) for sight, ranks in sights])
-    has_blind = len(readers) < len(call.ranks)
+    readers = tuple(sorted(rank for _, ranks in signatures for rank in ranks))
+    if len({signature.contents for signature, _ in signatures}) > 1:
+        raise _differing(
+            str(location), [Answer(signature.contents, ranks) for signature, ranks in signatures]
+        )
+    some_cannot_read = len(readers) < len(call.ranks)
     counts = tree.per_rank_counts(found[0].values) if found else {}
-    every_rank = has_blind or (
+    every_rank = some_cannot_read or (
         counts and any(v for v, _ in call.step(lambda: wants_others(counts), bool))
     )
 
@@ -106,19 +111,19 @@ def open_together(
             stored.add_own_states(None)
         elif len(call.ranks) in counts.values():
             stored.add_own_states([call.index])
-        return _catalog(stored) if has_blind and not turn else None
+        return _catalog(stored) if some_cannot_read and not turn else None
 
     catalogs = [catalog for catalog, _ in call.step(check, _Catalog | None) if catalog]
     stored = found[0] if found else _stand_in(catalogs[0])
-    if len(sights) > 1 and stored.format != manifest.FORMAT:
-        _compare_copies(call, stored, sights)
+    if len(signatures) > 1 and stored.format != manifest.FORMAT:
+        _compare_copies(call, stored, signatures)
     companions: dict[str, bytes] = {}
     if stored.format != "dcp" and (stored.format != manifest.FORMAT or stored.is_published):
         answers = call.step(
             lambda: _companions(stored) if call.rank == readers[0] else {}, dict[str, bytes]
         )
         companions = {name: data for some, _ in answers for name, data in some.items()}
-    return Source(stored, readers, len(sights) == 1, companions)
+    return Source(stored, readers, len(signatures) == 1, companions)
 
 
 def _companions(stored: Stored) -> dict[str, bytes]:
@@ -153,20 +158,13 @@ def _agreed_place(call: Call, location: Location) -> Location:
 
 def _patiently(call: Call, work: Callable[[], str]) -> str:
     """Has the first rank do `work`, which has deadlines of its own, however long it takes."""
-    outcome: futures.Future[str] = futures.Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
+    outcome = in_thread(work, "download") if call.index == 0 else None
 
     def poll() -> str | None:
-        is_done = not call.index and futures.wait([outcome], settings.pause()).done
-        return outcome.result() if is_done else None
+        if outcome is not None and futures.wait([outcome], settings.pause()).done:
+            return outcome.result()
+        return None
 
-    if not call.index:
-        threading.Thread(target=run, name="anyshard-download", daemon=True).start()
     while (result := call.step(poll, str | None)[0].value) is None:
         pass
     return str(result)
@@ -181,7 +179,7 @@ def _contents(stored: Stored) -> str:
     return xxhash.xxh3_64_hexdigest(repr((tensors, sizes, stored.values)).encode(errors="replace"))
 
 
-def _unvouched(stored: Stored) -> list[str]:
+def _files_without_checksum(stored: Stored) -> list[str]:
     """Our manifest's checksum covers all of its files."""
     is_ours = stored.format == manifest.FORMAT
     return [os.path.join(stored.location, manifest.NAME)] if is_ours else list(stored.files)
@@ -193,9 +191,7 @@ def _identity(path: str) -> str:
 
 
 def _differing(what: str, answers: Sequence[Answer[Any]]) -> MismatchError:
-    sides: dict[Any, list[int]] = {}
-    for value, ranks in answers:
-        sides.setdefault(value, []).extend(ranks)
+    sides = ranks_by_value(answers)
     headline = (
         f"{what} is not the same on all hosts, or was replaced as they opened it. Make the copies "
         "equal, or delete the wrong ones, whose ranks the others will then serve:"
@@ -204,20 +200,24 @@ def _differing(what: str, answers: Sequence[Answer[Any]]) -> MismatchError:
     return MismatchError(list_problems(headline, lines))
 
 
-def _compare_copies(call: Call, stored: Stored, sights: Sequence[Answer[_Sight]]) -> None:
+def _compare_copies(
+    call: Call, stored: Stored, signatures: Sequence[Answer[_FileSignature]]
+) -> None:
     """Compares files that have no checksums. The ranks of each copy share its reading."""
-    sharers = next((ranks for _, ranks in sights if call.rank in ranks), [])
-    stride = _CHUNKS_PER_VOTE * min(len(ranks) for _, ranks in sights)
+    sharers = next((ranks for _, ranks in signatures if call.rank in ranks), [])
+    stride = _CHUNKS_PER_VOTE * min(len(ranks) for _, ranks in signatures)
     with Files(stored) as files:
         for number, (file, about) in enumerate(stored.files.items()):
-            if len({sight.identities[number] for sight, _ in sights}) == 1:
+            if len({signature.identities[number] for signature, _ in signatures}) == 1:
                 continue
             starts = range(0, about.size, _CHUNK_BYTES)
             for some in (starts[at : at + stride] for at in range(0, len(starts), stride)):
                 own = some[sharers.index(call.rank) :: len(sharers)] if sharers else ()
                 answers = call.step(lambda: sum(_hashes(files, file, about, own)) % 2**63, int)  # noqa: B023
                 sums = {rank: value for value, ranks in answers for rank in ranks}
-                totals = [Answer(sum(map(sums.__getitem__, by)) % 2**63, by) for _, by in sights]
+                totals = [
+                    Answer(sum(map(sums.__getitem__, by)) % 2**63, by) for _, by in signatures
+                ]
                 if len({total for total, _ in totals}) > 1:
                     raise _differing(file, totals)
 

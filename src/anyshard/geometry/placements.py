@@ -13,6 +13,7 @@ from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import as_int, as_sizes
 
 REDUCTIONS = ("sum", "avg", "max", "min")
+_PARTIAL_METHODS = ("_reduce_value", "_reduce_shard_value", "_partition_value")
 
 
 class Placement:
@@ -65,7 +66,7 @@ class Partial(Placement):
     def __getattr__(self, name: str) -> Any:
         """Has the methods of PyTorch's `Partial`, for a DTensor's `grad_placements=`."""
         pytorchs = sys.modules.get("torch.distributed.tensor")
-        if pytorchs is None or not name.startswith("_") or name.startswith("__"):
+        if pytorchs is None or name not in _PARTIAL_METHODS:
             raise AttributeError(f"Partial has no attribute {name!r}")
         return getattr(pytorchs.Partial(self.reduce_op), name)
 

@@ -1,5 +1,6 @@
 """Replaces objects under every global name that the program has for them."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -20,7 +21,10 @@ def rebind(pairs: Iterable[tuple[object, object]]) -> None:
 
 
 def _namespaces() -> Iterator[dict[str, Any]]:
-    """The globals of every module that has been imported."""
+    """The globals of all modules, and of the callers: a script under a profiler is in no module."""
     for module in sys.modules.copy().values():
         if issubclass(type(module), ModuleType):
             yield object.__getattribute__(module, "__dict__")
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame.f_globals

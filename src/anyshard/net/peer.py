@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import socket
 import struct
 import threading
@@ -67,12 +68,21 @@ class _Channel(Protocol):
     def _flush(self, shortcut: Shortcut) -> None: ...
 
 
+class Ending(enum.Enum):
+    """How a connection ended."""
+
+    CLOSED = enum.auto()  # on purpose, by either side
+    DROPPED = enum.auto()  # by this side, for a malformed message
+    LOST = enum.auto()  # the other process died, or can't be reached
+
+
 class Peer:
     """The other end of one connection. `gone` is None, or says why the connection ended."""
 
     def __init__(self, channel: _Channel, sock: Socket, route: bytes, name: str) -> None:
         self.name = name  # how errors refer to it; the owner may change that
         self.gone: str | None = None
+        self.ending: Ending | None = None
         self._channel, self._socket, self._route = channel, sock, route
         self._sent = self._read = self._received = 0  # frames; `_read` is what the peer has read
         self._room = threading.Condition()
@@ -106,11 +116,13 @@ class Peer:
                 for frame in _cut(parts):
                     self._put(frame)
 
-    def close(self, reason: str = "it was closed on this side") -> None:
+    def close(
+        self, reason: str = "it was closed on this side", ending: Ending = Ending.CLOSED
+    ) -> None:
         """Ends the connection, after what was sent already. `on_gone` follows on both sides."""
         with suppress(PeerError):
             self._put(_BYE)
-        self._end(reason)
+        self._end(ending, reason)
 
     def _await_room(self, timeout: float) -> None:
         with self._room:
@@ -173,7 +185,7 @@ class Peer:
                 self._read = _SIZE.unpack(body)[0]
                 self._room.notify_all()
         elif kind == _BYE:
-            self._end("it closed the connection")
+            self._end(Ending.CLOSED, "it closed the connection")
         elif kind == OFFER and self._route and self._shortcut is None:
             if frame[1:2] == b"\0" and (shortcut := Shortcut.dial(bytes(body[:100]).decode())):
                 self._switch(shortcut)
@@ -198,10 +210,10 @@ class Peer:
             self._shortcut = shortcut
         self._channel._add_shortcut(self, shortcut)
 
-    def _end(self, reason: str) -> None:
+    def _end(self, ending: Ending, reason: str) -> None:
         with self._room:
             if self.gone is None:
-                self.gone = reason
+                self.ending, self.gone = ending, reason
                 self._room.notify_all()
                 self._channel._soon(partial(self._channel._forget, self))
 

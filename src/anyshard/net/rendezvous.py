@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -39,6 +39,7 @@ from anyshard.net.addresses import LOOPBACK, Address, host_towards, is_job_on_on
 from anyshard.runtime import (
     c10d_private,
 )
+from anyshard.runtime.threads import in_thread
 
 _STORE_DESCRIPTORS = 16  # a c10d store that lacks them retries until its timeout, or aborts
 _LIST_BYTES = 1 << 20
@@ -268,15 +269,7 @@ def _connect(where: Address) -> dist.Store | None:
 
 def _in_time(ask: Callable[[], Any], deadline: float) -> Any:
     """A store's client waits for ever for a server that is frozen, so it gets a thread."""
-    answer = Future[Any]()
-
-    def run() -> None:
-        try:
-            answer.set_result(ask())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, name="anyshard-store", daemon=True).start()
+    answer = in_thread(ask, "store")
     if not wait([answer], min(max(deadline - time.monotonic(), 3), threading.TIMEOUT_MAX)).done:
         raise StalledError("init_rpc timed out: rank 0's store does not answer", [0])
     return answer.result()

@@ -42,7 +42,7 @@ from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError, expl
 from anyshard.net import forks, sockets
 from anyshard.net.addresses import Address
 from anyshard.net.keys import Keys
-from anyshard.net.peer import FRAME_BYTES, GREETING, HELLO, NOW, OFFER, WINDOW, Peer, Socket
+from anyshard.net.peer import FRAME_BYTES, GREETING, HELLO, NOW, OFFER, WINDOW, Ending, Peer, Socket
 from anyshard.net.shortcut import Shortcut
 
 MAX_MESSAGE_BYTES = 1 << 30
@@ -354,7 +354,7 @@ class Channel:
                     self.on_message(peer, message)
             except Exception as error:
                 _log.warning("dropping %s for a message that it sent: %r", peer.name, error)
-                peer.close(f"it was dropped for a message that it sent ({error!r})")
+                peer.close(f"it was dropped for a message that it sent ({error!r})", Ending.DROPPED)
 
     def _probe_soon(self, _: object) -> None:
         self._probe_at, self._probe_every = time.monotonic() + 0.005, 0.005
@@ -375,7 +375,9 @@ class Channel:
             if (shortcut := peer._shortcut) is not None and self._shortcuts[shortcut.fd][1]:
                 while peer.gone is None and (frame := shortcut.take(self._inbox)):
                     self._deliver(peer, [frame])
-            peer._end("the connection was lost; its process died, or it can't be reached")
+            peer._end(
+                Ending.LOST, "the connection was lost; its process died, or it can't be reached"
+            )
 
     def _forget(self, peer: Peer) -> None:
         sock, peer._buffer = peer._socket, memoryview(b"")
@@ -385,7 +387,7 @@ class Channel:
             self._sockets.remove(sock)
             for each in filter(None, (sock, sock.monitor)):
                 self._poller.unregister(self._by_fd.pop(each.fd).fd)
-            sock.close(_LINGER_MS if "lost" not in str(peer.gone) else 0)
+            sock.close(0 if peer.ending is Ending.LOST else _LINGER_MS)
             del self._tcp.connected[sock]
         if not self._is_closed:
             try:

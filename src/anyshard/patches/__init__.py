@@ -148,10 +148,10 @@ AT_EXIT = ExitCallbacks(
 # For RPC, weight sync and vLLM.
 
 DDP_FORWARD = Wrappers(
-    "DDP's `forward` is wrapped",
+    "the method that begins DDP's forward is wrapped",
     "know which gradients of distributed autograd DDP must average",
     "from `init_rpc` until `shutdown`",
-    ["torch.nn.parallel:DistributedDataParallel.forward"],
+    ["torch.nn.parallel:DistributedDataParallel._pre_forward"],
 )
 NESTED_BACKWARD = Wrappers(
     "the function that starts autograd's engine is wrapped",

@@ -355,9 +355,10 @@ class Agent:
             case wire.Abort():
                 self.passes.abort(envelope.backward, envelope.reason)
             case wire.Ready():
+                sender.is_ready = True
                 self.members.show(sender)
-                if not envelope.is_answer:
-                    sender.tell(wire.Ready(True))
+                if envelope.wants_answer:
+                    sender.tell(wire.Ready(wants_answer=False))
 
     def _on_gone(self, gone: Connection) -> None:
         self.members.remove(gone)

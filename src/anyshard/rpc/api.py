@@ -25,10 +25,11 @@ from anyshard.rpc.agent import Agent
 from anyshard.rpc.autograd import leaves
 from anyshard.rpc.collectives import all_gather, barrier
 from anyshard.rpc.device_maps import real_devices
-from anyshard.rpc.door import Door
 from anyshard.rpc.exposure import Exposed, name_of
 from anyshard.rpc.futures import Future
-from anyshard.rpc.handshake import Handshake
+from anyshard.rpc.joining.dynamic_group import DynamicGroup
+from anyshard.rpc.joining.fixed_group import FixedGroup
+from anyshard.rpc.joining.membership import Membership
 from anyshard.rpc.options import Options, seconds
 from anyshard.rpc.rref import RRef
 from anyshard.rpc.worker import StateError, WorkerInfo, WorkerSetup
@@ -38,7 +39,7 @@ To = str | int | WorkerInfo
 _LEAST_START = 2.0  # seconds for workers to meet, however short the timeout of calls
 
 _changing = threading.Lock()  # held while RPC starts or shuts down
-_meetings: dict[Agent, Door | Handshake] = {}
+_memberships: dict[Agent, Membership] = {}
 _running: Callable[[], Agent] = worker.running
 
 
@@ -83,15 +84,15 @@ def init_rpc(
     with _changing, explaining(), ExitStack() as undo:
         if worker.agent is not None:
             raise StateError(f"RPC is running already, as {worker.agent.name}: call shutdown first")
-        kind = Door if world_size is None else Handshake
-        handshake = kind(options.secret if secret is None else secret, options, timeout)
-        undo.callback(handshake.channel.close)
+        kind = DynamicGroup if world_size is None else FixedGroup
+        membership = kind(options.secret if secret is None else secret, options, timeout)
+        undo.callback(membership.channel.close)
         rendezvous = Rendezvous(
-            options.init_method, rank, handshake.channel.keys.is_local, handshake.deadline
+            options.init_method, rank, membership.channel.keys.is_local, membership.deadline
         )
         undo.callback(rendezvous.close)
         address = Address.parse(
-            handshake.channel.listen(str(Address(options.host or rendezvous.host, 0)))
+            membership.channel.listen(str(Address(options.host or rendezvous.host, 0)))
         )
         if address.is_wildcard:
             address = address._replace(host=rendezvous.host)
@@ -114,27 +115,14 @@ def init_rpc(
             listed_devices=list(map(str, options.devices)),
             device_maps=maps,
         )
-        start = functools.partial(Agent, own, handshake.channel, endpoint, exposed, options)
         patches.AT_EXIT.install(_stop_at_exit)
         leaves.start_noting_ddp_modules()
         undo.callback(leaves.undo_patches)
-        if isinstance(handshake, Door):
-            undo.callback(_stop, agent := start())
-            _meetings[agent] = handshake
-            handshake.join(agent, own, rendezvous, lambda: worker.install(agent))
-        else:
-            _start_fixed(handshake, handshake.run(own, rendezvous), agent := start())
-            _meetings[agent] = handshake
+        agent = Agent(own, membership.channel, endpoint, exposed, options)
+        undo.callback(_stop, agent)
+        _memberships[agent] = membership
+        membership.join(agent, own, rendezvous)
         undo.pop_all()
-
-
-def _start_fixed(handshake: Handshake, outgoing: dict[int, Any], agent: Agent) -> None:
-    members = agent.members
-    for setup in handshake.members:
-        members.show(members.add(outgoing[setup.rank], setup))
-    members.by_peer |= {peer: members.connections[rank] for peer, rank in handshake.peers.items()}
-    worker.install(agent)
-    handshake.hand_over(agent.on_event)
 
 
 def _rank_and_size(options: Options, rank: Any, world_size: Any) -> tuple[int, int | None]:
@@ -183,8 +171,8 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
 def _stop(agent: Agent) -> None:
     try:
-        if (meeting := _meetings.pop(agent, None)) is not None:
-            meeting.close()
+        if (membership := _memberships.pop(agent, None)) is not None:
+            membership.close()
     finally:
         agent.close()
         if worker.agent is agent:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Protocol
 
 from anyshard.errors import PeerError, PeerTimeoutError
+from anyshard.net.peer import Ending
 from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
 from anyshard.rpc.members import Members
@@ -97,7 +98,7 @@ class Closing:
                 each
                 for each in gone
                 if round_ is not None
-                if len(self._idle[each.key]) <= round_ or "closed" not in str(each.peer.gone)
+                if len(self._idle[each.key]) <= round_ or each.peer.ending is not Ending.CLOSED
             ]
             if lost:
                 give_up_at = min(give_up_at, time.monotonic() + DEATH_GRACE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from anyshard.net.peer import Ending
 import logging
 import math
 import threading
@@ -57,6 +58,7 @@ class Connection:
         on_gone: Callable[[Connection], None],
     ) -> None:
         self.peer, self.rank, self.key, self.name = peer, other.rank, other.key, other.name
+        self.is_ready = False  # it has said that it may be called
         self.has_ended = False  # its last message has been delivered
         self.info = WorkerInfo(other.name, other.rank)
         ours, theirs = own.device_map(other.name), other.device_map(own.name)
@@ -181,7 +183,7 @@ class Connection:
 
     def drop(self, error: Exception) -> None:
         logging.getLogger("anyshard.rpc").warning("dropping %s: %s", self.name, error)
-        self.peer.close(f"it was dropped for a message that it sent ({error})")
+        self.peer.close(f"it was dropped for a message that it sent ({error})", Ending.DROPPED)
 
     def _is_ready(self, payload: Any) -> bool:
         """Whether its tensors can be read from the open stream without waiting."""

@@ -55,6 +55,7 @@ class Members:
         with self.changed:
             self.accelerators += filter(is_accelerator, landings.difference(self.accelerators))
             self.connections[setup.key] = self.by_peer[peer] = connection
+            self.changed.notify_all()
         return connection
 
     def show(self, connection: Connection) -> None:

@@ -193,6 +193,15 @@ def _is_record(kind: Any) -> bool:
     )
 
 
+_SPARSE_LAYOUTS = (
+    torch.sparse_coo,
+    torch.sparse_csr,
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+)
+
+
 class Encoder:
     """Takes one message's values apart. `place` says where a tensor on a device is to land.
 
@@ -284,7 +293,7 @@ class Encoder:
         return node
 
     def _unusual_tensor(self, tensor: torch.Tensor) -> tuple[str, Iterable[Any]]:
-        if "sparse" in str(tensor.layout):
+        if tensor.layout in _SPARSE_LAYOUTS:
             return "sparse", (tensor.requires_grad, *_sparse_parts(tensor, not self._tracks))
         if tensor.dtype in (torch.qint8, torch.quint8, torch.qint32) and (
             self._place(tensor.device) == self._place(CPU) == "cpu"

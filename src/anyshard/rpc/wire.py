@@ -156,9 +156,9 @@ class Ended(_Record, tag=10):
 
 
 class Ready(_Record, tag=11):
-    """The sender is connected to every worker, and may be called. It is answered once."""
+    """The sender is connected to every worker, and may be called."""
 
-    is_answer: bool
+    wants_answer: bool  # from a worker that has been ready since before the sender came
 
 
 Envelope = (Request | Reply | Hold | Unpin | Drop | Idle | StreamFailed) | (

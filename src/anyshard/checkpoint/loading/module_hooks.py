@@ -28,19 +28,21 @@ from anyshard.runtime import (
 )
 from anyshard.state.walk import ModuleState
 
-_PLUMBING = ("anyshard.", "torch.distributed.")  # whose hooks leave keys and values as they are
-_UPGRADERS = ("torch.nn.", "transformers.")  # whose hooks only mend old files
+_NEUTRAL_HOOK_PACKAGES = (
+    "anyshard.",
+    "torch.distributed.",
+)  # whose hooks leave keys and values as they are
 
 
-class _Hooked(NamedTuple):
-    """A submodule whose hooks matter."""
+class _HookedModule(NamedTuple):
+    """A submodule with load hooks that may change keys or values."""
 
     name: str  # the prefix of its keys in the module's state dict
-    is_upgrader: bool
+    homes: tuple[str, ...]  # the Python modules that define its hooks
     is_before: bool  # whether a hook runs before its values are copied
 
 
-class Verdict(NamedTuple):
+class LoadResult(NamedTuple):
     """What `load_state_dict` made of the keys below hooks."""
 
     missing: list[str]
@@ -48,8 +50,11 @@ class Verdict(NamedTuple):
     taken: list[str]
 
 
-class ModuleLoad:
-    """One module of the target. Keys are the checkpoint's, and names its state dict's."""
+class ModuleLoader:
+    """The part of a load that runs one module's hooks.
+
+    A *name* is a key of the module's state dict. A *key* is that tensor's place in the checkpoint.
+    """
 
     def __init__(self, module: nn.Module, path: Path, tensors: Mapping[str, StoredTensor]) -> None:
         self.module, self.path, self.state = module, path, ModuleState(module)
@@ -61,7 +66,7 @@ class ModuleLoad:
         self.hooked = {self._scope(each.name): each for each in _hooked(module)}
         self.staged: dict[str, Any] = {}  # by key, what is passed below the hooks
         self.scopes: list[str] = []  # the keys of the submodules whose hooks get their say
-        self.verdict = Verdict([], [], [])
+        self.result = LoadResult([], [], [])
 
     def key(self, name: str) -> str:
         return self.prefix + self.state.bare_names[name]
@@ -70,14 +75,22 @@ class ModuleLoad:
         return (self.prefix + self.state.bare_prefix(name)).removesuffix(".")
 
     def choose_scopes(
-        self, found: Resolution, harmless: Container[str], stored: Stored
+        self,
+        found: Resolution,
+        harmless: Container[str],
+        upgraders: tuple[str, ...],
+        stored: Stored,
     ) -> list[str]:
-        """The outermost submodules with a hook of the user's, or with one that mends a misfit."""
+        """Chooses the outermost submodules whose load hooks must run, and returns their keys.
+
+        A user's hook always runs. One from the `upgraders` packages runs only if the file looks
+        old.
+        """
         unused = [key for key in found.unused if key not in harmless]
         for scope, hooked in self.hooked.items():
             if self.scopes and is_within(scope, self.scopes):
                 continue
-            if hooked.is_upgrader:
+            if all(home.startswith(upgraders) for home in hooked.homes):
                 lacks, has_more, is_wrong = (
                     any(is_within(key, [scope]) for key in keys)
                     for keys in (found.missing, unused, found.misfits)
@@ -91,11 +104,14 @@ class ModuleLoad:
         tied = set(map(id, below.values()))
         if sum(id(value) in tied for value in self.state.values.values()) > len(below):
             self.scopes = [whole := self._scope("")]  # the order of the copies decides a tie
-            self.hooked.setdefault(whole, _Hooked("", False, False))
+            self.hooked.setdefault(whole, _HookedModule("", (), False))
         return self.scopes
 
     def _version(self, stored: Stored, name: str, live: Any) -> Any:
-        """A file that records no versions counts as old, as in PyTorch. Ours and DCP's never do."""
+        """A submodule's saved version.
+
+        As in PyTorch, a foreign file that records none counts as old.
+        """
         if (saved := stored.versions.get(self._scope(name))) is not None:
             return values.decode(saved)
         is_current = stored.format in (manifest.FORMAT, "dcp") or bool(stored.versions)
@@ -159,8 +175,8 @@ class ModuleLoad:
             state[names.setdefault(key, self.hooked[scope].name + rest)] = value
         state = {name: value for name, value in state.items() if name not in dropped}
         metadata = {
-            name: self._version(stored, f"{name}." * bool(name), live)
-            if is_within(self._scope(f"{name}." * bool(name)), self.scopes)
+            name: self._version(stored, _as_prefix(name), live)
+            if is_within(self._scope(_as_prefix(name)), self.scopes)
             else live
             for name, live in module_private.metadata(self.state.values).items()
         }
@@ -177,37 +193,48 @@ class ModuleLoad:
             keys.get(name, self.prefix + name) for name in unexpected if name not in self.copies
         ]
         left = [key for key in left if is_within(key, self.scopes)]
-        self.verdict = Verdict(self._lacking(missing), left, list(self.staged.keys() - set(left)))
+        self.result = LoadResult(self._lacking(missing), left, list(self.staged.keys() - set(left)))
         self._require_taken([name for name in unexpected if name in self.copies], state)
 
     def _load_state_dict(self, state: dict[str, Any]) -> tuple[list[str], list[str]] | None:
-        """Its missing and unexpected names, unless a class's own method keeps those to itself."""
+        """Calls the module's method.
+
+        Returns the missing and unexpected names, if they can be seen.
+        """
         results: list[Any] = []
-        handle = self.module.register_load_state_dict_post_hook(
-            lambda _, keys: results.append(keys)
-        )
+        error_lists: list[list[str]] = []  # PyTorch shares one list among all hooks of a call
+        counts: list[int] = []  # of its errors when the copying ended
+
+        def before(*arguments: Any) -> None:
+            error_lists.append(arguments[-1])
+
+        def after(_: nn.Module, keys: Any) -> None:
+            results.append(keys)
+            counts.append(len(error_lists[-1]) if error_lists else 0)
+
         parameters = inspect.signature(self.module.load_state_dict).parameters.values()
         takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
-        try:
-            returned = self.module.load_state_dict(
-                state, **{"strict": False} if takes_strict else {}
-            )
-            results += [returned] * hasattr(returned, "missing_keys")
-        except RuntimeError as error:
-            if not (text := str(error)).startswith("Error(s) in loading"):
-                raise
-            if not results or not all(
-                "key(s) in state_dict" in line for line in text.splitlines()[1:]
-            ):
-                raise MismatchError(f"{error}\nThe target is partly loaded") from None
-        finally:
-            handle.remove()
+        options = {"strict": False} if takes_strict else {}
+        with (
+            self.module.register_load_state_dict_pre_hook(before),
+            self.module.register_load_state_dict_post_hook(after),
+        ):
+            try:
+                returned = self.module.load_state_dict(state, **options)
+            except RuntimeError as error:
+                # A class may insist on strict=True. PyTorch then adds the missing and unexpected
+                # keys to its list and raises, which is no failure here: they are reported later.
+                is_about_keys = bool(counts and error_lists and error_lists[-1]) and not counts[-1]
+                if not is_about_keys:
+                    raise MismatchError(f"{error}\nThe target is partly loaded") from error
+            else:
+                if hasattr(returned, "missing_keys"):
+                    results.append(returned)
         plain = module_private.without_hidden_steps
-        return (
-            (list(map(plain, results[-1][0])), list(map(plain, results[-1][1])))
-            if results
-            else None
-        )
+        if not results:
+            return None
+        missing, unexpected = results[-1]
+        return [plain(name) for name in missing], [plain(name) for name in unexpected]
 
     def _infer(
         self, unsourced: Mapping[str, int], names: Mapping[str, str]
@@ -266,17 +293,20 @@ def _keeping_parameters(module: nn.Module) -> Iterator[None]:
                 table[name] = old.copy_(new)
 
 
-def _hooked(module: nn.Module) -> Iterator[_Hooked]:
+def _as_prefix(name: str) -> str:
+    return f"{name}." if name else ""
+
+
+def _hooked(module: nn.Module) -> Iterator[_HookedModule]:
     """Outer submodules come first."""
     for name, inner in module.named_modules(remove_duplicate=False):
         before, after = (
-            [home for home in homes if not home.startswith(_PLUMBING)]
+            [home for home in homes if not home.startswith(_NEUTRAL_HOOK_PACKAGES)]
             for homes in module_private.homes_of_load_hooks(inner, is_top=inner is module)
         )
         if before or after:
-            is_upgrader = all(home.startswith(_UPGRADERS) for home in (*before, *after))
-            prefix = module_private.without_hidden_steps(f"{name}." * bool(name))
-            yield _Hooked(prefix, is_upgrader, bool(before))
+            prefix = module_private.without_hidden_steps(_as_prefix(name))
+            yield _HookedModule(prefix, (*before, *after), bool(before))
 
 
 def _hook_copies(module: ModuleState) -> list[str]:

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import nn
 
-from anyshard.checkpoint.hub import transformers_private as theirs
-from anyshard.checkpoint.modules import ModuleLoad
+from anyshard.checkpoint.loading.module_hooks import ModuleLoader
 from anyshard.checkpoint.read import Reader
 from anyshard.checkpoint.source import Source
 from anyshard.comm.call import Call
 from anyshard.geometry.box import Box
+from anyshard.integrations.huggingface import transformers_private
 from anyshard.rules import View
 from anyshard.runtime import devices
 from anyshard.state.describe import GlobalTensor
@@ -57,16 +57,16 @@ def differing(
     return sorted({key for keys, _ in answers for key in keys})
 
 
-def untie(loads: Iterable[ModuleLoad], keys: Sequence[str]) -> None:
+def untie(loads: Iterable[ModuleLoader], keys: Sequence[str]) -> None:
     """Gives these keys parameters of their own."""
     for load in loads:
-        for name, model in theirs.models_in(load.module):
+        for name, model in transformers_private.models_in(load.module):
             prefix = load.prefix + load.state.bare_prefix(name)
             for key in (key.removeprefix(prefix) for key in keys if key.startswith(prefix)):
                 parent, _, attribute = key.rpartition(".")
                 old = getattr(holder := model.get_submodule(parent), attribute)
                 setattr(holder, attribute, nn.Parameter(old.detach().clone(), old.requires_grad))
-                theirs.declared_ties(model).pop(key, None)
+                transformers_private.declared_ties(model).pop(key, None)
                 log.warning(
                     "%r is tied in the model, but has values of its own in the file, so it is now "
                     "a new parameter. An optimizer that was made before lacks it",

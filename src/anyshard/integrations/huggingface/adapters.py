@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.checkpoint.hub import transformers_private as theirs
-from anyshard.checkpoint.modules import ModuleLoad
+from anyshard.checkpoint.loading.module_hooks import ModuleLoader
 from anyshard.errors import CheckpointError, InvalidValueError, MismatchError, UnsupportedError
 from anyshard.formats import huggingface
 from anyshard.formats.stored import Stored
+from anyshard.integrations.huggingface import transformers_private
 from anyshard.runtime import module_private
 from anyshard.state.walk import ModuleState
 from anyshard.tensor.local import as_local, laid_out_like
@@ -82,7 +82,7 @@ def copied_from(key: str) -> str:
     return re.sub(r"\.modules_to_save\.[^.]+\.", ".", key)
 
 
-def is_saved_adapter(stored: Stored, load: ModuleLoad) -> bool:
+def is_saved_adapter(stored: Stored, load: ModuleLoader) -> bool:
     """Whether a checkpoint is an adapter's file, and not the model's state dict."""
     if os.path.basename(stored.location).startswith("adapter_model."):
         return True
@@ -93,7 +93,7 @@ def is_saved_adapter(stored: Stored, load: ModuleLoad) -> bool:
 
 
 def saved_names(
-    load: ModuleLoad, sources: Collection[str], settings: Mapping[str, bytes]
+    load: ModuleLoader, sources: Collection[str], settings: Mapping[str, bytes]
 ) -> tuple[dict[str, str], list[str]]:
     """The target's key for each tensor of an adapter's file, and the keys that no such file has."""
     model = module_private.bare_copy(tuned(load.module))
@@ -144,12 +144,12 @@ def merged(model: Any) -> nn.Module:
             "this one without it"
         )
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        for _, inner in theirs.models_in(model):
+        for _, inner in transformers_private.models_in(model):
             inner.config = copy.deepcopy(inner.config)  # in which a merge may undo the ties
         for layer in [each for each in model.modules() if isinstance(each, BaseTunerLayer)]:
             _merge(layer)
-        for _, inner in theirs.models_in(model):
-            state, ties = ModuleState(inner).values, theirs.declared_ties(inner)
+        for _, inner in transformers_private.models_in(model):
+            state, ties = ModuleState(inner).values, transformers_private.declared_ties(inner)
             state = {without_tuner(key): tensor for key, tensor in state.items()}
             if any(state.get(key) is not state.get(source) for key, source in ties.items()):
                 inner.config.tie_word_embeddings = False

@@ -7,49 +7,24 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 
 from anyshard.checkpoint.computed import with_recipes
-from anyshard.checkpoint.hub import adapters
-from anyshard.checkpoint.hub import transformers_private as theirs
-from anyshard.checkpoint.hub.conversions import Computation, Converted, Input
-from anyshard.checkpoint.modules import ModuleLoad
+from anyshard.checkpoint.loading.key_mapping import KeyMapping, Translation
+from anyshard.checkpoint.loading.module_hooks import ModuleLoader
 from anyshard.checkpoint.source import Source
+from anyshard.comm.call import Call
 from anyshard.formats import huggingface
 from anyshard.geometry.box import Shape
+from anyshard.integrations.huggingface import adapters, ties, transformers_private
+from anyshard.integrations.huggingface.conversions import Converted, Input
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, View, resolve
 from anyshard.rules.recipes import is_computed, real_sources
 from anyshard.runtime import module_private
+from anyshard.state.describe import GlobalTensor
 
 log = logging.getLogger("anyshard")
-
-
-class Translation(msgspec.Struct, array_like=True):
-    """Changes to what the rules leave. All ranks apply all ranks', so that they plan alike."""
-
-    views: dict[str, View] = {}
-    dropped: list[str] = []
-    left_over: dict[str, str] = {}  # the keys that sources would have in a model that took them
-    harmless: list[str] = []  # those of them that are no reason to refuse a strict load
-    excused: list[str] = []  # targets that are computed, or that may be lacking
-    models: list[str] = []  # the prefixes of the models that are loaded as from the hub
-    problems: list[str] = []
-
-    def add(self, other: Translation) -> None:
-        self.views |= other.views
-        self.left_over |= other.left_over
-        for name in ("dropped", "harmless", "excused", "models", "problems"):
-            setattr(self, name, list(dict.fromkeys([*getattr(self, name), *getattr(other, name)])))
-
-    def apply(self, views: dict[str, View], wanted: Collection[str]) -> dict[str, View]:
-        dropped = set(self.dropped)
-        names = {
-            old: new for old, new in self.left_over.items() if not (old in wanted or new in wanted)
-        }
-        kept = {names.get(key, key): view for key, view in views.items() if key not in dropped}
-        return kept | self.views
 
 
 class _Attempt(NamedTuple):
@@ -62,30 +37,33 @@ class _Attempt(NamedTuple):
     filled: int
 
 
-class Translator:
-    """Finds the `Translation` for this rank's modules. Not collective."""
+class HubKeyMapping(KeyMapping):
+    """Maps keys for the transformers and PEFT models among a load's modules."""
+
+    upgrade_hook_packages = (*KeyMapping.upgrade_hook_packages, "transformers.")
 
     def __init__(
         self,
         source: Source,
-        rules: Collection[Rule],
-        loads: Sequence[ModuleLoad],
+        rules: Sequence[Rule],
+        loads: Sequence[ModuleLoader],
         keys: Collection[str],
     ) -> None:
-        """`keys` are those of all the tensors that this rank asks for."""
-        self.translation = Translation()
-        self.computations: list[Computation] = []
+        super().__init__(source, rules, loads, keys)
+        self._modules = loads
         self._stored, self._rules, self._settings = source.stored, tuple(rules), source.companions
         self._keys = keys
         self._loaded: list[tuple[Any, list[Any]]] = []  # each model, and what converted its weights
-        count = sum(1 for load in loads for _ in theirs.models_in(load.module))
+        count = sum(1 for load in loads for _ in transformers_private.models_in(load.module))
         is_one_model = self._stored.is_published and huggingface.CONFIG in self._settings
         self._may_lack_prefix = is_one_model and count == 1 and not rules
         for load in loads:
             self._add(load)
 
-    def _add(self, load: ModuleLoad) -> None:
-        if not any(theirs.models_in(load.module)) and not adapters.is_peft(load.module):
+    def _add(self, load: ModuleLoader) -> None:
+        if not any(transformers_private.models_in(load.module)) and not adapters.is_peft(
+            load.module
+        ):
             return
         shapes = {load.key(name): tuple(t.value.shape) for name, t in load.state.tensors().items()}
         views = resolve(self._rules, self._stored.shapes, shapes)
@@ -100,7 +78,7 @@ class Translator:
             views_of = {target: sources[source] for source, target in names.items()}
             self.translation.add(Translation(views_of, list(names), excused=base))
             return
-        for name, model in theirs.models_in(load.module):
+        for name, model in transformers_private.models_in(load.module):
             prefix = load.prefix + load.state.bare_prefix(name)
             within = {key: shape for key, shape in shapes.items() if key.startswith(prefix)}
             self._translate(model, prefix, within, sources)
@@ -109,14 +87,17 @@ class Translator:
         self, model: Any, prefix: str, shapes: dict[str, Shape], sources: dict[str, View]
     ) -> None:
         bare, best = module_private.bare_copy(model), None
-        for base, transforms in self._ways(bare, prefix):
+        for base, transforms in self._readings(bare, prefix):
             attempt = self._attempt(bare, prefix, shapes, sources, base, transforms)
             if best is None or attempt.filled > best.filled:
                 best = attempt
             if best.filled == len(shapes):
                 break
         assert best is not None
-        stale, optional = theirs.stale_keys(bare), theirs.optional_keys(bare)
+        stale, optional = (
+            transformers_private.stale_keys(bare),
+            transformers_private.optional_keys(bare),
+        )
         found = Translation(problems=best.converted.problems)
         found.views = {k: v for k, v in best.converted.views.items() if sources.get(k) != v}
         found.dropped = [key for key in best.used if sources[key] != best.converted.views.get(key)]
@@ -126,7 +107,8 @@ class Translator:
                 found.dropped.append(source)
             else:
                 found.left_over[source] = prefix + key
-                found.harmless += [prefix + key] * is_harmless(key)
+                if is_harmless(key):
+                    found.harmless.append(prefix + key)
         found.excused = [key for key in shapes if optional.search(key.removeprefix(prefix))]
         for computation in best.converted.computations:
             self.computations.append(computation)
@@ -139,14 +121,17 @@ class Translator:
             self._loaded.append((model, best.transforms))
         self.translation.add(found)
 
-    def _ways(self, model: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:
+    def _readings(self, model: Any, prefix: str) -> Iterator[tuple[str, list[Any]]]:
         """Where the model's keys may begin, and how they may be converted, the likeliest first."""
         if not self._stored.is_published:
-            yield from ((prefix, []), (prefix, theirs.load_transforms(model)))
+            yield from ((prefix, []), (prefix, transformers_private.load_transforms(model)))
             return
         steps = prefix.split(".")[:-1]
         for depth in range(len(steps), -1 if self._may_lack_prefix else len(steps) - 1, -1):
-            yield "".join(f"{step}." for step in steps[:depth]), theirs.load_transforms(model)
+            yield (
+                "".join(f"{step}." for step in steps[:depth]),
+                transformers_private.load_transforms(model),
+            )
 
     def _attempt(
         self,
@@ -162,10 +147,10 @@ class Translator:
         converted, used, left_over = Converted(), [], {}
         groups: dict[str, tuple[Any, list[Input]]] = {}
         free = (k for k in sources if k.startswith(base) and (k in shapes or k not in self._keys))
-        for source in theirs.in_order(free):
+        for source in transformers_private.in_order(free):
             own, view = source.removeprefix(base), sources[source]
-            key, converter, pattern = theirs.converter_of(
-                theirs.renamed(own, transforms), transforms
+            key, converter, pattern = transformers_private.converter_of(
+                transformers_private.renamed(own, transforms), transforms
             )
             key = _with_base_model(key, model.base_model_prefix, targets)
             if own in targets and (key not in targets or self._is_by_hand(source, view)):
@@ -186,9 +171,10 @@ class Translator:
             )
         known = {key: sources[source] for source, (_, key) in left_over.items()}
         known |= {key: converted.views[to] for key, to in targets.items() if to in converted.views}
-        for key, twin in _twins(model, targets) if self._stored.is_published else ():
-            if key in targets and twin in known:
-                converted.views.setdefault(targets[key], known[twin])
+        if self._stored.is_published:
+            for key, twin in _twins(model, targets):
+                if key in targets and twin in known:
+                    converted.views.setdefault(targets[key], known[twin])
         filled = sum(shapes.get(key) == shape for key, shape in converted.shapes.items())
         return _Attempt(converted, used, left_over, transforms, filled)
 
@@ -228,15 +214,31 @@ class Translator:
 
         return is_harmless
 
+    def broken_ties(
+        self,
+        call: Call,
+        source: Source,
+        targets: Mapping[str, GlobalTensor],
+        views: Mapping[str, View],
+        translation: Translation,
+        cap: int,
+    ) -> list[str]:
+        return ties.differing(call, source, targets, views, translation.models, cap)
+
+    def untie(self, keys: Sequence[str]) -> None:
+        ties.untie(self._modules, keys)
+
     def finish(self) -> None:
         """Leaves on the models what `from_pretrained` does, such as their generation settings."""
         for model, transforms in self._loaded:
-            theirs.remember(model, transforms)
+            transformers_private.remember(model, transforms)
             if huggingface.ADAPTER_CONFIG in self._settings:
                 log.warning("the adapter beside %s is not applied", self._stored.location)
             if self._settings and _has_default_generation(model):
                 try:
-                    model.generation_config = theirs.generation_settings(model, self._settings)
+                    model.generation_config = transformers_private.generation_settings(
+                        model, self._settings
+                    )
                 except (OSError, ValueError, TypeError, AttributeError) as error:
                     log.warning("the generation settings are left out: %s", error)
 
@@ -249,7 +251,9 @@ def _with_base_model(key: str, base: str, targets: Collection[str]) -> str:
 
 def _twins(model: Any, targets: Collection[str]) -> Iterator[tuple[str, str]]:
     """Pairs of keys whose first starts with the values of the second, if the file lacks it."""
-    for key, source in theirs.declared_ties(model).items():  # a pipeline's stage has only one
+    for key, source in transformers_private.declared_ties(
+        model
+    ).items():  # a pipeline's stage has only one
         yield from ((key, source), (source, key))
     for key in targets:
         if (original := adapters.copied_from(key)) != key:

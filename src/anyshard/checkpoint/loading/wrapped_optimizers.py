@@ -1,4 +1,4 @@
-"""Objects whose state holds that of an optimizer within them, which goes by position."""
+"""Finds the optimizers inside a wrapper, whose state dict lists their state by position."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from anyshard.checkpoint.loading.optimizer_loader import state_tensor
 from anyshard.formats.stored import StoredTensor
 from anyshard.formats.tree import TensorSlot
 from anyshard.move.dtypes import named_dtype
@@ -17,9 +18,10 @@ _DEPTH = 3  # of attributes and containers, at which an optimizer is still found
 
 
 def state_to_fill(live: Any, saved: Any, tensors: Mapping[str, StoredTensor]) -> Any:
-    """`live.state_dict()`, with a tensor for each that its optimizers have saved for a parameter.
+    """`live.state_dict()`, with tensors added for the saved state of the optimizers within it.
 
-    An optimizer that has not stepped has no state to say how those are to be sharded.
+    An optimizer that has not stepped has no state of its own to show how the saved tensors should
+    be sharded, so they are made like their parameters.
     """
     parts: list[tuple[Optimizer, Any]] = []
     with ExitStack() as stack:
@@ -32,22 +34,21 @@ def state_to_fill(live: Any, saved: Any, tensors: Mapping[str, StoredTensor]) ->
     for optimizer, part in parts:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         found = _counterpart(state, saved, part)
-        for number, parameter in enumerate(parameters) if isinstance(found, dict) else ():
-            if isinstance(fields := found.get(number, found.get(str(number))), dict):
-                part[number] = {
-                    name: _like(parameter, tensors[slot.key], part.get(number, {}).get(name))
-                    for name, slot in fields.items()
-                    if isinstance(slot, TensorSlot) and name != "step"
-                    if tensors[slot.key].shape == parameter.shape
-                }
+        if not isinstance(found, dict):
+            continue
+        for number, parameter in enumerate(parameters):
+            fields = found.get(number, found.get(str(number)))
+            if not isinstance(fields, dict):
+                continue
+            present, part[number] = part.get(number, {}), {}
+            for name, slot in fields.items():
+                stored = tensors[slot.key] if isinstance(slot, TensorSlot) else None
+                if stored and name != "step" and stored.shape == parameter.shape:
+                    dtype = named_dtype(stored.dtype)
+                    part[number][name] = state_tensor(
+                        parameter, stored.shape, dtype, present.get(name)
+                    )
     return state
-
-
-def _like(parameter: torch.Tensor, stored: StoredTensor, present: Any) -> torch.Tensor:
-    dtype = named_dtype(stored.dtype)
-    if torch.is_tensor(present) and (present.shape, present.dtype) == (parameter.shape, dtype):
-        return present
-    return torch.empty_like(parameter.detach(), dtype=dtype)
 
 
 def _optimizers(value: Any, depth: int) -> Iterator[Optimizer]:

@@ -35,7 +35,7 @@ def initialise_rest(
             ) from None
 
 
-class Blanks:
+class PlaceholderTensors:
     """Meta tensors below load hooks. Only the hooks know which get values, so all get memory."""
 
     def __init__(self) -> None:

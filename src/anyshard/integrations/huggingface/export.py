@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from anyshard.checkpoint.contents import StateToSave
-from anyshard.checkpoint.export_stream import File, Stream
-from anyshard.checkpoint.hub.conversions import Converted
-from anyshard.checkpoint.hub.exporting import Export, exports
-from anyshard.checkpoint.read import check_cast, common_dtype
+from anyshard.checkpoint.output_tensors import checked_dtype, output_items, with_dtype
+from anyshard.checkpoint.read import common_dtype
 from anyshard.checkpoint.shared_draft import shared_draft
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
-from anyshard.errors import InvalidTypeError, MismatchError, list_problems
+from anyshard.errors import MismatchError, list_problems
 from anyshard.formats import huggingface, safetensors
 from anyshard.formats.safetensors import Item
 from anyshard.formats.storage import Location, as_place
-from anyshard.formats.stored import DTYPES
-from anyshard.move.dtypes import dtype_name, named_dtype
+from anyshard.integrations.huggingface.conversions import Converted
+from anyshard.integrations.huggingface.export_folders import Export, exports
+from anyshard.integrations.huggingface.export_stream import File, Stream
+from anyshard.move.dtypes import named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked, reporting
-from anyshard.rules import Ignore, Rule, Rules, View, as_rules, resolve
-from anyshard.rules.recipes import Recipes, is_quantised
+from anyshard.rules import Ignore, Rule, Rules, View, as_rules
 from anyshard.runtime import collector
-from anyshard.state import casts
-from anyshard.state.recipes import forms, settle
-
-_SCALED_METHODS = ("compressed-tensors", "fbgemm_fp8", "fp8")
 
 
 class _Options(NamedTuple):
@@ -103,7 +97,7 @@ def _export(
     answers = call.gather(folder.left_out(entries), list[str])
     left_out = {key for keys, _ in answers for key in keys}
     kept = {key: entry for key, entry in entries.items() if key not in left_out}
-    views, items, recipes = shaped(kept, options.rules, options.dtype)
+    views, items, recipes = output_items(kept, options.rules, options.dtype)
     converted = None if options.is_by_hand else _converted(call, folder, views, items)
     if converted is not None:
         dtypes = {key: item.dtype for item in items for key in views[item.name].sources}
@@ -162,58 +156,3 @@ def _converted(
             "model on all, or give the keys with rules="
         )
     return own[0] if own else Converted(found[0][0])
-
-
-def checked_dtype(dtype: Any) -> str | None:
-    if dtype is None:
-        return None
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise InvalidTypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-    return dtype_name(dtype)
-
-
-def shaped(
-    tensors: Mapping[str, Any], rules: Sequence[Rule], cast: str | None, uncast: Container[str] = ()
-) -> tuple[dict[str, View], list[Item], Recipes]:
-    """What the rules and the cast make of tensors, each with a `shape`, `dtype` and `owner`."""
-    found = resolve(rules, {key: tensor.shape for key, tensor in tensors.items()})
-    if found.problems:
-        raise MismatchError(list_problems("the rules do not fit:", found.problems))
-    recipes = settle(found.recipes, tensors, [(view, None) for view in found.views.values()])
-    sources = {**tensors, **forms(recipes)}
-    dtypes = {k: {dtype_name(sources[s].dtype) for s in v.sources} for k, v in found.views.items()}
-    quantised = casts.quantised({key: min(each, default="") for key, each in dtypes.items()})
-    items = []
-    for key, view in found.views.items():
-        is_kept = key in uncast or key in quantised or is_quantised(view, recipes)
-        wanted, before = None if is_kept else cast, dtypes[key]
-        after = common_dtype(key, {wanted if wanted and _is_castable(d) else d for d in before})
-        items.append(Item(key, after, view.shape))
-        for name in before:
-            check_cast(key, named_dtype(name), named_dtype(after))
-    return found.views, items, recipes
-
-
-def _is_castable(name: str) -> bool:
-    return named_dtype(name).is_floating_point
-
-
-def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, bytes]:
-    """`extras` with the weights' main dtype in config.json, since `from_pretrained` casts to it.
-
-    If that says that the weights are float8 or int8, and none is, it no longer does.
-    """
-    files, weights = dict(extras), dict[str, int]()
-    for item in items:
-        if _is_castable(item.dtype) and DTYPES[item.dtype][0] > 1:
-            weights[item.dtype] = weights.get(item.dtype, 0) + item.nbytes
-    if weights and "config.json" in files:
-        settings = json.loads(files["config.json"])
-        for field in settings.keys() & {"dtype", "torch_dtype"} or {"dtype"}:
-            settings[field] = max(weights, key=weights.__getitem__)
-        scheme = settings.get("quantization_config")
-        is_scaled = isinstance(scheme, dict) and scheme.get("quant_method") in _SCALED_METHODS
-        if is_scaled and not casts.quantised({item.name: item.dtype for item in items}):
-            del settings["quantization_config"]
-        files["config.json"] = huggingface.pretty(settings)
-    return files

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from anyshard.checkpoint.hub import transformers_private as theirs
-from anyshard.checkpoint.load import load_from
-from anyshard.checkpoint.loader import Options
+from anyshard.checkpoint.loading.plan import LoadOptions
+from anyshard.checkpoint.loading.run import load_from
 from anyshard.checkpoint.source import Source, open_together
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
@@ -29,6 +28,8 @@ from anyshard.formats.storage import Location
 from anyshard.formats.stored import Stored
 from anyshard.fsdp import CPUOffloadPolicy, fully_shard
 from anyshard.fsdp.meshes import data_parallel
+from anyshard.integrations.huggingface import transformers_private
+from anyshard.integrations.huggingface.key_mapping import HubKeyMapping
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked
@@ -64,7 +65,7 @@ def from_pretrained(
     mesh = mesh if "dp_mesh_dims" in options else data_parallel(mesh, None).mesh
     group = as_group(mesh)
     with group.refusing("from_pretrained"):
-        chosen = Options((), True, check_cap(max_buffer_bytes), may_lack=True)
+        chosen = LoadOptions((), True, check_cap(max_buffer_bytes), may_lack=True)
         progress = checked(progress)
 
     def find(call: Call) -> Source:
@@ -81,8 +82,10 @@ def from_pretrained(
         settings.name_or_path = str(path)
         with torch.device("meta"):
             kind = model_class or _class_in(settings)
-            model = theirs.from_config(kind, settings, _dtype(dtype, settings, source.stored))
-        blocks = theirs.block_classes(model)
+            model = transformers_private.from_config(
+                kind, settings, _dtype(dtype, settings, source.stored)
+            )
+        blocks = transformers_private.block_classes(model)
         for block in _outermost(model, blocks):
             fully_shard(block, mesh=mesh, **options)
         fully_shard(model, mesh=mesh, **options)
@@ -91,7 +94,7 @@ def from_pretrained(
         return model.eval()
 
     model = group.step("from_pretrained", build)
-    loaded = load_from(source, model, chosen, group, progress)
+    loaded = load_from(source, model, chosen, group, progress, HubKeyMapping)
     if loaded.missing:
         if group.index == 0:
             log.warning(
@@ -120,7 +123,7 @@ def _configuration(source: Source, given: Any) -> Any:
         raise MissingFileError(f"there is no config.json beside {stored.location}; pass config=")
     else:
         try:
-            with theirs.folder_of(files) as folder:
+            with transformers_private.folder_of(files) as folder:
                 settings, unknown = transformers.AutoConfig.from_pretrained(
                     folder, trust_remote_code=False, return_unused_kwargs=True, **dict(given or {})
                 )

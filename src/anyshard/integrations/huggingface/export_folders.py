@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from anyshard.checkpoint.hub import adapters
-from anyshard.checkpoint.hub import transformers_private as theirs
-from anyshard.checkpoint.hub.conversions import Converted, Input
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.formats import huggingface
+from anyshard.integrations.huggingface import adapters, transformers_private
+from anyshard.integrations.huggingface.conversions import Converted, Input
 from anyshard.rules import View
 from anyshard.runtime import module_private
 from anyshard.state.describe import GlobalTensor
@@ -34,9 +33,9 @@ class Export(NamedTuple):
 
     def left_out(self, tensors: Mapping[str, GlobalTensor]) -> list[str]:
         """The keys that `from_pretrained` makes by itself. Any other tie needs a second copy."""
-        declared = theirs.declared_ties(self.model)
+        declared = transformers_private.declared_ties(self.model)
         ties = {self.prefix + key: self.prefix + source for key, source in declared.items()}
-        return [self.prefix + key for key in theirs.unsaved_keys(self.model)] + [
+        return [self.prefix + key for key in transformers_private.unsaved_keys(self.model)] + [
             key
             for key, source in ties.items()
             if key in tensors and source in tensors and source not in ties
@@ -45,16 +44,16 @@ class Export(NamedTuple):
 
     def converted(self, views: Mapping[str, View], dtypes: Mapping[str, torch.dtype]) -> Converted:
         """The tensors under the keys that they have in files."""
-        transforms, found = theirs.save_transforms(self.model), Converted()
+        transforms, found = transformers_private.save_transforms(self.model), Converted()
         groups: dict[str, tuple[Any, list[Input]]] = {}
-        for key in theirs.in_order(views):
-            first, converter, pattern = theirs.converter_of(
+        for key in transformers_private.in_order(views):
+            first, converter, pattern = transformers_private.converter_of(
                 key.removeprefix(self.prefix), transforms
             )
             if not key.startswith(self.prefix):
                 name = key
             elif converter is None:
-                name = theirs.renamed(first, transforms)
+                name = transformers_private.renamed(first, transforms)
             else:
                 entry = Input(key, pattern, views[key], dtypes[key])
                 groups.setdefault(first, (converter, []))[1].append(entry)
@@ -62,7 +61,13 @@ class Export(NamedTuple):
             if found.views.setdefault(name, views[key]) is not views[key]:
                 found.problems.append(f"two tensors would be called {name!r}; pass rules=")
         for first, (converter, inputs) in groups.items():
-            found.add(self.model, converter, first, inputs, lambda k: theirs.renamed(k, transforms))
+            found.add(
+                self.model,
+                converter,
+                first,
+                inputs,
+                lambda k: transformers_private.renamed(k, transforms),
+            )
         return found
 
 
@@ -96,7 +101,7 @@ def exports(state: Any, place: str, config: Any, is_by_hand: bool, merge: bool) 
     outer = state
     while is_wrapper(outer):
         outer = next(outer.children())
-    inner, own = list(theirs.models_in(state)), getattr(outer, "config", None)
+    inner, own = list(transformers_private.models_in(state)), getattr(outer, "config", None)
     if len(inner) == 1 and not adapters.is_peft(state):
         prefix, model = opened.bare_prefix(inner[0][0]), module_private.bare_copy(inner[0][1])
         if own is model.config or all(key.startswith(prefix) for key in opened.bare_names.values()):
@@ -122,7 +127,7 @@ def _given(config: Any) -> dict[str, bytes]:
 def _write_settings(model: Any, folder: str) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    theirs.save_code(model, folder, config)
+    transformers_private.save_code(model, folder, config)
     config.to_json_file(os.path.join(folder, huggingface.CONFIG))
     if model.can_generate() and (settings := model.generation_config) is not None:
         try:

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
-from anyshard.checkpoint.load import Loaded, load
+from anyshard.api.load import load
+from anyshard.checkpoint.loading.run import Loaded
 from anyshard.checkpoint.save import Request, SaveFuture, save_later, save_now, wait_for_saves
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.checkpoint.hub.conversions import Converted
 from anyshard.comm.call import Call
 from anyshard.formats import safetensors
 from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import DTYPES
 from anyshard.geometry.box import Box
 from anyshard.geometry.sharding import Sharding
+from anyshard.integrations.huggingface.conversions import Converted
 from anyshard.move import host_staging
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.batches import batches

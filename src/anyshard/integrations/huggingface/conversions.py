@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.checkpoint.hub import transformers_private as theirs
+from anyshard.checkpoint.loading.key_mapping import Computation
 from anyshard.geometry.box import Shape
+from anyshard.integrations.huggingface import transformers_private
 from anyshard.rules import View
 from anyshard.state.tracing import Traced
 
@@ -19,14 +20,6 @@ class Input(NamedTuple):
     pattern: str  # of the converter, by which it takes this key
     view: View
     dtype: torch.dtype
-
-
-class Computation(NamedTuple):
-    """A conversion that boxes can't express. It needs its inputs whole."""
-
-    inputs: dict[str, tuple[View, torch.dtype]]
-    outputs: dict[str, tuple[Shape, torch.dtype]]
-    run: Callable[[Mapping[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 
 @dataclass
@@ -54,7 +47,10 @@ class Converted:
 
         def run(tensors: Iterable[torch.Tensor]) -> dict[str, Any]:
             given = [(*each[:2], tensor) for each, tensor in zip(inputs, tensors, strict=True)]
-            return {name(k): t for k, t in theirs.convert(converter, model, first, given).items()}
+            return {
+                name(k): t
+                for k, t in transformers_private.convert(converter, model, first, given).items()
+            }
 
         try:
             traced = run(Traced.of(each.view, each.dtype) for each in inputs)

@@ -1,0 +1,1 @@
+"""The public calls that put checkpoints and an integration together."""

@@ -1,0 +1,56 @@
+"""`load`: opens a checkpoint on all ranks, and fills the caller's state from it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from anyshard.checkpoint.loading.plan import LoadOptions
+from anyshard.checkpoint.loading.run import Loaded, load_from
+from anyshard.checkpoint.objects import asks_for_other_ranks
+from anyshard.checkpoint.save import wait_for_saves
+from anyshard.checkpoint.source import open_together
+from anyshard.comm.world import as_group
+from anyshard.formats.storage import Location
+from anyshard.integrations.huggingface.key_mapping import HubKeyMapping
+from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
+from anyshard.progress import Progress, checked
+from anyshard.rules import Rules, as_rules
+from anyshard.runtime import collector
+
+
+@collector.paused()
+def load(
+    path: Location,
+    into: Any = None,
+    *,
+    rules: Rules = None,
+    strict: bool = True,
+    group: Any = None,
+    max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    progress: Progress = False,
+) -> Loaded:
+    """Fills `into` in place, whatever its shardings and dtypes, and returns the saved values.
+
+    `path` is one of our checkpoints, a Hugging Face model (a file, a folder or a hub id), a
+    `torch.save` file or a DCP folder, on a disk or at an s3://, gs:// or az:// URL. Ranks that
+    can't read it are served by those that can. `into` is as `save`'s state, and may be on the meta
+    device. If no rank passes one, each gets the whole checkpoint, as new CPU tensors.
+
+    Wrong shapes are an error before anything is written. So are missing and unexpected keys,
+    unless `strict=False`. `rules` map the checkpoint's names and shapes to the target's; a
+    transformers model needs none. `progress` is as for `save`.
+
+    Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
+    """
+    group = as_group(group)
+    wait_for_saves()
+    with group.refusing("load"):
+        options = LoadOptions(as_rules(rules), bool(strict), check_cap(max_buffer_bytes))
+        progress = checked(progress)
+
+    def wants_others(keys: Collection[str]) -> bool:
+        return bool(options.rules) or asks_for_other_ranks(into, keys)
+
+    source = group.run("load", lambda call: open_together(call, path, wants_others))
+    return load_from(source, into, options, group, progress, HubKeyMapping)

@@ -1,0 +1,121 @@
+"""Takes a load through its steps."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from anyshard.checkpoint.loading.apply import apply, gather_hook_results
+from anyshard.checkpoint.loading.handlers.choice import handler_for
+from anyshard.checkpoint.loading.key_mapping import KeyMapping
+from anyshard.checkpoint.loading.matcher import StateMatcher
+from anyshard.checkpoint.loading.plan import KeyMismatches, LoadOptions, LoadPlan, LoadRequest
+from anyshard.checkpoint.loading.read import FilledTensors, read
+from anyshard.checkpoint.loading.resolve import resolve
+from anyshard.checkpoint.source import Source
+from anyshard.comm import abort_state
+from anyshard.comm.call import Call
+from anyshard.comm.job import Group
+from anyshard.errors import InvalidKeyError
+from anyshard.progress import Progress
+from anyshard.state.describe import (
+    TARGET,
+    LocalState,
+)
+
+log = logging.getLogger("anyshard")
+
+
+class Loaded(Mapping[Any, Any]):
+    """The entries that were asked for, and every plain value that was saved.
+
+    `missing` lists the keys that were asked for and not found. `unexpected` lists the saved
+    tensors, within the entries asked for, that nothing took. Both are the same on every rank.
+    """
+
+    def __init__(self, items: dict[Any, Any], blocked: dict[str, str], keys: KeyMismatches) -> None:
+        self._items, self._blocked = items, blocked
+        self.missing, self.unexpected = list(keys.missing), keys.unexpected
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self._items:
+            reason = self._blocked.get(str(key)) or (
+                "Tensors come back only if asked for with into=, and PerRank state only in a "
+                f"group of the same size, or with every=True. There is {list(self._items)[:20]}"
+            )
+            raise InvalidKeyError(f"{key!r} was not loaded. {reason}")
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"Loaded({list(self)}, missing={self.missing}, unexpected={self.unexpected})"
+
+
+def load_from(
+    source: Source,
+    into: Any,
+    options: LoadOptions,
+    group: Group,
+    progress: Progress,
+    mapping_class: type[KeyMapping],
+) -> Loaded:
+    """Loads an opened checkpoint into `into`. Collective over `group`."""
+
+    def prepare() -> LoadRequest:
+        matcher = StateMatcher(into, source.stored, group, handler_for)
+        local = LocalState(matcher.leaves, TARGET)
+        local.require_writable(allow_meta=True)
+        mapping = mapping_class(source, options.rules, matcher.modules, matcher.leaves)
+        return LoadRequest(source, options, matcher, local, mapping)
+
+    def resolve_and_read(call: Call) -> tuple[LoadPlan, FilledTensors] | list[str]:
+        """Reads nothing, and returns their keys, if some targets must be untied first."""
+        plan = resolve(call, request)
+        computed = source._replace(stored=plan.stored)
+        broken_ties = request.mapping.broken_ties(
+            call, computed, plan.targets, plan.match.views, plan.translation, options.cap
+        )
+        return broken_ties or (plan, read(call, plan, progress))
+
+    request = group.step("load", prepare)
+    outcome = group.run("load", resolve_and_read)
+    while isinstance(outcome, list):
+        group.step("load", partial(request.mapping.untie, outcome))
+        request = group.step("load", prepare)
+        outcome = group.run("load", resolve_and_read)
+    plan, tensors = outcome
+
+    items: dict[Any, Any] = group.step("load", lambda: apply(plan, tensors))
+    filled = (part for target in tensors.all() for part in target.shards.parts)
+    abort_state.flag.note_load(filled, [entry.live for entry in request.matcher.optimizers])
+    mismatches = plan.mismatches
+    if plan.hook_scopes:
+        mismatches = group.run("load", lambda call: gather_hook_results(call, plan, tensors))
+    _warn(plan, mismatches.unexpected, group.index == 0)
+    return Loaded(items, plan.stored.blocked, mismatches)
+
+
+def _warn(plan: LoadPlan, unexpected: list[str], is_first_rank: bool) -> None:
+    stored = plan.stored
+    caveats = stored.caveats if plan.request.matcher.wants_all else []
+    for text in (*caveats, *plan.warnings):
+        warnings.warn(text, stacklevel=5)
+    if not is_first_rank:
+        return
+    for key, reason in stored.blocked.items():
+        log.warning("%r is left out: %s", key, reason)
+    if plan.request.options.strict and unexpected:
+        log.warning(
+            "the model has no use for %d tensor(s) of %s: %s",
+            len(unexpected),
+            stored.location,
+            unexpected[:8],
+        )
