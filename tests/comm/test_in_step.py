@@ -343,7 +343,13 @@ def interrupt_a_recorded_step(rank, skipped):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model, reference = pair()
     train(model, reference, steps=3)
-    loss, take, countdown = squared(model, rank, 0), replay.Replay.take, iter(range(skipped, -99, -1))
+    from anyshard.fsdp import replay  # not sooner, since another test needs it unloaded
+
+    loss, take, countdown = (
+        squared(model, rank, 0),
+        replay.Replay.take,
+        iter(range(skipped, -99, -1)),
+    )
 
     def interrupted(*args):
         step = take(*args)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from anyshard.rules import View
-from anyshard.state.tracing import Traced, UntraceableError
+from anyshard.state import tracing
+from anyshard.state.strided_views import UntraceableError
 from tests.support.tensors import ramp
 
 TRACEABLE = [
@@ -36,7 +37,7 @@ UNTRACEABLE = [
 
 
 def trace(function):
-    return function(Traced.of(View.of("x", (4, 6, 8)), torch.float32)).boxes()
+    return function(tracing.trace(View.of("x", (4, 6, 8)), torch.float32)).boxes()
 
 
 @pytest.mark.parametrize("function", TRACEABLE)

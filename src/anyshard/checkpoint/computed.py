@@ -58,22 +58,19 @@ class Computer:
                 continue
             recipe = self._recipes[key := recipe_key(result)]
             blocks = blocks_under(self._recipes, result, box_map.source)
-            region = recipe.elements_of(blocks) if is_scales(result) else box_map.source
             for cell in recipe.cells(blocks, self._limit):
-                box = recipe.blocks_of(cell) if is_scales(result) else cell
-                is_repeat = is_scales(result) and cell.offsets != recipe.elements_of(box).offsets
-                if is_repeat or cell.intersect(region) is None:
+                if (clipped := recipe.clip(cell, result, box_map)) is None:
                     continue
-                made = self._cell(key, cell)[is_scales(result)]
-                source, landing = box.intersect(box_map.source), box_map.to_target(box)
-                assert made is not None and source is not None and landing is not None
-                place = out[landing.slices]
-                place = place.as_strided(source.sizes, pick(place.stride(), box_map.dims, 1))
-                host_staging.copy(place, made[source.relative_to(box).slices])
+                values, scales = self._cell(key, cell)
+                made = scales if is_scales(result) else values
+                assert made is not None
+                source, place = made[clipped.source.slices], out[clipped.target.slices]
+                place = place.as_strided(source.shape, pick(place.stride(), box_map.dims, 1))
+                host_staging.copy(place, source)
 
     def _cell(self, key: str, cell: Box) -> tuple[torch.Tensor, torch.Tensor | None]:
         recipe, peak = self._recipes[key], None
-        if recipe.kind == "quantize" and recipe.is_part_of_a_block(cell):
+        if recipe.needs_peak(cell):
             block = recipe.blocks_of(cell)
             if (key, block.offsets) not in self._peaks:
                 parts = (self._inputs(key, part)[0] for part in recipe.cells(block, self._limit))

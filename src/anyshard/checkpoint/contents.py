@@ -13,6 +13,7 @@ from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, is_speci
 from anyshard.comm import watchdog
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.job import Group
+from anyshard.comm.votes import versions_by_key
 from anyshard.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -146,10 +147,9 @@ def _require_one_tree(contents: Contents) -> None:
 
 def _agreed_values(answers: Iterable[Answer[_Values]], headline: str) -> list[tuple[Path, Any]]:
     """The union of the ranks' plain values, or an error that lists those that differ."""
-    versions: dict[Path, dict[bytes, list[int]]] = {}
-    for values, ranks in answers:
-        for path, text in values:
-            versions.setdefault(path, {}).setdefault(text, []).extend(ranks)
+    versions = versions_by_key(
+        (path, text, ranks) for values, ranks in answers for path, text in values
+    )
     problems = []
     for path, texts in versions.items():
         if len(texts) > 1:

@@ -13,6 +13,7 @@ from anyshard.errors import InvalidTypeError, MismatchError
 from anyshard.formats.files import AHEAD_BYTES, Files, span_of
 from anyshard.formats.storage.read_ahead import Span
 from anyshard.formats.stored import Extent, Stored
+from anyshard.geometry import strided
 from anyshard.geometry.box import Box
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.sharding import Sharding
@@ -56,7 +57,7 @@ class Read(NamedTuple):
 
 def length_of(extent: Extent, cell: Box) -> int:
     """The elements in the file from the cell's first to its last."""
-    return sum(map(operator.mul, cell.sizes, extent.strides)) - sum(extent.strides) + 1
+    return strided.span(cell.sizes, extent.strides)
 
 
 def position_of(extent: Extent, dtype: torch.dtype, cell: Box) -> int:

@@ -15,6 +15,7 @@ import msgspec
 from anyshard import errors
 from anyshard.errors import MismatchError, PeerError, list_problems, name_ranks
 
+K = TypeVar("K")
 T = TypeVar("T")
 Ranks = tuple[int, ...]
 Namer = Callable[[Iterable[int]], str]
@@ -210,7 +211,16 @@ def differences(answers: Iterable[Answer[Any]]) -> list[str]:
     return lines
 
 
+def versions_by_key(claims: Iterable[tuple[K, T, list[int]]]) -> dict[K, dict[T, list[int]]]:
+    """For each key, the values that ranks claim for it, each with those ranks."""
+    by_key: dict[K, list[tuple[T, list[int]]]] = {}
+    for key, value, ranks in claims:
+        by_key.setdefault(key, []).append((value, ranks))
+    return {key: ranks_by_value(pairs) for key, pairs in by_key.items()}
+
+
 def ranks_by_value(pairs: Iterable[tuple[T, list[int]]]) -> dict[T, list[int]]:
+    """Each distinct value, with all the ranks that gave it."""
     merged: dict[T, list[int]] = {}
     for value, ranks in pairs:
         merged.setdefault(value, []).extend(ranks)

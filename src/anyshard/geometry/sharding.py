@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -122,6 +123,17 @@ class Sharding:
     @cached_property
     def is_partial(self) -> bool:
         return any(isinstance(placement, Partial) for placement in self._placements)
+
+    @cached_property
+    def reduce_ops(self) -> frozenset[str]:
+        """The operations of its `Partial` placements."""
+        return frozenset(p.reduce_op for p in self._placements if isinstance(p, Partial))
+
+    @cached_property
+    def terms_averaged(self) -> int:
+        """What the sum of the ranks' terms is divided by, for its `Partial("avg")` placements."""
+        axes = [axis for axis, p in enumerate(self._placements) if p.is_partial("avg")]
+        return math.prod(self.mesh.shape[axis] for axis in axes)
 
     @cached_property
     def replicated_on_its_mesh(self) -> Sharding:

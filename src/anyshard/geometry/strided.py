@@ -1,8 +1,9 @@
-"""Merges many strided copies into a few, so that their number doesn't grow with the ranks."""
+"""Arithmetic on strided memory: its span, its contiguous runs, and the merging of copies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from anyshard.geometry.box import Shape
@@ -14,6 +15,25 @@ class Copy(NamedTuple):
     sizes: Shape
     offsets: tuple[int, int]
     strides: tuple[Shape, Shape]
+
+
+def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from a strided box's first to its last, with the gaps."""
+    if 0 in sizes:
+        return 0
+    return sum(map(operator.mul, sizes, strides)) - sum(strides) + 1
+
+
+def trailing_run(sizes: Shape, strides: Shape, unit: int = 1) -> tuple[int, int]:
+    """The first of the trailing dims that form one contiguous run, and the length of that run.
+
+    The length is in the unit of `strides`, of which one element takes `unit`.
+    """
+    dim, run = len(sizes), unit
+    while dim and (sizes[dim - 1] == 1 or strides[dim - 1] == run):
+        dim -= 1
+        run *= sizes[dim]
+    return dim, run
 
 
 def merged(copies: Iterable[Copy]) -> list[Copy]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from functools import cached_property
@@ -12,6 +11,7 @@ from functools import cached_property
 import torch
 
 from anyshard.errors import InvalidValueError
+from anyshard.geometry import strided
 from anyshard.geometry.layout import Layout
 from anyshard.move.shards import Shards
 from anyshard.runtime import (
@@ -40,8 +40,7 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
-    last = sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
-    return start, start + (last + 1) * tensor.itemsize
+    return start, start + strided.span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def protect(

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from anyshard.geometry import strided
 from anyshard.geometry.box import Shape
 from anyshard.geometry.box_map import pick
 from anyshard.geometry.layout import IntArray, row_major_strides
@@ -168,13 +169,9 @@ def _place(
 
 def _longest_run(sizes: Shape, read: _Form, written: _Form) -> tuple[int, int]:
     """The dim from which on a box is one run of elements at both ends, and that run's length."""
-    dims, run = len(sizes), 1
-    while dims and (
-        sizes[dims - 1] == 1 or read.strides[dims - 1] == written.strides[dims - 1] == run
-    ):
-        dims -= 1
-        run *= sizes[dims]
-    return dims, run
+    return max(
+        strided.trailing_run(sizes, read.strides), strided.trailing_run(sizes, written.strides)
+    )
 
 
 def _copy(batch: _Batch, starts: IntArray, ends: IntArray) -> None:

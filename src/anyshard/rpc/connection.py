@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from anyshard.net.peer import Ending
 import logging
 import math
 import threading
@@ -18,6 +17,7 @@ import torch
 from anyshard import settings
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError, TooManyFilesError
 from anyshard.net.byte_stream import ByteStream, StreamEndpoint
+from anyshard.net.peer import Ending
 from anyshard.net.secure_channel import Peer
 from anyshard.rpc import wire
 from anyshard.rpc.device_maps import DeviceRoute

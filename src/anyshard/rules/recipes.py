@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 import xxhash
 
 from anyshard.geometry.box import Box, Shape
+from anyshard.geometry.box_map import BoxMap
 from anyshard.rules.views import View
 
 SCALES = " scales"
@@ -51,11 +52,32 @@ class Recipe(NamedTuple):
 
     def cells(self, blocks: Box, limit: int) -> Iterator[Box]:
         """Those elements, in boxes of at most `limit`: each is whole blocks, or lies within one."""
-        for some in blocks.cut(max(limit // math.prod(self.block), 1)) if blocks.numel else ():
+        if not blocks.numel:
+            return
+        for some in blocks.cut(max(limit // math.prod(self.block), 1)):
             yield from self.elements_of(some).cut(limit)
 
     def is_part_of_a_block(self, cell: Box) -> bool:
         return cell != self.elements_of(self.blocks_of(cell))
+
+    def needs_peak(self, cell: Box) -> bool:
+        """Whether computing the cell takes the largest magnitude of a block that extends past it."""
+        return self.kind == "quantize" and self.is_part_of_a_block(cell)
+
+    def clip(self, cell: Box, result: str, box_map: BoxMap) -> BoxMap | None:
+        """The part of `box_map` that a cell's values or scales supply, from the cell's corner.
+
+        Of the cells within one block, only the first supplies the block's scale.
+        """
+        box = cell
+        if is_scales(result):
+            box = self.blocks_of(cell)
+            if cell.offsets != self.elements_of(box).offsets:
+                return None
+        source, target = box.intersect(box_map.source), box_map.to_target(box)
+        if source is None or target is None:
+            return None
+        return BoxMap(source.relative_to(box), target, box_map.dims)
 
     def windows(self, cell: Box) -> list[View]:
         """What it takes to compute a cell."""

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anyshard.geometry import strided
 from anyshard.geometry.box import Shape
 
 _IOVEC = struct.Struct("PN")
@@ -56,10 +57,7 @@ class Region(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _as_runs(sizes: Shape, strides: Shape, itemsize: int) -> tuple[Shape, Shape, int]:
-    dims, run = len(sizes), 1
-    while dims and (sizes[dims - 1] == 1 or strides[dims - 1] == run):
-        dims -= 1
-        run *= sizes[dims]
+    dims, run = strided.trailing_run(sizes, strides)
     return tuple(sizes[:dims]), tuple(s * itemsize for s in strides[:dims]), run * itemsize
 
 

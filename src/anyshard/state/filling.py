@@ -106,8 +106,8 @@ class _Slab(NamedTuple):
         return Box(first.offsets, Box(last.ends, last.sizes).relative_to(first).offsets)
 
     @property
-    def is_part_of_a_block(self) -> bool:
-        return self.recipe.is_part_of_a_block(self.cells[0])
+    def needs_peak(self) -> bool:
+        return self.recipe.needs_peak(self.cells[0])
 
     @property
     def block(self) -> tuple[str, Shape]:
@@ -154,7 +154,10 @@ class _Step:
             for index, window in enumerate(recipe.windows(slab.box)):
                 windows[name := f"{number} {index}"] = window
                 self._inputs[name] = slab.tensor(name, recipe.input_dtypes[index], index == 1)
-            for target, result, box_map in _clipped(slab, uses[slab.key]):
+            cell = slab.box
+            for target, result, whole_map in uses[slab.key]:
+                if (box_map := recipe.clip(cell, result, whole_map)) is None:
+                    continue
                 dtype = recipe.scale_dtype if is_scales(result) else recipe.dtype
                 if (name := f"{number} {int(is_scales(result))}") not in self._results:
                     self._results[name] = slab.tensor(name, dtype or "", is_scales(result))
@@ -179,7 +182,7 @@ class _Step:
         return [
             (slab.block, peak_of(inputs[f"{number} 0"].parts[0]))
             for number, slab in enumerate(self.slabs)
-            if _needs_peak(slab) and f"{number} 0" in inputs
+            if slab.needs_peak and f"{number} 0" in inputs
         ]
 
     def compute(self, rank: int, inputs: dict[str, Shards], run: _Run) -> dict[str, Shards]:
@@ -190,7 +193,7 @@ class _Step:
                 continue
             own = [inputs.pop(name).parts[0] for name in names if name in inputs]
             sizes = slab.cells[slab.workers.index(rank)].sizes
-            peak = run.peaks[slab.block] if _needs_peak(slab) else None
+            peak = run.peaks[slab.block] if slab.needs_peak else None
             cell = compute(slab.recipe, sizes, own, run.place, peak)
             cells.append((cell, slab.recipe))
             for name, part in zip(names, cell, strict=True):
@@ -199,25 +202,6 @@ class _Step:
         for cell, recipe in cells:  # last, so that the host doesn't wait between the launches
             cell.check(recipe)
         return results
-
-
-def _needs_peak(slab: _Slab) -> bool:
-    return slab.recipe.kind == "quantize" and slab.is_part_of_a_block
-
-
-def _clipped(
-    slab: _Slab, uses: Iterable[tuple[str, str, BoxMap]]
-) -> Iterator[tuple[str, str, BoxMap]]:
-    """The uses' boxes within a slab, counted from its corner."""
-    values = slab.box
-    scales = slab.recipe.blocks_of(values)
-    has_scales = values.offsets == slab.recipe.elements_of(scales).offsets  # a block's first part
-    for target, result, box_map in uses:
-        box = scales if is_scales(result) else values
-        if (has_scales or not is_scales(result)) and (landing := box_map.to_target(box)):
-            source = box.intersect(box_map.source)
-            assert source is not None
-            yield target, result, BoxMap(source.relative_to(box), landing, box_map.dims)
 
 
 class _Plan(NamedTuple):
@@ -288,7 +272,7 @@ class Filling:
         steps = [
             step
             for step in self._steps
-            if any(_needs_peak(slab) and slab.block not in run.peaks for slab in step.slabs)
+            if any(slab.needs_peak and slab.block not in run.peaks for slab in step.slabs)
         ]
         own: Peaks = {}
         for step in steps:

@@ -18,6 +18,7 @@ import torch
 import xxhash
 
 from anyshard.comm.call import Answer, Call
+from anyshard.comm.votes import versions_by_key
 from anyshard.comm.world import as_group, current_job
 from anyshard.errors import (
     AnyshardError,
@@ -26,6 +27,7 @@ from anyshard.errors import (
     list_problems,
     name_ranks,
 )
+from anyshard.geometry import strided
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.layout import IntArray, row_major_strides
 from anyshard.move.checksums import host_checksum
@@ -187,11 +189,12 @@ def _agreed_digests(
     line: str = "{key} at {box} - ",
 ) -> list[tuple[str, Digest]]:
     """The key and digest of each distinct box, or an error that lists those whose ranks differ."""
-    versions: dict[tuple[str, Box], dict[Digest, list[int]]] = {}
-    for digests, ranks in answers:
-        for key, boxes in digests.items():
-            for box, digest in boxes:
-                versions.setdefault((key, box), {}).setdefault(digest, []).extend(ranks)
+    versions = versions_by_key(
+        ((key, box), digest, ranks)
+        for digests, ranks in answers
+        for key, boxes in digests.items()
+        for box, digest in boxes
+    )
     problems = [
         line.format(key=name_key(key), box=box)
         + " against ".join(map(name_ranks, list(seen.values())[:4]))
@@ -233,10 +236,8 @@ def residues(
 
 def _block_share(block: torch.Tensor, strides: Shape) -> list[int]:
     """The share of a block, as if it started at position 0. `strides` are global, in bytes."""
-    sizes, dims, run = tuple(block.shape), block.ndim, block.itemsize
-    while dims and (strides[dims - 1] == run or sizes[dims - 1] == 1):
-        dims -= 1  # this dim's elements follow each other in the global tensor
-        run *= sizes[dims]
+    sizes = tuple(block.shape)
+    dims, run = strided.trailing_run(sizes, strides, block.itemsize)
     width = 2 - run % 2  # of a digit, in bytes
     data = block.reshape(-1, run // block.itemsize)
     if data.stride(1) != 1 or (

@@ -1,128 +1,187 @@
-"""Finds out which boxes go where in another's function, by running it on tensors with no data.
+"""Finds out which boxes go where in another library's function, by running it on stand-ins.
 
-Slicing, joining, stacking and reordering are followed. Anything else raises `UntraceableError`.
+A `TracedTensor` has a shape and no values. Slicing, joining, reordering and casting are followed.
+Anything else raises `UntraceableError`. An engine's weight loader and transformers' converters are
+both traced this way.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from anyshard.geometry.box import Shape
-from anyshard.geometry.layout import row_major_strides
 from anyshard.rules import View
+from anyshard.runtime import (
+    devices,
+    operator_private,
+    tensor_private,
+)
+from anyshard.state.strided_views import UntraceableError, boxes_under
 
-_COPIES = ("clone", "contiguous", "detach", "to")
-_JOINS = ("cat", "concat", "concatenate", "stack")
-_RESHAPES = ("flatten", "reshape", "view")
+_VIEWS = {
+    *("alias", "detach", "expand", "permute", "select", "slice", "squeeze", "t", "transpose"),
+    *("split", "split_with_sizes", "unbind", "unsafe_split", "unsqueeze"),
+}
 
 
-class UntraceableError(Exception):
-    """The function computes new values, or moves them in a way that boxes can't express."""
+OperatorHandler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 
-class Traced(torch.Tensor):
-    """A tensor whose elements lie in `whole` as those of `window` do in its storage."""
+class Origin(NamedTuple):
+    """Where a traced tensor's elements come from.
+
+    `window` is a meta tensor whose storage stands for `whole`, so its offset and strides pick the
+    elements.
+    """
 
     whole: View
     window: torch.Tensor
+    keys: frozenset[str]
+    dtypes: tuple[torch.dtype, ...]  # the published one, and those of any casts since
 
-    @staticmethod
-    def of(view: View, dtype: torch.dtype, window: torch.Tensor | None = None) -> Traced:
-        if window is None:
-            window = torch.empty(view.shape, dtype=dtype, device="meta")
-        traced = window.as_subclass(Traced)
-        traced.whole, traced.window = view, window
-        return traced
+    def boxes(self, shape: Shape) -> View:
+        return boxes_under(self.whole, self.window, shape)
 
-    def boxes(self, shape: Shape | None = None) -> View:
-        """What it is made of, after a reshape to `shape` if that is given."""
-        return boxes_under(
-            self.whole, self.window, tuple(self.window.shape if shape is None else shape)
-        )
+    def survives(self, target: torch.dtype) -> bool:
+        """Whether its casts and then one to `target` give what that one alone would."""
+        exact = self.dtypes[0]
+        for dtype in self.dtypes[1:]:
+            if dtype == target:
+                exact = dtype
+            elif dtype != exact and not _holds(dtype, exact):
+                return False
+        return True
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    is_real = wide in (torch.float32, torch.float64) and narrow.is_floating_point
+    return is_real and wide.itemsize > narrow.itemsize
+
+
+class Ghost(torch.Tensor):
+    """A tensor with no values, which knows the boxes of named tensors that it stands for."""
+
+    origin: Origin
+    shown: torch.Tensor  # on the meta device, with the strides that a real tensor would have here
+    # Handles an operator that no dispatch mode has taken, given the operator and its arguments.
+    on_operator: OperatorHandler
+
+    __torch_function__ = operator_private.disabled_torch_function
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _JOINS:
-            return _joined(name == "stack", *args, **kwargs)
-        first, *rest = args
-        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if is_in_place or not isinstance(first, Traced) or any(map(torch.is_tensor, rest)):
-            raise UntraceableError(name)
-        if name in _COPIES:
-            if func(first.window, *rest, **kwargs).is_floating_point() < first.is_floating_point():
-                raise UntraceableError("a cast to integers")
-            return first
-        if name == "view" and any(
-            isinstance(each, torch.dtype) for each in (*rest, *kwargs.values())
-        ):
-            raise UntraceableError("a view as another dtype")
-        result = (torch.Tensor.reshape if name == "view" else func)(first.window, *rest, **kwargs)
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        leaves = operator_private.tree_leaves((args, kwargs))
+        traced = next(leaf for leaf in leaves if isinstance(leaf, Ghost))
+        return traced.on_operator(func, args, kwargs or {})
 
-        def follow(out: Any) -> Any:
-            if not isinstance(out, torch.Tensor):
-                return out
-            if out.untyped_storage() is first.window.untyped_storage():
-                return Traced.of(first.whole, out.dtype, out)
-            if name not in _RESHAPES:
-                raise UntraceableError(name)
-            return Traced.of(first.boxes(out.shape), out.dtype)
-
-        return (
-            type(result)(map(follow, result)) if type(result) in (list, tuple) else follow(result)
+    @staticmethod
+    def create(
+        origin: Origin, shown: torch.Tensor, device: torch.device, on_operator: OperatorHandler
+    ) -> Ghost:
+        traced: Ghost = tensor_private.make_wrapper(
+            Ghost,
+            shown.shape,
+            shown.stride(),
+            shown.storage_offset(),
+            dtype=shown.dtype,
+            device=device,
         )
+        traced.origin, traced.shown, traced.on_operator = origin, shown, on_operator
+        return traced
+
+    def boxes(self) -> View:
+        """The boxes that it consists of. Raises UntraceableError if a cast has changed values."""
+        if not self.origin.survives(self.dtype) or not (
+            self.dtype == self.origin.dtypes[0] or _holds(self.dtype, self.origin.dtypes[0])
+        ):
+            raise UntraceableError("a cast that loses bits")
+        return self.origin.boxes(tuple(self.shape))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a stand-in for {sorted(self.origin.keys)} of shape {tuple(self.shape)}>"
 
 
-def _joined(is_stack: bool, tensors: Sequence[Any], dim: int = 0) -> Traced:
-    if not all(isinstance(tensor, Traced) for tensor in tensors):
-        raise UntraceableError("a join with new values")
-    views = [tensor.boxes() for tensor in tensors]
-    views = [view.unsqueezed(dim) for view in views] if is_stack else views
-    return Traced.of(View.joined(views, dim), tensors[0].window.dtype)
+Maker = Callable[[Origin, torch.Tensor, torch.device], Ghost]
 
 
-def boxes_under(whole: View, window: torch.Tensor, shape: Shape) -> View:
-    """The elements that lie in `whole` as those of `window` do in its storage, in `shape`."""
-    if shape == whole.shape and window.is_contiguous():
-        return whole
-    if 0 in shape:
-        return View(shape, ())
-    strides = row_major_strides(whole.shape)
-    picks = [np.array([at]) for at in np.unravel_index(int(window.storage_offset()), whole.shape)]
-    homes: list[int] = []  # for each dim of the result that is longer than 1, its dim in `whole`
-    factors = (pair for pair in zip(window.shape, window.stride(), strict=True) if pair[0] > 1)
-    for size in (size for size in shape if size > 1):
-        first = None
-        while size > 1:
-            count, stride = next(factors)
-            dim = next((d for d, step in enumerate(strides) if step <= stride), None)
-            if dim is None or dim in homes or first not in (None, dim):
-                raise UntraceableError("a reshape that mixes dims")
-            if size % count or stride % strides[dim]:
-                raise UntraceableError("a reshape that mixes dims")
-            steps = np.arange(count) * (stride // strides[dim])
-            picks[dim], size, first = np.add.outer(picks[dim], steps).ravel(), size // count, dim
-        homes += [] if first is None else [first]
-    for dim, indices in enumerate(picks):
-        whole = _picked(whole, dim, indices)
-    for dim in reversed(range(len(picks))):
-        whole = whole if dim in homes else whole.squeezed(dim)
-    whole = whole.permuted([sorted(homes).index(dim) for dim in homes])
-    for dim in (dim for dim, size in enumerate(shape) if size == 1):
-        whole = whole.unsqueezed(dim)
-    return whole
+def trace(view: View, dtype: torch.dtype) -> Ghost:
+    """A stand-in for `view`. Any operator on it that can't be followed raises UntraceableError."""
+    shown = torch.empty(view.shape, dtype=dtype, device="meta")
+    origin = Origin(view, shown, frozenset(view.sources), (dtype,))
+    return _make_standalone(origin, shown, devices.CPU)
 
 
-def _picked(view: View, dim: int, indices: Any) -> View:
-    if indices.max() >= view.shape[dim]:
-        raise UntraceableError("a reshape that mixes dims")
-    cuts = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1), len(indices)]
-    runs = [(int(indices[a]), int(indices[b - 1]) + 1) for a, b in itertools.pairwise(cuts)]
-    if runs == [(0, view.shape[dim])]:
-        return view
-    return View.joined([view.narrowed(dim, *run) for run in runs], dim)
+def _make_standalone(origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
+    return Ghost.create(origin, shown, device, _follow_standalone)
+
+
+def _follow_standalone(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if operator_private.is_composite(func):
+        return func.decompose(*args, **kwargs)
+    return follow(func.overloadpacket.__name__, func, args, kwargs, _make_standalone)
+
+
+def follow(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], make: Maker) -> Any:
+    """The result of an operator that only rearranges or casts ghosts. Others are untraceable."""
+    first, *rest = args
+    if name in ("cat", "stack"):
+        shown = func([_shown(tensor) for tensor in first], *rest, **kwargs)
+        dim = rest[0] if rest else kwargs.get("dim", 0)
+        return _joined(first, shown, dim, name == "stack", make)
+    if not isinstance(first, Ghost):
+        raise UntraceableError(name)
+    origin = first.origin
+    if name in _VIEWS:
+        windows, shown = (func(each, *rest, **kwargs) for each in (origin.window, first.shown))
+        if isinstance(shown, torch.Tensor):
+            return make(origin._replace(window=windows), shown, first.device)
+        pairs = zip(windows, shown, strict=True)
+        return [make(origin._replace(window=a), b, first.device) for a, b in pairs]
+    if name in ("view", "_unsafe_view") and not isinstance(rest[0], torch.dtype):
+        shown = func(first.shown, *rest)
+        return make(_reshaped(origin, tuple(shown.shape)), shown, first.device)
+    if name in ("clone", "_to_copy"):
+        device = torch.empty(0, device=kwargs.get("device") or first.device).device
+        options = {key: kwargs[key] for key in kwargs.keys() & {"dtype", "memory_format"}}
+        if device.type != "meta" and kwargs.get("layout") in (None, torch.strided):
+            shown = func(first.shown, **options)
+            return make(origin._replace(dtypes=(*origin.dtypes, shown.dtype)), shown, device)
+    raise UntraceableError(name)
+
+
+def _shown(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, Ghost):
+        raise UntraceableError("a join with other values")
+    return tensor.shown
+
+
+def _reshaped(origin: Origin, shape: Shape) -> Origin:
+    try:
+        return origin._replace(window=origin.window.view(shape))
+    except RuntimeError:  # the loader has reshaped a copy
+        return origin._replace(whole=origin.boxes(shape), window=torch.empty(shape, device="meta"))
+
+
+def _joined(
+    ghosts: Sequence[Ghost],
+    shown: torch.Tensor,
+    dim: int,
+    is_stack: bool,
+    make: Maker,
+) -> Ghost:
+    origins = [ghost.origin for ghost in ghosts]
+    ndim = shown.ndim - 1 if is_stack else shown.ndim
+    if len({origin.dtypes for origin in origins}) > 1 or any(g.ndim != ndim for g in ghosts):
+        raise UntraceableError("a join of unlike tensors")
+    views = [ghost.origin.boxes(tuple(ghost.shape)) for ghost in ghosts]
+    if is_stack:
+        views = [view.unsqueezed(dim) for view in views]
+    whole = View.joined(views, dim)
+    keys = frozenset().union(*(origin.keys for origin in origins))
+    window = torch.empty(shown.shape, device="meta")
+    return make(Origin(whole, window, keys, origins[0].dtypes), shown, ghosts[0].device)

@@ -150,12 +150,15 @@ class Subscriber:
         """
         fetcher = self._begin()
         with fetcher.reporting():
-            flags = {
-                "strict": bool(strict),
-                "delta": bool(delta),
-                "skip_unchanged": bool(skip_unchanged),
-            }
-            options = partial(_options, rules, max_buffer_bytes, verify, **flags)
+            options = partial(
+                _options,
+                rules,
+                max_buffer_bytes,
+                verify,
+                strict=bool(strict),
+                delta=bool(delta),
+                skip_unchanged=bool(skip_unchanged),
+            )
             request = self._request("pull", into, timeout, options, loader, again, self._pulled)
 
             def in_place(targets: Local) -> Local:
@@ -194,8 +197,9 @@ class Subscriber:
         """
         fetcher = self._begin()
         with fetcher.reporting():
-            flags = {"strict": bool(strict), "delta": bool(delta)}
-            options = partial(_options, rules, max_buffer_bytes, verify, **flags)
+            options = partial(
+                _options, rules, max_buffer_bytes, verify, strict=bool(strict), delta=bool(delta)
+            )
             known = self._staged or self._pulled
             request = self._request("stage", into, timeout, options, loader, again, known, device)
             place = None if device is None else _device(device)

@@ -6,7 +6,6 @@ gradient that a tensor receives has the tensor's own sharding, with replicas whe
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +13,6 @@ import torch
 
 from anyshard.comm.background import Work
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from anyshard.geometry.placements import Partial
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
@@ -86,7 +84,7 @@ def wrap(cls: type[S], shape: Sequence[int], sharding: Sharding, shards: Shards)
 
     def backward(gradient: S) -> list[torch.Tensor]:
         parts = local_parts(conform(gradient, sharding))
-        count = _terms_averaged(sharding)
+        count = _gradient_divisor(sharding)
         return [
             (p / count if count > 1 else p).reshape(s) for p, s in zip(parts, shapes, strict=True)
         ]
@@ -94,11 +92,10 @@ def wrap(cls: type[S], shape: Sequence[int], sharding: Sharding, shards: Shards)
     return attach(shards.parts, make, backward)
 
 
-def _terms_averaged(sharding: Sharding) -> int:
-    ops = {a: p.reduce_op for a, p in enumerate(sharding.placements) if isinstance(p, Partial)}
-    if {"max", "min"} & set(ops.values()):
+def _gradient_divisor(sharding: Sharding) -> int:
+    if {"max", "min"} & sharding.reduce_ops:
         raise UnsupportedError(f"the terms of {sharding} have no gradient; detach() them")
-    return math.prod(sharding.mesh.shape[axis] for axis, op in ops.items() if op == "avg")
+    return sharding.terms_averaged
 
 
 def local_parts(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
+from anyshard.geometry import strided
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.partition import Piece, RankBoxes
 from anyshard.geometry.sharding import Sharding
@@ -112,7 +113,7 @@ def has_memory(part: torch.Tensor) -> bool:
     """Whether memory lies under every element. A view has an address even when none does."""
     count = part.numel()
     if count and not part.is_contiguous():
-        count = 1 + sum((n - 1) * step for n, step in zip(part.shape, part.stride(), strict=True))
+        count = strided.span(part.shape, part.stride())
     end = (part.storage_offset() + count) * part.itemsize
     return not part.is_meta and end <= part.untyped_storage().nbytes()
 

@@ -15,11 +15,10 @@ from anyshard.comm.device_mesh import device_of
 from anyshard.comm.world import current_job
 from anyshard.errors import InvalidTypeError, InvalidValueError, list_problems
 from anyshard.geometry.mesh import Mesh
-from anyshard.move.shards import Shards
 from anyshard.runtime import devices, dtensor_private, module_private
 from anyshard.tensor import dtensor
-from anyshard.tensor.base import OWN_ATTRIBUTES
 from anyshard.tensor.local import as_local
+from anyshard.tensor.meta import become, empty_sharded_like, with_attributes_of
 from anyshard.tensor.operators import collectives
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -135,22 +134,15 @@ def _home(entries: list[_ModelTensor]) -> torch.device:
 
 def _allocate(entry: _ModelTensor, device: torch.device) -> torch.Tensor:
     """A real tensor filled with `_UNSET`. A ShardedTensor stands in for a DTensor until the end."""
-    shape, dtype, sharding, shards = as_local(entry.tensor, entry.name)
-    if sharding is None:
-        tensor = torch.empty(shape, dtype=dtype, device=device)
+    local, dtype = as_local(entry.tensor, entry.name), entry.tensor.dtype
+    if local.sharding is None:
+        tensor = torch.empty(local.shape, dtype=dtype, device=device)
     else:
-        tensor = ShardedTensor(shape, sharding, Shards.empty(shards.holding, dtype, device))
+        tensor = empty_sharded_like(local, device)
     for part in as_local(tensor, entry.name).shards.parts:
         part.view(-1).view(torch.uint8).fill_(_UNSET[dtype.is_floating_point or dtype.is_complex])
-    return _like(entry.tensor, tensor)
-
-
-def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` as a parameter, if `original` is one, and with the attributes set on it."""
-    if isinstance(original, nn.Parameter):
-        tensor = nn.Parameter(tensor, original.requires_grad)
-    skipped = {*vars(tensor), *OWN_ATTRIBUTES, "_is_hf_initialized"}
-    vars(tensor).update({k: v for k, v in vars(original).items() if k not in skipped})
+    tensor = with_attributes_of(entry.tensor, tensor)
+    vars(tensor).pop("_is_hf_initialized", None)  # or transformers would pass over it
     return tensor
 
 
@@ -278,7 +270,10 @@ def _install(entry: _ModelTensor, tensor: torch.Tensor) -> None:
     old: Any = entry.tensor
     if dtensor.is_dtensor(old):
         assert isinstance(tensor, ShardedTensor)
-        tensor = _like(old, dtensor_private.dtensor_maker(old)(tensor._shards.parts[0]))
+        tensor = with_attributes_of(
+            old, dtensor_private.dtensor_maker(old)(tensor._shards.parts[0])
+        )
+        vars(tensor).pop("_is_hf_initialized", None)
     old.grad = None
     try:
         become(old, tensor, entry.name)
@@ -286,16 +281,3 @@ def _install(entry: _ModelTensor, tensor: torch.Tensor) -> None:
         if isinstance(old, nn.Parameter) and isinstance(old, ShardedTensor):
             raise
         entry.put(tensor)
-
-
-def become(meta: torch.Tensor, real: torch.Tensor, name: str) -> None:
-    """Gives a meta tensor the contents of `real`. The object stays, so ties and optimizers hold."""
-    if type(real) in (torch.Tensor, nn.Parameter):
-        real.__class__ = type(meta)  # which may be a subclass
-    try:
-        torch.utils.swap_tensors(meta, real)
-    except RuntimeError as error:
-        raise InvalidValueError(
-            f"{name} cannot leave the meta device while a view of it, a weak reference to it or a "
-            "graph that used it is alive; drop those first"
-        ) from error

@@ -8,12 +8,12 @@ import torch
 
 from anyshard.comm.device_mesh import device_of
 from anyshard.errors import InvalidValueError
-from anyshard.move.shards import Shards
 from anyshard.runtime import devices, memory
 from anyshard.state.describe import LocalState
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import LocalTensor, as_local
-from anyshard.tensor.materialize import become, materialize_some
+from anyshard.tensor.materialize import materialize_some
+from anyshard.tensor.meta import become, empty_sharded_like, with_attributes_of
 from anyshard.tensor.sharded import ShardedTensor
 
 
@@ -92,15 +92,13 @@ def allocate(local: LocalState, keys: Collection[str]) -> bool:
 
 
 def _empty_like(tensor: torch.Tensor, local: LocalTensor, device: torch.device) -> torch.Tensor:
-    if type(tensor) is ShardedTensor:  # with no operator to dispatch, as a model has thousands
-        shards = Shards.empty(local.shards.holding, local.dtype, device)
-        return ShardedTensor(local.shape, tensor.sharding, shards)
+    if type(tensor) is ShardedTensor:
+        return empty_sharded_like(local, device)
     for part in as_local(new := torch.empty_like(tensor, device=device), "a target").shards.parts:
         memory.prefer_huge_pages(part)
     return new
 
 
 def _replace(old: torch.Tensor, new: torch.Tensor, key: str) -> None:
-    new = torch.nn.Parameter(new, False) if isinstance(old, torch.nn.Parameter) else new
-    vars(new).update(vars(old) | vars(new))
+    new = with_attributes_of(old, new)
     become(old, new.requires_grad_(old.requires_grad), name_key(key))

@@ -12,7 +12,7 @@ from anyshard.checkpoint.loading.key_mapping import Computation
 from anyshard.geometry.box import Shape
 from anyshard.integrations.huggingface import transformers_private
 from anyshard.rules import View
-from anyshard.state.tracing import Traced
+from anyshard.state.tracing import trace
 
 
 class Input(NamedTuple):
@@ -53,7 +53,7 @@ class Converted:
             }
 
         try:
-            traced = run(Traced.of(each.view, each.dtype) for each in inputs)
+            traced = run(trace(each.view, each.dtype) for each in inputs)
             self.views |= {key: tensor.boxes() for key, tensor in traced.items()}
             return
         except Exception:  # if the fault is not the tracing's, it comes again below

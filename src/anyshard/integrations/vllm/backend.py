@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -24,6 +23,7 @@ from anyshard.integrations.vllm.weights import Weights
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.rules import as_rules
 from anyshard.runtime import devices
+from anyshard.runtime.threads import in_thread
 from anyshard.sync import Subscriber
 from anyshard.sync.staged import Staged
 
@@ -203,14 +203,8 @@ def _dropped() -> Staged:
 
 
 def _in_background(task: Callable[[], T], device: torch.device) -> Future[T]:
-    future = Future[T]()
+    def run() -> T:
+        devices.select(device)
+        return task()
 
-    def run() -> None:
-        try:
-            devices.select(device)
-            future.set_result(task())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="anyshard-stage", daemon=True).start()
-    return future
+    return in_thread(run, "stage")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from anyshard.geometry import strided
 from anyshard.geometry.box import Shape
 
 _MOST_WORK = 100_000  # for one exact answer
@@ -29,9 +30,9 @@ class Region(NamedTuple):
     def of(tensor: torch.Tensor) -> Region:
         pairs = zip(tensor.shape, tensor.stride(), strict=True)
         modes = [(size, stride * tensor.itemsize) for size, stride in pairs if size != 1]
-        reach = sum((size - 1) * stride for size, stride in modes) + tensor.itemsize
-        start, sizes, strides = tensor.data_ptr(), *(tuple(m[i] for m in modes) for i in (0, 1))
-        stop = start + reach if tensor.numel() else start
+        sizes, strides = tuple(size for size, _ in modes), tuple(stride for _, stride in modes)
+        start = tensor.data_ptr()
+        stop = start + strided.span(tensor.shape, tensor.stride()) * tensor.itemsize
         return Region(str(tensor.device), start, stop, tensor.itemsize, sizes, strides)
 
     def _as_array(self) -> Any:

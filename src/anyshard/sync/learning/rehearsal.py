@@ -18,17 +18,19 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from anyshard.errors import UnsupportedError
+from anyshard.geometry import strided
 from anyshard.move import aliases
 from anyshard.rules import View
 from anyshard.runtime import (
     operator_private,
-    tensor_private,
 )
+from anyshard.state import tracing
 from anyshard.state.describe import GlobalTensor
-from anyshard.state.tracing import UntraceableError
+from anyshard.state.strided_views import UntraceableError
+from anyshard.state.tracing import Ghost, Origin
 from anyshard.sync.learning import ghosts
 from anyshard.sync.learning.assignments import Assignments
-from anyshard.sync.learning.ghosts import Ghost, Origin, Placement
+from anyshard.sync.learning.ghosts import Placement
 from anyshard.sync.learning.regions import Region
 
 Loader = Callable[[Iterator[tuple[str, torch.Tensor]]], object]
@@ -103,20 +105,16 @@ class Rehearsal:
             self.obstacle = self.obstacle or f"without values, it raised {error!r:.200}"
 
     def _ghost(self, origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
-        ghost: Ghost = tensor_private.make_wrapper(
-            Ghost,
-            shown.shape,
-            shown.stride(),
-            shown.storage_offset(),
-            dtype=shown.dtype,
-            device=device,
-        )
-        ghost.origin, ghost.shown, ghost.on_stray_use = origin, shown, self._on_stray_use
+        ghost = Ghost.create(origin, shown, device, self._on_stray_use)
         self._ghosts.append(weakref.ref(ghost))
         return ghost
 
-    def _on_stray_use(self) -> None:
+    def _on_stray_use(self, *_: Any) -> NoReturn:
         self.obstacle = self.obstacle or "it uses weights on another thread"
+        raise UnsupportedError(
+            "this tensor has no values: pull(loader=...) passed it to the loader, only to learn "
+            "where its boxes go"
+        )
 
     def _kept_keys(self) -> set[str]:
         if self.obstacle is None and any(ref() is not None for ref in self._ghosts):
@@ -182,7 +180,7 @@ class Rehearsal:
             self._give_up("it talks to other ranks")
         if has_ghosts and func.namespace == "aten":
             with suppress(UntraceableError):
-                return ghosts.follow(name, func, args, kwargs, self._ghost)
+                return tracing.follow(name, func, args, kwargs, self._ghost)
         if name == "lift_fresh":  # a tensor from Python's values, or on an array's memory
             place, at = _storage(args[0])
             if any(d == place and 0 <= at - start < n for (d, start), n in self._targets.items()):
@@ -307,8 +305,7 @@ def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
 
 def _zeros(ghost: Ghost) -> torch.Tensor:
     """A real tensor with its strides."""
-    pairs = zip(ghost.shape, ghost.stride(), strict=True)
-    count = 1 + sum(max(size - 1, 0) * stride for size, stride in pairs)
+    count = strided.span(ghost.shape, ghost.stride())
     zeros = torch.zeros(count, dtype=ghost.dtype, device=ghost.device)
     return zeros.as_strided(ghost.shape, ghost.stride())
 

@@ -22,6 +22,7 @@ from anyshard.runtime import (
     operator_private,
 )
 from anyshard.tensor.operators import align, collectives
+from anyshard.tensor.operators.reductions import Norm
 from anyshard.tensor.sharded import ShardedTensor
 
 _Batches = dict[tuple[torch.dtype, torch.device], list[torch.Tensor]]
@@ -91,12 +92,10 @@ def total_norm(tensors: Sequence[torch.Tensor], order: float) -> torch.Tensor:
         if order == math.inf:
             terms.append(collectives.all_reduce(norms.max(), ranks, "max"))
         else:
-            term = norms.dot(norms) if order == 2 else norms.pow(order).sum()
+            term = norms.dot(norms) if order == 2 else Norm(order).power(norms).sum()
             terms.append(collectives.sum_over(term, ranks))
-    if order == math.inf:
-        return functools.reduce(torch.maximum, terms).to(dtype)
-    total = functools.reduce(torch.add, terms)
-    return (total.sqrt() if order == 2 else total.pow(1 / order)).to(dtype)
+    total = functools.reduce(torch.maximum if order == math.inf else torch.add, terms)
+    return (total.sqrt() if order == 2 else Norm(order).root(total)).to(dtype)
 
 
 def _norms(batches: _Batches, order: float, device: torch.device) -> torch.Tensor:

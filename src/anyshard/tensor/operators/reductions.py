@@ -16,7 +16,7 @@ from anyshard.comm.call import Ranks
 from anyshard.comm.world import current_job
 from anyshard.errors import UnsupportedError
 from anyshard.geometry.box import Box
-from anyshard.geometry.placements import Flat, Partial, Replicate, Shard
+from anyshard.geometry.placements import Flat, Replicate, Shard
 from anyshard.geometry.sharding import BoxSharding
 from anyshard.move.dtypes import ACCUMULATORS
 from anyshard.move.shards import Shards
@@ -54,7 +54,7 @@ def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
     """The reduction, with its dims kept."""
     align.keep_gradient_sharded(x)
     sharding, rank, part = x._sharding, current_job().rank, x._shards.parts[0]
-    averaged = _terms_averaged(x, recipe.is_linear)
+    averaged = _checked_divisor(x, recipe.is_linear)
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     # Bad arguments raise here, alike on all ranks.
     probe = recipe.term(part.new_ones([min(size, 1) for size in x.shape]))
@@ -83,14 +83,14 @@ def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
     return ShardedTensor(shape, result, Shards([total], holding))
 
 
-def _terms_averaged(x: ShardedTensor, is_linear: bool) -> int:
-    ops = {a: p.reduce_op for a, p in enumerate(x.placements) if isinstance(p, Partial)}
-    if ops and not (is_linear and set(ops.values()) <= {"sum", "avg"} and x.dtype != torch.bool):
+def _checked_divisor(x: ShardedTensor, is_linear: bool) -> int:
+    ops = x._sharding.reduce_ops
+    if ops and not (is_linear and ops <= {"sum", "avg"} and x.dtype != torch.bool):
         raise UnsupportedError(
             f"this reduction needs whole values, but {x} holds terms that are still to be "
             "reduced. Use redistribute() first, or to_dtensor() or full_tensor()"
         )
-    return math.prod(x._sharding.mesh.shape[axis] for axis, op in ops.items() if op == "avg")
+    return x._sharding.terms_averaged
 
 
 def _split_axes(x: ShardedTensor) -> Dims:
