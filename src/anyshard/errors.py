@@ -3,7 +3,7 @@
 import errno
 import os
 import resource
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 OUT_OF_FILES = (errno.ENFILE, errno.EMFILE)  # in this order: the first's text contains the second's
@@ -128,6 +128,11 @@ def tolerating(*kinds: type[Exception]) -> Iterator[None]:
         except kinds as error:
             if _shortage_code(error) is not None:
                 raise
+
+
+def first_few(items: Sequence[str], limit: int) -> str:
+    """The first `limit` items, with commas, and an ellipsis if there are more."""
+    return ", ".join([*items[:limit], "..."] if len(items) > limit else items)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -22,7 +22,7 @@ import anyshard as ash
 from anyshard.checkpoint import mapped
 from anyshard.formats import data_files, manifest, safetensors
 from anyshard.formats.detect import open_checkpoint
-from anyshard.formats.drafts.folder import FolderDraft
+from anyshard.formats.transactions.folder import FolderTransaction
 from tests.support.damaged_checkpoints import (
     FIXTURES,
     flip,
@@ -143,7 +143,7 @@ def test_saves_to_one_path_take_turns(tmp_path, monkeypatch):
     assert value_at(path) in range(4) and len(os.listdir(path)) == 2
     assert os.listdir(path.parent) == ["c"]
     monkeypatch.setenv("ANYSHARD_TIMEOUT", "0.1")
-    with FolderDraft(str(path), 1), pytest.raises(ash.CheckpointError, match="still saving"):
+    with FolderTransaction(str(path), 1), pytest.raises(ash.CheckpointError, match="still saving"):
         ash.save(uniform(5), path)
 
 

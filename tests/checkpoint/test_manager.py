@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import anyshard as ash
 from anyshard.formats import manifest
-from anyshard.formats.drafts.folder import FolderDraft
+from anyshard.formats.transactions.folder import FolderTransaction
 from anyshard.rules import Rename
 from tests.support.damaged_checkpoints import save_and_die, uniform
 from tests.support.jobs import DIED, Job, on_ranks, run_on_shared_job
@@ -34,7 +34,10 @@ def test_nothing_goes_before_its_successor_is_safe(tmp_path, caplog):
     run = ash.CheckpointManager(tmp_path, keep=1, signals=())
     run.save(1, uniform(1))
     (notes := tmp_path / "step-00000001/notes.txt").touch()
-    with mock.patch.object(FolderDraft, "commit", side_effect=OSError), pytest.raises(OSError):
+    with (
+        mock.patch.object(FolderTransaction, "commit", side_effect=OSError),
+        pytest.raises(OSError),
+    ):
         run.save(2, uniform(2))
     with Job(2) as job:
         assert job.run(save_and_die, run.path_of(3), 0, "write", 2, True, may_die=True)[0] == DIED

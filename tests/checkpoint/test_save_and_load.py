@@ -19,8 +19,8 @@ from torch import nn
 import anyshard as ash
 from anyshard.formats.data_files import INDEX
 from anyshard.formats.detect import open_checkpoint
-from anyshard.formats.drafts.folder import FolderDraft
 from anyshard.formats.stored import DTYPES
+from anyshard.formats.transactions.folder import FolderTransaction
 from anyshard.rules import Fuse, Ignore, Rename, Split, Stack, Transpose
 from tests.support import oracle
 from tests.support.jobs import on_ranks, run_on_shared_job
@@ -346,8 +346,10 @@ def test_async_saves_take_a_snapshot_and_land_in_order(rank, tmp_path):
 
 
 def return_during_a_save(path):
-    commit = FolderDraft.commit
-    mock.patch.object(FolderDraft, "commit", lambda *args: (time.sleep(0.3), commit(*args))).start()
+    commit = FolderTransaction.commit
+    mock.patch.object(
+        FolderTransaction, "commit", lambda *args: (time.sleep(0.3), commit(*args))
+    ).start()
     ash.async_save({"x": ramp(3)}, path)
 
 

@@ -21,7 +21,7 @@ from anyshard.comm.call import Call
 from anyshard.formats import manifest
 from anyshard.formats.data_files import Index
 from anyshard.formats.detect import open_checkpoint
-from anyshard.formats.drafts.folder import FolderDraft
+from anyshard.formats.transactions.folder import FolderTransaction
 from anyshard.geometry.partition import partition
 from anyshard.move.program import Program
 from anyshard.move.shards import Shards
@@ -76,14 +76,14 @@ def received(ballots, others):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """The files that no watched rank needs are holes of the right size."""
-    folder, commit, heard = tmp_path_factory.mktemp("scale") / "c", FolderDraft.commit, {}
+    folder, commit, heard = tmp_path_factory.mktemp("scale") / "c", FolderTransaction.commit, {}
 
-    def add_the_others(draft, content):
+    def add_the_others(transaction, content):
         for rank in range(1, RANKS):
-            file = draft.site.data_file(rank)
+            file = transaction.site.data_file(rank)
             if rank < 8 or rank in (WATCHED, WATCHED + 1):
                 with as_rank(rank, RANKS) as heard[rank]:
-                    request = save.Request(folder, world.as_group(None))
+                    request = save.SaveRequest(folder, world.as_group(None))
                     plan = save._plan(state_of(rank, RANKS), request, "save")
                 data = save._bytes_of(plan.views, 1 << 20, int)
                 content.files[rank] = plan.file.write(file, data, 1 << 20)
@@ -92,9 +92,12 @@ def saved(tmp_path_factory):
                 with open(file, "wb") as hole:
                     hole.truncate(entry.size)
                 content.files[rank] = entry
-        commit(draft, content)
+        commit(transaction, content)
 
-    with as_rank(0, RANKS) as ballots, mock.patch.object(FolderDraft, "commit", add_the_others):
+    with (
+        as_rank(0, RANKS) as ballots,
+        mock.patch.object(FolderTransaction, "commit", add_the_others),
+    ):
         ash.save(state_of(0, RANKS), folder)
     return folder, received(ballots, heard[WATCHED])
 

@@ -116,7 +116,7 @@ def test_a_save_that_cannot_work_says_why_before_it_writes(rank, tmp_path):
     with (
         host(tmp_path, rank),
         mock.patch("os.path.realpath", str),
-        mock.patch("anyshard.checkpoint.shared_draft._PATIENCE", 0.1),
+        mock.patch("anyshard.checkpoint.shared_transaction._PATIENCE", 0.1),
         mock.patch.object(os, "write", side_effect=AssertionError),
     ):
         for save in (ash.save, ash.export, lambda *args: ash.async_save(*args).result()):

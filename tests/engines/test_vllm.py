@@ -195,9 +195,9 @@ def test_bad_requests(packing, publisher):
 
 
 def update_and_break(llm):
-    from anyshard.sync.bridge import Bridge
+    from anyshard.sync.joint_job import JointJob
 
-    with mock.patch.object(Bridge, "carry", side_effect=ash.PeerError("the link broke")):
+    with mock.patch.object(JointJob, "carry", side_effect=ash.PeerError("the link broke")):
         update(llm)
 
 

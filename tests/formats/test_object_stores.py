@@ -21,10 +21,10 @@ from safetensors.torch import save_file
 import anyshard as ash
 from anyshard.cli import main
 from anyshard.formats.data_files import DataFile
-from anyshard.formats.drafts.bucket import BucketDraft
 from anyshard.formats.safetensors import Writer
 from anyshard.formats.storage import as_place, bucket, read_whole, storage_of
 from anyshard.formats.storage.credentials import store_options
+from anyshard.formats.transactions.bucket import BucketTransaction
 from tests.support import s3
 from tests.support.damaged_checkpoints import FIXTURES, uniform, value_at
 from tests.support.foreign_files import TENSORS, assert_same
@@ -173,13 +173,13 @@ def test_an_export_within_another_leaves_one_whole_model(url, sizes):
     def export(value, size):
         ash.export({"a": ramp(2) + value, "b": ramp(2) + value}, url, max_shard_size=size)
 
-    def late(draft, model, real=BucketDraft.commit_model):
-        with mock.patch.object(BucketDraft, "commit_model", real):
+    def late(transaction, model, real=BucketTransaction.commit_model):
+        with mock.patch.object(BucketTransaction, "commit_model", real):
             export(20, sizes[2])
-        real(draft, model)
+        real(transaction, model)
 
     export(0, sizes[0])
-    with mock.patch.object(BucketDraft, "commit_model", late), suppress(ash.CheckpointError):
+    with mock.patch.object(BucketTransaction, "commit_model", late), suppress(ash.CheckpointError):
         export(10, sizes[1])
     loaded = ash.load(url)
     assert loaded["a"].equal(loaded["b"]) and loaded["a"][0] in (11, 21)
@@ -245,8 +245,8 @@ def save_and_die(rank, url, victim, owner, name, after):
     [
         (1, Writer, "write", True, False),
         (1, DataFile, "write", True, False),
-        (0, BucketDraft, "_swap", False, False),
-        (0, BucketDraft, "_swap", True, True),
+        (0, BucketTransaction, "_swap", False, False),
+        (0, BucketTransaction, "_swap", True, True),
     ],
 )
 def test_a_kill_leaves_a_whole_checkpoint_and_the_next_save_clears_up(

@@ -324,8 +324,8 @@ def lend_by_value(rank):
         for _ in range(2):
             assert list(ash.transfer(source, into=into).received_by) == ["CUDA IPC"]
         assert torch.equal(into.to_local().cpu(), (full * step).double().chunk(2, 1)[rank])
-        loans = current_job().group((0, 1))._state.transports.cuda_ipc
-        assert (opening.call_count, len(loans._borrowed)) == (step, 1)
+        exports = current_job().group((0, 1))._state.transports.cuda_ipc
+        assert (opening.call_count, len(exports._borrowed)) == (step, 1)
     for broken in ("open_ipc_handle", "ipc_handle"):
         outcome = (
             {"side_effect": RuntimeError} if broken == "ipc_handle" else {"return_value": None}

@@ -23,7 +23,7 @@ from anyshard.move.packing import Packer
 from anyshard.move.program import Program
 from anyshard.move.transports.shared_memory import Inline
 from anyshard.runtime import processes
-from anyshard.runtime.processes import Region
+from anyshard.runtime.processes import StridedRuns
 from tests.support.jobs import DIED, Job, on_ranks
 from tests.support.tensors import ramp, random_moves, sliced, world_mesh
 
@@ -58,7 +58,7 @@ def test_strided_memory_is_read_in_order(seed):
         return padded.permute([order.index(d) for d in range(len(shape))])[tuple(map(slice, shape))]
 
     ends = view(shape), view(shape)
-    regions = [Region.of(end.data_ptr(), end.shape, end.stride(), 4) for end in ends]
+    regions = [StridedRuns.of(end.data_ptr(), end.shape, end.stride(), 4) for end in ends]
     processes.Process(near, processes.process_token()).read(*regions)
     assert torch.equal(*ends)
 

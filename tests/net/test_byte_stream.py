@@ -24,7 +24,7 @@ TEXT = b"a tensor's bytes" * 64
 def sealed(key):
     """A stream, and the socket at its other end."""
     ours, theirs = socket.socketpair()
-    return byte_stream._SealedStream(ours, b"", PEER, key), theirs
+    return byte_stream._EncryptedStream(ours, b"", PEER, key), theirs
 
 
 def test_an_encrypted_stream_hides_its_bytes_and_refuses_altered_ones():
@@ -91,11 +91,11 @@ def test_frames_keep_their_order_as_they_move_to_a_shortcut_and_as_it_closes(
             may_read.wait(0.3)
 
     with Channel(take, lambda peer: inbox.put(peer.gone), secret=SECRET) as listener:
-        with Channel(print, secret=SECRET, takes_shortcuts=True) as caller:
+        with Channel(print, secret=SECRET, uses_unix_sockets=True) as caller:
             peer = caller.connect(listener.listen("tcp://127.0.0.1:0"))
             for index, message in enumerate(messages):
                 peer.send(message)
                 if index == 30:
                     eventually(lambda: inbox.qsize() == 31 and not peer._offered)
-            assert (peer._shortcut is not None) == (transport == "auto")
+            assert (peer._unix is not None) == (transport == "auto")
         assert [inbox.get(timeout=20) for _ in range(61)] == [*messages, "it closed the connection"]

@@ -19,7 +19,7 @@ from anyshard import rpc
 from anyshard.errors import explained
 from anyshard.formats import files
 from anyshard.formats.detect import open_checkpoint
-from anyshard.formats.drafts.folder import FolderDraft
+from anyshard.formats.transactions.folder import FolderTransaction
 from anyshard.net import byte_stream, forks, sockets
 from anyshard.net.directory import Directory
 from anyshard.rpc import wire
@@ -113,7 +113,7 @@ def use_a_checkpoint(rank, folder):
     assert verdict == ([], True)
 
     def begin_a_save():
-        with FolderDraft(folder, 1):
+        with FolderTransaction(folder, 1):
             assert all(map(os.path.exists, stored.files))
 
     with_ever_more_descriptors(begin_a_save, ash.CheckpointError)

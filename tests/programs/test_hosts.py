@@ -172,5 +172,5 @@ def test_training_resumes_when_torchrun_restarts_a_killed_worker(tmp_path):
 
 if __name__ == "__main__":
     own, out = int(os.environ["RANK"]), Path(sys.argv[2])
-    (draft := out / f"{own}.draft").write_text(json.dumps(globals()[sys.argv[1]](own, out)))
-    draft.rename(out / f"{own}.json")
+    (transaction := out / f"{own}.draft").write_text(json.dumps(globals()[sys.argv[1]](own, out)))
+    transaction.rename(out / f"{own}.json")

@@ -327,7 +327,7 @@ BAD_MESSAGES = [
     b"\x02\0\0\0\xc1\xc1",
     wire.pack(wire.Request(0, 0, name := f"{echo.__module__}:echo", False, wire.Payload([7], []))),
     wire.pack(
-        wire.Request(0, 0, name, False, wire.Payload(0, [wire.TensorSpec("int8", (9,), "cpu")]))
+        wire.Request(0, 0, name, False, wire.Payload(0, [wire.WireTensor("int8", (9,), "cpu")]))
     ),
     wire.pack(wire.Hold(9, [])),
 ]

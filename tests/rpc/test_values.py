@@ -217,7 +217,7 @@ def test_a_module_brings_no_code_that_the_receiver_has_not_exposed():
 
 
 def test_a_peer_cannot_name_its_way_to_other_code():
-    eight = wire.TensorSpec("uint8", (8,), "cpu")
+    eight = wire.WireTensor("uint8", (8,), "cpu")
     sys.modules.pop("this", None)
     for tree in [
         ["record", "subprocess:Popen", "args", "true"],
@@ -243,7 +243,7 @@ def test_a_peer_cannot_name_its_way_to_other_code():
     assert "this" not in sys.modules
     for shape in [(2**62, 0, 2**62), (2**40,)]:
         with pytest.raises(wire.MalformedError):
-            from_tree(None, wire.TensorSpec("float32", shape, "cpu"))
+            from_tree(None, wire.WireTensor("float32", shape, "cpu"))
     for body in (b"\x91" * 100_000, b"\x94\x01\x00\xc0\x92" + b"\x91" * 100_000):
         with pytest.raises(wire.MalformedError):
             decoded(len(body).to_bytes(4, "little") + body)
@@ -295,7 +295,7 @@ TAGS += " module tracked function"
 )
 def test_made_up_trees_give_a_value_or_our_error(tree):
     try:
-        value = from_tree(tree, wire.TensorSpec("uint8", (4,), "cpu"), data=bytes(4))
+        value = from_tree(tree, wire.WireTensor("uint8", (4,), "cpu"), data=bytes(4))
     except AnyshardError:
         return
     assert encoded(value)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import anyshard as ash
 from anyshard import Replicate, Shard
 from anyshard.move import delta_codec
-from anyshard.sync.bridge import Bridge
+from anyshard.sync.joint_job import JointJob
 from tests.support.engines import ends
 from tests.support.jobs import DEVICE, on_devices
 from tests.support.random_layouts import anyhow, assert_same, blank
@@ -122,7 +122,7 @@ def test_a_staged_version_is_committed_with_no_publisher(rank, options):
 
 
 def test_a_failure_before_the_commit_leaves_the_old_version_whole():
-    target, carry = torch.zeros(9), Bridge.carry
+    target, carry = torch.zeros(9), JointJob.carry
 
     def failing(*args):
         carry(*args)
@@ -132,7 +132,7 @@ def test_a_failure_before_the_commit_leaves_the_old_version_whole():
         pub.publish(ramp(9))
         sub.pull(target)
         pub.publish(-ramp(9))
-        with mock.patch.object(Bridge, "carry", failing), pytest.raises(ash.PeerError) as caught:
+        with mock.patch.object(JointJob, "carry", failing), pytest.raises(ash.PeerError) as caught:
             sub.stage(target)
         assert not caught.value.touched and sub.version == 0 and torch.equal(target, ramp(9))
         assert sub.stage(target).commit() == 1 and torch.equal(target, -ramp(9))

@@ -14,10 +14,10 @@ import torch
 
 import anyshard as ash
 from anyshard import Shard
-from anyshard.sync.bridge import Bridge
 from anyshard.sync.fetch import Fetcher
-from anyshard.sync.fleet import Fleet
+from anyshard.sync.joint_job import JointJob
 from anyshard.sync.protocol import Claim, Offer
+from anyshard.sync.scheduler import Scheduler
 from tests.support import hosts
 from tests.support.engines import Engine, ends, top
 from tests.support.engines import weights as engine_weights
@@ -41,7 +41,7 @@ def sent(pub):
 
 
 @contextmanager
-def fleet(count, **options):
+def scheduler(count, **options):
     with ExitStack() as stack:
         pub = stack.enter_context(ash.Publisher(LOOPBACK))
         subs = (ash.Subscriber(pub.address, name=f"r{i}", **options) for i in range(count))
@@ -66,7 +66,7 @@ def test_describe():
 
 
 def test_a_woken_engine_pulls_its_version_again():
-    with fleet(2) as (pub, (first, second)):
+    with scheduler(2) as (pub, (first, second)):
         for version, subs in [(5, [first, second]), (6, [first])]:
             pub.publish(ramp(4), version)
             for sub in subs:
@@ -121,7 +121,7 @@ def test_errors_name_the_subscribers_own_ranks(rank):
 
 @pytest.mark.parametrize("count", [1, 2, 8, 1000])
 def test_the_publisher_serves_one_job_and_the_rest_double(count):
-    (hub := Fleet()).open(Offer(1, 0))
+    (hub := Scheduler()).open(Offer(1, 0))
     for member in [hub.join(Claim(str(i), None, 8, kind="alike")) for i in range(count)]:
         hub.owe(member, 0)
     turns, claims, sources = 0, 0, Counter()
@@ -148,7 +148,7 @@ def test_every_waiting_replica_gets_the_last_version_of_a_publisher_that_closes(
         return make_room(*args)
 
     asked, make_room = threading.Event(), Fetcher._make_room
-    with fleet(4, group=ash.LOCAL) as (pub, subs), ThreadPoolExecutor(4) as pool:
+    with scheduler(4, group=ash.LOCAL) as (pub, subs), ThreadPoolExecutor(4) as pool:
         pulls = [pool.submit(pull_and_leave, sub) for sub in subs]
         eventually(lambda: len(pub._hub._members) == 4)
         with mock.patch.object(Fetcher, "_make_room", once_all_have_asked):
@@ -161,7 +161,7 @@ def test_every_waiting_replica_gets_the_last_version_of_a_publisher_that_closes(
 def test_relays_skip_what_is_unchanged():
     state = {"base": ramp(1000), "adapter": ramp(10)}
     targets = [{key: torch.zeros_like(each) for key, each in state.items()} for _ in range(2)]
-    with fleet(2) as (pub, subs):
+    with scheduler(2) as (pub, subs):
         for _ in range(3):
             pub.publish(state | {"adapter": state["adapter"].add_(1)})
             for sub, target in zip(subs, targets, strict=True):
@@ -181,7 +181,7 @@ def test_a_weight_that_cannot_be_quantised_is_the_trainers_error_too():
 
 def test_replicas_pass_versions_and_deltas_on():
     weight, targets = ramp(10_000), [torch.zeros(10_000) for _ in range(5)]
-    with fleet(5, group=ash.LOCAL) as (pub, subs), ThreadPoolExecutor(5) as pool:
+    with scheduler(5, group=ash.LOCAL) as (pub, subs), ThreadPoolExecutor(5) as pool:
         for version in range(4):
             weight[version] = -1
             pub.publish(weight)
@@ -197,7 +197,7 @@ def test_replicas_pass_versions_and_deltas_on():
 @on_devices(2, transports=["auto"])
 def test_sharded_replicas_with_loaders_relay(rank):
     engines = [Engine({"ab"[rank]: top}, DEVICE) for _ in range(3)]
-    with fleet(3) as (pub, subs):
+    with scheduler(3) as (pub, subs):
         for seed in range(2):
             pub.publish(engine_weights(seed, DEVICE))
             subs[0].pull(engines[0], loader=engines[0].load_weights)
@@ -215,7 +215,7 @@ def test_sharded_replicas_with_loaders_relay(rank):
 def test_a_job_that_cannot_relay_is_passed_over(rank, how):
     mesh = world_mesh()
     first, second = (sliced(torch.zeros(4, 4), mesh, Shard(d)) for d in (int(how == "unlike"), 0))
-    with fleet(2, relay=how != "unwilling") as (pub, subs):
+    with scheduler(2, relay=how != "unwilling") as (pub, subs):
         pub.publish(sliced(ramp(4, 4), mesh, Shard(0)))
         subs[0].pull(first)
         if rank == 1 and how == "changed":
@@ -237,7 +237,7 @@ def pull_by_name(rank, address, name, **options):
 
 def fail_when_serving(rank, victim, number):
     if rank == victim:
-        mock.patch.object(Bridge, "carry", lambda *_: os.kill(os.getpid(), number)).start()
+        mock.patch.object(JointJob, "carry", lambda *_: os.kill(os.getpid(), number)).start()
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -159,8 +159,8 @@ def test_distribute_tensor_from_one_rank_and_from_meta(rank):
     x = ash.distribute_tensor(full if rank else full.to("meta"), mesh, [Flat()], src_data_rank=1)
     assert x.is_leaf and x.requires_grad and torch.equal(x.full_tensor(), full)
     assert torch.equal(sliced(full, mesh, Partial()).full_tensor(), full)
-    ghost = ash.distribute_tensor(full.to("meta"), mesh, [Shard(0)]).redistribute(mesh, [Shard(1)])
-    assert ghost.is_meta and ghost.to_local().shape == (5, 2 - rank)
+    traced = ash.distribute_tensor(full.to("meta"), mesh, [Shard(0)]).redistribute(mesh, [Shard(1)])
+    assert traced.is_meta and traced.to_local().shape == (5, 2 - rank)
 
 
 @on_ranks(2)

@@ -12,14 +12,14 @@ from typing import Any, Self
 
 from anyshard.api.load import load
 from anyshard.checkpoint.loading.run import Loaded
-from anyshard.checkpoint.save import Request, SaveFuture, save_later, save_now, wait_for_saves
+from anyshard.checkpoint.save import SaveFuture, SaveRequest, save_later, save_now, wait_for_saves
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError, NewerFormatError
 from anyshard.formats import manifest
-from anyshard.formats.drafts.base import OWN_FILE
-from anyshard.formats.drafts.folder import HIDDEN_SUFFIX, LOCK, clear_hidden
 from anyshard.formats.storage import Location, as_place, is_url, storage_of
+from anyshard.formats.transactions.base import OWN_FILE
+from anyshard.formats.transactions.folder import HIDDEN_SUFFIX, LOCK, clear_hidden
 from anyshard.geometry.box import as_int
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.progress import Progress, checked
@@ -82,10 +82,10 @@ class CheckpointManager:
         """As `save`, in the way of `anyshard.async_save`. Collective."""
         return save_later(state, self._request("async_save", step, max_buffer_bytes))
 
-    def _request(self, label: str, step: int, cap: int) -> Request:
+    def _request(self, label: str, step: int, cap: int) -> SaveRequest:
         with (group := as_group(self._group)).refusing(label):
             place, number = self.path_of(step), as_int(step, "step")
-        return Request(place, group, cap, self._progress, lambda: self._prune(number))
+        return SaveRequest(place, group, cap, self._progress, lambda: self._prune(number))
 
     def steps(self) -> list[int]:
         """The steps whose checkpoints are whole, in ascending order. Not collective."""

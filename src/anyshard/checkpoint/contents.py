@@ -35,12 +35,14 @@ _Values = list[tuple[Path, bytes]]  # as JSON
 
 
 class Contents(NamedTuple):
+    """The tensors, plain values and module versions that a checkpoint will hold."""
+
     tensors: dict[str, GlobalTensor]
     values: list[tuple[Path, Any]]
     versions: dict[str, Any]
 
     def entries(self) -> State:
-        """As the format lists it, with no boxes yet."""
+        """The contents as the manifest lists them, with no boxes yet."""
         tensors = [
             TensorEntry(
                 t.path, dtype_name(t.dtype), t.shape, [], None if t.owner == key else t.owner

@@ -9,15 +9,15 @@ import torch
 
 from anyshard import settings
 from anyshard.checkpoint import output_tensors
-from anyshard.checkpoint.computed import with_recipes
+from anyshard.checkpoint.computed import with_transforms
 from anyshard.checkpoint.read import Reader
 from anyshard.formats import huggingface, manifest, safetensors, tree
 from anyshard.formats.data_files import DataFile, Part
-from anyshard.formats.drafts import new_draft
 from anyshard.formats.entries import State, TensorEntry, ValueEntry
 from anyshard.formats.safetensors import Item, widest_first
-from anyshard.formats.spread import Spread
 from anyshard.formats.stored import DTYPES, Path, Stored, key_of
+from anyshard.formats.transactions import new_transaction
+from anyshard.formats.write_plan import WriteAssignment
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.sharding import Sharding
 from anyshard.move import host_staging
@@ -26,7 +26,7 @@ from anyshard.planner.batches import batches
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.progress import Advance
 from anyshard.rules import Rule, View
-from anyshard.rules.recipes import real_sources
+from anyshard.rules.transforms import real_sources
 from anyshard.runtime import devices, memory
 
 WINDOW_BYTES = 32 << 20
@@ -38,10 +38,10 @@ class Conversion:
     def __init__(self, stored: Stored, rules: Sequence[Rule], dtype: str | None) -> None:
         cast = output_tensors.checked_dtype(dtype and named_dtype(dtype))
         uncast = _of_optimizers(stored)
-        self._views, self.items, recipes = output_tensors.output_items(
+        self._views, self.items, transforms = output_tensors.output_items(
             stored.tensors, rules, cast, uncast
         )
-        self._stored, self._has_rules = with_recipes(stored, recipes, ()), bool(rules)
+        self._stored, self._has_rules = with_transforms(stored, transforms, ()), bool(rules)
         self._buffer = torch.empty(WINDOW_BYTES, dtype=torch.uint8, device=devices.CPU)
         first: dict[object, str] = {}
         self.owners = {
@@ -59,21 +59,24 @@ class Conversion:
         extras = output_tensors.with_dtype(extras, self.items)
         marks = {} if self._is_published() else safetensors.AS_IN_MEMORY
         headers = {name: safetensors.header_of(items, marks) for name, items in files.items()}
-        draft = new_draft(path, settings.timeout(), huggingface.index_name())
-        with Reader(self._stored) as reader, draft:
+        transaction = new_transaction(path, settings.timeout(), huggingface.index_name())
+        with Reader(self._stored) as reader, transaction:
             for name, items in files.items():
                 boxes = [(item.name, item.dtype, Box.whole(item.shape)) for item in items]
-                file = draft.site.model_file(name)
+                file = transaction.site.model_file(name)
                 with safetensors.writing(
                     file, headers[name], items, DEFAULT_BUFFER_BYTES
                 ) as writer:
                     for data in self._bytes_of(reader, boxes, advance):
                         writer.write(data)
-            huggingface.commit(draft, files, extras)
-        return list(map(draft.site.final_name, files))
+            huggingface.commit(transaction, files, extras)
+        return list(map(transaction.site.final_name, files))
 
     def _is_published(self) -> bool:
-        """Rules are taken to lead to the model's own layout."""
+        """Whether the result has a hub model's layout.
+
+        With rules it is taken to have the in-memory one.
+        """
         return self._stored.is_published and not self._has_rules
 
     def to_ours(self, path: str, limit: int, advance: Advance) -> list[str]:
@@ -92,24 +95,27 @@ class Conversion:
         for number, parts in enumerate(groups):
             for part in parts:
                 held.setdefault(part.key, []).append((number, *part.box))
-        spreads = {key: Spread(_sharding(tuple(boxes))) for key, boxes in held.items()}
+        assignments = {key: WriteAssignment(_sharding(tuple(boxes))) for key, boxes in held.items()}
         state = State(tensors, values, {} if self._has_rules else self._stored.versions)
-        content = manifest.new_content(state, spreads, {n: n for n in range(len(groups))})
+        content = manifest.new_content(state, assignments, {n: n for n in range(len(groups))})
         content.is_published = self._is_published()
         files = [
             DataFile(n, parts, manifest.paging(content), None) for n, parts in enumerate(groups)
         ]
-        with Reader(self._stored) as reader, new_draft(path, settings.timeout()) as draft:
+        with (
+            Reader(self._stored) as reader,
+            new_transaction(path, settings.timeout()) as transaction,
+        ):
             for number, (file, parts) in enumerate(zip(files, groups, strict=True)):
                 data = self._bytes_of(reader, [(p.key, p.dtype, p.box) for p in parts], advance)
-                place = draft.site.data_file(number)
+                place = transaction.site.data_file(number)
                 content.files[number] = file.write(place, data, DEFAULT_BUFFER_BYTES)
-            draft.commit(content)
+            transaction.commit(content)
         return list(manifest.sizes(content))
 
     def _path(self, key: str) -> Path:
         """A renamed tensor stays in the dict that it was in, if its new key allows."""
-        for source in list(real_sources(self._views[key], self._stored.recipes))[:1]:
+        for source in list(real_sources(self._views[key], self._stored.transforms))[:1]:
             if key_of(path := self._stored.tensors[source].path) == key:
                 return path
             if len(path) > 1 and key.startswith(prefix := f"{key_of(path[:-1])}."):
@@ -144,9 +150,10 @@ def stream(
 ) -> Iterator[torch.Tensor]:
     """A tensor in row-major order, `step` elements or a full `buffer` at a time."""
     whole = Box.whole(view.shape)
-    for box in whole.cut(step or len(buffer) // dtype.itemsize) if whole.numel else ():
-        reader.fill(view, box, out := host_staging.typed(buffer, 0, box.sizes, dtype))
-        yield out
+    if whole.numel:
+        for box in whole.cut(step or len(buffer) // dtype.itemsize):
+            reader.fill(view, box, out := host_staging.typed(buffer, 0, box.sizes, dtype))
+            yield out
 
 
 def _of_optimizers(stored: Stored) -> set[str]:

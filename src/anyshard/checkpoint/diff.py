@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import output_tensors
-from anyshard.checkpoint.computed import with_recipes
+from anyshard.checkpoint.computed import with_transforms
 from anyshard.checkpoint.convert import stream
 from anyshard.checkpoint.read import Reader
 from anyshard.formats import tree
@@ -25,6 +25,8 @@ _STEP = 1 << 20  # elements
 
 
 class Difference(NamedTuple):
+    """One way in which two checkpoints differ."""
+
     key: str
     kind: str  # only_first, only_second, shape, dtype, elements or value
     detail: str
@@ -50,8 +52,8 @@ class Comparison:
         self._views: list[dict[str, View]] = []
         self._items: list[dict[str, Item]] = []
         for stored, applied in ((first, rules), (second, ())):
-            views, items, recipes = output_tensors.output_items(stored.tensors, applied, None)
-            self._stored.append(with_recipes(stored, recipes, ()))
+            views, items, transforms = output_tensors.output_items(stored.tensors, applied, None)
+            self._stored.append(with_transforms(stored, transforms, ()))
             self._views.append(views)
             self._items.append({item.name: item for item in items})
         ours, theirs = self._items

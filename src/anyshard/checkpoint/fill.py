@@ -36,7 +36,7 @@ from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT, Move, aligned
 from anyshard.progress import Advance
 from anyshard.rules import View
-from anyshard.rules.recipes import divided, is_computed
+from anyshard.rules.transforms import divided, is_computed
 from anyshard.runtime import devices, memory
 from anyshard.tensor.local import as_local
 
@@ -107,7 +107,7 @@ class Filler:
         """
         targets: dict[_Key, GlobalTarget] = dict(shared.items())
         own: dict[_Key, ReadTarget] = dict([*in_place.items(), *enumerate(private)])
-        if not self._reader.stored.recipes:
+        if not self._reader.stored.transforms:
             self._copy(targets, own)
             return
         self._copy(
@@ -126,7 +126,7 @@ class Filler:
             self._copy({}, {"": ReadTarget(view, as_local(out, "the buffer").shards)})
 
         read = read_in_step if is_in_step else self._reader.copy
-        computer = Computer(self._reader.stored.recipes, read, self._cap // 2)
+        computer = Computer(self._reader.stored.transforms, read, self._cap // 2)
         try:
             for want in (want for want in wants if not want.gets_zeros):
                 for box, out in want.shards.boxes():
@@ -202,7 +202,10 @@ class Filler:
         return shared, bool(shared) and may_map and self._call.is_one_host()
 
     def read_whole(self, views: Mapping[str, tuple[View, torch.dtype]]) -> dict[str, torch.Tensor]:
-        """New CPU tensors. Collective, though each rank may ask for others."""
+        """Reads whole tensors into new CPU memory.
+
+        Collective, though each rank may ask for other ones.
+        """
         with self._call.attempt():
             made = {k: memory.empty(v.shape, dtype, devices.CPU) for k, (v, dtype) in views.items()}
         self.fill({}, {}, [ReadTarget(views[k][0], as_local(t, k).shards) for k, t in made.items()])
@@ -293,7 +296,10 @@ def _is_wasteful(target: GlobalTarget, want: ReadTarget, some: Sequence[Read]) -
 def _slabs(
     stored: Stored, targets: Mapping[_Key, GlobalTarget], readers: Sequence[int], size: int
 ) -> Iterator[_Slabs]:
-    """Cuts the targets so that no rank reads over `size` bytes of a cut. Small ones go round."""
+    """Cuts the targets into slabs of at most `size` bytes for each reader.
+
+    Readers take small ones in turn.
+    """
     able: dict[str, list[int]] = {}  # for each mesh, its ranks that can read, or else all that can
     turn = 0
     for key, (view, sharding, target_dtype) in targets.items():

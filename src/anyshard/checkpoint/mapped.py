@@ -22,7 +22,7 @@ from anyshard.progress import Advance
 from anyshard.rules import View
 
 
-class _Cell(NamedTuple):
+class _MappedRange(NamedTuple):
     """Some bytes of a stored box, and what this rank wants of them."""
 
     span: Span
@@ -31,7 +31,7 @@ class _Cell(NamedTuple):
 
 
 def is_possible(reader: Reader, some: Sequence[Read]) -> bool:
-    """Whether `copy` is likely to be quick for these."""
+    """Whether these reads can be served quickly from a mapping of their files."""
     if reader.is_remote or not all(read.out.is_cpu for read in some):
         return False
     if not some:
@@ -65,7 +65,7 @@ def copy(
         advance(sum(read.out.nbytes for cell in some for read in cell.own))
 
 
-def _cells(reader: Reader, view: View, own: Sequence[Read], cap: int) -> Iterator[_Cell]:
+def _cells(reader: Reader, view: View, own: Sequence[Read], cap: int) -> Iterator[_MappedRange]:
     by_place: dict[tuple[str, int], list[Read]] = {}
     for read in own:
         by_place.setdefault((read.extent.file, read.extent.start), []).append(read)
@@ -77,12 +77,12 @@ def _cells(reader: Reader, view: View, own: Sequence[Read], cap: int) -> Iterato
             reads = by_place.get((extent.file, extent.start), [])
             for cell in cells_of(extent, dtype, box.relative_to(part.box), cap):
                 parts = [within for read in reads if (within := read.within(cell))]
-                yield _Cell(file_span(extent, dtype, cell), extent, parts)
+                yield _MappedRange(file_span(extent, dtype, cell), extent, parts)
 
 
-def _windows(cells: Sequence[_Cell], cap: int) -> Iterator[tuple[Span, list[_Cell]]]:
-    """Cells that follow each other in a file share a mapping."""
-    window, some = Span("", 0, 0), list[_Cell]()
+def _windows(cells: Sequence[_MappedRange], cap: int) -> Iterator[tuple[Span, list[_MappedRange]]]:
+    """Groups ranges that follow each other in a file, so that they share one mapping."""
+    window, some = Span("", 0, 0), list[_MappedRange]()
     for cell in cells:
         file, start, stop = cell.span
         if file != window.file or start > window.stop or stop - window.start > cap:
@@ -93,7 +93,7 @@ def _windows(cells: Sequence[_Cell], cap: int) -> Iterator[tuple[Span, list[_Cel
     yield from [(window, some)] if some else ()
 
 
-def _take(cell: _Cell, data: memoryview, share: tuple[int, int]) -> None:
+def _take(cell: _MappedRange, data: memoryview, share: tuple[int, int]) -> None:
     extent, (index, count) = cell.extent, share
     first = cell.span.start - extent.start
     if extent.block:

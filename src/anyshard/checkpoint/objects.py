@@ -55,7 +55,7 @@ def is_stateful(value: Any) -> bool:
 
 
 def is_special(value: Any) -> bool:
-    """Whether it is more than a plain value or a container."""
+    """Whether a value is a tensor, a `PerRank` or an object with a `state_dict`."""
     if type(value) in (int, float, str, dict, list, tuple):
         return False
     return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)
@@ -87,5 +87,5 @@ class NamedTensors:
 
 
 def memory_of(tensor: torch.Tensor, what: str) -> Hashable:
-    """Equal for tensors that are the very same elements."""
+    """A key that is equal for tensors which are the very same elements, such as tied weights."""
     return aliases.identity(as_local(tensor, what).shards)

@@ -24,6 +24,8 @@ MEMBER_FIELDS = ("params", "param_names")
 
 
 class OptimizedParameter(NamedTuple):
+    """A parameter of an optimizer, with the names that it has in the state being saved or loaded."""
+
     tensor: torch.Tensor
     group: int
     position: int

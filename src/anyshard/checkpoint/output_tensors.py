@@ -15,9 +15,9 @@ from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import DTYPES
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.rules import Rule, View, resolve
-from anyshard.rules.recipes import Recipes, is_quantised
+from anyshard.rules.transforms import Transforms, is_quantised
 from anyshard.state import casts
-from anyshard.state.recipes import forms, settle
+from anyshard.state.transforms import infer_dtypes, result_specs
 
 _SCALED_METHODS = ("compressed-tensors", "fbgemm_fp8", "fp8")
 
@@ -32,24 +32,26 @@ def checked_dtype(dtype: Any) -> str | None:
 
 def output_items(
     tensors: Mapping[str, Any], rules: Sequence[Rule], cast: str | None, uncast: Container[str] = ()
-) -> tuple[dict[str, View], list[Item], Recipes]:
+) -> tuple[dict[str, View], list[Item], Transforms]:
     """What the rules and the cast make of tensors, each with a `shape`, `dtype` and `owner`."""
     found = resolve(rules, {key: tensor.shape for key, tensor in tensors.items()})
     if found.problems:
         raise MismatchError(list_problems("the rules do not fit:", found.problems))
-    recipes = settle(found.recipes, tensors, [(view, None) for view in found.views.values()])
-    sources = {**tensors, **forms(recipes)}
+    transforms = infer_dtypes(
+        found.transforms, tensors, [(view, None) for view in found.views.values()]
+    )
+    sources = {**tensors, **result_specs(transforms)}
     dtypes = {k: {dtype_name(sources[s].dtype) for s in v.sources} for k, v in found.views.items()}
     quantised = casts.quantised({key: min(each, default="") for key, each in dtypes.items()})
     items = []
     for key, view in found.views.items():
-        is_kept = key in uncast or key in quantised or is_quantised(view, recipes)
+        is_kept = key in uncast or key in quantised or is_quantised(view, transforms)
         wanted, before = None if is_kept else cast, dtypes[key]
         after = common_dtype(key, {wanted if wanted and _is_castable(d) else d for d in before})
         items.append(Item(key, after, view.shape))
         for name in before:
             check_cast(key, named_dtype(name), named_dtype(after))
-    return found.views, items, recipes
+    return found.views, items, transforms
 
 
 def _is_castable(name: str) -> bool:

@@ -22,7 +22,7 @@ from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.progress import Advance
 from anyshard.rules import View
-from anyshard.rules.recipes import divided
+from anyshard.rules.transforms import divided
 from anyshard.runtime import memory
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import as_local
@@ -45,7 +45,7 @@ class Read(NamedTuple):
 
     @property
     def surplus(self) -> int:
-        """About how many bytes that it doesn't need lie between those that it does."""
+        """About how many unwanted bytes lie in the file between the wanted ones."""
         return max(length_of(self.extent, self.box) - self.box.numel, 0) * self.dtype.itemsize
 
     def within(self, cell: Box) -> Read | None:
@@ -129,7 +129,7 @@ class Reader(Files):
     def __init__(self, stored: Stored, cap: int = 2 * AHEAD_BYTES) -> None:
         super().__init__(stored, cap // 2)  # a response takes twice its size while it arrives
         self.stored, self._staging = stored, host_staging.HostBuffer(cap // 4)
-        self._computer = Computer(stored.recipes, self.copy, cap)
+        self._computer = Computer(stored.transforms, self.copy, cap)
 
     def run_all(self, some: Iterable[Read], advance: Advance = int) -> None:
         ordered = sorted(some, key=lambda r: (r.extent.file, r.extent.start, position_of(*r[:3])))
@@ -159,5 +159,5 @@ class Reader(Files):
         self._computer.fill(window, out)
 
     def copy(self, view: View, out: torch.Tensor) -> None:
-        """Reads a view of which nothing is computed."""
+        """Reads a view that has no computed boxes into `out`."""
         self.run_all(reads(self.stored, view, as_local(out, "the buffer").shards))

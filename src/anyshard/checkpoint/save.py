@@ -13,16 +13,16 @@ import torch
 
 from anyshard import patches
 from anyshard.checkpoint.contents import Contents, StateToSave
-from anyshard.checkpoint.shared_draft import UNCHANGED, shared_draft
+from anyshard.checkpoint.shared_transaction import UNCHANGED, shared_transaction
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group
 from anyshard.formats import manifest
 from anyshard.formats.data_files import DataFile, Part
-from anyshard.formats.drafts.base import Draft
 from anyshard.formats.entries import Content, FileEntry, State
-from anyshard.formats.spread import Spread, deal
 from anyshard.formats.storage import Location, as_place
+from anyshard.formats.transactions.base import SaveTransaction
+from anyshard.formats.write_plan import WriteAssignment, assign_writers
 from anyshard.move import host_staging
 from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.move.program import Program
@@ -39,7 +39,7 @@ _MAX_PENDING = 2
 _STEP_BYTES = 16 << 20  # between two reports of progress
 
 
-class Request(NamedTuple):
+class SaveRequest(NamedTuple):
     """The arguments of a save, besides its state."""
 
     path: Location
@@ -49,14 +49,14 @@ class Request(NamedTuple):
     then: Callable[[], None] | None = None  # what the first rank does once the save is safe
 
 
-class _Share(NamedTuple):
+class _WrittenBox(NamedTuple):
     """A box that this rank writes."""
 
     part: Part
     view: torch.Tensor
 
 
-class _Plan(NamedTuple):
+class _SavePlan(NamedTuple):
     place: str
     content: Content
     file: DataFile | None
@@ -92,7 +92,7 @@ def save(
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
-    save_now(state, Request(path, as_group(group), max_buffer_bytes, progress))
+    save_now(state, SaveRequest(path, as_group(group), max_buffer_bytes, progress))
 
 
 def async_save(
@@ -108,16 +108,16 @@ def async_save(
     The state may then change. Saves reach the disk in order; a third waits for the first. A state
     that cannot be saved raises here, and a failure to write raises from the future's `result()`.
     """
-    return save_later(state, Request(path, as_group(group), max_buffer_bytes, progress))
+    return save_later(state, SaveRequest(path, as_group(group), max_buffer_bytes, progress))
 
 
-def save_now(state: Any, request: Request) -> None:
+def save_now(state: Any, request: SaveRequest) -> None:
     wait_for_saves()
     plan = _plan(state, request, "save")
     request.group.run("save", lambda call: _write(call, plan, request))
 
 
-def save_later(state: Any, request: Request) -> SaveFuture:
+def save_later(state: Any, request: SaveRequest) -> SaveFuture:
     group = request.group
     wait_for_saves(_MAX_PENDING - 1)
     plans = [_plan(state, request, "async_save", snapshot=True)]
@@ -156,7 +156,7 @@ def wait_for_saves(but: int = 0) -> None:
 
 
 @collector.paused()
-def _plan(state: Any, request: Request, label: str, snapshot: bool = False) -> _Plan:
+def _plan(state: Any, request: SaveRequest, label: str, snapshot: bool = False) -> _SavePlan:
     """Decides what each rank writes, and checks the format's limits. Collective."""
     with request.group.refusing(label):
         check_cap(request.cap)
@@ -164,9 +164,9 @@ def _plan(state: Any, request: Request, label: str, snapshot: bool = False) -> _
         walked, place = StateToSave(state, request.group, True), as_place(request.path)
 
     @torch.no_grad()
-    def body(call: Call) -> _Plan:
+    def body(call: Call) -> _SavePlan:
         contents = walked.agree(call, {"path": ascii(place)})
-        spreads = deal(
+        assignments = assign_writers(
             {
                 key: (tensor.sharding.reduced(), nbytes)
                 for key, tensor in contents.tensors.items()
@@ -174,10 +174,10 @@ def _plan(state: Any, request: Request, label: str, snapshot: bool = False) -> _
                 if (nbytes := torch.Size(tensor.shape).numel() * tensor.dtype.itemsize)
             }
         )
-        shares = list(_shares(call, walked.local, contents, spreads))
+        shares = list(_shares(call, walked.local, contents, assignments))
         with call.attempt():
             numbers = {rank: number for number, rank in enumerate(call.ranks)}
-            content = manifest.new_content(contents.entries(), spreads, numbers)
+            content = manifest.new_content(contents.entries(), assignments, numbers)
             own = None
             if (own_contents := walked.own_contents(call, contents)) is not None:
                 shares += _own_shares(walked.own, own_contents)
@@ -186,19 +186,19 @@ def _plan(state: Any, request: Request, label: str, snapshot: bool = False) -> _
             parts, views = [share.part for share in shares], [share.view for share in shares]
             file = DataFile(call.index, parts, manifest.paging(content), own)
             views = _snapshot(views) if snapshot else views
-        return _Plan(place, content, file if parts or own else None, views)
+        return _SavePlan(place, content, file if parts or own else None, views)
 
     return request.group.run(label, body)
 
 
 def _shares(
-    call: Call, local: LocalState, contents: Contents, spreads: Mapping[str, Spread]
-) -> Iterator[_Share]:
+    call: Call, local: LocalState, contents: Contents, assignments: Mapping[str, WriteAssignment]
+) -> Iterator[_WrittenBox]:
     """The boxes that this rank writes, with partial values reduced. Collective."""
     for number, (key, entry) in enumerate(contents.tensors.items()):
-        if (spread := spreads.get(key)) is None:
+        if (assignment := assignments.get(key)) is None:
             continue
-        tensor, sharding = local.tensors.get(key), spread.sharding
+        tensor, sharding = local.tensors.get(key), assignment.sharding
         shards = tensor and tensor.shards
         if entry.sharding.is_partial:
             whole = tensor and Shards.empty(
@@ -207,20 +207,24 @@ def _shares(
             move = make_move(entry.shape, entry.sharding, sharding, entry.dtype, entry.dtype)
             Program([move]).run(call, [shards], [whole])
             shards = whole
-        for held, view in shards.boxes() if shards and call.rank in sharding.mesh else ():
-            for box in spread.written_by(call.rank, entry.shape, held):
-                part = Part(key, number, entry.shape, dtype_name(entry.dtype), box)
-                yield _Share(part, view if box == held else view[box.relative_to(held).slices])
+        if shards and call.rank in sharding.mesh:
+            for held, view in shards.boxes():
+                for box in assignment.written_by(call.rank, entry.shape, held):
+                    part = Part(key, number, entry.shape, dtype_name(entry.dtype), box)
+                    yield _WrittenBox(
+                        part, view if box == held else view[box.relative_to(held).slices]
+                    )
 
 
-def _own_shares(local: LocalState, contents: Contents) -> Iterator[_Share]:
+def _own_shares(local: LocalState, contents: Contents) -> Iterator[_WrittenBox]:
     for key, entry in contents.tensors.items():
-        for box, view in local.shards[key].boxes() if entry.owner == key else ():
-            yield _Share(Part(key, None, entry.shape, dtype_name(entry.dtype), box), view)
+        if entry.owner == key:
+            for box, view in local.shards[key].boxes():
+                yield _WrittenBox(Part(key, None, entry.shape, dtype_name(entry.dtype), box), view)
 
 
 def _snapshot(views: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies in host memory. The widest dtypes must come first."""
+    """Copies the boxes to host memory. The widest dtypes must come first, for alignment."""
     near = sum(view.nbytes for view in views if view.is_cpu)
     buffer, start, copies = memory.empty((near,), torch.uint8, devices.CPU), 0, []
     for view in views:
@@ -235,8 +239,8 @@ def _snapshot(views: list[torch.Tensor]) -> list[torch.Tensor]:
     return copies
 
 
-def _write(call: Call, plan: _Plan, request: Request) -> None:
-    with shared_draft(call, plan.place) as (site, finish):
+def _write(call: Call, plan: _SavePlan, request: SaveRequest) -> None:
+    with shared_transaction(call, plan.place) as (site, finish):
 
         def write() -> FileEntry | None:
             total, label = sum(view.nbytes for view in plan.views), f"saving {plan.place}"
@@ -247,10 +251,10 @@ def _write(call: Call, plan: _Plan, request: Request) -> None:
 
         written = call.step(write, FileEntry | None, UNCHANGED)
 
-        def commit(draft: Draft) -> None:
+        def commit(transaction: SaveTransaction) -> None:
             entries = {rank: entry for entry, ranks in written for rank in ranks}
             plan.content.files[: len(call.ranks)] = [entries[rank] for rank in call.ranks]
-            draft.commit(plan.content)
+            transaction.commit(plan.content)
 
         finish(commit)
     if (then := request.then) is not None:

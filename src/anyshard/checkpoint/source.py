@@ -35,6 +35,8 @@ _CHUNKS_PER_VOTE = 16
 
 
 class Source(NamedTuple):
+    """A checkpoint that the ranks of a call have opened together."""
+
     stored: Stored  # with no boxes, on a rank that is not among the `readers`
     readers: Ranks
     is_one_copy: bool  # whether they all read the very same files
@@ -136,7 +138,7 @@ def _companions(stored: Stored) -> dict[str, bytes]:
 
 
 def _agreed_place(call: Call, location: Location) -> Location:
-    """Where this rank is to look. The first rank downloads a model on the hub for all."""
+    """The path at which this rank is to look. The first rank downloads a hub model for all."""
     answers = call.step(lambda: hub.hub_id(location), tuple[str, str | None] | None)
     if not all(repo for repo, _ in answers):  # a rank that lacks a folder may take it for an id
         with call.refusing():
@@ -180,7 +182,7 @@ def _contents(stored: Stored) -> str:
 
 
 def _files_without_checksum(stored: Stored) -> list[str]:
-    """Our manifest's checksum covers all of its files."""
+    """The files to compare between hosts. In our format the manifest's checksum covers the rest."""
     is_ours = stored.format == manifest.FORMAT
     return [os.path.join(stored.location, manifest.NAME)] if is_ours else list(stored.files)
 

@@ -1,4 +1,4 @@
-"""The flag that an aborted collective raises, and what it refuses.
+"""The flag that is set when an accelerator's collective is aborted, and the actions that it blocks.
 
 The host does not wait for an accelerator's collectives. So when one is aborted, its results are
 garbage that the program may have computed with already, and nobody can say in which tensors. The
@@ -36,7 +36,7 @@ _ADVICE = (
 
 
 class AbortFlag:
-    """Set by an abort, and cleared by loading what the garbage may have reached.
+    """Set when a collective is aborted, which may leave garbage in tensors. A load clears it.
 
     Garbage gets into a model through an optimizer's step. So a load clears the flag once every
     optimizer that has stepped, and still exists, has been loaded, and so have its parameters.
@@ -56,13 +56,16 @@ class AbortFlag:
             log.error("rank %d: %s", rank, self._as_error(""))
 
     def raise_if_unreported(self) -> None:
-        """For collective calls, of which only the first after an abort raises."""
+        """Raises the abort's error in the first collective call that follows it."""
         if self._error is not None and not self._is_reported:
             self._is_reported = True
             raise self._as_error("")
 
     def mark_reported(self) -> None:
-        """After a barrier, by which the program says that it knows."""
+        """Lets collective calls run again.
+
+        A barrier calls this, as the program has seen the error.
+        """
         self._is_reported = True
 
     def check(self, action: str) -> None:
@@ -77,7 +80,9 @@ class AbortFlag:
             raise self._as_error("the optimizer cannot step: ")
 
     def note_load(self, filled: Iterable[torch.Tensor], optimizers: Iterable[object]) -> None:
-        """After a load that has filled these local tensors, and these optimizers' state."""
+        """Records which local tensors and optimizers a load has restored, and clears the flag if
+        that is enough.
+        """
         if self._error is None:
             return
         for loaded in (*optimizers, *(tensor.untyped_storage() for tensor in filled)):

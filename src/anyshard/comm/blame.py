@@ -1,4 +1,4 @@
-"""Who is to blame for a call that cannot finish. No I/O.
+"""Works out which ranks are to blame for a call that cannot finish. No I/O.
 
 A rank that we waited for may itself be waiting for a third. So every rank that gives up tells its
 neighbours whom it was waiting for, and passes on what it hears. The blame goes to the ranks that
@@ -39,7 +39,7 @@ class WaitSite(msgspec.Struct, array_like=True, frozen=True):
     holds_up: tuple[int, int] | None = None  # the group and number of a call that it has not begun
 
     def excludes(self, other: WaitSite) -> bool:
-        """Whether a rank that is in one of the two calls can't make the other meanwhile."""
+        """Whether a rank that is waiting in one of the two calls is unable to make the other."""
         is_one_group = (self.group_name, self.members) == (other.group_name, other.members)
         return self.group != other.group and (is_one_group or (self.is_main and other.is_main))
 
@@ -52,7 +52,7 @@ class RankFailure(msgspec.Struct, array_like=True, frozen=True):
 
 
 class FailureReport:
-    """What one rank knows about the call. Sets of ranks are kept as bits, so it stays small."""
+    """What one rank knows about a failed call. Sets of ranks are bit masks, so it stays small."""
 
     def __init__(self, rank: int, awaited: Iterable[int], has_timed_out: bool = False) -> None:
         self.rank = rank
@@ -65,7 +65,7 @@ class FailureReport:
         ] = []  # two calls, each of which waits for a rank in the other
 
     def encode(self) -> bytes:
-        """Equal as long as nothing new is known."""
+        """The report as bytes, which stay the same until something new is known."""
         masks = self._reporting, self._awaited, self._timed_out, self._dead
         first = [(rank, self.failed[rank]) for rank in sorted(self.failed)[:8]]
         return votes.encode(
@@ -98,7 +98,7 @@ class FailureReport:
 
     @property
     def is_conclusive(self) -> bool:
-        """If not, more reports may yet clear some of the silent ranks."""
+        """Whether blame can be assigned now. If not, more reports may clear some silent ranks."""
         return bool(self.failed or self.dead or self.deadlocked_calls)
 
     def verdict(

@@ -32,7 +32,10 @@ class CallingThread(NamedTuple):
 
 
 class Call:
-    """Its first vote also makes sure that every rank is at the same point of its program."""
+    """One rank's side of a collective call. Its methods are votes among the call's ranks.
+
+    The first vote also checks that every rank is at the same point of its program.
+    """
 
     def __init__(
         self,
@@ -57,14 +60,14 @@ class Call:
 
     @property
     def channel(self) -> CallChannel:
-        """The call's frames. Only a call among several ranks has them."""
+        """The channel for this call's frames. A call of a single rank has none."""
         assert self._channel is not None
         return self._channel
 
     def gather(
         self, value: Any, kind: Any = Any, *, error: Exception | None = None
     ) -> list[Answer[Any]]:
-        """Each different `value` that the ranks pass, with who passed it, by lowest rank.
+        """Each distinct `value` that the ranks pass, with those ranks, in the order of the lowest.
 
         Values travel as msgpack, and come back as the type `kind`. If any rank passes an `error`,
         or is in another call, all of them raise.
@@ -147,7 +150,7 @@ class Call:
         return self._gather(terms, own, kind, None)
 
     def agree_on_large(self, terms: Mapping[str, str], own: Any, kind: Any) -> list[Answer[Any]]:
-        """As `agree`, where many ranks have one large value. Only the first of them sends it."""
+        """As `agree`, for a large value that many ranks share. Only the lowest of them sends it."""
         data = votes.encode(own)
         alike = self.agree(terms, xxhash.xxh3_128_digest(data), bytes)
         texts = {alike[0].ranks[0]: data}
@@ -169,14 +172,17 @@ class Call:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """As `step`, for a block."""
+        """Runs the block and then a vote. If the block raises on any rank, all ranks raise."""
         with self.refusing():
             yield
         self.gather(None)
 
     @contextmanager
     def refusing(self, outcome: str = "") -> Iterator[None]:
-        """For a block just before a vote. If the block raises, that vote raises on every rank."""
+        """If the block raises, the other ranks' next vote raises too.
+
+        Otherwise it costs no vote.
+        """
         try:
             # The block may take long, and has no part in the protocol.
             with interrupts.deferred(is_deferring=False):

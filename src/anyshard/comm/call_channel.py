@@ -29,7 +29,10 @@ _decode_site = msgspec.msgpack.Decoder(WaitSite).decode
 
 
 class CallChannel:
-    """Frames carry their group and the number of their call, so no call reads another's."""
+    """Sends and receives the frames of one call.
+
+    Each frame carries its group and its call's number, so no call reads another's.
+    """
 
     def __init__(
         self, group: GroupState, connections: Connections, label: str, timeout: float, is_main: bool
@@ -87,9 +90,9 @@ class CallChannel:
         if self.connections.unsent:
             self.receive((), Kind.DATA)
 
-    def borrowed(self, peer: int, number: int) -> torch.Tensor:
-        """The shared memory that `peer` has lent under this number."""
-        if (found := self.connections.mappings.borrowed(peer, number)) is None:
+    def attached(self, peer: int, number: int) -> torch.Tensor:
+        """The shared memory that `peer` has exported under this number."""
+        if (found := self.connections.mappings.attached(peer, number)) is None:
             self.give_up([peer], ConnectionResetError("its memory has been withdrawn"))
         return found
 
@@ -118,7 +121,7 @@ class CallChannel:
             self.give_up(others, error)
 
     def _endings(self, kind: Kind) -> list[tuple[int, bytearray]]:
-        """How peers have left this call, or an earlier one that went well on this rank."""
+        """The reports of peers that have left this call, or an earlier one that succeeded here."""
         found, settled = [], self.group.history.settled
         for peer, queue in list(self._box.endings.items()):
             while queue and queue[0].call <= settled:
@@ -150,7 +153,10 @@ class CallChannel:
         return bool(self._box.endings and self._endings(Kind.GAVE_UP))
 
     def is_overdue(self, awaited: Collection[int], waited: float) -> bool:
-        """Whether the deadline has passed. In a long wait, it also makes a death show."""
+        """Whether the deadline has passed.
+
+        In a long wait it also connects to peers, to notice a death.
+        """
         if waited > _SLOW:
             # Where all wait for all, each rank watches a few, and tells the rest what it sees.
             rank = self.group.rank
@@ -253,7 +259,7 @@ class CallChannel:
         return any(self.group.history.settled < frame.call < self.number for frame in frames)
 
     def abandon(self, error: BaseException) -> None:
-        """Tells the others that this rank has raised, in case they go on to wait for it."""
+        """Tells the other ranks that this one has raised, so that they don't wait for it."""
         if self.report is None:
             text = f"{type(error).__name__}: {error}".removesuffix(": ")
             text = text[:2000].encode(errors="replace").decode()  # it may hold lone surrogates

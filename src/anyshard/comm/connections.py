@@ -27,7 +27,7 @@ from anyshard.errors import PeerError, TooManyFilesError
 from anyshard.net import forks
 from anyshard.net.directory import Directory
 from anyshard.net.frames import LOST_FILE, MAX_FRAME_BYTES, Frame, FrameReader, FrameWriter
-from anyshard.net.mappings import Loan, Mappings
+from anyshard.net.mappings import ExportedMemory, Mappings
 
 GRACE = 1.0  # seconds for a rank's last words to arrive
 
@@ -35,6 +35,8 @@ _GREETING = struct.Struct("<16sI")  # the listener's token, the caller's rank
 
 
 class Kind(IntEnum):
+    """The type of a control frame."""
+
     # Frames that belong to a call, and are read in order.
     VOTE = 1
     MEET = 2
@@ -65,6 +67,8 @@ class Mailbox:
 
 
 class Connections:
+    """This rank's control sockets to the other ranks of its job, opened as they are needed."""
+
     def __init__(self, store: dist.Store, rank: int, host: str) -> None:
         self.rank, self.host = rank, host
         self._directory = Directory(store, rank, host)
@@ -107,30 +111,35 @@ class Connections:
         return reader.sock if reader is not None and reader.is_local else None
 
     def send(self, peer: int, kind: int, group: int, call: int, payload: Any = b"") -> None:
-        """Never blocks. A peer's death shows when we wait for it."""
+        """Queues a frame for a peer, and never blocks.
+
+        A dead peer is noticed in the next wait for it.
+        """
         with self._lock:
             if (writer := self._writers[peer]).broken_at is None:
                 writer.put(kind, group, call, payload)
                 self._flush(peer)
 
-    def lend(self, peer: int, storage: torch.UntypedStorage) -> Loan | None:
+    def export(self, peer: int, storage: torch.UntypedStorage) -> ExportedMemory | None:
         """Has `peer` map `storage` before it reads our next frame, if that is in shared memory."""
         with self._lock:
-            if (loan := self.mappings.loan(storage)) is not None and peer not in loan.sent_to:
+            if (
+                exported := self.mappings.export(storage)
+            ) is not None and peer not in exported.sent_to:
                 if (writer := self._writers[peer]).broken_at is None:
-                    writer.put(Kind.MAP, 0, loan.number, b"", (loan.fd, storage))
+                    writer.put(Kind.MAP, 0, exported.number, b"", (exported.fd, storage))
                     self.unsent.add(peer)
-                loan.peers.add(peer)
-                loan.sent_to.add(peer)
-            return loan
+                exported.peers.add(peer)
+                exported.sent_to.add(peer)
+            return exported
 
     def withdraw_freed(self) -> None:
         """Has the peers unmap the storages that have been freed here."""
         with self._lock:
             while self.mappings.freed:
-                loan = self.mappings.freed.popleft()
-                for peer in loan.peers:
-                    self.send(peer, Kind.UNMAP, 0, loan.number)
+                exported = self.mappings.freed.popleft()
+                for peer in exported.peers:
+                    self.send(peer, Kind.UNMAP, 0, exported.number)
 
     def last_ending(self, group: int) -> int:
         """The latest of a group's calls that a peer has left, as far as word has arrived."""
@@ -148,7 +157,7 @@ class Connections:
         return broken_at is not None and time.monotonic() - broken_at > GRACE / 2
 
     def watch_for_death(self, peer: int) -> None:
-        """Connects to `peer`, if there is no connection yet whose end would show its death."""
+        """Connects to `peer` if need be, so that the connection's end will reveal its death."""
         if peer not in self._writers and peer not in self._readers:
             with self._lock:
                 self._flush(peer)
@@ -252,7 +261,7 @@ class Connections:
         elif frame.kind == Kind.ABORTED:
             self.aborted[frame.group] = [*self.aborted.get(frame.group, ()), frame]
         elif frame.fd is not None:
-            self.mappings.borrow(reader.peer, frame.call, frame.fd)
+            self.mappings.attach(reader.peer, frame.call, frame.fd)
         else:
             self.mappings.drop(reader.peer, frame.call)
 
@@ -269,7 +278,7 @@ class Connections:
             del self._writers[peer]
 
     def close(self) -> None:
-        """Takes no lock, as it also runs in a forked child."""
+        """Closes every socket. It takes no lock, because it also runs in a forked child."""
         for source in list(self._watched.values()):
             if not isinstance(source, int):
                 source.close()

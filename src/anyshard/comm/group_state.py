@@ -19,18 +19,26 @@ from anyshard.errors import AnyshardError
 
 
 class Purpose(enum.Enum):
-    """Barriers are numbered apart from calls, so that they pair whatever became of the calls."""
+    """Whether a group carries calls or barriers.
+
+    Barriers are numbered separately, so they still pair up after ranks disagree about their calls.
+    """
 
     CALLS = "calls"
     BARRIERS = "barriers"
 
 
 class Abortable(Protocol):
+    """A transport that a failed call must be able to stop."""
+
     def wake(self) -> None:
         """Makes a wait inside it raise. Any thread may call it."""
 
     def abort(self) -> None:
-        """Ends what is in flight, here and for the peers. It is of no use after."""
+        """Ends all transfers in flight, here and for the peers.
+
+        The transport is unusable afterwards.
+        """
 
 
 @dataclass
@@ -48,7 +56,10 @@ class JobState:
 
 
 class GroupState:
-    """Sorted `ranks`, among them this one. Their calls pair up only if `name` is equal too."""
+    """What this rank keeps for one group: its sorted `ranks`, call history and transports.
+
+    Two ranks' calls pair up only if their groups have the same `ranks` and `name`.
+    """
 
     def __init__(self, shared: JobState, ranks: Ranks, name: str, purpose: Purpose) -> None:
         self.shared, self.rank, self.ranks, self.name = shared, shared.rank, ranks, name
@@ -82,7 +93,7 @@ class GroupState:
         self.is_broken = False  # whether they were aborted, and have yet to be replaced
 
     def tell_all(self, kind: Kind, number: int, payload: bytes) -> None:
-        """Sends a frame to the members that this rank talks to, which are enough to spread it."""
+        """Sends a frame to this rank's partners in votes, who pass it on to the whole group."""
         if (connections := self.shared.connections) is not None:
             voters = {peer for _, receivers, _ in self.steps for peer in receivers}
             for peer in voters | connections.peers() & self.rank_set:

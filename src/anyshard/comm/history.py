@@ -33,7 +33,7 @@ class History:
         self._failed_at = 0
 
     def start_generation(self, generation: int, began_at: float = math.inf) -> None:
-        """Forgets the past, unless that was done for this generation already.
+        """Restarts the numbering of calls after a barrier, once for each generation.
 
         A failure after `began_at` still counts. A thread's call fails so when a barrier of the main
         thread overtakes it, and the other ranks may be making that call in the new generation.
@@ -42,8 +42,8 @@ class History:
             self.number = self.settled = generation << _GENERATION_SHIFT
             self.epoch += self._is_open
             self.digest, self._is_open = 0, False
-            self.desync_reason = "a call failed after the last barrier" * (
-                self._failed_at > began_at
+            self.desync_reason = (
+                "a call failed after the last barrier" if self._failed_at > began_at else ""
             )
 
     def is_recent(self, number: int) -> bool:
@@ -51,7 +51,7 @@ class History:
         return number >> _GENERATION_SHIFT >= self.number >> _GENERATION_SHIFT
 
     def catch_up(self, abandoned: int) -> None:
-        """For barriers, which pair with the others' next one whatever became of the last.
+        """Skips ahead so that this rank's next barrier pairs with the other ranks' next one.
 
         `abandoned` is the latest that another rank is known to have left.
         """
@@ -76,7 +76,10 @@ class History:
         self._is_open = False
 
     def fail(self, label: str) -> None:
-        """`label` is empty if the ranks have met in the call, and so know that it is one call."""
+        """Records a failed call.
+
+        `label` is empty if a vote has shown that all ranks were in that call.
+        """
         self.digest = xxhash.xxh3_64_intdigest(f"{self.digest} {self.number} {label}".encode())
         self.settled, self._is_open, self._failed_at = self.number, False, next(_moments)
 
@@ -89,7 +92,7 @@ class History:
 
 
 class _Reset(NamedTuple):
-    """What this rank had been through when it came to a barrier that put ranks back in step."""
+    """This rank's failures at the time of a barrier that put the ranks back in step."""
 
     generation: int
     interrupts: int
@@ -97,14 +100,14 @@ class _Reset(NamedTuple):
     moment: int = 0
 
 
-class _Failure(NamedTuple):
+class _FailedCall(NamedTuple):
     serial: int
     was_abandoned: bool  # otherwise all the ranks refused the call, as for bad input
     was_a_death: bool
 
 
 class GroupStatus(NamedTuple):
-    """What the past of the whole job means for the next call of one group."""
+    """How earlier failures and barriers, in any group, affect one group's next call."""
 
     generation: int
     failures_above: int  # in groups that contain it. All its ranks were in those, so must agree
@@ -123,19 +126,24 @@ class JobHistory:
         self._start = _Reset(0, interrupts, 0)
         self._resets: dict[GroupId, _Reset] = {}
         self._arrivals: dict[GroupId, _Reset] = {}  # at the barriers that are under way
-        self._failed: dict[GroupId, list[_Failure]] = {}
+        self._failed: dict[GroupId, list[_FailedCall]] = {}
         self._statuses: dict[tuple[GroupId, bool, int | None], GroupStatus] = {}
 
     def note_failure(self, group: GroupId | None, was_abandoned: bool, was_a_death: bool) -> None:
-        """`group` is None for a failure that can't change which calls the main program makes."""
+        """Records a failure.
+
+        `group` is None if it can't change which calls the main program makes.
+        """
         self.failures += 1
         if group is not None:
-            failure = _Failure(self.failures, was_abandoned, was_a_death)
+            failure = _FailedCall(self.failures, was_abandoned, was_a_death)
             self._failed.setdefault(group, []).append(failure)
         self._statuses = {}
 
     def barrier_vote(self, group: GroupId, interrupts: int) -> tuple[int, bool]:
-        """The latest generation, and whether anything has gone wrong since the group's last."""
+        """This rank's vote in a barrier: the latest generation, and whether anything has failed
+        since.
+        """
         last = self._resets.get(group, self._start)
         latest = max(self._resets.values(), default=self._start).generation
         now = self._arrivals[group] = _Reset(latest, interrupts, self.failures, next(_moments))
@@ -155,7 +163,7 @@ class JobHistory:
     def status(
         self, group: GroupId, made_at: int, is_independent: bool, interrupts: int | None
     ) -> GroupStatus:
-        """Works out a group's standing, or remembers it.
+        """The group's status, which is cached until the job's history changes.
 
         Args:
             made_at: how many failures there had been when this rank first used the group.
@@ -177,18 +185,21 @@ class JobHistory:
             if ranks <= others and (other_name == name or not (other_name or is_independent))
         ]
         reset, above, desync_reason = max(covering, default=self._start), 0, ""
-        for other, failures in () if is_independent else list(self._failed.items()):
-            recent = [each for each in failures if each.serial > reset.failures and other != group]
-            if ranks <= other[0]:
-                above += len(recent)
-            # Some of this group's ranks were not there, and have gone on without a break. But the
-            # survivors of a death may start afresh on a new group.
-            elif any(
-                f.was_abandoned and not (f.was_a_death and f.serial <= made_at) for f in recent
-            ):
-                desync_reason = (
-                    f"a call among {name_ranks(other[0])} failed, which the others don't know"
-                )
+        if not (is_independent):
+            for other, failures in list(self._failed.items()):
+                recent = [
+                    each for each in failures if each.serial > reset.failures and other != group
+                ]
+                if ranks <= other[0]:
+                    above += len(recent)
+                # Some of this group's ranks were not there, and have gone on without a break. But
+                # the survivors of a death may start afresh on a new group.
+                elif any(
+                    f.was_abandoned and not (f.was_a_death and f.serial <= made_at) for f in recent
+                ):
+                    desync_reason = (
+                        f"a call among {name_ranks(other[0])} failed, which the others don't know"
+                    )
         if interrupts not in (None, reset.interrupts):
             desync_reason = "Ctrl-C may have made it skip a call"
         return GroupStatus(reset.generation, above, desync_reason, reset.moment)

@@ -1,4 +1,7 @@
-"""`Job`: this process's way to the others of a job. `Group`: some of them, to make calls with."""
+"""`Job` connects this process to the other ranks.
+
+A `Group` is some of them, for collective calls.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ T = TypeVar("T")
 
 
 class Job:
-    """Needs a store and no more.
+    """This process's rank among several that share a c10d store. It needs no process group.
 
     Args:
         store: shared by the job's processes, under a prefix that nothing else uses. With None,
@@ -113,13 +116,16 @@ class Job:
             )
 
     def notes(self) -> dist.Store | None:
-        """A store for notes between ranks, which a restart of the job finds empty."""
+        """A part of the store in which ranks leave notes for each other. A restart empties it."""
         if self._notes is None and (connections := self.shared.connections) is not None:
             self._notes = dist.PrefixStore(f"notes/{connections.start}", self.shared.store.clone())
         return self._notes
 
     def _worker(self, state: GroupState, caller: CallingThread) -> BackgroundWorker:
-        """The main thread's calls keep one order. So do those on a group that is a thread's own."""
+        """The background worker for a call.
+
+        The main thread's calls share one, to keep their order.
+        """
         key = state if caller.kind and caller.has_own_group else None
         return self._workers.get(key) or self._workers.setdefault(
             key, BackgroundWorker(self.interrupt)
@@ -327,7 +333,7 @@ class Group:
 
     @property
     def epoch(self) -> int:
-        """Goes up when a failure has ended the group's transports."""
+        """A counter that goes up each time a failure closes the group's transports."""
         return self._state.history.epoch
 
     def _caller(self) -> CallingThread:
@@ -335,7 +341,9 @@ class Group:
         return CallingThread(thread, threads.own_kind(thread), self._is_own)
 
     def _take_turn(self, drains: bool = True) -> CallingThread:
-        """Sees to it that a call comes after those that this thread has started before."""
+        """Waits for the calls that this thread started in the background, so that calls keep their
+        order.
+        """
         caller = self._caller()
         if (series := self.job.series) is not None:
             state, end = series
@@ -359,7 +367,7 @@ class Group:
         return self.job._run(self._state, label, body, caller, True)
 
     def alone(self, label: str) -> Call:
-        """For a group of one: a call that can be used again and again."""
+        """A reusable `Call` for a group of one rank, which needs no votes."""
         assert len(self.ranks) == 1
         return Call(self._state, label, self._caller(), None)
 
@@ -390,7 +398,9 @@ class Group:
         )
 
     def note_shared(self, error: MismatchError) -> None:
-        """Every rank has raised it, so none will come to a call that it keeps this one from."""
+        """Records that all ranks have raised this error, so none waits in a call that the error
+        skips.
+        """
         self._state.shared_error = weakref.ref(error)
 
     def refuse(self, label: str, error: Exception, async_op: bool = False) -> Work[Any]:
@@ -417,7 +427,10 @@ class Group:
         return result
 
     def leave(self, label: str, reason: AnyshardError) -> None:
-        """Passes over the next call without waiting. Ranks that make it raise, with `reason`."""
+        """Skips the next call without waiting.
+
+        Ranks that do make it raise an error with `reason`.
+        """
 
         def body(call: Call) -> None:
             call.is_moving = True  # others may be in a transport, if the call has no vote

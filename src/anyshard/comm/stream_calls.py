@@ -60,7 +60,7 @@ class _OnStream(Work[T]):
                 self._event = stream.record_event()
 
     def check_sources(self) -> None:
-        """A source that was written to may have been sent half changed, so all ranks must know."""
+        """Raises, and tells all ranks, if a source was written to while it was being sent."""
         try:
             if self.sources is not None:
                 self.sources.check()
@@ -127,7 +127,7 @@ class StreamCalls:
         return work
 
     def join(self) -> None:
-        """Has the current stream wait for them all."""
+        """Makes the current stream wait for every pending call."""
         while self._works:
             if not (work := self._works.pop(0)).is_joined:
                 work.join()

@@ -34,7 +34,7 @@ _places: weakref.WeakKeyDictionary[threading.Thread, int | None] = weakref.WeakK
 
 
 class ThreadCensus(msgspec.Struct, array_like=True):
-    """What a rank says about its threads."""
+    """A rank's vote about its threads: the caller's kind, and the kinds of others that may call."""
 
     own: str  # the caller's kind
     others: list[str]  # kinds of which another thread may be calling on the group
@@ -91,7 +91,7 @@ def _kinds(threads: Iterable[threading.Thread], but: threading.Thread) -> list[s
 
 
 def on_a_shared_group(caller: threading.Thread, kind: str, kinds: set[str]) -> ThreadCensus:
-    """Any thread of one of the callers' `kinds` might be about to use the group."""
+    """The census for a group that any thread may use: all threads of the callers' `kinds`."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         known = threading.enumerate()
@@ -108,7 +108,7 @@ def on_a_shared_group(caller: threading.Thread, kind: str, kinds: set[str]) -> T
 def on_its_own_group(
     caller: threading.Thread, kind: str, calling: Iterable[threading.Thread]
 ) -> ThreadCensus:
-    """Other threads are expected to have other groups, so only those `calling` on this one count.
+    """The census for a group that one thread owns: only the threads now `calling` on it count.
 
     A thread that is not in a pool also gives its name and its place among its kind. Either can
     differ between ranks by chance, so it is taken for another thread only if both do.
@@ -119,7 +119,7 @@ def on_its_own_group(
 
 
 def rivals(answers: Sequence[Answer[ThreadCensus]]) -> dict[str, list[int]]:
-    """Each kind of thread that calls on some rank, with the other ranks that have one besides."""
+    """For each kind of calling thread, the other ranks that run a second thread of that kind."""
     found: dict[str, set[int]] = {}
     for callers, ranks in answers:
         for kind in callers.others:

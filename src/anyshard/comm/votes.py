@@ -1,4 +1,4 @@
-"""A vote: how every rank comes to know what all the others said, and what follows. No I/O.
+"""A vote: every rank learns what all the others said, in a logarithmic number of steps. No I/O.
 
 In each step a rank sends all that it knows to the ranks at a few distances ahead of it, in a ring.
 A step multiplies what it knows by `RADIX`, so 8 ranks need one step and 1,024 need four. Equal
@@ -99,7 +99,7 @@ def as_bytes(bits: int) -> bytes:
 
 
 def positions(bits: int) -> list[int]:
-    """Where the ones are, lowest first."""
+    """The indices of the set bits of a mask, lowest first."""
     found = []
     while bits:
         found.append((bits & -bits).bit_length() - 1)
@@ -108,9 +108,9 @@ def positions(bits: int) -> list[int]:
 
 
 class Tally:
-    """What one rank knows so far.
+    """The votes that one rank has heard so far.
 
-    A ballot is a heading's length, the heading and a value. Bit i of a ballot's mask stands for the
+    A ballot is a header's length, the header and a value. Bit i of a ballot's mask stands for the
     rank i places behind this one, which is `ranks[index]`.
     """
 
@@ -136,12 +136,12 @@ class Tally:
                 known[data] = known.get(data, 0) | mask << distance
 
     def is_unanimous(self) -> bool:
-        """Whether all ranks have the same heading."""
+        """Whether all ranks have the same header."""
         start = self._start
         return len(self._known) == 1 or all([data.startswith(start) for data in self._known])  # noqa: C419
 
     def headers(self) -> list[Answer[VoteHeader]]:
-        """Each different heading, by lowest rank."""
+        """Each different header, by lowest rank."""
         return self._parts(lambda data: data[4 : _end_of_header(data)], _decode_header)
 
     def values(self, kind: Any) -> list[Answer[Any]]:

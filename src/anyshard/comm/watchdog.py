@@ -1,4 +1,4 @@
-"""Collectives that an accelerator has been given and has not finished, and their watcher.
+"""Watches the collectives that are queued on an accelerator, and aborts those that cannot finish.
 
 The host does not wait for them, so a thread keeps their deadline. It launches nothing. If a peer
 dies or is too late, it aborts the communicator, which frees the accelerator but leaves garbage in
@@ -37,7 +37,9 @@ _TICK = 0.1  # seconds
 _lock = threading.Condition()
 _pending: dict[GroupState, list[PendingCollective]] = {}  # in the order of launch
 _groups: weakref.WeakSet[GroupState] = weakref.WeakSet()  # whose results may be garbage
-_retired: list[tuple[GroupState, Callable[[], None]]] = []  # aborts that wait for flights to land
+_retired: list[
+    tuple[GroupState, Callable[[], None]]
+] = []  # aborts that wait for pending collectives to land
 _threads: list[threading.Thread] = []
 
 
@@ -66,18 +68,24 @@ class PendingCollective:
             return False
 
     def is_orphaned(self) -> bool:
-        """Whether a call has failed since, before a vote could show that all ranks launched it."""
+        """Whether a later call failed before any vote confirmed that every rank launched this one.
+
+        It may then never finish.
+        """
         return self.channel.group.last_vote <= self.channel.number <= self.channel.group.failed_in
 
     def join(self, *streams: torch.Stream) -> None:
-        """Has `streams` wait for it. If its memory was allocated on one, that may then be freed."""
+        """Makes `streams` wait for the collective.
+
+        Memory allocated on one of them may then be freed.
+        """
         assert self.event is not None
         for stream in streams:
             stream.wait_event(self.event)
         self.held = None
 
     def wait(self) -> None:
-        """Has the host wait until it has landed, or has been aborted."""
+        """Blocks the host until the collective has completed or has been aborted."""
         if self.event is not None:
             self.event.synchronize()
 
@@ -97,7 +105,7 @@ def launching(
         [],
     )
     with _lock:
-        if not group.is_independent:  # whose calls wait for their flights
+        if not group.is_independent:  # whose calls wait for their pending collectives
             _groups.add(group)
         _pending.setdefault(group, []).append(collective)
         _wake_watcher()
@@ -120,7 +128,9 @@ def launching(
 
 
 def retire(group: GroupState, abort: Callable[[], None]) -> None:
-    """Calls `abort` once the group's flights have landed, or have no hope to."""
+    """Calls `abort` on a communicator once the group's pending collectives have completed or
+    failed.
+    """
     with _lock:
         if is_pending := not all(
             collective.is_completed() for collective in _pending.get(group, ())
@@ -131,13 +141,13 @@ def retire(group: GroupState, abort: Callable[[], None]) -> None:
 
 
 def pending(group: GroupState | None = None) -> list[PendingCollective]:
-    """The flights of one group, or of all, that the watcher has not seen the end of."""
+    """The pending collectives of one group, or of all groups."""
     with _lock:
         return [f for key, some in _pending.items() if group in (None, key) for f in some]
 
 
 def close(group: GroupState) -> None:
-    """Waits for the group's flights and its retired communicators, and stops looking at it."""
+    """Waits for the group's pending collectives and old communicators, and stops watching it."""
     with _lock:
         _lock.wait_for(
             lambda: group not in _pending and all(each is not group for each, _ in _retired),
@@ -148,13 +158,13 @@ def close(group: GroupState) -> None:
 
 
 def listen(group: GroupState) -> None:
-    """Aborts the group's flights if another rank has aborted its own."""
+    """Aborts the group's pending collectives if another rank has aborted its own."""
     if error := abort_state.read_notices(group):
         abort(group, error)
 
 
 def catch_up() -> None:
-    """Learns of aborts elsewhere, and waits for the fate of doubted flights: seconds at most."""
+    """Reads other ranks' aborts, and waits a few seconds for orphaned collectives to end."""
     with _lock:
         groups = list(_groups)
     for group in groups:
@@ -200,11 +210,15 @@ def _install_hooks() -> None:
 
 
 def _leave() -> None:
-    """At exit: peers need this rank's part, and a thread left inside torch aborts the process."""
+    """Waits for pending collectives at exit.
+
+    Peers need them, and a thread left in torch would crash.
+    """
     if not _threads[0].is_alive():  # in a forked child
         return
     with _lock:
-        # Each flight has its deadline; but a program that has crashed is not kept that long.
+        # Each pending collective has its deadline; but a program that has crashed is not kept that
+        # long.
         _lock.wait_for(lambda: not _pending, 5 * GRACE if hasattr(sys, "last_value") else None)
         for some in _pending.values():
             some[0].channel.connections.interrupt("this process is leaving the job")
@@ -245,7 +259,7 @@ def _look_after(group: GroupState) -> None:
 
 
 def _check(collective: PendingCollective) -> None:
-    """Raises if the flight will not land."""
+    """Raises if the pending collective will not complete."""
     channel, group, now = collective.channel, collective.channel.group, time.monotonic()
     if collective.fault:
         raise PeerError(f"rank {group.rank} lost its accelerator: {collective.fault}", [group.rank])
@@ -268,7 +282,10 @@ def _check(collective: PendingCollective) -> None:
 
 
 def abort(group: GroupState, error: AnyshardError) -> None:
-    """Ends the group's flights. The damage is known before any wait for them can return."""
+    """Aborts the group's pending collectives.
+
+    The abort flag is set before any wait for them returns.
+    """
     collectives = pending(group)
     unfinished = [collective for collective in collectives if not collective.is_completed()]
     for collective in unfinished:
@@ -282,7 +299,7 @@ def abort(group: GroupState, error: AnyshardError) -> None:
 
 
 def _start_abort(abort: Callable[[], None]) -> futures.Future[None]:
-    """NCCL's abort may itself wait, for another communicator's or for a launch that connects."""
+    """Aborts on a new thread, since NCCL's abort may wait for another abort or for a connection."""
     return in_thread(abort, "abort")
 
 

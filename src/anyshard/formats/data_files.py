@@ -21,7 +21,6 @@ from anyshard.errors import CheckpointError, InvalidValueError
 from anyshard.formats import safetensors
 from anyshard.formats.entries import BoxEntry, FileEntry, IndexEntry, State, extent_of
 from anyshard.formats.safetensors import Item
-from anyshard.formats.spread import Spread
 from anyshard.formats.storage import open_file
 from anyshard.formats.stored import (
     CHECKSUM_BYTES,
@@ -31,6 +30,7 @@ from anyshard.formats.stored import (
     StoredFile,
     key_of,
 )
+from anyshard.formats.write_plan import WriteAssignment
 from anyshard.geometry.box import Box, Shape
 
 INDEX = "__anyshard__"
@@ -52,19 +52,21 @@ class Part(NamedTuple):
 
     @property
     def item(self) -> Item:
-        """A whole tensor goes by its key."""
+        """The part as a safetensors entry. A whole tensor is named by its key alone."""
         is_clear = self.key not in ("", safetensors.METADATA, INDEX) and self.key[-1] != "]"
         name = self.key if self.box.sizes == self.shape and is_clear else f"{self.key}{self.box}"
         return Item(name, self.dtype, self.box.sizes)
 
 
 class Paging(NamedTuple):
+    """How a data file's index is divided into pages, so that a reader fetches only what it needs."""
+
     tensors: int  # in the manifest
     page: int  # how many of them have their boxes on one page
 
     @property
     def pages(self) -> int:
-        """With the last, for the rank's own state."""
+        """The number of pages, including the last, which holds the rank's `PerRank` state."""
         return -(-self.tensors // self.page) + 1
 
 
@@ -119,8 +121,9 @@ class DataFile:
                 listed = IndexEntry(part.number, *part.box, start, block, sums)
                 shared[part.number // self._paging.page].append(listed)
             start += nbytes
-        for tensor in self._own.tensors if self._own else ():
-            tensor.boxes = own.get(key_of(tensor.path), [])
+        if self._own:
+            for tensor in self._own.tensors:
+                tensor.boxes = own.get(key_of(tensor.path), [])
         pages = [msgspec.msgpack.encode(page) if page else b"" for page in shared]
         pages.append(msgspec.json.encode(self._own) if self._own else b"")
         table = (_ROW.pack(len(p) % (1 << 32), xxhash.xxh3_64_digest(p)) for p in pages)
@@ -196,18 +199,18 @@ class Index:
 
 
 @dataclass
-class SpreadBoxes(Boxes):
+class AssignedBoxes(Boxes):
     """The boxes of a tensor in a manifest of version 2, worked out when they are asked for."""
 
     number: int
     shape: Shape
     dtype: str
-    spread: Spread
+    assignment: WriteAssignment
     indexes: Sequence[Index | None] = field(repr=False)  # by the number of the file
     manifest: str
 
     def touching(self, region: Box) -> Iterator[StoredBox]:
-        for box, writer in self.spread.touching(self.shape, region):
+        for box, writer in self.assignment.touching(self.shape, region):
             if (index := self.indexes[writer]) is None:
                 raise CheckpointError(f"{self.manifest} is corrupt: file {writer} is not listed")
             yield StoredBox(box, index.path, partial(index.extent, self.number, box, self.dtype))
@@ -216,9 +219,9 @@ class SpreadBoxes(Boxes):
         return self.touching(Box.whole(self.shape))
 
     def count(self) -> int:
-        return _count(self.spread._replace(first=0), self.shape)
+        return _count(self.assignment._replace(first=0), self.shape)
 
 
 @lru_cache(maxsize=1024)
-def _count(spread: Spread, shape: Shape) -> int:
-    return sum(1 for _ in spread.touching(shape, Box.whole(shape)))
+def _count(assignment: WriteAssignment, shape: Shape) -> int:
+    return sum(1 for _ in assignment.touching(shape, Box.whole(shape)))

@@ -7,10 +7,10 @@ import re
 
 from anyshard.errors import CheckpointError, MissingFileError
 from anyshard.formats import hub, huggingface, manifest, pytorch
-from anyshard.formats.drafts.base import OWN_FILE
 from anyshard.formats.hub import hub_id
 from anyshard.formats.storage import Location, as_place, open_file, storage_of
 from anyshard.formats.stored import Stored
+from anyshard.formats.transactions.base import OWN_FILE
 
 
 def open_checkpoint(location: Location, shared_only: bool = False) -> Stored:

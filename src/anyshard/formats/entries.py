@@ -22,6 +22,8 @@ Rank = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
 
 
 class FileEntry(Struct, omit_defaults=True):
+    """A data file, as the manifest lists it."""
+
     name: str
     size: Count
     header_size: Annotated[int, Meta(ge=0, le=MAX_HEADER_BYTES + 8)]
@@ -41,6 +43,8 @@ class BoxEntry(Struct):
 
 
 class TensorEntry(Struct, omit_defaults=True):
+    """A tensor, as the manifest lists it."""
+
     path: Steps
     dtype: str
     shape: Sizes
@@ -52,16 +56,22 @@ class TensorEntry(Struct, omit_defaults=True):
 
 
 class ValueEntry(Struct):
+    """A plain value and its path in the state."""
+
     path: Steps
     value: Any
 
 
 class MeshEntry(Struct):
+    """A mesh that saved tensors were sharded over."""
+
     shape: Annotated[tuple[Rank, ...], Meta(max_length=32)]
     files: list[Rank]
 
 
 class ShardingEntry(Struct, omit_defaults=True):
+    """A sharding that saved tensors had."""
+
     mesh: Count
     placements: list[tuple[str, dict[str, Any]]] = []
     order: list[Count] = []
@@ -77,6 +87,8 @@ class State(Struct, omit_defaults=True):
 
 
 class Content(State, kw_only=True, omit_defaults=True):
+    """All that a manifest lists."""
+
     files: list[FileEntry | None]
     meshes: list[MeshEntry] = []
     shardings: list[ShardingEntry] = []

@@ -122,7 +122,7 @@ class Files:
         return self._edge[1]
 
     def _follow(self, extent: Extent, start: int, data: memoryview) -> None:
-        """A zip record has one CRC, which is checked if the record is read from end to end."""
+        """Updates a zip record's CRC, which can be checked only if it is read from end to end."""
         if (record := extent.record) is None or not record.crc:
             return
         if start == record.start:
@@ -200,7 +200,10 @@ def verify(stored: Stored, advance: Callable[[int], object]) -> tuple[list[str],
 
 
 def as_damage(error: CheckpointError) -> str:
-    """The error's text. What is no fault of the checkpoint, such as a lost link, is raised."""
+    """Describes the error as damage to the checkpoint.
+
+    Other errors, such as a lost link, are raised.
+    """
     if error.errno in (*OUT_OF_FILES, errno.EACCES, errno.ECOMM):
         raise error
     return str(error)

@@ -12,9 +12,9 @@ import msgspec
 
 from anyshard.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from anyshard.formats import safetensors
-from anyshard.formats.drafts.base import Draft, Model
 from anyshard.formats.storage import inside, read_whole, storage_of
 from anyshard.formats.stored import DTYPES, ListedBoxes, Stored, StoredBox, StoredTensor
+from anyshard.formats.transactions.base import ModelFiles, SaveTransaction
 from anyshard.geometry.box import Box
 from anyshard.planner.batches import batches
 
@@ -33,7 +33,7 @@ _COMPANION = re.compile(
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?")
 
 
-class _Index(msgspec.Struct):
+class _WeightIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -44,7 +44,7 @@ class _Offsets(msgspec.Struct):
 def read_index(index: str) -> dict[str, str]:
     """The path of the file that holds each tensor."""
     try:
-        names = msgspec.json.decode(read_whole(index, MAX_JSON_BYTES), type=_Index).weight_map
+        names = msgspec.json.decode(read_whole(index, MAX_JSON_BYTES), type=_WeightIndex).weight_map
     except CheckpointError:
         raise
     except (ValueError, RecursionError) as error:
@@ -136,13 +136,15 @@ def index_name(single: str = SINGLE) -> str:
 
 
 def commit(
-    draft: Draft,
+    transaction: SaveTransaction,
     files: Mapping[str, list[safetensors.Item]],
     extras: Mapping[str, bytes],
     single: str = SINGLE,
 ) -> None:
     """Puts the written `files` in the place of the folder's old weights."""
-    homes = {item: draft.site.final_name(name) for name, group in files.items() for item in group}
+    homes = {
+        item: transaction.site.final_name(name) for name, group in files.items() for item in group
+    }
     index = {
         "metadata": {"total_size": sum(item.nbytes for item in homes)},
         "weight_map": dict(sorted((item.name, name) for item, name in homes.items())),
@@ -150,7 +152,9 @@ def commit(
     stem = re.escape(single.partition(".")[0])
     old = re.compile(rf"{stem}(-\d{{5,}}-of-\d{{5,}}(\.[0-9a-f]{{16}})?)?\.safetensors")
     text = None if single in homes.values() else pretty(index)
-    draft.commit_model(Model(list(files), extras, index_name(single), text, old.fullmatch))
+    transaction.commit_model(
+        ModelFiles(list(files), extras, index_name(single), text, old.fullmatch)
+    )
 
 
 def pretty(document: Any) -> bytes:

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from anyshard.errors import CheckpointError, InvalidValueError, NewerFormatError
 from anyshard.formats import tree
-from anyshard.formats.data_files import Index, Paging, SpreadBoxes
+from anyshard.formats.data_files import AssignedBoxes, Index, Paging
 from anyshard.formats.entries import (
     Content,
     FileEntry,
@@ -26,7 +26,6 @@ from anyshard.formats.entries import (
     TensorEntry,
     extent_of,
 )
-from anyshard.formats.spread import Spread
 from anyshard.formats.storage import inside, read_whole
 from anyshard.formats.stored import (
     DTYPES,
@@ -40,6 +39,7 @@ from anyshard.formats.stored import (
     key_of,
 )
 from anyshard.formats.values import decode
+from anyshard.formats.write_plan import WriteAssignment
 from anyshard.geometry.box import Box
 from anyshard.geometry.partition import partition
 from anyshard.geometry.sharding import Sharding
@@ -56,17 +56,21 @@ _FILE_ENTRY_BYTES = 256  # at most
 
 
 class Envelope(Struct):
+    """The manifest's outer object: its format, its version and its checksummed content."""
+
     format: str
     version: int
     checksum: str = ""
     content: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class _Files(Struct):
+class _FileListing(Struct):
     files: list[FileEntry | None]
 
 
-def new_content(state: State, spreads: Mapping[str, Spread], numbers: Mapping[int, int]) -> Content:
+def new_content(
+    state: State, assignments: Mapping[str, WriteAssignment], numbers: Mapping[int, int]
+) -> Content:
     """A manifest whose files are still to be filled in, or an error if it is beyond the limits.
 
     Args:
@@ -77,15 +81,15 @@ def new_content(state: State, spreads: Mapping[str, Spread], numbers: Mapping[in
     meshes: dict[str, tuple[int, MeshEntry]] = {}
     shardings: dict[Sharding, tuple[int, ShardingEntry]] = {}
     for tensor in state.tensors:
-        if (spread := spreads.get(key_of(tensor.path))) is None:
+        if (assignment := assignments.get(key_of(tensor.path))) is None:
             continue
-        if (sharding := spread.sharding) not in shardings:
+        if (sharding := assignment.sharding) not in shardings:
             if (mesh := sharding.mesh).digest not in meshes:
                 files = [numbers.setdefault(rank, len(numbers)) for rank in mesh.ranks]
                 meshes[mesh.digest] = len(meshes), MeshEntry(mesh.shape, files)
             entry = _sharding_entry(sharding, meshes[mesh.digest][0], numbers)
             shardings[sharding] = len(shardings), entry
-        tensor.sharding, tensor.first, tensor.stripes = shardings[sharding][0], *spread[1:]
+        tensor.sharding, tensor.first, tensor.stripes = shardings[sharding][0], *assignment[1:]
     content = Content(
         *(state.tensors, state.values, state.versions),
         files=[None] * len(numbers),
@@ -130,12 +134,12 @@ def paging(content: Content) -> Paging:
     return Paging(len(content.tensors), content.page)
 
 
-def sizes(content: Content | _Files) -> dict[str, int]:
+def sizes(content: Content | _FileListing) -> dict[str, int]:
     return {entry.name: entry.size for entry in content.files if entry}
 
 
 def encode(content: Content, token: str) -> bytes:
-    """The token makes it unlike any other save's."""
+    """The manifest's bytes. The token makes them differ from those of any other save."""
     text = msgspec.json.encode(msgspec.structs.replace(content, token=token))
     checksum = xxhash.xxh3_64_hexdigest(text)
     return msgspec.json.encode(Envelope(FORMAT, VERSION, checksum, msgspec.Raw(text))) + b"\n"
@@ -178,7 +182,7 @@ def _read(folder: str, kind: type[T]) -> tuple[T, Envelope]:
 
 def read_sizes(folder: str) -> dict[str, int]:
     """The files that a folder's manifest lists."""
-    return sizes(_read(folder, _Files)[0])
+    return sizes(_read(folder, _FileListing)[0])
 
 
 def read(folder: str) -> Stored:
@@ -215,7 +219,7 @@ class _Reading:
         return Index(path, entry, pages)
 
     def _sharding(self, entry: ShardingEntry, meshes: Sequence[MeshEntry]) -> Sharding:
-        """Its ranks are the numbers of files."""
+        """A saved sharding, whose ranks are the numbers of the data files."""
         mesh = meshes[entry.mesh]
         if max(mesh.files, default=0) >= len(self._indexes):
             raise ValueError(f"a mesh has file number {max(mesh.files)}, which is not listed")
@@ -246,10 +250,12 @@ class _Reading:
     def _boxes(self, number: int, entry: TensorEntry) -> Boxes:
         if entry.sharding is not None and is_shape(entry.shape):
             partition(sharding := self._shardings[entry.sharding], entry.shape)
-            spread = Spread(sharding, entry.first, entry.stripes)
+            assignment = WriteAssignment(sharding, entry.first, entry.stripes)
             if entry.stripes > sharding.mesh.size():
                 raise ValueError(f"{key_of(entry.path)!r} has more stripes than files")
-            return SpreadBoxes(number, entry.shape, entry.dtype, spread, self._indexes, self._file)
+            return AssignedBoxes(
+                number, entry.shape, entry.dtype, assignment, self._indexes, self._file
+            )
         boxes = []
         for listed in entry.boxes:
             if listed.file >= len(self._indexes) or (index := self._indexes[listed.file]) is None:
@@ -280,7 +286,7 @@ class _Reading:
 
 
 def _check_places(stored: Stored) -> None:
-    """The tensors are no larger than the files, and no listed byte counts twice."""
+    """Raises if the tensors are larger than the files, or if any listed byte is used twice."""
     places = [(file, entry.size, entry.size, "") for file, entry in stored.files.items()]
     places += [
         (extent.file, extent.start, extent.start + extent.nbytes, key)

@@ -38,8 +38,8 @@ _COUNTS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "NE
 
 
 @dataclass(eq=False)
-class Foreign:
-    """What only the pickle's own code could make."""
+class BlockedObject:
+    """Stands for an object that could be made only by running code that the pickle names."""
 
     name: str
 
@@ -51,14 +51,14 @@ class Foreign:
 
 
 @dataclass(eq=False)
-class Maker(Foreign):
-    """A name that may be called. As a value it is foreign, like any class or function."""
+class AllowedCallable(BlockedObject):
+    """A name that a pickle may call. As a value it is blocked, like any class or function."""
 
     function: Callable[..., Any]
 
 
 @dataclass(eq=False)
-class Inert:
+class DataObject:
     """An object of a class that only carries data."""
 
     name: str
@@ -81,7 +81,7 @@ class Machine:
         self._memo: dict[int, Any] = {}
         self._spent = self._position = 0
         self._collisions: Counter[tuple[int, int]] = Counter()
-        self._spoiled: dict[int, tuple[Any, Foreign]] = {}  # containers with a foreign key
+        self._spoiled: dict[int, tuple[Any, BlockedObject]] = {}  # containers with a blocked key
 
     def run(self, stream: Any) -> Any:
         for code, argument, position in pickletools.genops(stream):
@@ -127,7 +127,7 @@ class Machine:
                 made = self._call(self._stack.pop(), arguments)
             case "BUILD":
                 state, made = self._stack.pop(), self._stack.pop()
-                if isinstance(made, Inert):
+                if isinstance(made, DataObject):
                     made.state = state
                 elif type(made) is OrderedDict and isinstance(state, dict):
                     self._measure(metadata := state.get("_metadata"))  # of a module's state dict
@@ -136,7 +136,10 @@ class Machine:
                 self._measure(saved := self._stack.pop())
                 made = self._persistent(saved)
             case "POP" | "POP_MARK":
-                self._stack.pop() if name == "POP" and self._stack else self._operands(name)
+                if name == "POP" and self._stack:
+                    self._stack.pop()
+                else:
+                    self._operands(name)
                 return
             case "DUP":
                 made = self._stack[-1]
@@ -159,7 +162,7 @@ class Machine:
             keys = items[::2] if isinstance(container, dict) else items
             self._check_keys(container, keys)
             container.update(zip(keys, items[1::2], strict=True) if keys is not items else keys)
-        elif not isinstance(container, Foreign):
+        elif not isinstance(container, BlockedObject):
             raise ValueError(f"its pickle adds items to a {type(container).__name__}")
 
     def _check_keys(self, container: Any, keys: list[Any]) -> None:
@@ -172,9 +175,9 @@ class Machine:
                     self._spent += self._collisions[place]
 
     def _call(self, maker: Any, arguments: Any) -> Any:
-        if not isinstance(maker, Foreign) or not isinstance(arguments, tuple):
+        if not isinstance(maker, BlockedObject) or not isinstance(arguments, tuple):
             raise ValueError("its pickle calls what is no function")
-        if not isinstance(maker, Maker):
+        if not isinstance(maker, AllowedCallable):
             return maker
         foreign = self._measure(arguments)
         try:
@@ -183,10 +186,10 @@ class Machine:
             if foreign is None:
                 raise
             return foreign
-        return foreign if foreign and not isinstance(made, Inert) else made
+        return foreign if foreign and not isinstance(made, DataObject) else made
 
-    def _measure(self, value: Any) -> Foreign | None:
-        """Takes what `value` expands to from the budget. Returns what is foreign in it, if any."""
+    def _measure(self, value: Any) -> BlockedObject | None:
+        """Takes what `value` expands to from the budget. Returns what is blocked in it, if any."""
         budget = _FREE_BYTES + _BYTES_PER_BYTE * self._position
         foreign, level, count = None, [value], 0
         for _ in range(MAX_DEPTH):
@@ -201,9 +204,9 @@ class Machine:
                     below += item.values() if isinstance(item, dict) else ()
                     if self._spent + _OBJECT_BYTES * len(below) > budget:
                         break
-                elif kind is Inert:
+                elif kind is DataObject:
                     below.append(item.state)
-                elif isinstance(item, Foreign):
+                elif isinstance(item, BlockedObject):
                     foreign = item
             self._spent, count = self._spent + _OBJECT_BYTES * len(below), count + len(below)
             if self._spent > budget:
@@ -215,7 +218,7 @@ class Machine:
         raise ValueError(f"its pickle is nested more than {MAX_DEPTH} deep, or contains itself")
 
     def _cleared(self, value: Any) -> Any:
-        """`value` with each container that has a foreign key counted as foreign itself."""
+        """`value` with each container that has a blocked key counted as blocked itself."""
         if id(value) in self._spoiled:
             return self._spoiled[id(value)][1]
         if type(value) in (list, tuple):

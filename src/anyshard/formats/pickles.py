@@ -1,7 +1,7 @@
 """Reads PyTorch's pickles as data. No name in one is imported, and no code of its choice runs.
 
 Each allowed name stands for a function or an inert class of this module. What any other name would
-make is a `Foreign`, and the rest of the pickle is still read.
+make is a `BlockedObject`, and the rest of the pickle is still read.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
-from anyshard.formats.pickle_machine import Foreign as Foreign
-from anyshard.formats.pickle_machine import Inert, Machine, Maker
+from anyshard.formats.pickle_machine import AllowedCallable, DataObject, Machine
+from anyshard.formats.pickle_machine import BlockedObject as BlockedObject
 from anyshard.formats.stored import DTYPES
 from anyshard.formats.values import TorchValue
 
@@ -28,6 +28,8 @@ _PRIVATE_DCP_CLASSES = ("_MEM_FORMAT_ENCODING", "_StorageInfo")
 
 @dataclass(frozen=True)
 class PickledStorage:
+    """A storage that a pickle refers to."""
+
     key: str
     dtype: str
     numel: int
@@ -35,6 +37,8 @@ class PickledStorage:
 
 @dataclass(frozen=True)
 class PickledTensor:
+    """A tensor as a pickle describes it: a strided view of a storage."""
+
     storage: PickledStorage
     offset: int
     shape: tuple[int, ...]
@@ -45,7 +49,10 @@ class PickledTensor:
 def _tensor(
     storage: PickledStorage, offset: int, shape: Any, strides: Any, *rest: Any
 ) -> PickledTensor:
-    """After the strides: requires_grad, hooks, perhaps a dtype, and perhaps flags."""
+    """Rebuilds a tensor.
+
+    The arguments after the strides are requires_grad, hooks, a dtype and flags.
+    """
     if not isinstance(storage, PickledStorage) or type(offset) is not int:
         raise ValueError("a tensor has no storage")
     dtypes = [value.data for value in rest if isinstance(value, TorchValue)]
@@ -106,26 +113,26 @@ _DCP_CLASSES = {
 def _meaning(module: str, name: str, is_dcp: bool) -> Any:
     module = "builtins" if module == "__builtin__" else module
     if function := _FUNCTIONS.get(f"{module}.{name}"):
-        return Maker(f"{module}.{name}", function)
+        return AllowedCallable(f"{module}.{name}", function)
     if module == "torch" and name in DTYPES:
         return TorchValue("dtype", name)
     is_storage = module in ("torch", "torch.cuda", "torch.storage") and name.endswith("Storage")
     if is_storage and (dtype := _STORAGES.get(name.removesuffix("Storage"))):
         return dtype
     if is_dcp and module.startswith("torch.distributed.checkpoint.") and name in _DCP_CLASSES:
-        return Maker(name, lambda *args: Inert(name, args))
-    return Foreign(f"{module}.{name}")
+        return AllowedCallable(name, lambda *args: DataObject(name, args))
+    return BlockedObject(f"{module}.{name}")
 
 
 def load(stream: IO[bytes], is_dcp: bool = False) -> tuple[Any, dict[str, PickledStorage]]:
     """The next pickle in `stream`, and the storages that it uses."""
     storages: dict[str, PickledStorage] = {}
 
-    def storage(saved: Any) -> PickledStorage | Foreign:
+    def storage(saved: Any) -> PickledStorage | BlockedObject:
         if saved[0] == "module":  # the old format's note on a module's class
-            return Foreign("a module's class")
+            return BlockedObject("a module's class")
         _, dtype, key, _, numel, *view = saved
-        if isinstance(dtype, Foreign):
+        if isinstance(dtype, BlockedObject):
             return dtype
         if any(view) or dtype not in DTYPES or type(numel) is not int or numel < 0:
             raise ValueError("a storage is of an unknown kind")

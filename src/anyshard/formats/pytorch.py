@@ -111,7 +111,7 @@ class _Archive:
         return value, {key: records[f"data/{key}"] for key in storages}
 
     def _legacy(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
-        """Five pickles, and then each storage after its length."""
+        """Reads the format from before zip files: five pickles, then each storage after its length."""
         if LEGACY_MAGIC not in stream.read(32):
             raise ValueError("torch.save did not write it")
         stream.seek(0)
@@ -145,7 +145,7 @@ class _Archive:
                     stored.values.append((path, leaf.encoded))
                     continue
                 key = key_of(path)
-                if isinstance(leaf, pickles.Foreign):
+                if isinstance(leaf, pickles.BlockedObject):
                     stored.blocked[key] = leaf.refusal(self._file)
                     continue
                 box = StoredBox.at(Box.whole(leaf.shape), self.extent(leaf))
@@ -160,9 +160,9 @@ class _Archive:
 
 
 def _with_foreign_entries(value: Any) -> Any:
-    """`value`, where a container that would have a gap, or that no key can name, is foreign too."""
+    """`value`, where a container that would have a gap, or that no key can name, is blocked too."""
     if isinstance(value, pickles.PickledStorage):
-        return pickles.Foreign("a bare storage")
+        return pickles.BlockedObject("a bare storage")
     if not tree.holds(value, _is_odd, ()) and not isinstance(value, dict):
         return value
     if isinstance(value, dict):
@@ -170,7 +170,7 @@ def _with_foreign_entries(value: Any) -> Any:
             changed = {key: _with_foreign_entries(item) for key, item in value.items()}
             return value if all(changed[key] is value[key] for key in value) else changed
         is_plain = not tree.holds(value, lambda each: _is_odd(each) or _is_tensor(each), ())
-        return value if is_plain else pickles.Foreign("a dict with unusual keys")
+        return value if is_plain else pickles.BlockedObject("a dict with unusual keys")
     if not isinstance(value, list | tuple):
         return value
     items = list(map(_with_foreign_entries, value))
@@ -184,11 +184,11 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_odd(value: Any) -> bool:
-    return isinstance(value, pickles.Foreign | pickles.PickledStorage)
+    return isinstance(value, pickles.BlockedObject | pickles.PickledStorage)
 
 
 def _is_special(value: Any) -> bool:
-    return isinstance(value, pickles.PickledTensor | pickles.Foreign)
+    return isinstance(value, pickles.PickledTensor | pickles.BlockedObject)
 
 
 def read_file(file: str) -> Stored:
@@ -204,7 +204,7 @@ def read_dcp(folder: str) -> Stored:
     stored, file = Stored(folder, "dcp"), os.path.join(folder, DCP_METADATA)
     with open_file(file) as raw, _parsing(file):
         top = pickles.load(_stream(raw, 0, raw.about.size), is_dcp=True)[0]
-        if isinstance(top, pickles.Foreign):
+        if isinstance(top, pickles.BlockedObject):
             raise CheckpointError(top.refusal(file))
         metadata = top.state
         places = {

@@ -52,6 +52,8 @@ class Item(NamedTuple):
 
 
 class Header(NamedTuple):
+    """What the header of a safetensors file says."""
+
     file: StoredFile
     items: dict[Item, Extent]
     metadata: dict[str, str]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from anyshard.errors import CheckpointError, InvalidKeyError
 from anyshard.geometry.box import Box, Shape, Tiling
 from anyshard.geometry.layout import row_major_strides
-from anyshard.rules.recipes import Recipes
+from anyshard.rules.transforms import Transforms
 
 Path = tuple[str | int, ...]
 
@@ -64,6 +64,8 @@ class Extent(NamedTuple):
 
 
 class StoredBox(NamedTuple):
+    """A box of a tensor, and where its bytes lie."""
+
     box: Box
     file: str
     where: Extent | Callable[[], Extent]  # a function, if finding out means reading
@@ -92,6 +94,8 @@ class Boxes(ABC):
 
 
 class ListedBoxes(Boxes):
+    """Stored boxes that are given as a list."""
+
     def __init__(self, boxes: Iterable[StoredBox]) -> None:
         self._boxes = list(boxes)
 
@@ -103,6 +107,8 @@ class ListedBoxes(Boxes):
 
 
 class StoredTensor(NamedTuple):
+    """A tensor in a checkpoint. Tied tensors have the same `owner`."""
+
     path: Path
     shape: Shape
     dtype: str  # PyTorch's name for it
@@ -119,6 +125,8 @@ class StoredTensor(NamedTuple):
 
 
 class StoredFile(NamedTuple):
+    """What is known of one of a checkpoint's files."""
+
     size: int
     modified: int | str | None = None  # a time or an ETag, where no checksum would show a change
     header: tuple[int, str] | None = None  # a length and a checksum
@@ -126,6 +134,8 @@ class StoredFile(NamedTuple):
 
 @dataclass
 class Stored:
+    """The table of contents of an opened checkpoint, whatever its format."""
+
     location: str  # the file or folder
     format: str
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
@@ -136,7 +146,7 @@ class Stored:
     blocked: dict[str, str] = field(default_factory=dict)  # entries that can't be read, and why
     caveats: list[str] = field(default_factory=list)  # for a reader that takes the shapes on trust
     is_published: bool = False  # whether it is laid out for the hub, rather than as in memory
-    recipes: Recipes = field(default_factory=dict)  # what a reader's rules compute from it
+    transforms: Transforms = field(default_factory=dict)  # what a reader's rules compute from it
     # Adds the `PerRank` state of the ranks at these positions, or of all, where that is kept apart.
     add_own_states: Callable[[Iterable[int] | None], None] = lambda positions: None
 

@@ -109,10 +109,11 @@ def versions(value: Any, path: Path = ()) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if isinstance(value, Mapping) and len(path) < MAX_DEPTH:
         metadata = vars(value).get("_metadata") if isinstance(value, OrderedDict) else None
-        for name, entry in metadata.items() if isinstance(metadata, dict) else ():
-            with suppress(InvalidTypeError):
-                if isinstance(entry, dict):
-                    found[key_of((*path, name) if name else path)] = encode(dict(entry))
+        if isinstance(metadata, dict):
+            for name, entry in metadata.items():
+                with suppress(InvalidTypeError):
+                    if isinstance(entry, dict):
+                        found[key_of((*path, name) if name else path)] = encode(dict(entry))
         for step, child in value.items():
             if isinstance(child, Mapping):
                 found |= versions(child, (*path, step))

@@ -1,4 +1,4 @@
-"""A round: the ranks vote on what each wants done to a unit, and all of them do all of it.
+"""Ranks vote on the gather or reduction that each needs next, and then all run all of them.
 
 A rank takes part in a gather that it didn't ask for and drops the result. It gives zeros to a
 reduction that it didn't ask for, and keeps its shard of the sum; its own terms follow when it asks
@@ -49,7 +49,7 @@ class UnitRequest(NamedTuple):
 
     @property
     def task(self) -> tuple[Action, int]:
-        """Equal for requests that one step can serve."""
+        """A key that is equal for requests which a single gather or reduction can serve."""
         return self.action, self.number
 
     @property

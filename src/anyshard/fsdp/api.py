@@ -140,7 +140,7 @@ def _checked_modules(given: Any) -> list[nn.Module]:
 def _managed_modules(
     modules: Sequence[nn.Module], ignored: Sequence[nn.Parameter]
 ) -> ManagedModules:
-    """What a unit leaves alone, those around it do too."""
+    """The modules that the new unit takes. Parameters that an inner unit ignores stay ignored."""
     children = ManagedModules(modules, lambda _: True).children
     below = [unit for _, child in children for unit in child.tree()]
     ids = {id(p) for p in (*ignored, *(p for unit in below for p in unit.ignored))}

@@ -88,7 +88,7 @@ class _AsDTensor(torch.autograd.Function):
 
 
 class _TakeOver(torch.autograd.Function):
-    """Has the gradient of a tensor that needed none go, from now on, where another's does."""
+    """Redirects the gradient of a parameter that was frozen when bound to a newly bound one."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -107,7 +107,10 @@ def _as_dtensor(local: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
 
 
 def _local_gradient(gradient: Any, parallel: TensorParallel) -> torch.Tensor:
-    """Terms along the unit's own axes are left for the unit to reduce."""
+    """The local tensor of a DTensor's gradient.
+
+    Partial sums along the unit's axes stay unreduced.
+    """
     wanted = [
         own if axis in parallel.data_axes and own.is_partial() else placement
         for axis, (own, placement) in enumerate(
@@ -184,7 +187,7 @@ class Leaves:
                 )
 
     def fill(self, buffer: UnitBuffer | None) -> Sequence[torch.Tensor]:
-        """Puts them on the buffer's memory, or on none."""
+        """Points the parameters at the buffer's memory, or at no memory."""
         for index, leaf in enumerate(self.parameters):
             local = local_part(leaf)
             tensor_private.set_data(local, buffer.tensors[index] if buffer else local.new_empty(0))

@@ -16,13 +16,15 @@ from anyshard.runtime import devices, memory, operator_private, tensor_private
 
 
 class BufferLayout(NamedTuple):
+    """Where each of a unit's tensors lies in its buffer."""
+
     places: list[tuple[torch.dtype, int, Shape, Shape]]  # each tensor's arguments for `view`
     starts: list[int]  # in bytes
     size: int  # a multiple of the widest element
 
 
 class SpareBuffers:
-    """Host memory that was let go during this pass, to be filled again.
+    """Host buffers that were released during this pass, kept so that later gathers can reuse them.
 
     That is twice as fast as filling new pages. An accelerator's allocator does the same by itself.
     """
@@ -31,7 +33,10 @@ class SpareBuffers:
         self._spares: deque[torch.Tensor] = deque(maxlen=2)
 
     def offer(self, buffer: UnitBuffer) -> None:
-        """Its memory is used again only if nothing refers to it by then."""
+        """Keeps a released buffer.
+
+        It is reused only if nothing else refers to its memory by then.
+        """
         if buffer.bytes.is_cpu:
             self._spares.append(buffer.bytes)
 
@@ -71,7 +76,10 @@ class UnitBuffer:
         self.storage = self.bytes.untyped_storage()
 
     def allocated(self) -> torch.Tensor:
-        """`bytes`, with its memory. Its storage stays the same object."""
+        """The buffer's bytes, with memory allocated if it had been freed.
+
+        The storage object is the same.
+        """
         if not self._is_allocated:
             self.bytes.resize_(self._layout.size)
             self._is_allocated = True
@@ -86,7 +94,7 @@ class UnitBuffer:
         return self._tensors
 
     def wait(self) -> None:
-        """After this, the current stream may read the tensors."""
+        """Waits for the gather, so that the current stream may read the tensors."""
         finish, self.finish_gather = self.finish_gather, None
         if finish is not None:
             finish(WholeTensors(self.bytes, self.starts, self.tensors))

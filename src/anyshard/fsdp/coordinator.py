@@ -56,7 +56,7 @@ class _VoteOutcome(NamedTuple):
 
 
 class Coordinator:
-    """One for each job. Its calls keep their order with the program's other anyshard calls."""
+    """Orders a job's gathers and reductions, among themselves and with its other anyshard calls."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -97,7 +97,7 @@ class Coordinator:
         return not (self.is_in_forward or autograd_private.in_backward())
 
     def overlaps(self, unit: Participant) -> bool:
-        """Whether it pays to move the unit's data ahead of time. All its ranks say the same."""
+        """Whether prefetching this unit saves time. All its ranks give the same answer."""
         return self._overlaps.get((unit.ranks, unit.plan.accelerator is not None), False)
 
     def gather(
@@ -107,7 +107,7 @@ class Coordinator:
         kept: PostForwardShard | None,
         in_background: bool,
     ) -> Ticket | None:
-        """Has `buffer` filled.
+        """Starts the gather of a unit's parameters into `buffer`.
 
         With `in_background`, it may do so in the background and return a ticket.
         """
@@ -134,7 +134,10 @@ class Coordinator:
         return results
 
     def begin_pass(self, root: Participant, key: Hashable) -> None:
-        """Passes of `root` with equal keys are expected to make the same requests."""
+        """Starts a forward or backward of `root`.
+
+        Passes with equal keys can replay each other's steps.
+        """
         self._end_pass(is_cut_short=True)
         self._pass = ReplayPass(self._runner, root.ranks, root.recorded_orders, key)
         self.job.group(root.ranks).before_next_call(partial(self._end_pass, is_cut_short=True))
@@ -154,7 +157,9 @@ class Coordinator:
                     self.job.group(current.ranks).before_next_call(None)
 
     def serve_until_done(self, rank_sets: Sequence[Ranks], root: Participant | None) -> None:
-        """Serves each set until all have ended the forward of `root`, or with None, the backward.
+        """Joins other ranks' gathers and reductions until every rank has ended the pass.
+
+        The pass is the forward of `root`, or the backward if that is None.
 
         After a failed backward, it drops what has been reduced since; unless the other ranks have
         not failed, and this one's retry can go on from there.
@@ -186,7 +191,7 @@ class Coordinator:
     def _request_to_end(
         self, ranks: Ranks, root: Participant | None, failure: BackwardFailure
     ) -> UnitRequest:
-        """Its `detail` is not empty if this rank has writes to compare."""
+        """The request by which this rank ends its pass, with a digest of any writes."""
         detail = (1,) if ranks in self._write_logs else ()
         if root is None:
             return UnitRequest(Action.END_BACKWARD, detail=detail, failure=failure)
@@ -197,7 +202,10 @@ class Coordinator:
         return self._write_logs.setdefault(ranks, WriteLog())
 
     def settle_writes(self) -> None:
-        """Between passes. Collective, if this rank has written to unsharded parameters."""
+        """Compares writes to unsharded parameters between passes.
+
+        Collective if this rank made any.
+        """
         for ranks in sorted(self._write_logs, key=lambda ranks: (len(ranks), ranks)):
             self._end_pass(is_cut_short=True)
             self._compare_writes(ranks)
@@ -265,7 +273,7 @@ class Coordinator:
     def _operands_for(
         self, ranks: Ranks, request: UnitRequest, own: Operands, step: UnitStep
     ) -> Operands | None:
-        """What this rank would contribute to a recorded step, if it can.
+        """The tensors with which this rank would join a recorded step, if it has them.
 
         It is about to ask `request`.
         """

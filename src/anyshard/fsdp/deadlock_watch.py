@@ -50,7 +50,7 @@ Counts = dict[str, dict[str, int]]  # operations started, by a group's name and 
 
 
 class OwnCollectives:
-    """Counts the program's collectives on the groups that have others of `ranks`, or on all."""
+    """Counts the collectives that the program runs on groups which include some of `ranks`."""
 
     def __init__(self, ranks: Ranks | None = None) -> None:
         ours = set(ranks or ())
@@ -95,7 +95,10 @@ class _Block(NamedTuple):
 
 
 class DeadlockWatch:
-    """`refuse(ranks, error)` must end the next call of those ranks."""
+    """A thread that compares where this rank waits with where the other ranks wait.
+
+    On a deadlock it calls `refuse(ranks, error)`, which must fail the next call of those ranks.
+    """
 
     def __init__(self, job: Job, refuse: Callable[[Ranks, MismatchError], None]) -> None:
         self.is_busy: Callable[[], bool] = lambda: False  # with a request of this rank's own
@@ -139,7 +142,7 @@ class DeadlockWatch:
         return self._job.has_left
 
     def tick(self) -> None:
-        """Says so if this rank waits for others. If it is held up, reads what they say."""
+        """Posts a notice if this rank waits for others, and reads theirs if blocked in c10d."""
         assert self._store is not None
         wait = self._wait
         block = None if wait is not None or self.is_busy() else self._find_block()
@@ -167,7 +170,7 @@ class DeadlockWatch:
                 self._notices[ranks] = now and written
 
     def _stuck_launch(self, group: GroupState) -> _StallNotice | None:
-        """The group's oldest launch, if that has not moved for a tick. Forgets earlier ones."""
+        """The group's oldest pending collective, if it has made no progress since the last tick."""
         first = group.history.number
         oldest = next(iter(watchdog.pending(group)), None)
         first = first if oldest is None else oldest.channel.number

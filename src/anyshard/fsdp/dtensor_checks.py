@@ -23,13 +23,15 @@ from anyshard.tensor.local import is_replicated
 
 
 class DTensorChecks:
+    """The gradient hooks on one unit's DTensor shards."""
+
     def __init__(self, shards: Sequence[torch.Tensor]) -> None:
         dtensors = list(filter(is_dtensor, shards))
         self._methods = [(shard, partial(_checked_redistribute, shard)) for shard in dtensors]
         self._replicas = list(filter(is_replicated, dtensors))
 
     def start(self) -> None:
-        """At the start of a forward that records a graph."""
+        """Registers the hooks, at the start of a forward that records a graph."""
         for shard, method in self._methods:
             shard.__dict__[SHADOWED_METHOD] = method
         for replica in self._replicas:

@@ -23,14 +23,14 @@ class GatheredParameters:
 
     def __init__(self, plan: UnitPlan, buffer: UnitBuffer, shard_writes: ShardWrites) -> None:
         self.plan, self.buffer = plan, buffer
-        self.ticket: Ticket | None = None  # of a gather in the background
+        self.marker: Ticket | None = None  # of a gather in the background
         self.tracker: WriteTracker | None = None  # once the buffer has been filled
         self._shard_versions = list(map(_versions, plan.entries))
         self._shard_writes, self._writes_at_first = shard_writes, shard_writes.count
         self._trapped: list[PlanEntry] = []
 
     def watch_dtensor_shards(self) -> None:
-        """For a buffer that the program is left with, while its modules hold the shards.
+        """Starts to detect writes to DTensor shards, for a buffer that outlives its pass.
 
         A ShardedTensor counts every write to it. We never see a DTensor's operators, and those on
         its `.data` or on lists leave no version behind, so a trap is set on its memory.
@@ -47,7 +47,7 @@ class GatheredParameters:
             tensor_private.remove_write_trap(self._trapped.pop().part())
 
     def is_up_to_date(self, heeds_any_write: bool) -> bool:
-        """Whether the shards are as they were.
+        """Whether the shards are unchanged since the gather.
 
         Version counters miss a write to a ShardedTensor's `.data`. With `heeds_any_write`, a write
         to any shard of the job therefore counts.
@@ -80,7 +80,7 @@ class GatheredParameters:
         return outdated
 
     def follow_ties(self, writes: Mapping[int, torch.Tensor]) -> None:
-        """Takes on values that another unit has written to shards which this one has too."""
+        """Copies into this buffer the values that another unit has written to tied shards."""
         for index, values in writes.items():
             in_buffer = self.buffer.tensors[index]
             if in_buffer.shape == values.shape:

@@ -37,7 +37,10 @@ class PendingGrads:
         return bool(self._gradients)
 
     def add(self, plan: UnitPlan, gradients: Gradients, copy: bool) -> None:
-        """Autograd may give the same tensors to others, so `copy` those that are to stay long."""
+        """Accumulates gradients.
+
+        With `copy` they are cloned, as autograd may share them with others.
+        """
         for index, gradient in gradients.items():
             dtype = plan.entries[index].reduce_dtype
             if index in self._owned:
@@ -52,7 +55,7 @@ class PendingGrads:
                 self._gradients[index] = gradient
 
     def add_zeros(self, plan: UnitPlan) -> None:
-        """For the trainable parameters that have no gradient."""
+        """Adds a gradient of zeros for each trainable parameter that has none."""
         for index, entry in enumerate(plan.entries):
             if entry.parameter.requires_grad and index not in self._gradients:
                 zeros = torch.zeros(entry.shape, dtype=entry.reduce_dtype, device=plan.device)
@@ -98,6 +101,8 @@ class _Reduction(NamedTuple):
 
 
 class GradientSink:
+    """Collects the results of a job's gradient reductions, and adds them to the shards' `.grad`."""
+
     def __init__(self, is_holding: bool = False) -> None:
         self.is_holding = is_holding  # so it writes to no `.grad`, as its results may be dropped
         self.has_had_any = False  # since the last delivery
@@ -146,7 +151,7 @@ class GradientSink:
                     )
 
     def _move_to_current_stream(self) -> None:
-        """For models that run some of their units on streams of their own."""
+        """Orders results that were made on another stream, for models whose units use several."""
         if (last := self._stream) is None:
             return
         if (current := torch.accelerator.current_stream(last.device)) != last:
@@ -158,7 +163,9 @@ class GradientSink:
             self._stream = current
 
     def settle(self, unused: Mapping[int, Collection[int]]) -> None:
-        """Takes the gradients that were unsure, but for those that are `unused`, by position."""
+        """Accepts gradients that a replay reduced on a guess, except those that no rank really
+        used.
+        """
         self.collect()
         self._move_to_current_stream()
         unsure, self._unsure = self._unsure, []
@@ -188,7 +195,10 @@ class GradientSink:
             self._download = None
 
     def deliver(self, phase: ProgramPhase) -> None:
-        """At the end of a backward. Parameters with hooks get theirs through autograd."""
+        """Writes `.grad` at the end of a backward.
+
+        Parameters with hooks get theirs through autograd.
+        """
         self._move_to_current_stream()
         waiting, self._waiting, hooked = self._waiting.values(), {}, []
         self.has_had_any, self._stream = False, None

@@ -69,7 +69,10 @@ class ManagedModules:
     def as_now(
         self, modules: Sequence[nn.Module], originals: Mapping[int, OriginalParamSpec], unit: str
     ) -> ManagedModules:
-        """After a change. `originals` has those of the unit's shards, by their ids."""
+        """Finds the modules again after the model was changed.
+
+        `originals` is by the shards' ids.
+        """
         places, ids = {s.place for s in self.ignored}, {id(s.get()) for s in self.ignored}
         now = ManagedModules(
             modules, lambda s: s.place in places or id(s.get()) in ids - {id(None)}

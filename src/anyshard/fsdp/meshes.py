@@ -37,7 +37,7 @@ def data_parallel(mesh: Any, dp_mesh_dims: Any) -> DataParallel:
 
 
 def from_mesh_info(info: Any) -> DataParallel:
-    """For the `mesh_info` in a `ShardPlacementResult`, which `shard_placement_fn` may return."""
+    """Reads the `mesh_info` of a `ShardPlacementResult`, which `shard_placement_fn` may return."""
     dims = getattr(info, "dp_mesh_dims", None)
     mesh, names = _checked(info.mesh), (*dims.replicate_names, *dims.shard_names) if dims else ()
     if info.shard_mesh_dim not in (None, mesh.ndim - 1):

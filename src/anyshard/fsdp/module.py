@@ -47,7 +47,7 @@ class UnshardHandle(theirs.UnshardHandle):
 
 
 def _is_unsharded_by_a_pipeline(root: Unit) -> bool:
-    """PyTorch's schedules start to unshard every unit of a stage, and only then wait for any."""
+    """Whether the caller looks like a pipeline schedule, which unshards all units at once."""
     coordinator = root.coordinator
     return (
         "torch.distributed.pipelining" in sys.modules
@@ -133,11 +133,17 @@ class FSDPModule(theirs.FSDPModule):
             unit.settings.reshard_after_backward = reshard_after_backward
 
     def set_modules_to_forward_prefetch(self, modules: Sequence[Any]) -> None:
-        """Which units to gather during this one's forward, instead of the one that came next."""
+        """Sets the units to gather during this one's forward.
+
+        The default is the one that ran next last time.
+        """
         _chain(self)[-1].settings.forward_prefetch = _links_to(modules)
 
     def set_modules_to_backward_prefetch(self, modules: Sequence[Any]) -> None:
-        """Which units to gather during this one's backward, instead of the one that came before."""
+        """Sets the units to gather during this one's backward.
+
+        The default is the one that ran before it.
+        """
         _chain(self)[-1].settings.backward_prefetch = _links_to(modules)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
@@ -230,7 +236,9 @@ class FSDPModule(theirs.FSDPModule):
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        """A conversion swaps each shard's contents, and its attributes would go with them."""
+        """As `Module._apply`, and keeps the attributes that a conversion would strip from the
+        shards.
+        """
         self._settle()
         chain = _units(self, recurse=False)
         kept = [(p, attributes_of(p)) for unit in chain for p in unit.plan.parameters]
@@ -319,7 +327,7 @@ def _chain(module: Any) -> list[Unit]:
 
 
 def _safe_for_dtensors(convert: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., Any]:
-    """A parent's `share_memory()` comes as a conversion, which crashes PyTorch on a DTensor."""
+    """Wraps a conversion so that a parent's `share_memory()` does not crash on a DTensor."""
 
     @functools.cache
     def shares_memory() -> bool:

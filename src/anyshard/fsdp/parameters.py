@@ -58,7 +58,7 @@ def decide(
     as_dtensor: bool,
     original_of: Callable[[torch.Tensor], OriginalParamSpec | None],
 ) -> ShardingDecision:
-    """Makes all the checks, and changes nothing. Not collective.
+    """Checks each parameter and chooses its sharding, without changing it. Not collective.
 
     `original_of` says what a shard of an earlier unit was before it was sharded.
     """
@@ -155,7 +155,10 @@ def _sharding(
 
 
 def refuse_shared_memory(slots: Sequence[ParamSlot]) -> None:
-    """Two trainable parameters on one memory, as after `a.data = b.data`, would come apart."""
+    """Raises if two trainable parameters share memory (`a.data = b.data`).
+
+    Sharding would part them.
+    """
     first: dict[int, ParamSlot] = {}
     for slot in slots:
         if (
@@ -173,7 +176,7 @@ def refuse_shared_memory(slots: Sequence[ParamSlot]) -> None:
 
 
 def apply(decisions: Iterable[ShardingDecision], offload: CPUOffloadPolicy | None) -> None:
-    """Shards each slot's parameter, and ties stay ties."""
+    """Shards each slot's parameter. Tied parameters stay tied."""
     done: set[int] = set()  # the ids of the shards
     for decision in decisions:
         slot, parameter = decision.slot, decision.slot.get()
@@ -247,7 +250,7 @@ def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: Para
 
 
 def _check_splits_last(sharding: Sharding, count: int, rest: Sequence[Any]) -> None:
-    """The first `count` axes must split what tensor parallelism, with `rest`, leaves."""
+    """Raises unless the first `count` mesh axes split what tensor parallelism (`rest`) has left."""
     dims = [getattr(placement, "dim", None) for placement in sharding.placements]
     is_early = any(
         first < count <= second and dims[first] in (None, dims[second])

@@ -71,7 +71,7 @@ def as_precision(policy: Any) -> MixedPrecisionPolicy:
 
 
 def reduces_in_shard_dtype(policy: Any) -> bool:
-    """From 2.15 on, that is what PyTorch's policy means by `reduce_dtype=None`."""
+    """Whether `reduce_dtype=None` means the shard's dtype, as in PyTorch's policy from 2.15 on."""
     return not isinstance(policy, MixedPrecisionPolicy) and torch.__version__ >= "2.15"
 
 

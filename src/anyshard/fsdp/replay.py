@@ -1,4 +1,4 @@
-"""Lets a pass do without votes, by repeating the steps of the last one like it. No I/O.
+"""Lets a forward or backward skip the votes, by repeating the steps of an earlier one. No I/O.
 
 A *step* is one gather or reduction. The ranks vote once that they have the same `RecordedOrder` of
 steps, and then each takes all of them in order. A rank that has no use for a step still takes part:
@@ -49,13 +49,15 @@ class UnitStep(NamedTuple):
 
 
 class RecordedOrder(NamedTuple):
+    """The gathers and reductions of one earlier pass, in order."""
+
     steps: tuple[UnitStep, ...]
     digest: str
     is_trusted: bool  # to be what the next pass will want
 
 
 class RecordedOrders:
-    """What passes have done, by all that is known to decide that."""
+    """A cache of earlier passes' steps, keyed by the state that determines their order."""
 
     def __init__(self) -> None:
         self._orders: dict[Hashable, RecordedOrder] = {}
@@ -67,7 +69,10 @@ class RecordedOrders:
     def note(
         self, key: Hashable, steps: Sequence[UnitStep], was_followed: bool, is_replayable: bool
     ) -> None:
-        """Keeps a pass's steps. Once a script has proved wrong, the next must occur twice."""
+        """Records a pass's steps.
+
+        After a wrong prediction, an order must occur twice to be replayed.
+        """
         last, taken = self._orders.pop(key, None), tuple(steps)
         is_repeated = last is not None and last.steps == taken
         digest = (
@@ -84,7 +89,7 @@ Unused = dict[int, tuple[int, ...] | None]
 
 
 class Replay:
-    """One rank's place in a script."""
+    """One rank's position in a recorded order."""
 
     def __init__(self, order: RecordedOrder) -> None:
         self.steps, self.position = order.steps, 0
@@ -96,7 +101,10 @@ class Replay:
         return next((position for position in ahead if self.steps[position].serves(wanted)), None)
 
     def take(self, wanted: UnitStep | None) -> UnitStep:
-        """Moves past the next step, which serves `wanted`, or with None only other ranks."""
+        """Advances by one step.
+
+        `wanted` is what this rank needs of it, or None if it only takes part.
+        """
         step = self.steps[self.position]
         if wanted is None:
             self.unused[self.position] = None
@@ -106,7 +114,7 @@ class Replay:
         return step
 
     def unused_by_all(self, reports: Sequence[Unused]) -> dict[int, set[int]]:
-        """From all ranks' `unused`: each step that nobody wanted whole, and its unwanted part."""
+        """Combines the ranks' `unused`: for each step, the parameters that no rank needed."""
         unwanted = {}
         for position in set(reports[0]).intersection(*reports[1:]):
             zeros = [report[position] for report in reports]

@@ -19,7 +19,7 @@ from anyshard.runtime import interrupts
 
 
 class _StepOperands:
-    """What this rank has for a step, should it only take part.
+    """The tensors with which this rank joins a step that only other ranks need.
 
     After an exception the steps that are left wait for the next call, and the program may delete
     or convert its model meanwhile.
@@ -35,7 +35,7 @@ class _StepOperands:
 
 
 class _ReplayReport(NamedTuple):
-    """A rank's vote at the end of a script."""
+    """A rank's vote at the end of a recorded order."""
 
     unused: Unused
     is_abandoned: bool
@@ -43,6 +43,8 @@ class _ReplayReport(NamedTuple):
 
 
 class ReplayPass:
+    """The steps that one running pass has taken, and the recorded order that it follows, if any."""
+
     def __init__(
         self, runner: CallRunner, ranks: Ranks, recorded_orders: RecordedOrders, key: Hashable
     ) -> None:
@@ -59,7 +61,7 @@ class ReplayPass:
         self._refusal: MismatchError | None = None
 
     def offer(self, operands_for: Callable[[UnitStep], Operands | None]) -> RecordedOrder | None:
-        """At the first request, a script for which this rank has all that it takes."""
+        """The order that this rank proposes in its first vote, if it can take every step."""
         has_begun, self._has_begun = self._has_begun, True
         if has_begun or (order := self._orders.trusted(self._key)) is None:
             return None
@@ -67,7 +69,7 @@ class ReplayPass:
         return order if len(self._steps_left) == len(order.steps) else None
 
     def follow(self, order: RecordedOrder) -> None:
-        """Once all the ranks have offered it."""
+        """Starts to replay the order, once all ranks have proposed it."""
         self._replay, self._epoch = Replay(order), self._group.epoch
 
     def advance_to(self, request: UnitRequest) -> bool:
@@ -126,7 +128,7 @@ class ReplayPass:
             raise copy.copy(failure) or PeerError(f"an earlier step of {LABEL} has failed")
 
     def _leave_order(self) -> None:
-        """Takes the steps that are left. A vote then settles what no rank had any use for."""
+        """Takes the remaining steps, and then votes on which results no rank needed."""
         if (replay := self._replay) is None:
             return
 
@@ -155,7 +157,10 @@ class ReplayPass:
         self._was_followed, self.is_replayable = True, self.is_replayable and not unused
 
     def refuse(self, refusal: MismatchError) -> bool:
-        """Makes the script's next step fail on every rank. False if there is no script."""
+        """Makes the recorded order's next step fail on every rank.
+
+        False if there is no recorded order.
+        """
         if self._replay is not None:
             self._refusal = refusal
             self._group.leave(LABEL, refusal)
@@ -164,8 +169,8 @@ class ReplayPass:
     def end(self) -> None:
         self._runner.drain()
         self._leave_order()
-        # A rank that leaves a script waits for the others to finish it. So a pass in which they
-        # wait for it in some other collective can't have one.
+        # A rank that leaves a recorded order waits for the others to finish it. So a pass in which
+        # they wait for it in some other collective can't have one.
         if not self.is_abandoned:
             is_replayable = self.is_replayable and not self.own_collectives.have_run()
             self._orders.note(self._key, self.steps, self._was_followed, is_replayable)

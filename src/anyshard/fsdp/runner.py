@@ -31,7 +31,10 @@ Ticket = Work[Any]
 
 
 class Operands(NamedTuple):
-    """The tensors that go with a step on this rank. One that only takes part has no last two."""
+    """This rank's tensors for one gather or reduction.
+
+    `buffer` and `gradients` are None on a rank that joins the collective only for the others' sake.
+    """
 
     plan: UnitPlan
     post_forward_shard: PostForwardShard | None = None
@@ -40,7 +43,10 @@ class Operands(NamedTuple):
 
 
 class CallRunner:
-    """`refuse` is as `DeadlockWatch` takes it."""
+    """Runs a job's gathers and reductions as calls, in the foreground or on a background thread.
+
+    `refuse` is passed on to the `DeadlockWatch`.
+    """
 
     def __init__(self, job: Job, refuse: Callable[[Ranks, MismatchError], None]) -> None:
         self.job, self.lock = job, threading.RLock()
@@ -67,19 +73,19 @@ class CallRunner:
     def submit(self, ranks: Ranks, body: Callable[[Call], Any]) -> Ticket:
         self.is_calling = True
         try:
-            self._tickets.append(ticket := self.job.group(ranks).submit(LABEL, body))
+            self._tickets.append(marker := self.job.group(ranks).submit(LABEL, body))
         finally:
             self.is_calling = False
-        self._watch.is_busy = lambda: not ticket.is_completed()
-        return ticket
+        self._watch.is_busy = lambda: not marker.is_completed()
+        return marker
 
-    def wait(self, ticket: Ticket | None) -> None:
+    def wait(self, marker: Ticket | None) -> None:
         """Waits for a call in the background, and for those before it."""
-        while ticket in self._tickets:
+        while marker in self._tickets:
             self._tickets.popleft().wait()
             self.sink.collect()
-        if ticket is not None:
-            ticket.wait()
+        if marker is not None:
+            marker.wait()
 
     def drain(self) -> None:
         """Waits for every call that is running in the background."""
@@ -87,14 +93,19 @@ class CallRunner:
             self.wait(self._tickets[-1])
 
     def abandon(self, is_holding: bool) -> None:
-        """Forgets what is under way. It still runs, since other ranks may be counting on it."""
+        """Stops tracking the background calls.
+
+        They still run, since other ranks may wait for them.
+        """
         sink, self.sink = self.sink, GradientSink(is_holding)
         sink.drop()
         self._tickets.clear()
 
     @contextmanager
     def waiting(self, call: Call, request: UnitRequest | None) -> Iterator[None]:
-        """For a block that waits for the others to begin `call`. Its errors say what for."""
+        """Marks a block that waits for other ranks to begin `call`, so that a timeout names the
+        step.
+        """
         try:
             with self._watch.waiting(call):
                 yield
@@ -106,7 +117,10 @@ class CallRunner:
     def launch(
         self, call: Call, step: UnitStep, own: Operands, collectives: OwnCollectives | None
     ) -> Callable[[], Gradients] | None:
-        """For a reduction, it returns what gives the result."""
+        """Starts one step's data movement.
+
+        For a reduction, it returns a function that gives the result.
+        """
         if own.plan.accelerator is not None and len(call.ranks) > 1:
             self._watch.note_launch(call, collectives)
         if step.action is not Action.GATHER:

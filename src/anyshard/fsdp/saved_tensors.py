@@ -76,7 +76,7 @@ def _modified(what: str) -> MismatchError:
 def _as_saved_parameter(
     tensor: torch.Tensor, gathered: Mapping[int, Unit]
 ) -> _SavedParameter | None:
-    """None unless `tensor` is on the buffer of one of the `gathered` units."""
+    """Where `tensor` lies in the buffer of one of the `gathered` units, if it does."""
     is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
     local = dtensor_private.dtensor_local(tensor) if is_wrapped else tensor
     is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH

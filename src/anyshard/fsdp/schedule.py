@@ -55,7 +55,9 @@ class _Prefetcher:
         self._guess: Unit | None = None
 
     def prefetch(self, unit: Unit, chosen: Sequence[WeakLink[Unit]], guess: Unit | None) -> None:
-        """After `unit`, starts to gather the units that the program has `chosen`, or `guess`."""
+        """Starts to gather the units that follow `unit`: those that the user has `chosen`, or else
+        `guess`.
+        """
         if self._guess is unit:
             self._guess = None
         if chosen:
@@ -67,7 +69,7 @@ class _Prefetcher:
             guess.start_unshard()
 
     def drop_guess(self) -> None:
-        """Reshards the unit that was guessed to come next, and has not."""
+        """Reshards the prefetched unit if it turned out not to be the next one."""
         guess, self._guess = self._guess, None
         if guess is not None and not guess.depth and guess.kept_by is KeptBy.NOBODY:
             guess.reshard()
@@ -90,7 +92,7 @@ def _begin_pass(root: Unit, *kind: Hashable) -> None:
 
 
 class Forward:
-    """Lasts as long as the outermost call of a sharded module: from `start` to `end`."""
+    """One forward pass. It lasts as long as the outermost call of a sharded module."""
 
     def __init__(self, root: Unit) -> None:
         self.root, self._passes = root, passes_of(root)
@@ -170,7 +172,7 @@ class Forward:
 
 
 class Backward:
-    """Lasts from the first time that autograd reaches a unit until autograd is done.
+    """One backward pass. It lasts from when autograd first reaches a unit until autograd is done.
 
     An accelerator's nodes run on a thread of autograd's, which finishes the one that it is in even
     if `backward` has raised meanwhile. The coordinator's lock keeps that apart from what follows.
@@ -360,7 +362,7 @@ def _plain(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def clear_up_failure(unit: Unit) -> None:
-    """Reshards after a backward that has raised, if autograd's thread has yet to see to that.
+    """Reshards the units after a backward that raised, unless autograd's thread has done so.
 
     The thread that called `backward()` can only get here, outside autograd, once that has returned.
     """

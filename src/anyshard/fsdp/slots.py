@@ -65,7 +65,10 @@ class ParamSlot(NamedTuple):
         return f"the parameter {self.name!r} of {unit}"
 
     def recorded_original(self) -> OriginalParamSpec | None:
-        """The form that a unit has recorded for this place. Units may share a module."""
+        """The `OriginalParamSpec` that a unit has recorded for this slot.
+
+        Units may share a module.
+        """
         original: OriginalParamSpec | None = (
             vars(self.module).get(_ORIGINALS, {}).get(self.attribute)
         )

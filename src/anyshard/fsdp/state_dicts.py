@@ -34,7 +34,9 @@ class _LatestLoad:
         self.first_slots: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by such an id
 
     def begin_or_go_on(self, missing_keys: list[str]) -> None:
-        """Starts afresh for a new load, which is known by its list of missing keys."""
+        """Resets the record if this is a new `load_state_dict` call, as its `missing_keys` list
+        shows.
+        """
         if self._missing_keys is not missing_keys:
             self._missing_keys, self.old_shards, self.first_slots = missing_keys, {}, {}
 
@@ -48,7 +50,7 @@ def add_hooks(first: Unit, module: nn.Module) -> None:
 
 
 def register_shards(first: Unit) -> None:
-    """Reshards a chain unless it is running, since the caller may read or write its shards."""
+    """Reshards a module's units, unless they are running, so that the caller sees the shards."""
     clear_up_failure(first)
     if not first.depth:
         for unit in first.chain():

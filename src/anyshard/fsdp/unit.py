@@ -44,6 +44,8 @@ from anyshard.tensor.local import is_sharded
 
 
 class ShardState(enum.Enum):
+    """Where a unit's parameters are. The module's docstring has the transitions."""
+
     SHARDED = enum.auto()  # there is no buffer. A unit with no parameters is always in this state
     GATHERING = enum.auto()  # the buffer is being filled, and must not be read yet
     GATHERED = enum.auto()  # the buffer has the whole values, but the modules hold the shards
@@ -72,7 +74,10 @@ class UnitSettings:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Unit(TreeNode):
-    """The fields describe the unit, and are all that a copy keeps. A copy starts out sharded."""
+    """One group of parameters that is gathered, resharded and reduced together.
+
+    The dataclass fields describe the unit. A deep copy keeps only those, and starts out sharded.
+    """
 
     modules: Sequence[nn.Module]
     slots: Sequence[ParamSlot]
@@ -134,7 +139,7 @@ class Unit(TreeNode):
 
     @property
     def tracker(self) -> WriteTracker | None:
-        """None until the buffer has been filled."""
+        """The tracker of writes to the unsharded parameters, or None until they are gathered."""
         return None if self._gathered is None else self._gathered.tracker
 
     def rename(self, name: str) -> None:
@@ -142,7 +147,7 @@ class Unit(TreeNode):
         self.plan.rename(self.title)
 
     def expectation(self) -> Hashable:
-        """What decides, besides the program's path, which requests a pass makes for this unit."""
+        """The unit's settings that decide which gathers and reductions a pass requests for it."""
         kept = self.post_forward_shard
         state = self.is_sharded, kept and kept.count, bool(self.pending_grads)
         return self.plan.digest, self.settings.syncs_gradients, state
@@ -162,7 +167,7 @@ class Unit(TreeNode):
             gathered = GatheredParameters(self.plan, buffer, coordinator.shard_writes)
             self._gathered, self._state = gathered, ShardState.GATHERING
             coordinator.gathered[id(buffer.storage)] = self
-            gathered.ticket = coordinator.gather(self, buffer, kept, in_background)
+            gathered.marker = coordinator.gather(self, buffer, kept, in_background)
         except BaseException:
             self.reshard()
             raise
@@ -175,7 +180,7 @@ class Unit(TreeNode):
         gathered = self._gathered
         assert gathered is not None
         try:
-            self.coordinator.wait(gathered.ticket)
+            self.coordinator.wait(gathered.marker)
             gathered.buffer.wait()
             gathered.tracker = WriteTracker(self, gathered.buffer)
             self._state = ShardState.GATHERED
@@ -246,12 +251,12 @@ class Unit(TreeNode):
             self._kept_by = KeptBy.NOBODY
 
     def keep_for_user(self) -> None:
-        """Lets the buffer serve the next forward. That ends when the unit is resharded."""
+        """Keeps the gathered buffer for the next forward, until the unit is resharded."""
         if self._kept_by is KeptBy.NOBODY and not self.is_sharded:
             self._kept_by = KeptBy.USER
 
     def watch_shards(self) -> None:
-        """At the end of a backward that leaves the unit GATHERED. The program may write to them."""
+        """Starts to detect writes to the shards, after a backward that leaves the unit GATHERED."""
         if self._gathered is not None and self._state is ShardState.GATHERED:
             self._gathered.watch_dtensor_shards()
 
@@ -323,7 +328,9 @@ class Unit(TreeNode):
         self.pending_grads.drop_cleared(self.plan)
 
     def reshard_if_outdated(self) -> None:
-        """For a buffer that was gathered earlier in this forward: the shards may have changed."""
+        """Reshards if the shards have changed since the buffer was gathered earlier in this
+        forward.
+        """
         if not self.depth and self._is_outdated():
             self.reshard()
 
@@ -339,7 +346,9 @@ class Unit(TreeNode):
             self.pending_grads.take()
 
     def _find_modules_again(self) -> None:
-        """After modules were wrapped, removed or tied: deals the slots out to the chain anew."""
+        """Reassigns the parameter slots to the module's units, after modules were wrapped or
+        removed.
+        """
         assert self.managed is not None
         chain = self.chain()
         for unit in chain:
@@ -376,18 +385,20 @@ class Unit(TreeNode):
     # Writes to unsharded parameters.
 
     def checksum_buffer(self) -> None:
-        """Has the next `flush_writes` find even writes that leave no sign. The host then waits."""
+        """Checksums the buffer, so that the next `flush_writes` also finds writes through raw
+        pointers.
+        """
         if (tracker := self.tracker) is not None:
             tracker.checksum_buffer()
 
     def checksum_first_forward(self, kind: Hashable) -> None:
-        """The first forward of each kind is where models initialise or repack their weights."""
+        """Checksums the buffer in the first forward of each kind, which may repack weights."""
         if self.writes_without_sign or kind not in self._checksummed_forwards:
             self._checksummed_forwards.add(kind)
             self.checksum_buffer()
 
     def flush_writes(self) -> None:
-        """Takes to the shards what the program did to unsharded parameters. See `WriteLog`."""
+        """Copies the program's writes to unsharded parameters into the shards. See `WriteLog`."""
         gathered = self._gathered
         if gathered is None or gathered.tracker is None:
             return
@@ -409,7 +420,7 @@ class Unit(TreeNode):
                 other._follow_ties(by_shard)
 
     def _follow_ties(self, by_shard: Mapping[int, torch.Tensor]) -> None:
-        """After another unit has written these values to the shards with these ids."""
+        """Updates this unit's buffer after another unit has written to shards that both have."""
         shards = enumerate(self.plan.parameters)
         tied = {index: by_shard[id(shard)] for index, shard in shards if id(shard) in by_shard}
         if tied and not self.depth:

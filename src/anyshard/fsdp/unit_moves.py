@@ -34,8 +34,13 @@ _MOST_REDUCTIONS = 16  # that are kept for a unit; there is one for each set of 
 
 
 class UnitMoves(Protocol):
+    """The interface of a way to move a unit's data. A plan chooses one, once."""
+
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
-        """Has `buffer` filled from the shards, by the time of its `wait`. Collective."""
+        """Starts to fill `buffer` from the shards.
+
+        `buffer.wait()` waits for the end. Collective.
+        """
 
     def reduce(self, call: Call, used: tuple[int, ...], own: Gradients) -> Callable[[], Gradients]:
         """Starts on the mean gradient of each `used` entry, and empties `own`. Collective.
@@ -67,6 +72,8 @@ class _Reductions(dict[tuple[int, ...], Any]):
 
 
 class BucketMoves:
+    """One NCCL or XCCL collective for the whole unit, on the row layout of `move/rows.py`."""
+
     def __init__(
         self,
         entries: Sequence[PlanEntry],
@@ -94,6 +101,8 @@ class BucketMoves:
 
 
 class PlannedMoves:
+    """The planner's schedules, through shared memory or Gloo."""
+
     def __init__(
         self, entries: Sequence[PlanEntry], options: UnitOptions, device: torch.device
     ) -> None:

@@ -44,7 +44,7 @@ def _traits(parameter: Any) -> tuple[Any, ...]:
 
 
 class UnitPlan:
-    """A plan never changes, so that a background thread can use it. A unit makes a new one instead.
+    """The layout of a unit's parameters. It is immutable, so a background thread can use it.
 
     `unit_title` names the unit in errors.
     """
@@ -108,7 +108,7 @@ class UnitPlan:
 
     @cached_property
     def stand_in(self) -> Callable[[], UnitPlan]:
-        """Makes a plan that takes the same steps, with zeros. It keeps no parameter alive."""
+        """A plan that joins the same collectives with zeros, and keeps no parameter alive."""
         layouts = [(e.shape, e.sharding, e.holding, e.parameter.dtype) for e in self.entries]
         return partial(_plan_of_zeros, layouts, self.options._replace(device=self.device))
 
@@ -167,7 +167,10 @@ class UnitPlan:
         return self._moves
 
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
-        """Has `buffer` filled from the shards, by the time of its `wait`. Collective."""
+        """Starts to fill `buffer` from the shards.
+
+        `buffer.wait()` waits for the end. Collective.
+        """
         self._moves_for(call).gather(call, buffer)
 
     def reduce(self, call: Call, used: tuple[int, ...], own: Gradients) -> Callable[[], Gradients]:

@@ -16,6 +16,11 @@ from anyshard.fsdp.weak_link import WeakLink
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class TreeNode:
+    """A unit's name, parent and children.
+
+    A *chain* is the units that one module has, if several.
+    """
+
     class_names: str  # of the unit's modules
     name: str = ""  # the path of its module within the outermost unit
     children: list[Self] = field(default_factory=list)

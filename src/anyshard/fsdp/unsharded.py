@@ -43,6 +43,8 @@ _VIEW_METHODS = (
 
 
 class Role(enum.Enum):
+    """How a tracked tensor relates to its parameter."""
+
     PARAMETER = enum.auto()
     VIEW = enum.auto()
     DATA = enum.auto()  # from `.data`, or a view of that. It is what programs give to kernels
@@ -58,7 +60,7 @@ class Tracker(Protocol):
     def owner_of_gradient(self, index: int) -> torch.Tensor | None: ...
 
 
-class Origin(tuple[Tracker, int, Role]):
+class TrackingTag(tuple[Tracker, int, Role]):
     """Where a tensor came from: its tracker, the index of its entry, and its role."""
 
     __slots__ = ()
@@ -68,7 +70,7 @@ class Origin(tuple[Tracker, int, Role]):
 
 
 class _Tracked(torch.Tensor):
-    """The overrides. On an instance with no `Origin` they do what PyTorch does."""
+    """The overrides. On an instance with no `TrackingTag` they do what PyTorch does."""
 
     _plain_class: ClassVar[Any]  # the class that the tensor would have without anyshard
 
@@ -238,23 +240,23 @@ def unsharded_class(kind: Any) -> type[torch.Tensor]:
     return type(kind)(kind.__name__, (_TrackedParameter, kind), members)  # type: ignore[no-any-return]
 
 
-def _origin_of(tensor: torch.Tensor) -> Origin | None:
+def _origin_of(tensor: torch.Tensor) -> TrackingTag | None:
     if torch.compiler.is_dynamo_compiling():
         return None
     origin = tensor.__dict__.get(ORIGIN)
-    return origin if type(origin) is Origin else None
+    return origin if type(origin) is TrackingTag else None
 
 
-def _parameter_origin(tensor: torch.Tensor) -> Origin | None:
+def _parameter_origin(tensor: torch.Tensor) -> TrackingTag | None:
     origin = _origin_of(tensor)
     return origin if origin is not None and origin[2] is Role.PARAMETER else None
 
 
-def _mark(tensor: torch.Tensor, origin: Origin, role: Role) -> None:
+def _mark(tensor: torch.Tensor, origin: TrackingTag, role: Role) -> None:
     if type(tensor) is torch.Tensor:
         tensor.__class__ = UnshardedView
     if isinstance(tensor, _Tracked):
-        tensor.__dict__[ORIGIN] = Origin((origin[0], origin[1], role))
+        tensor.__dict__[ORIGIN] = TrackingTag((origin[0], origin[1], role))
 
 
 @never_compiled

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class WeakLink(Generic[T]):
+    """Call it to get its target, or None if that has been freed."""
+
     __slots__ = ("_reference",)
 
     def __init__(self, target: T | None = None) -> None:

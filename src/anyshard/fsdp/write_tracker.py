@@ -23,7 +23,7 @@ from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.plan_entry import PlanEntry
 from anyshard.fsdp.slots import ORIGIN, attributes_of, give_attributes
 from anyshard.fsdp.unit_plan import UnitPlan
-from anyshard.fsdp.unsharded import Origin, Role, UnshardedParameter
+from anyshard.fsdp.unsharded import Role, TrackingTag, UnshardedParameter
 from anyshard.move.checksums import checksum
 from anyshard.runtime import operator_private, tensor_private
 from anyshard.runtime.tensor_private import version, versions_of
@@ -87,7 +87,7 @@ class WriteTracker:
             if attributes := attributes_of(shard):
                 self._attributes[index] = attributes
                 marks.update(attributes)
-            marks[ORIGIN] = Origin((self, index, Role.PARAMETER))
+            marks[ORIGIN] = TrackingTag((self, index, Role.PARAMETER))
             if type(unsharded) is UnshardedParameter and not are_leaves:
                 continue
             if not isinstance(unsharded, nn.Parameter):
@@ -139,7 +139,7 @@ class WriteTracker:
         self._aliases.append((index, weakref.ref(alias)))
 
     def note_raw_access(self, index: int) -> None:
-        """The program is getting a way to write to a parameter that no version counter shows."""
+        """Notes that the program can now write to a parameter unseen by its version counter."""
         with operator_private.outside_modes():
             if index not in self._checksums and (values := self._values(index)) is not None:
                 self._checksums[index] = checksum(values)
@@ -179,7 +179,7 @@ class WriteTracker:
     # What the unit asks.
 
     def checksum_buffer(self) -> None:
-        """Has the next `take_writes` compare the values too. The host will wait for that."""
+        """Makes the next `take_writes` compare checksums too, for which the host must wait."""
         if self._buffer_checksums is None and self._buffer is not None:
             self._buffer_checksums = self._buffer.checksums()
 

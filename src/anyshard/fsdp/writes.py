@@ -18,7 +18,7 @@ _MOST_NAMES = 6  # of parameters, in an error
 
 
 class WriteLog:
-    """The writes of one set of ranks that they have yet to compare."""
+    """The writes to unsharded parameters that one set of ranks has yet to compare."""
 
     def __init__(self) -> None:
         self._checksums: dict[str, str] = {}  # by the parameter's description
@@ -72,5 +72,8 @@ class WriteLog:
             view.copy_(values)
 
     def make_final(self) -> None:
-        """After an exception, the program may change the shards before the logs are compared."""
+        """Takes the digests now.
+
+        After an exception, the program may change the shards before the vote.
+        """
         self._earlier.clear()

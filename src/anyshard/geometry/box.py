@@ -34,6 +34,8 @@ def as_sizes(values: Iterable[Any], what: str) -> Shape:
 
 
 class Box(NamedTuple):
+    """A rectangular region of a tensor: an offset and a size for each dim."""
+
     offsets: Shape
     sizes: Shape
 

@@ -10,6 +10,8 @@ DROPPED = -1  # a dim of size 1 that the target lacks
 
 
 class BoxMap(NamedTuple):
+    """Box `source` of one tensor is box `target` of another, with its dims placed as `dims` says."""
+
     source: Box
     target: Box
     dims: Shape  # the target's dim for each of the source's, or DROPPED. Any others have size 1
@@ -38,5 +40,5 @@ class BoxMap(NamedTuple):
 
 
 def pick(values: Shape, dims: Shape, filler: int) -> Shape:
-    """From a value for each of a target's dims, one for each of its source's."""
+    """Reorders a value for each of the target's dims into one for each of the source's."""
     return tuple([filler if dim == DROPPED else values[dim] for dim in dims])

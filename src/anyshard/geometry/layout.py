@@ -32,6 +32,8 @@ def _row_major_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Layout:
+    """Sizes and strides, which map an index to an offset. Each pair is a *mode*."""
+
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
 

@@ -47,6 +47,8 @@ NOTHING = RankBoxes(shapes=((0,),), pieces=())
 
 
 class Partition(ABC):
+    """A sharding applied to one shape. `partition` makes these, and caches them."""
+
     def __init__(self, sharding: Sharding, shape: Shape) -> None:
         self.sharding, self.mesh, self.shape = sharding, sharding.mesh, shape
         self.placements: tuple[Placement, ...] = ()
@@ -92,6 +94,8 @@ def partition(sharding: Sharding, shape: Shape) -> Partition:
 
 
 class BoxPartition(Partition):
+    """The partition of a sharding that lists explicit boxes."""
+
     def __init__(self, sharding: BoxSharding, shape: Shape) -> None:
         super().__init__(sharding, shape)
         sharding.check_shape(shape)
@@ -119,7 +123,7 @@ class BoxPartition(Partition):
 _Ranges = tuple[tuple[int, int], ...]  # ascending (start, stop) ranges of one global dim
 
 
-class _Share(NamedTuple):
+class _Remainder(NamedTuple):
     """What is left after some placements: ranges of each dim, then maybe a flat range of those."""
 
     dims: tuple[_Ranges, ...]
@@ -151,10 +155,12 @@ class _Share(NamedTuple):
 
 
 class GridPartition(Partition):
+    """The partition of a sharding that has a placement for each mesh axis."""
+
     def __init__(self, sharding: Sharding, shape: Shape) -> None:
         super().__init__(sharding, shape)
         self.placements = tuple(map(self._normalised, sharding.placements))
-        self._whole = _Share(tuple(((0, size),) if size else () for size in shape))
+        self._whole = _Remainder(tuple(((0, size),) if size else () for size in shape))
         # Stated lengths must fit every share that they apply to, not just this rank's.
         stated = [i for i, axis in enumerate(sharding.order) if _is_stated(self.placements[axis])]
         if stated:
@@ -178,7 +184,7 @@ class GridPartition(Partition):
             return placement
         return dataclasses.replace(placement, dim=placement.dim + len(self.shape))
 
-    def _cuts(self, share: _Share, axis: int) -> list[Sequence[int]]:
+    def _cuts(self, share: _Remainder, axis: int) -> list[Sequence[int]]:
         """For each section, the local positions between which the ranks of `axis` hold it."""
         placement, count = self.placements[axis], self.mesh.shape[axis]
         if isinstance(placement, Flat):
@@ -213,16 +219,16 @@ class GridPartition(Partition):
         ]
 
     def _child(
-        self, share: _Share, axis: int, index: int, cuts: list[Sequence[int]] | None = None
-    ) -> _Share:
+        self, share: _Remainder, axis: int, index: int, cuts: list[Sequence[int]] | None = None
+    ) -> _Remainder:
         kept = [(section[index], section[index + 1]) for section in cuts or self._cuts(share, axis)]
         placement = self.placements[axis]
         if isinstance(placement, Shard):
             dims = list(share.dims)
             dims[placement.dim] = tuple(_select(dims[placement.dim], kept))
-            return _Share(tuple(dims))
+            return _Remainder(tuple(dims))
         base = share.span[0] if share.span else 0
-        return _Share(share.dims, (base + kept[0][0], base + kept[0][1]))
+        return _Remainder(share.dims, (base + kept[0][0], base + kept[0][1]))
 
     def _holding(self, rank: int) -> RankBoxes:
         if (coordinate := self.mesh.coordinate(rank)) is None:
@@ -235,7 +241,7 @@ class GridPartition(Partition):
     def touching(self, region: Box, pins: Mapping[int, int]) -> Iterator[tuple[Shape, Box]]:
         place = [pins.get(axis, 0) for axis in range(self.mesh.ndim)]
 
-        def descend(share: _Share, axes: Shape) -> Iterator[tuple[Shape, Box]]:
+        def descend(share: _Remainder, axes: Shape) -> Iterator[tuple[Shape, Box]]:
             if not axes:
                 for piece in share.holding().pieces:
                     if shared := piece.box.intersect(region):
@@ -253,7 +259,9 @@ class GridPartition(Partition):
         spans = [range(n) if a in axes else (place[a],) for a, n in enumerate(self.mesh.shape)]
         return map(self.mesh.rank_at, itertools.product(*spans))
 
-    def _near(self, share: _Share, axis: int, cuts: list[Sequence[int]], region: Box) -> list[int]:
+    def _near(
+        self, share: _Remainder, axis: int, cuts: list[Sequence[int]], region: Box
+    ) -> list[int]:
         """The indices along `axis` whose shares may meet `region`."""
         starts = list(map(_local, share.dims, region.offsets))
         stops = list(map(_local, share.dims, region.ends))

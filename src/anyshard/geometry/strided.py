@@ -37,7 +37,7 @@ def trailing_run(sizes: Shape, strides: Shape, unit: int = 1) -> tuple[int, int]
 
 
 def merged(copies: Iterable[Copy]) -> list[Copy]:
-    """The same pairs of elements. Copies of one shape that are evenly spaced become one."""
+    """Fewer copies that do the same. Copies of one shape that are evenly spaced become one."""
     alike: dict[tuple[Shape, tuple[Shape, Shape]], list[tuple[int, int]]] = {}
     for copy in _joined(map(_collapsed, copies)):
         alike.setdefault((copy.sizes, copy.strides), []).append(copy.offsets)
@@ -49,7 +49,7 @@ def merged(copies: Iterable[Copy]) -> list[Copy]:
 
 
 def _collapsed(copy: Copy) -> Copy:
-    """With as few dims as possible, but one at least."""
+    """The same copy with as few dims as possible, but at least one."""
     dims: list[tuple[int, int, int]] = []
     for size, a, b in zip(copy.sizes, *copy.strides, strict=True):
         if dims and dims[-1][1:] == (size * a, size * b):

@@ -20,7 +20,10 @@ from anyshard.runtime import (
 
 
 def identity(shards: Shards) -> Hashable:
-    """Equal for the very same elements, as with tied weights. Valid while the tensors live."""
+    """A key that is equal for shards with the very same elements, such as tied weights.
+
+    It is valid only while the tensors live.
+    """
     return tuple(
         (id(p.untyped_storage()), p.storage_offset(), p.shape, p.stride(), p.is_conj(), p.is_neg())
         for p in shards.parts
@@ -46,7 +49,7 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 def protect(
     sources: Mapping[str, Shards], targets: Iterable[Shards], budget: int
 ) -> dict[str, Shards]:
-    """Copies of the sources that the targets reach into, or a refusal if those exceed `budget`."""
+    """Clones the sources that overlap a target. Raises if the clones would exceed `budget`."""
     written = sorted(_extent(part) for shards in targets for part in shards.parts if part.numel())
     starts = [start for start, _ in written]
     transports = [0, *itertools.accumulate((stop for _, stop in written), max)]
@@ -108,7 +111,7 @@ class SourceWatch:
                 )
 
     def _counts_other_writes(self, source: Shards) -> bool:
-        """Whether a harmless write would raise its version too: tensors can share one count."""
+        """Whether the source shares its version counter with a tensor that may be written."""
         storages = [part.untyped_storage() for part in source.parts]
         if any(p.nbytes < s.nbytes() for p, s in zip(source.parts, storages, strict=True)):
             return True

@@ -282,7 +282,10 @@ class BucketReduction:
         gradients: Mapping[int, torch.Tensor],
         waits: Waits,
     ) -> tuple[torch.Tensor, float]:
-        """This rank's row of the sum, and what that has yet to be divided by."""
+        """Launches the sum.
+
+        Returns this rank's row of it, and the divisor that is still to apply.
+        """
         rows = self._pack(key, gradients)
         count = len(key.ranks) * len(key.replicas)
         divisor = self._divisor or count

@@ -42,7 +42,7 @@ class Side:
         self._is_marked = False
 
     def mark_written(self) -> None:
-        """Tells autograd, as `copy_` would."""
+        """Raises the tensors' version counters, as `copy_` would."""
         if not self._is_marked:
             torch.autograd.graph.increment_version([p for s in self.shards if s for p in s.parts])
             self._is_marked = True
@@ -61,21 +61,21 @@ def _address(shards: Shards | None) -> int:
 End = Side | int  # a number is the address of a message's buffer, or 0 if that is on a device
 
 
-class _Form(NamedTuple):
-    """How a box lies at one end."""
+class _BoxStrides(NamedTuple):
+    """The layout of a box in memory, at its source or its target."""
 
     dtype: torch.dtype
     strides: Shape
 
 
-class _Batch(NamedTuple):
+class _CopyBatch(NamedTuple):
     sizes: Shape
-    forms: tuple[_Form, _Form]  # read, written
+    forms: tuple[_BoxStrides, _BoxStrides]  # read, written
     moves: IntArray
     offsets: IntArray  # in bytes; a row for reading and a row for writing
 
 
-class _Run(NamedTuple):
+class _ByteRun(NamedTuple):
     chunk: Chunk
     read: int  # offsets in bytes
     written: int
@@ -90,8 +90,8 @@ class AddressPlan:
     ) -> None:
         self._chunks = chunks  # so that nothing else takes its id
         self._rest: list[Chunk] = []  # what is better, or only, copied through views
-        self._runs: list[_Run] = []
-        self._batches: list[_Batch] = []
+        self._runs: list[_ByteRun] = []
+        self._batches: list[_CopyBatch] = []
         sides = [end.shards if isinstance(end, Side) else None for end in (source, target)]
         old, new = (end.dtypes if isinstance(end, Side) else None for end in (source, target))
         alike: dict[Any, list[Chunk]] = defaultdict(list)
@@ -116,15 +116,19 @@ class AddressPlan:
             self._add(sizes, read, written, rows)
 
     def _add(
-        self, sizes: Shape, read: _Form, written: _Form, rows: list[tuple[Chunk, int, int]]
+        self,
+        sizes: Shape,
+        read: _BoxStrides,
+        written: _BoxStrides,
+        rows: list[tuple[Chunk, int, int]],
     ) -> None:
         numel = math.prod(sizes)
         if len(rows) >= _FEWEST_IN_BATCH and numel <= _LARGEST_IN_BATCH:
             chunks, starts, ends = zip(*rows, strict=True)
             table = np.array([[chunk.move for chunk in chunks], starts, ends])
-            self._batches.append(_Batch(sizes, (read, written), table[0], table[1:]))
+            self._batches.append(_CopyBatch(sizes, (read, written), table[0], table[1:]))
         elif read.dtype == written.dtype and _longest_run(sizes, read, written)[1] == numel:
-            self._runs.extend(_Run(*row, numel * read.dtype.itemsize) for row in rows)
+            self._runs.extend(_ByteRun(*row, numel * read.dtype.itemsize) for row in rows)
         else:
             self._rest.extend(row[0] for row in rows)
 
@@ -149,32 +153,32 @@ class AddressPlan:
         return [*rest, *left] if left else rest
 
 
-def _bases(table: IntArray | int, batch: _Batch) -> IntArray:
+def _bases(table: IntArray | int, batch: _CopyBatch) -> IntArray:
     return np.array([table]) if isinstance(table, int) else table[batch.moves]
 
 
 def _place(
     chunk: Chunk, move: Move, side: Sequence[Shards | None] | None, spot: Spot | None
-) -> tuple[_Form, int | None]:
-    """How a chunk lies at one end, and its offset in bytes unless that end is a message."""
+) -> tuple[_BoxStrides, int | None]:
+    """A chunk's layout at its source or target, and its byte offset unless that is a message."""
     if side is None:
-        return _Form(move.dtype, row_major_strides(chunk.sizes)), None
+        return _BoxStrides(move.dtype, row_major_strides(chunk.sizes)), None
     shards = side[chunk.move]
     assert shards is not None and spot is not None
     holding, dtype = shards.holding, shards.parts[0].dtype
     strides = row_major_strides(holding.shapes[spot[0]] if holding.frame is None else holding.frame)
     offset = sum(map(operator.mul, spot[1], strides)) - holding.start
-    return _Form(dtype, strides), offset * dtype.itemsize
+    return _BoxStrides(dtype, strides), offset * dtype.itemsize
 
 
-def _longest_run(sizes: Shape, read: _Form, written: _Form) -> tuple[int, int]:
+def _longest_run(sizes: Shape, read: _BoxStrides, written: _BoxStrides) -> tuple[int, int]:
     """The dim from which on a box is one run of elements at both ends, and that run's length."""
     return max(
         strided.trailing_run(sizes, read.strides), strided.trailing_run(sizes, written.strides)
     )
 
 
-def _copy(batch: _Batch, starts: IntArray, ends: IntArray) -> None:
+def _copy(batch: _CopyBatch, starts: IntArray, ends: IntArray) -> None:
     sizes, (read, written) = batch.sizes, batch.forms
     dims, run = _longest_run(sizes, read, written)
     source, starts = _window(starts, sizes[:dims], read, run)
@@ -190,7 +194,7 @@ def _copy(batch: _Batch, starts: IntArray, ends: IntArray) -> None:
         target[ends[first : first + step]] = values
 
 
-def _window(addresses: IntArray, sizes: Shape, form: _Form, run: int) -> tuple[Any, IntArray]:
+def _window(addresses: IntArray, sizes: Shape, form: _BoxStrides, run: int) -> tuple[Any, IntArray]:
     """An array whose row i is the box at the lowest address plus i, and the rows of `addresses`."""
     lowest, itemsize = int(addresses.min()), form.dtype.itemsize
     interface = {

@@ -1,4 +1,4 @@
-"""A patch turns one message's bytes into another's. It is the shortest of three forms.
+"""Encodes the difference between two messages as a patch, in the shortest of three forms.
 
 | form | after the header |
 | --- | --- |
@@ -23,7 +23,7 @@ _PAGE = 1 << 16
 
 
 def encode(new: Bytes, old: Bytes | None, itemsize: int) -> bytes:
-    """`itemsize` is 1, 2, 4 or 8, and divides the length."""
+    """The patch that turns the old bytes into the new. `itemsize` is 1, 2, 4 or 8."""
     if old is new:
         return _HEADER.pack(_DENSE, itemsize, 0)
     whole: list[Any] = [_HEADER.pack(_WHOLE, 1, 0), new]

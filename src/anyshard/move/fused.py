@@ -15,7 +15,10 @@ from anyshard.planner.schedule import Chunk, Message
 
 
 class Fused:
-    """`placed` has each message with its offset in one buffer, in bytes as they are sent."""
+    """The merged copies of one round.
+
+    `placed` has each message and its byte offset in the buffer.
+    """
 
     def __init__(self, placed: Iterable[tuple[Message, int]], is_packing: bool) -> None:
         self._is_packing = is_packing
@@ -29,7 +32,7 @@ class Fused:
                 self._chunks.setdefault((chunk.move, spot[0]), []).append(moved)
 
     def run(self, packer: Packer, buffer: torch.Tensor) -> None:
-        """`buffer` is bytes; or floats, if every element is to take one of those."""
+        """Runs the copies. `buffer` holds bytes, or floats if each element is to be cast to one."""
         views: list[torch.Tensor] = []
         slots: list[torch.Tensor] = []
         for move, part in self._chunks:

@@ -21,7 +21,7 @@ _FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class Packer:
-    """The tensors of some moves. A rank passes None for those of which it holds nothing."""
+    """This rank's sources and targets for some moves, with None where it holds no part of one."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Packer:
             copy_all(self.targets(rest), self.slots(rest, buffer))
 
     def pack_targets(self, message: Message, buffer: torch.Tensor) -> None:
-        """Packs what lies where a message will land."""
+        """Packs the present contents of the targets that a message would overwrite."""
         copy_all(self.slots(message.chunks, buffer), self.targets(message.chunks))
 
     def reading(self, others: Mapping[int, Shards]) -> Packer:

@@ -29,7 +29,7 @@ from anyshard.planner.schedule import (
     DEVICE_MESSAGE_BYTES,
     HOST_MESSAGE_BYTES,
     Move,
-    Phase,
+    SchedulePhase,
     schedule,
 )
 from anyshard.runtime import (
@@ -68,12 +68,14 @@ class Traffic(_Bytes):
 
 class _Compiled(NamedTuple):
     zeroed: list[int]
-    phases: list[tuple[Runner, Phase | None]]
+    phases: list[tuple[Runner, SchedulePhase | None]]
     traffic: _Bytes
     plans: dict[Any, AddressPlan]
 
 
 class Program:
+    """A list of moves. The first run compiles them into executors, which later runs reuse."""
+
     def __init__(self, moves: Sequence[Move]) -> None:
         self.moves = moves
         self._compiled: dict[tuple[int, int, bool, bool], _Compiled] = {}
@@ -136,7 +138,7 @@ class Program:
             traffic = Traffic(traffic[0] - run.spared["sent"], traffic[1] - run.spared["received"])
         log_move(call, *traffic, run.received)
         if device is not None and backend is None and run.received.keys() - {CUDA_IPC}:
-            _warn_of_host_memory(transports.obstacle or "")
+            _warn_of_host_memory(transports.fallback_reason or "")
         traffic.received_by = {way: count for way, count in run.received.items() if count}
         return traffic
 
@@ -148,7 +150,7 @@ class Program:
         backend: Collectives | None,
         is_dense: bool,
     ) -> _Compiled:
-        """Ranks need not compile in the same run, since `transports` keeps what they exchange."""
+        """Chooses the executors. It needs no vote, so ranks may compile in different runs."""
         key = transports.serial, cap, bool(backend), is_dense
         if (compiled := self._compiled.get(key)) is None:
             if len(self._compiled) >= _MOST_COMPILED:
@@ -175,7 +177,7 @@ class Program:
         setting = Setting(
             call.rank, self.moves, same_host, same_host.intersection(transports.direct), is_native
         )
-        phases: list[tuple[Runner, Phase | None]] = [
+        phases: list[tuple[Runner, SchedulePhase | None]] = [
             (compile_phase(phase, setting), phase) for phase in plan.phases
         ]
         phases += [(sums.run, None)] if sums.moves else []

@@ -17,6 +17,8 @@ from anyshard.runtime import memory
 
 
 class Shards(NamedTuple):
+    """The local tensors (`parts`) of one global tensor, and their boxes (`holding`)."""
+
     parts: Sequence[torch.Tensor]
     holding: RankBoxes
 

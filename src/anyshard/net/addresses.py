@@ -19,6 +19,8 @@ _FORM = re.compile(r"tcp://(?:\[([^\]]+)\]|([^:/\[\]\s]+)):(\d{1,5})/?")
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str
     port: int
 
@@ -38,7 +40,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """For a resolved address."""
+        """Whether the host, which must be numeric, is a loopback address."""
         return ipaddress.ip_address(self.host).is_loopback
 
     @property

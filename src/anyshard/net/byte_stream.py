@@ -98,7 +98,7 @@ class ByteStream:
                     raise
 
 
-class _SealedStream(ByteStream):
+class _EncryptedStream(ByteStream):
     """TCP in records of AES-256-GCM, numbered by their nonces. Its key is new, and its own."""
 
     def __init__(self, sock: socket.socket, token: bytes, peer: Peer, key: bytes) -> None:
@@ -200,7 +200,7 @@ class _SharedRing(ByteStream):
             for address, buffer in zip(addresses, buffers, strict=True):
                 places = _address(buffer), address
                 if buffer:
-                    sender.read(*(processes.Region(at, (), (), len(buffer)) for at in places))
+                    sender.read(*(processes.StridedRuns(at, (), (), len(buffer)) for at in places))
         return is_readable
 
     def _next(self, nbytes: int, deadline: float) -> memoryview:
@@ -250,7 +250,7 @@ def _address(buffer: memoryview) -> int:
 
 
 def _over_tcp(sock: socket.socket, token: bytes, peer: Peer, key: bytes) -> ByteStream:
-    return _SealedStream(sock, token, peer, key) if key else ByteStream(sock, token, peer)
+    return _EncryptedStream(sock, token, peer, key) if key else ByteStream(sock, token, peer)
 
 
 class StreamEndpoint:

@@ -13,6 +13,8 @@ from anyshard.net.addresses import Address
 
 
 class RankAddress(msgspec.Struct, array_like=True, frozen=True):
+    """What a rank writes to the store so that others can connect to it."""
+
     start: int  # how often this rank has registered: a store can outlive a restart of the job
     token: bytes  # what a caller must present; only those who can read the store know it
     local: str | None  # an abstract Unix socket, if this rank can share memory

@@ -16,6 +16,8 @@ from anyshard.net.addresses import Address
 
 
 class Closable(Protocol):
+    """An owner of sockets."""
+
     def close(self) -> object: ...
 
 

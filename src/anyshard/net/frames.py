@@ -24,6 +24,8 @@ _RECEIVE = (1 << 16,), (socket.CMSG_SPACE(_FD.size),), (getattr(socket, "MSG_CMS
 
 
 class Frame(NamedTuple):
+    """One message as it has been received."""
+
     kind: int
     group: int
     call: int  # its number among the group's calls

@@ -15,7 +15,7 @@ import numpy as np
 import zmq
 
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError
-from anyshard.net.shortcut import Shortcut
+from anyshard.net.unix_transport import UnixTransport
 
 FRAME_BYTES = 120 << 10  # longer messages are cut up, so that heartbeats pass between the pieces
 WINDOW = 2048  # with this many frames that the peer hasn't read, `send` waits
@@ -53,7 +53,7 @@ class Socket:
             self.raw.close(linger_ms)
 
 
-class _Channel(Protocol):
+class _PeerOwner(Protocol):
     """What a peer needs of the `Channel` that it belongs to."""
 
     max_message_bytes: int
@@ -63,9 +63,9 @@ class _Channel(Protocol):
     def _drain(self, sock: Socket) -> None: ...
     def _lose(self, peer: Peer) -> None: ...
     def _forget(self, peer: Peer) -> None: ...
-    def _add_shortcut(self, peer: Peer, shortcut: Shortcut) -> None: ...
-    def _read_shortcut(self, peer: Peer) -> None: ...
-    def _flush(self, shortcut: Shortcut) -> None: ...
+    def _add_unix(self, peer: Peer, unix: UnixTransport) -> None: ...
+    def _read_unix(self, peer: Peer) -> None: ...
+    def _flush(self, unix: UnixTransport) -> None: ...
 
 
 class Ending(enum.Enum):
@@ -79,7 +79,7 @@ class Ending(enum.Enum):
 class Peer:
     """The other end of one connection. `gone` is None, or says why the connection ended."""
 
-    def __init__(self, channel: _Channel, sock: Socket, route: bytes, name: str) -> None:
+    def __init__(self, channel: _PeerOwner, sock: Socket, route: bytes, name: str) -> None:
         self.name = name  # how errors refer to it; the owner may change that
         self.gone: str | None = None
         self.ending: Ending | None = None
@@ -88,8 +88,8 @@ class Peer:
         self._room = threading.Condition()
         self._one_long_message = threading.Lock()
         self._buffer, self._filled = memoryview(b""), 0
-        self._offered: socket.socket | None = None  # where the other end may open a shortcut
-        self._shortcut: Shortcut | None = None
+        self._offered: socket.socket | None = None  # where the other end may open a Unix transport
+        self._unix: UnixTransport | None = None
 
     def __repr__(self) -> str:
         return f"<Peer {self.name}>"
@@ -139,10 +139,10 @@ class Peer:
         with sock.lock:
             if self.gone is not None or sock.raw.closed:
                 raise PeerError(f"{self.name} has gone: {self.gone or 'the channel is closed'}")
-            if frame and (shortcut := self._shortcut) is not None:  # probes test the connection
+            if frame and (unix := self._unix) is not None:  # probes test the connection
                 with suppress(OSError):  # the channel's thread is about to find it closed
-                    if shortcut.put(frame):
-                        self._channel._soon(partial(self._channel._flush, shortcut))
+                    if unix.put(frame):
+                        self._channel._soon(partial(self._channel._flush, unix))
                 self._sent += 1
                 return
             try:
@@ -186,29 +186,29 @@ class Peer:
                 self._room.notify_all()
         elif kind == _BYE:
             self._end(Ending.CLOSED, "it closed the connection")
-        elif kind == OFFER and self._route and self._shortcut is None:
-            if frame[1:2] == b"\0" and (shortcut := Shortcut.dial(bytes(body[:100]).decode())):
-                self._switch(shortcut)
+        elif kind == OFFER and self._route and self._unix is None:
+            if frame[1:2] == b"\0" and (unix := UnixTransport.dial(bytes(body[:100]).decode())):
+                self._switch(unix)
             else:
                 self._put(OFFER)
         elif kind == OFFER and self._offered is not None:  # it is declined
             self._offered.close()
             self._offered = None
-        elif kind == _SWITCH and (self._offered or self._shortcut):
+        elif kind == _SWITCH and (self._offered or self._unix):
             if (listener := self._offered) is not None:
                 self._offered = None
-                self._switch(Shortcut.accept(listener))
-            self._channel._read_shortcut(self)
+                self._switch(UnixTransport.accept(listener))
+            self._channel._read_unix(self)
         elif frame and frame != GREETING:
             raise ValueError("a frame is malformed, or over the size limit")
         return None
 
-    def _switch(self, shortcut: Shortcut) -> None:
+    def _switch(self, unix: UnixTransport) -> None:
         with self._socket.lock:
             with suppress(PeerError):
                 self._put(_SWITCH)
-            self._shortcut = shortcut
-        self._channel._add_shortcut(self, shortcut)
+            self._unix = unix
+        self._channel._add_unix(self, unix)
 
     def _end(self, ending: Ending, reason: str) -> None:
         with self._room:

@@ -46,7 +46,7 @@ _LIST_BYTES = 1 << 20
 
 
 class StalledError(PeerTimeoutError):
-    """A store's server is there, and says nothing."""
+    """A store's server accepts connections but does not answer."""
 
 
 def job_store() -> tuple[dist.Store, int, int]:
@@ -268,7 +268,7 @@ def _connect(where: Address) -> dist.Store | None:
 
 
 def _in_time(ask: Callable[[], Any], deadline: float) -> Any:
-    """A store's client waits for ever for a server that is frozen, so it gets a thread."""
+    """Runs a store request with a deadline, on a thread, since it hangs if the server is frozen."""
     answer = in_thread(ask, "store")
     if not wait([answer], min(max(deadline - time.monotonic(), 3), threading.TIMEOUT_MAX)).done:
         raise StalledError("init_rpc timed out: rank 0's store does not answer", [0])

@@ -43,7 +43,7 @@ from anyshard.net import forks, sockets
 from anyshard.net.addresses import Address
 from anyshard.net.keys import Keys
 from anyshard.net.peer import FRAME_BYTES, GREETING, HELLO, NOW, OFFER, WINDOW, Ending, Peer, Socket
-from anyshard.net.shortcut import Shortcut
+from anyshard.net.unix_transport import UnixTransport
 
 MAX_MESSAGE_BYTES = 1 << 30
 SILENCE = 10.0
@@ -61,7 +61,7 @@ class AuthenticationError(PeerError, PermissionError):
 class Channel:
     """Any number of listening addresses and connections, served by one thread.
 
-    With `takes_shortcuts`, a connection that it makes within a host moves to a `Shortcut`.
+    With `uses_unix_sockets`, a connection that it makes within a host moves to a `UnixTransport`.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Channel:
         *,
         secret: str | bytes | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
-        takes_shortcuts: bool = False,
+        uses_unix_sockets: bool = False,
     ) -> None:
         sockets.require_descriptors(_SPARE_DESCRIPTORS)
         self.keys, self.max_message_bytes = Keys(secret), max_message_bytes
@@ -83,8 +83,11 @@ class Channel:
         self._tasks: list[Callable[[], object]] = []
         self._poller: Any = select.epoll() if _HAS_EPOLL else select.poll()  # `selectors` is slow
         self._by_fd: dict[int, Socket] = {}
-        self._shortcuts: dict[int, tuple[Peer, int]] = {}  # each with POLLIN, once it is read
-        self._takes_shortcuts, self._inbox = takes_shortcuts, memoryview(bytearray(FRAME_BYTES + 2))
+        self._unix_peers: dict[int, tuple[Peer, int]] = {}  # each with POLLIN, once it is read
+        self._uses_unix_sockets, self._inbox = (
+            uses_unix_sockets,
+            memoryview(bytearray(FRAME_BYTES + 2)),
+        )
         self._wake_reader, self._wake_writer = socket.socketpair()  # wakes the thread for its tasks
         self._wake_writer.setblocking(False)
         self._poller.register(self._wake_reader, select.POLLIN)
@@ -153,7 +156,7 @@ class Channel:
         self._tcp.connected[sock] = where
         peer = sock.peers[b""] = Peer(self, sock, b"", address)
         sock.raw.send(GREETING, NOW)
-        if self._takes_shortcuts and (offer := Shortcut.listen()):
+        if self._uses_unix_sockets and (offer := UnixTransport.listen()):
             peer._offered = offer[0]
             sock.raw.send(OFFER + offer[1].encode(), NOW)
         self._adopt(sock, partial(self._deliver, peer), lambda _: self._lose(peer))
@@ -169,8 +172,8 @@ class Channel:
 
     def has_unsent(self) -> bool:
         """Whether `close` would have to wait for a peer on this host, and might give up."""
-        peers = [peer for peer, _ in self._shortcuts.copy().values()]
-        return any(peer._shortcut and peer._shortcut.has_unsent for peer in peers)
+        peers = [peer for peer, _ in self._unix_peers.copy().values()]
+        return any(peer._unix and peer._unix.has_unsent for peer in peers)
 
     def is_own_thread(self) -> bool:
         return threading.get_ident() == self._thread.ident
@@ -251,8 +254,8 @@ class Channel:
                 if (left := self._probe_at - time.monotonic()) <= 0:
                     left = self._probe()
                 for fd, events in self._poller.poll(left if _HAS_EPOLL else 1000 * left):
-                    if fd in self._shortcuts:
-                        self._on_shortcut(*self._shortcuts[fd], events)
+                    if fd in self._unix_peers:
+                        self._on_unix_event(*self._unix_peers[fd], events)
                     elif fd in self._by_fd:
                         self._drain(self._by_fd[fd])
                     elif fd == self._wake_reader.fileno():
@@ -264,13 +267,15 @@ class Channel:
             for sock in list(self._sockets):
                 for peer in list(sock.peers.values()):
                     peer.close("the channel is closed")
-                    self._close_shortcut(peer)
+                    self._close_unix(peer)
                 sock.close(_LINGER_MS)
             self._context.term()
             self._tcp.listening.clear()
             self._tcp.connected.clear()
-            for resource in (self._wake_reader, self._wake_writer, *[self._poller] * _HAS_EPOLL):
-                resource.close()
+            self._wake_reader.close()
+            self._wake_writer.close()
+            if _HAS_EPOLL:
+                self._poller.close()
 
     def _run_tasks(self) -> None:
         for _ in range(len(self._tasks)):
@@ -298,40 +303,42 @@ class Channel:
             sock.handle(frames)
         self._soon(partial(self._drain, sock))  # after the others have had a turn
 
-    def _add_shortcut(self, peer: Peer, shortcut: Shortcut) -> None:
-        self._poller.register(shortcut.fd, 0)
-        self._shortcuts[shortcut.fd] = peer, 0
+    def _add_unix(self, peer: Peer, unix: UnixTransport) -> None:
+        self._poller.register(unix.fd, 0)
+        self._unix_peers[unix.fd] = peer, 0
 
-    def _read_shortcut(self, peer: Peer) -> None:
-        assert peer._shortcut is not None
-        self._shortcuts[peer._shortcut.fd] = peer, select.POLLIN
-        self._flush(peer._shortcut)
+    def _read_unix(self, peer: Peer) -> None:
+        assert peer._unix is not None
+        self._unix_peers[peer._unix.fd] = peer, select.POLLIN
+        self._flush(peer._unix)
 
-    def _is_open(self, shortcut: Shortcut) -> bool:
-        return (
-            shortcut.fd in self._shortcuts and self._shortcuts[shortcut.fd][0]._shortcut is shortcut
-        )
+    def _is_open(self, unix: UnixTransport) -> bool:
+        return unix.fd in self._unix_peers and self._unix_peers[unix.fd][0]._unix is unix
 
-    def _flush(self, shortcut: Shortcut) -> None:
-        if self._is_open(shortcut):
-            reading = self._shortcuts[shortcut.fd][1]
-            self._poller.modify(shortcut.fd, reading | select.POLLOUT * (not shortcut.flush()))
+    def _flush(self, unix: UnixTransport) -> None:
+        if self._is_open(unix):
+            reading = self._unix_peers[unix.fd][1]
+            writing = 0 if unix.flush() else select.POLLOUT
+            self._poller.modify(unix.fd, reading | writing)
 
-    def _on_shortcut(self, peer: Peer, reading: int, events: int) -> None:
-        shortcut = peer._shortcut
-        assert shortcut is not None
+    def _on_unix_event(self, peer: Peer, reading: int, events: int) -> None:
+        unix = peer._unix
+        assert unix is not None
         if events & select.POLLOUT:
-            self._flush(shortcut)
-        if reading and (frame := shortcut.take(self._inbox)) is not None:
-            self._deliver(peer, [frame]) if frame else self._lose(peer)
+            self._flush(unix)
+        if reading and (frame := unix.take(self._inbox)) is not None:
+            if frame:
+                self._deliver(peer, [frame])
+            else:
+                self._lose(peer)
 
-    def _close_shortcut(self, peer: Peer) -> None:
+    def _close_unix(self, peer: Peer) -> None:
         if peer._offered is not None:
             peer._offered.close()
-        if (shortcut := peer._shortcut) is not None and self._is_open(shortcut):
-            del self._shortcuts[shortcut.fd]
-            self._poller.unregister(shortcut.fd)
-            shortcut.close(_LINGER_MS / 1000)
+        if (unix := peer._unix) is not None and self._is_open(unix):
+            del self._unix_peers[unix.fd]
+            self._poller.unregister(unix.fd)
+            unix.close(_LINGER_MS / 1000)
 
     def _authenticate(self, request: list[bytes]) -> list[bytes]:
         expected = z85.decode(self.keys.caller_public)
@@ -360,7 +367,7 @@ class Channel:
         self._probe_at, self._probe_every = time.monotonic() + 0.005, 0.005
 
     def _probe(self) -> float:
-        """A listener is told that somebody has left, but not who: sending to each finds out."""
+        """Finds out which callers have left, by sending to each. ZeroMQ says only that one has."""
         self._probe_every = min(4 * self._probe_every, 4.0)
         self._probe_at = time.monotonic() + self._probe_every
         for peer in [peer for sock in self._sockets for peer in sock.peers.values() if peer._route]:
@@ -372,8 +379,8 @@ class Channel:
     def _lose(self, peer: Peer) -> None:
         if peer.gone is None:
             self._drain(peer._socket, 16 * WINDOW)  # its last messages
-            if (shortcut := peer._shortcut) is not None and self._shortcuts[shortcut.fd][1]:
-                while peer.gone is None and (frame := shortcut.take(self._inbox)):
+            if (unix := peer._unix) is not None and self._unix_peers[unix.fd][1]:
+                while peer.gone is None and (frame := unix.take(self._inbox)):
                     self._deliver(peer, [frame])
             peer._end(
                 Ending.LOST, "the connection was lost; its process died, or it can't be reached"
@@ -382,7 +389,7 @@ class Channel:
     def _forget(self, peer: Peer) -> None:
         sock, peer._buffer = peer._socket, memoryview(b"")
         sock.peers.pop(peer._route, None)
-        self._close_shortcut(peer)
+        self._close_unix(peer)
         if not peer._route and sock in self._sockets:
             self._sockets.remove(sock)
             for each in filter(None, (sock, sock.monitor)):

@@ -79,7 +79,10 @@ def dial_tcp(address: Address, timeout: float = DIAL_TIMEOUT) -> socket.socket:
 
 
 def require_descriptors(count: int) -> None:
-    """Raises unless `count` more can be opened. For code that would hide their lack, or abort."""
+    """Raises unless `count` more files can be opened.
+
+    ZeroMQ and c10d would hang or abort instead.
+    """
     with explaining(), ExitStack() as opened:
         for _ in range(count):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))

@@ -16,6 +16,8 @@ _CHUNKS_TO_LIST = 20_000  # after this many, no further rank's messages are list
 
 @dataclass(frozen=True)
 class Flow:
+    """The bytes and messages between some ranks."""
+
     sender: int
     receiver: int
     bytes: int
@@ -94,7 +96,7 @@ def costs(moves: Sequence[Move], max_buffer_bytes: int) -> Costs:
 
 
 def _spread(ranks: list[int], busiest: int) -> Iterator[int]:
-    """Every rank once, in an order of which any beginning is spread over them."""
+    """Every rank once, in an order whose first few are a fair sample."""
     order, step = [busiest, ranks[0], ranks[-1]], len(ranks)
     while step := step // 2:
         order += ranks[::step]

@@ -22,7 +22,7 @@ Ranks = tuple[int, ...]
 _MOST_STRIPES = 8  # beyond this, more senders add messages but cannot fill a receiver's link more
 
 
-class Cell(NamedTuple):
+class RoutedBox(NamedTuple):
     """A box on its way, with this rank's own pieces at either end where it has them."""
 
     box: Box
@@ -31,10 +31,15 @@ class Cell(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """One rank's part. Cells are sorted, so both ends of a pair list them in one order."""
+    """What one rank sends, receives and copies.
 
-    sends: dict[int, list[Cell]]  # by receiver, never this rank
-    receives: dict[Ranks, list[Cell]]  # by the ranks whose values are reduced, or the one sender
+    Both ends of a pair list their boxes in one order.
+    """
+
+    sends: dict[int, list[RoutedBox]]  # by receiver, never this rank
+    receives: dict[
+        Ranks, list[RoutedBox]
+    ]  # by the ranks whose values are reduced, or the one sender
 
 
 class Router:
@@ -85,11 +90,12 @@ class Router:
             if keeps or src.mesh.shape[axis] == 1 or axis in self._in_place_terms:
                 pinned.append(axis)
         alike: list[int] = []
-        for axis in src.sharding.order if self.box_map is None else ():
-            if axis not in pinned and src.placements[axis] == dst.placements[axis]:
-                earlier = _earlier_cuts(src, axis)
-                if earlier == _earlier_cuts(dst, axis) and set(earlier) <= set(alike):
-                    alike.append(axis)
+        if self.box_map is None:
+            for axis in src.sharding.order:
+                if axis not in pinned and src.placements[axis] == dst.placements[axis]:
+                    earlier = _earlier_cuts(src, axis)
+                    if earlier == _earlier_cuts(dst, axis) and set(earlier) <= set(alike):
+                        alike.append(axis)
         return pinned + alike
 
     @property
@@ -145,8 +151,8 @@ class Router:
             cells.sort(key=lambda cell: cell.box)
         return routes
 
-    def _receives(self, rank: int) -> dict[Ranks, list[Cell]]:
-        found: dict[Ranks, list[Cell]] = {}
+    def _receives(self, rank: int) -> dict[Ranks, list[RoutedBox]]:
+        found: dict[Ranks, list[RoutedBox]] = {}
         place = self.dst.mesh.coordinate(rank)
         if place is None or any(place[axis] for axis in self.blank):
             return found
@@ -154,12 +160,15 @@ class Router:
         own = self.src.holding(rank).pieces
         for piece in self.dst.holding(rank).pieces:
             wanted = self.box_map.to_source(piece.box) if self.box_map else piece.box
-            for origin, shared in self.src.touching(wanted, pins) if wanted else ():
-                for box, senders in self._suppliers(origin, shared, rank):
-                    source = (
-                        next(p for p in own if p.box.intersect(box)) if rank in senders else None
-                    )
-                    found.setdefault(senders, []).append(Cell(box, source, piece))
+            if wanted:
+                for origin, shared in self.src.touching(wanted, pins):
+                    for box, senders in self._suppliers(origin, shared, rank):
+                        source = (
+                            next(p for p in own if p.box.intersect(box))
+                            if rank in senders
+                            else None
+                        )
+                        found.setdefault(senders, []).append(RoutedBox(box, source, piece))
         return found
 
     def elements_received(self, rank: int) -> int:
@@ -177,8 +186,8 @@ class Router:
         terms = _count(self.src, self.summed)
         return terms * sum(p.box.numel for p in wanted) - sum(box.numel for box in kept if box)
 
-    def _sends(self, rank: int) -> dict[int, list[Cell]]:
-        found: dict[int, list[Cell]] = {}
+    def _sends(self, rank: int) -> dict[int, list[RoutedBox]]:
+        found: dict[int, list[RoutedBox]] = {}
         place = self.src.mesh.coordinate(rank)
         if place is None or self._everyone_has_it:
             return found
@@ -190,7 +199,7 @@ class Router:
                 for receiver in self.dst.holders(destination, self.copied):
                     for box, senders in self._suppliers(place, shared, receiver):
                         if rank in senders and receiver != rank:
-                            found.setdefault(receiver, []).append(Cell(box, piece, None))
+                            found.setdefault(receiver, []).append(RoutedBox(box, piece, None))
         return found
 
     def _wanting(self, box: Box, pins: dict[int, int]) -> Iterable[tuple[Shape, Box]]:

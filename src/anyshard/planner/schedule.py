@@ -21,7 +21,7 @@ from anyshard.geometry.box import Box, Shape, as_int
 from anyshard.geometry.box_map import BoxMap
 from anyshard.geometry.partition import Piece
 from anyshard.geometry.sharding import Sharding
-from anyshard.planner.routes import Cell, Ranks, Router, Routes, routers
+from anyshard.planner.routes import Ranks, RoutedBox, Router, Routes, routers
 
 DEFAULT_BUFFER_BYTES = 256 << 20
 HOST_MESSAGE_BYTES = 4 << 20  # small enough to be unpacked from the cache that packing filled
@@ -75,6 +75,8 @@ class Message(NamedTuple):
 
 
 class Round(NamedTuple):
+    """The messages and local copies that one rank does together."""
+
     number: tuple[int, int]
     sends: list[Message]
     receives: list[Message]
@@ -82,10 +84,10 @@ class Round(NamedTuple):
 
 
 class Uncut(NamedTuple):
-    """All that goes one way between some ranks in a phase, for an executor that needs no buffer."""
+    """All the boxes of a phase between two sides, uncut, for an executor that needs no buffer."""
 
     moves: Sequence[Move] = ()
-    cells: Sequence[tuple[int, Cell]] = ()  # each with the index of its move
+    cells: Sequence[tuple[int, RoutedBox]] = ()  # each with the index of its move
     nbytes: int = 0
 
     def chunks(self) -> list[Chunk]:
@@ -93,7 +95,7 @@ class Uncut(NamedTuple):
 
 
 @dataclass
-class Phase:
+class SchedulePhase:
     """Rounds of one kind. A phase ends before the next one starts.
 
     In an `all_gather` or a `reduce_scatter`, all of `ranks` have the same rounds and know every
@@ -117,9 +119,11 @@ class Phase:
 
 @dataclass(frozen=True)
 class Schedule:
+    """One rank's part in some moves, as phases of rounds."""
+
     rank: int
     zeroed: list[int]  # the moves whose targets start from zeros
-    phases: list[Phase]
+    phases: list[SchedulePhase]
 
     def traffic(self) -> tuple[dict[int, int], dict[int, int]]:
         """The bytes sent to, and received from, each other rank."""
@@ -205,7 +209,7 @@ class _Limits(NamedTuple):
     message_bytes: int
     scratch: int  # bytes of working memory per byte being reduced
 
-    def for_phase(self, phase: Phase) -> tuple[int, int]:
+    def for_phase(self, phase: SchedulePhase) -> tuple[int, int]:
         """The size of a message, and how many peers a rank talks to each way in one round."""
         peers = max(len(phase.ranks) - 1, 1)
         # A reduction has a peer at least, so its scratch is at most this many quarters.
@@ -267,13 +271,15 @@ def _phase(
     moves: Sequence[Move],
     rank: int,
     limits: _Limits,
-) -> Phase:
-    phase = Phase(key.kind, key.second_leg, key.reduction, moves=[index for index, _ in legs])
+) -> SchedulePhase:
+    phase = SchedulePhase(
+        key.kind, key.second_leg, key.reduction, moves=[index for index, _ in legs]
+    )
     if key.second_leg:
         moves = [second_leg(move) for move in moves]
     routes: dict[Router, Routes] = {}
-    sends: dict[int, list[tuple[int, Cell]]] = defaultdict(list)
-    receives: dict[Ranks, list[tuple[int, Cell]]] = defaultdict(list)
+    sends: dict[int, list[tuple[int, RoutedBox]]] = defaultdict(list)
+    receives: dict[Ranks, list[tuple[int, RoutedBox]]] = defaultdict(list)
     for index, router in legs:
         if router not in routes:
             routes[router] = router.routes(rank)
@@ -324,7 +330,7 @@ def _phase(
 
 
 def _place_copies(
-    phase: Phase, own: list[tuple[int, Cell]], moves: Sequence[Move], size: int
+    phase: SchedulePhase, own: list[tuple[int, RoutedBox]], moves: Sequence[Move], size: int
 ) -> None:
     """Spreads large copies over the rounds, whose packing has just read the same rows."""
     large: list[Chunk] = []
@@ -337,7 +343,7 @@ def _place_copies(
 
 
 def _pack(
-    cells: Sequence[tuple[int, Cell]], moves: Sequence[Move], size: int
+    cells: Sequence[tuple[int, RoutedBox]], moves: Sequence[Move], size: int
 ) -> tuple[list[tuple[int, tuple[Chunk, ...], bool]], Uncut]:
     """The cells between two ranks, in order: as the fields of messages, and uncut."""
     messages = []
@@ -359,7 +365,7 @@ _Placed = tuple[Shape, Spot | None, Spot | None]  # a chunk's sizes, source and 
 
 
 def _cut(
-    cells: Iterable[tuple[int, Cell]], moves: Sequence[Move], size: int | None
+    cells: Iterable[tuple[int, RoutedBox]], moves: Sequence[Move], size: int | None
 ) -> Iterator[tuple[int, list[tuple[int, _Placed]]]]:
     """For each cell: its move's index, and its parts of at most `size` bytes, with their bytes."""
     known: dict[tuple[int, int], list[tuple[int, _Placed]]] = {}  # tensors of one shape share cells
@@ -371,7 +377,7 @@ def _cut(
         yield index, parts
 
 
-def _placed(move: Move, cell: Cell, box: Box) -> _Placed:
+def _placed(move: Move, cell: RoutedBox, box: Box) -> _Placed:
     landing = (move.into and move.into[1].to_target(box)) or box
     return box.sizes, _spot(cell.source, box), _spot(cell.target, landing)
 

@@ -29,15 +29,15 @@ from anyshard.rpc.contexts import Context, Contexts
 from anyshard.rpc.exposure import Exposed, spelled
 from anyshard.rpc.failures import raised_for
 from anyshard.rpc.futures import Future, Outcome
-from anyshard.rpc.members import Members
 from anyshard.rpc.options import Options, seconds
 from anyshard.rpc.pool import Pool, next_level
 from anyshard.rpc.profiling import profiled
 from anyshard.rpc.rref import RRef, RRefCounts, TimerQueue
 from anyshard.rpc.serialize import Decoder, Encoder
 from anyshard.rpc.server import CallServer
-from anyshard.rpc.unseen import report_unseen
+from anyshard.rpc.unhandled_errors import report_unretrieved
 from anyshard.rpc.worker import StateError, WorkerInfo, WorkerSetup
+from anyshard.rpc.worker_table import WorkerTable
 from anyshard.runtime import (
     operator_private,
 )
@@ -70,7 +70,7 @@ class Agent:
     ) -> None:
         self.rank, self.key, self.name, self.exposed = own.rank, own.key, own.name, exposed
         self.pool, recycler = Pool(options.num_worker_threads), Recycler()
-        self.members = Members(
+        self.members = WorkerTable(
             own,
             lambda peer, other: Connection(
                 peer, own, other, endpoint, self.pool, recycler, self._on_arrival, self._on_gone
@@ -225,7 +225,9 @@ class Agent:
         """Whom a shutdown must wait for: this worker's callees, or else itself, or nobody."""
         with self._lock:
             called = {pending.callee for pending in self._pending.copy().values()}
-            return list(called) or [self.members.connections[self.key]] * bool(self.pool.unfinished)
+            if not called and self.pool.unfinished:
+                return [self.members.connections[self.key]]
+            return list(called)
 
     def owes_replies(self) -> bool:
         waiting = [caller for caller, _ in self._server.deferred.copy() if not caller.has_ended]
@@ -238,7 +240,7 @@ class Agent:
             self.is_closed = True
         self.timer_queue.put(None)
         self._channel.close()
-        report_unseen()
+        report_unretrieved()
         for id in list(self._pending):
             self._finish(id, None, StateError("RPC was shut down before the reply came"))
         self.rrefs.close()

@@ -15,17 +15,17 @@ from anyshard.errors import PeerError, PeerTimeoutError
 from anyshard.net.peer import Ending
 from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
-from anyshard.rpc.members import Members
 from anyshard.rpc.worker import StateError
+from anyshard.rpc.worker_table import WorkerTable
 
 DEATH_GRACE = 3.0  # how long `shutdown` serves the survivors once a worker has gone
 
 
-class _Agent(Protocol):
+class _ClosingAgent(Protocol):
     key: int
     calls: int
     is_closed: bool
-    members: Members
+    members: WorkerTable
 
     def awaited(self) -> list[Connection]: ...
     def owes_replies(self) -> bool: ...
@@ -33,7 +33,9 @@ class _Agent(Protocol):
 
 
 class Closing:
-    def __init__(self, agent: _Agent) -> None:
+    """One worker's side of a graceful shutdown."""
+
+    def __init__(self, agent: _ClosingAgent) -> None:
         self.is_leaving = False  # so calls that are no part of a running one are refused
         self.progress = threading.Event()
         self._agent = agent
@@ -52,7 +54,10 @@ class Closing:
         def busy() -> list[Connection]:
             """A future may never be done, but by `rpc_timeout` its caller has given up."""
             is_owing = time.monotonic() < start + agent.seconds(None) and agent.owes_replies()
-            return agent.awaited() or [agent.members.connections[agent.key]] * is_owing
+            awaited = agent.awaited()
+            if is_owing and not awaited:
+                return [agent.members.connections[agent.key]]
+            return awaited
 
         self._await(busy, None, start + timeout, timeout)
 

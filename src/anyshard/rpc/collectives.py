@@ -13,7 +13,7 @@ from typing import Any
 
 import xxhash
 
-from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
+from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError, first_few
 from anyshard.rpc import contexts, worker
 from anyshard.rpc.connection import Connection
 from anyshard.rpc.exposure import expose, name_of
@@ -58,14 +58,17 @@ class _OutOfStepError(MismatchError):
     pass
 
 
-class _Round:
+class _GatherRound:
     def __init__(self, keys: list[int]) -> None:
         self.keys, self.values = keys, dict[int, Any]()
         self.future: Future[dict[str, Any]] = Future()
         self.timer: threading.Timer | None = None
 
     def end(self, outcome: Any) -> None:
-        """A failed round stays, so that whoever comes late fails too, and is then in step."""
+        """Ends the round.
+
+        A failed one is kept, so that a late worker fails too and stays in step.
+        """
         if self.timer is not None:
             self.timer.cancel()
         with suppress(StateError):
@@ -74,11 +77,15 @@ class _Round:
 
 
 class Gatherings:
+    """The `all_gather` rounds that this worker leads, and its count of calls with each other
+    worker.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._turns: Counter[frozenset[int]] = Counter()  # this worker's calls, for each set
         self._pairs: Counter[int] = Counter()  # and those that have included each other worker
-        self._rounds: dict[tuple[str, int], _Round] = {}
+        self._rounds: dict[tuple[str, int], _GatherRound] = {}
 
     def next_turn(self, keys: list[int]) -> int:
         with self._lock:
@@ -105,7 +112,7 @@ class Gatherings:
         with self._lock:
             if is_first := name not in self._rounds:
                 self._make_room()
-                self._rounds[name] = _Round(keys)
+                self._rounds[name] = _GatherRound(keys)
             this = self._rounds[name]
             this.values[key] = (None, 0) if this.future.done() else value
             if is_last := len(this.values) == len(keys):
@@ -144,9 +151,9 @@ def _name(keys: list[int]) -> str:
     return xxhash.xxh3_128_hexdigest(str(keys).encode())
 
 
-def _time_out(this: _Round, members: Any, seconds: float) -> None:
+def _time_out(this: _GatherRound, members: Any, seconds: float) -> None:
     missing = [members.with_key(key) for key in this.keys if key not in this.values]
-    names = ", ".join(each.name for each in missing[:8]) + ", ..." * (len(missing) > 8)
+    names = first_few([worker.name for worker in missing], 8)
     text = f"all_gather or barrier timed out after {seconds:g} s, waiting for {names}"
     this.end(PeerTimeoutError(text, [each.rank for each in missing]))
 

@@ -31,7 +31,7 @@ MAX_BACKLOG = 1 << 20  # messages behind one whose tensors are still coming
 
 @dataclass(slots=True)
 class Arrival:
-    """An envelope with what came beside it. `error` says why its tensors didn't come."""
+    """A received message with its tensors. `error` says why they did not come, if so."""
 
     envelope: Any
     nbytes: int = 0
@@ -41,7 +41,9 @@ class Arrival:
 
 
 class Connection:
-    """Small tensors travel inside the secure channel, and large ones in a ByteStream beside it.
+    """The link to one worker.
+
+    Small tensors go inside the channel, and large ones in a `ByteStream`.
 
     `on_arrival` and, last, `on_gone` are called one at a time, and must not wait.
     """

@@ -19,14 +19,16 @@ import torch
 from anyshard.errors import InvalidTypeError, PeerError
 from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
-from anyshard.rpc.members import Members
 from anyshard.rpc.worker import StateError
+from anyshard.rpc.worker_table import WorkerTable
 
 MAX_CONTEXTS = 1 << 16  # that a worker has a part of at one time
 _SHIFT = 48
 
 
 class Context:
+    """One worker's part of a distributed autograd context: its gradients and recorded sends."""
+
     def __init__(self, id: wire.Id) -> None:
         self.id, self.is_over = id, False
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # replaced, and never changed
@@ -37,7 +39,7 @@ class Context:
 
     @property
     def number(self) -> int:
-        """What programs know it by."""
+        """The id that programs know the context by."""
         return self.id[0] << _SHIFT | self.id[1]
 
 
@@ -67,11 +69,11 @@ def carrier() -> Callable[[Callable[[], object]], object]:
     return run
 
 
-class _Agent(Protocol):
+class _ContextAgent(Protocol):
     key: int
     name: str
     rank: int
-    members: Members
+    members: WorkerTable
     numbers: Iterator[int]
 
     @property
@@ -81,7 +83,9 @@ class _Agent(Protocol):
 
 
 class Contexts:
-    def __init__(self, agent: _Agent) -> None:
+    """The contexts that are open on this worker."""
+
+    def __init__(self, agent: _ContextAgent) -> None:
         self.sent: dict[int, Any] = {}  # each message's `graph.Sent`, by its number
         self._agent, self._lock = agent, threading.Lock()
         self._open: dict[wire.Id, Context] = {}

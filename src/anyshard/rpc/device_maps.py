@@ -112,7 +112,7 @@ class DeviceRoute:
 
 
 class UnmappedDeviceError(InvalidValueError, RuntimeError):
-    """PyTorch raises RuntimeError for this."""
+    """A tensor's device is not in the device map. It is a RuntimeError too, as in PyTorch."""
 
 
 def _unmapped(device: torch.device, caller: str, callee: str, is_reply: bool) -> InvalidValueError:

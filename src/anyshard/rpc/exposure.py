@@ -47,7 +47,7 @@ def name_of(thing: Any) -> str:
 
 
 def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls what a peer has sent, if it came by name, and so is exposed. A module need not be."""
+    """Calls a callable that a peer has sent, if it is exposed or is a module."""
     if not (isinstance(function, type) or inspect.isroutine(function)):
         raise InvalidTypeError(f"a class was expected, and not an instance of {type(function)}")
     return function(*args, **kwargs)

@@ -18,7 +18,7 @@ MAX_TEXT = 1 << 16  # characters of an error's message, or its traceback
 
 
 def also_runtime(error: E) -> E:
-    """A copy that is a RuntimeError too, as PyTorch's would be. Else the error itself."""
+    """A copy of the error that is also a RuntimeError, as in PyTorch, if one can be made."""
     if isinstance(error, Exception) and not isinstance(error, RuntimeError):
         with suppress(Exception):  # its class may refuse subclasses
             original: Any = type(error)
@@ -66,7 +66,7 @@ def raised_for(failure: Failure, exposed: Exposed) -> Exception:
     )
 
 
-class _Message(str):
+class _RemoteMessage(str):
     """Equal to the original message, and shown with the remote traceback.
 
     This lets `str(error)` have the traceback while the error keeps its exact type and `args`.
@@ -87,7 +87,7 @@ def _sendable_text(text: str) -> str:
 
 
 def _is_plain_argument(value: Any) -> bool:
-    if type(value) in (str, _Message):
+    if type(value) in (str, _RemoteMessage):
         return bool(_sendable_text(value) == value)
     return type(value) in (float, bool, type(None)) or (type(value) is int and abs(value) < 1 << 63)
 
@@ -102,7 +102,7 @@ def encode_error(error: BaseException, worker: str) -> Failure:
         args.append(error.filename)
     if len(args) > 16 or not all(map(_is_plain_argument, args)):
         args = []
-    if len(args) == 1 and type(args[0]) is _Message:  # passed on from a third worker
+    if len(args) == 1 and type(args[0]) is _RemoteMessage:  # passed on from a third worker
         text = args[0] = str.__str__(args[0])
     lines = "".join(traceback.format_exception(error))
     return Failure(
@@ -135,7 +135,7 @@ def decode_error(failure: Failure, exposed: Exposed) -> Exception:
 
 def _new_error(kind: type[Exception], args: list[Any], shown: str, runs_init: bool) -> Exception:
     if len(args) == 1 and isinstance(args[0], str):
-        message = _Message(args[0])
+        message = _RemoteMessage(args[0])
         message.shown = shown
         args = [message]
     return kind(*args) if runs_init else kind.__new__(kind, *args)

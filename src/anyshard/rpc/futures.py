@@ -24,7 +24,7 @@ import torch
 from anyshard.errors import InvalidTypeError
 from anyshard.rpc import contexts, pool
 from anyshard.rpc.failures import also_runtime
-from anyshard.rpc.unseen import Unseen
+from anyshard.rpc.unhandled_errors import UnretrievedError
 from anyshard.rpc.worker import StateError
 from anyshard.runtime import (
     rpc_private,
@@ -53,9 +53,10 @@ def wait_events(events: StreamEvents, *values: Any) -> None:
         if (current := torch.accelerator.current_stream(stream.device)) != stream:
             current.wait_event(event)
             readers[stream.device] = current
-    for tensor in _dense_tensors(values) if readers else ():
-        if tensor.device in readers:
-            tensor.record_stream(readers[tensor.device])
+    if readers:
+        for tensor in _dense_tensors(values):
+            if tensor.device in readers:
+                tensor.record_stream(readers[tensor.device])
 
 
 def _dense_tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -92,7 +93,7 @@ class Outcome:
         self.error: BaseException | None = None
         self.events: StreamEvents = ()
         self.label: tuple[str, str] | None = None  # a function, and the worker that runs it
-        self._unseen: Unseen | None = None
+        self._unretrieved: UnretrievedError | None = None
         self._callbacks: list[Callable[[], object]] = []
         self._gate = threading.Lock()
         self._gate.acquire()
@@ -103,7 +104,7 @@ class Outcome:
             if self.is_done:
                 return False
             if error is not None and self.label and not isinstance(error, StateError):
-                self._unseen = Unseen(*self.label, error)
+                self._unretrieved = UnretrievedError(*self.label, error)
             self.value, self.error, self.is_done = value, error, True
         self._gate.release()
         while self._callbacks:
@@ -134,8 +135,8 @@ class Outcome:
         """Says that somebody has seen to the error, if there is or will be one."""
         with _lock:
             self.label = None
-            if self._unseen is not None:
-                self._unseen.dismiss()
+            if self._unretrieved is not None:
+                self._unretrieved.dismiss()
 
 
 def _fresh(error: BaseException) -> BaseException:

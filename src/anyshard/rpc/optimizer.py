@@ -45,7 +45,7 @@ class DistributedOptimizer:
 
 
 def _on_each(function: Any, calls: dict[Any, Any]) -> list[Any]:
-    """All the calls end before an error is raised."""
+    """Makes a call on each owner. It waits for all of them before it raises an error."""
     agent, results, errors = worker.running(), [], []
     name, seconds = name_of(function), agent.seconds(None)
     is_here = {owner: owner.key == agent.key and function is _step for owner in calls}
@@ -65,7 +65,7 @@ def _on_each(function: Any, calls: dict[Any, Any]) -> list[Any]:
 
 
 class _Owned:
-    """Peers can step only the optimizers that they have had made."""
+    """An optimizer that a peer had this worker make. Peers can step no others."""
 
     def __init__(self, optimizer: Any, parameters: list[torch.Tensor]) -> None:
         self.optimizer, self.parameters = optimizer, parameters

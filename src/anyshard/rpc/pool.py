@@ -22,12 +22,12 @@ Task = Callable[[], object]
 Key = tuple[str, int]  # a kind of task, and its level
 
 
-class _Here(threading.local):
+class _PoolThreadState(threading.local):
     pool: Pool | None = None
     key: Key = ("", -1)
 
 
-_here = _Here()
+_here = _PoolThreadState()
 
 
 def next_level() -> int:
@@ -51,11 +51,11 @@ def freeing_place() -> Iterator[None]:
     finally:
         with pool._lock:
             pool._waiters -= 1
-            pool._groups.setdefault(key, _Group()).running += 1
+            pool._groups.setdefault(key, _CallerQueue()).running += 1
 
 
 @dataclass
-class _Group:
+class _CallerQueue:
     running: int = 0
     waiting: deque[Task] = field(default_factory=deque)
 
@@ -67,7 +67,7 @@ class Pool:
         self.unfinished = 0
         self._width, self._waiters, self._is_closed = width, 0, False
         self._lock = threading.Lock()
-        self._groups: dict[Key, _Group] = {}
+        self._groups: dict[Key, _CallerQueue] = {}
         self._idle: list[SimpleQueue[tuple[Key, Task] | None]] = []
         self._threads: set[threading.Thread] = set()
 
@@ -77,7 +77,7 @@ class Pool:
                 return
             self.unfinished += 1
             if (group := self._groups.get(key)) is None:
-                group = self._groups[key] = _Group()
+                group = self._groups[key] = _CallerQueue()
             group.waiting.append(task)
             self._dispatch(key, group)
 
@@ -105,7 +105,7 @@ class Pool:
             self._dispatch(key, self._groups[key])
             return True
 
-    def _dispatch(self, key: Key, group: _Group) -> None:
+    def _dispatch(self, key: Key, group: _CallerQueue) -> None:
         if group.waiting and group.running < self._width:
             if self._idle:
                 mailbox = self._idle.pop()

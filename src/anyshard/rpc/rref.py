@@ -26,21 +26,21 @@ from anyshard.rpc import wire, worker
 from anyshard.rpc.connection import Connection
 from anyshard.rpc.failures import also_runtime
 from anyshard.rpc.futures import Outcome, record_events, wait_events
-from anyshard.rpc.members import Members
 from anyshard.rpc.pool import Pool, freeing_place
 from anyshard.rpc.wire import RefId
 from anyshard.rpc.worker import StateError, WorkerInfo
+from anyshard.rpc.worker_table import WorkerTable
 
 T = TypeVar("T")
 Call = Callable[[Connection, str, Any, Any, float], Any]  # callee, function, args, kwargs, timeout
 TimerQueue = queue.SimpleQueue[tuple[Connection, RefId] | None]  # dropped handles; None only wakes
 
 
-class _Agent(Protocol):
+class _RRefAgent(Protocol):
     """What RRefs need of this process's `Agent`."""
 
     key: int
-    members: Members
+    members: WorkerTable
     accelerators: list[torch.device]
     numbers: Iterator[int]
     pool: Pool
@@ -61,7 +61,7 @@ class RRef(Generic[T]):
 
     __slots__ = ("__weakref__", "_agent", "_creation", "_id", "_owner", "_value")
 
-    _agent: _Agent
+    _agent: _RRefAgent
     _owner: Connection
     _id: RefId
     _value: Outcome | None  # on the owner
@@ -76,7 +76,9 @@ class RRef(Generic[T]):
         self._value.settle(value)
 
     @staticmethod
-    def _handle(agent: _Agent, owner: Connection, id: RefId, value: Outcome | None) -> RRef[Any]:
+    def _handle(
+        agent: _RRefAgent, owner: Connection, id: RefId, value: Outcome | None
+    ) -> RRef[Any]:
         ref: RRef[Any] = object.__new__(RRef)
         ref._agent, ref._owner, ref._id, ref._value, ref._creation = agent, owner, id, value, None
         return ref
@@ -187,7 +189,7 @@ class RRefCounts:
     A value lives while a handle on its owner, or an entry in `_held`, refers to its Outcome.
     """
 
-    def __init__(self, agent: _Agent) -> None:
+    def __init__(self, agent: _RRefAgent) -> None:
         self._agent, self._lock = agent, threading.RLock()
         self._values: weakref.WeakValueDictionary[RefId, Outcome]
         self._values = weakref.WeakValueDictionary()

@@ -25,7 +25,7 @@ from anyshard.rpc.device_maps import CPU
 from anyshard.rpc.exposure import Exposed, already_defined, name_of
 from anyshard.rpc.failures import also_runtime
 from anyshard.rpc.rref import RRef
-from anyshard.rpc.wire import DTYPE_NAMES, DTYPES, MAX_DIMS, MalformedError, TensorSpec
+from anyshard.rpc.wire import DTYPE_NAMES, DTYPES, MAX_DIMS, MalformedError, WireTensor
 from anyshard.rpc.worker import WorkerInfo
 from anyshard.runtime import (
     rpc_private,
@@ -214,7 +214,7 @@ class Encoder:
         self.tracked: list[torch.Tensor] = []
         self.tracked_trees: list[Any] = []
         self._tracks, self._module_count = tracks, 0
-        self.specs: list[TensorSpec] = []
+        self.specs: list[WireTensor] = []
         self.buffers: list[memoryview] = []
         self.refs: list[RRef[Any]] = []
         self._place = place
@@ -249,7 +249,7 @@ class Encoder:
         elif kind is np.ndarray:
             description = self.encode(_numpy_description(value.dtype), depth + 1)
             self.buffers.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-            self.specs.append(TensorSpec("uint8", (value.nbytes,), "cpu"))
+            self.specs.append(WireTensor("uint8", (value.nbytes,), "cpu"))
             node = ["ndarray", len(self.specs) - 1, description, *value.shape]
             return self._remember(value, node)
         elif kind is RRef:
@@ -285,7 +285,7 @@ class Encoder:
             if (dense := tensor.detach().permute(order)).is_contiguous():
                 tensor, shape = dense, tuple(dense.shape)
                 node += [order.index(dim) for dim in range(len(shape))]
-        self.specs.append(TensorSpec(DTYPE_NAMES[dtype], shape, target))
+        self.specs.append(WireTensor(DTYPE_NAMES[dtype], shape, target))
         if target != "meta":
             if not (is_ready and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
                 tensor = _packed(tensor.detach())
@@ -300,8 +300,8 @@ class Encoder:
         ):
             return "quantized", _quantized_parts(tensor)
         raise InvalidTypeError(
-            f"a {'nested ' * tensor.is_nested}{tensor.layout} tensor of {tensor.dtype} can't be "
-            "sent here: send the dense tensors that it is made of"
+            f"a {'nested ' if tensor.is_nested else ''}{tensor.layout} tensor of {tensor.dtype} "
+            "can't be sent here: send the dense tensors that it is made of"
         )
 
     def _other(self, value: Any, kind: type) -> tuple[str, Iterable[Any]]:

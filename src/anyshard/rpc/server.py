@@ -31,7 +31,7 @@ from anyshard.runtime import (
 QUEUED_MESSAGES = 4  # calls that wait for a thread may hold this many times the largest message
 
 
-class _Worker(Protocol):
+class _ServerAgent(Protocol):
     """What a server needs of this process's `Agent`."""
 
     rank: int
@@ -50,7 +50,7 @@ class _Worker(Protocol):
     def open(self, sender: Connection, arrival: Arrival) -> tuple[Any, object]: ...
 
 
-class _Call(NamedTuple):
+class _IncomingCall(NamedTuple):
     """What it takes to answer a request."""
 
     caller: Connection
@@ -61,7 +61,9 @@ class _Call(NamedTuple):
 
 
 class CallServer:
-    def __init__(self, agent: _Worker, options: Options) -> None:
+    """Runs incoming requests on the pool, and sends their replies."""
+
+    def __init__(self, agent: _ServerAgent, options: Options) -> None:
         self._agent, self._lock = agent, threading.Lock()
         self._limits = (options.max_queued_calls, QUEUED_MESSAGES * options.max_message_bytes)
         self._calls = self._bytes = 0
@@ -80,7 +82,9 @@ class CallServer:
         if request.keeps:
             holder = None if caller.key == agent.key else caller.key
             kept = agent.rrefs.create((caller.key, request.id), holder)
-        call = _Call(caller, request.id, kept, None if request.is_awaited else request.function)
+        call = _IncomingCall(
+            caller, request.id, kept, None if request.is_awaited else request.function
+        )
         task = partial(self._serve, call, arrival)
         try:
             if arrival.error is not None:
@@ -114,12 +118,12 @@ class CallServer:
             [self._agent.rank],
         )
 
-    def _serve_in(self, context: Context, call: _Call, arrival: Arrival) -> None:
+    def _serve_in(self, context: Context, call: _IncomingCall, arrival: Arrival) -> None:
         has_grad = arrival.envelope.has_grad
         with contexts.entered(context), torch.set_grad_enabled(has_grad):
             self._serve(call._replace(tracking=context if has_grad else None), arrival)
 
-    def _serve(self, call: _Call, arrival: Arrival) -> None:
+    def _serve(self, call: _IncomingCall, arrival: Arrival) -> None:
         with self._lock:
             self._calls, self._bytes = self._calls - 1, self._bytes - arrival.nbytes
         function = None
@@ -165,7 +169,7 @@ class CallServer:
             raise error
         return function, parts[1 + is_method :], parts[0] or {}
 
-    def _resume(self, call: _Call, future: Any) -> None:
+    def _resume(self, call: _IncomingCall, future: Any) -> None:
         try:
             self._succeed(call, future.wait())
         except BaseException as error:
@@ -173,7 +177,7 @@ class CallServer:
         finally:
             self.deferred.discard((call.caller, call.id))
 
-    def _succeed(self, call: _Call, result: Any) -> None:
+    def _succeed(self, call: _IncomingCall, result: Any) -> None:
         if call.kept is None:
             self._agent.send(call.caller, wire.Reply(call.id), result, math.inf, call.tracking)
         else:
@@ -182,7 +186,7 @@ class CallServer:
                 call.kept.settle(result)
             call.caller.tell(wire.Reply(call.id))
 
-    def _fail(self, call: _Call, error: BaseException) -> None:
+    def _fail(self, call: _IncomingCall, error: BaseException) -> None:
         failure = encode_error(error, self._agent.name)
         if call.logged_as is not None:  # at once, since its future may be kept for ever
             text = "%s, which %s called asynchronously, failed. %s"

@@ -45,25 +45,31 @@ class MalformedError(AnyshardError, ValueError):
     """No anyshard worker would have sent these bytes."""
 
 
-class _Record(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+class _WireStruct(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     pass
 
 
-class TensorSpec(_Record):
+class WireTensor(_WireStruct):
+    """A tensor's dtype, shape and target device. Its bytes travel separately."""
+
     dtype: str
     shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMS)]
     device: str  # on the receiver
 
 
-class Ref(_Record):
+class Ref(_WireStruct):
+    """An RRef within a message."""
+
     owner: Count
     id: RefId
     pin: Count  # the sender holds the RRef under this number until the owner knows the receiver
 
 
-class Payload(_Record):
+class Payload(_WireStruct):
+    """The encoded values of a message, with the tensors and RRefs that they refer to."""
+
     tree: Any  # see `serialize`
-    tensors: list[TensorSpec]
+    tensors: list[WireTensor]
     refs: list[Ref] = []
     stream: bytes = b""  # the token of the ByteStream that carries the tensors, if one does
     is_waiting: bool = False  # all of them are in that stream already
@@ -73,14 +79,18 @@ class Payload(_Record):
     key: Annotated[bytes, msgspec.Meta(max_length=32)] = b""  # of the stream, if it is encrypted
 
 
-class Failure(_Record):
+class Failure(_WireStruct):
+    """An exception as plain data."""
+
     types: list[str]  # the exception's class, and then its bases
     args: list[str | int | float | bool | None]
     text: str
     traceback: str
 
 
-class Request(_Record, tag=0):
+class Request(_WireStruct, tag=0):
+    """A call of an exposed function."""
+
     id: Count
     level: Annotated[int, msgspec.Meta(ge=0, lt=LEVELS)]
     function: str  # "module:name"; ".method" of the first RRef's value; "." for the value itself
@@ -91,44 +101,46 @@ class Request(_Record, tag=0):
     has_grad: bool = True  # the caller's grad mode, in a context
 
 
-class Reply(_Record, tag=1):
+class Reply(_WireStruct, tag=1):
+    """A call's result, or its failure."""
+
     id: Count
     failure: Failure | None = None
     payload: Payload | None = None
 
 
-class Hold(_Record, tag=2):
+class Hold(_WireStruct, tag=2):
     """To an owner: the sender got these RRefs from `giver`."""
 
     giver: Count
     refs: list[Ref]
 
 
-class Unpin(_Record, tag=3):
+class Unpin(_WireStruct, tag=3):
     """To a giver: the owner has counted the receiver's handles."""
 
     pins: list[Count]
 
 
-class Drop(_Record, tag=4):
+class Drop(_WireStruct, tag=4):
     """To an owner: the sender has let go of these handles."""
 
     ids: list[RefId]
 
 
-class Idle(_Record, tag=5):
+class Idle(_WireStruct, tag=5):
     """The sender is in `shutdown` with nothing to do, after this many calls in and out."""
 
     calls: Count
 
 
-class StreamFailed(_Record, tag=6):
+class StreamFailed(_WireStruct, tag=6):
     """The sender could not read from this byte stream, so tensors must take a new one."""
 
     token: bytes
 
 
-class Gradients(_Record, tag=7):
+class Gradients(_WireStruct, tag=7):
     """A list with a tensor or None for each that the receiver sent under `number`."""
 
     backward: Id
@@ -136,26 +148,26 @@ class Gradients(_Record, tag=7):
     payload: Payload
 
 
-class Abort(_Record, tag=8):
+class Abort(_WireStruct, tag=8):
     """From the worker that began a backward pass: it has failed."""
 
     backward: Id
     reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 
 
-class Entered(_Record, tag=9):
+class Entered(_WireStruct, tag=9):
     """To a context's owner: the sender has a part of it."""
 
     number: Count
 
 
-class Ended(_Record, tag=10):
+class Ended(_WireStruct, tag=10):
     """From a context's owner, to those who have entered it."""
 
     number: Count
 
 
-class Ready(_Record, tag=11):
+class Ready(_WireStruct, tag=11):
     """The sender is connected to every worker, and may be called."""
 
     wants_answer: bool  # from a worker that has been ready since before the sender came
@@ -186,7 +198,7 @@ def unpack(message: memoryview) -> tuple[Envelope, memoryview]:
         raise MalformedError(f"the envelope is malformed: {error}") from None
 
 
-def size_on_wire(specs: Sequence[TensorSpec], devices: Collection[str]) -> int:
+def size_on_wire(specs: Sequence[WireTensor], devices: Collection[str]) -> int:
     """How many bytes travel, having checked each dtype and that each device is one of `devices`."""
     total = 0
     for spec in specs:
@@ -198,7 +210,7 @@ def size_on_wire(specs: Sequence[TensorSpec], devices: Collection[str]) -> int:
 
 
 def allocate(
-    specs: Sequence[TensorSpec], recycler: memory.Recycler | None = None
+    specs: Sequence[WireTensor], recycler: memory.Recycler | None = None
 ) -> tuple[list[torch.Tensor], list[memoryview]]:
     """New tensors, on the CPU unless they are bound for meta, and the memory to fill in order."""
     tensors, views = [], []

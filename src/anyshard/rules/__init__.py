@@ -2,7 +2,7 @@
 
 They apply in order, each to the names that the ones before it left. In a pattern, `*` stands for
 any text, and `{name}` for one part between dots. Nothing is copied: `resolve` turns the rules into
-maps from boxes of sources to boxes of targets, and into recipes for what must be computed.
+maps from boxes of sources to boxes of targets, and into transforms for what must be computed.
 """
 
 from anyshard.rules.computing import Dequantize, Pad, Quantize

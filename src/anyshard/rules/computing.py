@@ -10,7 +10,7 @@ from typing import Any
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Box, Shape, as_int
 from anyshard.rules.kinds import OnEachKey, Views, check_blanks, renamed
-from anyshard.rules.recipes import QUANTISED, SCALES, WIDE, Recipe, Scope
+from anyshard.rules.transforms import QUANTISED, SCALES, WIDE, Scope, Transform
 from anyshard.rules.views import View
 
 _WHOLE = -1  # in a block: all of that dim
@@ -66,8 +66,8 @@ class Pad(OnEachKey):
 
 
 def _constant(name: str, shape: Shape, value: float, like: View, scope: Scope) -> View:
-    recipe = Recipe("constant", name, shape, (1,) * len(shape), (like,), value=value)
-    return View.of(scope.add(recipe), shape)
+    transform = Transform("constant", name, shape, (1,) * len(shape), (like,), value=value)
+    return View.of(scope.add(transform), shape)
 
 
 @dataclass(frozen=True)
@@ -131,11 +131,13 @@ class Quantize(_Scaling):
         view, name = views[keys[0]], renamed(keys[0], self.source, self.scale)
         block = self._block(view.shape, scope.wanted.get(name))
         sized = _sized(block, view.shape)
-        recipe = Recipe("quantize", keys[0], view.shape, sized, (view,), self.dtype)
-        key = scope.add(recipe)
-        scales = View.of(key + SCALES, recipe.grid)
+        transform = Transform("quantize", keys[0], view.shape, sized, (view,), self.dtype)
+        key = scope.add(transform)
+        scales = View.of(key + SCALES, transform.grid)
         if 0 in view.shape:  # all of an empty dim is still one block
-            grid = (1 if step == _WHOLE else n for step, n in zip(block, recipe.grid, strict=True))
+            grid = (
+                1 if step == _WHOLE else n for step, n in zip(block, transform.grid, strict=True)
+            )
             scales = _constant(name, tuple(grid), 0, scales, scope)
         yield keys[0], View.of(key, view.shape)
         yield name, (self.block is None and scales.refitted(())) or scales
@@ -156,10 +158,11 @@ class Dequantize(_Scaling):
     def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         values, scales = views[keys[0]], views[keys[1]]
         block = _sized(self._block(values.shape, scales.shape), values.shape)
-        recipe = Recipe("dequantize", keys[0], values.shape, block, (), self.dtype)
-        if (fitted := scales if 0 in values.shape else scales.refitted(recipe.grid)) is None:
+        transform = Transform("dequantize", keys[0], values.shape, block, (), self.dtype)
+        if (fitted := scales if 0 in values.shape else scales.refitted(transform.grid)) is None:
             raise InvalidValueError(
-                f"shape {values.shape} in blocks of {block} needs scales of shape {recipe.grid}, "
+                f"shape {values.shape} in blocks of {block} needs scales of shape "
+                f"{transform.grid}, "
                 f"but {keys[1]!r} has {scales.shape}"
             )
-        yield keys[0], View.of(scope.add(recipe._replace(inputs=(values, fitted))), values.shape)
+        yield keys[0], View.of(scope.add(transform._replace(inputs=(values, fitted))), values.shape)

@@ -12,7 +12,7 @@ from typing import Any
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import as_int, as_sizes
-from anyshard.rules.recipes import Scope
+from anyshard.rules.transforms import Scope
 from anyshard.rules.views import View
 
 Views = Mapping[str, View]
@@ -62,6 +62,8 @@ def pattern(text: object) -> Pattern:
 
 
 class Rule(ABC):
+    """The base of all rules. A rule replaces groups of keys with new keys and views."""
+
     def to_data(self) -> dict[str, Any]:
         """This rule as a file spells it."""
         fields = dict(vars(self))
@@ -78,6 +80,8 @@ class Rule(ABC):
 
 @dataclass(frozen=True)
 class OnEachKey(Rule):
+    """A rule that handles each matching key by itself."""
+
     source: str
 
     def __post_init__(self) -> None:
@@ -97,7 +101,7 @@ class Ignore(OnEachKey):
 
 @dataclass(frozen=True)
 class Rename(OnEachKey):
-    """`Rename("transformer.*", "*")`"""
+    """`Rename("transformer.*", "*")` gives each matching key a new name."""
 
     to: str
 

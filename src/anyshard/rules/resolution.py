@@ -10,7 +10,7 @@ from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Shape
 from anyshard.rules.computing import Quantize
 from anyshard.rules.kinds import Ignore, Rule, Transpose, pattern
-from anyshard.rules.recipes import Recipe, Scope, is_scales
+from anyshard.rules.transforms import Scope, Transform, is_scales
 from anyshard.rules.views import View
 
 Edit = Callable[[dict[str, View]], dict[str, View]]
@@ -18,13 +18,15 @@ Edit = Callable[[dict[str, View]], dict[str, View]]
 
 @dataclass
 class Resolution:
+    """The source of each target, and the keys that are missing, unused or of the wrong shape."""
+
     views: dict[str, View] = field(default_factory=dict)  # the targets that are wholly covered
     missing: list[str] = field(default_factory=list)  # targets with no source, and not ignored
     unused: dict[str, View] = field(default_factory=dict)  # what the rules left that nobody wants
     misfits: dict[str, tuple[View, Shape]] = field(default_factory=dict)  # with the shape wanted
     failures: list[str] = field(default_factory=list)  # rules that cannot apply
     idle: list[Rule] = field(default_factory=list)  # rules that matched nothing
-    recipes: dict[str, Recipe] = field(default_factory=dict)  # each after those that it needs
+    transforms: dict[str, Transform] = field(default_factory=dict)  # each after those that it needs
 
     @property
     def problems(self) -> list[str]:
@@ -70,7 +72,7 @@ def resolve(
     if names:
         views = {names.get(key, key): view for key, view in views.items()}
     for rule in rules:
-        views = _apply(rule, views, Scope(targets, result.recipes), result)
+        views = _apply(rule, views, Scope(targets, result.transforms), result)
     if edit is not None:
         views = edit(views)
     if targets is None:
@@ -94,8 +96,8 @@ def resolve(
 
 def _is_scales(view: View, result: Resolution) -> bool:
     """Whether a view is of new scales, whose target may have more or fewer dims of size 1."""
-    recipes = filter(None, map(result.recipes.get, view.sources))
-    padded = (recipe.inputs[0] for recipe in recipes if recipe.kind == "constant")
+    transforms = filter(None, map(result.transforms.get, view.sources))
+    padded = (transform.inputs[0] for transform in transforms if transform.kind == "constant")
     return any(is_scales(key) for each in (view, *padded) for key in each.sources)
 
 

@@ -14,14 +14,14 @@ _whole = lru_cache(maxsize=4096)(BoxMap.whole)
 
 
 class View(NamedTuple):
-    """Its box maps cover it exactly once: each operation here keeps that true."""
+    """A shape, and box maps from source tensors that cover it exactly once."""
 
     shape: Shape
     box_maps: tuple[tuple[str, BoxMap], ...]  # each with the key of its source
 
     @staticmethod
     def of(key: str, shape: Shape) -> View:
-        """The source `key` as it is."""
+        """The view of all of the source `key`."""
         return View(shape, ((key, _whole(shape)),))
 
     @property
@@ -30,7 +30,7 @@ class View(NamedTuple):
         return [key for key, _ in self.box_maps]
 
     def origin(self, tensors: Mapping[str, Any]) -> Hashable:
-        """Equal for views of the same boxes of tied sources: `tensors` with the same `owner`."""
+        """A key that is equal for views of the same boxes of tied sources."""
         return tuple((tensors[key].owner, box_map) for key, box_map in self.box_maps)
 
     def dim(self, dim: int, extra: int = 0) -> int:
@@ -65,7 +65,7 @@ class View(NamedTuple):
         return self._rearranged(lambda v, new: (*v[:at], new, *v[at:]), lambda d: d + (d >= at))
 
     def squeezed(self, dim: int) -> View:
-        """Without a dim of size 1."""
+        """This view without `dim`, which has size 1."""
         at = self.dim(dim)
         return self._rearranged(
             lambda v, _: (*v[:at], *v[at + 1 :]), lambda d: DROPPED if d == at else d - (d > at)
@@ -88,7 +88,7 @@ class View(NamedTuple):
         return self.window(Box.whole(self.shape).with_range(self.dim(dim), start, stop))
 
     def window(self, kept: Box) -> View:
-        """A box of it, as a tensor of its own."""
+        """A box of this view, as a view of its own."""
         box_maps = tuple(
             (key, BoxMap(source, target.relative_to(kept), box_map.dims))
             for key, box_map in self.box_maps

@@ -23,7 +23,7 @@ from typing import Any
 from anyshard import patches
 
 
-class _State:
+class _InterruptState:
     count = 0  # how often the handler has raised
     is_deferring = False
     is_pending = False  # a Ctrl-C has come, and has yet to be raised
@@ -34,7 +34,7 @@ _jobs: weakref.WeakSet[Any] = weakref.WeakSet()  # the open ones that have sever
 
 def count() -> int:
     """How often Ctrl-C has raised KeyboardInterrupt through our handler."""
-    return _State.count
+    return _InterruptState.count
 
 
 def start_counting(job: object) -> None:
@@ -51,7 +51,7 @@ def stop_counting(job: object) -> None:
 
 def deliver() -> None:
     """Raises a Ctrl-C that was deferred. For places at which a call may fail anyway."""
-    if _State.is_pending and _is_main_thread():
+    if _InterruptState.is_pending and _is_main_thread():
         _raise()
 
 
@@ -85,7 +85,7 @@ def _set_deferring(is_deferring: bool) -> bool:
     """Returns the setting before. Python handles signals only in the main thread."""
     if not _is_main_thread():
         return False
-    was_deferring, _State.is_deferring = _State.is_deferring, is_deferring
+    was_deferring, _InterruptState.is_deferring = _InterruptState.is_deferring, is_deferring
     return was_deferring
 
 
@@ -94,15 +94,15 @@ def _is_main_thread() -> bool:
 
 
 def _handle(number: int, frame: Any) -> None:
-    if _State.is_deferring and not _State.is_pending:
-        _State.is_pending = True
+    if _InterruptState.is_deferring and not _InterruptState.is_pending:
+        _InterruptState.is_pending = True
     else:
         _raise()
 
 
 def _raise() -> None:
-    _State.is_pending = False
-    _State.count += 1
+    _InterruptState.is_pending = False
+    _InterruptState.count += 1
     raise KeyboardInterrupt
 
 

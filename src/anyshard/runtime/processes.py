@@ -41,7 +41,7 @@ def process_token() -> bytes:
     return _PROCESS_TOKEN.pack(ctypes.addressof(_token), _token.raw)
 
 
-class Region(NamedTuple):
+class StridedRuns(NamedTuple):
     """Strided memory, as runs of `run` bytes. The strides are in bytes."""
 
     address: int
@@ -50,9 +50,9 @@ class Region(NamedTuple):
     run: int
 
     @staticmethod
-    def of(address: int, sizes: Shape, strides: Shape, itemsize: int) -> Region:
+    def of(address: int, sizes: Shape, strides: Shape, itemsize: int) -> StridedRuns:
         """From a tensor's sizes and strides."""
-        return Region(address, *_as_runs(sizes, strides, itemsize))
+        return StridedRuns(address, *_as_runs(sizes, strides, itemsize))
 
 
 @lru_cache(maxsize=4096)
@@ -75,7 +75,7 @@ class Process:
         """Whether the kernel lets us read it now. In a container, its pid may mean another."""
         size = len(self._token)
         own, theirs = (
-            Region(at, (), (), size) for at in (ctypes.addressof(self._seen), self._address)
+            StridedRuns(at, (), (), size) for at in (ctypes.addressof(self._seen), self._address)
         )
         try:
             self.read(own, theirs)
@@ -83,7 +83,7 @@ class Process:
             return False
         return bool(self._seen.raw == self._token)
 
-    def read(self, own: Region, theirs: Region) -> None:
+    def read(self, own: StridedRuns, theirs: StridedRuns) -> None:
         """Fills `own` with the bytes of `theirs`, both in row-major order. Raises OSError."""
         if _readv is None:
             raise OSError(errno.ENOSYS, "this system has no process_vm_readv")
@@ -94,7 +94,7 @@ class Process:
                 raise OSError(code, f"process_vm_readv: {os.strerror(code)}")
 
 
-def _vectors(own: Region, theirs: Region) -> Iterator[tuple[bytes, bytes, int]]:
+def _vectors(own: StridedRuns, theirs: StridedRuns) -> Iterator[tuple[bytes, bytes, int]]:
     """For each system call: the two sides' arrays of `struct iovec`, and its number of bytes."""
     total = math.prod(own.sizes) * own.run
     step = min(_IOV_MAX * min(own.run, theirs.run), _MOST_BYTES)
@@ -104,7 +104,7 @@ def _vectors(own: Region, theirs: Region) -> Iterator[tuple[bytes, bytes, int]]:
 
 
 @lru_cache(maxsize=256)
-def _runs(region: Region, start: int, stop: int) -> bytes:
+def _runs(region: StridedRuns, start: int, stop: int) -> bytes:
     """The runs that hold a region's bytes from `start` to `stop`, cut to those."""
     address, sizes, strides, run = region
     if not sizes:

@@ -55,11 +55,12 @@ def fsdp2_unsharded_parameters() -> set[torch.Tensor]:
     """Those of PyTorch's own `fully_shard`."""
     registry = sys.modules.get("torch.distributed._composable_state")
     found = set()
-    for entry in list(registry._module_state_mapping.values()) if registry else ():
-        state = entry()
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
-            found |= {getattr(each, "_unsharded_param", None) for each in group.fsdp_params}
+    if registry:
+        for entry in list(registry._module_state_mapping.values()):
+            state = entry()
+            groups = getattr(state, "_fsdp_param_groups", None)
+            for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
+                found |= {getattr(each, "_unsharded_param", None) for each in group.fsdp_params}
     return {each for each in found if each is not None}
 
 

@@ -39,8 +39,8 @@ class _Mapping(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
 def map_file(fd: int, is_writable: bool) -> torch.Tensor:
     """The bytes of a file in shared memory. They stay valid when `fd` is closed."""
     nbytes = os.fstat(fd).st_size
-    protection = mmap.PROT_READ | mmap.PROT_WRITE * is_writable
-    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * is_writable
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if is_writable else 0)
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if is_writable else 0)
     if (address := _libc.mmap(None, nbytes, protection, flags, fd, 0)) == -1:
         raise OSError(code := ctypes.get_errno(), f"can't map shared memory: {os.strerror(code)}")
     mapping = _Mapping.from_address(address)

@@ -14,7 +14,7 @@ _WIDE = re.compile(r"b?float(16|32|64)")
 
 
 def _homes(keys: Iterable[str]) -> dict[str, list[str]]:
-    """The keys that look like scales, by their module."""
+    """The keys that look like quantisation scales, grouped by their module's prefix."""
     found: dict[str, list[str]] = {}
     for key in keys:
         home, _, name = key.rpartition(".")
@@ -31,10 +31,13 @@ def _scales_of(key: str, homes: Mapping[str, list[str]]) -> list[str]:
 def quantised(dtypes: Mapping[str, Any]) -> set[str]:
     """The keys of quantised weights and of their scales, which a `dtype=` must leave alone."""
     homes, found = _homes(dtypes), set[str]()
-    for key, dtype in dtypes.items() if homes else ():
-        is_packed = key.endswith(("qweight", "_packed"))
-        if (is_packed or _NARROW.match(dtype_name(dtype))) and (scales := _scales_of(key, homes)):
-            found.update([key, *scales])
+    if homes:
+        for key, dtype in dtypes.items():
+            is_packed = key.endswith(("qweight", "_packed"))
+            if (is_packed or _NARROW.match(dtype_name(dtype))) and (
+                scales := _scales_of(key, homes)
+            ):
+                found.update([key, *scales])
     return found
 
 
@@ -55,8 +58,11 @@ def warnings_of(
             found.setdefault("Quantize", []).append(f"{target!r} is cast from {old} to {new}")
         elif _NARROW.match(old) and _WIDE.match(new) and _scales_of(source, homes):
             found.setdefault("Dequantize", []).append(f"{source!r} is cast from {old} to {new}")
-    return [
-        f"{lines[0]} with no scale{f', as are {len(lines) - 1} more' * (len(lines) > 1)}. For a "
-        f"quantised weight that is wrong: add the rule anyshard.rules.{rule}"
-        for rule, lines in found.items()
-    ]
+    warnings = []
+    for rule, lines in found.items():
+        others = f", as are {len(lines) - 1} more" if len(lines) > 1 else ""
+        warnings.append(
+            f"{lines[0]} with no scale{others}. For a quantised weight that is wrong: add the rule "
+            f"anyshard.rules.{rule}"
+        )
+    return warnings

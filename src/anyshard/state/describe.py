@@ -38,15 +38,15 @@ SOURCE, TARGET = "source", "target"
 
 
 class _TensorForm(msgspec.Struct, array_like=True):
-    """What many tensors of a state have in common."""
+    """A shape, dtype and sharding. Many tensors of a state share one, so it is sent once."""
 
     shape: Shape
     dtype: str
-    sharding: int | None  # an index into `Description.shardings`; None for a plain tensor
+    sharding: int | None  # an index into `StateDescription.shardings`; None for a plain tensor
     is_buffer: bool
 
 
-class Description(msgspec.Struct, array_like=True):
+class StateDescription(msgspec.Struct, array_like=True):
     """A `LocalState` as it is sent to the other ranks."""
 
     shardings: list[Any]
@@ -91,7 +91,7 @@ class LocalState:
         return {key: owner for key, owner in owners.items() if owner != key}
 
     def identity(self, key: str) -> Hashable:
-        """Equal, in any state on this rank, for keys that stand for the very same tensor."""
+        """A value that is equal, in any state on this rank, for keys of the very same tensor."""
         tensor = self.tensors[key]
         return tensor.shape, tensor.dtype, tensor.sharding, aliases.identity(tensor.shards)
 
@@ -102,13 +102,15 @@ class LocalState:
 
     def require_tensors(self) -> None:
         """Refuses values that are not tensors."""
-        for key, leaf in self.leaves.items() if len(self.leaves) > len(self.tensors) else ():
-            if key not in self.tensors:
-                where = f"{key!r} in the {self.role}" if key else f"the {self.role}"
-                raise InvalidTypeError(
-                    f"{where} is of type {type(leaf.value).__name__}, but only tensors, modules "
-                    "and dicts or lists of them will do; leave it out"
-                )
+        if len(self.leaves) > len(self.tensors):
+            for key, leaf in self.leaves.items():
+                if key not in self.tensors:
+                    where = f"{key!r} in the {self.role}" if key else f"the {self.role}"
+                    raise InvalidTypeError(
+                        f"{where} is of type {type(leaf.value).__name__}, but only tensors, "
+                        "modules "
+                        "and dicts or lists of them will do; leave it out"
+                    )
 
     def parts(self) -> Iterator[tuple[str, Sequence[torch.Tensor]]]:
         """Each key, with its local tensors."""
@@ -153,12 +155,14 @@ class LocalState:
         return forms, tuple(numbers)
 
     def signature(self) -> Hashable:
-        """Equal for states whose descriptions differ at most in how the keys are nested."""
+        """A cache key that is equal for states with the same tensors, however their keys are
+        nested.
+        """
         forms, numbers = self._forms
         names = tuple(self.tensors), tuple(self.ties.items()), tuple(self.bare_keys.items())
         return names, tuple(forms), numbers
 
-    def to_wire(self) -> Description:
+    def to_wire(self) -> StateDescription:
         keys, numbers = list(self.tensors), self._forms[1]
         shardings: dict[Sharding, int] = {}
         forms = []
@@ -170,7 +174,7 @@ class LocalState:
             )
         paths = [self.leaves[key].path for key in keys]
         table = [sharding.to_data() for sharding in shardings]
-        return Description(table, forms, keys, paths, list(numbers), self.ties, self.bare_keys)
+        return StateDescription(table, forms, keys, paths, list(numbers), self.ties, self.bare_keys)
 
 
 class GlobalTensor(msgspec.Struct, gc=False):
@@ -204,7 +208,7 @@ def describe(
 
     The same vote checks `terms` and gathers `own`, as `Call.agree` does.
     """
-    answers = call.agree(terms or {}, (local.to_wire(), own), tuple[Description, kind])
+    answers = call.agree(terms or {}, (local.to_wire(), own), tuple[StateDescription, kind])
     descriptions = [Answer(description, ranks) for (description, _), ranks in answers]
     votes = [Answer(vote, ranks) for (_, vote), ranks in answers]
     return merge(call, descriptions, local.role, headline), votes
@@ -219,7 +223,7 @@ def describe_by_parts(
     """
     wire = local.to_wire()
     rest = msgspec.structs.replace(wire, shardings=[])
-    answers = call.agree_on_large(terms, (rest, own), tuple[Description, kind])
+    answers = call.agree_on_large(terms, (rest, own), tuple[StateDescription, kind])
     tables = call.agree_on_large({}, wire.shardings, list[Any])
     numbers = {rank: number for number, (_, ranks) in enumerate(tables) for rank in ranks}
     descriptions = []
@@ -236,7 +240,7 @@ def describe_by_parts(
 
 
 def describe_alone(call: Call, local: LocalState) -> dict[str, GlobalTensor]:
-    """Tensors that are this rank's alone. Not collective."""
+    """Describes tensors that only this rank has. Not collective."""
     return merge(call, [Answer(local.to_wire(), [call.rank])], local.role).tensors
 
 
@@ -276,7 +280,7 @@ class PlanCache(Generic[T]):
 
 
 @dataclass(eq=False)
-class _Claim:
+class _ClaimedSpec:
     """A shape, dtype and sharding, and the ranks that pass a tensor with those."""
 
     ranks: Ranks
@@ -291,7 +295,7 @@ class _Claim:
 
 
 def merge(
-    call: Call, descriptions: Sequence[Answer[Description]], role: str, headline: str = ""
+    call: Call, descriptions: Sequence[Answer[StateDescription]], role: str, headline: str = ""
 ) -> GlobalState:
     """The union of the ranks' states, or an error that lists their conflicts. Not collective.
 
@@ -299,13 +303,15 @@ def merge(
     on the first of them alone. Equal placements on separate meshes of one shape, such as each
     data-parallel replica's own tensor-parallel mesh, are replicas too.
     """
-    claims: dict[str, list[_Claim]] = {}
+    claims: dict[str, list[_ClaimedSpec]] = {}
     paths: dict[str, Path] = {}
     bare_keys: dict[str, str] = {}
     for said, ranks in descriptions:
         table = dict[int | None, Sharding](enumerate(map(Sharding.from_data, said.shardings)))
         made = [
-            _Claim(tuple(ranks), f.shape, f.dtype, table.get(f.sharding), f.is_buffer, said.ties)
+            _ClaimedSpec(
+                tuple(ranks), f.shape, f.dtype, table.get(f.sharding), f.is_buffer, said.ties
+            )
             for f in said.forms
         ]
         for key, path, number in zip(said.keys, said.paths, said.form_numbers, strict=True):
@@ -313,7 +319,7 @@ def merge(
             paths.setdefault(key, path)
         bare_keys |= said.bare_keys
     tensors: dict[str, GlobalTensor] = {}
-    settled: dict[tuple[_Claim, ...], _Settled | str] = {}
+    settled: dict[tuple[_ClaimedSpec, ...], _Settled | str] = {}
     problems = []
     for key, made in claims.items():
         if (form := settled.get(alike := tuple(made))) is None:
@@ -343,8 +349,10 @@ class _Settled(NamedTuple):
     is_presumed: bool
 
 
-def _settle(claims: Sequence[_Claim], group: Ranks, is_read: bool) -> _Settled | str:
-    """What the claims about a key amount to, or the text of their conflict."""
+def _settle(claims: Sequence[_ClaimedSpec], group: Ranks, is_read: bool) -> _Settled | str:
+    """The `GlobalTensor` that the ranks' claims about a key add up to, or the text of their
+    conflict.
+    """
     first = claims[0]
     sharding = _joint_sharding(claims, is_read and all(claim.is_buffer for claim in claims))
     if sharding is None or any((c.shape, c.dtype) != (first.shape, first.dtype) for c in claims):
@@ -360,7 +368,7 @@ def _settle(claims: Sequence[_Claim], group: Ranks, is_read: bool) -> _Settled |
     return _Settled(first.shape, named_dtype(first.dtype), sharding, is_presumed)
 
 
-def _joint_sharding(claims: Sequence[_Claim], is_buffer: bool) -> Sharding | None:
+def _joint_sharding(claims: Sequence[_ClaimedSpec], is_buffer: bool) -> Sharding | None:
     """The one sharding that the claims amount to, or None if they conflict."""
     distinct = list(dict.fromkeys(claim.sharding for claim in claims))
     if distinct == [None]:
@@ -385,9 +393,9 @@ def _joint_sharding(claims: Sequence[_Claim], is_buffer: bool) -> Sharding | Non
     return Sharding(stacked, [Replicate(), *first.placements], order=list(order))
 
 
-def _condensed(claims: Iterable[_Claim]) -> Iterable[_Claim]:
+def _condensed(claims: Iterable[_ClaimedSpec]) -> Iterable[_ClaimedSpec]:
     """The claims, with those that say the same joined into one."""
-    alike: dict[Hashable, _Claim] = {}
+    alike: dict[Hashable, _ClaimedSpec] = {}
     for claim in claims:
         earlier = alike.get(kind := (claim.shape, claim.dtype, claim.sharding))
         alike[kind] = replace(claim, ranks=(*earlier.ranks, *claim.ranks)) if earlier else claim

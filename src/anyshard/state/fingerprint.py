@@ -211,7 +211,7 @@ def _add(a: Residues, b: Residues) -> Residues:
 
 
 def shares(shards: Shards, shape: Shape) -> list[tuple[Box, Residues]]:
-    """The share of each box that this rank holds of a tensor."""
+    """Each local box's share: its term of the sum that is the tensor's fingerprint."""
     return [(box, residues(view, box, tuple(shape))) for box, view in shards.boxes()]
 
 

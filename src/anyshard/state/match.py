@@ -12,11 +12,11 @@ from anyshard.geometry.box_map import BoxMap
 from anyshard.move.dtypes import dtype_name, make_move
 from anyshard.planner.schedule import Move
 from anyshard.rules import Resolution, Rule, View, resolve
-from anyshard.rules.recipes import real_sources
 from anyshard.rules.resolution import Edit
+from anyshard.rules.transforms import real_sources
 from anyshard.state import casts
 from anyshard.state.describe import GlobalState, GlobalTensor
-from anyshard.state.recipes import forms, settle
+from anyshard.state.transforms import infer_dtypes, result_specs
 from anyshard.state.walk import name_key
 
 Tensors = Mapping[str, GlobalTensor]
@@ -46,7 +46,7 @@ class Match(Resolution):
         ]
         if not plain:
             return []
-        taken = {s for view in self.views.values() for s in real_sources(view, self.recipes)}
+        taken = {s for view in self.views.values() for s in real_sources(view, self.transforms)}
         idle = [*(have.keys() - taken), *(want.keys() - self.views.keys())]
         return casts.warnings_of(plain, idle, is_wary)
 
@@ -120,7 +120,7 @@ def match_states(
         headline = "the target has no place for these; add an Ignore rule, or pass strict=False:"
         raise MismatchError(list_problems(headline, list(map(name_key, left))))
     uses = ((view, want and want.tensors[key].dtype) for key, view in found.views.items())
-    found.recipes = settle(found.recipes, have.tensors, uses)
+    found.transforms = infer_dtypes(found.transforms, have.tensors, uses)
     return found
 
 
@@ -136,21 +136,21 @@ def _left_over(have: Tensors, found: Match) -> list[str]:
     """The sources that nothing takes, except those that are tied to one that is taken."""
     if not found.unused:
         return []
-    recipes = found.recipes
-    taken = {s for view in found.chosen_views().values() for s in real_sources(view, recipes)}
+    transforms = found.transforms
+    taken = {s for view in found.chosen_views().values() for s in real_sources(view, transforms)}
     owners = {have[source].owner for source in taken}
     tied = {key for key, tensor in have.items() if tensor.owner in owners} - taken
     return [
         key
         for key, view in found.unused.items()
-        if not tied.issuperset(real_sources(view, recipes))
+        if not tied.issuperset(real_sources(view, transforms))
     ]
 
 
 def untied_sources(have: Tensors, want: Tensors, found: Match) -> list[str]:
     """The keys of tied targets whose sources are not tied, and so might differ."""
     origins: dict[str, dict[Hashable, str]] = {}
-    sources = {**have, **forms(found.recipes)}
+    sources = {**have, **result_specs(found.transforms)}
     for key, view in found.views.items():
         origins.setdefault(want[key].owner, {})[view.origin(sources)] = key
     return [key for keys in origins.values() if len(keys) > 1 for key in keys.values()]

@@ -46,7 +46,9 @@ class Origin(NamedTuple):
         return boxes_under(self.whole, self.window, shape)
 
     def survives(self, target: torch.dtype) -> bool:
-        """Whether its casts and then one to `target` give what that one alone would."""
+        """Whether its casts and then a cast to `target` give the same values as that last cast
+        alone.
+        """
         exact = self.dtypes[0]
         for dtype in self.dtypes[1:]:
             if dtype == target:
@@ -61,7 +63,7 @@ def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return is_real and wide.itemsize > narrow.itemsize
 
 
-class Ghost(torch.Tensor):
+class TracedTensor(torch.Tensor):
     """A tensor with no values, which knows the boxes of named tensors that it stands for."""
 
     origin: Origin
@@ -76,15 +78,15 @@ class Ghost(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         leaves = operator_private.tree_leaves((args, kwargs))
-        traced = next(leaf for leaf in leaves if isinstance(leaf, Ghost))
+        traced = next(leaf for leaf in leaves if isinstance(leaf, TracedTensor))
         return traced.on_operator(func, args, kwargs or {})
 
     @staticmethod
     def create(
         origin: Origin, shown: torch.Tensor, device: torch.device, on_operator: OperatorHandler
-    ) -> Ghost:
-        traced: Ghost = tensor_private.make_wrapper(
-            Ghost,
+    ) -> TracedTensor:
+        traced: TracedTensor = tensor_private.make_wrapper(
+            TracedTensor,
             shown.shape,
             shown.stride(),
             shown.storage_offset(),
@@ -106,18 +108,18 @@ class Ghost(torch.Tensor):
         return f"<a stand-in for {sorted(self.origin.keys)} of shape {tuple(self.shape)}>"
 
 
-Maker = Callable[[Origin, torch.Tensor, torch.device], Ghost]
+TracedFactory = Callable[[Origin, torch.Tensor, torch.device], TracedTensor]
 
 
-def trace(view: View, dtype: torch.dtype) -> Ghost:
+def trace(view: View, dtype: torch.dtype) -> TracedTensor:
     """A stand-in for `view`. Any operator on it that can't be followed raises UntraceableError."""
     shown = torch.empty(view.shape, dtype=dtype, device="meta")
     origin = Origin(view, shown, frozenset(view.sources), (dtype,))
     return _make_standalone(origin, shown, devices.CPU)
 
 
-def _make_standalone(origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
-    return Ghost.create(origin, shown, device, _follow_standalone)
+def _make_standalone(origin: Origin, shown: torch.Tensor, device: torch.device) -> TracedTensor:
+    return TracedTensor.create(origin, shown, device, _follow_standalone)
 
 
 def _follow_standalone(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -126,14 +128,19 @@ def _follow_standalone(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return follow(func.overloadpacket.__name__, func, args, kwargs, _make_standalone)
 
 
-def follow(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], make: Maker) -> Any:
-    """The result of an operator that only rearranges or casts ghosts. Others are untraceable."""
+def follow(
+    name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], make: TracedFactory
+) -> Any:
+    """The result of an operator that only rearranges or casts traced tensors.
+
+    Others are untraceable.
+    """
     first, *rest = args
     if name in ("cat", "stack"):
         shown = func([_shown(tensor) for tensor in first], *rest, **kwargs)
         dim = rest[0] if rest else kwargs.get("dim", 0)
         return _joined(first, shown, dim, name == "stack", make)
-    if not isinstance(first, Ghost):
+    if not isinstance(first, TracedTensor):
         raise UntraceableError(name)
     origin = first.origin
     if name in _VIEWS:
@@ -155,7 +162,7 @@ def follow(name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any], ma
 
 
 def _shown(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, Ghost):
+    if not isinstance(tensor, TracedTensor):
         raise UntraceableError("a join with other values")
     return tensor.shown
 
@@ -168,20 +175,22 @@ def _reshaped(origin: Origin, shape: Shape) -> Origin:
 
 
 def _joined(
-    ghosts: Sequence[Ghost],
+    traced_tensors: Sequence[TracedTensor],
     shown: torch.Tensor,
     dim: int,
     is_stack: bool,
-    make: Maker,
-) -> Ghost:
-    origins = [ghost.origin for ghost in ghosts]
+    make: TracedFactory,
+) -> TracedTensor:
+    origins = [traced.origin for traced in traced_tensors]
     ndim = shown.ndim - 1 if is_stack else shown.ndim
-    if len({origin.dtypes for origin in origins}) > 1 or any(g.ndim != ndim for g in ghosts):
+    if len({origin.dtypes for origin in origins}) > 1 or any(
+        g.ndim != ndim for g in traced_tensors
+    ):
         raise UntraceableError("a join of unlike tensors")
-    views = [ghost.origin.boxes(tuple(ghost.shape)) for ghost in ghosts]
+    views = [traced.origin.boxes(tuple(traced.shape)) for traced in traced_tensors]
     if is_stack:
         views = [view.unsqueezed(dim) for view in views]
     whole = View.joined(views, dim)
     keys = frozenset().union(*(origin.keys for origin in origins))
     window = torch.empty(shown.shape, device="meta")
-    return make(Origin(whole, window, keys, origins[0].dtypes), shown, ghosts[0].device)
+    return make(Origin(whole, window, keys, origins[0].dtypes), shown, traced_tensors[0].device)

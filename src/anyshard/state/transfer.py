@@ -24,12 +24,12 @@ from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rule, Rules, as_rules
-from anyshard.rules.recipes import is_computed, real_sources
+from anyshard.rules.transforms import is_computed, real_sources
 from anyshard.runtime import collector, devices, memory
 from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
-from anyshard.state.filling import Filling, Way
 from anyshard.state.fingerprint import check_presumed_replicas
 from anyshard.state.match import match_states
+from anyshard.state.transfer_program import RunOptions, TransferProgram
 from anyshard.state.walk import flatten, rebuild
 from anyshard.tensor.local import as_local
 
@@ -37,7 +37,7 @@ _CACHED_PLANS = 32
 
 
 class _TransferPlan(NamedTuple):
-    filling: Callable[[int], Filling]  # for a cap
+    transfer: Callable[[int], TransferProgram]  # for a cap
     warnings: list[str]
 
 
@@ -102,14 +102,14 @@ def transfer(
             _TransferVote,
             options=applied,
         )
-        filling = plan.filling(cap // 2 if any(vote.has_set_aside for vote in votes) else cap)
+        transfer = plan.transfer(cap // 2 if any(vote.has_set_aside for vote in votes) else cap)
         if not all(vote.is_readable for vote in votes):  # no error, unless the plan reads one
-            call.step(lambda: sources.require_readable(filling.sources))
+            call.step(lambda: sources.require_readable(transfer.sources))
         targets.mark_written(targets.tensors)
-        way = Way(agreed_device(device, [vote.has_accelerator for vote in votes]))
-        traffic = Traffic.total(filling.run(call, reading, targets.shards, way))
+        way = RunOptions(agreed_device(device, [vote.has_accelerator for vote in votes]))
+        traffic = Traffic.total(transfer.run(call, reading, targets.shards, way))
         if any(vote.is_async for vote in votes):
-            among, outcome = set(map(id, map(reading.get, filling.sources))), f". {PARTLY_WRITTEN}"
+            among, outcome = set(map(id, map(reading.get, transfer.sources))), f". {PARTLY_WRITTEN}"
             call.step(lambda: watch.check(among) if watch else None, outcome=outcome)
         for text in plan.warnings:
             warnings.warn(text, stacklevel=1)
@@ -121,7 +121,7 @@ def transfer(
 def _watch(
     sources: LocalState, targets: LocalState, set_aside: Container[str]
 ) -> aliases.SourceWatch:
-    """For a transfer in the background, during which the program may touch its sources."""
+    """Watches the sources of a background transfer for writes by the program."""
 
     def written() -> list[torch.Tensor]:
         parts = [part for shards in targets.shards.values() for part in shards.parts]
@@ -156,15 +156,15 @@ def _plan(
     shared = {}
     for key, view in views.items():
         target = want.tensors[key]
-        for source in real_sources(view, found.recipes):
+        for source in real_sources(view, found.transforms):
             mesh = have.tensors[source].sharding.mesh
             # Separate meshes that each fill a target of their own need not hold the same values.
             is_independent = target.is_presumed and mesh.ndim > 1 and mesh == target.sharding.mesh
             if not is_independent or is_computed(view):
                 shared[source] = have.tensors[source]
     check_presumed_replicas(call, sources, shared)
-    filling = partial(Filling, views, have.tensors, want.tensors, found.recipes)
-    return _TransferPlan(lru_cache(2)(filling), found.warnings(have.tensors, want.tensors))
+    transfer = partial(TransferProgram, views, have.tensors, want.tensors, found.transforms)
+    return _TransferPlan(lru_cache(2)(transfer), found.warnings(have.tensors, want.tensors))
 
 
 @collector.paused()

@@ -1,4 +1,4 @@
-"""The hub, on the publisher's first rank, which tells ranks whom to serve.
+"""The hub runs on the publisher's first rank, and tells ranks which subscriber to serve.
 
 It also holds the store through which each pair of jobs finds its direct connections.
 """
@@ -18,16 +18,16 @@ import msgspec
 
 from anyshard.errors import MismatchError, PeerError
 from anyshard.net.secure_channel import Channel, Peer
-from anyshard.sync.documents import Document
-from anyshard.sync.fleet import Choice, Fleet, Member
-from anyshard.sync.protocol import PROTOCOL, Claim, Grant, Offer, Reply
+from anyshard.sync.messages import Document
+from anyshard.sync.protocol import PROTOCOL, Claim, ClaimReply, Grant, Offer
+from anyshard.sync.scheduler import Scheduler, SourceChoice, SubscriberRecord
 
 _LATER = object()  # in place of a reply that is not ready
 
 
 @dataclass
 class _PullStore:
-    """The key-value store through which the ranks of one bridge find each other."""
+    """The key-value store through which the ranks of one joint job find each other."""
 
     values: dict[str, bytes] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
@@ -41,19 +41,23 @@ class Hub:
         self._identity, self._size = secrets.token_hex(8), size
         self._changed = threading.Condition()
         self._ranks: list[Peer] = []  # the publisher's own
-        self._fleet = Fleet()
-        self._members: dict[Peer, Member] = {}  # by each subscribing job's first rank
-        self._leaders: dict[Member, Peer] = {}  # and back
-        self._by_bridge: dict[str, Member] = {}  # whose it is, to the publisher or to a relay
-        self._clients: dict[Member, set[Member]] = defaultdict(set)  # with a bridge to each relay
-        self._crews: dict[Member, list[Peer]] = {}  # all the ranks of the jobs that relay
-        self._crewed: dict[Peer, Member] = {}  # and back
+        self._scheduler = Scheduler()
+        self._members: dict[Peer, SubscriberRecord] = {}  # by each subscribing job's first rank
+        self._leaders: dict[SubscriberRecord, Peer] = {}  # and back
+        self._by_bridge: dict[
+            str, SubscriberRecord
+        ] = {}  # whose it is, to the publisher or to a relay
+        self._clients: dict[SubscriberRecord, set[SubscriberRecord]] = defaultdict(
+            set
+        )  # with a joint job to each relay
+        self._crews: dict[SubscriberRecord, list[Peer]] = {}  # all the ranks of the jobs that relay
+        self._crewed: dict[Peer, SubscriberRecord] = {}  # and back
         self._awaiting: set[Peer] = set()  # first ranks that want to hear of the next offer
         self._stores: dict[str, _PullStore] = {}
         self._offer: Offer | None = None  # that new claims can get
         self._expired_at = 0.0
         self._latest = 0  # the last offer's serial, which outlives the offer
-        self._described, self._digest = Reply(), ""
+        self._described, self._digest = ClaimReply(), ""
         self._refusal: MismatchError | None = None
         self._channel = Channel(self._on_message, self._on_gone, secret=secret)
         try:
@@ -66,9 +70,9 @@ class Hub:
         """Starts granting `offer`, and tells the subscribers."""
         with self._changed:
             self._offer, self._latest, self._refusal = offer, offer.serial, None
-            self._described = Reply(version=offer.version, summary=summary.data, values=values)
+            self._described = ClaimReply(version=offer.version, summary=summary.data, values=values)
             self._digest = summary.digest
-            self._fleet.open(offer)
+            self._scheduler.open(offer)
             _notify(self._awaiting, "news")
             self._awaiting = set()
 
@@ -77,21 +81,23 @@ class Hub:
         with self._changed:
             self._offer = None
             self._expire()
-            return self._changed.wait_for(lambda: not self._fleet.is_busy(), seconds)
+            return self._changed.wait_for(lambda: not self._scheduler.is_busy(), seconds)
 
     def retire(self) -> None:
         """Stops granting the offer. The ranks hear of this after every grant that was made."""
         with self._changed:
-            if self._fleet.offer is not None:
-                _notify(self._ranks, "retire", self._fleet.offer.serial)
-                self._offer = self._fleet.offer = None
+            if self._scheduler.offer is not None:
+                _notify(self._ranks, "retire", self._scheduler.offer.serial)
+                self._offer = self._scheduler.offer = None
 
     def progress(self, wanted: int, seconds: float) -> tuple[int, MismatchError | None]:
         """How many jobs have the last offer, and why one could not. Waits a little for either."""
-        fleet = self._fleet
+        scheduler = self._scheduler
         with self._changed:
-            self._changed.wait_for(lambda: len(fleet.served) >= wanted or self._refusal, seconds)
-            return len(fleet.served), self._refusal
+            self._changed.wait_for(
+                lambda: len(scheduler.served) >= wanted or self._refusal, seconds
+            )
+            return len(scheduler.served), self._refusal
 
     def close(self) -> None:
         self._channel.close()
@@ -115,20 +121,20 @@ class Hub:
                 self._release(member)
                 self._part(member)
                 self._drop(member.token, self._ranks)
-                self._fleet.leave(member)
+                self._scheduler.leave(member)
                 for table in (self._leaders, self._crews, self._clients):
                     table.pop(member, None)
                 self._wake_the_queue()
 
-    def _drop(self, bridge: str, ranks: Iterable[Peer]) -> None:
-        del self._by_bridge[bridge]
-        for waiters in self._stores.pop(bridge).waiting.values():
+    def _drop(self, joint_job: str, ranks: Iterable[Peer]) -> None:
+        del self._by_bridge[joint_job]
+        for waiters in self._stores.pop(joint_job).waiting.values():
             for waiter, number in waiters:
                 _send(waiter, number, None)
-        _notify(ranks, "drop", bridge)
+        _notify(ranks, "drop", joint_job)
 
-    def _part(self, member: Member) -> None:
-        """Drops the bridge to a job's relay."""
+    def _part(self, member: SubscriberRecord) -> None:
+        """Drops the joint job between the publisher and a job's relay."""
         if (relay := member.relay) is not None:
             self._drop(
                 member.relay_bridge, self._crews.get(relay, []) + self._crews.get(member, [])
@@ -136,21 +142,21 @@ class Hub:
             self._clients[relay].discard(member)
             member.relay = None
 
-    def _release(self, relay: Member) -> None:
+    def _release(self, relay: SubscriberRecord) -> None:
         """Sends no more jobs to a relay, and ends the pulls from it."""
-        self._fleet.release(relay)
+        self._scheduler.release(relay)
         for member in list(self._clients.get(relay, ())):
             self._part(member)
         self._wake_the_queue()
 
     def _wake_the_queue(self) -> None:
-        _notify({self._leaders[member] for member in self._fleet.due()}, "news")
+        _notify({self._leaders[member] for member in self._scheduler.due()}, "news")
         self._changed.notify_all()
 
     def _expire(self) -> None:
         if (now := time.monotonic()) > self._expired_at + 1:
             self._expired_at = now
-            self._fleet.expire(now)
+            self._scheduler.expire(now)
 
     def _answer_refuse(self, peer: Peer, _: int, serial: int, reason: str) -> None:
         """Records why a job could not be served, for the publisher to raise."""
@@ -161,107 +167,109 @@ class Hub:
     def _answer_hello(self, peer: Peer, _: int) -> list[Any]:
         return [PROTOCOL, self._identity, self._size]
 
-    def _answer_enlist(self, peer: Peer, _: int, token: str | None, bridge: str = "") -> None:
-        """Adds a rank to those of the publisher, or of a job that relays and is to use `bridge`."""
+    def _answer_enlist(self, peer: Peer, _: int, token: str | None, joint_job: str = "") -> None:
+        """Registers a rank of the publisher, or of a relaying job, with the hub."""
         if token is None:
             self._ranks.append(peer)
         elif (member := self._by_bridge.get(token)) is not None:
             self._crews.setdefault(member, []).append(peer)
             self._crewed[peer] = member
-            if bridge not in self._stores:  # the rank was not there to hear of that
-                _notify([peer], "drop", bridge)
+            if joint_job not in self._stores:  # the rank was not there to hear of that
+                _notify([peer], "drop", joint_job)
 
     def _answer_peek(self, peer: Peer, _: int) -> Offer | None:
         return self._offer
 
-    def _answer_describe(self, peer: Peer, _: int) -> Reply:
+    def _answer_describe(self, peer: Peer, _: int) -> ClaimReply:
         self._awaiting.add(peer)
-        return Reply() if self._offer is None else self._described
+        return ClaimReply() if self._offer is None else self._described
 
     def _answer_subscribers(self, peer: Peer, _: int) -> dict[str, int]:
-        return dict(self._fleet.versions)
+        return dict(self._scheduler.versions)
 
-    def _answer_claim(self, peer: Peer, _: int, said: Any) -> Reply:
-        claim, fleet = msgspec.convert(said, Claim), self._fleet
+    def _answer_claim(self, peer: Peer, _: int, said: Any) -> ClaimReply:
+        claim, scheduler = msgspec.convert(said, Claim), self._scheduler
         if (member := self._members.get(peer)) is None:
-            member = self._members[peer] = fleet.join(claim)
+            member = self._members[peer] = scheduler.join(claim)
             self._leaders[member] = peer
             self._open_bridge(member.token, member)
         if member.source is not None:
             self._release(member.source)  # which has failed it
         self._expire()
-        fleet.renew(member, claim)
+        scheduler.renew(member, claim)
         self._awaiting.add(peer)
         if member.awaits is None:
             if self._offer is None or self._offer.serial == claim.pulled:
-                return Reply()
+                return ClaimReply()
             if claim.expects not in (None, self._digest):
                 return self._described
-        fleet.owe(member, time.monotonic())
-        if (choice := fleet.choose(member)) is None:
-            return Reply(is_queued=True)
-        return Reply(self._grant(member, choice))
+        scheduler.owe(member, time.monotonic())
+        if (choice := scheduler.choose(member)) is None:
+            return ClaimReply(is_queued=True)
+        return ClaimReply(self._grant(member, choice))
 
-    def _open_bridge(self, name: str, member: Member) -> None:
+    def _open_bridge(self, name: str, member: SubscriberRecord) -> None:
         self._stores[name], self._by_bridge[name] = _PullStore(), member
 
-    def _grant(self, member: Member, choice: Choice) -> Grant:
+    def _grant(self, member: SubscriberRecord, choice: SourceChoice) -> Grant:
         if member.reader is not None:
             self._part(member.reader)
-        (offer, relay), bridge, size = choice, member.token, member.claim.size
+        (offer, relay), joint_job, size = choice, member.token, member.claim.size
         if relay is None:
-            _notify(self._ranks, "serve", bridge, self._size, size, offer.serial)
+            _notify(self._ranks, "serve", joint_job, self._size, size, offer.serial)
         else:
             if member.relay is not relay:
                 self._part(member)
                 member.relay, member.relay_bridge = relay, secrets.token_hex(8)
                 self._clients[relay].add(member)
                 self._open_bridge(member.relay_bridge, member)
-            _notify(self._ranks, "forget", bridge)
-            bridge = member.relay_bridge
-            _notify(self._crews[relay], "serve", bridge, size, size, offer.serial)
-        return Grant(member.token, bridge, offer, self._fleet.has_company(member))
+            _notify(self._ranks, "forget", joint_job)
+            joint_job = member.relay_bridge
+            _notify(self._crews[relay], "serve", joint_job, size, size, offer.serial)
+        return Grant(member.token, joint_job, offer, self._scheduler.has_company(member))
 
     def _answer_done(self, peer: Peer, _: int, holds: bool) -> None:
         member = self._members[peer]
-        self._fleet.finish(member, holds and len(self._crews.get(member, ())) == member.claim.size)
+        self._scheduler.finish(
+            member, holds and len(self._crews.get(member, ())) == member.claim.size
+        )
         self._wake_the_queue()
 
     def _answer_runs(self, peer: Peer, _: int, name: str, version: int) -> None:
-        self._fleet.versions[name] = version
+        self._scheduler.versions[name] = version
 
     def _answer_release(self, peer: Peer, _: int, token: str) -> None:
         """Sends no more jobs to a relay, and lets those that it has go on."""
         if (member := self._by_bridge.get(token)) is not None:
-            self._fleet.release(member)
+            self._scheduler.release(member)
             self._wake_the_queue()
 
-    def _answer_spoil(self, peer: Peer, _: int, bridge: str) -> None:
+    def _answer_spoil(self, peer: Peer, _: int, joint_job: str) -> None:
         """Ends a pull from a relay, which either end has given up."""
-        if (member := self._by_bridge.get(bridge)) is not None and member.relay is not None:
+        if (member := self._by_bridge.get(joint_job)) is not None and member.relay is not None:
             self._release(member.relay)
 
-    def _store(self, bridge: str) -> _PullStore:
-        """An empty one for a dropped bridge, whose ranks are about to hear of that."""
-        return self._stores.get(bridge) or _PullStore()
+    def _store(self, joint_job: str) -> _PullStore:
+        """A joint job's store. A dropped one gets an empty store, until its ranks hear of that."""
+        return self._stores.get(joint_job) or _PullStore()
 
-    def _answer_set(self, peer: Peer, _: int, bridge: str, key: str, value: bytes) -> None:
-        self._store(bridge).values[key] = value
-        for waiter, number in self._store(bridge).waiting.pop(key, []):
+    def _answer_set(self, peer: Peer, _: int, joint_job: str, key: str, value: bytes) -> None:
+        self._store(joint_job).values[key] = value
+        for waiter, number in self._store(joint_job).waiting.pop(key, []):
             _send(waiter, number, value)
 
-    def _answer_get(self, peer: Peer, number: int, bridge: str, key: str) -> Any:
-        if bridge not in self._stores:
+    def _answer_get(self, peer: Peer, number: int, joint_job: str, key: str) -> Any:
+        if joint_job not in self._stores:
             return None
-        if key not in (store := self._stores[bridge]).values:
+        if key not in (store := self._stores[joint_job]).values:
             store.waiting[key].append((peer, number))
         return store.values.get(key, _LATER)
 
-    def _answer_check(self, peer: Peer, _: int, bridge: str, keys: list[str]) -> bool:
-        return all(key in self._store(bridge).values for key in keys)
+    def _answer_check(self, peer: Peer, _: int, joint_job: str, keys: list[str]) -> bool:
+        return all(key in self._store(joint_job).values for key in keys)
 
-    def _answer_add(self, peer: Peer, _: int, bridge: str, key: str, amount: int) -> int:
-        counts = self._store(bridge).counts
+    def _answer_add(self, peer: Peer, _: int, joint_job: str, key: str, amount: int) -> int:
+        counts = self._store(joint_job).counts
         counts[key] += amount
         return counts[key]
 

@@ -16,8 +16,8 @@ from anyshard.geometry.box import Shape
 from anyshard.move.dtypes import named_dtype
 from anyshard.state.values import decoded
 from anyshard.state.walk import children_of
-from anyshard.sync.documents import Summary
-from anyshard.sync.protocol import Reply
+from anyshard.sync.messages import Summary
+from anyshard.sync.protocol import ClaimReply
 
 MAX_VALUE_BYTES = 16 << 20  # of all a publication's plain values
 
@@ -35,7 +35,7 @@ class Description:
     values: dict[str, Any]
 
     @staticmethod
-    def of(reply: Reply) -> Description:
+    def of(reply: ClaimReply) -> Description:
         assert reply.version is not None
         rows, plain = Summary.of(reply.summary).rows, msgspec.json.decode(reply.values)
         return Description(

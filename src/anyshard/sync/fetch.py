@@ -22,12 +22,12 @@ from anyshard.move.shards import Shards
 from anyshard.runtime import devices, memory
 from anyshard.state.describe import LocalState, PlanCache
 from anyshard.sync import verify
-from anyshard.sync.bridge import Agreed
-from anyshard.sync.documents import Document, PullOptions, summarise
-from anyshard.sync.learning.layout import Layout, Premises, learn_together
+from anyshard.sync.joint_job import Agreed
 from anyshard.sync.link import Link, Pulled, Turn
+from anyshard.sync.loader_tracing.loader_plan import CacheKey, LoaderPlan, plan_together
+from anyshard.sync.messages import Document, PullOptions, summarise
 from anyshard.sync.protocol import Claim
-from anyshard.sync.pull import Bucket
+from anyshard.sync.pull import TargetBatch
 from anyshard.tensor.local import as_local
 
 log = logging.getLogger("anyshard")
@@ -39,36 +39,38 @@ Places = Mapping[str | None, torch.device]  # by the publisher's device type; No
 _RELAY_PATIENCE = 30.0  # the most seconds in which a relay must take up a pull
 
 
-class Request(NamedTuple):
+class FetchRequest(NamedTuple):
     """What a pull or a staging is to fill, and how."""
 
     into: Any
     targets: LocalState
     options: PullOptions
-    premises: Premises | None  # if there is a loader
+    cache_key: CacheKey | None  # if there is a loader
     seconds: float
     pulled: Pulled | None  # what not to fetch again
     device: torch.device | None  # the accelerator on which it lands
 
 
 class Fetched(NamedTuple):
-    """A pull whose first part, the subscriber's own tensors, has landed."""
+    """The state of a pull once the subscriber's own tensors have arrived."""
 
     turn: Turn
     agreed: Agreed
     landed: Local  # this rank's tensors that it filled
-    layout: Layout | None
+    layout: LoaderPlan | None
     wanted: Document
-    seal: bytes | None  # if this job passes it on
+    content_digest: bytes | None  # if this job passes it on
 
 
 class Fetcher:
+    """Takes one subscribing rank through the steps of a pull. Its methods are collective."""
+
     def __init__(self, group: Group, link: Link, claim: Claim, relays: bool) -> None:
         self.bytes_received = 0
         self.is_touched = False  # whether the call under way may have written to its target
         self._group, self._link, self._claim, self._relays = group, link, claim, relays
         self._summaries = PlanCache[Document](1)
-        self._layout: Layout | None = None
+        self._layout: LoaderPlan | None = None
         self._turn: Turn | None = None
 
     @contextmanager
@@ -94,8 +96,10 @@ class Fetcher:
             self._link.reset()
             self._group.leave("pull", PeerError(reason))
 
-    def fetch(self, request: Request, landing: Callable[[Local], Local]) -> Fetched:
-        """Fills what `landing` gives for the targets, from the publisher or, in time, a relay."""
+    def fetch(self, request: FetchRequest, landing: Callable[[Local], Local]) -> Fetched:
+        """Pulls into the memory that `landing` gives for the targets, from the publisher or a
+        relay.
+        """
         while True:
             turn, layout, documents, is_passed_on = self._take_turn(request)
             places = (layout.places if layout else request.targets).shards
@@ -106,42 +110,54 @@ class Fetcher:
                 if agreed.plan.placed.keys:
                     self._carry(turn, agreed, agreed.plan.placed, landed, request.device)
                 is_passed_on = is_passed_on and not agreed.plan.warnings  # which each job is to get
-                seal = self._together(partial(verify.seal, landed)) if is_passed_on else None
+                content_digest = (
+                    self._together(partial(verify.content_digest, landed)) if is_passed_on else None
+                )
                 if turn.is_relayed:
-                    self._together(partial(turn.bridge.compare, seal or b""))
-                return Fetched(turn, agreed, landed, layout, documents[1], seal)
+                    self._together(partial(turn.joint_job.compare, content_digest or b""))
+                return Fetched(turn, agreed, landed, layout, documents[1], content_digest)
             except (PeerError, MismatchError) as error:
                 if not turn.is_relayed:
                     raise
                 log.info("a relay has failed, so this pull starts again: %s", error)
-                self._link.client.tell("spoil", turn.grant.bridge)
+                self._link.client.tell("spoil", turn.grant.joint_job)
                 self._group.barrier("pull")
                 request = request._replace(pulled=None)
 
-    def _take_turn(self, request: Request) -> tuple[Turn, Layout | None, list[Document], bool]:
-        """Also returns the options and the summary, and whether the job can be a relay."""
-        layout, premises = None, request.premises
-        if premises is not None:
-            is_known = self._layout is not None and self._layout.premises == premises
+    def _take_turn(
+        self, request: FetchRequest
+    ) -> tuple[Turn, LoaderPlan | None, list[Document], bool]:
+        """Waits for a grant.
+
+        Returns it, the options, the summary, and whether this job can relay.
+        """
+        layout, cache_key = None, request.cache_key
+        if cache_key is not None:
+            is_known = self._layout is not None and self._layout.cache_key == cache_key
             votes = self._group.run("pull", lambda call: call.gather(is_known, bool))
             layout = self._layout = self._layout if all(vote for vote, _ in votes) else None
         while True:
             options = layout.applied_to(request.options) if layout else request.options
             documents, kind = [Document.of(options)], None
-            if layout is not None or premises is None:
+            if layout is not None or cache_key is None:
                 places = layout.places if layout else request.targets
                 documents.append(self._group.run("pull", partial(self._summarise, places)))
                 if self._relays and not options.streamed:
                     kind = "".join(document.digest for document in documents)
-            expects = None if premises is None else layout.digest if layout else ""
+            expects = None if cache_key is None else layout.digest if layout else ""
             claim = msgspec.structs.replace(self._claim, expects=expects, kind=kind)
             found = self._ask(claim, request.seconds, request.pulled)
             if isinstance(found, Turn):
                 return found, layout, documents, kind is not None
-            assert premises is not None
+            assert cache_key is not None
             self._layout = None
-            layout = self._layout = learn_together(
-                self._group, premises, request.into, request.targets, request.options, found.summary
+            layout = self._layout = plan_together(
+                self._group,
+                cache_key,
+                request.into,
+                request.targets,
+                request.options,
+                found.summary,
             )
 
     def _summarise(self, places: LocalState, call: Call) -> Document:
@@ -153,9 +169,9 @@ class Fetcher:
             self._turn = found
         return found
 
-    def _open(self, turn: Turn, documents: list[Document], request: Request) -> Agreed:
+    def _open(self, turn: Turn, documents: list[Document], request: FetchRequest) -> Agreed:
         if not turn.is_relayed:
-            agreed = self._together(lambda: turn.bridge.open(documents, {}, request.device))
+            agreed = self._together(lambda: turn.joint_job.open(documents, {}, request.device))
             with self._group.refusing("pull"):  # the program may have made warnings errors
                 for text in agreed.plan.warnings:
                     warnings.warn(text, stacklevel=1)
@@ -166,15 +182,15 @@ class Fetcher:
             )
         )
         patience = min(max(request.seconds / 4, 1), _RELAY_PATIENCE)
-        timer = threading.Timer(patience, self._link.client.tell, ("spoil", turn.grant.bridge))
+        timer = threading.Timer(patience, self._link.client.tell, ("spoil", turn.grant.joint_job))
         timer.start()
         try:
-            return self._together(lambda: turn.bridge.open([plain, documents[1]], {}, None))
+            return self._together(lambda: turn.joint_job.open([plain, documents[1]], {}, None))
         finally:
             timer.cancel()
 
     def _make_room(
-        self, turn: Turn, request: Request, own: Local, landing: Callable[[Local], Local]
+        self, turn: Turn, request: FetchRequest, own: Local, landing: Callable[[Local], Local]
     ) -> Local:
         if (relay := self._link.relay) and request.options.delta and turn.grant.has_company:
             relay.remember(own)
@@ -184,12 +200,15 @@ class Fetcher:
         self, options: PullOptions, seconds: float, pulled: Pulled | None, wire: torch.device | None
     ) -> tuple[Turn, Agreed]:
         turn: Turn = self._ask(self._claim, seconds, pulled)
-        return turn, self._together(lambda: turn.bridge.open([Document.of(options)], {}, wire))
+        return turn, self._together(lambda: turn.joint_job.open([Document.of(options)], {}, wire))
 
     def stream(
         self, turn: Turn, agreed: Agreed, places: Places, wire: torch.device | None
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """This rank's whole tensors. Of tied ones, a copy is kept until the last is due."""
+        """Yields this rank's whole tensors.
+
+        A tied one is kept until its last key has been yielded.
+        """
         plan, rank = agreed.plan, self._link.client.publisher_size + self._group.index
         due, kept = Counter(plan.twins.values()), dict[str, torch.Tensor]()
         for bucket in plan.streamed:
@@ -221,12 +240,14 @@ class Fetcher:
         """Tells the publisher, once every rank has come this far."""
         self._require(turn)
         relay, client, offer = self._link.relay, self._link.client, turn.grant.offer
-        holds = relay is not None and fetched is not None and fetched.seal is not None
+        holds = relay is not None and fetched is not None and fetched.content_digest is not None
 
         def hold() -> None:
-            if relay is not None and fetched is not None and fetched.seal is not None:
+            if relay is not None and fetched is not None and fetched.content_digest is not None:
                 keys = fetched.agreed.plan.placed.keys
-                relay.hold(offer.serial, fetched.wanted, fetched.landed, fetched.seal, keys)
+                relay.hold(
+                    offer.serial, fetched.wanted, fetched.landed, fetched.content_digest, keys
+                )
 
         self._together(hold)
         self._turn = None
@@ -242,8 +263,10 @@ class Fetcher:
         if self._group.index == 0 and name is not None and client.publisher == pulled.publisher:
             client.tell("runs", name, pulled.offer.version)
 
-    def _carry(self, turn: Turn, agreed: Agreed, bucket: Bucket, own: Local, device: Any) -> None:
-        traffic = self._together(lambda: turn.bridge.carry(agreed, bucket, own, device))
+    def _carry(
+        self, turn: Turn, agreed: Agreed, bucket: TargetBatch, own: Local, device: Any
+    ) -> None:
+        traffic = self._together(lambda: turn.joint_job.carry(agreed, bucket, own, device))
         self.bytes_received += traffic.bytes_received
 
     def _together(self, step: Callable[[], T]) -> T:

@@ -98,17 +98,17 @@ class HubStore(dist.Store):
     Unlike TCPStore, it is authenticated.
     """
 
-    def __init__(self, client: HubClient, bridge: str) -> None:
+    def __init__(self, client: HubClient, joint_job: str) -> None:
         super().__init__()
-        self._client, self._bridge = client, bridge
+        self._client, self._joint_job = client, joint_job
 
     def set(self, key: str, value: str | bytes) -> None:
         self._client.ask(
-            "set", self._bridge, key, value.encode() if isinstance(value, str) else value
+            "set", self._joint_job, key, value.encode() if isinstance(value, str) else value
         )
 
     def get(self, key: str) -> bytes:
-        value: bytes | None = self._client.ask("get", self._bridge, key)
+        value: bytes | None = self._client.ask("get", self._joint_job, key)
         if value is None:
             raise PeerError("the other job has gone")
         return value
@@ -118,10 +118,10 @@ class HubStore(dist.Store):
             self.get(key)
 
     def check(self, keys: list[str]) -> bool:
-        return bool(self._client.ask("check", self._bridge, keys))
+        return bool(self._client.ask("check", self._joint_job, keys))
 
     def add(self, key: str, value: int) -> int:
-        return int(self._client.ask("add", self._bridge, key, value))
+        return int(self._client.ask("add", self._joint_job, key, value))
 
     def clone(self) -> HubStore:
         return self

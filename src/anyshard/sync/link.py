@@ -15,9 +15,9 @@ from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.errors import PeerError, PeerTimeoutError
 from anyshard.runtime import collector
-from anyshard.sync.bridge import Bridge
 from anyshard.sync.hub_client import HubClient, HubStore
-from anyshard.sync.protocol import Claim, Grant, Offer, Reply
+from anyshard.sync.joint_job import JointJob
+from anyshard.sync.protocol import Claim, ClaimReply, Grant, Offer
 from anyshard.sync.pull import Sides
 from anyshard.sync.relay import Relay
 
@@ -25,7 +25,7 @@ _SUCCESSION = 3.0  # seconds in which a new publisher may take a lost one's plac
 
 
 class Pulled(NamedTuple):
-    """A publication, known apart from those of a publisher's successors."""
+    """Identifies a publication, even across restarts of the publisher."""
 
     publisher: str
     offer: Offer
@@ -36,11 +36,11 @@ class Turn(NamedTuple):
 
     publisher: str
     grant: Grant
-    bridge: Bridge
+    joint_job: JointJob
 
     @property
     def is_relayed(self) -> bool:
-        return self.grant.bridge != self.grant.member
+        return self.grant.joint_job != self.grant.member
 
     @property
     def pulled(self) -> Pulled:
@@ -51,20 +51,23 @@ class _WaitVote(msgspec.Struct, array_like=True):
     """How the wait for a publication stands. The first rank's reply and clock decide."""
 
     publisher: str | None  # that this rank is connected to
-    reply: Reply
+    reply: ClaimReply
     is_late: bool
     is_lost: bool  # the publisher has gone, and no successor has come
 
 
 class Link:
-    """Methods that take a call are collective. Only the first rank asks the hub for anything."""
+    """The connection to the hub.
+
+    Methods that take a `call` are collective; only rank 0 asks the hub.
+    """
 
     def __init__(self, address: str, secret: str | bytes | None, index: int, size: int) -> None:
         self.relay: Relay | None = None
         self._address, self._index, self._size = address, index, size
         self._news = threading.Event()
-        self._bridges: dict[str, Bridge] = {}  # to the publisher, and to the last relay
-        self._dropped = ""  # the last bridge that the hub has dropped
+        self._joint_jobs: dict[str, JointJob] = {}  # to the publisher, and to the last relay
+        self._dropped = ""  # the last joint job that the hub has dropped
         self._publisher: str | None = None  # whom all ranks were last connected to
         self.client = HubClient(secret, self._on_notice)
 
@@ -79,14 +82,15 @@ class Link:
                 is_new = offer is not None and Offer(*offer).serial != self._serial(pulled)
         return bool(call.gather(is_new, bool)[0].value)
 
-    def describe(self, call: Call, seconds: float) -> Reply:
+    def describe(self, call: Call, seconds: float) -> ClaimReply:
         return self._await(call, seconds, lambda _: self.client.ask("describe"))
 
     def claim(
         self, call: Call, seconds: float, claim: Claim, pulled: Pulled | None
-    ) -> Turn | Reply:
-        """A turn to pull something other than `pulled`, or what is on offer, if that is not what
-        the claim expects.
+    ) -> Turn | ClaimReply:
+        """Waits for a turn to pull a publication other than `pulled`.
+
+        If the offer is not the one that the claim expects, it returns the offer instead.
         """
 
         def ask(insists: bool) -> Any:
@@ -96,7 +100,7 @@ class Link:
         reply = self._await(call, seconds, ask)
         return reply if reply.grant is None else self._take(call, reply.grant, bool(claim.kind))
 
-    def _await(self, call: Call, seconds: float, ask: Callable[[bool], Any]) -> Reply:
+    def _await(self, call: Call, seconds: float, ask: Callable[[bool], Any]) -> ClaimReply:
         """Waits in short steps, in which the ranks see each other's failures.
 
         A job that has to queue for a relay does so for half of `seconds`, whatever is left of them.
@@ -105,13 +109,13 @@ class Link:
         while True:
             collector.limit_pause()
             pause = max(min(settings.pause(), deadline - time.monotonic()), 0)
-            had_one, reply = self._publisher is not None, Reply()
+            had_one, reply = self._publisher is not None, ClaimReply()
             self._news.clear()
             if is_connected := self._connect(call, pause):
                 give_up = math.inf
                 if self._index == 0:
                     with suppress(PeerError):
-                        reply = msgspec.convert(ask(time.monotonic() >= patience), Reply)
+                        reply = msgspec.convert(ask(time.monotonic() >= patience), ClaimReply)
             now = time.monotonic()
             own = _WaitVote(self.client.publisher, reply, now >= deadline, now >= give_up)
             votes: list[_WaitVote] = [vote for vote, _ in call.gather(own, _WaitVote)]
@@ -140,29 +144,33 @@ class Link:
                 self._news.wait(pause)
 
     def _take(self, call: Call, grant: Grant, relays: bool) -> Turn:
-        """Takes up a grant, with a new bridge if it is the first from that job."""
+        """Takes up a grant, with a new joint job if it is the first from that job."""
         assert self._publisher is not None
-        is_relayed = grant.bridge != grant.member
+        is_relayed = grant.joint_job != grant.member
         try:
             with call.attempt():
                 if self.relay is not None:
                     self.relay.stop()  # its tensors are about to change
                 elif relays:
                     self.relay = Relay(self.client, self._address, self._index, grant.member)
-                    self.client.ask("enlist", grant.member, grant.bridge)
-                if grant.bridge not in self._bridges:
-                    for name in self._bridges.keys() - {grant.member} if is_relayed else ():
-                        self._bridges.pop(name).close()
+                    self.client.ask("enlist", grant.member, grant.joint_job)
+                if grant.joint_job not in self._joint_jobs:
+                    if is_relayed:
+                        for name in self._joint_jobs.keys() - {grant.member}:
+                            self._joint_jobs.pop(name).close()
                     senders = self._size if is_relayed else self.client.publisher_size
-                    store, sides = HubStore(self.client, grant.bridge), Sides(senders, self._size)
-                    bridge = Bridge(store, self._address, sides, senders + self._index)
-                    self._bridges[grant.bridge] = bridge
+                    store, sides = (
+                        HubStore(self.client, grant.joint_job),
+                        Sides(senders, self._size),
+                    )
+                    joint_job = JointJob(store, self._address, sides, senders + self._index)
+                    self._joint_jobs[grant.joint_job] = joint_job
         except BaseException:
             self.reset()
             raise
-        if self._dropped == grant.bridge:
-            self._bridges[grant.bridge].interrupt("the relay has gone")
-        return Turn(self._publisher, grant, self._bridges[grant.bridge])
+        if self._dropped == grant.joint_job:
+            self._joint_jobs[grant.joint_job].interrupt("the relay has gone")
+        return Turn(self._publisher, grant, self._joint_jobs[grant.joint_job])
 
     def _connect(self, call: Call, seconds: float) -> bool:
         """Tries for `seconds` to connect all ranks to one publisher, unless they have been."""
@@ -184,26 +192,26 @@ class Link:
         return [publisher for publisher, _ in call.gather(self.client.publisher, str | None)]
 
     def _serial(self, pulled: Pulled | None) -> int | None:
-        """Its serial, or None if it came from an earlier publisher."""
+        """A publication's serial number, or None if it came from an earlier publisher."""
         return pulled.offer.serial if pulled and pulled.publisher == self._publisher else None
 
     def _on_notice(self, notice: str, *arguments: Any) -> None:
         if notice == "drop":
             self._dropped = arguments[0]
-        for name, bridge in list(self._bridges.items()):
+        for name, joint_job in list(self._joint_jobs.items()):
             if notice == "gone" or name == self._dropped:
-                bridge.interrupt(arguments[0] if notice == "gone" else "the relay has gone")
+                joint_job.interrupt(arguments[0] if notice == "gone" else "the relay has gone")
         if (relay := self.relay) is not None:
             relay.server.on_notice(notice, *arguments)
         self._news.set()
 
     def reset(self) -> None:
-        """Drops the connection, which makes the other jobs drop their ends of the bridges."""
-        bridges, relay = self._bridges, self.relay
-        self._bridges, self.relay, self._publisher = {}, None, None
+        """Drops the connection, which makes the other jobs drop their ends of the joint jobs."""
+        joint_jobs, relay = self._joint_jobs, self.relay
+        self._joint_jobs, self.relay, self._publisher = {}, None, None
         self.client.hang_up()
-        for bridge in bridges.values():
-            bridge.close()
+        for joint_job in joint_jobs.values():
+            joint_job.close()
         if relay is not None:
             relay.server.close()
 

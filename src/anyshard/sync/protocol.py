@@ -36,13 +36,13 @@ class Claim(msgspec.Struct):
 class Grant(NamedTuple):
     """The ranks of the publisher, or of a relay, now wait to send `offer`."""
 
-    member: str  # what the hub calls the job. Its bridge to the publisher has this name too
-    bridge: str
+    member: str  # what the hub calls the job. Its joint job to the publisher has this name too
+    joint_job: str
     offer: Offer
     has_company: bool  # other jobs of its kind are connected
 
 
-class Reply(msgspec.Struct):
+class ClaimReply(msgspec.Struct):
     """The hub's answer to a claim. It is empty if there is nothing new."""
 
     grant: Grant | None = None

@@ -23,8 +23,8 @@ from anyshard.state.describe import LocalState, PlanCache
 from anyshard.state.walk import flatten
 from anyshard.sync.coordinator import Hub
 from anyshard.sync.description import MAX_VALUE_BYTES, encode_values
-from anyshard.sync.documents import Document, summarise
 from anyshard.sync.hub_client import HubClient
+from anyshard.sync.messages import Document, summarise
 from anyshard.sync.protocol import Offer
 from anyshard.sync.server import Publication, PullServer, snapshot
 
@@ -69,7 +69,7 @@ class Publisher:
                 reachable = str(bound._replace(host=own_host()) if bound.is_wildcard else bound)
         self._address: str = call.gather(reachable, str | None)[0].value
 
-        def on_failure(bridge: str, serial: int, error: Exception) -> None:
+        def on_failure(joint_job: str, serial: int, error: Exception) -> None:
             if isinstance(
                 error, InvalidValueError if call.index else MismatchError | InvalidValueError
             ):
@@ -206,7 +206,8 @@ class Publisher:
             if served < wanted:
                 raise refusal or PeerTimeoutError(
                     f"only {served} of {wanted} job(s) pulled version {self._offer.version} "
-                    f"from {self._address} in time{', and one was still reading' * is_cut}; "
+                    f"from {self._address} in time"
+                    f"{', and one was still reading' if is_cut else ''}; "
                     "see that they are running, or pass a longer timeout"
                 )
 

@@ -14,14 +14,14 @@ from anyshard.move.dtypes import make_move, named_dtype
 from anyshard.move.program import Program
 from anyshard.planner.batches import batches
 from anyshard.rules import View, as_rules
-from anyshard.rules.recipes import is_quantised, real_sources
+from anyshard.rules.transforms import is_quantised, real_sources
 from anyshard.state import casts
 from anyshard.state.describe import GlobalState, GlobalTensor
-from anyshard.state.filling import Filling
 from anyshard.state.match import Match, match_states, untied_sources
-from anyshard.state.recipes import forms, settle
+from anyshard.state.transfer_program import TransferProgram
+from anyshard.state.transforms import infer_dtypes, result_specs
 from anyshard.state.walk import name_key
-from anyshard.sync.documents import PullOptions, Summary
+from anyshard.sync.messages import PullOptions, Summary
 
 
 class Sides(NamedTuple):
@@ -39,7 +39,7 @@ class Sides(NamedTuple):
         return " and ".join(f"the {side}'s {name_ranks(own)}" for side, own in sides.items() if own)
 
 
-class Bucket:
+class TargetBatch:
     """Targets that are filled together.
 
     Between hosts, a target's replicas each get a share from the publisher and then swap shares, so
@@ -50,14 +50,16 @@ class Bucket:
         self.keys = keys
         views = {key: plan.views[key] for key in keys if key not in plan.twins}
         self.filled = list(views)
-        self.links = [(s, key) for key, v in views.items() for s in real_sources(v, plan.recipes)]
+        self.links = [
+            (s, key) for key, v in views.items() for s in real_sources(v, plan.transforms)
+        ]
         want = {key: plan.want[key] for key in views}
         shardings = {tensor.sharding for tensor in want.values()}
         shares = {s: s.without_replicas() if plan.swaps else s for s in shardings}
         shared = {
             k: msgspec.structs.replace(t, sharding=shares[t.sharding]) for k, t in want.items()
         }
-        self.filling = Filling(views, plan.have, shared, plan.recipes, plan.cap)
+        self.transfer = TransferProgram(views, plan.have, shared, plan.transforms, plan.cap)
         swaps = {
             key: make_move(t.shape, shares[t.sharding], t.sharding, t.dtype, t.dtype)
             for key, t in want.items()
@@ -94,39 +96,42 @@ class PullPlan:
                 found, wholes = _for_a_loader(have, found, wholes, options, sides)
         else:
             found = match_states(have, want, as_rules(options.rules), options.strict, sides.name)
-        self.views, self.recipes = found.views, found.recipes
+        self.views, self.transforms = found.views, found.transforms
         self.want = (want.tensors if want else {}) | wholes
         # A stream's tensors take half of the cap, and staging the other half.
         self.cap = options.max_buffer_bytes // (2 if wholes else 1)
         self.warnings = found.warnings(self.have, self.want, is_wary=True) if want else []
-        self.placed = Bucket([key for key in found.chosen.values() if key not in wholes], self)
+        self.placed = TargetBatch([key for key in found.chosen.values() if key not in wholes], self)
         self._check()
         untied = {key: found.views[key] for key in untied_sources(self.have, self.want, found)}
         self.untied = (
-            Filling(untied, self.have, self.want, self.recipes, self.cap) if untied else None
+            TransferProgram(untied, self.have, self.want, self.transforms, self.cap)
+            if untied
+            else None
         )
-        self.streamed = [Bucket(keys, self) for keys in self._in_batches(wholes)]
+        self.streamed = [TargetBatch(keys, self) for keys in self._in_batches(wholes)]
         self.device_types = {
-            key: offered.device_types[next(real_sources(self.views[key], self.recipes), first)]
+            key: offered.device_types[next(real_sources(self.views[key], self.transforms), first)]
             for first in list(self.have)[:1]
             for key in wholes
         }
-        self._last_part: tuple[Collection[str], Bucket] | None = None
+        self._last_part: tuple[Collection[str], TargetBatch] | None = None
 
     def _check(self) -> None:
         for key, tensor in self.want.items():
             if tensor.sharding.is_partial:
                 raise InvalidValueError(f"the target {name_key(key)} cannot be partial")
-        for view in self.views.values() if self.options.verify else ():
-            for source in real_sources(view, self.recipes):
-                if self.have[source].sharding.is_partial:
-                    raise InvalidValueError(
-                        f"{name_key(source)} is partial, so it can't be verified"
-                    )
+        if self.options.verify:
+            for view in self.views.values():
+                for source in real_sources(view, self.transforms):
+                    if self.have[source].sharding.is_partial:
+                        raise InvalidValueError(
+                            f"{name_key(source)} is partial, so it can't be verified"
+                        )
 
     def _in_batches(self, wholes: Mapping[str, GlobalTensor]) -> Iterable[list[str]]:
         """Whole tensors within the cap. A larger one goes alone, and tied ones travel once."""
-        sources, first = {**self.have, **forms(self.recipes)}, dict[Hashable, str]()
+        sources, first = {**self.have, **result_specs(self.transforms)}, dict[Hashable, str]()
         for key, t in wholes.items():
             alike = self.views[key].origin(sources), t.shape, t.dtype, t.sharding
             if (earlier := first.setdefault(alike, key)) != key:
@@ -134,10 +139,13 @@ class PullPlan:
         sizes = {key: math.prod(t.shape) * t.dtype.itemsize for key, t in wholes.items()}
         return batches(wholes, sizes.__getitem__, self.cap)
 
-    def part(self, targets: Collection[str]) -> Bucket:
+    def part(self, targets: Collection[str]) -> TargetBatch:
         """The bucket that fills just these of the subscriber's own tensors."""
         if self._last_part is None or self._last_part[0] != targets:
-            self._last_part = targets, Bucket([k for k in self.placed.keys if k in targets], self)
+            self._last_part = (
+                targets,
+                TargetBatch([k for k in self.placed.keys if k in targets], self),
+            )
         return self._last_part[1]
 
 
@@ -146,14 +154,14 @@ def whole_tensors(
 ) -> tuple[Match, dict[str, GlobalTensor]]:
     """The tensors of a stream: all that the rules leave, whole on each of `ranks`."""
     found = match_states(have, None, as_rules(options.rules))
-    sources: dict[str, Any] = {**have.tensors, **forms(found.recipes)}
+    sources: dict[str, Any] = {**have.tensors, **result_specs(found.transforms)}
     dtypes = {}
     for key, view in found.views.items():
         dtype = sources[next(iter(view.sources or sources))].dtype
         dtypes[key] = named_dtype(dtype) if isinstance(dtype, str) else dtype
     kept, everyone, wholes = casts.quantised(dtypes), Sharding.replicated(ranks), {}
     for key, view in found.views.items():
-        is_kept = key in kept or is_quantised(view, found.recipes)
+        is_kept = key in kept or is_quantised(view, found.transforms)
         is_cast = options.dtype is not None and dtypes[key].is_floating_point and not is_kept
         dtype = named_dtype(options.dtype or "") if is_cast else dtypes[key]
         wholes[key] = GlobalTensor((key,), key, view.shape, dtype, everyone)
@@ -181,5 +189,7 @@ def _for_a_loader(
         if key in options.streamed
     }
     views |= {key: found.views[key] for key in streamed}
-    recipes = settle(found.recipes, have.tensors, [(view, None) for view in views.values()])
-    return Match(views, recipes=recipes, chosen={key: key for key in views}), streamed
+    transforms = infer_dtypes(
+        found.transforms, have.tensors, [(view, None) for view in views.values()]
+    )
+    return Match(views, transforms=transforms, chosen={key: key for key in views}), streamed

@@ -11,16 +11,16 @@ from anyshard.errors import PeerError
 from anyshard.move.program import accelerator_of
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices
-from anyshard.sync.documents import Document, Summary
 from anyshard.sync.hub_client import HubClient
+from anyshard.sync.messages import Document, Summary
 from anyshard.sync.server import Publication, PullServer, snapshot
 
 
 class Relay:
     """Serves the job's own targets, which the program is free to change.
 
-    So it keeps their seal from when they were pulled, and a reader whose copy has another goes
-    elsewhere. It lasts as long as one connection to the hub, in which its job is `member`.
+    So it keeps their content digest from when they were pulled, and a reader whose copy has another
+    goes elsewhere. It lasts as long as one connection to the hub, in which its job is `member`.
     """
 
     def __init__(self, client: HubClient, address: str, rank: int, member: str) -> None:
@@ -32,9 +32,9 @@ class Relay:
         self._earlier: Mapping[str, Shards] | None = None
         self._buffer: torch.Tensor | None = None
 
-    def _on_failure(self, bridge: str, serial: int, error: Exception) -> None:
+    def _on_failure(self, joint_job: str, serial: int, error: Exception) -> None:
         if not isinstance(error, PeerError) or not error.ranks:  # or else the reader knows already
-            self._client.tell("spoil", bridge)
+            self._client.tell("spoil", joint_job)
 
     def remember(self, targets: Mapping[str, Shards]) -> None:
         """Keeps what targets hold before a pull, so that their readers too can get deltas."""
@@ -45,7 +45,7 @@ class Relay:
         serial: int,
         wanted: Document,
         tensors: Mapping[str, Shards],
-        seal: bytes,
+        content_digest: bytes,
         keys: list[str],
     ) -> None:
         """Gets ready to serve this rank's `tensors`. `keys` are those that any rank has filled."""
@@ -56,14 +56,16 @@ class Relay:
                 Document.of(Summary.of(wanted.data).only(set(keys))),
             )
         device = accelerator_of(tensors.values())
-        held = Publication(self._summary[2], _aliases(tensors), device, None, seal, self._earlier)
+        held = Publication(
+            self._summary[2], _aliases(tensors), device, None, content_digest, self._earlier
+        )
         if self._earlier is None:
             self._buffer = None
         self._held, self._serial, self._earlier = held, serial, None
         self.server.add(serial, held)
 
     def move(self, serial: int, tensors: Mapping[str, Shards]) -> None:
-        """Goes on with other tensors that have the same values. Running pulls keep the old ones."""
+        """Serves from other tensors that have the same values. Running pulls keep the old ones."""
         if (held := self._held) is not None and serial == self._serial:
             if (device := accelerator_of(tensors.values())) is not None:
                 devices.synchronize(device)  # since other threads will read them

@@ -17,9 +17,9 @@ from anyshard.move.executors.delta import Known
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import lay_out
 from anyshard.runtime import devices, segments
-from anyshard.sync.bridge import Bridge
-from anyshard.sync.documents import Document
 from anyshard.sync.hub_client import HubClient, HubStore
+from anyshard.sync.joint_job import JointJob
+from anyshard.sync.messages import Document
 from anyshard.sync.pull import Sides
 from anyshard.tensor.local import has_memory
 
@@ -34,7 +34,7 @@ class Publication:
     tensors: Mapping[str, Shards]
     device: torch.device | None
     buffer: torch.Tensor | None = None  # in which a snapshot lies
-    seal: bytes | None = None  # of a relay's tensors, when they had just been pulled
+    content_digest: bytes | None = None  # of a relay's tensors, when they had just been pulled
     earlier: Mapping[str, Shards] | None = None  # what a relay's tensors held before that
     readers: int = 0
     is_retired: bool = False
@@ -69,7 +69,7 @@ class PullServer:
 
     Each pull has a thread, so a slow or dead subscriber holds up nobody else. Only pulls through
     NCCL take turns, in the hub's order, since every rank must launch them in one order.
-    `on_failure(bridge, serial, error)` is called when one fails. The owner of `client` passes on
+    `on_failure(joint_job, serial, error)` is called when one fails. The owner of `client` passes on
     its notices.
     """
 
@@ -87,7 +87,7 @@ class PullServer:
         self._known = Known()
         self._changed = threading.Condition()
         self._publications: dict[int, Publication] = {}
-        self._bridges: dict[str, Bridge | None] = {}  # None until its first pull has made it
+        self._joint_jobs: dict[str, JointJob | None] = {}  # None until its first pull has made it
         self.readers = 0
         self._threads: list[threading.Thread] = []
         self._turns: list[threading.Event] = []
@@ -115,7 +115,7 @@ class PullServer:
         with self._changed:
             if publication is not None:
                 self._retire(publication)
-            for name in list(self._bridges):
+            for name in list(self._joint_jobs):
                 self._drop(name, reason)
         self.await_readers(None, None)
 
@@ -124,7 +124,7 @@ class PullServer:
             self._retire(publication)
 
     def close(self) -> None:
-        """The client must have hung up, or a pull may be waiting for the hub."""
+        """Stops serving. Close the hub client first, or a pull may still be waiting for the hub."""
         self.withdraw(None, "the publisher was closed")
         self._publications.clear()
         for thread in self._threads:
@@ -135,9 +135,9 @@ class PullServer:
         self._publications = {s: p for s, p in self._publications.items() if p is not publication}
 
     def _drop(self, name: str, reason: str) -> None:
-        if (bridge := self._bridges.pop(name, None)) is not None:
-            bridge.interrupt(reason)
-            self._spawn(bridge.close)
+        if (joint_job := self._joint_jobs.pop(name, None)) is not None:
+            joint_job.interrupt(reason)
+            self._spawn(joint_job.close)
 
     def _spawn(self, task: Callable[..., None], *arguments: Any) -> None:
         thread = threading.Thread(target=task, args=arguments, name="anyshard-serve", daemon=True)
@@ -148,15 +148,17 @@ class PullServer:
         with self._changed:
             if notice == "serve":
                 self._start(*arguments)
-            elif notice == "forget" and (bridge := self._bridges.get(arguments[0])) is not None:
-                bridge.deltas.forget()  # that job now gets its weights from a relay
+            elif (
+                notice == "forget" and (joint_job := self._joint_jobs.get(arguments[0])) is not None
+            ):
+                joint_job.deltas.forget()  # that job now gets its weights from a relay
             elif notice == "retire" and arguments[0] in self._publications:
                 self._retire(self._publications[arguments[0]])
             elif notice == "drop":
                 self._drop(arguments[0], "the subscriber has gone")
             elif notice == "gone":
                 self.lost = arguments[0]
-                for name in list(self._bridges):
+                for name in list(self._joint_jobs):
                     self._drop(name, arguments[0])
             self._changed.notify_all()
 
@@ -166,7 +168,7 @@ class PullServer:
             return
         publication.readers += 1
         self.readers += 1
-        self._bridges.setdefault(name, None)
+        self._joint_jobs.setdefault(name, None)
         self._turns = [*(turn for turn in self._turns if not turn.is_set()), threading.Event()]
         self._spawn(self._serve, publication, self._turns, name, Sides(own_size, size), serial)
 
@@ -178,25 +180,36 @@ class PullServer:
         sides: Sides,
         serial: int,
     ) -> None:
-        """`turns` has an event for the end of each earlier pull's launches, and then this one's."""
-        tensors, device, seal, sent = publication.tensors, publication.device, publication.seal, 0
+        """Serves one pull.
+
+        `turns` has the events that order its launches after those of earlier pulls.
+        """
+        tensors, device, content_digest, sent = (
+            publication.tensors,
+            publication.device,
+            publication.content_digest,
+            0,
+        )
         try:
-            if seal and not all(has_memory(p) for shards in tensors.values() for p in shards.parts):
+            if content_digest and not all(
+                has_memory(p) for shards in tensors.values() for p in shards.parts
+            ):
                 raise MismatchError("the relay's tensors have been freed")
-            bridge = self._bridge(name, sides)
+            joint_job = self._joint_job(name, sides)
             devices.select(device or devices.CPU)
-            agreed = bridge.open([publication.summary], tensors, device)
-            for earlier in turns[:-1] if agreed.has_backend else ():
-                earlier.wait()  # each of its own waits has a deadline
+            agreed = joint_job.open([publication.summary], tensors, device)
+            if agreed.has_backend:
+                for earlier in turns[:-1]:
+                    earlier.wait()  # each of its own waits has a deadline
             if not agreed.has_backend:
                 turns[-1].set()
             before = {id(tensors[key]): each for key, each in (publication.earlier or {}).items()}
-            bridge.deltas.start(before if seal else None)
+            joint_job.deltas.start(before if content_digest else None)
             for bucket in (agreed.plan.placed, *agreed.plan.streamed):
                 if bucket.keys:
-                    sent += bridge.carry(agreed, bucket, tensors, device).bytes_sent
-            if seal:
-                bridge.compare(seal)
+                    sent += joint_job.carry(agreed, bucket, tensors, device).bytes_sent
+            if content_digest:
+                joint_job.compare(content_digest)
         except Exception as error:  # a subscriber's trouble must not reach the training loop
             if self._rank == 0 or not isinstance(error, MismatchError | PeerError):
                 log.warning("a subscriber was not served: %s", error)
@@ -208,13 +221,15 @@ class PullServer:
             self.bytes_sent += sent
             self._changed.notify_all()
 
-    def _bridge(self, name: str, sides: Sides) -> Bridge:
-        if (bridge := self._bridges.get(name)) is not None:
-            return bridge
-        bridge = Bridge(HubStore(self._client, name), self._address, sides, self._rank, self._known)
+    def _joint_job(self, name: str, sides: Sides) -> JointJob:
+        if (joint_job := self._joint_jobs.get(name)) is not None:
+            return joint_job
+        joint_job = JointJob(
+            HubStore(self._client, name), self._address, sides, self._rank, self._known
+        )
         with self._changed:
-            if name in self._bridges:
-                self._bridges[name] = bridge
-                return bridge
-        bridge.close()
+            if name in self._joint_jobs:
+                self._joint_jobs[name] = joint_job
+                return joint_job
+        joint_job.close()
         raise PeerError("the subscriber has gone")

@@ -25,11 +25,11 @@ from anyshard.state.describe import TARGET, LocalState
 from anyshard.state.walk import flatten
 from anyshard.sync import staged
 from anyshard.sync.description import Description
-from anyshard.sync.documents import PullOptions
-from anyshard.sync.fetch import Fetched, Fetcher, Local, Places, Request
-from anyshard.sync.learning.layout import Premises
-from anyshard.sync.learning.rehearsal import Loader
+from anyshard.sync.fetch import Fetched, Fetcher, FetchRequest, Local, Places
 from anyshard.sync.link import Link, Pulled
+from anyshard.sync.loader_tracing.loader_plan import CacheKey
+from anyshard.sync.loader_tracing.trace import Loader
+from anyshard.sync.messages import PullOptions
 from anyshard.sync.protocol import Claim
 from anyshard.sync.staged import Staged
 
@@ -209,8 +209,13 @@ class Subscriber:
         self._staged = pulled = fetched.turn.pulled
         return Staged(pulled.offer.version, partial(self._commit, request, fetched, wholes, pulled))
 
-    def _commit(self, request: Request, fetched: Fetched, wholes: Weights, pulled: Pulled) -> None:
-        """A version may be committed while its successor is being staged, but not after that is."""
+    def _commit(
+        self, request: FetchRequest, fetched: Fetched, wholes: Weights, pulled: Pulled
+    ) -> None:
+        """Copies a staged version into its target.
+
+        It refuses once a later version has been staged.
+        """
         now, relay = self._pulled, self._link.relay
         if now and now.publisher == pulled.publisher and now.offer.serial > pulled.offer.serial:
             raise InvalidValueError(
@@ -222,7 +227,7 @@ class Subscriber:
         layout, before = fetched.layout, request.targets
         if targets.signature() != before.signature() or (
             layout
-            and layout.premises != Premises.of(layout.premises.loader, request.options, targets)
+            and layout.cache_key != CacheKey.of(layout.cache_key.loader, request.options, targets)
         ):
             raise InvalidValueError("the target has other tensors than when it was staged for")
         places = (layout.places if layout else targets).shards
@@ -248,7 +253,7 @@ class Subscriber:
         again: bool,
         known: Pulled | None,
         device: Any = None,
-    ) -> Request:
+    ) -> FetchRequest:
         """Checks the arguments, on every rank and against each other's."""
         self._open_group().barrier(label)  # so that it pairs, whatever became of the last
         with self._group.refusing(label):
@@ -260,9 +265,11 @@ class Subscriber:
             wire = accelerator_of(targets.shards.values()) if device is None else _device(device)
         terms = {"arguments": repr(checked), "loader": str(bool(loader)), "again": str(bool(again))}
         self._group.run(label, lambda call: call.agree(terms))
-        premises = None if loader is None else Premises.of(loader, checked, targets)
+        cache_key = None if loader is None else CacheKey.of(loader, checked, targets)
         wire = wire if wire is not None and devices.is_accelerator(wire) else None
-        return Request(into, targets, checked, premises, seconds, None if again else known, wire)
+        return FetchRequest(
+            into, targets, checked, cache_key, seconds, None if again else known, wire
+        )
 
     def _streamed(self, fetched: Fetched, device: torch.device | None) -> Iterator[Any]:
         places: Places = {None: device or devices.CPU}
@@ -373,9 +380,9 @@ def _load(fetched: Fetched, wholes: Iterator[tuple[str, torch.Tensor]]) -> None:
     """Does the rest of a loader's work. Other ranks need this one to take all of `wholes`."""
     if (layout := fetched.layout) is not None:
         layout.fill()
-        if layout.lesson.needs_loader:
+        if layout.copy_plan.needs_loader:
             with torch.no_grad():
-                layout.premises.loader(pair for pair in wholes)
+                layout.cache_key.loader(pair for pair in wholes)
     deque(wholes, 0)
 
 

@@ -13,13 +13,13 @@ from anyshard.geometry.box import Box
 from anyshard.move.checksums import checksum
 from anyshard.move.shards import Shards
 from anyshard.state.describe import GlobalTensor
-from anyshard.state.filling import Filling, Way
 from anyshard.state.fingerprint import Residues, Shares, add_up, residues, shares
 from anyshard.state.match import Pair
+from anyshard.state.transfer_program import RunOptions, TransferProgram
 from anyshard.state.walk import name_key
 
 
-class Sent:
+class SentFingerprints:
     """Adds up the fingerprints that targets will have, from what is sent to them."""
 
     def __init__(self, call: Call, want: Mapping[str, GlobalTensor]) -> None:
@@ -36,11 +36,13 @@ class Sent:
                     self._shares.setdefault(pair.target, []).append((box, share))
 
     def totals(self) -> dict[str, Residues]:
-        """Collective."""
+        """Each target's expected fingerprint, summed over the ranks. Collective."""
         return add_up(self.call, lambda: self._shares, "replicas differ in the publisher:")
 
 
-def check_landed(sent: Sent, keys: Sequence[str], targets: Mapping[str, Shards]) -> None:
+def check_landed(
+    sent: SentFingerprints, keys: Sequence[str], targets: Mapping[str, Shards]
+) -> None:
     """Compares the fingerprints of the sources, after rules and casts, with the targets'."""
     before = sent.totals()
     after = add_up(
@@ -54,11 +56,14 @@ def check_landed(sent: Sent, keys: Sequence[str], targets: Mapping[str, Shards])
 
 
 def check_ties(
-    call: Call, filling: Filling, want: Mapping[str, GlobalTensor], sources: Mapping[str, Shards]
+    call: Call,
+    transfer: TransferProgram,
+    want: Mapping[str, GlobalTensor],
+    sources: Mapping[str, Shards],
 ) -> None:
     """Refuses to fill one tied target from sources that differ."""
-    sent, first = Sent(call, want), dict[str, tuple[str, Residues]]()
-    filling.run(call, sources, {}, Way(on_sending=sent.add, delivers=False))
+    sent, first = SentFingerprints(call, want), dict[str, tuple[str, Residues]]()
+    transfer.run(call, sources, {}, RunOptions(on_sending=sent.add, delivers=False))
     for key, total in sent.totals().items():
         other, expected = first.setdefault(want[key].owner, (key, total))
         if total != expected:
@@ -70,20 +75,21 @@ def check_ties(
 
 def _as_in_target(pair: Pair, source: Shards | None) -> Iterator[tuple[Box, torch.Tensor]]:
     """This rank's boxes of a source, placed and turned as they will be in the target."""
-    for box, view in source.boxes() if source else ():
-        if pair.move.into is None:
-            yield box, view
-        elif (there := pair.move.into[1].to_target(box)) is not None:
-            box_map = pair.move.into[1]
-            part = box_map.to_source(there)
-            assert part is not None
-            view = view[part.relative_to(box).slices]
-            order = sorted(range(view.ndim), key=box_map.dims.__getitem__)
-            yield there, view.permute(order).view(there.sizes)
+    if source:
+        for box, view in source.boxes():
+            if pair.move.into is None:
+                yield box, view
+            elif (there := pair.move.into[1].to_target(box)) is not None:
+                box_map = pair.move.into[1]
+                part = box_map.to_source(there)
+                assert part is not None
+                view = view[part.relative_to(box).slices]
+                order = sorted(range(view.ndim), key=box_map.dims.__getitem__)
+                yield there, view.permute(order).view(there.sizes)
 
 
 class Changes:
-    """Finds the tensors that are no longer as they were after this bridge's last pull.
+    """Finds the tensors that are no longer as they were after this joint job's last pull.
 
     Both ends go by checksums of the bytes: version counters miss writes through `.data`, and an
     address says nothing of a target that was allocated anew.
@@ -116,7 +122,7 @@ class Changes:
         self._after_last = self._now | {key: _checksum(s) for key, s in filled.items()}
 
 
-def seal(tensors: Mapping[str, Shards]) -> bytes:
+def content_digest(tensors: Mapping[str, Shards]) -> bytes:
     """A digest of all this rank's bytes, by which others know a true copy of them."""
     return xxhash.xxh3_128_digest(
         repr([_checksum(tensors[key]) for key in sorted(tensors)]).encode()

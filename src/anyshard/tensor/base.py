@@ -157,6 +157,10 @@ class ShardedBase(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        """Assigning a ShardedTensor adopts its memory.
+
+        Assigning a whole tensor copies this rank's part.
+        """
         return super().data
 
     @data.setter
@@ -246,11 +250,14 @@ def _part_attribute(index: int) -> str:
 
 
 class ShapeError(InvalidValueError, RuntimeError, IndexError):
-    """Shapes, indices or dtypes don't fit. For plain tensors PyTorch raises one of these bases."""
+    """Shapes, indices or dtypes don't fit. It derives from the types that PyTorch would raise."""
 
 
 class NoStorageError(AnyshardError, RuntimeError):
-    """It is no NotImplementedError, which safetensors would take for the sign of a meta tensor."""
+    """A ShardedTensor has no storage of its own.
+
+    This is no NotImplementedError, which safetensors would take for the sign of a meta tensor.
+    """
 
 
 def handles(*names: str) -> Callable[[Handler], Handler]:
@@ -296,7 +303,7 @@ def _handler_of(func: Any) -> Handler:
 
 
 def with_mark_of(source: torch.Tensor, result: T) -> T:
-    """Marks the result of a method, which no operator has made, as computed from `source`."""
+    """Marks `result` as computed from a parameter if `source` is. See `outside_use.py`."""
     for name in _MARKS:
         if name in vars(source):
             vars(result)[name] = vars(source)[name]
@@ -372,7 +379,7 @@ def as_sharding(mesh: Any, placements: Sequence[Any] | None) -> Sharding:
 
 
 def fit(sharding: Sharding, shape: Shape) -> tuple[Sharding, RankBoxes]:
-    """`sharding` with no negative dims, and what this rank holds of a tensor of `shape`."""
+    """Returns `sharding` with no negative dims, and this rank's boxes of a tensor of `shape`."""
     found = partition(sharding, shape)
     if found.placements != sharding.placements:
         sharding = sharding.with_placements(found.placements)

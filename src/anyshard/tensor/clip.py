@@ -24,7 +24,7 @@ class NonFiniteError(AnyshardError, RuntimeError):
     """The gradients' norm is infinite or NaN. None was changed."""
 
 
-class _Part(NamedTuple):
+class _LocalGradient(NamedTuple):
     """A local tensor, which passes for a parameter's gradient."""
 
     grad: torch.Tensor
@@ -65,7 +65,7 @@ def clip_grad_norm_(
                 "clipped. With error_if_nonfinite=False they would be scaled by it regardless"
             )
         parts: list[Any] = [
-            _Part(part)
+            _LocalGradient(part)
             for x in ours
             for part in (x._shards.parts if isinstance(x, ShardedTensor) else [x])
         ]

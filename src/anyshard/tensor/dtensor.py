@@ -53,7 +53,10 @@ def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
 
 @lru_cache(maxsize=4096)
 def _sharding(_: Any, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Sharding:
-    """The first argument keeps apart what only compares equal: meshes, and placements' types."""
+    """A DTensor's sharding, cached.
+
+    The first argument tells apart inputs that merely compare equal.
+    """
     ours, converted = as_mesh(mesh), list(placements)
     for placement in placements:
         as_placement(placement)  # refuses those that we don't know
@@ -71,7 +74,10 @@ def _sharding(_: Any, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> S
 
 
 def _check_order(torch_mesh: Any, sharding: Sharding) -> None:
-    """DTensor slices by coordinate but gathers by group rank, so they must be the same."""
+    """Raises unless mesh coordinates equal group ranks.
+
+    DTensor slices by one and gathers by the other.
+    """
     if (rank := world.current_job().rank) not in sharding.mesh:
         return
     for axis in sharding.order:
@@ -86,7 +92,7 @@ def _check_order(torch_mesh: Any, sharding: Sharding) -> None:
 
 
 def their_placements(placements: Any) -> Any:
-    """PyTorch's placements for any of ours among these, which its code cannot use."""
+    """The placements, with any of ours replaced by PyTorch's equivalent."""
     if not isinstance(placements, list | tuple):
         return placements
     return [_their_placement(p) if isinstance(p, Placement) else p for p in placements]

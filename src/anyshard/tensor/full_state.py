@@ -154,7 +154,7 @@ def _distributing(distribute: Callable[..., None]) -> Callable[..., None]:
 
 
 def copying_scalars(allocate: Callable[..., State]) -> Callable[..., State]:
-    """Otherwise a save in the background would read a scalar DTensor while training changes it."""
+    """Makes staging copy scalar DTensors, or a background save would read them as they change."""
 
     def own(x: Any) -> Any:
         return x.detach().to("cpu", copy=True) if _is_scalar_dtensor(x) else x
@@ -166,7 +166,7 @@ def copying_scalars(allocate: Callable[..., State]) -> Callable[..., State]:
 
 
 def taking_our_layouts(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """With our placements, as a ShardedTensor gives them, the result is a ShardedTensor too."""
+    """Wraps `distribute_tensor` so that our placements give a ShardedTensor."""
 
     def wrapper(
         tensor: torch.Tensor, device_mesh: Any = None, placements: Any = None, **options: Any

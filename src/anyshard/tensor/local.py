@@ -21,6 +21,8 @@ from anyshard.tensor.base import ShardedBase, is_whole
 
 
 class LocalTensor(NamedTuple):
+    """A tensor's global shape, dtype and sharding (None if plain), and this rank's shards."""
+
     shape: Shape
     dtype: torch.dtype
     sharding: Sharding | None  # None for a plain tensor
@@ -119,13 +121,14 @@ def has_memory(part: torch.Tensor) -> bool:
 
 
 def check_readable(tensor: LocalTensor, what: str) -> None:
-    for part in tensor.shards.parts if tensor.shards.holding.pieces else ():
-        if part.is_meta:
-            raise InvalidValueError(
-                f"{what} is on the meta device and has no memory; allocate it with to_empty()"
-            )
-        if part.numel() and not has_memory(part):
-            raise InvalidValueError(f"the memory of {what} has been freed")
+    if tensor.shards.holding.pieces:
+        for part in tensor.shards.parts:
+            if part.is_meta:
+                raise InvalidValueError(
+                    f"{what} is on the meta device and has no memory; allocate it with to_empty()"
+                )
+            if part.numel() and not has_memory(part):
+                raise InvalidValueError(f"the memory of {what} has been freed")
 
 
 def check_writable(tensor: LocalTensor, what: str) -> None:

@@ -176,7 +176,7 @@ def _on_any_rank(names: list[str], meshes: list[Mesh], error: Exception | None =
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that an initialiser may write to with no effect. A buffer's keeps its values."""
+    """A dummy that an initialiser may write to with no effect. That of a buffer has its values."""
     if not isinstance(tensor, nn.Parameter):
         return tensor.clone()
     blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
@@ -219,10 +219,11 @@ def _initialise(
     """
     holders = {id(module) for entry in pending for module, _, _ in entry.places}
     borrowed: dict[int, list[tuple[dict[str, Any], str]]] = {}
-    for entry in pending if is_quick else ():
-        for module, slots, key in entry.places:
-            if module is not entry.places[0][0] and not any(True for _ in module.children()):
-                borrowed.setdefault(id(module), []).append((slots, key))
+    if is_quick:
+        for entry in pending:
+            for module, slots, key in entry.places:
+                if module is not entry.places[0][0] and not any(True for _ in module.children()):
+                    borrowed.setdefault(id(module), []).append((slots, key))
     visited: dict[int, bool] = {}
 
     def visit(module: nn.Module, outer: Initialiser | None) -> bool:

@@ -57,7 +57,7 @@ _DIFFERENCES = ("sub", "rsub", "eq", "ne", "isclose")
 
 
 def watching(handler: Handler) -> Handler:
-    """`handler`, put through `_run_checked` whenever it may have a marked operand."""
+    """Wraps an operator's handler with `_run_checked`, where an operand may come from a parameter."""
 
     def watched(func: Any, args: Args, kwargs: Kwargs) -> Any:
         for arg in args:
@@ -70,7 +70,7 @@ def watching(handler: Handler) -> Handler:
 
 @base.wraps_handlers
 def _watching_results(func: Any, handler: Handler) -> Handler:
-    """Leaves the optimizers' operators alone: those in place, and on lists."""
+    """The wrapper for each operator. It skips those that optimizers use: in place, and on lists."""
     if _writes(func):
         return _counting_writes(handler)
     if base.name_of(func).startswith("_foreach_"):
@@ -99,7 +99,7 @@ def _writes(func: Any) -> bool:
 
 @functools.cache
 def _is_factory(func: Any) -> bool:
-    """Whether its result only has the operand's shape.
+    """Whether the operator uses only its operand's shape, like `zeros_like`.
 
     `to_empty` relies on `empty_like`'s marks.
     """
@@ -178,7 +178,10 @@ def _is_use(func: Any, tensors: Sequence[torch.Tensor], phase: Phase) -> bool:
 def _must_compare_now(
     func: Any, plain: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor], phase: Phase
 ) -> bool:
-    """False for updates of the weights and looks at them, which a single rank may make."""
+    """Whether the ranks compare plain operands at once.
+
+    Updates and logging may run on one rank alone.
+    """
     if _is_recorded(tensors) or phase in (Phase.FORWARD, Phase.BACKWARD):
         return True
     if phase is Phase.OPTIMIZER_STEP or _writes(func):

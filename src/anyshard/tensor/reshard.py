@@ -75,6 +75,8 @@ def move_to_rank(x: ShardedBase, dst: int, out: torch.Tensor | None) -> torch.Te
 
 
 class MoveTarget(NamedTuple):
+    """The sharding that a move leads to, and this rank's memory for it."""
+
     sharding: Sharding
     shards: Shards
     is_given: bool = False  # by the user, so it may have another dtype or overlap the source

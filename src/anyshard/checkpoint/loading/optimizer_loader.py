@@ -21,7 +21,7 @@ from anyshard.tensor.local import as_local
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # scalars, even where the parameter is one too
 
 
-class _SavedParameter(NamedTuple):
+class _SavedMember(NamedTuple):
     """A parameter in the checkpoint."""
 
     group: int
@@ -71,7 +71,7 @@ class OptimizerLoader:
 
     def _saved_parameters(
         self, states: Mapping[Any, Any], parameters: list[OptimizedParameter]
-    ) -> Iterator[tuple[str, _SavedParameter]]:
+    ) -> Iterator[tuple[str, _SavedMember]]:
         """Each saved parameter, by name.
 
         PyTorch's own files number them, and may list names too. Those are used if any is known
@@ -92,12 +92,12 @@ class OptimizerLoader:
                 state = states.get(name, states.get(str(name)))
                 form = listed[name] if isinstance(listed, dict) else None
                 called = given.get(name, f"#{name}") if isinstance(name, int) else name
-                yield called, _SavedParameter(index, state, form)
+                yield called, _SavedMember(index, state, form)
 
     def _match(
         self,
         parameters: list[OptimizedParameter],
-        members: dict[str, _SavedParameter],
+        members: dict[str, _SavedMember],
         saved_keys: Mapping[str, str | None],
     ) -> None:
         claimed: set[str] = set()
@@ -160,7 +160,7 @@ class OptimizerLoader:
             for field, value in first.items()
         }
 
-    def _state(self, parameter: OptimizedParameter, member: _SavedParameter) -> Any:
+    def _state(self, parameter: OptimizedParameter, member: _SavedMember) -> Any:
         tensor, shape = parameter.tensor, tuple(parameter.tensor.shape)
         saved_shape = (
             tuple(member.form[1]) if member.form else self._implied_shape(member.state, shape)
@@ -275,7 +275,7 @@ def _holds_text(value: Any) -> bool:
 
 def _matches(
     parameter: OptimizedParameter,
-    members: Mapping[str, _SavedParameter],
+    members: Mapping[str, _SavedMember],
     saved_keys: Mapping[str, str | None],
 ) -> list[str]:
     """The saved names that stand for a parameter: several, if it is tied."""

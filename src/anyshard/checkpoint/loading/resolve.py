@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from anyshard.checkpoint.computed import with_recipes
+from anyshard.checkpoint.computed import with_transforms
 from anyshard.checkpoint.loading.key_mapping import Translation
 from anyshard.checkpoint.loading.matcher import StateMatcher
 from anyshard.checkpoint.loading.optimizer_loader import OptimizerLoader
@@ -14,7 +14,7 @@ from anyshard.comm.call import Call
 from anyshard.formats.stored import is_within
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import View
-from anyshard.rules.recipes import is_computed, real_sources
+from anyshard.rules.transforms import is_computed, real_sources
 from anyshard.state.describe import (
     TARGET,
     GlobalTensor,
@@ -92,7 +92,7 @@ def resolve(call: Call, request: LoadRequest) -> LoadPlan:
     uses = [(v, None if all_want_all else targets[k].dtype) for k, v in found.views.items()]
     uses += [(view, None) for key, view in found.unused.items() if is_within(key, hook_scopes)]
     cast_warnings = [] if all_want_all else found.warnings(stored.tensors, targets)
-    stored = with_recipes(stored, found.recipes, uses)
+    stored = with_transforms(stored, found.transforms, uses)
     for key, view in views.items():
         if not is_within(key, hook_scopes):
             for source in view.sources:
@@ -172,7 +172,7 @@ def _match_targets(
         shapes, targets, request.options.rules, edit=lambda views: translation.apply(views, targets)
     )
     matcher.unfilled = {key for key in matcher.leaves if targets[key].owner not in found.chosen}
-    taken = {key for view in found.views.values() for key in real_sources(view, found.recipes)}
+    taken = {key for view in found.views.values() for key in real_sources(view, found.transforms)}
     new_views = {
         key: View.of(key, shapes[key])
         for key in matcher.new_tensors

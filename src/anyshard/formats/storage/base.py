@@ -38,7 +38,10 @@ class File(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """Equal, on any host, only for files with the same bytes. Copies need not be equal."""
+        """Text that is equal, on any host, only for files with the same bytes.
+
+        Copies may differ in it.
+        """
 
     def require(self, expected: StoredFile, found: StoredFile) -> None:
         """Raises unless the file is still the one that was described."""
@@ -56,9 +59,14 @@ class File(ABC):
 
 
 class Storage(ABC):
+    """The operations on files and folders that a disk and an object store both have."""
+
     @abstractmethod
     def open(self, path: str, known: StoredFile | None = None) -> File:
-        """If the file is not as `known` says, this raises or else every read does."""
+        """Opens a file.
+
+        If it is no longer as `known` says, this raises, or else every read does.
+        """
 
     @abstractmethod
     def create(self, path: str, size: int, cap: int) -> AbstractContextManager[Write]:

@@ -49,7 +49,7 @@ def _naming(url: str, action: str = "read") -> Iterator[None]:
             raise failure(url, action, error, errno.ENOENT) from None
         reason, _, detail = str(error).partition("\n\nDebug source")
         causes = re.findall(r'message: "([^"]+)"', detail)[-1:]  # such as a refused connection
-        causes += ["it timed out"] * ("TimedOut" in detail)
+        causes += ["it timed out"] if "TimedOut" in detail else []
         reason = re.sub(r"<\?xml.*?<Code>(.*?)</Code>.*", r"\1", reason, flags=re.DOTALL)
         is_denied = isinstance(error, _DENIED) or re.search(r"status code: 40[13]", reason)
         text = " ".join(": ".join([reason, *causes]).split())[:600]
@@ -70,7 +70,7 @@ def bucket_of(url: str) -> Bucket:
 
 @lru_cache(maxsize=16)
 def _bucket(root: str, variables: object, timeout: float) -> Bucket:
-    """A request gives up before the ranks that wait for this one do."""
+    """A client for a bucket. Its requests time out before the ranks that wait for this one do."""
     config, client = store_options(root.partition(":")[0])
     patience = timedelta(seconds=min(timeout / 4, _LONGEST_RETRY))
     first = timedelta(seconds=0.1)
@@ -115,7 +115,7 @@ class _Object(File):
 
 
 class Bucket(Storage):
-    """A folder is a prefix, and exists while an object has it."""
+    """An object store as a `Storage`. A folder is a prefix, and exists while an object has it."""
 
     def __init__(self, root: str, store: Any) -> None:
         self._root, self._store = root, store
@@ -148,7 +148,7 @@ class Bucket(Storage):
             writer.close()  # until which there is no object
 
     def version(self, url: str) -> Version | None:
-        """None if there is no such object."""
+        """The object's version, or None if there is no such object."""
         with suppress(MissingFileError):
             meta = self._head(url)
             return {name: meta[name] for name in ("e_tag", "version") if meta[name] is not None}

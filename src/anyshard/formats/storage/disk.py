@@ -27,6 +27,8 @@ if _sync_file_range is not None:
 
 
 class DiskFile(File):
+    """An open file on a disk."""
+
     def __init__(self, path: str) -> None:
         with naming(path):
             self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for ever
@@ -82,6 +84,8 @@ class DiskFile(File):
 
 
 class Disk(Storage):
+    """A file system as a `Storage`."""
+
     def open(self, path: str, known: StoredFile | None = None) -> File:
         file = DiskFile(path)
         try:

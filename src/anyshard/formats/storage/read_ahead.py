@@ -13,6 +13,8 @@ _GAP_BYTES = 256 << 10  # fetching a smaller gap is quicker than another request
 
 
 class Span(NamedTuple):
+    """A range of bytes in a file."""
+
     file: str
     start: int
     stop: int

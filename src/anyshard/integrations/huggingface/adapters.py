@@ -111,7 +111,7 @@ def saved_names(
 
 
 def _require_same_settings(config: Any, settings: Mapping[str, bytes]) -> None:
-    """Those that scale an adapter, and that its tensors' shapes don't show."""
+    """Raises if the file and the model differ in settings that scale an adapter, such as alpha."""
     try:
         saved = dict(json.loads(settings.get(huggingface.ADAPTER_CONFIG, b"{}")))
     except (ValueError, TypeError) as error:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.checkpoint.loading.key_mapping import Computation
+from anyshard.errors import first_few
 from anyshard.geometry.box import Shape
 from anyshard.integrations.huggingface import transformers_private
 from anyshard.rules import View
@@ -16,6 +17,8 @@ from anyshard.state.tracing import trace
 
 
 class Input(NamedTuple):
+    """A tensor that one of transformers' converters takes."""
+
     key: str
     pattern: str  # of the converter, by which it takes this key
     view: View
@@ -24,6 +27,8 @@ class Input(NamedTuple):
 
 @dataclass
 class Converted:
+    """The results of converters: as views where tracing worked, and otherwise as computations."""
+
     views: dict[str, View] = field(default_factory=dict)
     computations: list[Computation] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -61,7 +66,7 @@ class Converted:
         try:
             made = run(torch.empty(i.view.shape, dtype=i.dtype, device="meta") for i in inputs)
         except Exception as error:
-            keys = ", ".join(repr(each.key) for each in inputs[:4]) + ", ..." * (len(inputs) > 4)
+            keys = first_few([repr(each.key) for each in inputs], 4)
             self.problems.append(f"transformers cannot make {name(first)!r} of {keys}: {error}")
             return
         self.computations.append(

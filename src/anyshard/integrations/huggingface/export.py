@@ -11,7 +11,7 @@ import torch
 from anyshard.checkpoint.contents import StateToSave
 from anyshard.checkpoint.output_tensors import checked_dtype, output_items, with_dtype
 from anyshard.checkpoint.read import common_dtype
-from anyshard.checkpoint.shared_draft import shared_draft
+from anyshard.checkpoint.shared_transaction import shared_transaction
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import MismatchError, list_problems
@@ -19,8 +19,8 @@ from anyshard.formats import huggingface, safetensors
 from anyshard.formats.safetensors import Item
 from anyshard.formats.storage import Location, as_place
 from anyshard.integrations.huggingface.conversions import Converted
-from anyshard.integrations.huggingface.export_folders import Export, exports
-from anyshard.integrations.huggingface.export_stream import File, Stream
+from anyshard.integrations.huggingface.export_folders import ExportFolder, exports
+from anyshard.integrations.huggingface.export_stream import ExportFile, ExportStream
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked, reporting
@@ -28,7 +28,7 @@ from anyshard.rules import Ignore, Rule, Rules, View, as_rules
 from anyshard.runtime import collector
 
 
-class _Options(NamedTuple):
+class _ExportOptions(NamedTuple):
     dtype: str | None
     max_shard_size: int
     rules: tuple[Rule, ...]
@@ -69,12 +69,12 @@ def export(
     ranks = as_group(group)
     with ranks.refusing("export"):
         limit, place = huggingface.parse_size(max_shard_size), as_place(path)
-        options = _Options(
+        options = _ExportOptions(
             checked_dtype(dtype), limit, as_rules(rules), check_cap(max_buffer_bytes)
         )
         progress = checked(progress)
 
-    def prepare() -> list[tuple[Export, StateToSave]]:
+    def prepare() -> list[tuple[ExportFolder, StateToSave]]:
         folders = exports(model, place, config, options.is_by_hand, merge)
         return [(folder, StateToSave(folder.state, ranks)) for folder in folders]
 
@@ -84,9 +84,9 @@ def export(
 
 @torch.no_grad()
 def _export(
-    folder: Export,
+    folder: ExportFolder,
     walked: StateToSave,
-    options: _Options,
+    options: _ExportOptions,
     count: int,
     progress: Progress,
     call: Call,
@@ -97,7 +97,7 @@ def _export(
     answers = call.gather(folder.left_out(entries), list[str])
     left_out = {key for keys, _ in answers for key in keys}
     kept = {key: entry for key, entry in entries.items() if key not in left_out}
-    views, items, recipes = output_items(kept, options.rules, options.dtype)
+    views, items, transforms = output_items(kept, options.rules, options.dtype)
     converted = None if options.is_by_hand else _converted(call, folder, views, items)
     if converted is not None:
         dtypes = {key: item.dtype for item in items for key in views[item.name].sources}
@@ -117,24 +117,29 @@ def _export(
         name: safetensors.header_of(held, {} if is_adapter else marks)
         for name, held in files.items()
     }
-    stream = Stream(
+    stream = ExportStream(
         call,
         walked.local,
         entries,
         converted or Converted(views),
-        recipes,
+        transforms,
         options.max_buffer_bytes,
     )
-    with shared_draft(call, folder.place, huggingface.index_name(folder.single)) as (site, finish):
+    with shared_transaction(call, folder.place, huggingface.index_name(folder.single)) as (
+        site,
+        finish,
+    ):
         total = sum(item.nbytes for item in items)
         with reporting(progress, f"exporting {folder.place}", total, not call.index) as advance:
-            stream.write([File(site.model_file(n), headers[n], files[n]) for n in files], advance)
+            stream.write(
+                [ExportFile(site.model_file(n), headers[n], files[n]) for n in files], advance
+            )
         extras = with_dtype(folder.extras, items)
-        finish(lambda draft: huggingface.commit(draft, files, extras, folder.single))
+        finish(lambda transaction: huggingface.commit(transaction, files, extras, folder.single))
 
 
 def _converted(
-    call: Call, folder: Export, views: Mapping[str, View], items: Sequence[Item]
+    call: Call, folder: ExportFolder, views: Mapping[str, View], items: Sequence[Item]
 ) -> Converted | None:
     """The tensors as `save_pretrained` would have them, if any rank has a model. Collective."""
     own: list[Converted] = []

@@ -21,7 +21,7 @@ from anyshard.state.describe import GlobalTensor
 from anyshard.state.walk import ModuleState, is_wrapper
 
 
-class Export(NamedTuple):
+class ExportFolder(NamedTuple):
     """One folder to write."""
 
     place: str
@@ -71,7 +71,9 @@ class Export(NamedTuple):
         return found
 
 
-def exports(state: Any, place: str, config: Any, is_by_hand: bool, merge: bool) -> list[Export]:
+def exports(
+    state: Any, place: str, config: Any, is_by_hand: bool, merge: bool
+) -> list[ExportFolder]:
     """The folders for a model or a dict of tensors. With `merge` it is collective.
 
     `is_by_hand` says that rules give the keys, which are then not an adapter's.
@@ -83,14 +85,14 @@ def exports(state: Any, place: str, config: Any, is_by_hand: bool, merge: bool) 
             f"merge=True needs a PEFT model, with no weights around it: got {type(state).__name__}"
         )
     if not isinstance(state, nn.Module):
-        return [Export(place, state, _given(config))]
+        return [ExportFolder(place, state, _given(config))]
     opened = ModuleState(state)  # which also puts a sharded model's shards in place
     if is_tuned and (merge or not is_by_hand):
         tuned = module_private.bare_copy(adapters.tuned(state))
         if merge:
             return exports(adapters.merged(tuned), place, config, is_by_hand, False)
         return [
-            Export(
+            ExportFolder(
                 adapters.folder_of(place, name),
                 adapters.tensors_of(tuned, name),
                 _written(lambda folder: adapters.write_settings(tuned, name, folder)),  # noqa: B023
@@ -106,8 +108,8 @@ def exports(state: Any, place: str, config: Any, is_by_hand: bool, merge: bool) 
         prefix, model = opened.bare_prefix(inner[0][0]), module_private.bare_copy(inner[0][1])
         if own is model.config or all(key.startswith(prefix) for key in opened.bare_names.values()):
             extras = _given(config) or _written(lambda folder: _write_settings(model, folder))
-            return [Export(place, state, extras, model=model, prefix=prefix)]
-    return [Export(place, state, _given(config) or _given(own if _is_config(own) else None))]
+            return [ExportFolder(place, state, extras, model=model, prefix=prefix)]
+    return [ExportFolder(place, state, _given(config) or _given(own if _is_config(own) else None))]
 
 
 def _is_config(value: Any) -> bool:

@@ -27,22 +27,24 @@ from anyshard.planner.batches import batches
 from anyshard.planner.schedule import ALIGNMENT
 from anyshard.progress import Advance
 from anyshard.rules import View
-from anyshard.rules.recipes import Recipes
+from anyshard.rules.transforms import Transforms
 from anyshard.runtime import devices, memory
 from anyshard.state.describe import GlobalTensor, LocalState
-from anyshard.state.filling import Filling, Peaks, Way
+from anyshard.state.transfer_program import Peaks, RunOptions, TransferProgram
 from anyshard.tensor.local import as_local
 
 _WINDOW_BYTES = 32 << 20
 
 
-class File(NamedTuple):
+class ExportFile(NamedTuple):
+    """A safetensors file to write."""
+
     path: str
     header: bytes
     items: list[Item]
 
 
-class _Part(NamedTuple):
+class _ItemWindow(NamedTuple):
     item: Item
     box: Box
 
@@ -51,30 +53,32 @@ class _Part(NamedTuple):
         return self.box.numel * DTYPES[self.item.dtype][0]
 
 
-class Stream:
+class ExportStream:
+    """Moves an export's tensors to the ranks that write their files."""
+
     def __init__(
         self,
         call: Call,
         local: LocalState,
         entries: Mapping[str, GlobalTensor],
         converted: Converted,
-        recipes: Recipes,
+        transforms: Transforms,
         cap: int,
     ) -> None:
-        self._call, self._cap, self._recipes = call, cap, recipes
+        self._call, self._cap, self._transforms = call, cap, transforms
         self._peaks: Peaks = {}
         self._shards, self._entries, self._views = local.shards, entries, converted.views
         self._computed = {key: each for each in converted.computations for key in each.outputs}
         self._size = min(cap // 4 - cap // 4 % ALIGNMENT, _WINDOW_BYTES)
         self._buffer = memory.empty((self._size,), torch.uint8, devices.CPU)
 
-    def write(self, files: Sequence[File], advance: Advance) -> None:
-        """Collective."""
+    def write(self, files: Sequence[ExportFile], advance: Advance) -> None:
+        """Writes the files. Collective."""
         ranks = self._call.ranks
         for first in range(0, len(files), len(ranks)):
             self._write_turn(dict(zip(ranks, files[first:], strict=False)), advance)
 
-    def _write_turn(self, files: Mapping[int, File], advance: Advance) -> None:
+    def _write_turn(self, files: Mapping[int, ExportFile], advance: Advance) -> None:
         call, writers = self._call, list[safetensors.Writer]()
 
         def start() -> None:
@@ -82,7 +86,9 @@ class Stream:
                 file = safetensors.writing(*files[call.rank], self._cap // 2)
                 writers.append(stack.enter_context(file))
 
-        def append(turn: Mapping[int, list[_Part]], received: dict[str, torch.Tensor]) -> None:
+        def append(
+            turn: Mapping[int, list[_ItemWindow]], received: dict[str, torch.Tensor]
+        ) -> None:
             if batch := turn.get(call.rank):
                 writers[0].write(self._bytes_of(batch, received))
             advance(sum(part.nbytes for batch in turn.values() for part in batch))
@@ -95,10 +101,10 @@ class Stream:
                 call.step(partial(append, turn, self._receive(turn)))
             call.step(stack.close)
 
-    def _batches(self, items: list[Item]) -> Iterator[list[_Part]]:
-        """What is computed is not cut, and goes alone."""
+    def _batches(self, items: list[Item]) -> Iterator[list[_ItemWindow]]:
+        """Cuts a file into batches. A tensor that a converter computes is a batch by itself."""
         parts = (
-            _Part(item, box)
+            _ItemWindow(item, box)
             for item in items  # widest first, and so aligned
             if item.nbytes
             for box in Box.whole(item.shape).cut(
@@ -109,7 +115,7 @@ class Stream:
             parts, lambda p: self._size if p.item.name in self._computed else p.nbytes, self._size
         )
 
-    def _receive(self, turn: Mapping[int, list[_Part]]) -> dict[str, torch.Tensor]:
+    def _receive(self, turn: Mapping[int, list[_ItemWindow]]) -> dict[str, torch.Tensor]:
         """Moves a batch into each writer's buffer. Returns what this rank's computation needs."""
         want: dict[str, GlobalTensor] = {}
         views, targets, used, inputs = {}, {}, 0, {}
@@ -134,11 +140,11 @@ class Stream:
                     used += (out := host_staging.typed(self._buffer, used, box.sizes, dtype)).nbytes
                 send(self._views[item.name].window(box), dtype, writer, out)
         cap = max(self._cap // 4, 4 * ALIGNMENT)
-        filling = Filling(views, self._entries, want, self._recipes, cap)
-        filling.run(self._call, self._shards, targets, Way(), self._peaks)
+        transfer = TransferProgram(views, self._entries, want, self._transforms, cap)
+        transfer.run(self._call, self._shards, targets, RunOptions(), self._peaks)
         return inputs
 
-    def _bytes_of(self, batch: list[_Part], inputs: Mapping[str, torch.Tensor]) -> memoryview:
+    def _bytes_of(self, batch: list[_ItemWindow], inputs: Mapping[str, torch.Tensor]) -> memoryview:
         name, dtype, _ = batch[0].item
         if (computation := self._computed.get(name)) is None:
             return memory.bytes_of(self._buffer[: sum(part.nbytes for part in batch)])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard.checkpoint.computed import with_recipes
+from anyshard.checkpoint.computed import with_transforms
 from anyshard.checkpoint.loading.key_mapping import KeyMapping, Translation
 from anyshard.checkpoint.loading.module_hooks import ModuleLoader
 from anyshard.checkpoint.source import Source
@@ -20,7 +20,7 @@ from anyshard.integrations.huggingface import adapters, ties, transformers_priva
 from anyshard.integrations.huggingface.conversions import Converted, Input
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, View, resolve
-from anyshard.rules.recipes import is_computed, real_sources
+from anyshard.rules.transforms import is_computed, real_sources
 from anyshard.runtime import module_private
 from anyshard.state.describe import GlobalTensor
 
@@ -67,7 +67,7 @@ class HubKeyMapping(KeyMapping):
             return
         shapes = {load.key(name): tuple(t.value.shape) for name, t in load.state.tensors().items()}
         views = resolve(self._rules, self._stored.shapes, shapes)
-        self._stored = with_recipes(self._stored, views.recipes, ())
+        self._stored = with_transforms(self._stored, views.transforms, ())
         sources = (
             views.views | {key: view for key, (view, _) in views.misfits.items()} | views.unused
         )
@@ -182,7 +182,7 @@ class HubKeyMapping(KeyMapping):
         """Whether rules have done more to a tensor than add or take off a prefix."""
         if not self._rules or not view.sources:
             return False
-        source = next(real_sources(view, self._stored.recipes), "")
+        source = next(real_sources(view, self._stored.transforms), "")
         if is_computed(view):  # only the name counts, since quantising rearranges nothing
             return not (key.startswith(source) or key.endswith(source) or source.endswith(key))
         is_whole = view == View.of(source, self._stored.tensors[source].shape)
@@ -244,7 +244,7 @@ class HubKeyMapping(KeyMapping):
 
 
 def _with_base_model(key: str, base: str, targets: Collection[str]) -> str:
-    """A model with a head has its body under a prefix, which a file may have or lack."""
+    """Adds or removes the base model's prefix, which a file may have or lack, to fit a target."""
     tries = (key.removeprefix(f"{base}."), f"{base}.{key}") if base else ()
     return next((each for each in tries if each != key and each in targets), key)
 
@@ -261,7 +261,7 @@ def _twins(model: Any, targets: Collection[str]) -> Iterator[tuple[str, str]]:
 
 
 def _kind(key: str) -> str:
-    """Equal for the keys of the same tensor in different layers."""
+    """The key with its layer numbers replaced by #."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "#", key)
 
 

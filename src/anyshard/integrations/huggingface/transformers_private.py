@@ -54,7 +54,7 @@ def remember(model: Any, transforms: Iterable[Any]) -> None:
 
 
 def in_order(keys: Iterable[str]) -> list[str]:
-    """With numbers by their value, as experts are stacked and some renames depend on."""
+    """Sorts keys with their numbers by value, which is the order in which experts are stacked."""
     try:
         from transformers.core_model_loading import dot_natural_key
     except ImportError:
@@ -137,7 +137,7 @@ def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
 
 @contextmanager
 def folder_of(files: Mapping[str, bytes]) -> Iterator[str]:
-    """transformers reads settings rightly only from files."""
+    """A temporary folder with these files, since transformers reads its settings only from files."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)
@@ -145,7 +145,7 @@ def folder_of(files: Mapping[str, bytes]) -> Iterator[str]:
 
 
 def generation_settings(model: Any, files: Mapping[str, bytes]) -> Any:
-    """From generation_config.json, or else from config.json, where old models have them."""
+    """The generation settings from generation_config.json, or from an old model's config.json."""
     legacy = {"config_file_name": "config.json", "_from_model_config": True}
     with folder_of(files) as folder:
         options = {} if "generation_config.json" in files else legacy

@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 
 class InitInfo(msgspec.Struct, forbid_unknown_fields=True):
+    """The arguments of vLLM's `init_weight_transfer_engine` for this backend."""
+
     address: str
     name: str | None = None
     secret: str | None = None
@@ -43,6 +45,8 @@ class InitInfo(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class UpdateInfo(msgspec.Struct, forbid_unknown_fields=True):
+    """The arguments of vLLM's `update_weights` for this backend."""
+
     timeout: float | None = None
     verify: bool = False
     delta: bool = False
@@ -52,6 +56,8 @@ class UpdateInfo(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Backend(WeightTransferEngine):  # type: ignore[misc]
+    """The weight transfer engine that vLLM makes in each worker."""
+
     supports_draft_weight_update = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -88,7 +94,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         else:
             self._weights = Weights(self.model, config, self.device, info.partial)
             if self.is_torn:
-                self._weights.spoil(is_all=True)
+                self._weights.mark_dirty(is_all=True)
         first = dist.get_rank() // parallel.world_size * parallel.world_size
         index = parallel.data_parallel_index
         self.subscriber = Subscriber(
@@ -134,7 +140,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
             self._staging = self._stage(weights, partial(subscriber.stage, device="cpu", **options))
 
     def _stage(self, weights: Weights, stage: Callable[[], Staged]) -> Callable[[], Staged]:
-        """A rehearsal swaps the model's tensors, so it has to run between the engine's steps."""
+        """A trace swaps the model's tensors, so it has to run between the engine's steps."""
         if not weights.is_learned:
             staged = stage()
             return lambda: staged
@@ -166,7 +172,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
             is_touched = is_touched or getattr(error, "touched", True)
             self.is_torn = was_torn or is_touched
             if is_touched and self._weights is not None:
-                self._weights.spoil()
+                self._weights.mark_dirty()
             raise
         if devices.is_accelerator(self.device):
             devices.synchronize(self.device)

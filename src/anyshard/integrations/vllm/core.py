@@ -23,7 +23,7 @@ _STEPS = ("init_weight_transfer_engine", "start_weight_update", *_UPDATES)
 _torn: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # engines, each with its error
 
 
-class _Outcome(NamedTuple):
+class _UpdateOutcome(NamedTuple):
     error: tuple[type[Exception], str] | None
     version: int | None  # that the step has put in place
     is_torn: bool
@@ -62,7 +62,7 @@ def _guarded(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return guarded
 
 
-def _take_step(worker: Any, method: str, args: Any, kwargs: dict[str, Any]) -> _Outcome:
+def _take_step(worker: Any, method: str, args: Any, kwargs: dict[str, Any]) -> _UpdateOutcome:
     """Errors are returned. If one were raised, vLLM would leave the other workers' replies
     unread, and take those for the replies to its next call.
     """
@@ -76,16 +76,16 @@ def _take_step(worker: Any, method: str, args: Any, kwargs: dict[str, Any]) -> _
     except Exception as caught:
         log.exception("%s failed", method)
         error = RuntimeError, str(caught) if type(caught) is RuntimeError else repr(caught)  # type: ignore[assignment]
-    return _Outcome(error, backend.landed, backend.is_torn)
+    return _UpdateOutcome(error, backend.landed, backend.is_torn)
 
 
 def _end_update(worker: Any, is_torn: bool) -> None:
-    """vLLM ends a failed update only on the workers where it failed, and only in one step."""
+    """Ends the update on every worker. vLLM would end a failed one only where it failed."""
     getattr(worker, "worker", worker)._weight_update_active = False  # within its wrapper
     worker.weight_transfer_engine.is_torn = is_torn
 
 
-def _follow(core: Any, outcomes: list[_Outcome], error: str | None) -> None:
+def _follow(core: Any, outcomes: list[_UpdateOutcome], error: str | None) -> None:
     versions = {outcome.version for outcome in outcomes}
     if len(versions) > 1 or any(outcome.is_torn for outcome in outcomes):
         _torn[core] = error or _torn.get(core, "")
@@ -97,7 +97,7 @@ def _follow(core: Any, outcomes: list[_Outcome], error: str | None) -> None:
 
 
 def _fail_requests(core: Any) -> dict[int, Any]:
-    """The outputs for each client. An exception would end the engine, or lose its requests."""
+    """Fails the running requests through their outputs, since an exception would end the engine."""
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
     from vllm.v1.request import RequestStatus
 

@@ -23,6 +23,8 @@ Tensors = dict[str, torch.Tensor]
 
 
 class Layer:
+    """One layer's tensors, in both the checkpoint's form and the kernel's."""
+
     def __init__(self, module: Any) -> None:
         self._module = module
         parameters, buffers = layerwise.get_layerwise_info(module).restore_metadata
@@ -41,7 +43,7 @@ class Layer:
                 data = live[name].data
             else:
                 data = torch.zeros(form.shape, dtype=form.dtype, device=devices.CPU)
-            self.raw[name] = raw = sanitize.restore_layer_refs(_dressed(data, form), module)
+            self.raw[name] = raw = sanitize.restore_layer_refs(_with_class_of(data, form), module)
             if hasattr(raw, "weight_loader"):  # which online quantisation wraps
                 raw.weight_loader = layerwise._get_original_loader(raw)
 
@@ -55,7 +57,7 @@ class Layer:
                 )
 
     def repack(self, device: torch.device) -> None:
-        """Results are copied to where the old ones were, since captured graphs read them there."""
+        """Converts the weights to the kernel's form, at the old addresses, which CUDA graphs read."""
         module = self._module
         vars(module).pop("_already_called_process_weights_after_loading", None)
         if not self.raw:
@@ -63,7 +65,7 @@ class Layer:
             return
         before = _own_tensors(module)
         attributes = {k: value for k, value in vars(module).items() if torch.is_tensor(value)}
-        with self._swapped({k: _dressed(t.data.to(device), t) for k, t in self.raw.items()}):
+        with self._swapped({k: _with_class_of(t.data.to(device), t) for k, t in self.raw.items()}):
             module.quant_method.process_weights_after_loading(module)
             for name, old in (before | attributes).items():
                 new = getattr(module, name, None)
@@ -83,9 +85,10 @@ class Layer:
         module = self._module
         parameters, buffers = slots = module_private.tensor_slots(module)
         before = [dict(slot) for slot in slots]
-        for name in _own_tensors(module).keys() - meta.SKIP_LOAD_TENSORS if tensors else ():
-            if not _is_scratch(module, name):
-                del (parameters if name in parameters else buffers)[name]
+        if tensors:
+            for name in _own_tensors(module).keys() - meta.SKIP_LOAD_TENSORS:
+                if not _is_scratch(module, name):
+                    del (parameters if name in parameters else buffers)[name]
         hidden = {name: vars(module).pop(name) for name in tensors.keys() & vars(module).keys()}
         for name, tensor in tensors.items():
             (buffers if name in self._buffers else parameters)[name] = tensor
@@ -112,7 +115,7 @@ def _fits(tensor: torch.Tensor | None, form: torch.Tensor) -> bool:
     return tensor is not None and (tensor.shape, tensor.dtype) == (form.shape, form.dtype)
 
 
-def _dressed(data: torch.Tensor, like: torch.Tensor) -> Any:
+def _with_class_of(data: torch.Tensor, like: torch.Tensor) -> Any:
     """`data`, with the class and attributes by which vLLM's loaders know what to do."""
     tensor = data.detach()
     tensor.__class__, tensor.__dict__ = type(like), dict(vars(like))

@@ -29,7 +29,7 @@ def reload(
 
 
 def _check(name: str, layer: Any, config: Any, is_partial: bool) -> None:
-    """vLLM would leave the rest of a layer as new memory comes. A full one it has put away."""
+    """Raises if a layer got only some of its tensors. vLLM would leave the rest uninitialised."""
     info = layerwise.get_layerwise_info(layer)
     if not info.can_load() or is_deferred_attention_layer(layer):
         return

@@ -13,16 +13,19 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 
 from anyshard.errors import MismatchError, UnsupportedError
 from anyshard.integrations.vllm.layers import Layer
-from anyshard.sync.learning.lesson import Lesson
-from anyshard.sync.learning.regions import Region, counts_within
-from anyshard.sync.learning.rehearsal import noting_writes
+from anyshard.sync.loader_tracing.copy_plan import CopyPlan
+from anyshard.sync.loader_tracing.regions import Region, counts_within
+from anyshard.sync.loader_tracing.trace import noting_writes
 
 _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
 _WHOLE = 'With "whole": true in init_info, vLLM\'s own reload takes whole tensors instead'
 
 
 class Weights:
-    """Call it to load weights into `targets`, and then `repack` for the model to use them."""
+    """A vLLM model as a loader.
+
+    Call it to fill `targets`, then `repack` for the model to use them.
+    """
 
     def __init__(self, model: Any, config: Any, device: torch.device, is_partial: bool) -> None:
         self._model, self._device, self._is_partial = model, device, is_partial
@@ -67,11 +70,11 @@ class Weights:
             self._model.load_weights(_checked(weights))
         self._loaded = self._judge(written)
 
-    def rehearsing(self) -> None:
+    def begin_trace(self) -> None:
         self.is_learned, self.is_outdated, self._loaded, self._counts = False, False, None, None
 
-    def examine(self, lesson: Lesson, cut_short: list[str]) -> None:
-        if (error := lesson.error) is not None:
+    def validate(self, copy_plan: CopyPlan, cut_short: list[str]) -> None:
+        if (error := copy_plan.error) is not None:
             raise MismatchError(
                 f"vLLM cannot load this publication: {error.__notes__[-1]}, it raised "
                 f"{error!r:.600}. See that the models are alike; rules can drop or rename tensors"
@@ -81,7 +84,7 @@ class Weights:
                 f"vLLM would take only a part of {cut_short[0]!r}, so the trainer's model seems "
                 f"to be a larger one. {_WHOLE}"
             )
-        self._loaded = None if lesson.written is None else self._judge(lesson.written)
+        self._loaded = None if copy_plan.written is None else self._judge(copy_plan.written)
         self.is_learned = True
 
     def _judge(self, written: list[Region]) -> list[Layer]:
@@ -116,7 +119,7 @@ class Weights:
             loaded.append(layer)
         return loaded
 
-    def spoil(self, is_all: bool = False) -> None:
+    def mark_dirty(self, is_all: bool = False) -> None:
         """Notes that an update has failed halfway, so that the next must make up for it."""
         counts = self._counts
         if counts is None or is_all:

@@ -12,16 +12,16 @@
 from anyshard.move.executors import native
 from anyshard.move.executors.base import Runner, Setting
 from anyshard.move.executors.direct import Direct
-from anyshard.move.executors.staged import Staged
-from anyshard.planner.schedule import Phase
+from anyshard.move.executors.staged import StagedExecutor
+from anyshard.planner.schedule import SchedulePhase
 
 
-def compile_phase(phase: Phase, setting: Setting) -> Runner:
+def compile_phase(phase: SchedulePhase, setting: Setting) -> Runner:
     if not phase.rounds:
         return lambda _, packer: packer.copy(phase.copies)
     if native.accepts(phase, setting):
         return native.Native(phase, setting).run
-    staged = Staged(phase, setting)
+    staged = StagedExecutor(phase, setting)
     if direct := Direct(phase, setting):
         return lambda run, packer: staged.run(run, packer, direct.run(run, packer))
     return staged.run

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from anyshard.comm.call import Call
 from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Staging
-from anyshard.move.transports.c10d import Backend
+from anyshard.move.transports.c10d import C10dGroups
 from anyshard.move.transports.peers import PeerTransports
 from anyshard.planner.schedule import Move
 
 
 class Setting(NamedTuple):
-    """All that a choice of executor may depend on. It is the same for every run."""
+    """Everything that the choice of an executor may depend on. It is the same for every run."""
 
     rank: int
     moves: Sequence[Move]
@@ -29,14 +29,14 @@ class Run(NamedTuple):
 
     call: Call
     transports: PeerTransports
-    backend: Backend | None  # for the partners that are not near
+    backend: C10dGroups | None  # for the partners that are not near
     staging: Staging
     received: Counter[str]  # bytes, by what carried them. What only carried sends has 0
     spared: Counter[str]  # of the schedule's bytes, those that need not be "sent" or "received"
 
 
 class Covered(NamedTuple):
-    """What an executor has done of a phase, and the next may leave out."""
+    """The part of a phase that an executor has done, and the next executor may skip."""
 
     sent_to: Set[int] = frozenset()
     received_from: Set[int] = frozenset()

@@ -22,7 +22,7 @@ from anyshard.move.delta_codec import Bytes
 from anyshard.move.executors.base import Run
 from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
-from anyshard.planner.schedule import Message, Phase
+from anyshard.planner.schedule import Message, SchedulePhase
 from anyshard.runtime import devices, memory
 
 NAME = "deltas"
@@ -62,13 +62,16 @@ class Deltas:
         self._kept = {}
 
 
-def accepts(phase: Phase) -> bool:
-    """The terms of a reduction are not what their receiver keeps."""
+def accepts(phase: SchedulePhase) -> bool:
+    """Whether deltas apply to a phase.
+
+    They don't to a reduction, whose terms the receiver lacks.
+    """
     return phase.kind not in ("reduce", "reduce_scatter") and not phase.second_leg
 
 
-def run(phase: Phase, run: Run, packer: Packer, deltas: Deltas) -> None:
-    """Two rounds are in flight, so that neither end waits for the other's packing."""
+def run(phase: SchedulePhase, run: Run, packer: Packer, deltas: Deltas) -> None:
+    """Keeps two rounds in flight, so that neither end waits for the other's packing."""
     earlier = packer.reading(deltas.earlier) if deltas.earlier else None
     awaited: deque[list[tuple[Message, torch.Tensor, bool]]] = deque()
     packer.copy(phase.copies)
@@ -101,7 +104,10 @@ def _packed(message: Message, packer: Packer) -> tuple[bytes, Bytes]:
 
 
 def _announce(run: Run, packer: Packer, message: Message) -> tuple[Message, torch.Tensor, bool]:
-    """Tells the sender what is here. Returns those bytes, and whether they are the target's own."""
+    """Tells the sender what this rank holds.
+
+    Returns those bytes, and whether they are in the target.
+    """
     own = packer.in_place(message, sending=False)
     if not (is_in_place := own is not None and own.is_cpu):
         packer.pack_targets(message, own := _buffer(message, packer))

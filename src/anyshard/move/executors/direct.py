@@ -29,10 +29,10 @@ from anyshard.move.aliases import SourceWatch
 from anyshard.move.dtypes import dtype_name, named_dtype, reduce_into
 from anyshard.move.executors.base import Covered, Run, Setting
 from anyshard.move.packing import Packer, copy_all
-from anyshard.move.transports.cuda_ipc import DeviceLoan
-from anyshard.planner.schedule import Chunk, Phase, Uncut
+from anyshard.move.transports.cuda_ipc import ExportedDeviceMemory
+from anyshard.planner.schedule import Chunk, SchedulePhase, Uncut
 from anyshard.runtime import devices
-from anyshard.runtime.processes import Process, Region
+from anyshard.runtime.processes import Process, StridedRuns
 
 MAPPED, READV, CUDA_IPC = "mapped memory", "process_vm_readv", "CUDA IPC"
 
@@ -45,21 +45,21 @@ _DONE, _DECLINED = b"done", b"declined"
 _Step = Callable[[], None]
 
 
-class _Source(msgspec.Struct, array_like=True):
+class _SenderMemory(msgspec.Struct, array_like=True):
     """Where a box lies in its sender."""
 
-    loan: int  # the number of the shared memory that it is in, or 0
+    exported: int  # the number of the shared memory that it is in, or 0
     start: int  # in elements of that memory; else an address
     strides: Shape
     dtype: str
-    on_device: DeviceLoan | None = None  # then `start` counts elements of that
+    on_device: ExportedDeviceMemory | None = None  # then `start` counts elements of that
 
     @property
     def way(self) -> str:
-        return CUDA_IPC if self.on_device else MAPPED if self.loan else READV
+        return CUDA_IPC if self.on_device else MAPPED if self.exported else READV
 
 
-_decode_offer = msgspec.msgpack.Decoder(list[_Source] | None).decode
+_decode_offer = msgspec.msgpack.Decoder(list[_SenderMemory] | None).decode
 
 
 class _Remote(NamedTuple):
@@ -72,9 +72,9 @@ class _Remote(NamedTuple):
 
 
 class Direct:
-    """The pairs of a phase that may read directly. Both ends of a pair list the same boxes."""
+    """Runs the direct reads of a phase. A sender and its receiver list the same boxes."""
 
-    def __init__(self, phase: Phase, setting: Setting) -> None:
+    def __init__(self, phase: SchedulePhase, setting: Setting) -> None:
         def is_worth_it(boxes: Uncut) -> bool:
             return boxes.nbytes >= SMALLEST_BOX * len(boxes.cells)
 
@@ -121,8 +121,9 @@ class Direct:
             packer.mark_written()
         for contributors, chunks in accepted:
             self._read(run, packer, contributors, chunks, offers)
-        for device in run.transports.cuda_ipc.devices() if accepted else ():
-            devices.synchronize(device)
+        if accepted:
+            for device in run.transports.cuda_ipc.devices():
+                devices.synchronize(device)
         for peer in senders:
             channel.send(peer, Kind.READ, _DONE)
         packer.copy(self._own)
@@ -141,9 +142,12 @@ class Direct:
         packer: Packer,
         senders: Sequence[int],
         chunks: Sequence[Chunk],
-        offers: dict[int, list[_Source] | None],
+        offers: dict[int, list[_SenderMemory] | None],
     ) -> None:
-        """Lists its steps before it takes any: Python is slow once a copy has emptied the cache."""
+        """Copies the offered boxes.
+
+        It plans all copies first, as each one evicts Python's working set.
+        """
         steps: list[_Step] = []
         for index, (chunk, target) in enumerate(zip(chunks, packer.targets(chunks), strict=True)):
             terms: list[torch.Tensor | _Remote] = []
@@ -199,28 +203,34 @@ class Direct:
         return partial(reduce_into, target, terms, *self._phase.reduction)
 
 
-def _is_readable(run: Run, peer: int, offer: list[_Source] | None) -> bool:
+def _is_readable(run: Run, peer: int, offer: list[_SenderMemory] | None) -> bool:
     if offer is None:
         return False
-    if loans := [source.on_device for source in offer if source.on_device]:
-        return run.transports.cuda_ipc.borrow(peer, loans)
-    return all(source.loan for source in offer) or run.transports.direct[peer].is_readable()
+    if exports := [source.on_device for source in offer if source.on_device]:
+        return run.transports.cuda_ipc.attach(peer, exports)
+    return all(source.exported for source in offer) or run.transports.direct[peer].is_readable()
 
 
-def _offer_on_device(run: Run, peer: int, views: list[torch.Tensor]) -> list[_Source] | None:
+def _offer_on_device(run: Run, peer: int, views: list[torch.Tensor]) -> list[_SenderMemory] | None:
     if not all(map(run.transports.cuda_ipc.can_lend, views)):
         return None
-    if (loans := run.transports.cuda_ipc.lend(peer, [v.untyped_storage() for v in views])) is None:
+    if (
+        exports := run.transports.cuda_ipc.export(peer, [v.untyped_storage() for v in views])
+    ) is None:
         return None
     for device in {view.device for view in views}:
         devices.synchronize(device)
     return [
-        _Source(0, int(view.storage_offset()), view.stride(), dtype_name(view.dtype), loan)
-        for view, loan in zip(views, loans, strict=True)
+        _SenderMemory(
+            0, int(view.storage_offset()), view.stride(), dtype_name(view.dtype), exported
+        )
+        for view, exported in zip(views, exports, strict=True)
     ]
 
 
-def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list[_Source] | None:
+def _offer(
+    run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]
+) -> list[_SenderMemory] | None:
     """Where this rank's boxes for `peer` lie, or None if staging them is the better way."""
     connections, views = run.call.channel.connections, packer.sources(chunks)
     if not all(map(_is_plain, views)):
@@ -232,18 +242,18 @@ def _offer(run: Run, peer: int, packer: Packer, chunks: Sequence[Chunk]) -> list
         return None
     offer = []
     for view, storage, shared in zip(views, storages, is_shared, strict=True):
-        loan = connections.lend(peer, storage) if shared else None
-        place = (loan.number, int(view.storage_offset())) if loan else (0, view.data_ptr())
-        offer.append(_Source(*place, view.stride(), dtype_name(view.dtype)))
+        exported = connections.export(peer, storage) if shared else None
+        place = (exported.number, int(view.storage_offset())) if exported else (0, view.data_ptr())
+        offer.append(_SenderMemory(*place, view.stride(), dtype_name(view.dtype)))
     return offer
 
 
-def _locate(run: Run, peer: int, source: _Source, sizes: Shape) -> torch.Tensor | _Remote:
+def _locate(run: Run, peer: int, source: _SenderMemory, sizes: Shape) -> torch.Tensor | _Remote:
     dtype = named_dtype(source.dtype)
     if source.on_device:
-        data = run.transports.cuda_ipc.borrowed(peer, source.on_device)
-    elif source.loan:
-        data = run.call.channel.borrowed(peer, source.loan)
+        data = run.transports.cuda_ipc.attached(peer, source.on_device)
+    elif source.exported:
+        data = run.call.channel.attached(peer, source.exported)
     else:
         return _Remote(run.transports.direct[peer], source.start, source.strides, dtype)
     if extra := data.nbytes % dtype.itemsize:
@@ -252,15 +262,17 @@ def _locate(run: Run, peer: int, source: _Source, sizes: Shape) -> torch.Tensor 
 
 
 def _fetching(remote: _Remote, offsets: Shape, out: torch.Tensor) -> _Step:
-    """What fills `out` with the part of a remote box that starts at `offsets`."""
+    """A function that fills `out` with the part of a remote box that starts at `offsets`."""
     sizes, itemsize = out.shape, out.itemsize
     address = remote.address + sum(map(operator.mul, offsets, remote.strides)) * itemsize
-    own = Region.of(out.data_ptr(), sizes, out.stride(), itemsize)
-    return partial(remote.process.read, own, Region.of(address, sizes, remote.strides, itemsize))
+    own = StridedRuns.of(out.data_ptr(), sizes, out.stride(), itemsize)
+    return partial(
+        remote.process.read, own, StridedRuns.of(address, sizes, remote.strides, itemsize)
+    )
 
 
 def _can_land(remote: _Remote, target: torch.Tensor) -> bool:
-    """Whether the kernel had best write the box straight into `target`."""
+    """Whether it is fastest to have the kernel write the box straight into `target`."""
     is_alike = _is_plain(target) and target.dtype == remote.dtype
     return is_alike and (_runs(target) - 1) * SHORTEST_OWN_RUN <= target.nbytes
 
@@ -268,7 +280,7 @@ def _can_land(remote: _Remote, target: torch.Tensor) -> bool:
 def _runs(view: torch.Tensor) -> int:
     if view.is_contiguous():
         return 1
-    return math.prod(Region.of(0, view.shape, view.stride(), view.itemsize).sizes)
+    return math.prod(StridedRuns.of(0, view.shape, view.stride(), view.itemsize).sizes)
 
 
 def _is_plain(view: torch.Tensor) -> bool:

@@ -28,7 +28,10 @@ Stretch = tuple[int, bytes]  # some of a tensor's bytes, after the position of t
 def start_of_shard(
     shape: Shape, itemsize: int, src: Sharding, dst: Sharding, cap: int, rank: int
 ) -> int | None:
-    """Where this rank's bytes lie among the tensor's. None, on every rank, for any other move."""
+    """The byte offset of this rank's shard in the tensor.
+
+    None if the move is no tiny all-gather.
+    """
     nbytes, source = math.prod(shape) * itemsize, partition(src, shape)
     if not (0 < nbytes <= min(LARGEST_TENSOR, cap // 64) and src.placements):
         return None

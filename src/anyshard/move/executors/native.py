@@ -22,13 +22,13 @@ from anyshard.move.rows import Rows, divide, launch_sum, summed_as
 from anyshard.move.transports.c10d import Collectives, Operation
 from anyshard.planner.batches import batches
 from anyshard.planner.routes import Router
-from anyshard.planner.schedule import Move, Phase, Round, aligned, lay_out
+from anyshard.planner.schedule import Move, Round, SchedulePhase, aligned, lay_out
 
 _REDUCIBLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _LARGE_BOX = 1 << 20  # bytes
 
 
-def accepts(phase: Phase, setting: Setting) -> bool:
+def accepts(phase: SchedulePhase, setting: Setting) -> bool:
     if phase.kind == "reduce_scatter":  # the backend's max and min may drop a NaN
         is_sum = phase.reduction[0] == "sum" and setting.moves[phase.moves[0]].dtype in _REDUCIBLE
         return setting.runs_collectives and is_sum
@@ -43,7 +43,7 @@ def _backend(run: Run) -> Collectives:
     return run.backend
 
 
-class _Step(NamedTuple):
+class _BufferedRound(NamedTuple):
     """A round, with its messages' places in a buffer of `size` bytes."""
 
     size: int
@@ -55,7 +55,7 @@ class _Step(NamedTuple):
 class Native:
     """Each round of a phase is one all-gather, reduce-scatter, or batch of sends and receives."""
 
-    def __init__(self, phase: Phase, setting: Setting) -> None:
+    def __init__(self, phase: SchedulePhase, setting: Setting) -> None:
         self._phase, self._rank = phase, setting.rank
         self._row = {rank: index for index, rank in enumerate(phase.ranks)}
         moves = [setting.moves[index] for index in phase.moves]
@@ -79,7 +79,7 @@ class Native:
             self._launch(run, packer, step)
         run.received[_backend(run).name] += self._received
 
-    def _lay_out_rows(self, step: Round) -> _Step:
+    def _lay_out_rows(self, step: Round) -> _BufferedRound:
         size = aligned(max(message.nbytes for message in (*step.sends, *step.receives)))
         start = {rank: row * size for rank, row in self._row.items()}
         if self._phase.kind == "all_gather":
@@ -88,9 +88,9 @@ class Native:
         else:
             landed = [(message, start[self._rank]) for message in step.receives]
             packed = [(m, start[peer]) for m in step.sends for peer in m.peers] + landed
-        return _Step(size * len(start), Fused(packed, True), Fused(landed, False))
+        return _BufferedRound(size * len(start), Fused(packed, True), Fused(landed, False))
 
-    def _lay_out_messages(self, step: Round) -> _Step:
+    def _lay_out_messages(self, step: Round) -> _BufferedRound:
         messages = [*step.receives, *sorted(step.sends, key=lambda message: message.peers)]
         starts, size = lay_out(message.nbytes for message in messages)
         placed, count = list(zip(messages, starts, strict=True)), len(step.receives)
@@ -99,20 +99,22 @@ class Native:
             for index, (message, start) in enumerate(placed)
             for peer in message.peers
         ]
-        return _Step(size, Fused(placed[count:], True), Fused(placed[:count], False), operations)
+        return _BufferedRound(
+            size, Fused(placed[count:], True), Fused(placed[:count], False), operations
+        )
 
-    def _new_rows(self, run: Run, step: _Step, dtype: torch.dtype, itemsize: int) -> Rows:
+    def _new_rows(self, run: Run, step: _BufferedRound, dtype: torch.dtype, itemsize: int) -> Rows:
         ranks = self._phase.ranks
         width = step.size // len(ranks) // itemsize
         return Rows(ranks, self._rank, width, dtype, _backend(run).device)
 
-    def _all_gather(self, run: Run, packer: Packer, step: _Step) -> None:
+    def _all_gather(self, run: Run, packer: Packer, step: _BufferedRound) -> None:
         rows = self._new_rows(run, step, torch.uint8, 1)
         step.pack.run(packer, rows.flat)
         rows.all_gather(_backend(run), run.call.channel)
         step.unpack.run(packer, rows.flat)
 
-    def _reduce_scatter(self, run: Run, packer: Packer, step: _Step) -> None:
+    def _reduce_scatter(self, run: Run, packer: Packer, step: _BufferedRound) -> None:
         rows = self._new_rows(run, step, self._summed_as, self._itemsize)
         rows.data.zero_()  # for its padding
         step.pack.run(packer, rows.flat)
@@ -121,7 +123,7 @@ class Native:
         divide(total, launch_sum(_backend(run), run.call.channel, total, divisor, scattered))
         step.unpack.run(packer, rows.flat)
 
-    def _exchange(self, run: Run, packer: Packer, step: _Step) -> None:
+    def _exchange(self, run: Run, packer: Packer, step: _BufferedRound) -> None:
         backend, channel = _backend(run), run.call.channel
         buffer = torch.empty(step.size, dtype=torch.uint8, device=backend.device)
         step.pack.run(packer, buffer)
@@ -183,7 +185,7 @@ class InPlace(NamedTuple):
 
     @staticmethod
     def of(move: Move, rank: int) -> InPlace | None:
-        """None, on every rank, for any other move."""
+        """The single collective that does this move, or None on every rank if there is none."""
         ends = partition(move.src, move.shape), partition(move.dst, move.shape)
         router = Router(*ends, move.cast)
         if move.cast or move.into or not router.crossed or rank not in (mesh := ends[0].mesh):

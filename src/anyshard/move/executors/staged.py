@@ -15,55 +15,59 @@ from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Transport
 from anyshard.move.transports.c10d import C10d
 from anyshard.move.transports.shared_memory import Inline, SharedMemory
-from anyshard.planner.schedule import Message, Phase, Round
+from anyshard.planner.schedule import Message, Round, SchedulePhase
 
 _NOTHING = Covered()
 
 
-class _Way(Enum):  # the slowest starts first
+class _StagingRoute(Enum):  # the slowest starts first
     FAR = 0
     NEAR = 1
     INLINE = 2
 
 
-class _Load(NamedTuple):
+class _StagingLoad(NamedTuple):
     """What one transport carries in one round."""
 
     sends: list[Message]
     receives: list[tuple[int, Message]]
 
-    def without(self, covered: Covered) -> _Load:
+    def without(self, covered: Covered) -> _StagingLoad:
         sends = [
             message._replace(peers=peers)
             for message in self.sends
             if (peers := tuple(peer for peer in message.peers if peer not in covered.sent_to))
         ]
-        return _Load(
+        return _StagingLoad(
             sends, [each for each in self.receives if each[0] not in covered.received_from]
         )
 
 
-class Staged:
-    def __init__(self, phase: Phase, setting: Setting) -> None:
+class StagedExecutor:
+    """Moves what no other executor has, through staging buffers in host memory."""
+
+    def __init__(self, phase: SchedulePhase, setting: Setting) -> None:
         self._phase, self._rank = phase, setting.rank
         senders = {peer for peers in phase.received for peer in peers} - {setting.rank}
         self._partners = set(phase.sent), senders
         rounds = [self._split(step, setting) for step in phase.rounds]
-        self._ways = [way for way in _Way if any(any(loads[way]) for loads in rounds)]
+        self._ways = [way for way in _StagingRoute if any(any(loads[way]) for loads in rounds)]
         self._loads = [[loads[way] for way in self._ways] for loads in rounds]
 
-    def _split(self, step: Round, setting: Setting) -> dict[_Way, _Load]:
-        def way(peer: int, message: Message) -> _Way:
+    def _split(self, step: Round, setting: Setting) -> dict[_StagingRoute, _StagingLoad]:
+        def way(peer: int, message: Message) -> _StagingRoute:
             if peer not in setting.same_host:
-                return _Way.FAR
+                return _StagingRoute.FAR
             is_only = step.number[0] == 0 and message.is_last
             return (
-                _Way.INLINE if is_only and message.nbytes <= Inline.LARGEST_MESSAGE else _Way.NEAR
+                _StagingRoute.INLINE
+                if is_only and message.nbytes <= Inline.LARGEST_MESSAGE
+                else _StagingRoute.NEAR
             )
 
-        loads = {each: _Load([], []) for each in _Way}
+        loads = {each: _StagingLoad([], []) for each in _StagingRoute}
         for message in step.sends:
-            peers: dict[_Way, list[int]] = {}
+            peers: dict[_StagingRoute, list[int]] = {}
             for peer in message.peers:
                 peers.setdefault(way(peer, message), []).append(peer)
             for each, some in peers.items():
@@ -115,8 +119,10 @@ class Staged:
             transport.release(index % 2)
 
 
-def _transport(way: _Way, run: Run, packer: Packer) -> Transport:
-    if way is _Way.FAR:
+def _transport(way: _StagingRoute, run: Run, packer: Packer) -> Transport:
+    if way is _StagingRoute.FAR:
         assert run.backend is not None
         return C10d(run.call.channel, packer, run.staging, run.backend)
-    return (SharedMemory if way is _Way.NEAR else Inline)(run.call.channel, packer, run.staging)
+    return (SharedMemory if way is _StagingRoute.NEAR else Inline)(
+        run.call.channel, packer, run.staging
+    )

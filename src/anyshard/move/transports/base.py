@@ -28,7 +28,7 @@ class Staging:
         self._buffers: dict[tuple[str, int], torch.Tensor] = {}
 
     def buffer(self, purpose: str, slot: int, nbytes: int, is_shared: bool = False) -> torch.Tensor:
-        """At least `nbytes`. It is the same memory as last time, if that was enough."""
+        """A buffer of at least `nbytes`. It is the same memory as last time, if that was enough."""
         if (key := (purpose, slot)) not in self._buffers or len(self._buffers[key]) < nbytes:
             self._buffers.pop(key, None)  # frees it first
             if is_shared:
@@ -39,7 +39,7 @@ class Staging:
 
 
 class Transport(ABC):
-    """Made for one phase of one move."""
+    """Carries the packed messages of one phase of one move."""
 
     name: str
 
@@ -55,7 +55,7 @@ class Transport(ABC):
         """Waits for a round. The bytes from each peer, unless they went straight to their place."""
 
     def release(self, slot: int) -> None:  # noqa: B027
-        """What `receive` returned is no longer needed."""
+        """Lets the transport reuse the memory that `receive` returned."""
 
     def drain(self) -> None:  # noqa: B027
         """Waits until the peers need nothing more from this rank."""

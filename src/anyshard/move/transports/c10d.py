@@ -33,12 +33,14 @@ _MEET_TAG, _ABORT_TAG = 2, 3  # rounds take turns at 0 and 1
 
 
 class Operation(NamedTuple):
+    """One send or receive of a batch."""
+
     is_send: bool
     peer: int
     data: torch.Tensor
 
 
-class Backend(ABC):
+class C10dGroups(ABC):
     """The c10d groups of some ranks, which last from move to move."""
 
     _connects_lazily = True  # two ranks connect when they first talk, not every pair at once
@@ -83,7 +85,7 @@ class Backend(ABC):
         return post([operation.data], self._index[operation.peer], tag)
 
     def connect_to(self, channel: CallChannel, peers: Collection[int]) -> None:  # noqa: B027
-        """Readies the way to `peers`, who call this too."""
+        """Opens connections to `peers`, who must call this too."""
 
     def wake(self) -> None:  # noqa: B027
         """Makes a wait in `finish` raise, unless that watches the control connections anyway."""
@@ -99,8 +101,8 @@ class Backend(ABC):
         """Ends whatever is in flight, here and for the peers. The backend is of no use after."""
 
 
-class Gloo(Backend):
-    """Connects only the pairs that exchange something."""
+class Gloo(C10dGroups):
+    """Point-to-point Gloo groups. It connects only the pairs that exchange something."""
 
     def __init__(self, channel: CallChannel, store: dist.Store, ranks: Ranks) -> None:
         self._posted: Counter[tuple[bool, int]] = Counter()
@@ -150,7 +152,7 @@ class Gloo(Backend):
     wake = abort
 
 
-class Collectives(Backend):
+class Collectives(C10dGroups):
     """A backend whose collectives beat sends and receives of the same bytes, as NCCL's do.
 
     Launch only within `launching` or `in_background`. Collectives of different purposes have
@@ -293,27 +295,27 @@ def _note(channel: CallChannel, ranks: Collection[int]) -> None:
     channel.launched_among.append(ranks)
 
 
-class _Batch(NamedTuple):
+class _OperationBatch(NamedTuple):
     operations: list[Operation]  # they keep the buffers alive
     works: list[Any]
     staged: dict[int, torch.Tensor]
 
 
 class C10d(Transport):
-    """A round is one batch of sends and receives."""
+    """The transport over a c10d backend. Each round is one batch of sends and receives."""
 
     def __init__(
-        self, channel: CallChannel, packer: Packer, staging: Staging, backend: Backend
+        self, channel: CallChannel, packer: Packer, staging: Staging, backend: C10dGroups
     ) -> None:
         super().__init__(channel, packer, staging)
         self.name, self._backend = backend.name, backend
-        self._batches: dict[int, _Batch] = {}
+        self._batches: dict[int, _OperationBatch] = {}
 
     def start(self, slot: int, sends: Sequence[Message], receives: Receives) -> None:
         messages = [*(message for _, message in receives), *sends]
         places = [self._in_place(m, sending=i >= len(receives)) for i, m in enumerate(messages)]
         starts, size = lay_out(
-            m.nbytes * (p is None) for m, p in zip(messages, places, strict=True)
+            m.nbytes if p is None else 0 for m, p in zip(messages, places, strict=True)
         )
         if devices.is_accelerator(device := self._backend.device):
             buffer = torch.empty(size, dtype=torch.uint8, device=device)
@@ -331,7 +333,7 @@ class C10d(Transport):
                     self._packer.pack(message, data)
                 operations.extend(Operation(True, peer, data) for peer in message.peers)
         works = self._backend.launch(self._channel, operations) if operations else []
-        self._batches[slot] = _Batch(operations, works, staged)
+        self._batches[slot] = _OperationBatch(operations, works, staged)
 
     def _in_place(self, message: Message, sending: bool) -> torch.Tensor | None:
         if not sending and len(message.peers) > 1:  # it is to be reduced
@@ -342,7 +344,7 @@ class C10d(Transport):
         return view.as_strided((view.numel(),), (1,)).view(torch.uint8)
 
     def receive(self, slot: int) -> Buffers:
-        """It waits for the round's sends too, so `drain` has nothing to do."""
+        """Waits for a round's receives and for its sends, so `drain` has nothing to do."""
         operations, works, staged = self._batches[slot]
         self._backend.finish(self._channel, works, [operation.peer for operation in operations])
         return staged

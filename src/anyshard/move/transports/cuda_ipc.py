@@ -1,8 +1,8 @@
 """CUDA IPC: lets a rank map the GPU memory of another on its host, and keep it mapped.
 
-Opening a handle costs far more than a copy, so a storage is lent once, under a number. The reader
-lets go when a later offer says that the storage has been freed, or when the group's transports end.
-Until then PyTorch keeps the memory from being used again.
+Opening a handle costs far more than a copy, so a storage is exported once, under a number. The
+reader lets go when a later offer says that the storage has been freed, or when the group's
+transports end. Until then PyTorch keeps the memory from being used again.
 """
 
 from __future__ import annotations
@@ -23,74 +23,85 @@ from anyshard.runtime import (
 _DEVICE_TYPE = "cuda"
 
 
-class DeviceLoan(msgspec.Struct, array_like=True):
+class ExportedDeviceMemory(msgspec.Struct, array_like=True):
     """A storage, as an offer names it."""
 
     number: int
     gpu: str = ""  # these two only the first time
     handle: ipc_private.IpcHandle | None = None
-    withdrawn: list[int] = []  # earlier loans to the same reader
+    withdrawn: list[int] = []  # earlier exports to the same reader
 
 
-class _Lent(NamedTuple):
+class _Export(NamedTuple):
     number: int
     address: int
     storage: weakref.ref[torch.UntypedStorage]
 
 
 class CudaIpcExports:
+    """The GPU storages that this rank has exported, and those of peers that it has attached."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
-        self._lent: dict[int, dict[int, _Lent]] = defaultdict(dict)  # by reader and storage's id
-        self._borrowed: dict[tuple[int, int], torch.Tensor] = {}  # by lender and number
+        self._exported: dict[int, dict[int, _Export]] = defaultdict(
+            dict
+        )  # by reader and storage's id
+        self._attached: dict[tuple[int, int], torch.Tensor] = {}  # by lender and number
 
     def can_lend(self, view: torch.Tensor) -> bool:
         return view.device.type == _DEVICE_TYPE and not (view.is_conj() or view.is_neg())
 
-    def lend(self, peer: int, storages: list[torch.UntypedStorage]) -> list[DeviceLoan] | None:
-        """A loan of each storage, all of which must be sent. None if some can't be shared."""
-        known = self._lent[peer]
-        lent = {
+    def export(
+        self, peer: int, storages: list[torch.UntypedStorage]
+    ) -> list[ExportedDeviceMemory] | None:
+        """Exports each storage, or returns None if one can't be.
+
+        The caller must send all the records.
+        """
+        known = self._exported[peer]
+        shared_export = {
             key: each for key, each in known.items() if _address(each.storage()) == each.address
         }
-        withdrawn = [each.number for key, each in known.items() if key not in lent]
-        loans: list[DeviceLoan] = []
+        withdrawn = [each.number for key, each in known.items() if key not in shared_export]
+        exports: list[ExportedDeviceMemory] = []
         for storage in storages:
-            if id(storage) in lent:
-                loans.append(DeviceLoan(lent[id(storage)].number))
+            if id(storage) in shared_export:
+                exports.append(ExportedDeviceMemory(shared_export[id(storage)].number))
                 continue
             try:
                 handle = ipc_private.ipc_handle(storage)
             except RuntimeError:  # memory from an allocator that IPC can't serve
-                for unsent in filter(None, (loan.handle for loan in loans)):
+                for unsent in filter(None, (exported.handle for exported in exports)):
                     ipc_private.release_ipc_handle(unsent)
                 return None
             number = next(self._numbers)
-            lent[id(storage)] = _Lent(number, storage.data_ptr(), weakref.ref(storage))
-            loans.append(DeviceLoan(number, devices.unique_name(storage.device), handle))
-        self._lent[peer], loans[0].withdrawn = lent, withdrawn
-        return loans
+            shared_export[id(storage)] = _Export(number, storage.data_ptr(), weakref.ref(storage))
+            exports.append(
+                ExportedDeviceMemory(number, devices.unique_name(storage.device), handle)
+            )
+        self._exported[peer], exports[0].withdrawn = shared_export, withdrawn
+        return exports
 
-    def borrow(self, peer: int, loans: list[DeviceLoan]) -> bool:
-        """Takes in an offer's loans. Returns whether they can all be read."""
-        for loan in loans:
-            for number in loan.withdrawn:
-                self._borrowed.pop((peer, number), None)
-            if loan.handle is not None:
-                device = devices.named(_DEVICE_TYPE, loan.gpu)
-                if (data := ipc_private.open_ipc_handle(loan.handle, device)) is not None:
-                    self._borrowed[peer, loan.number] = data
-        return all((peer, loan.number) in self._borrowed for loan in loans)
+    def attach(self, peer: int, exports: list[ExportedDeviceMemory]) -> bool:
+        """Takes in an offer's exports. Returns whether they can all be read."""
+        for exported in exports:
+            for number in exported.withdrawn:
+                self._attached.pop((peer, number), None)
+            if exported.handle is not None:
+                device = devices.named(_DEVICE_TYPE, exported.gpu)
+                if (data := ipc_private.open_ipc_handle(exported.handle, device)) is not None:
+                    self._attached[peer, exported.number] = data
+        return all((peer, exported.number) in self._attached for exported in exports)
 
-    def borrowed(self, peer: int, loan: DeviceLoan) -> torch.Tensor:
-        return self._borrowed[peer, loan.number]
+    def attached(self, peer: int, exported: ExportedDeviceMemory) -> torch.Tensor:
+        return self._attached[peer, exported.number]
 
     def devices(self) -> set[torch.device]:
-        """Those on which there is borrowed memory."""
-        return {data.device for data in self._borrowed.values()}
+        """The devices on which this rank has attached a peer's memory."""
+        return {data.device for data in self._attached.values()}
 
     def clear(self) -> None:
-        self._borrowed.clear()
+        self._attached.clear()
 
 
 def _address(storage: torch.UntypedStorage | None) -> int | None:

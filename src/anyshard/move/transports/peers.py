@@ -23,7 +23,10 @@ _serials = itertools.count()
 
 
 class PeerTransports:
-    """A failed move retires it on every rank, since c10d's groups may be broken then."""
+    """A group's transports.
+
+    After a failed move every rank makes a new one, as c10d's may be broken.
+    """
 
     def __init__(self, group: GroupState) -> None:
         self.serial = next(_serials)
@@ -31,7 +34,9 @@ class PeerTransports:
         self.direct: dict[int, processes.Process] = {}  # those of them that allow direct reads
         self.gloo: Gloo | None = None
         self.cuda_ipc = CudaIpcExports()
-        self.obstacle: str | None = None  # why there is no backend; None until that is looked into
+        self.fallback_reason: str | None = (
+            None  # why there is no backend; None until that is looked into
+        )
         self._group = group
         self._connected_to: set[int] = set()
         self._accelerator: Accelerator | None = None
@@ -54,13 +59,15 @@ class PeerTransports:
 
     def accelerator(self, call: Call, device: torch.device) -> Accelerator | None:
         """The backend between the ranks' accelerators, if they can have one. Collective."""
-        if self.obstacle is None:
+        if self.fallback_reason is None:
             name = call.group.shared.backends.get(device.type)
             answers = call.gather((name, name and devices.identity(device)), tuple[str | None, ...])
             if not name or any(theirs != name for (theirs, _), _ in answers):
-                self.obstacle = f"the default process group has no NCCL or XCCL for {device.type}"
+                self.fallback_reason = (
+                    f"the default process group has no NCCL or XCCL for {device.type}"
+                )
             elif sharing := next((ranks for _, ranks in answers if len(ranks) > 1), None):
-                self.obstacle = (
+                self.fallback_reason = (
                     f"{call.group.shared.name(sharing)} share an accelerator, which NCCL refuses. "
                     "Give each its own, or set ANYSHARD_CUDA_IPC=1"
                 )
@@ -68,11 +75,11 @@ class PeerTransports:
                 if len(call.ranks) > 1:
                     store = call.new_store()
                     self._accelerator = Accelerator(call.channel, store, call.ranks, name, device)
-                self.obstacle = ""
+                self.fallback_reason = ""
         return self._accelerator
 
     def connect_to(self, call: Call, partners: Collection[int]) -> None:
-        """Readies the ways through host memory to `partners`. Collective, after a vote."""
+        """Sets up shared memory or Gloo connections to `partners`. Collective, after a vote."""
         if not call.is_one_host() and self.gloo is None:
             self.gloo = Gloo(call.channel, call.new_store(), call.ranks)
         if self._connected_to.issuperset(partners):

@@ -16,10 +16,14 @@ from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Buffers, Receives, Staging, Transport
 from anyshard.planner.schedule import Message, lay_out
 
-_FILLED = struct.Struct("<QQ")  # the number under which the memory is lent, the message's offset
+_FILLED = struct.Struct(
+    "<QQ"
+)  # the number under which the memory is exported, the message's offset
 
 
 class SharedMemory(Transport):
+    """Packs each message into a shared buffer, which the receiver maps and reads."""
+
     name = "shared memory"
 
     def __init__(self, channel: CallChannel, packer: Packer, staging: Staging) -> None:
@@ -38,9 +42,9 @@ class SharedMemory(Transport):
         for message, start in zip(sends, starts, strict=True):
             self._packer.pack(message, buffer[start : start + message.nbytes])
             for peer in message.peers:
-                loan = self._channel.connections.lend(peer, buffer.untyped_storage())
-                assert loan is not None
-                self._channel.send(peer, Kind.FILLED, _FILLED.pack(loan.number, start))
+                exported = self._channel.connections.export(peer, buffer.untyped_storage())
+                assert exported is not None
+                self._channel.send(peer, Kind.FILLED, _FILLED.pack(exported.number, start))
             self._readers[slot].extend(message.peers)
 
     def receive(self, slot: int) -> Buffers:
@@ -49,7 +53,7 @@ class SharedMemory(Transport):
         signals, buffers = self._channel.receive([peer for peer, _ in receives], Kind.FILLED), {}
         for peer, message in receives:
             number, start = _FILLED.unpack(signals[peer])
-            buffers[peer] = self._channel.borrowed(peer, number).narrow(0, start, message.nbytes)
+            buffers[peer] = self._channel.attached(peer, number).narrow(0, start, message.nbytes)
         return buffers
 
     def release(self, slot: int) -> None:
@@ -67,7 +71,10 @@ class SharedMemory(Transport):
 
 
 class Inline(Transport):
-    """Only for a pair's one message in a phase, since nothing holds a sender back."""
+    """Sends a small message on the control socket.
+
+    With no flow control, a pair may send only one.
+    """
 
     name = "Unix socket"
     LARGEST_MESSAGE = 16 << 10

@@ -39,11 +39,11 @@ class Runner(Protocol):
     def capture(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> bool: ...
 
 
-class _Here(threading.local):
+class _GraphThreadState(threading.local):
     runner: Runner | None = None
 
 
-here = _Here()
+here = _GraphThreadState()
 cut_off = WeakIdKeyDictionary()  # results that came with no graph while a context was open here
 
 with torch.inference_mode(False):
@@ -59,7 +59,7 @@ def _runner() -> Runner:
     return here.runner
 
 
-class _Sent(Function):
+class _SendFunction(Function):
     """Gives a handle on a tensor's place in the graph, which holds none of its values."""
 
     @staticmethod
@@ -74,7 +74,7 @@ class _Sent(Function):
         return None if gradient is None else gradient.to(ctx.device), None, None
 
 
-class _Received(Function):
+class _ReceiveFunction(Function):
     @staticmethod
     def forward(
         ctx: Any, _: torch.Tensor, sender: Connection, payload: wire.Payload, tensors: Any
@@ -102,12 +102,14 @@ class _Wait(Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-_sent: Any = _Sent.apply
-_received: Any = _Received.apply
+_sent: Any = _SendFunction.apply
+_received: Any = _ReceiveFunction.apply
 _wait: Any = _Wait.apply
 
 
 class Sent(NamedTuple):
+    """The tensors of one message that require gradients, as the sender remembers them."""
+
     receiver: Connection
     context: Context
     handles: list[torch.Tensor]
@@ -160,7 +162,7 @@ class Walk:
             node, index = edge = pending.pop()
             if node is None or node in seen or edge in seen:
                 continue
-            if rpc_private.function_of(node) is _Received:
+            if rpc_private.function_of(node) is _ReceiveFunction:
                 seen.add(edge)
                 reached[node.sender.key, node.number, index] = node.leads_to
                 continue

@@ -25,9 +25,9 @@ from anyshard.rpc.connection import Arrival, Connection
 from anyshard.rpc.contexts import Context, Contexts
 from anyshard.rpc.exposure import expose, name_of
 from anyshard.rpc.failures import also_runtime
-from anyshard.rpc.members import Members
 from anyshard.rpc.pool import freeing_place
 from anyshard.rpc.worker import StateError
+from anyshard.rpc.worker_table import WorkerTable
 
 MAX_PASSES = 1 << 16  # that a worker takes part in at one time
 _REMEMBERED = 1024
@@ -35,11 +35,11 @@ _REMEMBERED = 1024
 Asked = list[tuple[int, int]]  # tensors that a worker has sent: a message's number, and an index
 
 
-class _Agent(Protocol):
+class _PassAgent(Protocol):
     key: int
     name: str
     rank: int
-    members: Members
+    members: WorkerTable
     contexts: Contexts
     numbers: Iterator[int]
 
@@ -55,7 +55,7 @@ class _Agent(Protocol):
 class _Pass:
     """One worker's part of a backward pass."""
 
-    def __init__(self, agent: _Agent, id: wire.Id, context: Context) -> None:
+    def __init__(self, agent: _PassAgent, id: wire.Id, context: Context) -> None:
         self.context, self.failure, self.has_begun = context, "", False
         self.walk = graph.Walk()
         self._agent, self._id, self._changed = agent, id, threading.Condition()
@@ -138,9 +138,9 @@ class _Pass:
 
 
 class Passes:
-    """All that this worker takes part in."""
+    """The backward passes that this worker takes part in."""
 
-    def __init__(self, agent: _Agent) -> None:
+    def __init__(self, agent: _PassAgent) -> None:
         self._agent, self._lock = agent, threading.Lock()
         self._running: dict[wire.Id, _Pass] = {}
         self._aborted: OrderedDict[wire.Id, str] = OrderedDict()  # for messages that come late
@@ -241,13 +241,13 @@ class Passes:
             if errors:
                 raise errors[0]
         finally:  # their tracebacks lead back here, and would keep the graph until a collection
-            errors[:] = [None] * bool(errors)
+            errors[:] = [None] if errors else []
 
     def _start(self, callee: Connection, function: str, args: Any) -> Any:
         return self._agent.call_async(callee, function, args, {}, self._agent.seconds(None), True)
 
     def part(self, id: wire.Id, context: Context | None) -> _Pass:
-        """It is made by whatever comes first: a call, or gradients."""
+        """This worker's part of a pass. It is created by the first call or gradients to arrive."""
         with self._lock:
             if (reason := self._aborted.get(id)) or context is None or context.is_over:
                 raise StateError(f"the backward pass was given up: {reason or 'its context ended'}")

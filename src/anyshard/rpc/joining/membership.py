@@ -68,7 +68,7 @@ class Membership(ABC):
             lambda peer: self._on_event(peer, None),
             secret=secret,
             max_message_bytes=options.max_message_bytes,
-            takes_shortcuts=True,
+            uses_unix_sockets=True,
         )
 
     def join(self, agent: Agent, own: WorkerSetup, rendezvous: Rendezvous) -> None:

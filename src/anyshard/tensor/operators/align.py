@@ -41,7 +41,10 @@ def replicated(value: torch.Tensor, mesh: Mesh, shape: Shape | None = None) -> S
 
 @lru_cache(maxsize=256)
 def _replicas(_: int, mesh: Mesh, shape: Shape, rank: int) -> tuple[Sharding, RankBoxes]:
-    """The first argument keeps apart meshes that are equal but have different groups."""
+    """The replicated sharding, cached.
+
+    The first argument tells apart equal meshes with other groups.
+    """
     return fit(as_sharding(mesh, None), shape)
 
 
@@ -58,7 +61,7 @@ def _rank_set(mesh: Mesh) -> frozenset[int]:
 
 
 def serves(operand: torch.Tensor, sharding: Sharding, shape: Shape) -> bool:
-    """Whether each rank holds what it needs of `operand`, broadcast to a tensor sharded so."""
+    """Whether every rank has the elements of `operand` that go with its part of the sharded tensor."""
     if not isinstance(operand, ShardedTensor):
         return True
     mesh = operand._sharding.mesh

@@ -29,7 +29,7 @@ _Batches = dict[tuple[torch.dtype, torch.device], list[torch.Tensor]]
 
 
 def norm_in_one_sum(theirs: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Has PyTorch's clipping take the 2-norm of ShardedTensors on an accelerator in our way."""
+    """Wraps PyTorch's total norm, so that ShardedTensors on an accelerator take one all-reduce."""
 
     def wrapper(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> torch.Tensor:
         if not (isinstance(tensors, list) and float(norm_type) == 2 and _are_usual(tensors)):
@@ -65,7 +65,7 @@ def _shardings(tensors: Sequence[torch.Tensor]) -> set[Sharding]:
 
 @functools.lru_cache(maxsize=1024)
 def _is_counted_here(sharding: Sharding, rank: int) -> bool:
-    """Of a shard's replicas, the first counts it."""
+    """Whether this rank adds its shard to the norm. Of replicas, only the first does."""
     place = sharding.mesh.coordinate(rank) or ()
     return not any(i for i, p in zip(place, sharding.placements, strict=True) if p.is_replicate())
 

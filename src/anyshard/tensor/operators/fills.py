@@ -50,7 +50,7 @@ def _fill(x: ShardedTensor, name: str, draw: Draw, source: torch.Generator | Non
 
 
 def _tile_sizes(shape: Shape) -> Shape:
-    """As near to a cube as can be, so that little is drawn in vain, whichever dim is sharded."""
+    """A tile as near to a cube as can be, so that few numbers are wasted whichever dim is sharded."""
     sizes = [max(size, 1) for size in shape]
     while math.prod(sizes) > _TILE:
         longest = max(sizes)
@@ -99,7 +99,7 @@ def _in_place(func: Any, args: Args, kwargs: Kwargs) -> ShardedTensor:
 
 
 def _blank(x: ShardedTensor, **options: Any) -> torch.Tensor:
-    """A new tensor that is sharded like `x`, but has no terms."""
+    """A new tensor that is sharded like `x`, with replicas in place of partial sums."""
     return (torch.ones_like if x.sharding.is_partial else torch.empty_like)(x, **options)
 
 
@@ -146,7 +146,10 @@ def _normal(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def trunc_normal_by_tiles(original: Any) -> Any:
-    """`trunc_normal_` redraws until all is within bounds, which ranks would have to agree on."""
+    """Runs `trunc_normal_` tile by tile.
+
+    On a whole tensor, ranks would have to agree on its redraws.
+    """
 
     def trunc_normal(
         tensor: torch.Tensor, mean: float, std: float, a: float, b: float, generator: Any = None

@@ -62,7 +62,7 @@ def _foreach(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _apart(func: Any, args: Args, kwargs: Kwargs, is_usual: list[bool]) -> Any:
-    """Runs the usual tensors in one call, and the few plain or 0-dim ones one by one."""
+    """Runs the sharded tensors of the lists in one call, and plain or 0-dim ones one by one."""
     lists = [arg for arg in args if isinstance(arg, list)]
     has_vector = any(isinstance(arg, torch.Tensor) and arg.ndim for arg in args)
     if has_vector or any(len(listed) != len(is_usual) for listed in lists):
@@ -89,7 +89,7 @@ def _is_known(scalar: ShardedTensor, x: ShardedTensor) -> bool:
 def _one_by_one(func: Any, args: Args, kwargs: Kwargs) -> Any:
     name = name_of(func).removeprefix("_foreach_")
     base, is_in_place = name.removesuffix("_"), name.endswith("_")
-    method = getattr(torch.Tensor, _SINGULAR.get(base, base) + "_" * is_in_place)
+    method = getattr(torch.Tensor, _SINGULAR.get(base, base) + ("_" if is_in_place else ""))
     if len(counts := {len(arg) for arg in args if isinstance(arg, list)}) > 1:
         raise ShapeError(f"{func} needs lists of one length, not {sorted(counts)}")
     if "out" in kwargs:
@@ -152,7 +152,10 @@ def _described(x: torch.Tensor) -> str:
 
 @handles("_amp_foreach_non_finite_check_and_unscale_")
 def _unscale(func: Any, args: Args, kwargs: Kwargs) -> None:
-    """Collective, so that all ranks skip a step if any of them finds a gradient not finite."""
+    """GradScaler's unscale.
+
+    Collective, so that all ranks skip a step if any gradient is not finite.
+    """
     gradients, found, inverse = args
     if parts := [part for gradient in gradients for part in _filled(gradient)]:
         func(parts, found, inverse)

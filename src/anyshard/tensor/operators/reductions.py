@@ -41,7 +41,7 @@ _COMBINE: dict[str, Any] = {
 }
 
 
-class _Recipe(NamedTuple):
+class _ReductionSteps(NamedTuple):
     """A reduction: `term` reduces one box, `op` combines terms, and `finish` runs last."""
 
     term: Callable[[Tensor], Tensor]
@@ -50,14 +50,14 @@ class _Recipe(NamedTuple):
     is_linear: bool = False
 
 
-def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
+def _reduce(x: ShardedTensor, dims: Dims, transform: _ReductionSteps) -> ShardedTensor:
     """The reduction, with its dims kept."""
     align.keep_gradient_sharded(x)
     sharding, rank, part = x._sharding, current_job().rank, x._shards.parts[0]
-    averaged = _checked_divisor(x, recipe.is_linear)
+    averaged = _checked_divisor(x, transform.is_linear)
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     # Bad arguments raise here, alike on all ranks.
-    probe = recipe.term(part.new_ones([min(size, 1) for size in x.shape]))
+    probe = transform.term(part.new_ones([min(size, 1) for size in x.shape]))
     is_grid = bool(x.placements) and not any(isinstance(p, Flat) for p in x.placements)
     if is_grid:
         kept = [isinstance(p, Shard) and p.dim % x.ndim not in dims for p in x.placements]
@@ -68,18 +68,18 @@ def _reduce(x: ShardedTensor, dims: Dims, recipe: _Recipe) -> ShardedTensor:
         whole = align.replicated(probe, sharding.mesh, shape)
         result, holding, axes = whole._sharding, whole._shards.holding, _split_axes(x)
     if rank not in sharding.mesh:
-        return ShardedTensor(shape, result, Shards([recipe.finish(probe).new_empty(0)], holding))
+        return ShardedTensor(shape, result, Shards([transform.finish(probe).new_empty(0)], holding))
 
     if is_grid and part.numel():
-        total = recipe.term(part)
+        total = transform.term(part)
     else:
-        total = probe.new_full(holding.shapes[0], _identity(recipe.op, probe.dtype))
+        total = probe.new_full(holding.shapes[0], _identity(transform.op, probe.dtype))
         for box, view in _counted(x):
             slices = [slice(None) if d in dims else s for d, s in enumerate(box.slices)]
             region = total[tuple(slices)]
-            _COMBINE[recipe.op](region, recipe.term(view), out=region)
-    total = all_reduce(total, ranks_along(sharding.mesh, rank, axes), recipe.op)
-    total = recipe.finish(total / averaged if averaged > 1 else total)
+            _COMBINE[transform.op](region, transform.term(view), out=region)
+    total = all_reduce(total, ranks_along(sharding.mesh, rank, axes), transform.op)
+    total = transform.finish(total / averaged if averaged > 1 else total)
     return ShardedTensor(shape, result, Shards([total], holding))
 
 
@@ -94,7 +94,7 @@ def _checked_divisor(x: ShardedTensor, is_linear: bool) -> int:
 
 
 def _split_axes(x: ShardedTensor) -> Dims:
-    """The axes along which ranks hold different things."""
+    """The mesh axes along which ranks hold different elements or terms."""
     if not x.placements:
         return tuple(range(x._sharding.mesh.ndim))
     return tuple(axis for axis, p in enumerate(x.placements) if not p.is_replicate())
@@ -176,13 +176,13 @@ def _sum(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTenso
         ACCUMULATORS[dtype],
         _count(x, dims),
     )
-    recipe = _Recipe(
+    transform = _ReductionSteps(
         lambda t: add(t, dims, keepdim=True, dtype=wide),
         "sum",
         lambda total: (total / count if name == "mean" else total).to(dtype),
         is_linear=name != "nansum" and (is_exact or dtype.is_floating_point or dtype.is_complex),
     )
-    return _reduce(x, dims, recipe)
+    return _reduce(x, dims, transform)
 
 
 @reduction("prod")
@@ -194,12 +194,12 @@ def _prod(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTens
             tensor = tensor.prod(dim, keepdim=True, dtype=ACCUMULATORS[dtype])
         return tensor
 
-    return _reduce(x, dims, _Recipe(term, "prod", lambda total: total.to(dtype)))
+    return _reduce(x, dims, _ReductionSteps(term, "prod", lambda total: total.to(dtype)))
 
 
 def _extreme(x: ShardedTensor, dims: Dims, op: str) -> ShardedTensor:
     pick = torch.amax if op == "max" else torch.amin
-    return _reduce(x, dims, _Recipe(lambda t: pick(t, dims, keepdim=True), op))
+    return _reduce(x, dims, _ReductionSteps(lambda t: pick(t, dims, keepdim=True), op))
 
 
 def _place_of(value: Tensor, x: ShardedTensor, dims: Dims) -> ShardedTensor:
@@ -230,13 +230,15 @@ def _truth(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTen
     dtype = torch.uint8 if x.dtype == torch.uint8 else torch.bool
     if named.get("dim") == []:  # for these two alone, that means no dim
         raise unsupported(f"{name} over no dims")
-    recipe = _Recipe(lambda t: test(t, dims, keepdim=True).bool(), op, lambda t: t.to(dtype))
-    return _reduce(x, dims, recipe)
+    transform = _ReductionSteps(
+        lambda t: test(t, dims, keepdim=True).bool(), op, lambda t: t.to(dtype)
+    )
+    return _reduce(x, dims, transform)
 
 
 @reduction("count_nonzero")
 def _count_nonzero(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTensor:
-    return _reduce(x, dims, _Recipe(lambda t: (t != 0).sum(dims, keepdim=True), "sum"))
+    return _reduce(x, dims, _ReductionSteps(lambda t: (t != 0).sum(dims, keepdim=True), "sum"))
 
 
 class Norm(NamedTuple):
@@ -264,7 +266,9 @@ def _norm(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTens
         wide = ACCUMULATORS[dtype]
         return norm.power(torch.linalg.vector_norm(tensor, norm.order, dims, True, dtype=wide))
 
-    return _reduce(x, dims, _Recipe(term, norm.op, lambda t: norm.root(t).to(dtype.to_real())))
+    return _reduce(
+        x, dims, _ReductionSteps(term, norm.op, lambda t: norm.root(t).to(dtype.to_real()))
+    )
 
 
 @handles("_foreach_norm")
@@ -319,7 +323,7 @@ def _spread(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Any:
 def _logsumexp(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> Any:
     is_exact = not (x.dtype.is_floating_point or x.dtype.is_complex)
     values: Any = x.to(torch.get_default_dtype()) if is_exact else x
-    largest_real = _Recipe(lambda t: torch.amax(t.real, dims, keepdim=True), "max")
+    largest_real = _ReductionSteps(lambda t: torch.amax(t.real, dims, keepdim=True), "max")
     peak = _reduce(values, dims, largest_real).nan_to_num(0, 0, 0) if x.numel() else 0
     align.keep_gradient_sharded(x)
     return _sum("sum", (values - peak).exp(), dims, {}).log() + peak

@@ -82,7 +82,7 @@ def _sharding(_: int, old: Sharding, shape: Shape, change: _Change) -> Sharding 
         shift = len(sizes) - (stop - start)
         return old.with_placements(
             [
-                dataclasses.replace(p, dim=p.dim + shift * (p.dim >= stop))
+                dataclasses.replace(p, dim=p.dim + shift if p.dim >= stop else p.dim)
                 if isinstance(p, Shard)
                 else p
                 for p in partition(old, shape).placements

@@ -1,4 +1,4 @@
-"""`Spread`: which rank's file has which box of a tensor, in a few numbers for any size of job."""
+"""Which rank's file has which box of a tensor, described by a few numbers at any size of job."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ _STRIPE_BYTES = 1 << 20
 _WRITERS_OF_SMALL = 8  # every loading rank wants all replicated tensors, and so opens their files
 
 
-class Spread(NamedTuple):
-    """Each box of the sharding is cut into `stripes`, which its replicas take from `first` on."""
+class WriteAssignment(NamedTuple):
+    """Who writes a tensor.
+
+    Each box is cut into `stripes`, which its replicas take from `first` on.
+    """
 
     sharding: Sharding
     first: int = 0
@@ -50,8 +53,8 @@ class Spread(NamedTuple):
 
 
 @lru_cache(maxsize=256)  # a model's layers repeat
-def _remembered(spread: Spread, shape: Shape, region: Box) -> list[tuple[Box, int]]:
-    return list(spread._touching(shape, region))
+def _remembered(assignment: WriteAssignment, shape: Shape, region: Box) -> list[tuple[Box, int]]:
+    return list(assignment._touching(shape, region))
 
 
 def _replica_axes(sharding: Sharding) -> tuple[int, ...]:
@@ -71,7 +74,7 @@ def _replicas(sharding: Sharding) -> tuple[Hashable, int]:
     return (sharding.mesh.digest, axes), math.prod(sharding.mesh.shape[axis] for axis in axes)
 
 
-def deal(tensors: Mapping[str, tuple[Sharding, int]]) -> dict[str, Spread]:
+def assign_writers(tensors: Mapping[str, tuple[Sharding, int]]) -> dict[str, WriteAssignment]:
     """Divides tensors of these shardings and bytes among their replicas.
 
     A box is cut only if it is too large for the replicas to get about equal bytes otherwise.
@@ -81,7 +84,7 @@ def deal(tensors: Mapping[str, tuple[Sharding, int]]) -> dict[str, Spread]:
     for key, (sharding, nbytes) in tensors.items():
         count = kinds[sharding][1]
         alike.setdefault(kinds[sharding], {})[key] = nbytes * count // sharding.mesh.size()
-    spreads = {}
+    assignments = {}
     for (_, count), held in alike.items():
         large, loads = max(sum(held.values()) // (4 * count), _STRIPE_BYTES), [0] * count
         for key, nbytes in sorted(held.items(), key=lambda item: -item[1]):
@@ -91,5 +94,5 @@ def deal(tensors: Mapping[str, tuple[Sharding, int]]) -> dict[str, Spread]:
             )
             for turn in range(first, first + stripes):
                 loads[turn % count] += nbytes // stripes
-            spreads[key] = Spread(tensors[key][0], first, stripes)
-    return spreads
+            assignments[key] = WriteAssignment(tensors[key][0], first, stripes)
+    return assignments

@@ -1,7 +1,7 @@
-"""`Recipe`: a tensor that rules compute, and that views then take boxes of as if it were a source.
+"""`Transform`: a tensor that a rule computes. Views take boxes of it as they do of a source.
 
-A recipe's key starts with a null character, so no real key is one. Quantising makes two tensors:
-the values have the recipe's key, and the scales have that key with `SCALES` after it.
+A transform's key starts with a null character, so no real key is one. Quantising makes two tensors:
+the values have the transform's key, and the scales have that key with `SCALES` after it.
 """
 
 from __future__ import annotations
@@ -21,17 +21,19 @@ WIDE = ("float16", "bfloat16", "float32", "float64")
 QUANTISED = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8")
 
 
-class Recipe(NamedTuple):
+class Transform(NamedTuple):
+    """How to compute a padded, quantised or dequantised tensor from views of other tensors."""
+
     kind: Literal["constant", "quantize", "dequantize"]
     name: str  # of the tensor that the rule applied to
     shape: Shape
     block: Shape  # of the elements that share a scale; the last along each dim may be short
     inputs: tuple[View, ...]  # a weight; or values and scales; or what a constant pads
-    dtype: str | None = None  # of the result. `state.recipes.settle` decides what is left open
+    dtype: str | None = None  # of the result. `state.transforms.settle` decides what is left open
     value: float = 0
     scale_dtype: str = "float32"
     input_dtypes: tuple[str, ...] = ()
-    owner: str = ""  # the key of the first recipe that does the same to tied sources
+    owner: str = ""  # the key of the first transform that does the same to tied sources
 
     @property
     def grid(self) -> Shape:
@@ -51,7 +53,7 @@ class Recipe(NamedTuple):
         return Box(tuple(first), tuple(min(end * step, size) - at for end, step, size, at in ends))
 
     def cells(self, blocks: Box, limit: int) -> Iterator[Box]:
-        """Those elements, in boxes of at most `limit`: each is whole blocks, or lies within one."""
+        """The elements under `blocks`, as cells of at most `limit`: whole blocks, or parts of one."""
         if not blocks.numel:
             return
         for some in blocks.cut(max(limit // math.prod(self.block), 1)):
@@ -61,7 +63,7 @@ class Recipe(NamedTuple):
         return cell != self.elements_of(self.blocks_of(cell))
 
     def needs_peak(self, cell: Box) -> bool:
-        """Whether computing the cell takes the largest magnitude of a block that extends past it."""
+        """Whether the cell's scale depends on the largest magnitude in a block larger than it."""
         return self.kind == "quantize" and self.is_part_of_a_block(cell)
 
     def clip(self, cell: Box, result: str, box_map: BoxMap) -> BoxMap | None:
@@ -80,48 +82,50 @@ class Recipe(NamedTuple):
         return BoxMap(source.relative_to(box), target, box_map.dims)
 
     def windows(self, cell: Box) -> list[View]:
-        """What it takes to compute a cell."""
+        """The boxes of its inputs that are needed to compute a cell."""
         boxes = () if self.kind == "constant" else (cell, self.blocks_of(cell))
         return [view.window(box) for view, box in zip(self.inputs, boxes, strict=False)]
 
 
-Recipes = Mapping[str, Recipe]
+Transforms = Mapping[str, Transform]
 
 
 class Scope:
     """What a rule may know and add, besides the views."""
 
-    def __init__(self, wanted: Mapping[str, Shape] | None, recipes: dict[str, Recipe]) -> None:
+    def __init__(
+        self, wanted: Mapping[str, Shape] | None, transforms: dict[str, Transform]
+    ) -> None:
         self.has_targets, self.wanted = wanted is not None, wanted or {}
-        self._recipes = recipes
+        self._transforms = transforms
 
-    def add(self, recipe: Recipe) -> str:
-        """Returns its key, which is the same in any process."""
-        key = f"\0{xxhash.xxh3_128_hexdigest(ascii(recipe).encode())}"
-        self._recipes[key] = recipe
+    def add(self, transform: Transform) -> str:
+        """Registers a transform. Returns its key, which is the same in any process."""
+        key = f"\0{xxhash.xxh3_128_hexdigest(ascii(transform).encode())}"
+        self._transforms[key] = transform
         return key
 
 
-def recipe_key(key: str) -> str:
+def transform_key(key: str) -> str:
     return key.removesuffix(SCALES) if key.startswith("\0") else key
 
 
 def is_scales(key: str) -> bool:
-    return key != recipe_key(key)
+    return key != transform_key(key)
 
 
 def is_computed(view: View) -> bool:
     return any(key.startswith("\0") for key, _ in view.box_maps)
 
 
-def is_quantised(view: View, recipes: Recipes) -> bool:
+def is_quantised(view: View, transforms: Transforms) -> bool:
     """Whether a view has values or scales that a rule has quantised."""
-    found = (recipes.get(recipe_key(key)) for key in view.sources)
-    return any(recipe is not None and recipe.kind == "quantize" for recipe in found)
+    found = (transforms.get(transform_key(key)) for key in view.sources)
+    return any(transform is not None and transform.kind == "quantize" for transform in found)
 
 
 def divided(view: View) -> tuple[View, View]:
-    """The boxes that come straight from sources, and those that are computed."""
+    """Splits a view in two: the boxes that come straight from sources, and those that are computed."""
     computed = tuple(each for each in view.box_maps if each[0].startswith("\0"))
     if not computed:
         return view, View(view.shape, ())
@@ -129,11 +133,11 @@ def divided(view: View) -> tuple[View, View]:
     return View(view.shape, plain), View(view.shape, computed)
 
 
-def real_sources(view: View, recipes: Recipes) -> Iterator[str]:
+def real_sources(view: View, transforms: Transforms) -> Iterator[str]:
     """The sources that a view is made or computed from."""
     for key in view.sources:
-        if (recipe := recipes.get(recipe_key(key))) is None:
+        if (transform := transforms.get(transform_key(key))) is None:
             yield key
         else:
-            for each in recipe.inputs:
-                yield from real_sources(each, recipes)
+            for each in transform.inputs:
+                yield from real_sources(each, transforms)

@@ -1,4 +1,4 @@
-"""`Bridge`: the ranks of two jobs, joined to carry pulls from one to the other."""
+"""`JointJob`: the ranks of two jobs, joined to carry pulls from one to the other."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from anyshard.move.shards import Shards
 from anyshard.move.transports.peers import PeerTransports
 from anyshard.net.addresses import Address, host_towards
 from anyshard.runtime import collector, devices
-from anyshard.state.filling import Way
+from anyshard.state.transfer_program import RunOptions
 from anyshard.sync import pull, verify
-from anyshard.sync.documents import Document, PullOptions, Summary
 from anyshard.sync.hub_client import HubStore
-from anyshard.sync.pull import Bucket, Sides
+from anyshard.sync.messages import Document, PullOptions, Summary
+from anyshard.sync.pull import Sides, TargetBatch
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class _OpeningVote(msgspec.Struct, array_like=True):
     has_accelerator: bool
 
 
-class Bridge:
+class JointJob:
     """The ranks of a publisher and of one subscribing job, joined as one job of their own.
 
     It has its own connections, shared memory and c10d groups, so dropping it harms nothing else.
@@ -74,17 +74,18 @@ class Bridge:
     def open(
         self, documents: list[Document], sources: Mapping[str, Shards], device: torch.device | None
     ) -> Agreed:
-        """Settles the plan, or raises on both sides if they don't fit.
+        """Agrees on the pull's plan, or raises in both jobs if their states don't fit.
 
         The publisher passes its summary. The subscriber passes its options and, unless it is
         streaming, its summary.
         """
 
         def body(call: Call) -> Agreed:
-            for document in documents if call.rank in (0, self._sides.publishers) else ():
-                if document.digest not in self._posted:
-                    self._store.set(document.digest, document.data)
-                    self._posted.add(document.digest)
+            if call.rank in (0, self._sides.publishers):
+                for document in documents:
+                    if document.digest not in self._posted:
+                        self._store.set(document.digest, document.data)
+                        self._posted.add(document.digest)
             own = _OpeningVote(tuple(d.digest for d in documents), device is not None)
             votes = {rank: vote for vote, ranks in call.gather(own, _OpeningVote) for rank in ranks}
             key = votes[0].digests + votes[self._sides.publishers].digests
@@ -120,7 +121,11 @@ class Bridge:
         self._agreed[key] = Agreed(plan, verify.Changes())
 
     def carry(
-        self, agreed: Agreed, bucket: Bucket, own: Mapping[str, Shards], device: torch.device | None
+        self,
+        agreed: Agreed,
+        bucket: TargetBatch,
+        own: Mapping[str, Shards],
+        device: torch.device | None,
     ) -> Traffic:
         """Moves one bucket, with this rank's `own` sources or targets. On return, all have it."""
         plan = agreed.plan
@@ -130,14 +135,14 @@ class Bridge:
         skips = plan.options.skip_unchanged and bucket is plan.placed and deltas is None
 
         def body(call: Call) -> Traffic:
-            part, sent = bucket, verify.Sent(call, plan.want)
+            part, sent = bucket, verify.SentFingerprints(call, plan.want)
             if skips:
                 part = plan.part(agreed.changes.find(call, bucket.links, own, self._is_source))
             else:
                 call.gather(None)
             sees_all = plan.options.verify and part is bucket
-            way = Way(wire, deltas, sent.add if sees_all else None)
-            traffic = part.filling.run(call, sources, targets, way)[0]
+            way = RunOptions(wire, deltas, sent.add if sees_all else None)
+            traffic = part.transfer.run(call, sources, targets, way)[0]
             if part.swapped:
                 shares = list(map(targets.get, part.swapped))
                 part.swap.run(call, shares, shares, plan.cap, wire)
@@ -145,7 +150,9 @@ class Bridge:
                 devices.synchronize(device)
             if plan.options.verify:
                 if not sees_all:
-                    bucket.filling.run(call, sources, {}, Way(wire, None, sent.add, delivers=False))
+                    bucket.transfer.run(
+                        call, sources, {}, RunOptions(wire, None, sent.add, delivers=False)
+                    )
                 verify.check_landed(sent, bucket.filled, targets)
             call.gather(None)
             if skips:
@@ -154,13 +161,15 @@ class Bridge:
 
         return self._run(body)
 
-    def compare(self, seal: bytes) -> None:
-        """Raises on both sides unless each rank has the `verify.seal` of its match on the other."""
+    def compare(self, content_digest: bytes) -> None:
+        """Raises in both jobs unless each rank's content digest equals that of its relay."""
 
         def body(call: Call) -> None:
-            seals = {rank: each for each, ranks in call.gather(seal, bytes) for rank in ranks}
+            content_digests = {
+                rank: each for each, ranks in call.gather(content_digest, bytes) for rank in ranks
+            }
             count = self._sides.publishers
-            if any(seals[rank] != seals[count + rank] for rank in range(count)):
+            if any(content_digests[rank] != content_digests[count + rank] for rank in range(count)):
                 call.verdict = MismatchError(
                     "the relay's tensors have changed since it pulled them"
                 )

@@ -1,4 +1,4 @@
-"""A rehearsal: a loader runs on ghosts, and what it would do is noted down in place of being done.
+"""Runs a loader on `TracedTensor`s, and records its operators instead of carrying them out.
 
 Writes to memory that was there before are left out. What it computes runs on zeros, in new memory
 that remembers what it was made from. If the loader looks at such a value, its next steps could be
@@ -27,11 +27,11 @@ from anyshard.runtime import (
 from anyshard.state import tracing
 from anyshard.state.describe import GlobalTensor
 from anyshard.state.strided_views import UntraceableError
-from anyshard.state.tracing import Ghost, Origin
-from anyshard.sync.learning import ghosts
-from anyshard.sync.learning.assignments import Assignments
-from anyshard.sync.learning.ghosts import Placement
-from anyshard.sync.learning.regions import Region
+from anyshard.state.tracing import Origin, TracedTensor
+from anyshard.sync.loader_tracing import box_copies
+from anyshard.sync.loader_tracing.assignments import Assignments
+from anyshard.sync.loader_tracing.box_copies import BoxCopy
+from anyshard.sync.loader_tracing.regions import Region
 
 Loader = Callable[[Iterator[tuple[str, torch.Tensor]]], object]
 Needs = frozenset[str | Region]  # published tensors, and memory that was there before
@@ -45,11 +45,11 @@ _ADDRESSES = ("data_ptr", "storage", "untyped_storage")
 class Event:
     """An operator that is more than a view."""
 
-    signature: Hashable  # equal, in two rehearsals, if it has the same effect
+    signature: Hashable  # equal, in two traces, if it has the same effect
     needs: Needs
     writes: list[Region]  # of memory that was there before
     during: str | None  # the tensor that the loader was last given
-    placements: list[Placement] | None = None  # if it only copies boxes into the targets
+    placements: list[BoxCopy] | None = None  # if it only copies boxes into the targets
     fill: tuple[torch.Tensor, Any] | None = None  # if it only sets part of a target to a number
 
     @property
@@ -57,8 +57,8 @@ class Event:
         return {need for need in self.needs if isinstance(need, str)}
 
 
-class Rehearsal:
-    """Runs `loader` once. `obstacle` says why nothing can be learned, if so."""
+class LoaderTrace:
+    """The record of one run of `loader`. `fallback_reason` says why it is of no use, if so."""
 
     def __init__(
         self,
@@ -70,11 +70,11 @@ class Rehearsal:
     ) -> None:
         self.events: list[Event] = []
         self.looked_at: set[str | Region] = set()  # what the loader's steps may depend on
-        self.obstacle: str | None = None
+        self.fallback_reason: str | None = None
         self.error: Exception | None = None  # that the loader raised of its own accord
         self._targets = {_storage(t): t.untyped_storage().nbytes() for t in targets}
         self._made: dict[Hashable, tuple[int, Needs]] = {}  # new memory: how, and from what
-        self._ghosts: list[weakref.ref[Ghost]] = []
+        self._traced: list[weakref.ref[TracedTensor]] = []
         self._during: str | None = None
         assignments = Assignments(into, lambda: self._give_up("it swaps tensors"))
         with assignments.undone():
@@ -93,42 +93,46 @@ class Rehearsal:
                 origin = Origin(
                     View.of(key, tensor.shape), shown, frozenset([key]), (tensor.dtype,)
                 )
-                yield key, self._ghost(origin, shown, device)
+                yield key, self._make_traced(origin, shown, device)
             self._during = None
 
         try:
             with torch.no_grad(), _Functions(self), _Operators(self):
                 loader(weights())
         except Exception as error:
-            self.error = None if self.obstacle else error
+            self.error = None if self.fallback_reason else error
             error.add_note(f"at {self._during!r}" if self._during else "after the last tensor")
-            self.obstacle = self.obstacle or f"without values, it raised {error!r:.200}"
+            self.fallback_reason = (
+                self.fallback_reason or f"without values, it raised {error!r:.200}"
+            )
 
-    def _ghost(self, origin: Origin, shown: torch.Tensor, device: torch.device) -> Ghost:
-        ghost = Ghost.create(origin, shown, device, self._on_stray_use)
-        self._ghosts.append(weakref.ref(ghost))
-        return ghost
+    def _make_traced(
+        self, origin: Origin, shown: torch.Tensor, device: torch.device
+    ) -> TracedTensor:
+        traced = TracedTensor.create(origin, shown, device, self._on_stray_use)
+        self._traced.append(weakref.ref(traced))
+        return traced
 
     def _on_stray_use(self, *_: Any) -> NoReturn:
-        self.obstacle = self.obstacle or "it uses weights on another thread"
+        self.fallback_reason = self.fallback_reason or "it uses weights on another thread"
         raise UnsupportedError(
             "this tensor has no values: pull(loader=...) passed it to the loader, only to learn "
             "where its boxes go"
         )
 
     def _kept_keys(self) -> set[str]:
-        if self.obstacle is None and any(ref() is not None for ref in self._ghosts):
+        if self.fallback_reason is None and any(ref() is not None for ref in self._traced):
             gc.collect()
-        return {key for ref in self._ghosts if (g := ref()) is not None for key in g.origin.keys}
+        return {key for ref in self._traced if (g := ref()) is not None for key in g.origin.keys}
 
-    def _give_up(self, obstacle: str) -> NoReturn:
-        self.obstacle = self.obstacle or obstacle
-        raise UnsupportedError(f"the loader cannot be rehearsed: {obstacle}")
+    def _give_up(self, fallback_reason: str) -> NoReturn:
+        self.fallback_reason = self.fallback_reason or fallback_reason
+        raise UnsupportedError(f"the loader cannot be rehearsed: {fallback_reason}")
 
     def _needs(self, tensors: Iterable[torch.Tensor]) -> Needs:
         found: set[str | Region] = set()
         for tensor in tensors:
-            if isinstance(tensor, Ghost):
+            if isinstance(tensor, TracedTensor):
                 found |= tensor.origin.keys
             elif not _is_plain(tensor):
                 self._give_up(f"it works on a {type(tensor).__name__}")
@@ -145,7 +149,7 @@ class Rehearsal:
 
     def _signature(self, name: str, arguments: Any) -> Hashable:
         def of(value: Any) -> Hashable:
-            if isinstance(value, Ghost):
+            if isinstance(value, TracedTensor):
                 whole, window, _, dtypes = value.origin
                 return whole, window.storage_offset(), window.shape, window.stride(), dtypes
             if not isinstance(value, torch.Tensor):
@@ -157,15 +161,15 @@ class Rehearsal:
         return name, *map(of, operator_private.tree_leaves(arguments))
 
     def on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Sees the ways to a tensor's memory that pass no operator."""
+        """Sees the methods that reach a tensor's memory without an operator, such as `numpy`."""
         name = getattr(func, "__name__", "")
         if name in _BARE_READS or name in _ADDRESSES:
             self._look_at(self._needs(args[:1]))
             if name != "tolist" and _storage(args[0]) in self._targets:
                 self._give_up("it reaches into the target's memory")
         elif name == "__set__" and func.__self__ is torch.Tensor.data:
-            needs, is_ghost = self._needs(args[:2]), isinstance(args[0], Ghost)
-            writes = [] if is_ghost else [Region.of(args[0])]
+            needs, is_traced = self._needs(args[:2]), isinstance(args[0], TracedTensor)
+            writes = [] if is_traced else [Region.of(args[0])]
             self.events.append(Event(self._signature("data", args), needs, writes, self._during))
             return None
         return func(*args, **kwargs)
@@ -175,19 +179,19 @@ class Rehearsal:
         tensors = [
             t for t in operator_private.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)
         ]
-        has_ghosts = any(isinstance(tensor, Ghost) for tensor in tensors)
+        has_traced = any(isinstance(tensor, TracedTensor) for tensor in tensors)
         if "c10d" in func.namespace:
             self._give_up("it talks to other ranks")
-        if has_ghosts and func.namespace == "aten":
+        if has_traced and func.namespace == "aten":
             with suppress(UntraceableError):
-                return tracing.follow(name, func, args, kwargs, self._ghost)
+                return tracing.follow(name, func, args, kwargs, self._make_traced)
         if name == "lift_fresh":  # a tensor from Python's values, or on an array's memory
             place, at = _storage(args[0])
             if any(d == place and 0 <= at - start < n for (d, start), n in self._targets.items()):
                 self._give_up("it reaches into the target's memory")
             values = args[0].tolist() if args[0].numel() <= 4096 else object()
             self._made[_storage(args[0])] = hash(repr(values)), frozenset()
-        if func.is_view and not has_ghosts:
+        if func.is_view and not has_traced:
             return func(*args, **kwargs)
         return self._compute(name, func, args, kwargs, tensors)
 
@@ -202,7 +206,9 @@ class Rehearsal:
         given = _written_arguments(func, args, kwargs)
         written = [t for t in operator_private.tree_leaves(given) if t is not None]
         needs = self._needs(tensors)
-        old = [t for t in written if not isinstance(t, Ghost) and _storage(t) not in self._made]
+        old = [
+            t for t in written if not isinstance(t, TracedTensor) and _storage(t) not in self._made
+        ]
         if name in _OVERWRITES and old:
             needs = self._needs(tensors[1:])
         if _shows_values(name, func, tensors):
@@ -214,7 +220,7 @@ class Rehearsal:
             self._during,
         )
         self.events.append(event)
-        if old or any(isinstance(tensor, Ghost) for tensor in written):
+        if old or any(isinstance(tensor, TracedTensor) for tensor in written):
             if torch.Tag.inplace_view in func.tags:
                 self._give_up(f"it reshapes a tensor in place, with {name}")
             if name in _OVERWRITES and old and self._is_target(old[0]):
@@ -224,9 +230,11 @@ class Rehearsal:
                 self._give_up(f"{name} both writes and returns")
             result = None if not count else given[0] if count == 1 else tuple(given)
         else:
-            args, kwargs = operator_private.tree_map_only(Ghost, _zeros, (args, kwargs))
+            args, kwargs = operator_private.tree_map_only(TracedTensor, _zeros, (args, kwargs))
             result = func(*args, **kwargs)
-        existing = {_storage(t) for t in tensors if not isinstance(t, Ghost)} - self._made.keys()
+        existing = {
+            _storage(t) for t in tensors if not isinstance(t, TracedTensor)
+        } - self._made.keys()
         for each in operator_private.tree_leaves((result, written)):
             if (
                 isinstance(each, torch.Tensor)
@@ -241,9 +249,9 @@ class Rehearsal:
         return not is_odd and (not tensor.numel() or _storage(tensor) in self._targets)
 
     def _simplify(self, event: Event, name: str, args: Sequence[Any]) -> None:
-        if name == "copy_" and isinstance(args[1], Ghost):
+        if name == "copy_" and isinstance(args[1], TracedTensor):
             with suppress(UntraceableError):
-                event.placements = ghosts.placements(args[0], args[1])
+                event.placements = box_copies.copies_of(args[0], args[1])
         elif not event.needs and (
             name == "zero_" or (name == "fill_" and not torch.is_tensor(args[1]))
         ):
@@ -251,24 +259,24 @@ class Rehearsal:
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, rehearsal: Rehearsal) -> None:
+    def __init__(self, trace: LoaderTrace) -> None:
         super().__init__()
-        self._rehearsal = rehearsal
+        self._trace = trace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._rehearsal.on_function(func, args, kwargs or {})
+        return self._trace.on_function(func, args, kwargs or {})
 
 
 class _Operators(operator_private.DispatchMode):  # type: ignore[misc]
-    def __init__(self, rehearsal: Rehearsal) -> None:
+    def __init__(self, trace: LoaderTrace) -> None:
         super().__init__()
-        self._rehearsal = rehearsal
+        self._trace = trace
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator_private.is_composite(func):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
-        return self._rehearsal.on_operator(func, args, kwargs or {})
+        return self._trace.on_operator(func, args, kwargs or {})
 
 
 class _Writes(operator_private.DispatchMode):  # type: ignore[misc]
@@ -284,7 +292,7 @@ class _Writes(operator_private.DispatchMode):  # type: ignore[misc]
 
 @contextmanager
 def noting_writes() -> Iterator[list[Region]]:
-    """What operators really write to, for a loader that could not be rehearsed."""
+    """What operators really write to, for a loader that could not be traced."""
     with _Writes() as mode:
         yield mode.regions
 
@@ -303,11 +311,11 @@ def _storage(tensor: torch.Tensor) -> tuple[torch.device, int]:
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
-def _zeros(ghost: Ghost) -> torch.Tensor:
+def _zeros(traced: TracedTensor) -> torch.Tensor:
     """A real tensor with its strides."""
-    count = strided.span(ghost.shape, ghost.stride())
-    zeros = torch.zeros(count, dtype=ghost.dtype, device=ghost.device)
-    return zeros.as_strided(ghost.shape, ghost.stride())
+    count = strided.span(traced.shape, traced.stride())
+    zeros = torch.zeros(count, dtype=traced.dtype, device=traced.device)
+    return zeros.as_strided(traced.shape, traced.stride())
 
 
 def _shows_values(name: str, func: Any, tensors: Sequence[torch.Tensor]) -> bool:

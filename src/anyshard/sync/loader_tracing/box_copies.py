@@ -9,12 +9,12 @@ import torch
 from anyshard.geometry.box import Box
 from anyshard.geometry.box_map import pick
 from anyshard.state.strided_views import UntraceableError
-from anyshard.state.tracing import Ghost
+from anyshard.state.tracing import TracedTensor
 
 _MOST_BOXES = 1024  # of one copy, beyond which the whole tensor is cheaper
 
 
-class Placement(NamedTuple):
+class BoxCopy(NamedTuple):
     """A box of a published tensor, and the memory that it is copied to."""
 
     key: str
@@ -22,15 +22,15 @@ class Placement(NamedTuple):
     place: torch.Tensor
 
 
-def placements(target: torch.Tensor, ghost: Ghost) -> list[Placement]:
-    """What `target.copy_(ghost)` does, or an UntraceableError."""
-    origin = ghost.origin
-    if target.numel() != ghost.numel() or not origin.survives(target.dtype):
+def copies_of(target: torch.Tensor, traced: TracedTensor) -> list[BoxCopy]:
+    """What `target.copy_(traced)` does, or an UntraceableError."""
+    origin = traced.origin
+    if target.numel() != traced.numel() or not origin.survives(target.dtype):
         raise UntraceableError("a broadcast, or a cast that loses bits")
     shape = tuple(target.shape)
-    if torch.broadcast_shapes(shape, ghost.shape) != shape:
+    if torch.broadcast_shapes(shape, traced.shape) != shape:
         raise UntraceableError("a copy that would fail")
-    is_all = origin.window.is_contiguous() and ghost.numel() == Box.whole(origin.whole.shape).numel
+    is_all = origin.window.is_contiguous() and traced.numel() == Box.whole(origin.whole.shape).numel
     if is_all and target.is_contiguous():
         target, shape = target.view(origin.whole.shape), origin.whole.shape
     box_maps = origin.boxes(shape).box_maps
@@ -40,6 +40,6 @@ def placements(target: torch.Tensor, ghost: Ghost) -> list[Placement]:
     for key, (source, landing, dims) in (each for each in box_maps if each[1].source.numel):
         place = target[landing.slices].detach()
         found.append(
-            Placement(key, source, place.as_strided(source.sizes, pick(place.stride(), dims, 1)))
+            BoxCopy(key, source, place.as_strided(source.sizes, pick(place.stride(), dims, 1)))
         )
     return found

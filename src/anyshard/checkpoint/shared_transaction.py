@@ -1,4 +1,4 @@
-"""A draft that the first rank holds, and all ranks write to."""
+"""A transaction that the first rank holds, and all ranks write to."""
 
 from __future__ import annotations
 
@@ -11,41 +11,43 @@ from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.errors import CheckpointError, name_ranks
 from anyshard.formats import manifest
-from anyshard.formats.drafts import new_draft
-from anyshard.formats.drafts.base import Draft, Site
 from anyshard.formats.storage import is_url, storage_of
+from anyshard.formats.transactions import new_transaction
+from anyshard.formats.transactions.base import SaveTransaction, WriteLocation
 
-Commit = Callable[[Draft], None]
+Commit = Callable[[SaveTransaction], None]
 
 UNCHANGED = ". What was at the path is unchanged"
 _PATIENCE = 2.0  # seconds for a new file to show on another host
 
 
 @contextmanager
-def shared_draft(
+def shared_transaction(
     call: Call, place: str, index: str = manifest.NAME
-) -> Iterator[tuple[Site, Callable[[Commit], object]]]:
+) -> Iterator[tuple[WriteLocation, Callable[[Commit], object]]]:
     """Starts a new checkpoint at `place`. Collective.
 
-    It gives where to write, and a collective function that has the first rank commit the draft.
-    Without that, the draft is discarded.
+    It gives where to write, and a collective function that has the first rank commit the
+    transaction. Without that, the transaction is discarded.
     """
-    drafts: list[Draft] = []
+    drafts: list[SaveTransaction] = []
     with ExitStack() as stack:
 
-        def start() -> Site | None:
+        def start() -> WriteLocation | None:
             if call.index:
                 return None
             # The others must not give up on this rank while it waits for its turn.
-            drafts.append(stack.enter_context(new_draft(place, settings.timeout() / 2, index)))
+            drafts.append(
+                stack.enter_context(new_transaction(place, settings.timeout() / 2, index))
+            )
             return drafts[0].site
 
         def end(commit: Commit) -> None:
             with stack:
-                for draft in drafts:
-                    commit(draft)
+                for transaction in drafts:
+                    commit(transaction)
 
-        site = call.step(start, Site | None)[0].value
+        site = call.step(start, WriteLocation | None)[0].value
         answers = call.step(lambda: not call.index or _sees(site), bool, UNCHANGED)
         if blind := [rank for sees, ranks in answers if not sees for rank in ranks]:
             call.step(lambda: end(_require_ticket))
@@ -58,12 +60,12 @@ def shared_draft(
         yield site, lambda commit: call.step(lambda: end(commit))
 
 
-def _sees(site: Site) -> bool:
+def _sees(site: WriteLocation) -> bool:
     deadline, storage = (
         time.monotonic() + min(_PATIENCE, settings.pause() * 4),
         storage_of(site.folder),
     )
-    while not storage.exists(site.ticket):
+    while not storage.exists(site.marker):
         if time.monotonic() > deadline:
             return False
         with suppress(CheckpointError):  # listing makes NFS forget that a name was absent
@@ -72,6 +74,6 @@ def _sees(site: Site) -> bool:
     return True
 
 
-def _require_ticket(draft: Draft) -> None:
-    if not storage_of(draft.path).exists(draft.site.ticket):
-        raise draft.overtaken()
+def _require_ticket(transaction: SaveTransaction) -> None:
+    if not storage_of(transaction.path).exists(transaction.site.marker):
+        raise transaction.overtaken()

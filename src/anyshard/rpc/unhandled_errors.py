@@ -12,7 +12,9 @@ from anyshard.rpc.exposure import spelled
 _reports: set[Any] = set()
 
 
-class Unseen:
+class UnretrievedError:
+    """An error that will be logged unless somebody retrieves it first."""
+
     def __init__(self, function: str, worker: str, error: BaseException) -> None:
         what = f"{spelled(function)} on {worker}" if worker else function
         text = "".join(traceback.format_exception(error)).rstrip()
@@ -29,6 +31,6 @@ def _log(report: Any, what: str, text: str) -> None:
     logging.getLogger("anyshard.rpc").error("%s failed, and nobody waited for it:\n%s", what, text)
 
 
-def report_unseen() -> None:
+def report_unretrieved() -> None:
     for report in _reports.copy():
         report()

@@ -1,4 +1,4 @@
-"""`Layout`: what all of a job's ranks have learned from their loaders, in the terms of a pull."""
+"""`LoaderPlan`: the copy plans of all of a job's ranks, merged into the targets of a pull."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from anyshard.move.program import accelerator_of
 from anyshard.runtime import devices
 from anyshard.state.describe import TARGET, LocalState
 from anyshard.state.walk import flatten
-from anyshard.sync.documents import PullOptions, Summary
-from anyshard.sync.learning.lesson import Examiner, Lesson, Offered, learn
-from anyshard.sync.learning.rehearsal import Loader, Rehearsal
+from anyshard.sync.loader_tracing.copy_plan import CopyPlan, Offered, PlanValidator, plan_copies
+from anyshard.sync.loader_tracing.trace import Loader, LoaderTrace
+from anyshard.sync.messages import PullOptions, Summary
 from anyshard.sync.pull import whole_tensors
 
 log = logging.getLogger("anyshard")
@@ -31,24 +31,28 @@ log = logging.getLogger("anyshard")
 Picks = dict[str, tuple[str, Box]]
 
 
-class Premises(NamedTuple):
-    """What a lesson holds for, besides the publication's names, shapes and dtypes."""
+class CacheKey(NamedTuple):
+    """What a plan stays valid for, besides the publication's names, shapes and dtypes."""
 
     loader: Loader
     rules: list[dict[str, Any]]
     memory: Hashable
 
     @staticmethod
-    def of(loader: Loader, options: PullOptions, targets: LocalState) -> Premises:
+    def of(loader: Loader, options: PullOptions, targets: LocalState) -> CacheKey:
         parts = ((key, part) for key, each in targets.parts() for part in each)
         memory = tuple((k, p.data_ptr(), p.shape, p.stride(), p.dtype) for k, p in parts)
-        return Premises(loader, options.rules, memory)
+        return CacheKey(loader, options.rules, memory)
 
 
-class Layout(NamedTuple):
-    premises: Premises
+class LoaderPlan(NamedTuple):
+    """The boxes that each rank receives directly (`picks`), and the tensors that are streamed
+    whole.
+    """
+
+    cache_key: CacheKey
     digest: str  # of the publication's summary
-    lesson: Lesson  # this rank's
+    copy_plan: CopyPlan  # this rank's
     places: LocalState  # the memory of each of this rank's picks
     picks: Picks
     streamed: dict[str, list[int]]
@@ -58,43 +62,47 @@ class Layout(NamedTuple):
 
     @torch.inference_mode()
     def fill(self) -> None:
-        for place, value in self.lesson.fills:
+        for place, value in self.copy_plan.fills:
             place.fill_(value)
 
 
-def learn_together(
+def plan_together(
     group: Group,
-    premises: Premises,
+    cache_key: CacheKey,
     into: Any,
     targets: LocalState,
     options: PullOptions,
     summary: bytes,
-) -> Layout:
-    """Collective. Ranks that pick the same box give it one name, and so are its replicas."""
+) -> LoaderPlan:
+    """Traces each rank's loader, and merges the plans. Collective.
+
+    Ranks that pick the same box give it the same name, so it is sent as to replicas.
+    """
     with group.refusing("pull"):
         _, offered = whole_tensors(Summary.of(summary).state(0), options, [0])
-        rehearse = partial(
-            Rehearsal,
-            premises.loader,
+        run_trace = partial(
+            LoaderTrace,
+            cache_key.loader,
             device=accelerator_of(targets.shards.values()) or devices.CPU,
             targets=[part for _, parts in targets.parts() for part in parts],
             into=into,
         )
-        if isinstance(loader := premises.loader, Examiner):
-            loader.rehearsing()
-        lesson = learn(rehearse, offered)
+        if isinstance(loader := cache_key.loader, PlanValidator):
+            loader.begin_trace()
+        copy_plan = plan_copies(run_trace, offered)
         own, places, seen = Picks(), {}, Counter[str]()
-        for key, box, place in lesson.placements:
+        for key, box, place in copy_plan.placements:
             name = f"{key}{box} as {dtype_name(place.dtype)}"
             seen[name] += 1
-            name += f" ({seen[name]})" * (seen[name] > 1)
+            if seen[name] > 1:
+                name += f" ({seen[name]})"
             own[name], places[name] = (key, box), place
         local = LocalState(flatten(places), TARGET)
 
     def share(call: Call) -> tuple[Picks, dict[str, list[int]]]:
         picks, streamed = Picks(), dict[str, list[int]]()
         indices = {rank: index for index, rank in enumerate(call.ranks)}
-        for (some, keys), ranks in call.gather((own, lesson.streamed), tuple[Picks, list[str]]):
+        for (some, keys), ranks in call.gather((own, copy_plan.streamed), tuple[Picks, list[str]]):
             picks |= some
             for key in keys:
                 streamed.setdefault(key, []).extend(map(indices.__getitem__, ranks))
@@ -102,11 +110,15 @@ def learn_together(
 
     picks, streamed = group.run("pull", share)
     with group.refusing("pull"):
-        if isinstance(loader, Examiner):
-            loader.examine(lesson, _cut_short(offered, picks, streamed))
-    if lesson.obstacle is not None:
-        log.warning("every tensor is streamed to the loader, whole, since %s", lesson.obstacle)
-    return Layout(premises, xxhash.xxh3_128_hexdigest(summary), lesson, local, picks, streamed)
+        if isinstance(loader, PlanValidator):
+            loader.validate(copy_plan, _cut_short(offered, picks, streamed))
+    if copy_plan.fallback_reason is not None:
+        log.warning(
+            "every tensor is streamed to the loader, whole, since %s", copy_plan.fallback_reason
+        )
+    return LoaderPlan(
+        cache_key, xxhash.xxh3_128_hexdigest(summary), copy_plan, local, picks, streamed
+    )
 
 
 def _cut_short(offered: Offered, picks: Picks, streamed: Container[str]) -> list[str]:

@@ -19,6 +19,8 @@ _MOST_WORK = 100_000  # for one exact answer
 
 
 class Region(NamedTuple):
+    """The addresses that a strided tensor covers."""
+
     device: str
     start: int
     stop: int
@@ -49,7 +51,10 @@ class Region(NamedTuple):
 
 
 def meeting(regions: Iterable[Region]) -> dict[Region, list[Region]]:
-    """For each region, those that may share bytes with it, itself among them unless it is empty."""
+    """For each region, the regions that may share bytes with it.
+
+    That includes itself, unless empty.
+    """
     found: dict[Region, list[Region]] = {region: [] for region in regions}
     for a, b in _near(sorted(region for region in found if region.stop > region.start)):
         if a is b:

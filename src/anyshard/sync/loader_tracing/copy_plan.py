@@ -1,7 +1,7 @@
-"""`Lesson`: how to do what a loader would, with as little as possible going through it.
+"""`CopyPlan`: which of a loader's copies a pull does directly, and which tensors the loader gets.
 
 A pull first moves the boxes and sets the fills, and then runs the loader on the streamed tensors.
-A tensor is placed by boxes only if that order can't show, and a second rehearsal, with just the
+A tensor is placed by boxes only if that order can't show, and a second trace, with just the
 streamed tensors, has to find that the loader then does all the rest. Otherwise all are streamed.
 """
 
@@ -13,59 +13,69 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 
 from anyshard.state.describe import GlobalTensor
-from anyshard.sync.learning.ghosts import Placement
-from anyshard.sync.learning.regions import Region, meeting
-from anyshard.sync.learning.rehearsal import Event, Rehearsal
+from anyshard.sync.loader_tracing.box_copies import BoxCopy
+from anyshard.sync.loader_tracing.regions import Region, meeting
+from anyshard.sync.loader_tracing.trace import Event, LoaderTrace
 
 Offered = Mapping[str, GlobalTensor]
 
 
-class Lesson(NamedTuple):
-    placements: list[Placement]
+class CopyPlan(NamedTuple):
+    """One rank's plan for doing its loader's work."""
+
+    placements: list[BoxCopy]
     fills: list[tuple[torch.Tensor, Any]]  # parts of targets, each with a number
     streamed: list[str]
     needs_loader: bool  # it has more to do, even if nothing is streamed
-    written: list[Region] | None  # all that it writes to, if the rehearsal came to its end
-    obstacle: str | None = None  # why everything is streamed
-    error: Exception | None = None  # that it raised in the rehearsal
+    written: list[Region] | None  # all that it writes to, if the trace came to its end
+    fallback_reason: str | None = None  # why everything is streamed
+    error: Exception | None = None  # that it raised in the trace
 
 
 @runtime_checkable
-class Examiner(Protocol):
-    """A loader that hears of its rehearsals, and may refuse a lesson before anything moves."""
+class PlanValidator(Protocol):
+    """A loader that is told when it is traced, and may refuse a plan before anything moves."""
 
-    def rehearsing(self) -> None: ...
+    def begin_trace(self) -> None: ...
 
-    def examine(self, lesson: Lesson, cut_short: list[str]) -> None:
-        """`cut_short` has the tensors of which all ranks together take some, but not all."""
+    def validate(self, copy_plan: CopyPlan, cut_short: list[str]) -> None:
+        """Raises to refuse.
+
+        `cut_short` has the tensors of which the ranks together take only a part.
+        """
 
 
-def learn(rehearse: Callable[[Offered], Rehearsal], offered: Offered) -> Lesson:
-    whole = rehearse(offered)
-    written = None if whole.obstacle else [r for event in whole.events for r in event.writes]
-    if (obstacle := whole.obstacle) is None:
-        verdict = _Verdict(whole)
-        effects, obstacle = verdict.effects(whole), verdict.obstacle
+def plan_copies(run_trace: Callable[[Offered], LoaderTrace], offered: Offered) -> CopyPlan:
+    whole = run_trace(offered)
+    written = None if whole.fallback_reason else [r for event in whole.events for r in event.writes]
+    if (fallback_reason := whole.fallback_reason) is None:
+        verdict = _CopyOrder(whole)
+        effects, fallback_reason = verdict.effects(whole), verdict.fallback_reason
         needs_loader = bool(effects or whole.rebound or verdict.streamed)
         streamed = [key for key in offered if key in verdict.streamed]
-        if obstacle is None and needs_loader and len(streamed) < len(offered):
-            part = rehearse({key: offered[key] for key in streamed})
-            if part.obstacle or (verdict.effects(part), part.rebound) != (effects, whole.rebound):
-                obstacle = "it computes on some tensors, and acts otherwise if it gets only those"
-        if obstacle is None:
-            return Lesson(verdict.placements(), verdict.fills(), streamed, needs_loader, written)
-    return Lesson([], [], list(offered), True, written, obstacle, whole.error)
+        if fallback_reason is None and needs_loader and len(streamed) < len(offered):
+            part = run_trace({key: offered[key] for key in streamed})
+            if part.fallback_reason or (verdict.effects(part), part.rebound) != (
+                effects,
+                whole.rebound,
+            ):
+                fallback_reason = (
+                    "it computes on some tensors, and acts otherwise if it gets only those"
+                )
+        if fallback_reason is None:
+            return CopyPlan(verdict.placements(), verdict.fills(), streamed, needs_loader, written)
+    return CopyPlan([], [], list(offered), True, written, fallback_reason, whole.error)
 
 
 def _reads(needs: Collection[str | Region]) -> list[Region]:
     return [need for need in needs if isinstance(need, Region)]
 
 
-class _Verdict:
-    """Which of a rehearsal's copies and fills can be done ahead of everything else."""
+class _CopyOrder:
+    """Which of a trace's copies and fills can be done ahead of everything else."""
 
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        events = self._events = rehearsal.events
+    def __init__(self, trace: LoaderTrace) -> None:
+        events = self._events = trace.events
         self._order = {event: number for number, event in enumerate(events)}
         self._writers: dict[Region, list[Event]] = {}
         self._readers: dict[Region, list[Event]] = {}
@@ -74,15 +84,15 @@ class _Verdict:
                 self._writers.setdefault(region, []).append(event)
             for region in _reads(event.needs):
                 self._readers.setdefault(region, []).append(event)
-        self._meeting = meeting([*self._writers, *self._readers, *_reads(rehearsal.looked_at)])
+        self._meeting = meeting([*self._writers, *self._readers, *_reads(trace.looked_at)])
         self._written = {r for r in self._meeting if self._around(r, self._writers)}
-        self.obstacle = None
-        if self._written.intersection(rehearsal.looked_at):
-            self.obstacle = "it looks at values that it loads"
+        self.fallback_reason = None
+        if self._written.intersection(trace.looked_at):
+            self.fallback_reason = "it looks at values that it loads"
         self._replaced = self._find_replaced()
         simple = [e for e in events if e.placements is not None or e.fill is not None]
         self._ahead = {e for e in simple if e in self._replaced or self._can_go_ahead(e)}
-        self.streamed = set(rehearsal.kept)
+        self.streamed = set(trace.kept)
         self._spread()
         self._done = {e.signature for e in self._ahead}
 
@@ -108,7 +118,7 @@ class _Verdict:
         )
 
     def _spread(self) -> None:
-        """Streams every tensor that something other than the copies ahead has to do with."""
+        """Streams every tensor that the loader uses for more than the copies done ahead."""
         while True:
             count = len(self.streamed), len(self._ahead)
             for event in self._events:
@@ -122,16 +132,16 @@ class _Verdict:
     def _has_effect(self, event: Event) -> bool:
         return bool(event.writes or event.keys) or not self._written.isdisjoint(event.needs)
 
-    def effects(self, rehearsal: Rehearsal) -> Sequence[Hashable]:
-        """What a rehearsal does besides what is done ahead. A fill may be done twice."""
+    def effects(self, trace: LoaderTrace) -> Sequence[Hashable]:
+        """What a trace does besides what is done ahead. A fill may be done twice."""
         return [
             event.signature
-            for event in rehearsal.events
+            for event in trace.events
             if self._has_effect(event) and event not in self._ahead
             if event.fill is None or event.signature not in self._done
         ]
 
-    def placements(self) -> list[Placement]:
+    def placements(self) -> list[BoxCopy]:
         ahead = (e for e in self._events if e in self._ahead and e not in self._replaced)
         return [placement for event in ahead for placement in event.placements or ()]
 

@@ -1,4 +1,4 @@
-"""Who has which version, and who serves whom. It does no I/O.
+"""Decides which job serves which subscriber, from who has which version. No I/O.
 
 The publisher serves the first job of each kind. The others queue for a job that has the version and
 is idle, so their number doubles in each pull's time, and the publisher's traffic stays put. A job
@@ -22,13 +22,16 @@ LEASE = 5.0  # seconds for which a job keeps its place in a queue without asking
 
 @dataclass(eq=False)
 class Wave:
-    """One version on its way through the jobs of one kind. The dicts are ordered sets."""
+    """The spread of one version among subscribers with the same targets.
+
+    The dicts are ordered sets.
+    """
 
     offer: Offer
     kind: str | None
-    queue: dict[Member, float] = field(default_factory=dict)  # with when each last asked
-    pulling: set[Member] = field(default_factory=set)
-    idle: dict[Member, None] = field(default_factory=dict)  # they have it, and no reader
+    queue: dict[SubscriberRecord, float] = field(default_factory=dict)  # with when each last asked
+    pulling: set[SubscriberRecord] = field(default_factory=set)
+    idle: dict[SubscriberRecord, None] = field(default_factory=dict)  # they have it, and no reader
 
     @property
     def is_alive(self) -> bool:
@@ -36,7 +39,7 @@ class Wave:
 
 
 @dataclass(eq=False)
-class Member:
+class SubscriberRecord:
     """A subscribing job, for as long as its first rank stays connected."""
 
     claim: Claim  # its latest
@@ -44,24 +47,30 @@ class Member:
     awaits: Wave | None = None
     pulls: Wave | None = None
     holds: Wave | None = None
-    source: Member | None = None  # the relay that it is pulling from
-    reader: Member | None = None  # that is pulling from it
-    relay: Member | None = None  # that last served it, while the bridge to that lasts
+    source: SubscriberRecord | None = None  # the relay that it is pulling from
+    reader: SubscriberRecord | None = None  # that is pulling from it
+    relay: SubscriberRecord | None = None  # that last served it, while the joint job to that lasts
     relay_bridge: str = ""
 
     @property
     def is_needed(self) -> bool:
-        """Whether a pull of its own would write what others are reading, or waiting for."""
+        """Whether other jobs are reading, or waiting to read, the targets that its next pull would
+        write.
+        """
         wave = self.holds
         return bool(self.reader or (wave and wave.queue and wave is not self.awaits))
 
 
-class Choice(NamedTuple):
+class SourceChoice(NamedTuple):
+    """Who is to serve a subscriber."""
+
     offer: Offer
-    relay: Member | None
+    relay: SubscriberRecord | None
 
 
-class Fleet:
+class Scheduler:
+    """The hub's queues of subscribers."""
+
     def __init__(self) -> None:
         self.versions: dict[str, int] = {}  # by name. A replica that has gone stays listed
         self.served: set[tuple[bool, str]] = set()  # the jobs that have the latest offer
@@ -69,23 +78,23 @@ class Fleet:
         self._latest = 0  # its serial
         self._waves: dict[tuple[int, str | None], Wave] = {}
         self._kinds: Counter[str | None] = Counter()
-        self._freed: list[Member] = []  # relays that may have been waiting to pull
+        self._freed: list[SubscriberRecord] = []  # relays that may have been waiting to pull
 
     def open(self, offer: Offer) -> None:
         self.offer, self._latest, self.served = offer, offer.serial, set()
         self._waves = {k: w for k, w in self._waves.items() if w.is_alive or w.queue}
 
-    def join(self, claim: Claim) -> Member:
+    def join(self, claim: Claim) -> SubscriberRecord:
         self._kinds[claim.kind] += 1
-        return Member(claim)
+        return SubscriberRecord(claim)
 
-    def leave(self, member: Member) -> None:
+    def leave(self, member: SubscriberRecord) -> None:
         self.renew(member, member.claim)
         self.release(member)
         self._unqueue(member)
         self._kinds[member.claim.kind] -= 1
 
-    def renew(self, member: Member, claim: Claim) -> None:
+    def renew(self, member: SubscriberRecord, claim: Claim) -> None:
         """Takes a job's next claim. Any pull that it hasn't finished has failed."""
         if member.source is not None and member.pulls is not None:  # it is still owed that version
             member.awaits, member.pulls.queue[member] = member.pulls, math.inf
@@ -96,18 +105,18 @@ class Fleet:
         if wave and (wave.kind != claim.kind or not (wave.is_alive or wave.offer == self.offer)):
             self._unqueue(member)
 
-    def has_company(self, member: Member) -> bool:
+    def has_company(self, member: SubscriberRecord) -> bool:
         return member.claim.kind is not None and self._kinds[member.claim.kind] > 1
 
-    def owe(self, member: Member, now: float) -> None:
-        """Queues a job for the offer, unless it is in a queue."""
+    def owe(self, member: SubscriberRecord, now: float) -> None:
+        """Queues a job for the current offer, unless it is queued already."""
         if (wave := member.awaits) is None:
             assert self.offer is not None
             key = self.offer.serial, member.claim.kind
             wave = member.awaits = self._waves.setdefault(key, Wave(self.offer, key[1]))
         wave.queue[member] = now
 
-    def choose(self, member: Member) -> Choice | None:
+    def choose(self, member: SubscriberRecord) -> SourceChoice | None:
         """Starts a queued job's pull, if it may begin now."""
         wave, insists = member.awaits, member.claim.insists
         assert wave is not None
@@ -127,9 +136,9 @@ class Fleet:
             relay.reader = member
         wave.pulling.add(member)
         member.pulls, member.source = wave, relay
-        return Choice(wave.offer, relay)
+        return SourceChoice(wave.offer, relay)
 
-    def finish(self, member: Member, holds: bool) -> None:
+    def finish(self, member: SubscriberRecord, holds: bool) -> None:
         """Counts a job whose pull has ended well. A replica that reconnects keeps its name."""
         claim, wave = member.claim, member.pulls
         self._end_pull(member)
@@ -138,8 +147,8 @@ class Fleet:
         if wave is not None and wave.offer.serial == self._latest:
             self.served.add((claim.name is None, claim.name or claim.job))
 
-    def release(self, relay: Member) -> None:
-        """Sends no more jobs to it."""
+    def release(self, relay: SubscriberRecord) -> None:
+        """Stops using a job as a relay."""
         if relay.holds is not None:
             relay.holds.idle.pop(relay, None)
             relay.holds = None
@@ -154,7 +163,7 @@ class Fleet:
             for member in [each for each, asked in wave.queue.items() if asked < now - LEASE]:
                 self._unqueue(member)
 
-    def due(self) -> Iterator[Member]:
+    def due(self) -> Iterator[SubscriberRecord]:
         """The queued jobs that should ask again: no more than can be served."""
         freed, self._freed = self._freed, []
         yield from (member for member in freed if member.awaits and not member.is_needed)
@@ -162,7 +171,7 @@ class Fleet:
             count = len(wave.idle) if wave.is_alive else 1 if wave.offer == self.offer else None
             yield from islice((each for each in wave.queue if not each.is_needed), count)
 
-    def _end_pull(self, member: Member) -> None:
+    def _end_pull(self, member: SubscriberRecord) -> None:
         if member.pulls is not None:
             member.pulls.pulling.discard(member)
         if (relay := member.source) is not None and relay.reader is member:
@@ -172,7 +181,7 @@ class Fleet:
                 relay.holds.idle[relay] = None
         member.pulls = member.source = None
 
-    def _unqueue(self, member: Member) -> None:
+    def _unqueue(self, member: SubscriberRecord) -> None:
         if (wave := member.awaits) is not None:
             member.awaits = None
             del wave.queue[member]

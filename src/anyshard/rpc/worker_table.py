@@ -1,4 +1,4 @@
-"""`Members`: the workers that this one is connected to."""
+"""`WorkerTable`: the workers that this one is connected to."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 import torch
 
-from anyshard.errors import InvalidTypeError, InvalidValueError, PeerError
+from anyshard.errors import InvalidTypeError, InvalidValueError, PeerError, first_few
 from anyshard.net.secure_channel import Peer
 from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
@@ -21,11 +21,11 @@ _REMEMBERED = 1024  # workers that have left, whose names still give an error th
 
 
 class UnknownWorkerError(InvalidValueError, RuntimeError):
-    """PyTorch raises RuntimeError for this."""
+    """No worker has this name or rank. It is a RuntimeError too, as in PyTorch."""
 
 
 class NotAWorkerError(InvalidTypeError, ValueError):
-    """PyTorch raises ValueError for this."""
+    """A value cannot name a worker. It is a ValueError too, as in PyTorch."""
 
 
 class _NoPeer:
@@ -35,7 +35,9 @@ class _NoPeer:
         raise PeerError(self.gone)
 
 
-class Members:
+class WorkerTable:
+    """The connection to each worker, by key, by peer, and by name or rank."""
+
     def __init__(
         self, own: WorkerSetup, connect: Callable[[Peer, WorkerSetup], Connection]
     ) -> None:
@@ -89,7 +91,7 @@ class Members:
             raise NotAWorkerError(f"a worker is a name, a rank or a WorkerInfo: got {to!r}")
         if (found := self._shown.get(key)) is None:
             names = [each.name for each in self.all()]
-            listed = ", ".join(names[:16]) + ", ..." * (len(names) > 16)
+            listed = first_few(names, 16)
             raise UnknownWorkerError(f"there is no worker {key!r}: the workers are {listed}")
         return found
 

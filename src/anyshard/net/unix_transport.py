@@ -1,12 +1,12 @@
-"""`Shortcut`: a Unix socket that takes a connection's frames when both ends are on one host.
+"""`UnixTransport`: a Unix socket that takes a connection's frames when both ends are on one host.
 
 It spares each frame ZeroMQ's two threads and its cipher. Only one user can open it, and no other
 can see into it. The caller of the connection listens, and the other end dials:
 
     caller --offer--> other --switch--> caller --switch--> other
 
-Each end sends on the shortcut after its own `switch`, and reads it after the other's. So frames
-keep their order.
+Each end sends on the Unix transport after its own `switch`, and reads it after the other's. So
+frames keep their order.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ from contextlib import suppress
 from anyshard.net import sockets
 
 
-class Shortcut:
+class UnixTransport:
+    """One end of the socket, with a queue for the frames that it can't take yet."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.fd, self._socket, self._lock = sock.fileno(), sock, threading.Lock()
         self._unsent: deque[bytes] = deque()
@@ -33,23 +35,26 @@ class Shortcut:
         return None
 
     @staticmethod
-    def dial(name: str) -> Shortcut | None:
+    def dial(name: str) -> UnixTransport | None:
         with suppress(OSError):
             sock = sockets.dial_local(name, socket.SOCK_SEQPACKET)
-            return Shortcut(sock) if sock else None
+            return UnixTransport(sock) if sock else None
         return None
 
     @staticmethod
-    def accept(listener: socket.socket) -> Shortcut:
-        """The other end has dialled already. Other users' calls may come before its own."""
+    def accept(listener: socket.socket) -> UnixTransport:
+        """Accepts the peer's waiting connection, and skips any that other users made before it."""
         with listener:
             for _ in range(socket.SOMAXCONN):
                 if sock := sockets.accept(listener):
-                    return Shortcut(sock)
+                    return UnixTransport(sock)
         raise ConnectionAbortedError("the shortcut that it named was never opened")
 
     def put(self, frame: bytes) -> bool:
-        """Never waits. True if it is the first frame to be left for `flush`. Raises OSError."""
+        """Sends or queues a frame, without waiting.
+
+        True if the queue was empty and now needs `flush`.
+        """
         with self._lock:
             if not self._unsent:
                 try:

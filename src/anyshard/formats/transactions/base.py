@@ -1,4 +1,4 @@
-"""`Draft`: new files under names that no other save has, until a commit makes them count."""
+"""`SaveTransaction`: a save's files have unique names, and count only once it commits."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from anyshard.formats.storage import is_url, read_whole, storage_of
 OWN_FILE = re.compile(r"anyshard-([0-9a-f]{16})-(\d{5,}\.safetensors|[\w.-]+\.partial)")
 
 
-class Site(NamedTuple):
-    """Where the files of a draft go. It is all that the other ranks need to know."""
+class WriteLocation(NamedTuple):
+    """Where the files of a transaction go. It is all that the other ranks need to know."""
 
     folder: str
     token: str
-    has_index: bool = False  # whether an object store has a model's index that the draft replaces
+    has_index: bool = (
+        False  # whether an object store has a model's index that the transaction replaces
+    )
 
     def data_file(self, number: int) -> str:
         return os.path.join(self.folder, f"anyshard-{self.token}-{number:05d}.safetensors")
@@ -33,12 +35,14 @@ class Site(NamedTuple):
         return os.path.join(self.folder, f"anyshard-{self.token}-{name}.partial")
 
     @property
-    def ticket(self) -> str:
-        """A file that is there from the draft's start until its commit."""
+    def marker(self) -> str:
+        """A file that is there from the transaction's start until its commit."""
         return self.partial_file(manifest.NAME)
 
     def final_name(self, name: str) -> str:
-        """Of a model's file. Objects can't be renamed, so a shard keeps the token.
+        """The name that a model's file ends up with.
+
+        Objects can't be renamed, so a shard keeps the token.
 
         Only another index can replace an index in one step, so then even one file is a shard.
         """
@@ -54,7 +58,7 @@ class Site(NamedTuple):
         return self.partial_file(name)
 
 
-class Model(NamedTuple):
+class ModelFiles(NamedTuple):
     """The files of an export, by the names that a folder would have."""
 
     weights: Collection[str]  # which have been written
@@ -64,11 +68,14 @@ class Model(NamedTuple):
     is_weights: Callable[[str], object]  # says which of the folder's files they replace
 
 
-class Draft(ABC):
-    """A context. Leaving it deletes the draft if it has no commit, and otherwise the old files."""
+class SaveTransaction(ABC):
+    """A context manager.
+
+    Its exit deletes the old files after a commit, and otherwise the new ones.
+    """
 
     def __init__(self, path: str) -> None:
-        self.path, self.site = path, Site(path, secrets.token_hex(8))
+        self.path, self.site = path, WriteLocation(path, secrets.token_hex(8))
 
     @abstractmethod
     def __enter__(self) -> Self: ...
@@ -81,7 +88,7 @@ class Draft(ABC):
         """Makes `content`, whose files are written, the checkpoint."""
 
     @abstractmethod
-    def commit_model(self, model: Model) -> None:
+    def commit_model(self, model: ModelFiles) -> None:
         """Makes these files the folder's model. No reader sees a mix of the old and the new."""
 
     def overtaken(self) -> CheckpointError:
@@ -90,8 +97,8 @@ class Draft(ABC):
         )
 
     def require_written(self, found: Mapping[str, int], sizes: Mapping[str, int | None]) -> None:
-        """Raises unless the ticket and the files are among those `found` in the folder."""
-        if os.path.basename(self.site.ticket) not in found:
+        """Raises unless the marker and the files are among those `found` in the folder."""
+        if os.path.basename(self.site.marker) not in found:
             raise self.overtaken()
         for name, size in sizes.items():
             if name not in found or size not in (None, found[name]):

@@ -1,4 +1,4 @@
-"""`Filling`: the moves and computations that fill some live targets from live sources.
+"""`TransferProgram`: the moves and computations that fill some live targets from live sources.
 
 Boxes that rules only rearrange go straight to their place. What rules compute is worked out by the
 ranks that hold its source, a slab at a time:
@@ -34,21 +34,28 @@ from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import ALIGNMENT
 from anyshard.rules import View
-from anyshard.rules.recipes import Recipe, Recipes, divided, is_scales, real_sources, recipe_key
+from anyshard.rules.transforms import (
+    Transform,
+    Transforms,
+    divided,
+    is_scales,
+    real_sources,
+    transform_key,
+)
 from anyshard.runtime import devices
 from anyshard.state.describe import GlobalTensor
 from anyshard.state.match import Pair, Tensors, pair_up
-from anyshard.state.recipes import blocks_under, cell_limit, compute, peak_of
+from anyshard.state.transforms import blocks_under, cell_limit, compute, peak_of
 from anyshard.state.walk import name_key
 
 Local = Mapping[str, Shards]
-Peaks = dict[tuple[str, Shape], float]  # by a recipe's key and a block's index
+Peaks = dict[tuple[str, Shape], float]  # by a transform's key and a block's index
 
 _FEWEST_ELEMENTS = 1 << 16  # that are worth a worker of their own
 
 
-class Way(NamedTuple):
-    """How a filling is run."""
+class RunOptions(NamedTuple):
+    """Settings for one run of a `TransferProgram`."""
 
     device: torch.device | None = None  # to send through, as for `Program.run`
     deltas: Deltas | None = None  # with which to deliver only what the targets lack
@@ -63,7 +70,7 @@ class _Delivery:
         self._targets = [pair.target for pair in self.pairs]
         self._program = Program([pair.move for pair in self.pairs])
 
-    def run(self, call: Call, sources: Local, targets: Local, way: Way) -> Traffic:
+    def run(self, call: Call, sources: Local, targets: Local, way: RunOptions) -> Traffic:
         traffic = Traffic(0, 0)
         if way.delivers:
             reading, writing = map(sources.get, self.sources), map(targets.get, self._targets)
@@ -75,10 +82,10 @@ class _Delivery:
         return traffic
 
 
-class _Row:
-    """Cells in a row. Tensors of one shape share theirs, so a rank's plan is quick at any scale."""
+class _CellRow:
+    """Adjacent cells. Tensors of one shape share the object, so planning is quick at any scale."""
 
-    def __init__(self, form: Recipe, cells: list[Box]) -> None:
+    def __init__(self, form: Transform, cells: list[Box]) -> None:
         self.cells = cells
         self.cuts = _cut_of(cells), _cut_of(list(map(form.blocks_of, cells)))  # values, scales
 
@@ -89,11 +96,11 @@ def _cut_of(cells: list[Box]) -> tuple[int | None, Shape]:
 
 
 class _Slab(NamedTuple):
-    """Cells of a recipe that lie in a row, each with a worker of its own."""
+    """Cells of a transform that lie in a row, each with a worker of its own."""
 
     key: str
-    recipe: Recipe
-    row: _Row
+    transform: Transform
+    row: _CellRow
     workers: tuple[int, ...]
 
     @property
@@ -107,15 +114,15 @@ class _Slab(NamedTuple):
 
     @property
     def needs_peak(self) -> bool:
-        return self.recipe.needs_peak(self.cells[0])
+        return self.transform.needs_peak(self.cells[0])
 
     @property
     def block(self) -> tuple[str, Shape]:
-        return self.key, self.recipe.blocks_of(self.cells[0]).offsets
+        return self.key, self.transform.blocks_of(self.cells[0]).offsets
 
     def tensor(self, name: str, dtype: str, of_scales: bool) -> GlobalTensor:
         """One of the inputs or results, as the workers hold it."""
-        box = self.recipe.blocks_of(self.box) if of_scales else self.box
+        box = self.transform.blocks_of(self.box) if of_scales else self.box
         sharding = _shared_out(self.workers, *self.row.cuts[of_scales])
         return GlobalTensor((name,), name, box.sizes, named_dtype(dtype), sharding)
 
@@ -135,14 +142,14 @@ def _row_dim(first: Box, second: Box) -> int | None:
     return None
 
 
-_Uses = dict[str, list[tuple[str, str, BoxMap]]]  # by recipe: the target, the result, the boxes
+_Uses = dict[str, list[tuple[str, str, BoxMap]]]  # by transform: the target, the result, the boxes
 
 
-class _Step:
+class _ComputeBatch:
     """Slabs whose inputs and results the workers hold at one time."""
 
     def __init__(
-        self, slabs: list[_Slab], uses: _Uses, have: Tensors, want: Tensors, plan: _Plan
+        self, slabs: list[_Slab], uses: _Uses, have: Tensors, want: Tensors, plan: _ComputeSettings
     ) -> None:
         self.slabs = slabs
         self._inputs: dict[str, GlobalTensor] = {}
@@ -150,23 +157,25 @@ class _Step:
         windows: dict[str, View] = {}
         boxes: dict[str, list[tuple[str, BoxMap]]] = {}
         for number, slab in enumerate(slabs):
-            recipe = slab.recipe
-            for index, window in enumerate(recipe.windows(slab.box)):
+            transform = slab.transform
+            for index, window in enumerate(transform.windows(slab.box)):
                 windows[name := f"{number} {index}"] = window
-                self._inputs[name] = slab.tensor(name, recipe.input_dtypes[index], index == 1)
+                self._inputs[name] = slab.tensor(name, transform.input_dtypes[index], index == 1)
             cell = slab.box
             for target, result, whole_map in uses[slab.key]:
-                if (box_map := recipe.clip(cell, result, whole_map)) is None:
+                if (box_map := transform.clip(cell, result, whole_map)) is None:
                     continue
-                dtype = recipe.scale_dtype if is_scales(result) else recipe.dtype
+                dtype = transform.scale_dtype if is_scales(result) else transform.dtype
                 if (name := f"{number} {int(is_scales(result))}") not in self._results:
                     self._results[name] = slab.tensor(name, dtype or "", is_scales(result))
                 boxes.setdefault(target, []).append((name, box_map))
-        self._gathering = Filling(windows, have, self._inputs, plan.recipes, plan.half)
+        self._gathering = TransferProgram(windows, have, self._inputs, plan.transforms, plan.half)
         views = {key: View(want[key].shape, tuple(each)) for key, each in boxes.items()}
         self.delivery = _Delivery(views, self._results, want, plan.half)
 
-    def gather(self, call: Call, sources: Local, way: Way, run: _Run) -> dict[str, Shards]:
+    def gather(
+        self, call: Call, sources: Local, way: RunOptions, run: _ComputeState
+    ) -> dict[str, Shards]:
         inputs = {
             name: Shards.empty(
                 partition(t.sharding, t.shape).holding(call.rank), t.dtype, run.place
@@ -174,7 +183,7 @@ class _Step:
             for name, t in self._inputs.items()
             if call.rank in t.sharding.mesh
         }
-        gathered = self._gathering.run(call, sources, inputs, Way(way.device), run.peaks)
+        gathered = self._gathering.run(call, sources, inputs, RunOptions(way.device), run.peaks)
         run.gathered += gathered
         return inputs
 
@@ -185,7 +194,9 @@ class _Step:
             if slab.needs_peak and f"{number} 0" in inputs
         ]
 
-    def compute(self, rank: int, inputs: dict[str, Shards], run: _Run) -> dict[str, Shards]:
+    def compute(
+        self, rank: int, inputs: dict[str, Shards], run: _ComputeState
+    ) -> dict[str, Shards]:
         results, cells = {}, []
         for number, slab in enumerate(self.slabs):
             names = [f"{number} 0", f"{number} 1"]
@@ -194,18 +205,18 @@ class _Step:
             own = [inputs.pop(name).parts[0] for name in names if name in inputs]
             sizes = slab.cells[slab.workers.index(rank)].sizes
             peak = run.peaks[slab.block] if slab.needs_peak else None
-            cell = compute(slab.recipe, sizes, own, run.place, peak)
-            cells.append((cell, slab.recipe))
+            cell = compute(slab.transform, sizes, own, run.place, peak)
+            cells.append((cell, slab.transform))
             for name, part in zip(names, cell, strict=True):
                 if (t := self._results.get(name)) is not None and part is not None:
                     results[name] = Shards([part], partition(t.sharding, t.shape).holding(rank))
-        for cell, recipe in cells:  # last, so that the host doesn't wait between the launches
-            cell.check(recipe)
+        for cell, transform in cells:  # last, so that the host doesn't wait between the launches
+            cell.check(transform)
         return results
 
 
-class _Plan(NamedTuple):
-    recipes: Recipes
+class _ComputeSettings(NamedTuple):
+    transforms: Transforms
     cap: int
 
     @property
@@ -213,40 +224,51 @@ class _Plan(NamedTuple):
         return max(self.cap // 2, 4 * ALIGNMENT)
 
 
-class _Run:
+class _ComputeState:
     def __init__(self, place: torch.device, peaks: Peaks) -> None:
         self.place, self.peaks = place, peaks
         self.gathered: list[Traffic] = []
 
 
-class Filling:
+class TransferProgram:
     """Fills each key of `views`, a tensor of `want`, from `have`. All ranks make the same one."""
 
     def __init__(
-        self, views: Mapping[str, View], have: Tensors, want: Tensors, recipes: Recipes, cap: int
+        self,
+        views: Mapping[str, View],
+        have: Tensors,
+        want: Tensors,
+        transforms: Transforms,
+        cap: int,
     ) -> None:
         uses: _Uses = {}
         plain = dict(views)
-        for key, view in views.items() if recipes else ():
-            plain[key], computed = divided(view)
-            for result, box_map in computed.box_maps:
-                if want[key].sharding.is_partial:
-                    raise InvalidValueError(
-                        f"rules compute {name_key(key)}, so it can't be partial"
-                    )
-                if box_map.source.numel:
-                    uses.setdefault(recipe_key(result), []).append((key, result, box_map))
-        plan = _Plan(recipes, cap)
+        if transforms:
+            for key, view in views.items():
+                plain[key], computed = divided(view)
+                for result, box_map in computed.box_maps:
+                    if want[key].sharding.is_partial:
+                        raise InvalidValueError(
+                            f"rules compute {name_key(key)}, so it can't be partial"
+                        )
+                    if box_map.source.numel:
+                        uses.setdefault(transform_key(result), []).append((key, result, box_map))
+        plan = _ComputeSettings(transforms, cap)
         self._direct = _Delivery(plain, have, want, cap)
         batches = _in_batches(_slabs(uses, have, plan), cap // 4)
-        self._steps = [_Step(slabs, uses, have, want, plan) for slabs in batches]
+        self._steps = [_ComputeBatch(slabs, uses, have, want, plan) for slabs in batches]
         self.sources = self._direct.sources
         if uses:
-            computed_from = (s for view in views.values() for s in real_sources(view, recipes))
+            computed_from = (s for view in views.values() for s in real_sources(view, transforms))
             self.sources = list(dict.fromkeys(computed_from))
 
     def run(
-        self, call: Call, sources: Local, targets: Local, way: Way, peaks: Peaks | None = None
+        self,
+        call: Call,
+        sources: Local,
+        targets: Local,
+        way: RunOptions,
+        peaks: Peaks | None = None,
     ) -> list[Traffic]:
         """Returns what went to the targets, and then any traffic among the workers. Collective.
 
@@ -255,7 +277,7 @@ class Filling:
         if not self._steps:
             return [self._direct.run(call, sources, targets, way)]
         place = way.device or accelerator_of(sources.values()) or devices.CPU
-        run, delivered = _Run(place, {} if peaks is None else peaks), []
+        run, delivered = _ComputeState(place, {} if peaks is None else peaks), []
         with torch.inference_mode():
             self._find_peaks(call, sources, way, run)
             for step in self._steps:
@@ -268,7 +290,7 @@ class Filling:
         delivered.append(self._direct.run(call, sources, targets, way))
         return [Traffic.total(delivered), *run.gathered]
 
-    def _find_peaks(self, call: Call, sources: Local, way: Way, run: _Run) -> None:
+    def _find_peaks(self, call: Call, sources: Local, way: RunOptions, run: _ComputeState) -> None:
         steps = [
             step
             for step in self._steps
@@ -279,30 +301,31 @@ class Filling:
             for block, peak in step.own_peaks(step.gather(call, sources, way, run)):
                 own[block] = max(peak, own.get(block, 0))
         kind = list[tuple[tuple[str, Shape], float]]
-        for found, _ in call.gather(list(own.items()), kind) if steps else ():
-            for block, peak in found:
-                run.peaks[block] = max(peak, run.peaks.get(block, 0))
+        if steps:
+            for found, _ in call.gather(list(own.items()), kind):
+                for block, peak in found:
+                    run.peaks[block] = max(peak, run.peaks.get(block, 0))
 
 
-def _slabs(uses: _Uses, have: Tensors, plan: _Plan) -> Iterator[_Slab]:
-    """Cuts what is used of each recipe. Slabs that need only a few workers go round."""
-    turn, rows = 0, dict[Hashable, list[_Row]]()
+def _slabs(uses: _Uses, have: Tensors, plan: _ComputeSettings) -> Iterator[_Slab]:
+    """Cuts the used part of each transform into slabs. Small slabs go to the workers in turn."""
+    turn, rows = 0, dict[Hashable, list[_CellRow]]()
     for key, used in uses.items():
-        recipe = plan.recipes[key]
-        source = next(real_sources(recipe.inputs[0], plan.recipes), next(iter(have)))
+        transform = plan.transforms[key]
+        source = next(real_sources(transform.inputs[0], plan.transforms), next(iter(have)))
         ranks = have[source].sharding.mesh.ranks
-        blocks = _hull([blocks_under(plan.recipes, result, m.source) for _, result, m in used])
-        elements = recipe.elements_of(blocks)
-        row = math.prod(recipe.block[:1]) * math.prod(elements.sizes[1:])
+        blocks = _hull([blocks_under(plan.transforms, result, m.source) for _, result, m in used])
+        elements = transform.elements_of(blocks)
+        row = math.prod(transform.block[:1]) * math.prod(elements.sizes[1:])
         share = -(-elements.numel // (len(ranks) * row)) * row
-        limit = min(max(share, _FEWEST_ELEMENTS, math.prod(recipe.block)), cell_limit(plan.cap))
-        if (alike := (recipe.shape, recipe.block, blocks, len(ranks))) not in rows:
-            cut = _in_rows(recipe, recipe.cells(blocks, limit), len(ranks))
-            rows[alike] = [_Row(recipe, cells) for cells in cut]
+        limit = min(max(share, _FEWEST_ELEMENTS, math.prod(transform.block)), cell_limit(plan.cap))
+        if (alike := (transform.shape, transform.block, blocks, len(ranks))) not in rows:
+            cut = _in_rows(transform, transform.cells(blocks, limit), len(ranks))
+            rows[alike] = [_CellRow(transform, cells) for cells in cut]
         for each in rows[alike]:
             count = len(each.cells)
             first, turn = turn % (len(ranks) - count + 1), turn + count
-            yield _Slab(key, recipe, each, tuple(ranks[first : first + count]))
+            yield _Slab(key, transform, each, tuple(ranks[first : first + count]))
 
 
 def _hull(boxes: Sequence[Box]) -> Box:
@@ -311,11 +334,11 @@ def _hull(boxes: Sequence[Box]) -> Box:
     return Box(starts, tuple(end - start for start, end in zip(starts, ends, strict=True)))
 
 
-def _in_rows(recipe: Recipe, cells: Iterable[Box], most: int) -> Iterator[list[Box]]:
+def _in_rows(transform: Transform, cells: Iterable[Box], most: int) -> Iterator[list[Box]]:
     """Cells that follow each other along one dim: whole blocks, or parts of the same one."""
 
     def home(cell: Box) -> Box | None:
-        return recipe.blocks_of(cell) if recipe.is_part_of_a_block(cell) else None
+        return transform.blocks_of(cell) if transform.is_part_of_a_block(cell) else None
 
     for _, alike in itertools.groupby(cells, home):
         row: list[Box] = []
@@ -333,7 +356,7 @@ def _in_batches(slabs: Iterable[_Slab], limit: int) -> Iterator[list[_Slab]]:
     batch: list[_Slab] = []
     used: Counter[int] = Counter()
     for slab in slabs:
-        dtypes = slab.recipe.input_dtypes[0], slab.recipe.dtype or ""
+        dtypes = slab.transform.input_dtypes[0], slab.transform.dtype or ""
         nbytes = slab.cells[0].numel * sum(named_dtype(dtype).itemsize for dtype in dtypes)
         if batch and max(map(used.__getitem__, slab.workers)) + nbytes > limit:
             yield batch

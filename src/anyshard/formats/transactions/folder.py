@@ -1,8 +1,8 @@
-"""A draft on a disk. The commit renames its ticket, which by then holds the manifest.
+"""A transaction on a disk. The commit renames its marker, which by then holds the manifest.
 
 A lock makes saves take turns, but nothing depends on it, since some file systems' locks hold only
-on one host. A save deletes the tickets that it finds, and with no ticket no draft can commit. A
-path that doesn't exist yet is built under a hidden name beside it, and renamed as a whole.
+on one host. A save deletes the tickets that it finds, and with no marker no transaction can commit.
+A path that doesn't exist yet is built under a hidden name beside it, and renamed as a whole.
 """
 
 from __future__ import annotations
@@ -17,10 +17,16 @@ from typing import Self
 from anyshard import patches
 from anyshard.errors import CheckpointError
 from anyshard.formats import manifest
-from anyshard.formats.drafts.base import OWN_FILE, Draft, Model, Site, listed_files
 from anyshard.formats.entries import Content
 from anyshard.formats.storage.base import naming
 from anyshard.formats.storage.disk import Disk
+from anyshard.formats.transactions.base import (
+    OWN_FILE,
+    ModelFiles,
+    SaveTransaction,
+    WriteLocation,
+    listed_files,
+)
 
 LOCK, HIDDEN_SUFFIX = ".anyshard-lock", ".anyshard-partial"
 
@@ -28,7 +34,9 @@ _disk = Disk()
 _locks: set[int] = set()
 
 
-class FolderDraft(Draft):
+class FolderTransaction(SaveTransaction):
+    """A save to a folder."""
+
     def __init__(self, path: str, timeout: float, index: str = manifest.NAME) -> None:
         super().__init__(os.path.realpath(path))
         parent, name = os.path.split(self.path)
@@ -51,7 +59,7 @@ class FolderDraft(Draft):
                 else:
                     _sweep(self.path, ends_drafts=True)
                     clear_hidden(self._hidden)
-                open(self.site.ticket, "xb").close()
+                open(self.site.marker, "xb").close()
             except BaseException:
                 self._leave()
                 raise
@@ -75,7 +83,7 @@ class FolderDraft(Draft):
     def __exit__(self, *_: object) -> None:
         try:
             with suppress(OSError):
-                _disk.remove(filter(os.path.lexists, [self.site.ticket]))
+                _disk.remove(filter(os.path.lexists, [self.site.marker]))
                 if not self._is_unsure:
                     _sweep(self.site.folder, own=self.site.token)
         finally:
@@ -85,7 +93,7 @@ class FolderDraft(Draft):
         self.require_written(_disk.sizes(self.site.folder), manifest.sizes(content))
         with naming(self.path, "write"):
             try:
-                _write(self.site.ticket, "r+b", manifest.encode(content, self.site.token))
+                _write(self.site.marker, "r+b", manifest.encode(content, self.site.token))
                 _sync(self.site.folder)
                 self._place(manifest.NAME)
                 self._is_unsure = True
@@ -95,8 +103,11 @@ class FolderDraft(Draft):
                 raise self.overtaken() from None
         self._is_unsure = False
 
-    def commit_model(self, model: Model) -> None:
-        """The old index goes first, and the new one comes last."""
+    def commit_model(self, model: ModelFiles) -> None:
+        """Swaps in a model's files.
+
+        The old index is deleted first, and the new one is written last.
+        """
         folder, small = self.site.folder, dict(model.extras)
         written = [os.path.basename(self.site.model_file(name)) for name in model.weights]
         self.require_written(found := _disk.sizes(folder), dict.fromkeys(written))
@@ -112,7 +123,7 @@ class FolderDraft(Draft):
                     os.unlink(os.path.join(folder, name))
             for name in (names := list(dict.fromkeys([*model.extras, *model.weights, *small]))):
                 self._place(name)
-            _disk.remove([self.site.ticket])
+            _disk.remove([self.site.marker])
             self._publish(names[-1])
 
     def _place(self, name: str) -> None:
@@ -132,27 +143,27 @@ class FolderDraft(Draft):
             _sync(os.path.dirname(self.path))
 
     def _move_in(self, last: str) -> None:
-        """Moves the files into a folder that has appeared at `path`, with `last` as the ticket."""
+        """Moves the files into a folder that has appeared at `path`, with `last` as the marker."""
         site = self.site._replace(folder=self.path)
-        os.replace(os.path.join(self._hidden, last), site.ticket)
+        os.replace(os.path.join(self._hidden, last), site.marker)
         for name in set(os.listdir(self._hidden)) - {LOCK}:
             os.replace(os.path.join(self._hidden, name), os.path.join(self.path, name))
         _sync(self.path)
-        os.replace(site.ticket, os.path.join(self.path, last))
+        os.replace(site.marker, os.path.join(self.path, last))
         _sync(self.path)
 
 
 def _sweep(folder: str, ends_drafts: bool = False, own: str = "") -> None:
-    """Deletes the files of drafts that can no longer commit, unless the manifest lists them.
+    """Deletes the files of transactions that can no longer commit, unless the manifest lists them.
 
-    The order matters: the manifest is read once those drafts are known to have no ticket. If it is
-    damaged, only the files with the token `own` go.
+    The order matters: the manifest is read once those transactions are known to have no marker. If
+    it is damaged, only the files with the token `own` go.
     """
     tokens = {name: found[1] for name in os.listdir(folder) if (found := OWN_FILE.fullmatch(name))}
-    tickets = {token: Site(folder, token).ticket for token in tokens.values()}
+    tickets = {token: WriteLocation(folder, token).marker for token in tokens.values()}
     if ends_drafts:
         _disk.remove(filter(os.path.lexists, tickets.values()))
-    ended = {token for token, ticket in tickets.items() if not os.path.lexists(ticket)}
+    ended = {token for token, marker in tickets.items() if not os.path.lexists(marker)}
     if (listed := listed_files(folder)) is None:
         listed, ended = (), {own}
     stale = [name for name, token in tokens.items() if token in ended and name not in listed]
@@ -250,6 +261,6 @@ def _sync(folder: str) -> None:
 
 
 def _drop_locks() -> None:
-    """In a forked child. A data loader would otherwise hold the lock for as long as it lives."""
+    """Closes the locks in a forked child, or a data loader's worker would hold them until it exits."""
     while _locks:
         os.close(_locks.pop())

@@ -1,7 +1,9 @@
-"""A draft in an object store. The commit is a put that succeeds only over the index that it saw.
+"""A transaction in an object store.
 
-So once a draft has committed, no draft that began before can. What was in the folder just before
-the commit, and is not the draft's, can therefore be deleted.
+The commit is a put that succeeds only over the index that it saw.
+
+So once a transaction has committed, no transaction that began before can. What was in the folder
+just before the commit, and is not the transaction's, can therefore be deleted.
 """
 
 from __future__ import annotations
@@ -13,24 +15,26 @@ from typing import Self
 
 from anyshard.errors import CheckpointError
 from anyshard.formats import manifest
-from anyshard.formats.drafts.base import OWN_FILE, Draft, Model, listed_files
 from anyshard.formats.entries import Content
 from anyshard.formats.storage import read_whole
 from anyshard.formats.storage.bucket import ConflictError, bucket_of
+from anyshard.formats.transactions.base import OWN_FILE, ModelFiles, SaveTransaction, listed_files
 
 
-class BucketDraft(Draft):
+class BucketTransaction(SaveTransaction):
+    """A save to an object store."""
+
     def __init__(self, path: str, index: str) -> None:
         super().__init__(path)
         self._bucket, self._index = bucket_of(path), os.path.join(path, index)
-        self._may_count = False  # whether the draft is committed, or could yet turn out to be
+        self._may_count = False  # whether the transaction is committed, or could yet turn out to be
 
     def __enter__(self) -> Self:
         self._version = self._bucket.version(self._index)
         if self._version is not None and os.path.basename(self._index) == manifest.NAME:
             listed_files(self.path)
         self.site = self.site._replace(has_index=self._version is not None)
-        self._bucket.put(self.site.ticket, self.site.token.encode())
+        self._bucket.put(self.site.marker, self.site.token.encode())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -49,13 +53,13 @@ class BucketDraft(Draft):
         self._swap(manifest.encode(content, self.site.token))
         self._remove(name for name in found if OWN_FILE.fullmatch(name) and name not in sizes)
 
-    def commit_model(self, model: Model) -> None:
+    def commit_model(self, model: ModelFiles) -> None:
         names = set(map(self.site.final_name, model.weights))
         self.require_written(found := self._bucket.sizes(self.path), dict.fromkeys(names))
         for name, data in model.extras.items():
             self._bucket.put(os.path.join(self.path, name), data)
         if model.index_text is None:  # the one file has replaced any other as its upload ended
-            self._remove([os.path.basename(self.site.ticket)])
+            self._remove([os.path.basename(self.site.marker)])
             return
         self._swap(model.index_text)
         self._remove(
