@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import anyshard as ash
+from anyshard import patches
 from anyshard.cli import make_app
 from anyshard.geometry.notation import parse_mesh, parse_placements
 from tests.support.examples import torchrun
@@ -128,3 +129,5 @@ def test_doctor():
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["ok"] and report["ranks"][1]["transports"] == {"shared memory": [0]}
+    assert [row["change"] for row in report["patches"]] == [patch.change for patch in patches.ALL]
+    assert {row["status"] for row in report["patches"]} == {"ok", "checked when used"}

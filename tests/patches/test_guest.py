@@ -256,10 +256,11 @@ def test_only_the_list_of_patches_registers_anything_for_the_process():
     }
 
 
-def test_the_stack_is_read_in_two_places_and_the_heap_in_none():
+def test_the_stack_is_read_in_few_places_and_the_heap_in_none():
     stack = r"_getframe|walk_stack|currentframe|f_back|other_stacks\(|inspect\.stack"
     assert files_that_match(stack) - {"runtime/collector.py"} == {
         "comm/threads.py",
         "fsdp/deadlock_watch.py",
+        "integrations/rebinding.py",  # only for the globals of a script that is in no module
     }
     assert not files_that_match(r"gc\.get_objects|gc\.get_referrers|gc\.unfreeze")

@@ -6,6 +6,7 @@ listing from `examples/`, follows `<!-- from: examples/name.py -->`, and must be
 page that says `<!-- needs: frameworks -->` is run by `tests/frameworks/test_manual.py` instead.
 """
 
+import ast
 import os
 import re
 import textwrap
@@ -13,14 +14,35 @@ import textwrap
 import pytest
 
 import anyshard
+from tests.support import generated_docs
 from tests.support.jobs import Job
 from tests.support.manual import BLOCK, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def lines(code):
     return [line.strip() for line in code.splitlines() if line.strip()]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", generated_docs.SECTIONS)
+def test_generated_parts_are_up_to_date(page):
+    is_current = (ROOT / page).read_text() == generated_docs.regenerated(page)
+    assert is_current, "run: python -m tests.support.generated_docs"
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    texts = "\n".join(str(node.value) for node in nodes)
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    quotes = re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE)
+    assert quotes and not [quote for quote in quotes if quote not in texts]
 
 
 def test_the_api_page_lists_every_export():
@@ -48,8 +70,10 @@ def test_the_tutorial_resumes_on_fewer_ranks_with_the_same_losses(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path):
     text, script = page.read_text(), ""
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
     for source, code in BLOCK.findall(text):
         if source:
             assert "\n".join(lines(code)) in "\n".join(lines((ROOT / source).read_text())), source

@@ -24,7 +24,7 @@ MEMBER_FIELDS = ("params", "param_names")
 
 
 class OptimizedParameter(NamedTuple):
-    """A parameter of an optimizer, with the names that it has in the state being saved or loaded."""
+    """A parameter of an optimizer, with its names in the state that is saved or loaded."""
 
     tensor: torch.Tensor
     group: int

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import anyshard as ash
+from anyshard import patches
 from anyshard.cli.output import NO, JsonFlag, human_bytes, print_json, print_table, say
-from anyshard.errors import name_ranks
+from anyshard.errors import UnsupportedError, name_ranks
+from anyshard.private_names import NEWEST_TORCH
 
 if TYPE_CHECKING:
     import torch
@@ -41,9 +43,17 @@ def doctor(
     for package in ("torch", "anyshard"):
         if len(versions := {report[package] for report in reports}) > 1:
             problems.append(f"the ranks have different releases of {package}: {sorted(versions)}")
+    changes = [_describe(patch) for patch in patches.ALL] if is_first else []
+    warnings = _untested_release(reports[0]["torch"])
     if is_first and as_json:
-        print_json({"ok": not problems, "problems": problems, "ranks": reports})
+        findings = {"ok": not problems, "problems": problems, "warnings": warnings}
+        print_json({**findings, "ranks": reports, "patches": changes})
     elif is_first:
+        print_table(
+            ["what anyshard may change in the process", "when", "status"],
+            ([change["change"], change["when"], change["status"]] for change in changes),
+        )
+        say("")
         print_table(
             ["rank", "host", "device", "torch", "receives", "transports"],
             (
@@ -57,9 +67,30 @@ def doctor(
         )
         alone = "One rank, so there was nothing to reach: start it under torchrun."
         fine = alone if len(reports) == 1 else f"All {len(reports)} ranks reach each other."
-        say("\n".join(["", *(problems or [fine])]))
+        say("\n".join(["", *warnings, *(problems or [fine])]))
     if problems:
         raise typer.Exit(NO)
+
+
+def _describe(patch: patches.Patch) -> dict[str, str]:
+    """A patch, and whether the installed packages have what it needs."""
+    status = "ok"
+    if any(not target.startswith("torch") for target in patch.targets):
+        status = "checked when used"  # importing vLLM for this would take many seconds
+    else:
+        try:
+            patch.check()
+        except UnsupportedError as error:
+            status = str(error)
+    return {"change": patch.change, "purpose": patch.purpose, "when": patch.when, "status": status}
+
+
+def _untested_release(release: str) -> list[str]:
+    from torch.torch_version import TorchVersion
+
+    if TorchVersion(".".join(release.split(".")[:2])) <= NEWEST_TORCH:
+        return []
+    return [f"PyTorch {release} is newer than {NEWEST_TORCH}, the last that anyshard is tested on."]
 
 
 def _check_up() -> list[dict[str, Any]]:

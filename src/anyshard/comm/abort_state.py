@@ -80,9 +80,7 @@ class AbortFlag:
             raise self._as_error("the optimizer cannot step: ")
 
     def note_load(self, filled: Iterable[torch.Tensor], optimizers: Iterable[object]) -> None:
-        """Records which local tensors and optimizers a load has restored, and clears the flag if
-        that is enough.
-        """
+        """Records the tensors and optimizers that a load has restored, and may clear the flag."""
         if self._error is None:
             return
         for loaded in (*optimizers, *(tensor.untyped_storage() for tensor in filled)):

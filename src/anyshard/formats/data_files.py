@@ -59,7 +59,7 @@ class Part(NamedTuple):
 
 
 class Paging(NamedTuple):
-    """How a data file's index is divided into pages, so that a reader fetches only what it needs."""
+    """How a data file's index is divided into pages, so that a reader can fetch just a few."""
 
     tensors: int  # in the manifest
     page: int  # how many of them have their boxes on one page

@@ -111,7 +111,7 @@ class _Archive:
         return value, {key: records[f"data/{key}"] for key in storages}
 
     def _legacy(self, stream: IO[bytes]) -> tuple[Any, dict[str, Record]]:
-        """Reads the format from before zip files: five pickles, then each storage after its length."""
+        """Reads the format from before zip files: five pickles, then the storages."""
         if LEGACY_MAGIC not in stream.read(32):
             raise ValueError("torch.save did not write it")
         stream.seek(0)

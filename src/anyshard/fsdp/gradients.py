@@ -163,9 +163,7 @@ class GradientSink:
             self._stream = current
 
     def settle(self, unused: Mapping[int, Collection[int]]) -> None:
-        """Accepts gradients that a replay reduced on a guess, except those that no rank really
-        used.
-        """
+        """Accepts the gradients that a replay reduced on a guess, unless no rank used them."""
         self.collect()
         self._move_to_current_stream()
         unsure, self._unsure = self._unsure, []

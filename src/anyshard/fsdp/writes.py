@@ -72,8 +72,8 @@ class WriteLog:
             view.copy_(values)
 
     def make_final(self) -> None:
-        """Takes the digests now.
+        """Gives up the means to undo the writes.
 
-        After an exception, the program may change the shards before the vote.
+        After an exception, the program may change the shards before the ranks compare their logs.
         """
         self._earlier.clear()

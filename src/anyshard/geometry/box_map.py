@@ -10,7 +10,7 @@ DROPPED = -1  # a dim of size 1 that the target lacks
 
 
 class BoxMap(NamedTuple):
-    """Box `source` of one tensor is box `target` of another, with its dims placed as `dims` says."""
+    """Box `source` of one tensor is box `target` of another, with its dims ordered by `dims`."""
 
     source: Box
     target: Box

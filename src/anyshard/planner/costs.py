@@ -16,7 +16,7 @@ _CHUNKS_TO_LIST = 20_000  # after this many, no further rank's messages are list
 
 @dataclass(frozen=True)
 class Flow:
-    """The bytes and messages between some ranks."""
+    """The bytes that one rank sends to another."""
 
     sender: int
     receiver: int

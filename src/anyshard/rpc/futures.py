@@ -83,7 +83,7 @@ class Outcome:
     """A value or an error, set once. With a `label`, an error that nobody sees is logged."""
 
     __slots__ = (
-        *("__weakref__", "_callbacks", "_gate", "_unseen"),
+        *("__weakref__", "_callbacks", "_gate", "_unretrieved"),
         *("error", "events", "is_done", "label", "value"),
     )
 

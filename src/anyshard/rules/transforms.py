@@ -53,7 +53,7 @@ class Transform(NamedTuple):
         return Box(tuple(first), tuple(min(end * step, size) - at for end, step, size, at in ends))
 
     def cells(self, blocks: Box, limit: int) -> Iterator[Box]:
-        """The elements under `blocks`, as cells of at most `limit`: whole blocks, or parts of one."""
+        """The elements of `blocks` as cells of at most `limit`: whole blocks, or parts of one."""
         if not blocks.numel:
             return
         for some in blocks.cut(max(limit // math.prod(self.block), 1)):
@@ -125,7 +125,7 @@ def is_quantised(view: View, transforms: Transforms) -> bool:
 
 
 def divided(view: View) -> tuple[View, View]:
-    """Splits a view in two: the boxes that come straight from sources, and those that are computed."""
+    """Splits a view in two: the boxes that come straight from sources, and the computed ones."""
     computed = tuple(each for each in view.box_maps if each[0].startswith("\0"))
     if not computed:
         return view, View(view.shape, ())

@@ -66,7 +66,7 @@ def box_at(x: ShardedBase, index: Any) -> torch.Tensor:
 
 
 def _with_one_box_each(write_data: Callable[..., Any]) -> Callable[..., Any]:
-    """Refuses several boxes of one key on a rank, of which PyTorch's safetensors writer keeps one."""
+    """Refuses several boxes of one key on a rank, as PyTorch's safetensors writer keeps one."""
 
     def wrapper(self: Any, plan: Any, *args: Any, **kwargs: Any) -> Any:
         for key, count in Counter(item.index.fqn for item in plan.items).most_common(1):

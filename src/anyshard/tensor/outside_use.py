@@ -57,7 +57,7 @@ _DIFFERENCES = ("sub", "rsub", "eq", "ne", "isclose")
 
 
 def watching(handler: Handler) -> Handler:
-    """Wraps an operator's handler with `_run_checked`, where an operand may come from a parameter."""
+    """Wraps an operator's handler with `_run_checked`, for operands that come from parameters."""
 
     def watched(func: Any, args: Args, kwargs: Kwargs) -> Any:
         for arg in args:

@@ -261,6 +261,6 @@ def _sync(folder: str) -> None:
 
 
 def _drop_locks() -> None:
-    """Closes the locks in a forked child, or a data loader's worker would hold them until it exits."""
+    """Closes the locks in a forked child, or a data loader's worker would keep them."""
     while _locks:
         os.close(_locks.pop())

@@ -137,7 +137,7 @@ def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
 
 @contextmanager
 def folder_of(files: Mapping[str, bytes]) -> Iterator[str]:
-    """A temporary folder with these files, since transformers reads its settings only from files."""
+    """A temporary folder with these files, since transformers reads settings only from files."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             Path(folder, name).write_bytes(data)

@@ -57,7 +57,7 @@ class Layer:
                 )
 
     def repack(self, device: torch.device) -> None:
-        """Converts the weights to the kernel's form, at the old addresses, which CUDA graphs read."""
+        """Converts the weights to the kernel's form, at the addresses that CUDA graphs read."""
         module = self._module
         vars(module).pop("_already_called_process_weights_after_loading", None)
         if not self.raw:

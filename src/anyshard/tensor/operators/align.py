@@ -61,7 +61,7 @@ def _rank_set(mesh: Mesh) -> frozenset[int]:
 
 
 def serves(operand: torch.Tensor, sharding: Sharding, shape: Shape) -> bool:
-    """Whether every rank has the elements of `operand` that go with its part of the sharded tensor."""
+    """Whether every rank has the elements of `operand` that go with its own part."""
     if not isinstance(operand, ShardedTensor):
         return True
     mesh = operand._sharding.mesh

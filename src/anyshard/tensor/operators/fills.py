@@ -50,7 +50,7 @@ def _fill(x: ShardedTensor, name: str, draw: Draw, source: torch.Generator | Non
 
 
 def _tile_sizes(shape: Shape) -> Shape:
-    """A tile as near to a cube as can be, so that few numbers are wasted whichever dim is sharded."""
+    """A tile as near to a cube as can be, so that little is wasted whichever dim is sharded."""
     sizes = [max(size, 1) for size in shape]
     while math.prod(sizes) > _TILE:
         longest = max(sizes)
