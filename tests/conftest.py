@@ -38,6 +38,27 @@ def address():
         return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
 
+# Their runs on the simulator, which is slow, belong to `make test-integrations`.
+# them.
+SLOW_WHEN_SIMULATED = (
+    "fsdp/test_api.py",
+    "fsdp/test_as_fsdp2.py",
+    "fsdp/test_models.py",
+    "fsdp/test_replay.py",
+    "fsdp/test_unsharded.py",
+    "tensor/test_operators.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    if not simgpu.is_active():
+        return
+    for item in items:
+        if item.get_closest_marker("accelerator") and str(item.path).endswith(SLOW_WHEN_SIMULATED):
+            item.add_marker(pytest.mark.integration)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("accelerator") and not torch.accelerator.is_available():
         pytest.skip("no accelerator")

@@ -325,7 +325,7 @@ def lend_by_value(rank):
             assert list(ash.transfer(source, into=into).received_by) == ["CUDA IPC"]
         assert torch.equal(into.to_local().cpu(), (full * step).double().chunk(2, 1)[rank])
         exports = current_job().group((0, 1))._state.transports.cuda_ipc
-        assert (opening.call_count, len(exports._borrowed)) == (step, 1)
+        assert (opening.call_count, len(exports._attached)) == (step, 1)
     for broken in ("open_ipc_handle", "ipc_handle"):
         outcome = (
             {"side_effect": RuntimeError} if broken == "ipc_handle" else {"return_value": None}

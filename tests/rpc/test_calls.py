@@ -272,7 +272,9 @@ def test_large_tensors_on_every_path(rank, trusted):
         assert torch.equal(rpc.rpc_sync(rank, echo, args=(own,)), own)
         stream = type(worker.running().members.connections[1 - rank]._stream_in).__name__
     is_shared = os.environ["ANYSHARD_TRANSPORT"] == "auto"
-    assert stream == ("_SharedRing" if is_shared else "ByteStream" if trusted else "_SealedStream")
+    assert stream == (
+        "_SharedRing" if is_shared else "ByteStream" if trusted else "_EncryptedStream"
+    )
 
 
 @on_caller(2, max_message_bytes=1 << 20)

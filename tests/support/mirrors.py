@@ -25,10 +25,10 @@ class Mirror(Connections):
         frame = Frame(kind, group, call, bytearray(payload), None)
         self.mailboxes[group].frames[sender, kind].append(frame)
 
-    def lend(self, peer, storage):
-        loan = self.mappings.loan(storage)
-        self.mappings.borrow(self.opposite(peer), loan.number, os.dup(loan.fd))
-        return loan
+    def export(self, peer, storage):
+        exported = self.mappings.export(storage)
+        self.mappings.attach(self.opposite(peer), exported.number, os.dup(exported.fd))
+        return exported
 
     def local_socket(self, peer):
         return self.pair[0]

@@ -10,6 +10,7 @@ flag therefore covers the whole process, and outlasts the job:
 | an optimizer's step, a save, an export or a publication | until a `load` clears the flag |
 
 An aborted kernel can also pass its garbage on, so the other ranks that had launched it are told.
+A barrier spreads the flag to all of its ranks.
 """
 
 from __future__ import annotations
@@ -35,6 +36,20 @@ _ADVICE = (
 )
 
 
+class AbortNotice(msgspec.Struct, array_like=True):
+    """An abort's error, as it is sent to other ranks."""
+
+    refusal: votes.Refusal
+    ranks: list[int]  # that are to blame
+
+    @staticmethod
+    def of(error: AnyshardError) -> AbortNotice:
+        return AbortNotice(votes.Refusal.of(error), list(getattr(error, "ranks", ())))
+
+    def error(self) -> AnyshardError:
+        return self.refusal.rebuilt(self.refusal.text, self.ranks)
+
+
 class AbortFlag:
     """Set when a collective is aborted, which may leave garbage in tensors. A load clears it.
 
@@ -54,6 +69,10 @@ class AbortFlag:
         if self._error is None:
             self._error, self._is_reported = copy.copy(error), False
             log.error("rank %d: %s", rank, self._as_error(""))
+
+    def notice(self) -> AbortNotice | None:
+        """What a barrier tells the other ranks, which then set their flags too."""
+        return None if self._error is None else AbortNotice.of(self._error)
 
     def raise_if_unreported(self) -> None:
         """Raises the abort's error in the first collective call that follows it."""
@@ -116,12 +135,7 @@ def _local_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [value for value in inner if isinstance(value, torch.Tensor)]
 
 
-class _AbortNotice(msgspec.Struct, array_like=True):
-    refusal: votes.Refusal
-    ranks: list[int]  # that are to blame
-
-
-_decode = msgspec.msgpack.Decoder(_AbortNotice).decode
+_decode = msgspec.msgpack.Decoder(AbortNotice).decode
 
 
 def declare(group: GroupState, number: int, error: AnyshardError, is_exposed: bool) -> None:
@@ -134,8 +148,7 @@ def declare(group: GroupState, number: int, error: AnyshardError, is_exposed: bo
         flag.set(error, group.rank)
     if number not in group.aborted:
         group.aborted.add(number)
-        notice = _AbortNotice(votes.Refusal.of(error), list(getattr(error, "ranks", ())))
-        group.tell_all(Kind.ABORTED, number, votes.encode(notice))
+        group.tell_all(Kind.ABORTED, number, votes.encode(AbortNotice.of(error)))
 
 
 def read_notices(group: GroupState) -> AnyshardError | None:
@@ -145,7 +158,6 @@ def read_notices(group: GroupState) -> AnyshardError | None:
         return None
     for frame in connections.aborted.pop(group.key, ()):
         if frame.call not in group.aborted and group.history.is_recent(frame.call):
-            notice = _decode(frame.payload)
-            error = notice.refusal.rebuilt(notice.refusal.text, notice.ranks)
+            error = _decode(frame.payload).error()
             declare(group, frame.call, error, group.last_exposed >= frame.call)
     return error

@@ -141,9 +141,7 @@ class JobHistory:
         self._statuses = {}
 
     def barrier_vote(self, group: GroupId, interrupts: int) -> tuple[int, bool]:
-        """This rank's vote in a barrier: the latest generation, and whether anything has failed
-        since.
-        """
+        """This rank's barrier vote: the latest generation, and whether anything failed since."""
         last = self._resets.get(group, self._start)
         latest = max(self._resets.values(), default=self._start).generation
         now = self._arrivals[group] = _Reset(latest, interrupts, self.failures, next(_moments))

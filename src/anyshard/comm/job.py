@@ -42,6 +42,8 @@ from anyshard.runtime.phase import ProgramPhase
 
 T = TypeVar("T")
 
+_BarrierVote = tuple[tuple[int, bool], abort_state.AbortNotice | None]
+
 
 class Job:
     """This process's rank among several that share a c10d store. It needs no process group.
@@ -230,8 +232,13 @@ class Job:
             nonlocal channel
             channel, count = call.channel, interrupts.count()
             channel.is_programs_barrier = not within
-            answers = call.gather(past.barrier_vote(state.id, count), tuple[int, bool])
-            past.note_barrier(state.id, [vote for vote, _ in answers], count)
+            own_vote = past.barrier_vote(state.id, count), abort_state.flag.notice()
+            answers = call.gather(own_vote, _BarrierVote)
+            past.note_barrier(state.id, [history for (history, _), _ in answers], count)
+            for (_, notice), _ in answers:
+                # So that no rank steps while others can't.
+                if notice is not None and not within and own_vote[1] is None:
+                    abort_state.flag.set(notice.error(), self.rank)
 
         while True:
             try:
