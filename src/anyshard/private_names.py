@@ -1,7 +1,8 @@
 """Looks up PyTorch's private names, so that one which has gone stops only the feature that uses it.
 
-Every use of such a name is in a `*_private.py` file. Those files bind the names with `private`,
-which never raises. The error comes when a feature uses the name, and says which release lacks it.
+Each such name is in a `*_private.py` file, or is a target in `patches/__init__.py`. Those files
+bind the names with `private`, which never raises. The error comes when a feature uses the name, and
+says which release lacks it. A patch checks its targets when it is installed.
 """
 
 from __future__ import annotations

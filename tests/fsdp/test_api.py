@@ -23,7 +23,8 @@ from anyshard.runtime import (
 )
 from anyshard.tensor.local import local_part
 from tests.support import simgpu
-from tests.support.jobs import DEVICE, in_both_modes
+from tests.support.jobs import DEVICE, in_both_modes, on_ranks
+from tests.support.tensors import world_mesh
 from tests.support.training import (
     Block,
     Net,
@@ -416,3 +417,19 @@ def test_a_plain_parent_shares_the_memory_of_its_units(rank):
         model.blocks[0]
     )
     train(model.blocks[0], reference.blocks[0])
+
+
+@on_ranks(2, transports=["auto"])
+def test_the_profiler_shows_which_unit_waited_and_why(rank):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    for module in (*model, model):
+        ash.fully_shard(module, mesh=world_mesh())
+    model[0].set_modules_to_forward_prefetch([model[1]])
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        model(torch.ones(2))
+    ranges = [event.name for event in profile.events() if event.name.endswith(")")]
+    assert [name.partition(" (")[0] for name in ranges] == [
+        "anyshard::gather now",
+        "anyshard::wait for prefetch",
+    ]
+    assert "'0'" in ranges[0] and "'1'" in ranges[1]

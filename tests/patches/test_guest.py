@@ -8,12 +8,14 @@ import re
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint import state_dict
 from torch.distributed.checkpoint import state_dict as pytorchs_state_dicts
 from torch.distributed.tensor import DTensor
 
@@ -225,6 +227,19 @@ def test_a_patch_with_a_missing_target_changes_nothing():
     assert multiprocessing.cpu_count is before and not patch.is_installed
     with pytest.raises(UnsupportedError, match="as a plain function"):
         InPlaceWrapper("", "", "", ["torch:add"]).check()
+
+
+def full_state_without_the_first_step(rank):
+    with mock.patch.object(patches.STATE_DICT_START, "targets", ["torch.nn.init:_gone"]):
+        model = ash.fully_shard(nn.Linear(3, 4))
+    options = state_dict.StateDictOptions(full_state_dict=True)
+    weight = state_dict.get_model_state_dict(model, options=options)["weight"]
+    assert type(weight) is torch.Tensor and torch.equal(weight, model.weight.full_tensor())
+
+
+def test_full_state_dicts_stay_whole_if_pytorch_renames_their_first_step():
+    with Job(2) as job:
+        job.run(full_state_without_the_first_step)
 
 
 def test_a_wrapper_that_another_library_has_wrapped_is_switched_off(monkeypatch):

@@ -142,7 +142,7 @@ def test_a_loader_that_drops_a_cache_is_called_at_every_pull():
         assert sub.bytes_received == 3 * 4 * 24
 
 
-def test_a_rehearsal_undoes_the_loaders_assignments_and_no_others():
+def test_a_trace_undoes_the_loaders_assignments_and_no_others():
     def serve(engine):
         (thread := threading.Thread(target=setattr, args=(engine, "other", mark))).start()
         thread.join()

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import optimizers
-from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, is_special, rank_step
+from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, has_handler, rank_step
 from anyshard.comm import watchdog
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.job import Group
@@ -65,7 +65,7 @@ class StateToSave:
         self._named = NamedTensors()
         self._optimizers: list[tuple[Path, torch.optim.Optimizer]] = []
         self._own_keys: set[str] = set()
-        if not (state is None or is_special(state) or isinstance(state, Mapping | list | tuple)):
+        if not (state is None or has_handler(state) or isinstance(state, Mapping | list | tuple)):
             raise InvalidTypeError(
                 f"the state to save is a dict, a module or a tensor, not a {type(state).__name__}; "
                 "the path comes second"
@@ -89,7 +89,7 @@ class StateToSave:
         return bool(self._own_keys) and is_within(key, self._own_keys)
 
     def _add(self, state: Any, prefix: Path, buffer_ids: frozenset[int] = frozenset()) -> None:
-        for path, value in tree.walk(state, is_special, prefix):
+        for path, value in tree.walk(state, has_handler, prefix):
             if isinstance(value, tree.Plain):
                 self._values.append((path, msgspec.json.encode(value.encoded)))
             elif isinstance(value, torch.Tensor):

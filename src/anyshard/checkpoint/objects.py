@@ -18,7 +18,7 @@ from anyshard.tensor.local import as_local
 
 @dataclass(eq=False)
 class PerRank:
-    """State that is meant to differ between ranks, such as a generator's or a data loader's.
+    """State that is meant to differ between ranks, like a data loader or `torch.get_rng_state()`.
 
     Each rank's `value` is saved, and goes back to the same rank of a group of the same size.
     To load at any size, ask with `every=True`: `value` becomes the list of all ranks' values.
@@ -54,8 +54,11 @@ def is_stateful(value: Any) -> bool:
     )
 
 
-def is_special(value: Any) -> bool:
-    """Whether a value is a tensor, a `PerRank` or an object with a `state_dict`."""
+def has_handler(value: Any) -> bool:
+    """Whether a value is saved and loaded by a rule of its own, unlike plain values and containers.
+
+    That is so for tensors, `PerRank`, and any object with a `state_dict`.
+    """
     if type(value) in (int, float, str, dict, list, tuple):
         return False
     return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)

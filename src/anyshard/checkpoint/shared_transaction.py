@@ -30,21 +30,21 @@ def shared_transaction(
     It gives where to write, and a collective function that has the first rank commit the
     transaction. Without that, the transaction is discarded.
     """
-    drafts: list[SaveTransaction] = []
+    transactions: list[SaveTransaction] = []
     with ExitStack() as stack:
 
         def start() -> WriteLocation | None:
             if call.index:
                 return None
             # The others must not give up on this rank while it waits for its turn.
-            drafts.append(
+            transactions.append(
                 stack.enter_context(new_transaction(place, settings.timeout() / 2, index))
             )
-            return drafts[0].site
+            return transactions[0].site
 
         def end(commit: Commit) -> None:
             with stack:
-                for transaction in drafts:
+                for transaction in transactions:
                     commit(transaction)
 
         site = call.step(start, WriteLocation | None)[0].value

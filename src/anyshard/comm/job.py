@@ -348,9 +348,7 @@ class Group:
         return CallingThread(thread, threads.own_kind(thread), self._is_own)
 
     def _take_turn(self, drains: bool = True) -> CallingThread:
-        """Waits for the calls that this thread started in the background, so that calls keep their
-        order.
-        """
+        """Waits for this thread's background calls, so that calls keep their order."""
         caller = self._caller()
         if (series := self.job.series) is not None:
             state, end = series
@@ -405,9 +403,7 @@ class Group:
         )
 
     def note_shared(self, error: MismatchError) -> None:
-        """Records that all ranks have raised this error, so none waits in a call that the error
-        skips.
-        """
+        """Records that every rank has raised this error, and so skips the same calls."""
         self._state.shared_error = weakref.ref(error)
 
     def refuse(self, label: str, error: Exception, async_op: bool = False) -> Work[Any]:

@@ -128,9 +128,7 @@ def launching(
 
 
 def retire(group: GroupState, abort: Callable[[], None]) -> None:
-    """Calls `abort` on a communicator once the group's pending collectives have completed or
-    failed.
-    """
+    """Calls `abort` on a communicator once the group's pending collectives have ended."""
     with _lock:
         if is_pending := not all(
             collective.is_completed() for collective in _pending.get(group, ())

@@ -66,7 +66,9 @@ class DataObject:
 
 
 class Machine:
-    """Args:
+    """Runs one pickle.
+
+    Args:
     meaning: gives what a module and a name stand for.
     persistent: gives what a persistent id stands for.
     most: a limit on the number of values in the result.

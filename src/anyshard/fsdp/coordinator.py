@@ -191,7 +191,7 @@ class Coordinator:
     def _request_to_end(
         self, ranks: Ranks, root: Participant | None, failure: BackwardFailure
     ) -> UnitRequest:
-        """The request by which this rank ends its pass, with a digest of any writes."""
+        """The request by which this rank ends its pass. `detail` flags writes to compare."""
         detail = (1,) if ranks in self._write_logs else ()
         if root is None:
             return UnitRequest(Action.END_BACKWARD, detail=detail, failure=failure)
@@ -247,6 +247,10 @@ class Coordinator:
     def _ask(
         self, ranks: Ranks, request: UnitRequest, own: Operands, in_background: bool
     ) -> Ticket | None:
+        """Has one step run: as part of a replay if possible, and otherwise after a vote.
+
+        Returns a ticket if the step runs in the background, which only happens on CPUs.
+        """
         if len(ranks) == 1 and not own.plan.on_meta:  # there is nobody to agree with
             self._runner.run_alone(request.step, own)
             return None

@@ -23,7 +23,7 @@ class GatheredParameters:
 
     def __init__(self, plan: UnitPlan, buffer: UnitBuffer, shard_writes: ShardWrites) -> None:
         self.plan, self.buffer = plan, buffer
-        self.marker: Ticket | None = None  # of a gather in the background
+        self.ticket: Ticket | None = None  # of a gather in the background
         self.tracker: WriteTracker | None = None  # once the buffer has been filled
         self._shard_versions = list(map(_versions, plan.entries))
         self._shard_writes, self._writes_at_first = shard_writes, shard_writes.count

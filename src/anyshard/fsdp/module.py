@@ -236,9 +236,7 @@ class FSDPModule(theirs.FSDPModule):
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        """As `Module._apply`, and keeps the attributes that a conversion would strip from the
-        shards.
-        """
+        """As `Module._apply`, but the shards keep their attributes."""
         self._settle()
         chain = _units(self, recurse=False)
         kept = [(p, attributes_of(p)) for unit in chain for p in unit.plan.parameters]

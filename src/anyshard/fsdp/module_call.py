@@ -118,7 +118,7 @@ class UnitCall:
         unit.leave_call()
         if forward is None or autograd_private.in_backward():
             return  # the backward closes the unit
-        unit.ended_before = self._entry.comes_next = WeakLink(forward.last_ended)
+        unit.next_in_backward = self._entry.comes_next = WeakLink(forward.last_ended)
         forward.last_ended = unit
         if unit.depth or (unit.awaits_calls and self._has_finished):
             return

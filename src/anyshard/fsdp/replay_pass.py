@@ -50,7 +50,9 @@ class ReplayPass:
     ) -> None:
         self.ranks, self.own_collectives = ranks, OwnCollectives(ranks)
         self.steps: list[UnitStep] = []  # that the ranks have taken
-        self.is_replayable = True  # to be repeated
+        # Whether a later pass may repeat these steps. Not if this one had another collective among
+        # its ranks, had units with other ranks, or was cut short.
+        self.is_replayable = True
         self.is_abandoned = False
         self._runner, self._group = runner, runner.job.group(ranks)
         self._orders, self._key = recorded_orders, key
@@ -100,12 +102,12 @@ class ReplayPass:
         runner, replay = self._runner, self._replay
         assert replay is not None
         position, sink = replay.position, runner.sink
-        step, spare = replay.take(request and request.step), self._steps_left.popleft()
+        step, step_operands = replay.take(request and request.step), self._steps_left.popleft()
         if own is None:
-            plan = spare.plan()
-            own = Operands(plan or spare.stand_in())
+            plan = step_operands.plan()
+            own = Operands(plan or step_operands.stand_in())
             self._has_sent_zeros |= plan is None and step.action is Action.GATHER
-        operands = own._replace(post_forward_shard=spare.post_forward_shard)
+        operands = own._replace(post_forward_shard=step_operands.post_forward_shard)
         unused = replay.unused.get(position, ())
         self.steps.append(step)
 

@@ -73,19 +73,19 @@ class CallRunner:
     def submit(self, ranks: Ranks, body: Callable[[Call], Any]) -> Ticket:
         self.is_calling = True
         try:
-            self._tickets.append(marker := self.job.group(ranks).submit(LABEL, body))
+            self._tickets.append(ticket := self.job.group(ranks).submit(LABEL, body))
         finally:
             self.is_calling = False
-        self._watch.is_busy = lambda: not marker.is_completed()
-        return marker
+        self._watch.is_busy = lambda: not ticket.is_completed()
+        return ticket
 
-    def wait(self, marker: Ticket | None) -> None:
+    def wait(self, ticket: Ticket | None) -> None:
         """Waits for a call in the background, and for those before it."""
-        while marker in self._tickets:
+        while ticket in self._tickets:
             self._tickets.popleft().wait()
             self.sink.collect()
-        if marker is not None:
-            marker.wait()
+        if ticket is not None:
+            ticket.wait()
 
     def drain(self) -> None:
         """Waits for every call that is running in the background."""
@@ -103,9 +103,7 @@ class CallRunner:
 
     @contextmanager
     def waiting(self, call: Call, request: UnitRequest | None) -> Iterator[None]:
-        """Marks a block that waits for other ranks to begin `call`, so that a timeout names the
-        step.
-        """
+        """Marks a block that waits for other ranks to begin `call`. Its errors name the step."""
         try:
             with self._watch.waiting(call):
                 yield

@@ -55,9 +55,7 @@ class _Prefetcher:
         self._guess: Unit | None = None
 
     def prefetch(self, unit: Unit, chosen: Sequence[WeakLink[Unit]], guess: Unit | None) -> None:
-        """Starts to gather the units that follow `unit`: those that the user has `chosen`, or else
-        `guess`.
-        """
+        """Starts to gather what follows `unit`: the units the user has `chosen`, or `guess`."""
         if self._guess is unit:
             self._guess = None
         if chosen:
@@ -87,7 +85,7 @@ def _rank_sets(units: Iterable[Unit]) -> list[Ranks]:
 
 def _begin_pass(root: Unit, *kind: Hashable) -> None:
     if len(root.ranks) > 1:
-        expectations = hash(tuple(map(Unit.expectation, root.tree())))
+        expectations = hash(tuple(map(Unit.replay_key, root.tree())))
         root.coordinator.begin_pass(root, (*kind, expectations))
 
 
@@ -129,9 +127,9 @@ class Forward:
                 self._units[other] = None
                 other.refresh()
         if self._last_begun is not None:
-            self._last_begun.began_after = WeakLink(unit)
+            self._last_begun.next_in_forward = WeakLink(unit)
         self._last_begun = unit
-        guess, unit.began_after = unit.began_after.get(), WeakLink()
+        guess, unit.next_in_forward = unit.next_in_forward.get(), WeakLink()
         unit.reshard_if_outdated()
         unit.unshard()
         self._prefetcher.prefetch(unit, chosen, guess if guess in self._units else None)
@@ -395,7 +393,7 @@ class BackwardEntry:
 
     def __init__(self, unit: Unit) -> None:
         self._unit = weakref.ref(unit)
-        self.comes_next = unit.ended_before  # a backward goes through the units in reverse
+        self.comes_next = unit.next_in_backward  # a backward goes through the units in reverse
 
     def open(self, unit: Unit) -> None:
         is_ready = unit.tracker is not None or not unit.slots

@@ -34,9 +34,7 @@ class _LatestLoad:
         self.first_slots: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by such an id
 
     def begin_or_go_on(self, missing_keys: list[str]) -> None:
-        """Resets the record if this is a new `load_state_dict` call, as its `missing_keys` list
-        shows.
-        """
+        """Resets the record for a new `load_state_dict` call, known by its `missing_keys` list."""
         if self._missing_keys is not missing_keys:
             self._missing_keys, self.old_shards, self.first_slots = missing_keys, {}, {}
 

@@ -40,6 +40,7 @@ from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.unit_tree import TreeNode
 from anyshard.fsdp.weak_link import WeakLink
 from anyshard.fsdp.write_tracker import WriteTracker
+from anyshard.runtime import operator_private
 from anyshard.tensor.local import is_sharded
 
 
@@ -111,8 +112,8 @@ class Unit(TreeNode):
         self._old_trackers: list[WriteTracker] = []  # of parameters that the program still holds
 
         # Its neighbours in the last forward, which say what to prefetch.
-        self.ended_before: WeakLink[Unit] = WeakLink()
-        self.began_after: WeakLink[Unit] = WeakLink()
+        self.next_in_backward: WeakLink[Unit] = WeakLink()
+        self.next_in_forward: WeakLink[Unit] = WeakLink()
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -146,8 +147,11 @@ class Unit(TreeNode):
         super().rename(name)
         self.plan.rename(self.title)
 
-    def expectation(self) -> Hashable:
-        """The unit's settings that decide which gathers and reductions a pass requests for it."""
+    def replay_key(self) -> Hashable:
+        """The settings and live state that decide which steps a pass requests for this unit.
+
+        A pass can replay an earlier one only if every unit's key is as it was then.
+        """
         kept = self.post_forward_shard
         state = self.is_sharded, kept and kept.count, bool(self.pending_grads)
         return self.plan.digest, self.settings.syncs_gradients, state
@@ -167,20 +171,28 @@ class Unit(TreeNode):
             gathered = GatheredParameters(self.plan, buffer, coordinator.shard_writes)
             self._gathered, self._state = gathered, ShardState.GATHERING
             coordinator.gathered[id(buffer.storage)] = self
-            gathered.marker = coordinator.gather(self, buffer, kept, in_background)
+            gathered.ticket = coordinator.gather(self, buffer, kept, in_background)
         except BaseException:
             self.reshard()
             raise
 
     def unshard(self) -> None:
         """From SHARDED or GATHERING to GATHERED. Collective."""
-        self.start_unshard(in_background=False)
-        if self._state is not ShardState.GATHERING:
+        if self._state is ShardState.GATHERING:
+            label = "wait for prefetch"
+        elif self.is_sharded and self.slots:
+            label = "gather now"
+        else:
             return
+        with operator_private.profiler_range(f"anyshard::{label} ({self.title})"):
+            self.start_unshard(in_background=False)
+            self._finish_gather()
+
+    def _finish_gather(self) -> None:
         gathered = self._gathered
         assert gathered is not None
         try:
-            self.coordinator.wait(gathered.marker)
+            self.coordinator.wait(gathered.ticket)
             gathered.buffer.wait()
             gathered.tracker = WriteTracker(self, gathered.buffer)
             self._state = ShardState.GATHERED
@@ -328,9 +340,7 @@ class Unit(TreeNode):
         self.pending_grads.drop_cleared(self.plan)
 
     def reshard_if_outdated(self) -> None:
-        """Reshards if the shards have changed since the buffer was gathered earlier in this
-        forward.
-        """
+        """Reshards if the shards have changed since an earlier gather in this forward."""
         if not self.depth and self._is_outdated():
             self.reshard()
 
@@ -346,9 +356,7 @@ class Unit(TreeNode):
             self.pending_grads.take()
 
     def _find_modules_again(self) -> None:
-        """Reassigns the parameter slots to the module's units, after modules were wrapped or
-        removed.
-        """
+        """Reassigns parameters to the module's units, after modules were wrapped or removed."""
         assert self.managed is not None
         chain = self.chain()
         for unit in chain:
@@ -385,9 +393,7 @@ class Unit(TreeNode):
     # Writes to unsharded parameters.
 
     def checksum_buffer(self) -> None:
-        """Checksums the buffer, so that the next `flush_writes` also finds writes through raw
-        pointers.
-        """
+        """Checksums the buffer, so that `flush_writes` also finds writes by raw pointers."""
         if (tracker := self.tracker) is not None:
             tracker.checksum_buffer()
 

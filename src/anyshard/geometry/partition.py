@@ -139,10 +139,10 @@ class _Remainder(NamedTuple):
             [(start, stop - start, _local(ranges, start) - start) for start, stop in ranges]
             for ranges in self.dims
         ]
-        pieces = [
-            Piece(Box(*(tuple(r[i] for r in cell) for i in (0, 1))), 0, tuple(r[2] for r in cell))
-            for cell in itertools.product(*shifted)
-        ]
+        pieces = []
+        for ranges in itertools.product(*shifted):  # one range of each dim
+            offsets, sizes, shifts = zip(*ranges, strict=True) if ranges else ((), (), ())
+            pieces.append(Piece(Box(offsets, sizes), 0, shifts))
         if self.span is None:
             return RankBoxes((frame,), tuple(pieces))
         kept = tuple(
@@ -227,6 +227,7 @@ class GridPartition(Partition):
             dims = list(share.dims)
             dims[placement.dim] = tuple(_select(dims[placement.dim], kept))
             return _Remainder(tuple(dims))
+        assert isinstance(placement, Flat)
         base = share.span[0] if share.span else 0
         return _Remainder(share.dims, (base + kept[0][0], base + kept[0][1]))
 
@@ -270,6 +271,7 @@ class GridPartition(Partition):
         if isinstance(placement := self.placements[axis], Shard):
             first, last = starts[placement.dim], stops[placement.dim] - 1
         else:
+            assert isinstance(placement, Flat)
             first = last = 0
             for size, start, stop in zip(share.frame, starts, stops, strict=True):
                 first, last = first * size + start, last * size + stop - 1

@@ -49,31 +49,31 @@ TOTAL_NORM = Wrappers(
 )
 DISTRIBUTE_TENSOR = InPlaceWrapper(
     "PyTorch's `distribute_tensor` is wrapped",
-    "have it take anyshard's meshes and placements",
+    "have PyTorch's `distribute_tensor` take anyshard's meshes and placements",
     "from the first ShardedTensor or `anyshard.fully_shard`, once the program has imported DTensor",
     ["torch.distributed.tensor:distribute_tensor"],
 )
 DTENSOR_FACTORIES = Wrappers(
     "the function behind DTensor's `zeros`, `randn` and the like is wrapped",
-    "have those take anyshard's placements",
+    "have DTensor's factories take anyshard's placements",
     "with the wrapper of `distribute_tensor`",
     ["torch.distributed.tensor._api:_dtensor_init_helper"],
 )
 SAFETENSORS_WRITER = Wrappers(
     "`HuggingFaceStorageWriter.write_data` is wrapped",
-    "refuse boxes that the writer would drop",
+    "refuse boxes that `HuggingFaceStorageWriter` would drop",
     "once PyTorch's checkpoints save a ShardedTensor with several boxes on one rank",
     ["torch.distributed.checkpoint:HuggingFaceStorageWriter.write_data"],
 )
 STATE_DICT_START = Wrappers(
     "the first step of PyTorch's `get_state_dict`, `set_state_dict` and their kin is wrapped",
-    "have those calls see a model's shards",
+    "reshard a model for PyTorch's `get_state_dict` and its kin",
     "from the first `fully_shard`, or ShardedTensor that is a parameter",
     [f"{_STATE_DICT}:_verify_options"],
 )
 FULL_STATE_DICTS = Wrappers(
-    "four more steps of those calls are wrapped",
-    "gather and shard ShardedTensors, and DTensors with no dims",
+    "four more steps of `get_state_dict` and its kin are wrapped",
+    "gather and shard ShardedTensors and scalar DTensors for PyTorch's full state dicts",
     "from the first such call for a full state dict that has one of those",
     [
         f"{_STATE_DICT}:_gather_state_dict",
@@ -84,7 +84,7 @@ FULL_STATE_DICTS = Wrappers(
 )
 SCALAR_STAGING = Wrappers(
     "a step of `torch.distributed.checkpoint.async_save` is wrapped",
-    "have it copy DTensors with no dims, as it does any other",
+    "have PyTorch's `async_save` copy scalar DTensors, as it does any other",
     "from the first parameter with no dims that is sharded as a DTensor",
     ["torch.distributed.checkpoint.staging:_create_cpu_state_dict"],
 )

@@ -31,6 +31,7 @@ class Patch:
 
     Args:
         change, purpose, when: the cells of its row in the manual and in `anyshard doctor`.
+            `purpose` must also read well alone, after "anyshard cannot".
         targets: the objects that it changes or relies on, each as "module:attribute".
     """
 
@@ -59,9 +60,9 @@ class Patch:
                 self._undo = self._apply(*parts)
 
     def try_install(self, *parts: Any) -> None:
-        """As `install`, for a caller that works without the patch.
+        """As `install`, but a failed check is only logged, once.
 
-        A failed check is logged once.
+        It is for a patch that adapts a function of PyTorch's, which the program may never call.
         """
         if self._has_warned:
             return

@@ -77,9 +77,7 @@ class _GatherRound:
 
 
 class Gatherings:
-    """The `all_gather` rounds that this worker leads, and its count of calls with each other
-    worker.
-    """
+    """The `all_gather` rounds that this worker leads, and its call count with each worker."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

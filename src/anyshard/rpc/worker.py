@@ -26,15 +26,18 @@ class WorkerInfo:
 
 
 class WorkerSetup(msgspec.Struct):
-    """What a worker tells the others about itself when RPC starts."""
+    """What a worker tells the others about itself when it joins.
+
+    Give a new field a default, or workers of an earlier release can't be told why they don't fit.
+    """
 
     name: str
     rank: int
     key: int  # its rank; or, where workers come and go, a number that no other has had
     world_size: int | None
-    address: str
-    unix_address: str  # of its StreamEndpoint, like the next
-    tcp_address: str
+    address: str  # of its secure channel
+    unix_address: str  # at which it accepts byte streams from its own host
+    tcp_address: str  # at which it accepts byte streams from other hosts
     trusts_network: bool
     max_message_bytes: int
     devices: list[str]  # all that it has

@@ -155,9 +155,7 @@ class LocalState:
         return forms, tuple(numbers)
 
     def signature(self) -> Hashable:
-        """A cache key that is equal for states with the same tensors, however their keys are
-        nested.
-        """
+        """A cache key that is equal for the same tensors, however their keys are nested."""
         forms, numbers = self._forms
         names = tuple(self.tensors), tuple(self.ties.items()), tuple(self.bare_keys.items())
         return names, tuple(forms), numbers
@@ -350,9 +348,7 @@ class _Settled(NamedTuple):
 
 
 def _settle(claims: Sequence[_ClaimedSpec], group: Ranks, is_read: bool) -> _Settled | str:
-    """The `GlobalTensor` that the ranks' claims about a key add up to, or the text of their
-    conflict.
-    """
+    """The `GlobalTensor` that the ranks' claims about a key give, or the text of a conflict."""
     first = claims[0]
     sharding = _joint_sharding(claims, is_read and all(claim.is_buffer for claim in claims))
     if sharding is None or any((c.shape, c.dtype) != (first.shape, first.dtype) for c in claims):

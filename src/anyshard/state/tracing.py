@@ -46,9 +46,7 @@ class Origin(NamedTuple):
         return boxes_under(self.whole, self.window, shape)
 
     def survives(self, target: torch.dtype) -> bool:
-        """Whether its casts and then a cast to `target` give the same values as that last cast
-        alone.
-        """
+        """Whether its casts, then one to `target`, give the values of that last cast alone."""
         exact = self.dtypes[0]
         for dtype in self.dtypes[1:]:
             if dtype == target:

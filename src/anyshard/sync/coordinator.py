@@ -44,13 +44,15 @@ class Hub:
         self._scheduler = Scheduler()
         self._members: dict[Peer, SubscriberRecord] = {}  # by each subscribing job's first rank
         self._leaders: dict[SubscriberRecord, Peer] = {}  # and back
-        self._by_bridge: dict[
+        self._by_joint_job: dict[
             str, SubscriberRecord
         ] = {}  # whose it is, to the publisher or to a relay
         self._clients: dict[SubscriberRecord, set[SubscriberRecord]] = defaultdict(
             set
         )  # with a joint job to each relay
-        self._crews: dict[SubscriberRecord, list[Peer]] = {}  # all the ranks of the jobs that relay
+        self._rank_peers: dict[
+            SubscriberRecord, list[Peer]
+        ] = {}  # all the ranks of the jobs that relay
         self._crewed: dict[Peer, SubscriberRecord] = {}  # and back
         self._awaiting: set[Peer] = set()  # first ranks that want to hear of the next offer
         self._stores: dict[str, _PullStore] = {}
@@ -122,12 +124,12 @@ class Hub:
                 self._part(member)
                 self._drop(member.token, self._ranks)
                 self._scheduler.leave(member)
-                for table in (self._leaders, self._crews, self._clients):
+                for table in (self._leaders, self._rank_peers, self._clients):
                     table.pop(member, None)
                 self._wake_the_queue()
 
     def _drop(self, joint_job: str, ranks: Iterable[Peer]) -> None:
-        del self._by_bridge[joint_job]
+        del self._by_joint_job[joint_job]
         for waiters in self._stores.pop(joint_job).waiting.values():
             for waiter, number in waiters:
                 _send(waiter, number, None)
@@ -137,7 +139,8 @@ class Hub:
         """Drops the joint job between the publisher and a job's relay."""
         if (relay := member.relay) is not None:
             self._drop(
-                member.relay_bridge, self._crews.get(relay, []) + self._crews.get(member, [])
+                member.relay_joint_job,
+                self._rank_peers.get(relay, []) + self._rank_peers.get(member, []),
             )
             self._clients[relay].discard(member)
             member.relay = None
@@ -171,8 +174,8 @@ class Hub:
         """Registers a rank of the publisher, or of a relaying job, with the hub."""
         if token is None:
             self._ranks.append(peer)
-        elif (member := self._by_bridge.get(token)) is not None:
-            self._crews.setdefault(member, []).append(peer)
+        elif (member := self._by_joint_job.get(token)) is not None:
+            self._rank_peers.setdefault(member, []).append(peer)
             self._crewed[peer] = member
             if joint_job not in self._stores:  # the rank was not there to hear of that
                 _notify([peer], "drop", joint_job)
@@ -192,7 +195,7 @@ class Hub:
         if (member := self._members.get(peer)) is None:
             member = self._members[peer] = scheduler.join(claim)
             self._leaders[member] = peer
-            self._open_bridge(member.token, member)
+            self._open_joint_job(member.token, member)
         if member.source is not None:
             self._release(member.source)  # which has failed it
         self._expire()
@@ -208,8 +211,8 @@ class Hub:
             return ClaimReply(is_queued=True)
         return ClaimReply(self._grant(member, choice))
 
-    def _open_bridge(self, name: str, member: SubscriberRecord) -> None:
-        self._stores[name], self._by_bridge[name] = _PullStore(), member
+    def _open_joint_job(self, name: str, member: SubscriberRecord) -> None:
+        self._stores[name], self._by_joint_job[name] = _PullStore(), member
 
     def _grant(self, member: SubscriberRecord, choice: SourceChoice) -> Grant:
         if member.reader is not None:
@@ -220,18 +223,18 @@ class Hub:
         else:
             if member.relay is not relay:
                 self._part(member)
-                member.relay, member.relay_bridge = relay, secrets.token_hex(8)
+                member.relay, member.relay_joint_job = relay, secrets.token_hex(8)
                 self._clients[relay].add(member)
-                self._open_bridge(member.relay_bridge, member)
+                self._open_joint_job(member.relay_joint_job, member)
             _notify(self._ranks, "forget", joint_job)
-            joint_job = member.relay_bridge
-            _notify(self._crews[relay], "serve", joint_job, size, size, offer.serial)
+            joint_job = member.relay_joint_job
+            _notify(self._rank_peers[relay], "serve", joint_job, size, size, offer.serial)
         return Grant(member.token, joint_job, offer, self._scheduler.has_company(member))
 
     def _answer_done(self, peer: Peer, _: int, holds: bool) -> None:
         member = self._members[peer]
         self._scheduler.finish(
-            member, holds and len(self._crews.get(member, ())) == member.claim.size
+            member, holds and len(self._rank_peers.get(member, ())) == member.claim.size
         )
         self._wake_the_queue()
 
@@ -240,13 +243,13 @@ class Hub:
 
     def _answer_release(self, peer: Peer, _: int, token: str) -> None:
         """Sends no more jobs to a relay, and lets those that it has go on."""
-        if (member := self._by_bridge.get(token)) is not None:
+        if (member := self._by_joint_job.get(token)) is not None:
             self._scheduler.release(member)
             self._wake_the_queue()
 
     def _answer_spoil(self, peer: Peer, _: int, joint_job: str) -> None:
         """Ends a pull from a relay, which either end has given up."""
-        if (member := self._by_bridge.get(joint_job)) is not None and member.relay is not None:
+        if (member := self._by_joint_job.get(joint_job)) is not None and member.relay is not None:
             self._release(member.relay)
 
     def _store(self, joint_job: str) -> _PullStore:

@@ -97,9 +97,7 @@ class Fetcher:
             self._group.leave("pull", PeerError(reason))
 
     def fetch(self, request: FetchRequest, landing: Callable[[Local], Local]) -> Fetched:
-        """Pulls into the memory that `landing` gives for the targets, from the publisher or a
-        relay.
-        """
+        """Pulls, from the publisher or a relay, into the memory that `landing` gives."""
         while True:
             turn, layout, documents, is_passed_on = self._take_turn(request)
             places = (layout.places if layout else request.targets).shards

@@ -69,7 +69,7 @@ class JointJob:
             host=host_towards(Address.parse(address).host),
             name=sides.name,
         )
-        self._group = self._job.group(self._job.everyone).named("bridge")
+        self._group = self._job.group(self._job.everyone).named("joint job")
 
     def open(
         self, documents: list[Document], sources: Mapping[str, Shards], device: torch.device | None

@@ -50,13 +50,11 @@ class SubscriberRecord:
     source: SubscriberRecord | None = None  # the relay that it is pulling from
     reader: SubscriberRecord | None = None  # that is pulling from it
     relay: SubscriberRecord | None = None  # that last served it, while the joint job to that lasts
-    relay_bridge: str = ""
+    relay_joint_job: str = ""
 
     @property
     def is_needed(self) -> bool:
-        """Whether other jobs are reading, or waiting to read, the targets that its next pull would
-        write.
-        """
+        """Whether other jobs are reading its targets, or waiting to."""
         wave = self.holds
         return bool(self.reader or (wave and wave.queue and wave is not self.awaits))
 

@@ -53,6 +53,8 @@ def adapt_dtensor_functions() -> None:
 def adapt_state_dict_calls() -> None:
     """Has `get_state_dict` and its kin prepare for sharded models."""
     patches.STATE_DICT_START.try_install(full_state.preparing_the_model)
+    if not patches.STATE_DICT_START.is_installed:  # which would install these when they are due
+        patches.FULL_STATE_DICTS.try_install(*full_state.full_state_wrappers())
 
 
 def adapt_staging() -> None:

@@ -41,10 +41,15 @@ def preparing_the_model(start: Callable[..., Any]) -> Callable[..., Any]:
                 getattr(module, REGISTER_SHARDS)()
         is_full = getattr(kwargs.get("options"), "full_state_dict", False)
         if is_full and any(map(_is_unknown_to_pytorch, (*model.parameters(), *model.buffers()))):
-            patches.FULL_STATE_DICTS.install(_gathering, _broadcasting, _on_arrival, _distributing)
+            patches.FULL_STATE_DICTS.install(*full_state_wrappers())
         return start(model, *args, **kwargs)
 
     return wrapper
+
+
+def full_state_wrappers() -> tuple[Callable[..., Any], ...]:
+    """A wrapper for each target of `patches.FULL_STATE_DICTS`."""
+    return _gathering, _broadcasting, _on_arrival, _distributing
 
 
 def _is_unknown_to_pytorch(x: Any) -> bool:

@@ -13,7 +13,7 @@ from anyshard.checkpoint.loading.module_hooks import LoadResult
 from anyshard.checkpoint.loading.plan import KeyMismatches, LoadPlan, check_fit
 from anyshard.checkpoint.loading.read import FilledTensors
 from anyshard.checkpoint.loading.saved_state import entries
-from anyshard.checkpoint.objects import is_special
+from anyshard.checkpoint.objects import has_handler
 from anyshard.comm.call import Call
 from anyshard.errors import InvalidValueError
 from anyshard.formats import tree
@@ -45,7 +45,7 @@ def apply(plan: LoadPlan, tensors: FilledTensors) -> dict[Any, Any]:
 def _result_entries(matcher: StateMatcher, loaded: Any) -> dict[Any, Any]:
     if isinstance(matcher.saved, tree.TensorSlot) and isinstance(loaded, torch.Tensor):
         return {"": loaded}
-    if is_special(loaded):  # the target was a bare module or the like
+    if has_handler(loaded):  # the target was a bare module or the like
         return dict(entries(matcher.with_tensors(matcher.saved)))
     return dict(entries(loaded))
 

@@ -17,7 +17,7 @@ from anyshard.checkpoint.loading.saved_state import (
     substitute,
     with_keys_of,
 )
-from anyshard.checkpoint.objects import NamedTensors, is_special, memory_of, rank_step
+from anyshard.checkpoint.objects import NamedTensors, has_handler, memory_of, rank_step
 from anyshard.comm.job import Group
 from anyshard.errors import InvalidTypeError
 from anyshard.formats import tree
@@ -41,7 +41,12 @@ class Entry(NamedTuple):
 
 
 class Handler(ABC):
-    """Loads one kind of entry. The tensors that `resolve` asks for are read before `apply`."""
+    """Loads one kind of entry. The tensors that `resolve` asks for are read before `apply`.
+
+    The simplest handler calls `matcher.request_tensors(entry.saved)` and adds its key to
+    `matcher.whole_keys` in `resolve`, and gets the saved value from `matcher.with_tensors` in
+    `apply`. If `entry.saved` is ABSENT, it adds its key to `matcher.missing`.
+    """
 
     def __init__(self, matcher: StateMatcher, entry: Entry) -> None:
         self.matcher, self.entry = matcher, entry
@@ -69,7 +74,7 @@ class StateMatcher:
         group: Group,
         handler_for: Callable[[StateMatcher, Entry], Handler],
     ) -> None:
-        if not (into is None or is_special(into) or isinstance(into, Mapping | list | tuple)):
+        if not (into is None or has_handler(into) or isinstance(into, Mapping | list | tuple)):
             raise InvalidTypeError(
                 f"into must be a dict, a module or a tensor, not a {type(into).__name__}"
             )
@@ -85,13 +90,13 @@ class StateMatcher:
         self.whole_keys: list[
             str
         ] = []  # entries that come back whole: nothing in them is unexpected
-        self.per_rank_keys: set[str] = set()
-        self.object_keys: set[str] = set()
-        self.module_keys: set[str] = set()
-        self.value_keys: set[str] = set()
+        self.per_rank_keys: set[str] = set()  # this rank's entries within `PerRank`
+        self.object_keys: set[str] = set()  # tensors in objects' state, which may be replaced
+        self.module_keys: set[str] = set()  # entries of modules' state dicts
+        self.value_keys: set[str] = set()  # plain values that the caller has asked for
         self._handler_for = handler_for
 
-        asked = {"": into} if is_special(into) else into
+        asked = {"": into} if has_handler(into) else into
         asked = asked if isinstance(asked, Mapping) else entries(asked)
         self.asked_keys = [str(step) for step, entry in asked.items() if entry is not None]
         # This rank's `PerRank` state comes back unasked, like a plain value.

@@ -190,9 +190,7 @@ class OptimizerLoader:
         return member.state and {f: substitute(v, place(f)) for f, v in member.state.items()}
 
     def _implied_shape(self, state: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape that the saved parameter must have had: `shape`, unless its state rules that
-        out.
-        """
+        """The saved parameter's shape: `shape`, unless its state rules that out."""
         for slot in (state or {}).values():
             found = self._tensors[slot.key].shape if isinstance(slot, TensorSlot) else ()
             if len(found) == len(shape) and any(map(lambda a, b: a not in (1, b), found, shape)):

@@ -63,8 +63,10 @@ def _guarded(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _take_step(worker: Any, method: str, args: Any, kwargs: dict[str, Any]) -> _UpdateOutcome:
-    """Errors are returned. If one were raised, vLLM would leave the other workers' replies
-    unread, and take those for the replies to its next call.
+    """Runs one step of an update in a worker, and returns any error instead of raising it.
+
+    After an exception vLLM would leave the other workers' replies unread, and take them for the
+    replies to its next call.
     """
     backend, error = worker.weight_transfer_engine, None
     backend.landed = None

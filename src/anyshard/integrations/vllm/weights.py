@@ -31,7 +31,7 @@ class Weights:
         self._model, self._device, self._is_partial = model, device, is_partial
         self._dtype, parallel = config.model_config.dtype, config.parallel_config
         self._shares_experts = config.model_config.is_moe and parallel.data_parallel_size > 1
-        self.is_outdated = False  # so the next pull must rehearse, in the engine's own thread
+        self.is_outdated = False  # so the next pull must trace, in the engine's own thread
         self.spoiled: dict[str, int] = {}  # what failed updates wrote: elements of each parameter
         self._counts: dict[str, int] | None = None  # what an update writes
         self._attention = {

@@ -1,4 +1,8 @@
-"""What can be wrong with the names, ranks and device maps of a group's workers."""
+"""What can be wrong with the names, ranks and device maps of a group's workers.
+
+Rank 0 of a fixed group calls `group_problems` on all workers at once. In a dynamic group, each
+member calls `newcomer_problems` on a worker that greets it. A new rule belongs in both.
+"""
 
 from __future__ import annotations
 

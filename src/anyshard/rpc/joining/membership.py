@@ -191,8 +191,12 @@ class Membership(ABC):
         """Handles a greeting, an answer to one, or the loss of a peer that is no member."""
         members, greeting = self._agent.members, None
         if message is not None and len(message) <= MAX_GREETING_BYTES:
-            with suppress(msgspec.DecodeError):
+            try:
                 greeting = msgspec.msgpack.decode(message, type=Greeting)
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                log.warning(
+                    "%s sent no greeting. Does it run another release? %s", peer.name, error
+                )
         answer = self._greeted.pop(peer, None)
         self._waiting.pop(peer, None)
         if greeting is None or (greeting.to, greeting.job) != (self._own.key, self._job):

@@ -46,9 +46,7 @@ class CacheKey(NamedTuple):
 
 
 class LoaderPlan(NamedTuple):
-    """The boxes that each rank receives directly (`picks`), and the tensors that are streamed
-    whole.
-    """
+    """The boxes that ranks receive directly (`picks`), and the tensors streamed whole."""
 
     cache_key: CacheKey
     digest: str  # of the publication's summary

@@ -127,7 +127,7 @@ class LoaderTrace:
 
     def _give_up(self, fallback_reason: str) -> NoReturn:
         self.fallback_reason = self.fallback_reason or fallback_reason
-        raise UnsupportedError(f"the loader cannot be rehearsed: {fallback_reason}")
+        raise UnsupportedError(f"the loader cannot be traced: {fallback_reason}")
 
     def _needs(self, tensors: Iterable[torch.Tensor]) -> Needs:
         found: set[str | Region] = set()

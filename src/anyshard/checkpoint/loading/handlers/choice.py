@@ -1,4 +1,8 @@
-"""Chooses the handler for an entry. A new kind of target is added here."""
+"""Chooses the handler for an entry.
+
+A new kind of target needs a branch here, a branch in `StateToSave` (`checkpoint/contents.py`), and
+a case in `has_handler` (`checkpoint/objects.py`).
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from anyshard.checkpoint.loading.handlers.tensors import TensorHandler
 from anyshard.checkpoint.loading.handlers.values import ContainerHandler, ValueHandler
 from anyshard.checkpoint.loading.matcher import Entry, Handler, StateMatcher
 from anyshard.checkpoint.loading.saved_state import ByRank
-from anyshard.checkpoint.objects import PerRank, is_special
+from anyshard.checkpoint.objects import PerRank, has_handler
 from anyshard.formats import tree
 
 
@@ -29,10 +33,10 @@ def handler_for(matcher: StateMatcher, entry: Entry) -> Handler:
         return ModuleHandler(matcher, entry)
     if isinstance(live, torch.optim.Optimizer):
         return OptimizerHandler(matcher, entry)
-    if is_special(live):
+    if has_handler(live):
         return ObjectHandler(matcher, entry)
     is_root = not entry.path and not entry.is_replaced and isinstance(live, Mapping)
-    children = live if is_root else tree.children(live, is_special, entry.path)
+    children = live if is_root else tree.children(live, has_handler, entry.path)
     if children is not None:
         return ContainerHandler(matcher, entry, children)
     return ValueHandler(matcher, entry)

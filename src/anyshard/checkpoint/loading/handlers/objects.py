@@ -7,7 +7,7 @@ from typing import Any
 from anyshard.checkpoint.loading.matcher import Entry, Handler
 from anyshard.checkpoint.loading.saved_state import ABSENT, ByRank, entries, with_keys_of
 from anyshard.checkpoint.loading.wrapped_optimizers import state_to_fill
-from anyshard.checkpoint.objects import as_dict, is_special
+from anyshard.checkpoint.objects import as_dict, has_handler
 from anyshard.errors import InvalidTypeError
 from anyshard.formats import tree
 from anyshard.formats.stored import key_of
@@ -66,7 +66,7 @@ class ObjectHandler(Handler):
         return {
             step: value
             for step, value in state.items()
-            if step not in entries(saved) and not tree.holds(value, is_special, self.entry.path)
+            if step not in entries(saved) and not tree.holds(value, has_handler, self.entry.path)
         }
 
     def apply(self) -> Any:

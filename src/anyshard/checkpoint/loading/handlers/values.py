@@ -8,7 +8,7 @@ from typing import Any
 from anyshard.checkpoint.loading.handlers.tensors import resolve_resizable
 from anyshard.checkpoint.loading.matcher import Entry, Handler, StateMatcher
 from anyshard.checkpoint.loading.saved_state import ABSENT, ByRank, entries, like
-from anyshard.checkpoint.objects import is_special
+from anyshard.checkpoint.objects import has_handler
 from anyshard.formats import tree
 from anyshard.formats.stored import key_of
 from anyshard.rules.resolution import near_miss
@@ -48,7 +48,7 @@ class ContainerHandler(Handler):
 
     def _is_plain_value(self, step: Any) -> bool:
         child, path = self._children[step], (*self.entry.path, step)
-        return not is_special(child) and tree.children(child, is_special, path) is None
+        return not has_handler(child) and tree.children(child, has_handler, path) is None
 
     def _note_missing_values(self) -> None:
         missing, path = self.matcher.missing, self.entry.path
