@@ -178,3 +178,27 @@ def test_of_a_tied_weights_names_the_last_wins_with_a_hook_or_without(other, tmp
     ash.load(tmp_path, into=(ours := build()))
     (theirs := build()).load_state_dict(build().state_dict())
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+class Calibrated(nn.Linear):
+    def load_state_dict(self, state):
+        try:
+            super().load_state_dict(state)
+        except RuntimeError as error:
+            raise NotImplementedError("calibration failed") from error
+
+
+class PassesItselfBy(nn.Sequential):
+    def _load_from_state_dict(self, *_):
+        pass
+
+    def load_state_dict(self, state):
+        return super().load_state_dict(state)
+
+
+def test_only_pytorchs_own_error_about_keys_is_taken_for_a_list_of_them(tmp_path):
+    ash.save(nn.Sequential(nn.Linear(2, 2, bias=False)), tmp_path / "c")
+    with pytest.raises(NotImplementedError, match="calibration failed"):
+        ash.load(tmp_path / "c", Calibrated(2, 2), strict=False)
+    loaded = ash.load(tmp_path / "c", PassesItselfBy(nn.Linear(2, 2)), strict=False)
+    assert loaded.missing == ["0.bias"]

@@ -42,7 +42,8 @@ def test_each_example_runs_on_anyshard(base, tmp_path, title):
 
 
 def test_the_page_names_the_releases_that_are_tested():
-    cells = " , ".join(re.findall(r"^\| ([^|]*\d) \|", SECTIONS["What has run"], re.MULTILINE))
+    section = (ROOT / "docs/tested.md").read_text().split("## Frameworks")[1].split("\n## ")[0]
+    cells = " , ".join(re.findall(r"^\| ([^|]*\d) \|", section, re.MULTILINE))
     releases = dict(entry.strip().rsplit(" ", 1) for entry in cells.split(","))
     assert releases.pop("PyTorch") and len(releases) == 8
     assert releases == {name: version(name.replace(" ", "-")) for name in releases}

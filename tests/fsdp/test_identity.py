@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import anyshard as ash
-from tests.support.jobs import DEVICE, in_both_modes, on_devices
+from tests.support.jobs import DEVICE, in_both_modes, on_devices, on_ranks
 from tests.support.training import (
     Net,
     assert_same,
@@ -76,7 +76,6 @@ def test_a_parameter_that_had_to_be_replaced_is_an_error_to_use(rank):
     for use in (
         optimizer.step,
         lambda: nn.utils.clip_grad_norm_([old], 1.0),
-        lambda: old.requires_grad_(False),
         lambda: setattr(old, "requires_grad", False),
         lambda: old.data.zero_(),
         lambda: batch(rank) @ old,
@@ -86,6 +85,8 @@ def test_a_parameter_that_had_to_be_replaced_is_an_error_to_use(rank):
         with pytest.raises(ValueError, match=r"what the parameter 'first.weight'.* was before"):
             use()
     assert "first.weight" in repr(old)
+    assert not old.requires_grad_(False).requires_grad and not model.first.weight.requires_grad
+    old.requires_grad_(True)
     train(model, reference, steps=1)
 
 
@@ -119,3 +120,17 @@ def test_a_surviving_submodule_keeps_only_its_own_shards(rank, survivor):
     assert kept.state_dict().keys() == reference.get_submodule(survivor).state_dict().keys()
     if isinstance(kept, ash.FSDPModule):
         torch.testing.assert_close(kept(batch(rank)), reference.blocks[1](batch(rank)))
+
+
+@on_ranks(2, transports=["auto"])
+def test_hooks_and_copies_follow_a_replaced_parameter(rank):
+    model = nn.Linear(2, 2, bias=False)
+    model.decayed = [model.weight]
+    handle = model.weight.register_hook(lambda gradient: gradient * 3)
+    ash.fully_shard(model, as_dtensor=True)
+    for expected in (3, 4):
+        model(torch.ones(2)).sum().backward()
+        assert model.weight.grad.full_tensor().unique().item() == expected
+        handle.remove()
+    twin = copy.deepcopy(model)
+    assert twin.decayed[0] is twin.weight

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
 from anyshard.fsdp import write_tracker
@@ -60,6 +62,9 @@ WRITES = [
     torch.no_grad()(lambda p: p.set_(p * 0.5)),
     lambda p: p.untyped_storage()[p.storage_offset() * 4 :][:4].fill_(0),
     lambda p: p.view(-1)[-1:].data.fill_(2),
+    lambda p: p.ravel().data.mul_(0.5),
+    lambda p: p.unflatten(0, (1, -1)).data.mul_(0.5),
+    lambda p: torch.chunk(p.data, 2)[0].data.mul_(0.5),
     through_numpy,
     assign,
     swap_and_restore,
@@ -689,3 +694,61 @@ def test_whole_tensors_and_either_kind_of_shard_can_be_assigned(rank):
             with pytest.raises(ash.AnyshardError, match=r"'norm.weight' of 'blocks.1' \(Block\)"):
                 batch(rank).mean() * model.blocks[1].norm.weight
         train(model, reference, steps=1)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_a_tensor_parallel_parameter_is_tracked_too(rank):
+    grid = init_device_mesh(DEVICE, (1, 2), mesh_dim_names=("dp", "tp"))
+    torch.manual_seed(0)
+    reference, x = (
+        nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)).to(DEVICE),
+        torch.ones(4, device=DEVICE),
+    )
+    model = copy.deepcopy(reference)
+    parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    ash.fully_shard(model, mesh=grid["dp"], as_dtensor=is_dtensor_mode())
+    for each in (model, reference):
+        optimizer = sgd(list(each.parameters()))
+        for write in (None, None, lambda p: p.data.mul_(0.5), assign, copy.deepcopy):
+            if write is not None:
+                getattr(each, "unshard", lambda: None)()
+                write(each[0].weight)
+            loss = each(x).square().sum()
+            each[0].zero_grad()
+            each[1].zero_grad()
+            loss.backward()
+            optimizer.step()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor(), theirs)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_a_write_to_a_shard_after_unshard_reaches_the_next_forward(rank):
+    model, reference = pair()
+    shards = list(model.parameters())
+    model.unshard()
+    for parameter in (*shards, *reference.parameters()):
+        parameter.data.mul_(0.5)
+    torch.testing.assert_close(evaluate(model, rank), evaluate(reference, rank))
+
+
+@on_ranks(1)
+def test_an_unsharded_scalar_formats_as_a_number(rank):
+    model = ash.fully_shard(nn.Linear(1, 1))
+    nn.init.ones_(model.bias)
+    model.unshard()
+    assert f"{model.bias[0]:.1f} {model.bias.data[0]:.1f}" == "1.0 1.0"
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_tensor_parallel_unit_compiles(rank):
+    grid = init_device_mesh(DEVICE, (1, 2), mesh_dim_names=("dp", "tp"))
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4)), torch.ones(2, 4)
+    model = copy.deepcopy(reference)
+    parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    model.forward = torch.compile(lambda x: model[1](model[0](x)), backend="aot_eager")
+    ash.fully_shard(model, mesh=grid["dp"])
+    for each in (model, reference) * 2:
+        each(x).sum().backward()
+    torch.testing.assert_close(model[0].weight.grad.full_tensor(), reference[0].weight.grad)

@@ -19,6 +19,7 @@ TRACEABLE = [
     lambda x: x.unflatten(2, (2, 2, 2)).transpose(3, 4).contiguous().view(4, 6, 8)[0].t(),
     lambda x: x[:1].squeeze(0).unsqueeze(-1).to(torch.float64),
     lambda x: x[:, :0],
+    lambda x: x[:2].to(torch.float16).contiguous().data,
 ]
 UNTRACEABLE = [
     lambda x: x * 2,
@@ -32,6 +33,8 @@ UNTRACEABLE = [
     lambda x: x.to(torch.int8),
     lambda x: x.diagonal(0, 0, 1),
     lambda x: x.mul_(2),
+    lambda x: x.bfloat16().float(),
+    lambda x: (setattr(x, "data", x.data.transpose(0, 1).contiguous()), x)[1],
     lambda x: torch.cat([x, x.new_zeros(1, 6, 8)]),
 ]
 

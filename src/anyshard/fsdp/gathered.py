@@ -12,7 +12,6 @@ from anyshard.fsdp.runner import Ticket
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.write_tracker import WriteTracker
 from anyshard.fsdp.writes import WriteLog
-from anyshard.geometry.partition import partition
 from anyshard.runtime import tensor_private
 from anyshard.runtime.tensor_private import get_data, version
 from anyshard.tensor.base import ShardedBase, ShardWrites
@@ -37,10 +36,7 @@ class GatheredParameters:
         """
         self._trapped = [e for e in self.plan.entries if not isinstance(e.parameter, ShardedBase)]
         for entry in self._trapped:
-            # A rank with no elements could not see a write, so then every rank must assume one.
-            last_rank = entry.sharding.mesh.ranks[-1]
-            if partition(entry.sharding, entry.shape).holding(last_rank).pieces:
-                tensor_private.set_write_trap(entry.part())
+            tensor_private.set_write_trap(entry.part())
 
     def stop_watching(self) -> None:
         while self._trapped:

@@ -175,6 +175,9 @@ def unshard(unit: Unit, only_start: bool) -> None:
         with operator_private.outside_modes():
             unit.bind(receiver(unit, is_last=True))
     unit.keep_for_user()
+    if unit.tracker is not None and unit.coordinator.is_between_passes():
+        unit.tracker.track_dtensors()
+        unit.watch_shards()
 
 
 def reduce_pending(root: Unit) -> None:

@@ -218,7 +218,7 @@ def _take_the_place_of(parameter: torch.Tensor, shard: torch.Tensor, name: str) 
         torch.utils.swap_tensors(parameter, shard)
     except (RuntimeError, TypeError):  # it checks before it changes anything
         if parameter.requires_grad:
-            autograd_private.copy_gradient_hooks(parameter, shard)
+            autograd_private.move_gradient_hooks(parameter, shard)
         replaced.retire(parameter, shard, name)
         return shard
     autograd_private.reconnect_gradient_hooks(parameter)

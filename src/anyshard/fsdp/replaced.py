@@ -8,6 +8,7 @@ object gets a class whose operators all raise, and say what to do.
 
 from __future__ import annotations
 
+import copy
 from functools import cache
 from typing import Any, NoReturn
 
@@ -60,10 +61,17 @@ class _Replaced:
                 return shard.requires_grad
             if operation == "grad" and shard.grad is None:  # an optimizer passes over those
                 return None
+        if operation == "requires_grad_":
+            shard.requires_grad_(*args[1:], **kwargs)
+            return old
         if operation not in _HARMLESS:
             _refuse(name, shard=shard)
         with tensor_private.no_subclass_functions():
             return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        """In a copy of the model, what held the old object holds the copy's shard."""
+        return copy.deepcopy(vars(self)[_SUCCESSOR][0], memo)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"<what the parameter {vars(self)[_SUCCESSOR][1]!r} was before fully_shard>"
@@ -74,7 +82,9 @@ def _replaced_class(kind: Any) -> Any:
     return type(kind)(f"Replaced{kind.__name__}", (kind, _Replaced), _OVERRIDES | {"__slots__": ()})
 
 
-_OVERRIDES = {name: vars(_Replaced)[name] for name in ("__torch_function__", "__repr__")}
+_OVERRIDES = {
+    name: vars(_Replaced)[name] for name in ("__torch_function__", "__deepcopy__", "__repr__")
+}
 
 
 def _refuse(name: str, *_: Any, shard: torch.Tensor | None = None) -> NoReturn:

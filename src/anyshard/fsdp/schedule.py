@@ -85,8 +85,8 @@ def _rank_sets(units: Iterable[Unit]) -> list[Ranks]:
 
 def _begin_pass(root: Unit, *kind: Hashable) -> None:
     if len(root.ranks) > 1:
-        expectations = hash(tuple(map(Unit.replay_key, root.tree())))
-        root.coordinator.begin_pass(root, (*kind, expectations))
+        replay_keys = hash(tuple(map(Unit.replay_key, root.tree())))
+        root.coordinator.begin_pass(root, (*kind, replay_keys))
 
 
 class Forward:
@@ -159,6 +159,8 @@ class Forward:
         if unit not in self.kept_for_backward and unit.kept_by is KeptBy.NOBODY:
             return unit.reshard()
         unit.flush_writes()
+        if unit.tracker is not None:
+            unit.tracker.track_dtensors()
         if not torch.is_grad_enabled() and unit.kept_by is not KeptBy.PIPELINE:
             unit.checksum_buffer()  # no backward follows, so the program has the parameters now
 

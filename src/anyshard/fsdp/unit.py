@@ -268,8 +268,9 @@ class Unit(TreeNode):
             self._kept_by = KeptBy.USER
 
     def watch_shards(self) -> None:
-        """Starts to detect writes to the shards, after a backward that leaves the unit GATHERED."""
-        if self._gathered is not None and self._state is ShardState.GATHERED:
+        """Starts to detect writes to the shards, while the unit stays unsharded between passes."""
+        is_filled = self._state in (ShardState.GATHERED, ShardState.BOUND)
+        if self._gathered is not None and is_filled and self._kept_by is not KeptBy.PIPELINE:
             self._gathered.watch_dtensor_shards()
 
     def keep_for_pipeline(self) -> None:

@@ -9,7 +9,8 @@ code. `__torch_function__` would slow every operator of the model. So unsharded 
 subclass that overrides just the methods through which a change would go unnoticed:
 
 - `data`, `detach()` and the methods that give views return a tensor that shares the version
-  counter, and has these overrides too.
+  counter, and has these overrides too. What `data` gives also follows functions such as
+  `torch.flatten`, since no model's speed depends on it.
 - `numpy()`, the storage and c10d's collectives make the `WriteTracker` take a checksum, which it
   compares later.
 - `requires_grad`, `grad` and gradient hooks go to the shard.
@@ -34,11 +35,14 @@ from torch import nn
 from anyshard.fsdp.slots import ORIGIN
 from anyshard.runtime import autograd_private, operator_private, tensor_private
 from anyshard.runtime.compile_private import never_compiled
+from anyshard.tensor.local import is_sharded
 
 _VIEW_METHODS = (
     *("view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze"),
-    *("t", "transpose", "permute", "diagonal"),
-    *("__getitem__", "narrow", "select", "chunk", "split", "unbind"),
+    *("reshape_as", "ravel", "expand", "expand_as", "as_strided", "unfold"),
+    *("t", "transpose", "permute", "diagonal", "movedim", "moveaxis", "swapaxes", "swapdims"),
+    *("__getitem__", "narrow", "select", "chunk", "split", "split_with_sizes", "unbind"),
+    *("tensor_split", "hsplit", "vsplit", "dsplit"),
 )
 
 
@@ -103,6 +107,12 @@ class _Tracked(torch.Tensor):
         return self.transpose(-2, -1)
 
     @never_compiled
+    def unflatten(self, dim: Any, sizes: Any) -> torch.Tensor:
+        result = torch.unflatten(self, dim, sizes)  # Dynamo can't trace PyTorch's own method here
+        _mark_views(result, self)
+        return result
+
+    @never_compiled
     def numpy(self, *, force: bool = False) -> Any:
         _note_raw_access(self)
         return super().numpy(force=force)
@@ -111,6 +121,16 @@ class _Tracked(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         _note_raw_access(self)
         return super().untyped_storage()
+
+    @never_compiled
+    def storage(self) -> Any:
+        _note_raw_access(self)
+        return super().storage()  # type: ignore[no-untyped-call]
+
+    @never_compiled
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        _note_raw_access(self)
+        return super().__dlpack__(*args, **kwargs)
 
     @never_compiled
     def is_complex(self) -> bool:
@@ -126,6 +146,9 @@ class _Tracked(torch.Tensor):
             _note_raw_access(self)
         return super().data_ptr()
 
+    def __format__(self, spec: str) -> str:
+        return format(_as_ordinary(self), spec)  # PyTorch formats only its own class as a number
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _as_ordinary(self).__reduce_ex__(protocol)
 
@@ -137,16 +160,23 @@ def _view_method(name: str) -> Callable[..., Any]:
     @never_compiled
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = getattr(super(_Tracked, self), name)(*args, **kwargs)
-        origin = _origin_of(self)
-        if origin is not None:
-            role = Role.DATA if origin[2] is Role.DATA else Role.VIEW
-            for tensor in result if isinstance(result, tuple | list) else (result,):
-                if tensor is not self and tensor_private.is_view(tensor):
-                    _mark(tensor, origin, role)
+        _mark_views(result, self)
         return result
 
     method.__name__ = name
     return method
+
+
+def _mark_views(result: Any, source: torch.Tensor) -> None:
+    """Marks the tensors in an operator's `result` that are views of `source`."""
+    origin = _origin_of(source)
+    if origin is None:
+        return
+    role = Role.DATA if origin[2] is Role.DATA else Role.VIEW
+    for tensor in result if isinstance(result, tuple | list) else (result,):
+        is_new = isinstance(tensor, torch.Tensor) and tensor is not source
+        if is_new and tensor_private.shares_storage(tensor, source):
+            _mark(tensor, origin, role)
 
 
 for _name in _VIEW_METHODS:
@@ -169,6 +199,20 @@ class UnshardedView(_Tracked):
     @_is_param.setter
     def _is_param(self, _: bool) -> None:
         tensor_private.mark_as_parameter(self)
+
+
+class UnshardedData(UnshardedView):
+    """What `data` gives. Programs take it in order to write, so all of its views are followed."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(kind is torch.Tensor or issubclass(kind, _Tracked) for kind in types):
+            return NotImplemented  # which gives the other subclass its turn
+        with tensor_private.no_subclass_functions():
+            result = func(*args, **(kwargs or {}))
+            if not torch.compiler.is_dynamo_compiling() and args and isinstance(args[0], cls):
+                _mark_views(result, args[0])
+        return result
 
 
 class _TrackedParameter(_Tracked):
@@ -240,6 +284,10 @@ def unsharded_class(kind: Any) -> type[torch.Tensor]:
     return type(kind)(kind.__name__, (_TrackedParameter, kind), members)  # type: ignore[no-any-return]
 
 
+def is_tracked(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, _Tracked)
+
+
 def _origin_of(tensor: torch.Tensor) -> TrackingTag | None:
     if torch.compiler.is_dynamo_compiling():
         return None
@@ -254,7 +302,7 @@ def _parameter_origin(tensor: torch.Tensor) -> TrackingTag | None:
 
 def _mark(tensor: torch.Tensor, origin: TrackingTag, role: Role) -> None:
     if type(tensor) is torch.Tensor:
-        tensor.__class__ = UnshardedView
+        tensor.__class__ = UnshardedData if role is Role.DATA else UnshardedView
     if isinstance(tensor, _Tracked):
         tensor.__dict__[ORIGIN] = TrackingTag((origin[0], origin[1], role))
 
@@ -299,7 +347,10 @@ def _owner_of_gradient(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def _as_ordinary(tensor: _Tracked) -> torch.Tensor:
     """A leaf with the same memory and attributes, of the class that has no overrides."""
-    ordinary = tensor_private.as_subclass(tensor._plain_class, tensor)
+    if is_sharded(tensor):  # under tensor parallelism
+        ordinary = super(_Tracked, tensor).detach()
+    else:
+        ordinary = tensor_private.as_subclass(tensor._plain_class, tensor)
     vars(ordinary).update(vars(tensor))
     vars(ordinary).pop(ORIGIN, None)
     tensor_private.set_requires_grad(ordinary, tensor.requires_grad)

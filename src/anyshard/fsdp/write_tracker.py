@@ -23,11 +23,17 @@ from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.plan_entry import PlanEntry
 from anyshard.fsdp.slots import ORIGIN, attributes_of, give_attributes
 from anyshard.fsdp.unit_plan import UnitPlan
-from anyshard.fsdp.unsharded import Role, TrackingTag, UnshardedParameter
+from anyshard.fsdp.unsharded import (
+    Role,
+    TrackingTag,
+    UnshardedParameter,
+    is_tracked,
+    unsharded_class,
+)
 from anyshard.move.checksums import checksum
 from anyshard.runtime import operator_private, tensor_private
 from anyshard.runtime.tensor_private import version, versions_of
-from anyshard.tensor.local import is_sharded, local_part
+from anyshard.tensor.local import is_sharded, layout_key, local_part
 
 TensorRef = weakref.ref[torch.Tensor]
 
@@ -95,6 +101,19 @@ class WriteTracker:
             if are_leaves or is_sharded(unsharded):
                 self._counted.append(_Counted(index, references[index], version(unsharded)))
 
+    def track_dtensors(self) -> None:
+        """Gives the latest tensor-parallel parameters the overrides that the others always have.
+
+        `torch.compile` takes no subclass of DTensor. So they get one only when they are left to the
+        program between passes. The next pass binds new ones.
+        """
+        plan = self._plan()
+        if plan is None or not plan.is_tensor_parallel or self._has_leaves:
+            return
+        for parameter in self.latest():
+            if is_sharded(parameter) and not is_tracked(parameter):
+                parameter.__class__ = unsharded_class(type(parameter))
+
     def latest(self) -> list[torch.Tensor]:
         """The parameters of the last `bind` that are still alive."""
         return _alive(self._bindings[-1]) if self._bindings else []
@@ -145,6 +164,11 @@ class WriteTracker:
                 self._checksums[index] = checksum(values)
 
     def assign_data(self, index: int, parameter: torch.Tensor, value: torch.Tensor) -> None:
+        if is_sharded(parameter) and layout_key(value) == layout_key(parameter):
+            # Under tensor parallelism, both are DTensors.
+            tensor_private.set_data(local_part(parameter), local_part(value))
+            self._assigned[index] = parameter
+            return
         if is_sharded(value) and (entry := self.entry(index)) is not None:
             raise InvalidValueError(
                 f"{entry.description} is unsharded now, so its data cannot be a shard. Call "

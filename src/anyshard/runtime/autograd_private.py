@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -73,11 +74,12 @@ def as_transparent(pack: Callable[[torch.Tensor], Any], outer: SavedTensorHooks 
     return hook
 
 
-def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    for hook in (source._backward_hooks or {}).values():
-        target.register_hook(hook)
-    for hook in (source._post_accumulate_grad_hooks or {}).values():
-        target.register_post_accumulate_grad_hook(hook)
+def move_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Hands over the very dicts of hooks, so that their handles can still remove them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(source, name):
+            setattr(source, name, OrderedDict())
+            setattr(target, name, hooks)
 
 
 class GradientCheck(partial[Any]):

@@ -40,6 +40,7 @@ no_subclass_functions = private("torch._C:DisableTorchFunctionSubclass")
 _storage_users = private("torch._C:_storage_Use_Count")
 _lazy_clone = private("torch:_lazy_clone")
 _is_copy_on_write = private("torch._C:_is_cow_tensor")
+_is_alias_of = private("torch._C:_is_alias_of")
 _NoDispatch = private("torch._C:_DisableTorchDispatch")
 
 
@@ -75,8 +76,8 @@ def remove_write_trap(tensor: torch.Tensor) -> None:
     storage_of(tensor).data_ptr()  # which counts as a write
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(_is_alias_of(first, second))
 
 
 def detach_in_place(tensor: torch.Tensor) -> None:

@@ -79,12 +79,12 @@ class TracedTensor(torch.Tensor):
         traced = next(leaf for leaf in leaves if isinstance(leaf, TracedTensor))
         return traced.on_operator(func, args, kwargs or {})
 
-    @staticmethod
+    @classmethod
     def create(
-        origin: Origin, shown: torch.Tensor, device: torch.device, on_operator: OperatorHandler
+        cls, origin: Origin, shown: torch.Tensor, device: torch.device, on_operator: OperatorHandler
     ) -> TracedTensor:
         traced: TracedTensor = tensor_private.make_wrapper(
-            TracedTensor,
+            cls,
             shown.shape,
             shown.stride(),
             shown.storage_offset(),
@@ -95,10 +95,9 @@ class TracedTensor(torch.Tensor):
         return traced
 
     def boxes(self) -> View:
-        """The boxes that it consists of. Raises UntraceableError if a cast has changed values."""
-        if not self.origin.survives(self.dtype) or not (
-            self.dtype == self.origin.dtypes[0] or _holds(self.dtype, self.origin.dtypes[0])
-        ):
+        """The boxes that it consists of, before a last cast to a float, which a move does."""
+        is_cast_to_integers = self.dtype != self.origin.dtypes[0] and not self.is_floating_point()
+        if is_cast_to_integers or not self.origin.survives(self.dtype):
             raise UntraceableError("a cast that loses bits")
         return self.origin.boxes(tuple(self.shape))
 
@@ -109,6 +108,18 @@ class TracedTensor(torch.Tensor):
 TracedFactory = Callable[[Origin, torch.Tensor, torch.device], TracedTensor]
 
 
+class _StandaloneTensor(TracedTensor):
+    """A traced tensor under no mode, which must itself notice what passes no operator."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        raise UntraceableError("an assignment to data")
+
+
 def trace(view: View, dtype: torch.dtype) -> TracedTensor:
     """A stand-in for `view`. Any operator on it that can't be followed raises UntraceableError."""
     shown = torch.empty(view.shape, dtype=dtype, device="meta")
@@ -117,7 +128,7 @@ def trace(view: View, dtype: torch.dtype) -> TracedTensor:
 
 
 def _make_standalone(origin: Origin, shown: torch.Tensor, device: torch.device) -> TracedTensor:
-    return TracedTensor.create(origin, shown, device, _follow_standalone)
+    return _StandaloneTensor.create(origin, shown, device, _follow_standalone)
 
 
 def _follow_standalone(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -7,8 +7,9 @@ which `load_state_dict` then gets, so the hook runs once and sees what it would 
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Collection, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -215,17 +216,19 @@ class ModuleLoader:
         parameters = inspect.signature(self.module.load_state_dict).parameters.values()
         takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
         options = {"strict": False} if takes_strict else {}
-        with (
-            self.module.register_load_state_dict_pre_hook(before),
-            self.module.register_load_state_dict_post_hook(after),
-        ):
+        with ExitStack() as hooks:
+            for module in self.module.modules():
+                if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                    hooks.enter_context(module.register_load_state_dict_pre_hook(before))
+            hooks.enter_context(self.module.register_load_state_dict_post_hook(after))
             try:
                 returned = self.module.load_state_dict(state, **options)
             except RuntimeError as error:
-                # A class may insist on strict=True. PyTorch then adds the missing and unexpected
-                # keys to its list and raises, which is no failure here: they are reported later.
-                is_about_keys = bool(counts and error_lists and error_lists[-1]) and not counts[-1]
-                if not is_about_keys:
+                if not _is_pytorchs_summary(error):
+                    raise
+                # A class may insist on strict=True. If only keys were missing or unexpected, that
+                # is no failure here, since they are reported later.
+                if not counts or counts[-1]:
                     raise MismatchError(f"{error}\nThe target is partly loaded") from error
             else:
                 if hasattr(returned, "missing_keys"):
@@ -291,6 +294,12 @@ def _keeping_parameters(module: nn.Module) -> Iterator[None]:
         if not (old.is_meta or new.is_meta) and (new.shape, new.dtype) == (old.shape, old.dtype):
             with torch.no_grad():
                 table[name] = old.copy_(new)
+
+
+def _is_pytorchs_summary(error: RuntimeError) -> bool:
+    """Whether `Module.load_state_dict` itself raised this, to list what it could not load."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code is nn.Module.load_state_dict.__code__
 
 
 def _as_prefix(name: str) -> str:
