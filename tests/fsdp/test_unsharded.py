@@ -187,6 +187,10 @@ def use_every_override(weight, x):
     views += [weight.flatten()[:5], weight.unsqueeze(0)[0], weight.squeeze(), weight.diagonal()]
     views += [weight.narrow(0, 1, 1), weight.select(1, 2), *weight.chunk(5), *weight.unbind()]
     views += [*weight.split(1), weight.unflatten(0, (1, 5))[0], weight.detach(), weight.data]
+    views += [weight.ravel()[:5], weight.expand(5, 5), weight.expand_as(x), weight.reshape_as(x)]
+    views += [weight.movedim(0, 1), weight.moveaxis(0, 1), weight.unfold(0, 1, 1)[..., 0]]
+    views += [weight.swapaxes(0, 1), weight.swapdims(0, 1), *weight.split_with_sizes([5])]
+    views += [*weight.tensor_split(5), *weight.hsplit(5), *weight.vsplit(5)]
     scale = 2 if weight.requires_grad and not weight.is_complex() else 3
     return sum(view * x for view in views) * scale
 
@@ -198,7 +202,11 @@ def test_every_override_compiles(rank):
     model.unshard()
     compiled = torch.compile(use_every_override, backend="aot_eager", fullgraph=True)
     x = torch.rand(5, 5, device=DEVICE)
-    for weight in (lambda layer: layer.weight, lambda layer: layer.weight.detach()):
+    for weight in (
+        lambda layer: layer.weight,
+        lambda layer: layer.weight.detach(),
+        lambda layer: layer.weight.data,
+    ):
         expected = use_every_override(weight(reference), x)
         torch.testing.assert_close(compiled(weight(model), x), expected)
 

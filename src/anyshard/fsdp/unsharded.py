@@ -136,7 +136,7 @@ class _Tracked(torch.Tensor):
     def is_complex(self) -> bool:
         """c10d asks this before a collective writes to the tensor."""
         _note_raw_access(self)
-        return super().is_complex()
+        return self.dtype.is_complex
 
     @never_compiled
     def data_ptr(self) -> int:
