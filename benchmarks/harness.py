@@ -42,6 +42,8 @@ def _rank(rank, size, folder, env, function, args):
     if rank == 0:
         torch.save(result, f"{folder}/result")
     dist.destroy_process_group()
+    # Gloo's thread needs the GIL to free its last tensors, and aborts if Python is exiting by then.
+    time.sleep(0.1)
 
 
 def on_ranks(size, function, *args, **env):
