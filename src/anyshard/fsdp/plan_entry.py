@@ -13,6 +13,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.tensor.base import OWNER
 from anyshard.tensor.local import as_local, local_part
+from anyshard.tensor.sharded import ShardedTensor
 
 Gradients = dict[int, torch.Tensor]  # by the index of the entry
 
@@ -36,6 +37,8 @@ class PlanEntry(NamedTuple):
 
     def part(self) -> torch.Tensor:
         """The plain tensor that holds this rank's elements of the shard."""
+        if type(self.parameter) is ShardedTensor:  # the quick way, as each step comes here often
+            return self.parameter._shards.parts[0]
         part = local_part(self.parameter)
         if type(part) is torch.Tensor and part.shape == self.holding.shapes[0]:
             return part

@@ -184,11 +184,14 @@ class Unit(TreeNode):
             label = "gather now"
         else:
             return
-        with operator_private.profiler_range(f"anyshard::{label} ({self.title})"):
-            self.start_unshard(in_background=False)
-            self._finish_gather()
+        if operator_private.is_profiling():
+            with torch.profiler.record_function(f"anyshard::{label} ({self.title})"):
+                self._gather_and_wait()
+        else:
+            self._gather_and_wait()
 
-    def _finish_gather(self) -> None:
+    def _gather_and_wait(self) -> None:
+        self.start_unshard(in_background=False)
         gathered = self._gathered
         assert gathered is not None
         try:

@@ -38,12 +38,9 @@ class Patch:
     def __init__(self, change: str, purpose: str, when: str, targets: Sequence[str] = ()) -> None:
         self.change, self.purpose, self.when, self.targets = change, purpose, when, targets
         self._lock = threading.RLock()
+        self.is_installed = False
         self._undo: Undo | None = None
         self._has_warned = False
-
-    @property
-    def is_installed(self) -> bool:
-        return self._undo is not None
 
     def check(self) -> None:
         """Raises UnsupportedError, naming the release, if a target is not as the patch expects."""
@@ -58,6 +55,7 @@ class Patch:
         with self._lock:
             if self._undo is None:
                 self._undo = self._apply(*parts)
+                self.is_installed = True
 
     def try_install(self, *parts: Any) -> None:
         """As `install`, but a failed check is only logged, once.
@@ -75,7 +73,7 @@ class Patch:
     def undo(self) -> None:
         """Puts the targets back as they were. A later `install` changes them again."""
         with self._lock:
-            undo, self._undo = self._undo, None
+            undo, self._undo, self.is_installed = self._undo, None, False
             if undo is not None:
                 undo()
 

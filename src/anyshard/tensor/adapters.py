@@ -12,7 +12,6 @@ import torch
 
 from anyshard import patches
 from anyshard.tensor import base, full_state, sharded
-from anyshard.tensor.base import Occasion
 from anyshard.tensor.operators import clipping, fills
 
 
@@ -28,7 +27,8 @@ def _add_safe_global() -> Callable[[], object]:
 
 
 def _for_any_tensor() -> None:
-    adapt_dtensor_functions()
+    if not patches.DTENSOR_FACTORIES.is_installed:
+        adapt_dtensor_functions()
     if patches.TRUNC_NORMAL.is_installed:  # the last of them; this runs for every new tensor
         return
     allow_in_torch_load()
@@ -61,11 +61,7 @@ def adapt_staging() -> None:
     patches.SCALAR_STAGING.try_install(full_state.copying_scalars)
 
 
-base.adapters.update(
-    {
-        Occasion.MADE: _for_any_tensor,
-        Occasion.MADE_ON_ACCELERATOR: _for_accelerator,
-        Occasion.MADE_A_PARAMETER: adapt_state_dict_calls,
-        Occasion.LAYOUT_READ: adapt_dtensor_functions,
-    }
-)
+base.adapters.on_creation = _for_any_tensor
+base.adapters.on_creation_on_accelerator = _for_accelerator
+base.adapters.on_becoming_a_parameter = adapt_state_dict_calls
+base.adapters.on_layout_read = adapt_dtensor_functions

@@ -10,7 +10,6 @@ arguments. The modules in `operators` register theirs with `handles` and `handle
 from __future__ import annotations
 
 import copy
-import enum
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
@@ -53,16 +52,20 @@ _explainers: list[Explainer] = []
 _handlers: dict[int, Handler] = {}  # by the operator's id, since its own hash is slow
 
 
-class Occasion(enum.Enum):
-    """Something that happens to a ShardedTensor, for which PyTorch may need adapting."""
+class Adapters:
+    """What to call when something happens to a ShardedTensor for which PyTorch may need adapting.
 
-    MADE = enum.auto()
-    MADE_ON_ACCELERATOR = enum.auto()
-    MADE_A_PARAMETER = enum.auto()
-    LAYOUT_READ = enum.auto()  # the program has read its mesh or its placements
+    `adapters.py` sets these. They are called often, so each returns at once if it has nothing to
+    do.
+    """
+
+    on_creation: Callable[[], None]
+    on_creation_on_accelerator: Callable[[], None]
+    on_becoming_a_parameter: Callable[[], None]
+    on_layout_read: Callable[[], None]  # the program has read its mesh or its placements
 
 
-adapters: dict[Occasion, Callable[[], None]] = {}  # `adapters.py` fills it
+adapters = Adapters()
 
 
 class ShardWrites:
@@ -87,7 +90,10 @@ class ShardedBase(torch.Tensor):
         first = shards.parts[0]
         self: Self = tensor_private.make_wrapper(cls, shape, dtype=first.dtype, device=first.device)
         self._sharding, self._shards = sharding, shards
-        adapters[Occasion.MADE if first.is_cpu or first.is_meta else Occasion.MADE_ON_ACCELERATOR]()
+        if first.is_cpu or first.is_meta:
+            adapters.on_creation()
+        else:
+            adapters.on_creation_on_accelerator()
         return self
 
     @property
@@ -98,7 +104,7 @@ class ShardedBase(torch.Tensor):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         vars(self)[tensor_private.PARAMETER_MARK] = value
-        adapters[Occasion.MADE_A_PARAMETER]()
+        adapters.on_becoming_a_parameter()
 
     @cached_property
     def _alignment(self) -> tuple[str, Shape] | None:

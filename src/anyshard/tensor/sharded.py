@@ -17,7 +17,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.tensor import autograd, construct, dcp, outside_use
-from anyshard.tensor.base import Occasion, ShardedBase, adapters, fit, is_whole
+from anyshard.tensor.base import ShardedBase, adapters, fit, is_whole
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.reshard import move_to_rank, move_to_sharding
 
@@ -76,13 +76,13 @@ class ShardedTensor(ShardedBase):
 
     @property
     def device_mesh(self) -> Mesh:
-        adapters[Occasion.LAYOUT_READ]()  # the program may pass it to PyTorch's functions
+        adapters.on_layout_read()  # the program may pass it to PyTorch's functions
         mesh = self._sharding.mesh
         return getattr(mesh, "original", mesh)
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        adapters[Occasion.LAYOUT_READ]()
+        adapters.on_layout_read()
         return self._sharding.ordered_placements
 
     def to_local(self, *, grad_placements: Sequence[Any] | None = None) -> torch.Tensor:
@@ -226,5 +226,5 @@ def _rebuild(
     vars(x).update({**attributes, **vars(x)})
     x.requires_grad_(requires_grad)
     if isinstance(x, torch.nn.Parameter):
-        adapters[Occasion.MADE_A_PARAMETER]()
+        adapters.on_becoming_a_parameter()
     return x
