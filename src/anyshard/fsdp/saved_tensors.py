@@ -27,7 +27,7 @@ from anyshard.tensor.dtensor import is_dtensor
 
 Opener = Callable[[Unit], None]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter, UnshardedParameter, UnshardedView)
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, UnshardedParameter, UnshardedView))
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -83,16 +83,11 @@ def _as_saved_parameter(
     if not (is_plain and tensor_private.has_storage(local)):  # as a sparse tensor hasn't
         return None
     unit = gathered.get(id(tensor_private.storage_of(local)))
-    if (
-        unit is None
-        or unit.buffer is None
-        or local.is_conj()
-        or local.is_neg()
-        or not local.numel()
-    ):
+    buffer = None if unit is None else unit.buffer
+    if unit is None or buffer is None or local.is_conj() or local.is_neg() or not local.numel():
         return None
     offset, entries = int(local.storage_offset()), unit.plan.entries
-    index = bisect.bisect_right(unit.buffer.starts, offset * local.itemsize) - 1
+    index = bisect.bisect_right(buffer.starts, offset * local.itemsize) - 1
     return _SavedParameter(
         unit,
         unit.plan,

@@ -252,8 +252,8 @@ class Unit(TreeNode):
             self._state = ShardState.GATHERED
 
     def _drop_buffer(self) -> None:
-        self._register_shards()
         if (gathered := self._gathered) is not None:
+            self._register_shards()
             self.coordinator.gathered.pop(id(gathered.buffer.storage), None)
             gathered.stop_watching()
             gathered.buffer.discard()

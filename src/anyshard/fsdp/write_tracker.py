@@ -87,13 +87,14 @@ class WriteTracker:
             self._counted = [each for each in self._counted if each.tensor() is not None]
         references = list(map(weakref.ref, parameters))
         self._bindings.append(references)
+        role = Role.PARAMETER
         for index, (shard, unsharded) in enumerate(zip(plan.parameters, parameters, strict=True)):
             marks = unsharded.__dict__
             marks.clear()
             if attributes := attributes_of(shard):
                 self._attributes[index] = attributes
                 marks.update(attributes)
-            marks[ORIGIN] = TrackingTag((self, index, Role.PARAMETER))
+            marks[ORIGIN] = TrackingTag((self, index, role))
             if type(unsharded) is UnshardedParameter and not are_leaves:
                 continue
             if not isinstance(unsharded, nn.Parameter):

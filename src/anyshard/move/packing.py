@@ -143,7 +143,7 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 
     On an accelerator, one kernel serves each pair of dtypes.
     """
-    if len(targets) > 1 and targets[0].is_cpu and not any(map(_has_lazy_bits, targets)):
+    if len(targets) > 1 and targets[0].is_cpu and not _any_has_lazy_bits(targets):
         operator_private.foreach_copy(list(targets), list(sources))
         return
     fused: dict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
@@ -156,6 +156,10 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
             _copy_one(target, source)
     for some_targets, some_sources in fused.values():
         operator_private.foreach_copy(some_targets, some_sources)
+
+
+def _any_has_lazy_bits(tensors: Sequence[torch.Tensor]) -> bool:
+    return any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors))
 
 
 def _has_lazy_bits(tensor: torch.Tensor) -> bool:

@@ -77,7 +77,7 @@ class deferred:
 
     def __exit__(self, *_: object) -> None:
         _set_deferring(self._was_deferring)
-        if not self._was_deferring:
+        if _InterruptState.is_pending and not self._was_deferring:
             deliver()
 
 
