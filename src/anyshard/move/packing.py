@@ -162,10 +162,6 @@ def _any_has_lazy_bits(tensors: Sequence[torch.Tensor]) -> bool:
     return any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors))
 
 
-def _has_lazy_bits(tensor: torch.Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg()
-
-
 def _can_be_fused(target: torch.Tensor, source: torch.Tensor) -> bool:
     if target.is_cpu or target.device != source.device or target.is_neg() or source.is_neg():
         return False
