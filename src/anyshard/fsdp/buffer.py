@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -90,7 +91,7 @@ class UnitBuffer:
         if self._tensors is None:
             with operator_private.inference_mode(False):
                 self.allocated()
-                self._tensors = [self.view(*place) for place in self._layout.places]
+                self._tensors = list(itertools.starmap(self.view, self._layout.places))
         return self._tensors
 
     def wait(self) -> None:

@@ -13,6 +13,7 @@ from anyshard.runtime import (
 )
 from anyshard.tensor.base import OWN_ATTRIBUTES
 
+_PLAIN_SETATTR = nn.Module.__setattr__
 _STACKS = "_anyshard_unsharded"
 _ORIGINALS = "_anyshard_forms"
 SHADOWED_METHOD = "redistribute"  # see `dtensor_checks.py`
@@ -87,26 +88,31 @@ class ParamSlot(NamedTuple):
         return stack[None] if stack else self.registered()
 
     def set(self, value: torch.Tensor) -> None:
-        if type(self.module).__setattr__ is not nn.Module.__setattr__ and value.is_leaf:
-            setattr(self.module, self.attribute, value)  # an RNN keeps a list of its own
-        module_private.parameters_in(self.module.__dict__)[self.attribute] = value
+        module = self.module
+        if type(module).__setattr__ is not _PLAIN_SETATTR and value.is_leaf:
+            setattr(module, self.attribute, value)  # an RNN keeps a list of its own
+        module_private.parameters_in(module.__dict__)[self.attribute] = value
 
     def register_unsharded(self, unit: int, unsharded: torch.Tensor) -> None:
         """Puts a unit's unsharded parameter there. Units that share the module stack theirs."""
-        stacks = self.module.__dict__.setdefault(_STACKS, {})
-        if self.attribute in stacks and (stack := self._stack()):
+        attribute, members = self.attribute, self.module.__dict__
+        stacks = members.setdefault(_STACKS, {})
+        if attribute in stacks and (stack := self._stack()):
             stack.pop(unit, None)
             stack[unit] = unsharded
         else:
-            stacks[self.attribute] = {None: self.registered(), unit: unsharded}
+            shard = module_private.parameters_in(members).get(attribute)
+            stacks[attribute] = {None: shard, unit: unsharded}
         self.set(unsharded)
 
     def unregister_unsharded(self, unit: int) -> None:
-        stacks = self.module.__dict__.get(_STACKS, {})
-        stack = stacks.get(self.attribute, ())
-        if len(stack) == 2 and unit in stack and stack[unit] is self.registered():  # as is usual
+        attribute, members = self.attribute, self.module.__dict__
+        stacks = members.get(_STACKS, {})
+        stack = stacks.get(attribute, ())
+        registered = module_private.parameters_in(members).get(attribute)
+        if len(stack) == 2 and unit in stack and stack[unit] is registered:  # as is usual
             self.set(stack[None])
-            del stacks[self.attribute]
+            del stacks[attribute]
             return
         if stack := self._stack():
             stack.pop(unit, None)

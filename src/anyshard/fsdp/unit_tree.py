@@ -38,8 +38,10 @@ class TreeNode:
 
     @property
     def root(self) -> Self:
-        parent = self.parent
-        return self if parent is None else parent.root
+        node = self
+        while (parent := node._parent.get()) is not None:
+            node = parent
+        return node
 
     @property
     def is_root(self) -> bool:
@@ -48,10 +50,12 @@ class TreeNode:
         return parent is None or (parent.next_in_chain is self and parent.is_root)
 
     def tree(self) -> Iterator[Self]:
-        """This unit, and then all those below it."""
-        yield self
-        for child in self.children:
-            yield from child.tree()
+        """This unit, and then all those below it. Children are read after their parent's turn."""
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += reversed(node.children)
 
     def chain(self) -> list[Self]:
         return [self] if self.next_in_chain is None else [self, *self.next_in_chain.chain()]

@@ -142,6 +142,8 @@ class BucketGather:
                 return
             for indices, rows in zip(self._groups.values(), gathered, strict=True):
                 self._unpack(indices, rows, target)
+            if not self._unsplit:
+                return
             wholes = [target.tensors[index] for index in self._unsplit]
             copy_all(wholes, [_shaped(shards[i], self._specs[i].shape) for i in self._unsplit])
 
