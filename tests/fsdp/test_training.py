@@ -21,6 +21,7 @@ from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.runtime import (
     autograd_private,
 )
+from tests.support import simgpu
 from tests.support.jobs import DEVICE, in_both_modes, on_ranks
 from tests.support.training import (
     Block,
@@ -29,6 +30,7 @@ from tests.support.training import (
     assert_same_gradients,
     backward,
     batch,
+    is_dtensor_mode,
     is_whole,
     pair,
     reference_backward,
@@ -308,7 +310,10 @@ def test_gradient_accumulation(rank):
     model.set_reshard_after_backward(False)
     train(model, reference, optimizer=partial(torch.optim.AdamW, fused=True, eps=1e-3))
     state = model.state_dict()
-    assert [count_gathers(model, squared) for _ in range(2)] == [4, 0]
+    # A write to a DTensor shows only by a copy-on-write trap, which the simulator's memory can't
+    # have. Such shards must be taken to have changed.
+    is_blind = is_dtensor_mode() and simgpu.is_active()
+    assert [count_gathers(model, squared) for _ in range(2)] == [4, 4 if is_blind else 0]
     ash.transfer(reference, into=state)
     assert count_gathers(model, squared) == 4
 
