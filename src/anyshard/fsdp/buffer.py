@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -91,7 +90,7 @@ class UnitBuffer:
         if self._tensors is None:
             with operator_private.inference_mode(False):
                 self.allocated()
-                self._tensors = list(itertools.starmap(self.view, self._layout.places))
+                self._tensors = [self.view(*place) for place in self._layout.places]
         return self._tensors
 
     def wait(self) -> None:

@@ -13,7 +13,6 @@ from anyshard.runtime import (
 )
 from anyshard.tensor.base import OWN_ATTRIBUTES
 
-_PLAIN_SETATTR = nn.Module.__setattr__
 _STACKS = "_anyshard_unsharded"
 _ORIGINALS = "_anyshard_forms"
 SHADOWED_METHOD = "redistribute"  # see `dtensor_checks.py`
@@ -89,7 +88,7 @@ class ParamSlot(NamedTuple):
 
     def set(self, value: torch.Tensor) -> None:
         module = self.module
-        if type(module).__setattr__ is not _PLAIN_SETATTR and value.is_leaf:
+        if type(module).__setattr__ is not nn.Module.__setattr__ and value.is_leaf:
             setattr(module, self.attribute, value)  # an RNN keeps a list of its own
         module_private.parameters_in(module.__dict__)[self.attribute] = value
 
