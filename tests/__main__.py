@@ -13,7 +13,7 @@ import tempfile
 from tests.support.simgpu import build
 
 PYTEST = [sys.executable, "-m", "pytest"]
-TWO_WORKERS = ["-n", "2", "--dist", "loadfile"]
+WORKERS = ["-n", "3", "--dist", "loadfile"]  # on two cores, since many tests mostly wait
 CPU_ONLY = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 CORE = [
     "checkpoint",
@@ -32,13 +32,13 @@ def run_upstream(arguments):
     # Of the integration tests, it takes those that repeat a test with DTensors.
     chosen = ["-m", "not accelerator and (dtensor or not integration)"]
     folders = [f"tests/{package}" for package in CORE]
-    command = [*PYTEST, *chosen, *TWO_WORKERS, *folders, *arguments]
+    command = [*PYTEST, *chosen, *WORKERS, *folders, *arguments]
     return subprocess.run(command, env=CPU_ONLY).returncode
 
 
 def run_on_cpu_and_accelerator(is_integration, arguments):
     part = "integration" if is_integration else "not integration"
-    workers = [] if is_integration else TWO_WORKERS
+    workers = [] if is_integration else WORKERS
     obstacle = build.obstacle()
     command = PYTEST if obstacle else [sys.executable, "-m", "tests.support.simgpu", "--"]
     heading = (

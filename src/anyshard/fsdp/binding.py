@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +24,8 @@ from anyshard.tensor.local import local_part
 
 Receiver = Callable[[UnitPlan, Gradients], Gradients]
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 class _Bind(torch.autograd.Function):
     """Tells autograd that the unsharded parameters were computed from the shards.
@@ -34,17 +37,18 @@ class _Bind(torch.autograd.Function):
     def forward(
         ctx: Any,
         plan: UnitPlan,
-        tensors: dict[int, torch.Tensor],
+        indices: Sequence[int],
+        tensors: Sequence[torch.Tensor],
         receiver: Receiver,
         *shards: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.plan, ctx.receiver, ctx.indices = weakref.ref(plan), receiver, list(tensors)
-        make, kinds = tensor_private.as_subclass, plan.unsharded_classes
-        parameters = tuple([make(kinds[index], tensor) for index, tensor in tensors.items()])
-        ctx.mark_non_differentiable(
-            *[p for p, shard in zip(parameters, shards, strict=True) if not shard.requires_grad]
-        )
+        ctx.plan, ctx.receiver, ctx.indices = weakref.ref(plan), receiver, indices
+        kinds = map(plan.unsharded_classes.__getitem__, indices)
+        parameters = tuple(map(tensor_private.as_subclass, kinds, tensors))
+        if not all(map(_requires_grad, shards)):
+            pairs = zip(parameters, shards, strict=True)
+            ctx.mark_non_differentiable(*[p for p, shard in pairs if not shard.requires_grad])
         return parameters
 
     @staticmethod
@@ -52,7 +56,7 @@ class _Bind(torch.autograd.Function):
         found = {i: g for i, g in zip(ctx.indices, gradients, strict=True) if g is not None}
         if (plan := ctx.plan()) is not None:
             _check_unchanged(plan, found, vars(ctx))
-        return None, None, None, *map(ctx.receiver(plan, found).get, ctx.indices)
+        return None, None, None, None, *map(ctx.receiver(plan, found).get, ctx.indices)
 
 
 _apply_bind = autograd_private.bare_apply(_Bind)
@@ -122,13 +126,16 @@ def _local_gradient(gradient: Any, parallel: TensorParallel) -> torch.Tensor:
 
 
 def bind(
-    plan: UnitPlan, tensors: dict[int, torch.Tensor], receiver: Receiver
+    plan: UnitPlan, indices: Sequence[int], tensors: Sequence[torch.Tensor], receiver: Receiver
 ) -> Sequence[torch.Tensor]:
-    """Parameters on these entries' unsharded tensors, whose gradients go to `receiver`."""
-    entries = [plan.entries[index] for index in tensors]
+    """Parameters on the unsharded `tensors` of these entries. Their gradients go to `receiver`."""
+    shards = [plan.parameters[index] for index in indices]
+    if autograd_private.any_has_gradient_hooks(shards):
+        shards = list(map(_without_hooks, shards))
     with operator_private.inference_mode(False):  # which also turns gradients on
-        found: Any = _apply_bind(plan, tensors, receiver, *map(_input, entries))
+        found: Any = _apply_bind(plan, indices, tensors, receiver, *shards)
         if plan.is_tensor_parallel:
+            entries = [plan.entries[index] for index in indices]
             found = [
                 _AsDTensor.apply(each, entry) if entry.slots[0].original.parallel else each  # type: ignore[no-untyped-call]
                 for each, entry in zip(found, entries, strict=True)
@@ -136,11 +143,11 @@ def bind(
     return found  # type: ignore[no-any-return]
 
 
-def _input(entry: PlanEntry) -> torch.Tensor:
+def _without_hooks(shard: torch.Tensor) -> torch.Tensor:
     """What `_Bind` takes for a shard: a dummy if it has hooks, which must not run here."""
-    if entry.parameter.requires_grad and autograd_private.has_gradient_hooks(entry.parameter):
+    if shard.requires_grad and autograd_private.has_gradient_hooks(shard):
         return torch.empty(0, device="cpu", requires_grad=True)
-    return entry.parameter
+    return shard
 
 
 def is_asked_for(parameters: Sequence[torch.Tensor]) -> bool:
@@ -161,7 +168,7 @@ def freeze(unsharded: torch.Tensor) -> None:
 def reattach(unsharded: torch.Tensor, plan: UnitPlan, index: int, receiver: Receiver) -> None:
     """Ties a frozen unsharded parameter to its shard."""
     local = local_part(unsharded)
-    (twin,) = bind(plan, {index: tensor_private.as_plain(local)}, receiver)
+    (twin,) = bind(plan, [index], [tensor_private.as_plain(local)], receiver)
     with operator_private.inference_mode(False), tensor_private.keeping_version(unsharded):
         _TakeOver.apply(unsharded, twin)  # type: ignore[no-untyped-call]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import starmap
 from typing import NamedTuple
 
 import torch
@@ -90,7 +91,7 @@ class UnitBuffer:
         if self._tensors is None:
             with operator_private.inference_mode(False):
                 self.allocated()
-                self._tensors = [self.view(*place) for place in self._layout.places]
+                self._tensors = list(starmap(self.view, self._layout.places))
         return self._tensors
 
     def wait(self) -> None:
@@ -111,7 +112,7 @@ class UnitBuffer:
         """A tensor on this memory. Autograd treats it as a tensor of its own, not as a view."""
         if (typed := self._typed.get(dtype)) is None:
             typed = self._typed[dtype] = self.bytes.view(dtype)
-        return tensor_private.get_data(typed.as_strided(shape, strides, offset))
+        return tensor_private.get_data(typed).as_strided_(shape, strides, offset)
 
     def checksums(self) -> torch.Tensor:
         """A checksum of each tensor. The host does not wait for an accelerator."""

@@ -31,6 +31,7 @@ from anyshard.fsdp.runner import CallRunner, Operands, Ticket
 from anyshard.fsdp.slots import OriginalParamSpec
 from anyshard.fsdp.unit_moves import PostForwardShard
 from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.fsdp.weak_link import WeakLink
 from anyshard.fsdp.writes import WriteLog
 from anyshard.runtime import autograd_private
 from anyshard.tensor.base import OWNER, ShardWrites
@@ -66,7 +67,7 @@ class Coordinator:
         self.is_in_forward = False
         self.spares, self.shard_writes = runner.spares, job.component(ShardWrites)
         # The units that have a buffer, by the `id` of its storage.
-        self.gathered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.gathered: dict[int, WeakLink[Any]] = {}
         # The units for which `unshard(async_op=True)` has given a handle that nobody has waited on.
         self.awaiting_handles: weakref.WeakSet[Participant] = weakref.WeakSet()
         self.managed_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # of any unit
@@ -83,6 +84,16 @@ class Coordinator:
         number = next(self._numbers[unit.ranks])
         self._units_by_number[unit.ranks, number] = unit
         return number
+
+    def gathered_units(self) -> list[Any]:
+        """The units that have a buffer."""
+        units = []
+        for key, link in list(self.gathered.items()):
+            if (unit := link.get()) is not None:
+                units.append(unit)
+            elif self.gathered.get(key) is link:  # the model was freed with its buffer
+                del self.gathered[key]
+        return units
 
     def original_of(self, shard: torch.Tensor) -> OriginalParamSpec | None:
         """What a shard of any of the units was before it was sharded. None if no unit has it."""

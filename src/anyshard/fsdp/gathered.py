@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -13,7 +13,7 @@ from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.write_tracker import WriteTracker
 from anyshard.fsdp.writes import WriteLog
 from anyshard.runtime import tensor_private
-from anyshard.runtime.tensor_private import get_data, version, versions_of
+from anyshard.runtime.tensor_private import get_data, version
 from anyshard.tensor.base import ShardedBase, ShardWrites
 
 
@@ -24,7 +24,7 @@ class GatheredParameters:
         self.plan, self.buffer = plan, buffer
         self.ticket: Ticket | None = None  # of a gather in the background
         self.tracker: WriteTracker | None = None  # once the buffer has been filled
-        self._shard_versions = _all_versions(plan)
+        self._shard_versions = _versions(plan.entries)
         self._shard_writes, self._writes_at_first = shard_writes, shard_writes.count
         self._trapped: list[PlanEntry] = []
 
@@ -52,7 +52,7 @@ class GatheredParameters:
             return False
         if not all(tensor_private.is_write_trap_set(entry.part()) for entry in self._trapped):
             return False
-        return self._shard_versions == _all_versions(self.plan)
+        return self._shard_versions == _versions(self.plan.entries)
 
     def write_to_shards(self, writes: Mapping[int, torch.Tensor], log: WriteLog) -> list[PlanEntry]:
         """Copies this rank's part of each written parameter to its shard.
@@ -63,8 +63,8 @@ class GatheredParameters:
         outdated = []
         for index, values in writes.items():
             entry, in_buffer = self.plan.entries[index], self.buffer.tensors[index]
-            log.keep(entry, values, _versions(entry) != self._shard_versions[index])
-            self._shard_versions[index] = _versions(entry)
+            log.keep(entry, values, _versions([entry]) != [self._shard_versions[index]])
+            (self._shard_versions[index],) = _versions([entry])
             if values.is_set_to(in_buffer) and values.dtype == in_buffer.dtype:
                 continue
             # The parameter was given other memory. The program may have kept the old, to put it
@@ -81,18 +81,9 @@ class GatheredParameters:
             in_buffer = self.buffer.tensors[index]
             if in_buffer.shape == values.shape:
                 get_data(in_buffer).copy_(values)
-            self._shard_versions[index] = _versions(self.plan.entries[index])
+            (self._shard_versions[index],) = _versions([self.plan.entries[index]])
 
 
-def _all_versions(plan: UnitPlan) -> list[tuple[int, int]]:
-    """`_versions` of each entry, with no Python call for each counter."""
-    parts = [entry.part() for entry in plan.entries]
-    try:
-        return list(zip(versions_of(plan.parameters), versions_of(parts), strict=True))
-    except RuntimeError:  # an inference tensor has no counter
-        return list(map(_versions, plan.entries))
-
-
-def _versions(entry: PlanEntry) -> tuple[int, int]:
-    """A shard's counts of writes: by operators to it, and by moves to its local part."""
-    return version(entry.parameter), version(entry.part())
+def _versions(entries: Sequence[PlanEntry]) -> list[tuple[int, int]]:
+    """Each shard's counts of writes: by operators to it, and by moves to its local part."""
+    return [(version(entry.parameter), version(entry.part())) for entry in entries]

@@ -17,7 +17,6 @@ from anyshard.fsdp.schedule import (
     receiver,
 )
 from anyshard.fsdp.unit import KeptBy, Unit
-from anyshard.fsdp.weak_link import WeakLink
 from anyshard.runtime import autograd_private, fsdp2_private, interrupts, operator_private
 from anyshard.runtime.compile_private import uncompiled
 from anyshard.runtime.containers import cast_floats, map_tensors
@@ -118,8 +117,8 @@ class UnitCall:
         unit.leave_call()
         if forward is None or autograd_private.in_backward():
             return  # the backward closes the unit
-        unit.next_in_backward = self._entry.comes_next = WeakLink(forward.last_ended)
-        forward.last_ended = unit
+        unit.next_in_backward = self._entry.comes_next = forward.last_ended
+        forward.last_ended = unit.link
         if unit.depth or (unit.awaits_calls and self._has_finished):
             return
         policy = unit.settings.reshard_after_forward

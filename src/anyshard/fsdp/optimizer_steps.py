@@ -51,7 +51,7 @@ class _StepListener:
 
     def _unsharded_units_of(self, optimizer: torch.optim.Optimizer) -> list[Any]:
         """The units that have a buffer, are not running, and have a shard that the step changes."""
-        units = [unit for unit in self._coordinator.gathered.values() if not unit.depth]
+        units = [unit for unit in self._coordinator.gathered_units() if not unit.depth]
         if not units:
             return []
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}

@@ -17,6 +17,7 @@ from anyshard.errors import MismatchError, UnsupportedError
 from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.unsharded import UnshardedParameter, UnshardedView
+from anyshard.fsdp.weak_link import NO_LINK, WeakLink
 from anyshard.runtime import (
     autograd_private,
     compile_private,
@@ -46,11 +47,11 @@ class _SavedParameter(NamedTuple):
         entry = self.plan.entries[self.entry]
         if tensor_private.version(entry.parameter) != self.version:
             raise _modified(entry.description)
-        if self.unit.buffer is None:
+        if (buffer := self.unit.buffer) is None:
             raise UnsupportedError(
                 f"the parameters that {self.unit.title} saved can be read only in a backward"
             )
-        tensor = self.unit.buffer.view(*self.place)
+        tensor = buffer.view(*self.place)
         return tensor if self.wrap is None else self.wrap(tensor)
 
 
@@ -74,7 +75,7 @@ def _modified(what: str) -> MismatchError:
 
 
 def _as_saved_parameter(
-    tensor: torch.Tensor, gathered: Mapping[int, Unit]
+    tensor: torch.Tensor, gathered: Mapping[int, WeakLink[Unit]]
 ) -> _SavedParameter | None:
     """Where `tensor` lies in the buffer of one of the `gathered` units, if it does."""
     is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
@@ -82,9 +83,10 @@ def _as_saved_parameter(
     is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH
     if not (is_plain and tensor_private.has_storage(local)):  # as a sparse tensor hasn't
         return None
-    unit = gathered.get(id(tensor_private.storage_of(local)))
-    buffer = None if unit is None else unit.buffer
-    if unit is None or buffer is None or local.is_conj() or local.is_neg() or not local.numel():
+    unit = gathered.get(id(tensor_private.storage_of(local)), NO_LINK).get()
+    if unit is None or (buffer := unit.buffer) is None:
+        return None
+    if local.is_conj() or local.is_neg() or not local.numel():
         return None
     offset, entries = int(local.storage_offset()), unit.plan.entries
     index = bisect.bisect_right(buffer.starts, offset * local.itemsize) - 1

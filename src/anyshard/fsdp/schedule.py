@@ -26,7 +26,7 @@ from anyshard.fsdp.dtensor_checks import DTensorChecks
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.unit import KeptBy, Unit
 from anyshard.fsdp.unit_plan import UnitPlan
-from anyshard.fsdp.weak_link import WeakLink
+from anyshard.fsdp.weak_link import NO_LINK, WeakLink
 from anyshard.runtime import autograd_private, operator_private
 from anyshard.runtime.phase import Phase
 
@@ -95,7 +95,7 @@ class Forward:
     def __init__(self, root: Unit) -> None:
         self.root, self._passes = root, passes_of(root)
         self.kept_for_backward: set[Unit] = set()
-        self.last_ended: Unit | None = None
+        self.last_ended: WeakLink[Unit] = NO_LINK
         self._last_begun: Unit | None = None
         self._units: dict[Unit, None] = {}  # a set that keeps its order
         self._prefetcher = _Prefetcher()
@@ -122,14 +122,14 @@ class Forward:
     def reach(self, unit: Unit) -> None:
         """Gathers `unit`, whose module is being called, and prefetches the next."""
         chosen = unit.settings.forward_prefetch
-        for other in (unit, *_alive(chosen)):
+        for other in (unit, *_alive(chosen)) if chosen else (unit,):
             if other not in self._units:
                 self._units[other] = None
                 other.refresh()
         if self._last_begun is not None:
-            self._last_begun.next_in_forward = WeakLink(unit)
+            self._last_begun.next_in_forward = unit.link
         self._last_begun = unit
-        guess, unit.next_in_forward = unit.next_in_forward.get(), WeakLink()
+        guess, unit.next_in_forward = unit.next_in_forward.get(), NO_LINK
         unit.reshard_if_outdated()
         unit.unshard()
         self._prefetcher.prefetch(unit, chosen, guess if guess in self._units else None)
@@ -269,7 +269,8 @@ class Backward:
         gradients = {i: _plain(each) for i, each in gradients.items() if shards[i].requires_grad}
         if autograd_private.backward_fills_every_grad():
             unit.pending_grads.add(unit.plan, gradients, copy=not unit.settings.syncs_gradients)
-            self._passes.with_pending_grads[unit.ranks, unit.number] = unit
+            if not (is_last and unit.settings.syncs_gradients):  # or they are reduced below
+                self._passes.with_pending_grads[unit.ranks, unit.number] = unit
         elif torch.is_grad_enabled():
             raise UnsupportedError(
                 f"the sharded gradients of {unit.title} cannot be differentiated again; "

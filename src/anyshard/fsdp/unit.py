@@ -38,7 +38,7 @@ from anyshard.fsdp.slots import ParamSlot
 from anyshard.fsdp.unit_moves import PostForwardShard
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.unit_tree import TreeNode
-from anyshard.fsdp.weak_link import WeakLink
+from anyshard.fsdp.weak_link import NO_LINK, WeakLink
 from anyshard.fsdp.write_tracker import WriteTracker
 from anyshard.runtime import operator_private
 from anyshard.tensor.local import is_sharded
@@ -89,7 +89,7 @@ class Unit(TreeNode):
 
     def __post_init__(self) -> None:
         self.ranks = tuple(sorted(self.options.mesh.ranks))
-        self.coordinator = current_coordinator()
+        self.coordinator, self.link = current_coordinator(), WeakLink(self)
         self.number = self.coordinator.enroll(self)
         self.plan = UnitPlan([], self.options._replace(), self.title)  # `refresh` replaces it
         self.pending_grads = PendingGrads()
@@ -112,8 +112,8 @@ class Unit(TreeNode):
         self._old_trackers: list[WriteTracker] = []  # of parameters that the program still holds
 
         # Its neighbours in the last forward, which say what to prefetch.
-        self.next_in_backward: WeakLink[Unit] = WeakLink()
-        self.next_in_forward: WeakLink[Unit] = WeakLink()
+        self.next_in_backward: WeakLink[Unit] = NO_LINK
+        self.next_in_forward: WeakLink[Unit] = NO_LINK
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -160,7 +160,7 @@ class Unit(TreeNode):
 
     def start_unshard(self, in_background: bool = True) -> None:
         """From SHARDED to GATHERING. In any other state it does nothing. Collective."""
-        if not (self.is_sharded and self.slots):
+        if self._state is not ShardState.SHARDED or not self.slots:
             return
         if not self.plan.entries:  # as in a copy
             self.refresh()
@@ -170,7 +170,7 @@ class Unit(TreeNode):
             kept, self.post_forward_shard = self.post_forward_shard, None
             gathered = GatheredParameters(self.plan, buffer, coordinator.shard_writes)
             self._gathered, self._state = gathered, ShardState.GATHERING
-            coordinator.gathered[id(buffer.storage)] = self
+            coordinator.gathered[id(buffer.storage)] = self.link
             gathered.ticket = coordinator.gather(self, buffer, kept, in_background)
         except BaseException:
             self.reshard()
@@ -205,21 +205,21 @@ class Unit(TreeNode):
 
     def bind(self, receiver: binding.Receiver) -> None:
         """From GATHERED or BOUND to BOUND. The new parameters' gradients will go to `receiver`."""
-        plan, buffer, tracker = self.plan, self.buffer, self.tracker
-        if buffer is None or tracker is None:
+        if (gathered := self._gathered) is None or gathered.tracker is None:
             return
+        plan, buffer, tracker = self.plan, gathered.buffer, gathered.tracker
         self.receiver, are_leaves = receiver, self._kept_by is KeptBy.PIPELINE
         if are_leaves:
             if self._leaves is None or self._leaves.plan is not plan:
                 self._leaves = binding.Leaves(plan, buffer)
             parameters = self._leaves.fill(buffer)
         else:
-            parameters = binding.bind(plan, dict(enumerate(buffer.tensors)), receiver)
+            parameters = binding.bind(plan, range(len(plan.entries)), buffer.tensors, receiver)
         self._state = ShardState.BOUND
         tracker.add(plan, parameters, are_leaves)
-        for unsharded, entry in zip(parameters, plan.entries, strict=True):
-            for slot in entry.slots:
-                slot.register_unsharded(id(self), unsharded)
+        key = id(self)
+        for slot, index in plan.entry_of_slots:
+            slot.register_unsharded(key, parameters[index])
 
     def unbind(self) -> None:
         """From BOUND to GATHERED. What the program has written goes to the shards first."""
@@ -235,7 +235,8 @@ class Unit(TreeNode):
                 since those free the spare memory at their end.
         """
         self.flush_writes()
-        if (buffer := self.buffer) is not None:
+        if self._gathered is not None:
+            buffer = self._gathered.buffer
             if neighbours is not None:
                 self.post_forward_shard = PostForwardShard(self.plan.options, buffer, neighbours)
             if recycle:
@@ -425,7 +426,7 @@ class Unit(TreeNode):
                 )
             self._drop_buffer()
         by_shard = {id(self.plan.parameters[index]): values for index, values in writes.items()}
-        for other in list(self.coordinator.gathered.values()):
+        for other in self.coordinator.gathered_units():
             if other is not self:
                 other._follow_ties(by_shard)
 

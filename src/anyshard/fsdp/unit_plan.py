@@ -62,6 +62,9 @@ class UnitPlan:
         ]
         self.rename(unit_title)
         self.parameters = [entry.parameter for entry in self.entries]
+        self.entry_of_slots = [
+            (slot, index) for index, entry in enumerate(self.entries) for slot in entry.slots
+        ]
         originals = [entry.slots[0].original for entry in self.entries]
         self.unsharded_classes = [unsharded_class(original.kind) for original in originals]
         self.is_tensor_parallel = any(original.parallel for original in originals)

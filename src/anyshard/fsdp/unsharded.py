@@ -44,6 +44,7 @@ _VIEW_METHODS = (
     *("__getitem__", "narrow", "select", "chunk", "split", "split_with_sizes", "unbind"),
     *("tensor_split", "hsplit", "vsplit", "dsplit"),
 )
+_RAW_ACCESS_METHODS = ("numpy", "untyped_storage", "storage", "__dlpack__")
 
 
 class Role(enum.Enum):
@@ -113,26 +114,6 @@ class _Tracked(torch.Tensor):
         return result
 
     @never_compiled
-    def numpy(self, *, force: bool = False) -> Any:
-        _note_raw_access(self)
-        return super().numpy(force=force)
-
-    @never_compiled
-    def untyped_storage(self) -> torch.UntypedStorage:
-        _note_raw_access(self)
-        return super().untyped_storage()
-
-    @never_compiled
-    def storage(self) -> Any:
-        _note_raw_access(self)
-        return super().storage()  # type: ignore[no-untyped-call]
-
-    @never_compiled
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        _note_raw_access(self)
-        return super().__dlpack__(*args, **kwargs)
-
-    @never_compiled
     def is_complex(self) -> bool:
         """c10d asks this before a collective writes to the tensor."""
         _note_raw_access(self)
@@ -167,6 +148,16 @@ def _view_method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _raw_access_method(name: str) -> Callable[..., Any]:
+    @never_compiled
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _note_raw_access(self)
+        return getattr(super(_Tracked, self), name)(*args, **kwargs)
+
+    method.__name__ = name
+    return method
+
+
 def _mark_views(result: Any, source: torch.Tensor) -> None:
     """Marks the tensors in an operator's `result` that are views of `source`."""
     origin = _origin_of(source)
@@ -181,6 +172,8 @@ def _mark_views(result: Any, source: torch.Tensor) -> None:
 
 for _name in _VIEW_METHODS:
     setattr(_Tracked, _name, _view_method(_name))
+for _name in _RAW_ACCESS_METHODS:
+    setattr(_Tracked, _name, _raw_access_method(_name))
 
 
 class UnshardedView(_Tracked):

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class WeakLink(Generic[T]):
-    """Call it to get its target, or None if that has been freed."""
+    """`get` gives its target, or None if that has been freed."""
 
     __slots__ = ("_reference",)
 
@@ -25,3 +25,6 @@ class WeakLink(Generic[T]):
 
     def __reduce__(self) -> Any:
         return WeakLink, (self.get(),)  # so a copy's link leads to the copy of the target
+
+
+NO_LINK: WeakLink[Any] = WeakLink()

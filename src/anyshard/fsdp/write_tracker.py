@@ -210,7 +210,9 @@ class WriteTracker:
 
     def take_writes(self) -> dict[int, torch.Tensor]:
         """The values of the parameters that have been written to since the last call."""
-        written = {*self._assigned, *self._found_by_versions(), *self._found_by_checksums()}
+        written = {*self._assigned, *self._found_by_versions()}
+        if self._checksums:
+            written.update(self._found_by_checksums())
         if self._buffer_checksums is not None and self._buffer is not None:
             is_changed = (self._buffer_checksums != self._buffer.checksums()).tolist()
             self._buffer_checksums = None
@@ -218,6 +220,8 @@ class WriteTracker:
             if unseen and (unit := self._unit()) is not None:
                 unit.writes_without_sign = True
             written |= unseen
+        if not written:
+            return {}
         writes = {}
         for index in sorted(written):
             if (values := self._values(index)) is not None:

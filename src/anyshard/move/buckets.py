@@ -9,6 +9,7 @@ again at once and the shards are only ever touched in the program's order.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -88,6 +89,12 @@ class TensorSpec(NamedTuple):
         ranks, _, width, copies = self.columns
         return len(ranks) * width if copies is None else math.prod(self.shape)
 
+    @property
+    def is_cut_on_dim_0(self) -> bool:
+        """Whether chunks of dim 0 are as wide as its columns."""
+        shape, (ranks, _, width, _) = self.shape, self.columns
+        return bool(shape) and math.ceil(shape[0] / len(ranks)) * math.prod(shape[1:]) == width
+
 
 class WholeTensors(NamedTuple):
     """Where a gather puts its results: one allocation, with room for each tensor's padding."""
@@ -126,6 +133,7 @@ class BucketGather:
                 self._unsplit.append(index)
             elif columns.width:
                 self._groups.setdefault(columns.ranks, []).append(index)
+        self._are_shaped = all(specs[i].local_shape == specs[i].shape for i in self._unsplit)
         self._row_bytes = [spec.columns.width * spec.dtype.itemsize for spec in specs]
 
     def start(
@@ -142,12 +150,18 @@ class BucketGather:
                 return
             for indices, rows in zip(self._groups.values(), gathered, strict=True):
                 self._unpack(indices, rows, target)
-            if not self._unsplit:
-                return
-            wholes = [target.tensors[index] for index in self._unsplit]
-            copy_all(wholes, [_shaped(shards[i], self._specs[i].shape) for i in self._unsplit])
+            if self._unsplit:
+                self._copy_unsplit(shards, target)
 
         return finish
+
+    def _copy_unsplit(self, shards: Sequence[torch.Tensor], target: WholeTensors) -> None:
+        wholes = target.tensors
+        if len(self._unsplit) < len(shards):
+            shards, wholes = ([each[i] for i in self._unsplit] for each in (shards, wholes))
+        if not self._are_shaped:
+            shards = list(map(torch.Tensor.reshape_as, shards, wholes))
+        copy_all(wholes, shards)
 
     def _launch(
         self,
@@ -207,10 +221,6 @@ class BucketGather:
                 copy_all(in_whole, strided_views(copies, block.view(spec.dtype), 1))
 
 
-def _shaped(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
-
-
 def gather_equal_shares(
     call: Call, backend: Collectives, ranks: Ranks, whole: torch.Tensor, share: torch.Tensor
 ) -> FinishGather:
@@ -253,6 +263,14 @@ class BucketReduction:
             ranks, replicas, _, _ = spec.columns
             key = _ReductionKey(ranks, replicas, summed_as(spec.reduce_dtype), spec.shard_dtype)
             self._groups.setdefault(key, []).append(index)
+        self._cut_on_dim_0 = {index for index in used if specs[index].is_cut_on_dim_0}
+        self._places: dict[int, tuple[Shape, Shape, int]] = {}  # of each shard, in its group's row
+        self._widths: Counter[_ReductionKey] = Counter()
+        for key, indices in self._groups.items():
+            for index in indices:
+                shape = specs[index].local_shape
+                self._places[index] = shape, row_major_strides(shape), self._widths[key]
+                self._widths[key] += specs[index].columns.width
 
     def start(
         self, call: Call, backend: Collectives | None, gradients: Mapping[int, torch.Tensor]
@@ -266,12 +284,11 @@ class BucketReduction:
                 waits.pop()()
             shards = {}
             for (key, indices), (total, divisor) in zip(self._groups.items(), sums, strict=True):
-                mean, start = divide(total, divisor).to(key.shard_dtype), 0
+                mean = divide(total, divisor)
+                if mean.dtype != key.shard_dtype:
+                    mean = mean.to(key.shard_dtype)
                 for index in indices:
-                    spec = self._specs[index]
-                    strides = row_major_strides(spec.local_shape)
-                    shards[index] = mean.as_strided(spec.local_shape, strides, start)
-                    start += spec.columns.width
+                    shards[index] = mean.as_strided(*self._places[index])
             return shards
 
         return finish
@@ -307,8 +324,7 @@ class BucketReduction:
 
     def _pack(self, key: _ReductionKey, gradients: Mapping[int, torch.Tensor]) -> Rows:
         indices = [index for index in self._groups[key] if self._specs[index].columns.width]
-        width = sum(self._specs[index].columns.width for index in indices)
-        rows = Rows(key.ranks, self._rank, width, key.summed_as, self._device)
+        rows = Rows(key.ranks, self._rank, self._widths[key], key.summed_as, self._device)
         dtypes = {gradients[index].dtype for index in indices if index in gradients}
         dtype = dtypes.pop() if len(dtypes) == 1 else key.summed_as  # the kernel takes only one
         if indices:
@@ -318,14 +334,14 @@ class BucketReduction:
 
     def _block(self, index: int, gradient: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         """A gradient in a form whose dim 0 can be cut evenly, with padding only at its end."""
-        shape, (ranks, _, width, copies) = self._specs[index].shape, self._specs[index].columns
+        ranks, _, width, copies = self._specs[index].columns
         if gradient is None:
             return torch.zeros((len(ranks), width), dtype=dtype, device=self._device)
         if gradient.dtype != dtype:
             gradient = gradient.to(dtype)
         gradient = gradient.contiguous()
         if copies is None:
-            if shape and math.ceil(shape[0] / len(ranks)) * math.prod(shape[1:]) == width:
+            if index in self._cut_on_dim_0:
                 return gradient
             if math.ceil(gradient.numel() / len(ranks)) == width:
                 return gradient.view(-1)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -82,6 +83,10 @@ def move_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
             setattr(target, name, hooks)
 
 
+_hooks_before = operator.attrgetter("_backward_hooks")
+_hooks_after = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
 class GradientCheck(partial[Any]):
     """A gradient hook of anyshard's own. `has_gradient_hooks` does not count it."""
 
@@ -94,6 +99,13 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
         return True
     hooks = tensor._backward_hooks
     return hooks is not None and any(type(hook) is not GradientCheck for hook in hooks.values())
+
+
+def any_has_gradient_hooks(tensors: Sequence[torch.Tensor]) -> bool:
+    """As `has_gradient_hooks` for any of them, with no Python call for a tensor that has none."""
+    if not (any(map(_hooks_before, tensors)) or any(map(_hooks_after, tensors))):
+        return False
+    return any(map(has_gradient_hooks, tensors))
 
 
 def add_gradient_check(tensor: torch.Tensor, check: GradientCheck) -> None:

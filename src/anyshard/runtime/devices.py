@@ -33,6 +33,7 @@ def checked_device_type(device_type: str | torch.device | None) -> str:
     return str(device_type)
 
 
+@cache  # reading a device's type is slower than hashing the device
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 
