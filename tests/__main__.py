@@ -13,7 +13,7 @@ import tempfile
 from tests.support.simgpu import build
 
 PYTEST = [sys.executable, "-m", "pytest"]
-WORKERS = ["-n", "3", "--dist", "loadfile"]  # on two cores, since many tests mostly wait
+WORKERS = ["-n", "2", "--dist", "loadfile"]
 CPU_ONLY = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 CORE = [
     "checkpoint",

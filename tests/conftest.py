@@ -39,7 +39,6 @@ def address():
 
 
 # Their runs on the simulator, which is slow, belong to `make test-integrations`.
-# them.
 SLOW_WHEN_SIMULATED = (
     "fsdp/test_api.py",
     "fsdp/test_as_fsdp2.py",

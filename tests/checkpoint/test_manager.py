@@ -112,6 +112,29 @@ def test_sigterm_to_the_whole_group_spares_the_loaders_workers(tmp_path):
         assert job.run(train_with_workers, tmp_path) == [3]
 
 
+def hang_on_the_second(batch):
+    time.sleep(100 * batch[0])
+
+
+def drop_a_hung_worker(rank, path):
+    with (
+        ash.CheckpointManager(path),
+        mock.patch("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2),
+    ):
+        options = {"multiprocessing_context": "fork", "collate_fn": hang_on_the_second}
+        next(batches := iter(DataLoader(range(2), num_workers=1, **options)))
+        (worker,) = batches._workers
+        time.sleep(0.3)
+        del batches
+        worker.join(10)
+        return worker.exitcode
+
+
+def test_a_loader_can_end_its_own_worker(tmp_path):
+    with Job(1) as job:
+        assert job.run(drop_a_hung_worker, tmp_path) == [0]
+
+
 def run_a_program_in_a_worker(_):
     with subprocess.Popen(["sleep", "20"]) as child:
         child.terminate()

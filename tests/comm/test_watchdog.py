@@ -173,6 +173,30 @@ def test_only_a_load_of_the_model_and_its_optimizer_clears_an_abort(tmp_path):
         job.run(late_in_clipping, tmp_path)
 
 
+def late_in_the_first_backward(rank, path):
+    model, reference = pair()
+    ash.save(model, path)
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, torch.nan)
+    launch = Accelerator.all_reduce
+    with (
+        mock.patch.dict(os.environ, ANYSHARD_TIMEOUT="1"),
+        mock.patch.object(Accelerator, "all_reduce", lambda *a: (time.sleep(3 * rank), launch(*a))),
+        contextlib.suppress(ash.PeerError),
+    ):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.accelerator.synchronize()
+    ash.barrier()
+    ash.load(path, into=model.state_dict())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    train(model, reference, steps=2)
+
+
+def test_a_load_after_an_abort_drops_gradients_that_no_optimizer_has_seen(tmp_path):
+    with accelerator_job(2) as job:
+        job.run(late_in_the_first_backward, tmp_path)
+
+
 def behind_a_backlog(rank, leave):
     """Rank 1's device is held up for a while, as by a long queue of kernels."""
     ash.init_device_mesh(None, (5,))

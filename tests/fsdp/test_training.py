@@ -453,13 +453,13 @@ def test_writes_to_whole_parameters_reach_the_shards(rank):
 def test_only_the_units_in_use_are_whole(rank):
     model, _ = pair(lambda: Net(depth=6))
     gc.collect()
-    gathered = current_coordinator().gathered
-    others, counts, storages = len(gathered), [], []
+    gathered = current_coordinator().gathered_units
+    others, counts, storages = len(gathered()), [], []
 
     def look(block, args):
         storages.append(weakref.ref(block.up.weight.untyped_storage()))
-        counts.append(len(gathered) - others)
-        args[0].register_hook(lambda _: counts.append(len(gathered) - others))
+        counts.append(len(gathered()) - others)
+        args[0].register_hook(lambda _: counts.append(len(gathered()) - others))
 
     for block in model.blocks:
         block.register_forward_pre_hook(look)
@@ -469,10 +469,10 @@ def test_only_the_units_in_use_are_whole(rank):
         assert is_whole(model) and not any(ref() for ref in storages)
         loss.backward()
     assert counts[:6] == [3, 3, 3, 3, 3, 2]  # the root, this block, and the next one
-    assert max(counts) == 3 and len(gathered) == others and not is_whole(model)
+    assert max(counts) == 3 and len(gathered()) == others and not is_whole(model)
 
     squared(model, rank, 0)
     alive = weakref.ref(model)
     del model, block, loss
     gc.collect()
-    assert alive() is None and len(gathered) == others
+    assert alive() is None and len(gathered()) == others

@@ -279,3 +279,22 @@ def test_the_stack_is_read_in_few_places_and_the_heap_in_none():
         "integrations/rebinding.py",  # only for the globals of a script that is in no module
     }
     assert not files_that_match(r"gc\.get_objects|gc\.get_referrers|gc\.unfreeze")
+
+
+def full_state_of_a_buffer(rank, imports_first):
+    if imports_first:
+        import torch.distributed.checkpoint.state_dict
+    import torch
+
+    model, mesh = torch.nn.Module(), ash.init_device_mesh("cpu", (2,))
+    model.register_buffer("b", ash.distribute_tensor(torch.arange(4.0), mesh, [ash.Shard(0)]))
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    found = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))["b"]
+    assert type(found) is torch.Tensor and found.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("imports_first", [False, True])
+def test_a_full_state_dict_gathers_buffers_of_a_model_with_no_shards(imports_first):
+    with Job(2) as job:
+        job.run(full_state_of_a_buffer, imports_first)

@@ -205,3 +205,19 @@ def test_a_loader_that_raises_on_one_rank_fails_the_pull_on_all(rank):
             sub.pull(engine, loader=engine.load_weights)
         assert sub.version is None
         follow(pub, sub, {"a": top})
+
+
+def test_a_loader_sees_the_modules_own_classes():
+    model = torch.nn.Module()
+    model.layer = torch.nn.Linear(2, 2, bias=False)
+
+    def load_weights(pairs):
+        for _, weight in pairs:
+            is_transposed = type(model.layer) is torch.nn.Linear
+            model.layer.weight.data.copy_(weight.t() if is_transposed else weight)
+
+    with ends() as (pub, sub):
+        pub.publish({"weight": torch.tensor([[1.0, 2.0], [3.0, 4.0]])})
+        sub.pull(model, loader=load_weights)
+    assert model.layer.weight.tolist() == [[1, 3], [2, 4]]
+    assert type(model) is torch.nn.Module and "__setattr__" not in vars(torch.nn.Linear)

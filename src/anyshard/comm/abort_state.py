@@ -61,6 +61,7 @@ class AbortFlag:
         self._error: AnyshardError | None = None
         self._is_reported = False
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self.sharded_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._loaded: weakref.WeakValueDictionary[int, object]  # optimizers and storages, by id
         self._loaded = weakref.WeakValueDictionary()
 
@@ -98,15 +99,17 @@ class AbortFlag:
         if self._error is not None:
             raise self._as_error("the optimizer cannot step: ")
 
-    def note_load(self, filled: Iterable[torch.Tensor], optimizers: Iterable[object]) -> None:
-        """Records the tensors and optimizers that a load has restored, and may clear the flag."""
+    def note_load(self, filled: Iterable[torch.Tensor], owners: Iterable[object]) -> None:
+        """Records what a load has restored, and may clear the flag. `owners` have gradients."""
         if self._error is None:
             return
-        for loaded in (*optimizers, *(tensor.untyped_storage() for tensor in filled)):
+        for loaded in (*owners, *(tensor.untyped_storage() for tensor in filled)):
             self._loaded[id(loaded)] = loaded
         if all(map(self._is_restored, self._optimizers)):
-            for optimizer in self._optimizers:
-                optimizer.zero_grad(set_to_none=True)  # no checkpoint replaces its gradients
+            # No checkpoint replaces gradients, and the abort may have come before the first step.
+            for owner in (*self._optimizers, *self.sharded_modules, *self._loaded.values()):
+                if isinstance(owner, torch.optim.Optimizer | torch.nn.Module):
+                    owner.zero_grad(set_to_none=True)
             self._error = None
 
     def _is_restored(self, optimizer: torch.optim.Optimizer) -> bool:

@@ -83,7 +83,7 @@ class GroupState:
         self.lock = threading.RLock()
         self.callers: set[threading.Thread] = set()  # that are in a call, or waiting to begin one
 
-        # Of launches on an accelerator, by the numbers of their calls. See `collectives`.
+        # Of launches on an accelerator, by the numbers of their calls. See `watchdog.py`.
         self.last_vote = 0
         self.last_exposed = 0  # whose call returned before they were done
         self.failed_in = 0  # the last call whose failure ended the transports

@@ -2,7 +2,7 @@
 
 The host does not wait for them, so a thread keeps their deadline. It launches nothing. If a peer
 dies or is too late, it aborts the communicator, which frees the accelerator but leaves garbage in
-the results. The program may have computed with those by then, so `damage` makes that loud.
+the results. The program may have computed with those by then, so `abort_state` makes that loud.
 """
 
 from __future__ import annotations

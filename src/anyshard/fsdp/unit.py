@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard.comm import abort_state
 from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import binding
 from anyshard.fsdp.buffer import UnitBuffer
@@ -95,6 +96,7 @@ class Unit(TreeNode):
         self.pending_grads = PendingGrads()
         self.recorded_orders = RecordedOrders()
         watch_optimizer_steps(self, self.coordinator.job)
+        abort_state.flag.sharded_modules.update(self.modules)
 
         # Only the transitions below change these.
         self._state, self._kept_by = ShardState.SHARDED, KeptBy.NOBODY

@@ -52,12 +52,12 @@ def protect(
     """Clones the sources that overlap a target. Raises if the clones would exceed `budget`."""
     written = sorted(_extent(part) for shards in targets for part in shards.parts if part.numel())
     starts = [start for start, _ in written]
-    transports = [0, *itertools.accumulate((stop for _, stop in written), max)]
+    furthest = [0, *itertools.accumulate((stop for _, stop in written), max)]
     keys = {
         key: None
         for key, shards in sources.items()
         for start, stop in map(_extent, shards.parts)
-        if start < stop and transports[bisect.bisect_left(starts, stop)] > start
+        if start < stop and furthest[bisect.bisect_left(starts, stop)] > start
     }
     if (size := sum(part.nbytes for key in keys for part in sources[key].parts)) > budget:
         raise InvalidValueError(

@@ -59,11 +59,11 @@ def _key_file() -> Path:
 def _create_key(path: Path) -> None:
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as transaction:  # its mode is 600
-            transaction.write(secrets.token_hex(32) + "\n")
-            transaction.flush()
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # its mode is 600
+            draft.write(secrets.token_hex(32) + "\n")
+            draft.flush()
             with suppress(FileExistsError):  # of workers that start together, one wins
-                os.link(transaction.name, path)
+                os.link(draft.name, path)
 
 
 def _read_key(path: Path) -> bytes:

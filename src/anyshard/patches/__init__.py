@@ -68,7 +68,7 @@ SAFETENSORS_WRITER = Wrappers(
 STATE_DICT_START = Wrappers(
     "the first step of PyTorch's `get_state_dict`, `set_state_dict` and their kin is wrapped",
     "reshard a model for PyTorch's `get_state_dict` and its kin",
-    "from the first `fully_shard`, or ShardedTensor that is a parameter",
+    "from the first `fully_shard`, or a ShardedTensor once the program has imported those",
     [f"{_STATE_DICT}:_verify_options"],
 )
 FULL_STATE_DICTS = Wrappers(
@@ -164,6 +164,11 @@ SWAP_TENSORS = Wrappers(
     "notice a loader that swaps tensors",
     "while a pull traces a `loader=`",
     ["torch.utils:swap_tensors"],
+)
+MODULE_ASSIGNMENTS = Patch(
+    "the classes of the target's modules get a `__setattr__`; `nn.Module` itself never does",
+    "notice what a loader assigns",
+    "while a pull traces a `loader=`",
 )
 IMPORT_FINDER = Patch(
     "a finder stands first in `sys.meta_path`",

@@ -9,6 +9,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing.synchronize import Event
 from typing import Any
 
 from anyshard import patches
@@ -90,6 +91,12 @@ def _handle(number: int, frame: Any) -> None:
         signal.raise_signal(number)
 
 
+def _is_loader_done() -> bool:
+    """In a DataLoader's worker: whether its loader has asked it to end, and may now signal it."""
+    arguments = getattr(multiprocessing.current_process(), "_args", ())
+    return any(each.is_set() for each in arguments if isinstance(each, Event))
+
+
 def _shield_loader_worker() -> None:
     """Runs in each forked child. If that is a DataLoader's worker, it will ignore the signals.
 
@@ -100,7 +107,7 @@ def _shield_loader_worker() -> None:
     parents = [stop for stop in _open if stop.signals and stop.pid == os.getppid()]
 
     def exit_once_closed(number: int, frame: Any) -> None:
-        if all(stop.is_closed[0] for stop in parents):
+        if _is_loader_done() or all(stop.is_closed[0] for stop in parents):
             os._exit(0)
 
     def followed_by_ours(install_pytorchs: Callable[[], None]) -> Callable[[], None]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 class Offer(NamedTuple):

@@ -14,6 +14,8 @@ from anyshard import patches
 from anyshard.tensor import base, full_state, sharded
 from anyshard.tensor.operators import clipping, fills
 
+_STATE_DICT_MODULE = "torch.distributed.checkpoint.state_dict"
+
 
 def allow_in_torch_load() -> None:
     """Lets `torch.load` rebuild ShardedTensors, with its default `weights_only=True`."""
@@ -29,6 +31,10 @@ def _add_safe_global() -> Callable[[], object]:
 def _for_any_tensor() -> None:
     if not patches.DTENSOR_FACTORIES.is_installed:
         adapt_dtensor_functions()
+    if _STATE_DICT_MODULE in sys.modules and not patches.STATE_DICT_START.is_installed:
+        adapt_state_dict_calls()  # for buffers, of which we learn in no other way
+        if patches.TRUNC_NORMAL.is_installed:  # this tensor may be part of such a call already
+            patches.FULL_STATE_DICTS.try_install(*full_state.full_state_wrappers())
     if patches.TRUNC_NORMAL.is_installed:  # the last of them; this runs for every new tensor
         return
     allow_in_torch_load()

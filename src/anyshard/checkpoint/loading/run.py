@@ -95,7 +95,9 @@ def load_from(
 
     items: dict[Any, Any] = group.step("load", lambda: apply(plan, tensors))
     filled = (part for target in tensors.all() for part in target.shards.parts)
-    abort_state.flag.note_load(filled, [entry.live for entry in request.matcher.optimizers])
+    optimizers = [entry.live for entry in request.matcher.optimizers]
+    modules = [loader.module for loader in request.matcher.modules]
+    abort_state.flag.note_load(filled, [*optimizers, *modules])
     mismatches = plan.mismatches
     if plan.hook_scopes:
         mismatches = group.run("load", lambda call: gather_hook_results(call, plan, tensors))

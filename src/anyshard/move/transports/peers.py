@@ -104,7 +104,7 @@ class PeerTransports:
 
     def abort(self) -> None:
         self.cuda_ipc.clear()
-        if self.gloo is not None:
-            self.gloo.abort()
+        for gloo in filter(None, (self.gloo, self._forced)):
+            gloo.abort()
         if self._accelerator is not None:
             watchdog.retire(self._group, self._accelerator.abort)

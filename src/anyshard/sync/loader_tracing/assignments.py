@@ -2,9 +2,10 @@
 
 A trace must leave the target as it was, so tensors that the loader assigns are taken out again.
 Snapshots from before and after show most of that, but not who assigned a value, nor that a cache
-was set to None when it was None already. So for the length of a trace each of the target's modules
-has a subclass that sees its assignments. `nn.Module` itself, and so every other model, is left
-alone.
+was set to None when it was None already. So for the length of a trace the classes of the target's
+modules get a `__setattr__` that sees assignments. Subclasses would be tidier, but a loader that
+tests `type(module) is Conv1D` would then take another path than with real weights. Only a bare
+`nn.Module` gets a subclass, since we set nothing on that class.
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -77,20 +77,23 @@ class Assignments:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        classes: list[tuple[nn.Module, Any]] = [
-            (each, type(each)) for each in self._holders if isinstance(each, nn.Module)
-        ]
+        modules = [each for each in self._holders if isinstance(each, nn.Module)]
+        bare = [module for module in modules if type(module) is nn.Module]
         try:
             patches.SWAP_TENSORS.install(self._noticing_swaps)
-            for module, kind in classes:
+            for module in bare:
+                module.__class__ = _BareModule
+            patches.MODULE_ASSIGNMENTS.install(lambda: _watch_classes(set(map(type, modules))))
+            for module in modules:
                 vars(module)[_TRACE] = self
-                object.__setattr__(module, "__class__", _watched_class(kind))
             yield
         finally:
             patches.SWAP_TENSORS.undo()
-            for module, kind in classes:
-                object.__setattr__(module, "__class__", kind)
+            patches.MODULE_ASSIGNMENTS.undo()
+            for module in modules:
                 vars(module).pop(_TRACE, None)
+            for module in bare:
+                module.__class__ = nn.Module
 
     def _noticing_swaps(self, swap: Callable[..., None]) -> Callable[..., None]:
         def noticed_swap(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -101,19 +104,36 @@ class Assignments:
         return noticed_swap
 
 
-@cache
-def _watched_class(kind: Any) -> type:
+class _BareModule(nn.Module):
+    """The class of a plain `nn.Module` during a trace."""
+
+
+def _watch_classes(kinds: set[Any]) -> Callable[[], None]:
+    """Has assignments to watched modules of these classes noted. The result undoes that."""
+    own_methods = {kind: vars(kind).get("__setattr__") for kind in kinds}
+    for kind, own in own_methods.items():
+        kind.__setattr__ = _noting_setattr(kind, own)
+
+    def undo() -> None:
+        for kind, own in own_methods.items():
+            if own is None:
+                del kind.__setattr__
+            else:
+                kind.__setattr__ = own
+
+    return undo
+
+
+def _noting_setattr(kind: Any, own: Callable[..., None] | None) -> Callable[..., None]:
     def assign(module: nn.Module, name: str, value: Any) -> None:
         if (assignments := vars(module).get(_TRACE)) is not None:
             assignments.note(module, name, value)
-        kind.__setattr__(module, name, value)
+        if own is None:
+            super(kind, module).__setattr__(name, value)
+        else:
+            own(module, name, value)
 
-    members = {
-        "__setattr__": assign,
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-    }
-    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[no-any-return]
+    return assign
 
 
 def _holders_in(value: Any) -> Iterator[Holder]:

@@ -50,14 +50,14 @@ class _ReductionSteps(NamedTuple):
     is_linear: bool = False
 
 
-def _reduce(x: ShardedTensor, dims: Dims, transform: _ReductionSteps) -> ShardedTensor:
+def _reduce(x: ShardedTensor, dims: Dims, steps: _ReductionSteps) -> ShardedTensor:
     """The reduction, with its dims kept."""
     align.keep_gradient_sharded(x)
     sharding, rank, part = x._sharding, current_job().rank, x._shards.parts[0]
-    averaged = _checked_divisor(x, transform.is_linear)
+    averaged = _checked_divisor(x, steps.is_linear)
     shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
     # Bad arguments raise here, alike on all ranks.
-    probe = transform.term(part.new_ones([min(size, 1) for size in x.shape]))
+    probe = steps.term(part.new_ones([min(size, 1) for size in x.shape]))
     is_grid = bool(x.placements) and not any(isinstance(p, Flat) for p in x.placements)
     if is_grid:
         kept = [isinstance(p, Shard) and p.dim % x.ndim not in dims for p in x.placements]
@@ -68,18 +68,18 @@ def _reduce(x: ShardedTensor, dims: Dims, transform: _ReductionSteps) -> Sharded
         whole = align.replicated(probe, sharding.mesh, shape)
         result, holding, axes = whole._sharding, whole._shards.holding, _split_axes(x)
     if rank not in sharding.mesh:
-        return ShardedTensor(shape, result, Shards([transform.finish(probe).new_empty(0)], holding))
+        return ShardedTensor(shape, result, Shards([steps.finish(probe).new_empty(0)], holding))
 
     if is_grid and part.numel():
-        total = transform.term(part)
+        total = steps.term(part)
     else:
-        total = probe.new_full(holding.shapes[0], _identity(transform.op, probe.dtype))
+        total = probe.new_full(holding.shapes[0], _identity(steps.op, probe.dtype))
         for box, view in _counted(x):
             slices = [slice(None) if d in dims else s for d, s in enumerate(box.slices)]
             region = total[tuple(slices)]
-            _COMBINE[transform.op](region, transform.term(view), out=region)
-    total = all_reduce(total, ranks_along(sharding.mesh, rank, axes), transform.op)
-    total = transform.finish(total / averaged if averaged > 1 else total)
+            _COMBINE[steps.op](region, steps.term(view), out=region)
+    total = all_reduce(total, ranks_along(sharding.mesh, rank, axes), steps.op)
+    total = steps.finish(total / averaged if averaged > 1 else total)
     return ShardedTensor(shape, result, Shards([total], holding))
 
 
@@ -176,13 +176,13 @@ def _sum(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTenso
         ACCUMULATORS[dtype],
         _count(x, dims),
     )
-    transform = _ReductionSteps(
+    steps = _ReductionSteps(
         lambda t: add(t, dims, keepdim=True, dtype=wide),
         "sum",
         lambda total: (total / count if name == "mean" else total).to(dtype),
         is_linear=name != "nansum" and (is_exact or dtype.is_floating_point or dtype.is_complex),
     )
-    return _reduce(x, dims, transform)
+    return _reduce(x, dims, steps)
 
 
 @reduction("prod")
@@ -230,10 +230,8 @@ def _truth(name: str, x: ShardedTensor, dims: Dims, named: Kwargs) -> ShardedTen
     dtype = torch.uint8 if x.dtype == torch.uint8 else torch.bool
     if named.get("dim") == []:  # for these two alone, that means no dim
         raise unsupported(f"{name} over no dims")
-    transform = _ReductionSteps(
-        lambda t: test(t, dims, keepdim=True).bool(), op, lambda t: t.to(dtype)
-    )
-    return _reduce(x, dims, transform)
+    steps = _ReductionSteps(lambda t: test(t, dims, keepdim=True).bool(), op, lambda t: t.to(dtype))
+    return _reduce(x, dims, steps)
 
 
 @reduction("count_nonzero")
