@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := build/frameworks
 ENGINES := build/engines
+CUDA := build/cuda
 UPSTREAM := $(patsubst tests/upstream/%.txt,build/upstream-%,$(wildcard tests/upstream/*.txt))
 SEAWEEDFS := build/seaweedfs
 TORCHRUN := OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
@@ -25,11 +26,19 @@ $(FRAMEWORKS)/.ready $(ENGINES)/.ready: build/%/.ready: .venv/.ready $$(wildcard
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/$*/requirements-no-deps.txt
 	touch $@
 
-# The oldest and the newest PyTorch that anyshard supports, each in a whole environment of its own.
+# CUDA builds of PyTorch, each in a whole environment of several GB: the one for CI, and the oldest and the newest
+# that anyshard supports.
+define whole_environment
+$(PYTHON) -m venv --clear $(@D)
+$(@D)/bin/pip install --quiet --disable-pip-version-check -r $< -e ".[dev]"
+touch $@
+endef
+
+$(CUDA)/.ready: tests/cuda/requirements.txt pyproject.toml
+	$(whole_environment)
+
 build/upstream-%/.ready: tests/upstream/%.txt pyproject.toml
-	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check -r $< -e ".[dev]"
-	touch $@
+	$(whole_environment)
 
 # A real S3 server for the tests of object stores.
 $(SEAWEEDFS)/bin/weed:
@@ -44,14 +53,17 @@ demo: setup
 test: setup
 	$(BIN)/python -m tests
 
-test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(SEAWEEDFS)/bin/weed
+test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(CUDA)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 	$(ENGINES)/bin/python -m tests.engines
+	$(CUDA)/bin/python -m tests.cuda
 
-# Each environment takes several GB, since these releases come as CUDA builds. They run on the CPU.
+# They run on the CPU, and on the null CUDA runtime.
 test-upstream: $(UPSTREAM:=/.ready)
-	for environment in $(UPSTREAM); do $$environment/bin/python -m tests --upstream || exit; done
+	for environment in $(UPSTREAM); do \
+		$$environment/bin/python -m tests --upstream && $$environment/bin/python -m tests.cuda || exit; \
+	done
 
 test-gpu: setup
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m "accelerator and not integration"

@@ -63,7 +63,7 @@ def memory(folder, dtype, side):
 def main():
     rows = []
     for name, dtype in [(MODELS[0], torch.float32), *((name, "auto") for name in MODELS)]:
-        ours, peer = on_ranks(2, times, folder := hub.download(name, None), dtype)
+        ours, peer = on_ranks(2, times, folder := hub.download(hub.HubId(name)), dtype)
         (peak, share), (their_peak, _) = (on_ranks(2, memory, folder, dtype, i) for i in (0, 1))
         rows.append([name.partition("/")[2], dtype, ms(ours), ms(peer), f"{peer / ours:.2f}x"])
         rows[-1] += [verdict(peer / ours >= 2), mib(share), mib(peak), mib(their_peak)]

@@ -2,11 +2,19 @@
 
 import math
 import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 from anyshard.errors import InvalidValueError
 
 DEFAULT_TIMEOUT = 600.0
+
+_environment_lock = threading.Lock()
+_blocks: Counter[str] = Counter()  # how many are running, for each variable that they set
+_before: dict[str, str | None] = {}
 
 
 def timeout() -> float:
@@ -56,6 +64,32 @@ def cuda_ipc() -> bool:
     if choice not in ("0", "1"):
         raise InvalidValueError(f"ANYSHARD_CUDA_IPC must be 0 or 1: got {choice!r}")
     return choice == "1"
+
+
+@contextmanager
+def temporarily(**variables: str) -> Iterator[None]:
+    """Sets variables for a block, since PyTorch takes some of a new group's settings only so."""
+    with _environment_lock:
+        for name, value in variables.items():
+            if not _blocks[name]:  # other threads may be in such blocks, with the same value
+                _before[name] = os.environ.get(name)
+            _blocks[name] += 1
+            os.environ[name] = value
+    try:
+        yield
+    finally:
+        with _environment_lock:
+            for name in variables:
+                _blocks[name] -= 1
+                if not _blocks[name]:
+                    _restore(name, _before.pop(name))
+
+
+def _restore(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def shared_memory_allowed() -> bool:

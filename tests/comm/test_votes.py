@@ -48,8 +48,22 @@ def test_every_rank_learns_every_value(size):
 
 def test_a_votes_messages_grow_with_the_logarithm_of_the_job():
     sent = {size: vote([ballot("terms")] * size)[2] for size in (8, 64, 512, 1024)}
-    assert [len(sizes) for sizes in sent.values()] == [7, 14, 21, 22]
+    assert [len(sizes) for sizes in sent.values()] == [7, 9, 13, 15]
     assert max(sent[1024]) <= max(sent[8]) + 1024 // 8
+
+
+@pytest.mark.parametrize("shape", [(1024,), (128, 8), (32, 32), (2, 512), (16, 8, 8)])
+def test_a_rank_of_1024_has_few_sockets_for_its_votes(shape):
+    """It votes with all ranks, and along each axis. `tests/cuda` counts its 9 other sockets."""
+    mesh = ash.Mesh.from_shape(shape)
+    for rank in (0, 1, 100, 517, 1023):
+        outgoing, incoming = set(), set()
+        for ranks in (mesh.ranks, *(mesh.through(rank, axis).ranks for axis in range(mesh.ndim))):
+            index = ranks.index(rank)
+            for distance in (each for step in votes.steps(len(ranks)) for each in step):
+                outgoing.add(ranks[(index + distance) % len(ranks)])
+                incoming.add(ranks[index - distance])
+        assert len(outgoing) + len(incoming) + 9 < 64
 
 
 def test_values_come_back_typed():

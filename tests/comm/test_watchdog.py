@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.move.transports.c10d import Accelerator
+from anyshard.move.transports.accelerator import Accelerator
 from tests.support import simgpu
 from tests.support.jobs import DEVICE, accelerator_job
 from tests.support.tensors import ramp, sliced
@@ -176,6 +176,7 @@ def test_only_a_load_of_the_model_and_its_optimizer_clears_an_abort(tmp_path):
 def late_in_the_first_backward(rank, path):
     model, reference = pair()
     ash.save(model, path)
+    squared(model, rank, 0).backward()
     for parameter in model.parameters():
         parameter.grad = torch.full_like(parameter, torch.nan)
     launch = Accelerator.all_reduce
@@ -223,6 +224,39 @@ def behind_a_backlog(rank, leave):
 def test_a_rank_that_leaves_in_good_order_aborts_nothing(leave):
     with accelerator_job(5) as job:
         job.run(behind_a_backlog, leave, may_die=leave == "exit")
+
+
+def send_and_leave(rank):
+    ash.init_device_mesh(None, (2,))
+    meshes = [ash.DeviceMesh(DEVICE, [each]) for each in (0, 1)]
+    x = sliced(ramp(64, 64) * (1 - rank), meshes[rank], ash.Shard(0))
+    ash.transfer({} if rank else {"x": x}, into={"x": x} if rank else {})
+    if rank == 0:
+        dist.destroy_process_group()
+        os._exit(0)
+    assert torch.equal(x.to_local().cpu(), ramp(64, 64))
+
+
+def test_a_rank_that_sends_and_leaves_strands_nobody():
+    with accelerator_job(2, env={"SIM_PROXY_SECONDS": "0.5"}) as job:
+        job.run(send_and_leave, may_die=True)
+
+
+def killed_with_two_communicators_stuck(rank):
+    model, _ = pair(mesh=ash.init_device_mesh(DEVICE, (2, 2)))
+    squared(model, rank, 0).backward()
+    loss = squared(model, rank, 1)
+    if rank == 3:
+        mock.patch.object(Accelerator, "reduce_scatter", die).start()
+    with pytest.raises(ash.PeerError, match="rank 3"):
+        loss.backward()
+    torch.accelerator.synchronize()
+
+
+def test_a_death_on_a_hybrid_mesh_frees_every_device():
+    with accelerator_job(4) as job:
+        job.start(killed_with_two_communicators_stuck)
+        job.finish(ranks=[0, 1, 2], timeout=50)
 
 
 def interrupted_between_steps(rank, path):

@@ -88,8 +88,9 @@ def test_damaged_hugging_face_folders(tmp_path):
 def test_only_what_looks_like_a_hub_id_is_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.mkdir("runs")
-    assert detect.hub_id("owner/name") == ("owner/name", None)
-    assert detect.hub_id("hf://runs/name@v1") == ("runs/name", "v1")
+    assert detect.hub_id("owner/name") == ("owner/name", "", None)
+    assert detect.hub_id("hf://runs/name@v1") == ("runs/name", "", "v1")
+    assert detect.hub_id("hf://o/m/unet/a@refs/pr/1") == ("o/m", "unet/a", "refs/pr/1")
     for place in ("runs/step9", Path("a/b"), "./a/b", "a/b/c", "a", "a/model.safetensors"):
         assert detect.hub_id(place) is None
 

@@ -104,15 +104,12 @@ def test_the_keys_and_the_endpoint_of_an_aws_profile(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    config = {
-        "endpoint": s3.NOWHERE,
-        "region": "r",
-        "access_key_id": "a",
-        "secret_access_key": "b%",
-    }
-    assert store_options("s3") == (config, {"allow_http": True})
+    config, client = store_options("s3")
+    keys = config.pop("credential_provider")()
+    assert (keys["access_key_id"], keys["secret_access_key"]) == ("a", "b%")
+    assert (config, client) == ({"endpoint": s3.NOWHERE, "region": "r"}, {"allow_http": True})
     monkeypatch.setenv("AWS_PROFILE", "other")
-    with pytest.raises(ash.CheckpointError, match="'other' holds no keys"):
+    with pytest.raises(ash.CheckpointError, match=r"profile \(other\) could not be found"):
         store_options("s3")
 
 

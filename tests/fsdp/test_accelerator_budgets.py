@@ -23,7 +23,7 @@ from anyshard.geometry.partition import partition
 from anyshard.move import buckets, program
 from anyshard.move.dtypes import make_move
 from anyshard.move.shards import Shards
-from anyshard.move.transports.c10d import Accelerator
+from anyshard.move.transports.accelerator import Accelerator
 from anyshard.move.transports.peers import PeerTransports
 from tests.support import simgpu
 from tests.support.jobs import DEVICE, in_both_modes, on_accelerators
@@ -156,6 +156,36 @@ def test_hybrid_sharding_reduces_among_the_shards_first(rank):
     gather, scatter, across = used.launches
     assert (scatter.name, across.name) == ("reduce_scatter", "all_reduce")
     assert gather.size == scatter.size == across.size == 2 and 2 * across.nbytes == scatter.nbytes
+
+
+@simulated
+@on_accelerators(4)
+def test_the_compute_does_not_wait_for_the_last_all_reduces_among_replicas(rank):
+    model, _ = pair(lambda: Net(depth=5), mesh=ash.init_device_mesh(DEVICE, (2, 2)))
+    squared(model, rank, 0).backward()
+    events, launch, join = [], Accelerator.all_reduce, buckets.LaunchedReduction.__call__
+    with (
+        mock.patch.object(Accelerator, "all_reduce", lambda *a: events.append(1) or launch(*a)),
+        mock.patch.object(
+            buckets.LaunchedReduction, "__call__", lambda each: events.append(-1) or join(each)
+        ),
+    ):
+        squared(model, rank, 1).backward()
+    running = list(itertools.accumulate(events))
+    assert running[:4] == [1, 2, 3, 2] and max(running) == 3 and running[-1] == 0
+
+
+@simulated
+@on_accelerators(2)
+def test_sends_and_receives_keep_to_the_cap_however_far_the_host_is_ahead(rank):
+    mesh, full = ash.init_device_mesh(DEVICE, (2,)), ramp(512, 510)
+    source, target = sliced(full, mesh, ash.Shard(0)), sliced(full * 0, mesh, ash.Shard(1))
+    ash.transfer(source, into=target)
+    with simgpu.measure() as used:
+        for _ in range(3):
+            ash.transfer(source, into=target, max_buffer_bytes=1 << 16)
+    assert len(used.launches) > 20 and used.peak_bytes <= 1 << 16
+    assert torch.equal(target.full_tensor().cpu(), full)
 
 
 @simulated

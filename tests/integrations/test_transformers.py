@@ -354,7 +354,7 @@ REAL = [
 def test_real_models_load_into_their_own_class_and_export(rank, repo, tmp_path):
     loaded = ash.from_pretrained(repo, mesh=world_mesh())
     kind = getattr(transformers, loaded.config.architectures[0])
-    expected = kind.from_pretrained(hub.download(repo, None))
+    expected = kind.from_pretrained(hub.download(hub.HubId(repo)))
     assert_same_model(loaded, expected)
     ash.load(repo, into=(plain := blank(expected, to=expected.dtype)))
     assert_same_model(plain, expected)
@@ -374,7 +374,7 @@ OWN_RULES = {
 @pytest.mark.parametrize("repo", OWN_RULES)
 @on_ranks(2, transports=AUTO)
 def test_real_models_load_with_rules_that_they_do_not_need(rank, repo):
-    folder = hub.download(repo, None)
+    folder = hub.download(hub.HubId(repo))
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
     expected = kind.from_pretrained(folder)
     ash.load(repo, into=(model := blank(expected, to=expected.dtype)), rules=OWN_RULES[repo])

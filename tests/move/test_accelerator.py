@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.move.transports import c10d
+from anyshard.move.transports.accelerator import Accelerator
 from tests.support.jobs import Job, accelerator_job, on_accelerators
 from tests.support.tensors import bits, ramp, random_moves, sliced, slow_one
 
@@ -49,7 +49,7 @@ def collectives(rank):
     dist.all_reduce(count := torch.ones((), device=mesh.device_type), group=mesh.get_group("a"))
     assert count == 2
     x = ash.ShardedTensor.from_local(ramp(7, 5), mesh["a"], [ash.Partial()])
-    with mock.patch.object(c10d.Accelerator, "launch", side_effect=AssertionError):
+    with mock.patch.object(Accelerator, "launch", side_effect=AssertionError):
         assert torch.equal(x.full_tensor().cpu(), 2 * ramp(7, 5))
 
 

@@ -16,7 +16,7 @@ import anyshard as ash
 from anyshard.comm.watchdog import PendingCollective
 from anyshard.comm.world import current_job
 from anyshard.move.transports import cuda_ipc
-from anyshard.move.transports.c10d import Accelerator
+from anyshard.move.transports.accelerator import Accelerator
 from anyshard.runtime import (
     c10d_private,
     devices,
@@ -275,7 +275,7 @@ def destroy(rank):
     squared(model, rank, 0).backward()
     gradient = model.last.weight.grad.to_local()
     with mock.patch.object(
-        Accelerator, "abort", autospec=True, side_effect=Accelerator.abort
+        Accelerator, "close", autospec=True, side_effect=Accelerator.close
     ) as spy:
         dist.destroy_process_group()
     return spy.call_count, bool(gradient.isfinite().all())

@@ -22,6 +22,7 @@ from anyshard.formats.detect import open_checkpoint
 from anyshard.formats.transactions.folder import FolderTransaction
 from anyshard.net import byte_stream, forks, sockets
 from anyshard.net.directory import Directory
+from anyshard.net.stores import JobStore
 from anyshard.rpc import wire
 from anyshard.rpc.connection import Connection
 from tests.support.descriptors import descriptors_left
@@ -89,7 +90,7 @@ def test_other_errors_are_left_alone():
 
 
 def use_a_directory(rank):
-    store = dist.HashStore()
+    store = JobStore(dist.HashStore())
     first = with_ever_more_descriptors(lambda: Directory(store, 0, "127.0.0.1"))
     assert first.own.local and first.own.start == 1
     second = Directory(store, 1, "127.0.0.1")

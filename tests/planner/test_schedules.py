@@ -13,7 +13,7 @@ from anyshard.geometry.partition import partition
 from anyshard.move import program
 from anyshard.move.dtypes import make_move
 from anyshard.move.shards import Shards
-from anyshard.move.transports.c10d import Accelerator
+from anyshard.move.transports.accelerator import Accelerator
 from anyshard.planner.costs import bytes_received
 from anyshard.planner.schedule import schedule
 from tests.support import nccl, oracle

@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import socket
 from contextlib import contextmanager, suppress
 
 
@@ -24,3 +25,15 @@ def descriptors_left(count):
         for fd in taken:
             os.close(fd)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def sockets_to(port):
+    """How many of this process's sockets are connected to a TCP port; or with None, all of them."""
+    count = 0
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                continue
+            with socket.socket(fileno=os.dup(int(name))) as sock:
+                count += port is None or sock.getpeername()[1:2] == (port,)
+    return count

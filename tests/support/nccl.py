@@ -142,6 +142,8 @@ class Communicator:
     def abort(self):
         self.is_aborted = True
 
+    shutdown = abort
+
 
 @contextmanager
 def ranks_on_nccl(size):
@@ -150,7 +152,7 @@ def ranks_on_nccl(size):
     # Each rank has a host name of its own, by which the fabric knows whose stream to use.
     jobs = [Job(store, r, size, {"cpu": "nccl"}, f"127.0.0.{r + 1}") for r in range(size)]
 
-    def connect(backend, device, store, rank, size, timeout, host, is_lazy):
+    def connect(backend, device, store, rank, size, timeout, host, **_):
         return Communicator(fabric, store, rank, size, owner=host)
 
     def run(body):

@@ -224,16 +224,20 @@ def _own_shares(local: LocalState, contents: Contents) -> Iterator[_WrittenBox]:
 
 
 def _snapshot(views: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies the boxes to host memory. The widest dtypes must come first, for alignment."""
+    """Copies the boxes' bytes to host memory, in order, though perhaps in more pieces.
+
+    The widest dtypes must come first, for alignment.
+    """
     near = sum(view.nbytes for view in views if view.is_cpu)
     buffer, start, copies = memory.empty((near,), torch.uint8, devices.CPU), 0, []
+    slabs = host_staging.PinnedSlabs()
     for view in views:
         if view.is_cpu:
             copies.append(host_staging.typed(buffer, start, view.shape, view.dtype))
+            host_staging.copy(copies[-1], view)
             start += view.nbytes
         else:
-            copies.append(host_staging.host_tensor(view.shape, view.dtype, view.device))
-        host_staging.copy(copies[-1], view, non_blocking=True)
+            copies += slabs.start_download(view)
     for device in {view.device for view in views if not view.is_cpu}:
         devices.synchronize(device)
     return copies

@@ -5,13 +5,12 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent import futures
 from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 
-from anyshard import settings
+from anyshard.checkpoint.fetching import agreed_place, shared_headers
 from anyshard.comm.call import Answer, Call, Ranks
 from anyshard.comm.votes import ranks_by_value
 from anyshard.errors import (
@@ -21,13 +20,12 @@ from anyshard.errors import (
     list_problems,
     name_ranks,
 )
-from anyshard.formats import hub, huggingface, manifest, tree
+from anyshard.formats import huggingface, manifest, tree
 from anyshard.formats.detect import home_of, open_checkpoint
 from anyshard.formats.files import Files
-from anyshard.formats.storage import Location, as_place, open_file, read_whole, storage_of
+from anyshard.formats.storage import Location, is_url, open_file, read_whole, storage_of
 from anyshard.formats.stored import Extent, ListedBoxes, Path, Stored, StoredFile, StoredTensor
 from anyshard.geometry.box import Shape
-from anyshard.runtime.threads import in_thread
 
 _HEADER_BYTES = 1 << 20  # that each rank checks, of headers that a load doesn't need
 _CHUNK_BYTES = 64 << 20  # of files whose copies are compared
@@ -71,14 +69,15 @@ def open_together(
     Each rank's `Stored` has its own `PerRank` state. All have all ranks' if on any of them
     `wants_others` says so, given the keys of such state.
     """
-    place = _agreed_place(call, location)
+    place = agreed_place(call, location)
+    recording = shared_headers(call, place)
     found: list[Stored] = []
     failures: list[CheckpointError] = []
 
     def look() -> _FileSignature | None:
         try:
-            stored = open_checkpoint(place, shared_only=True)
-            identities = list(map(_identity, _files_without_checksum(stored)))
+            stored = open_checkpoint(place, shared_only=True, recording=recording)
+            identities = _identities(stored)
             signature = _FileSignature(_contents(stored), identities)
         except CheckpointError as error:
             if not isinstance(error, MissingFileError) and error.errno != errno.EACCES:
@@ -108,7 +107,8 @@ def open_together(
         if not found:
             return None
         stored, turn = found[0], readers.index(call.rank)
-        Files(stored).check(list(stored.files)[turn :: len(readers)], _HEADER_BYTES)
+        if stored.format in (manifest.FORMAT, "dcp") or not is_url(place):  # or it has opened each
+            Files(stored).check(list(stored.files)[turn :: len(readers)], _HEADER_BYTES)
         if every_rank:
             stored.add_own_states(None)
         elif len(call.ranks) in counts.values():
@@ -137,41 +137,6 @@ def _companions(stored: Stored) -> dict[str, bytes]:
     }
 
 
-def _agreed_place(call: Call, location: Location) -> Location:
-    """The path at which this rank is to look. The first rank downloads a hub model for all."""
-    answers = call.step(lambda: hub.hub_id(location), tuple[str, str | None] | None)
-    if not all(repo for repo, _ in answers):  # a rank that lacks a folder may take it for an id
-        with call.refusing():
-            place = as_place(location)
-        call.agree({"path": ascii(place)})
-        return place
-    call.agree({"path": ascii(location)})
-    if len(call.ranks) == 1:
-        return location
-
-    def download() -> str:
-        try:
-            return hub.download(*answers[0].value)
-        except MissingFileError:  # others may reach it
-            return ""
-
-    return _patiently(call, download) or location
-
-
-def _patiently(call: Call, work: Callable[[], str]) -> str:
-    """Has the first rank do `work`, which has deadlines of its own, however long it takes."""
-    outcome = in_thread(work, "download") if call.index == 0 else None
-
-    def poll() -> str | None:
-        if outcome is not None and futures.wait([outcome], settings.pause()).done:
-            return outcome.result()
-        return None
-
-    while (result := call.step(poll, str | None)[0].value) is None:
-        pass
-    return str(result)
-
-
 def _contents(stored: Stored) -> str:
     """A checksum of all that is known about a checkpoint before its tensors are read."""
     if stored.checksum:
@@ -181,14 +146,15 @@ def _contents(stored: Stored) -> str:
     return xxhash.xxh3_64_hexdigest(repr((tensors, sizes, stored.values)).encode(errors="replace"))
 
 
-def _files_without_checksum(stored: Stored) -> list[str]:
-    """The files to compare between hosts. In our format the manifest's checksum covers the rest."""
-    is_ours = stored.format == manifest.FORMAT
-    return [os.path.join(stored.location, manifest.NAME)] if is_ours else list(stored.files)
+def _identities(stored: Stored) -> list[str]:
+    """Of the files to compare between hosts. In our format the manifest covers the rest."""
+    if stored.format == manifest.FORMAT:
+        return [_identity(os.path.join(stored.location, manifest.NAME), None)]
+    return [_identity(path, about) for path, about in stored.files.items()]
 
 
-def _identity(path: str) -> str:
-    with open_file(path) as file:
+def _identity(path: str, known: StoredFile | None) -> str:
+    with open_file(path, known) as file:
         return xxhash.xxh3_64_hexdigest(file.identity().encode())
 
 

@@ -1,7 +1,7 @@
 """`doctor`, which every rank of a job runs. It loads torch only then."""
 
+import json
 import os
-import socket
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,9 +9,9 @@ import typer
 
 import anyshard as ash
 from anyshard import patches
+from anyshard.cli import setup_checks
 from anyshard.cli.output import NO, JsonFlag, human_bytes, print_json, print_table, say
 from anyshard.errors import UnsupportedError, name_ranks
-from anyshard.private_names import NEWEST_TORCH
 
 if TYPE_CHECKING:
     import torch
@@ -25,26 +25,27 @@ def doctor(
     timeout: Annotated[float, typer.Option(help="Seconds to wait for another rank.")] = 60,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check that every rank reaches every other, and list devices and transports.
+    """Check limits, releases and addresses, and that every rank reaches every other.
 
     Start it as you start your job: torchrun --nproc-per-node 8 -m anyshard doctor
     """
     import torch.distributed as dist
 
     os.environ["ANYSHARD_TIMEOUT"] = str(timeout)
-    reports = _check_up()
+    reports = _facts_of_all_ranks()
+    problems = list(setup_checks.obstacles(reports))
+    if not problems:
+        reports = [report | traffic for report, traffic in zip(reports, _traffic(), strict=True)]
     is_first = dist.get_rank() == 0
     dist.destroy_process_group()
-    problems = [
+    problems += setup_checks.differences(reports)
+    problems += [
         f"rank {report['rank']} got wrong data from {name_ranks(report['bad_data_from'])}"
         for report in reports
         if report["bad_data_from"]
     ]
-    for package in ("torch", "anyshard"):
-        if len(versions := {report[package] for report in reports}) > 1:
-            problems.append(f"the ranks have different releases of {package}: {sorted(versions)}")
     changes = [_describe(patch) for patch in patches.ALL] if is_first else []
-    warnings = _untested_release(reports[0]["torch"])
+    warnings = list(setup_checks.advice(reports))
     if is_first and as_json:
         findings = {"ok": not problems, "problems": problems, "warnings": warnings}
         print_json({**findings, "ranks": reports, "patches": changes})
@@ -55,10 +56,10 @@ def doctor(
         )
         say("")
         print_table(
-            ["rank", "host", "device", "torch", "receives", "transports"],
+            ["rank", "host", "address", "device", "torch", "receives", "transports"],
             (
                 [
-                    *(report[field] for field in ("rank", "host", "device", "torch")),
+                    *(report[field] for field in ("rank", "host", "address", "device", "torch")),
                     f"{human_bytes(report['bytes_per_second'])}/s",
                     "; ".join(f"{k} to {name_ranks(v)}" for k, v in report["transports"].items()),
                 ]
@@ -85,33 +86,44 @@ def _describe(patch: patches.Patch) -> dict[str, str]:
     return {"change": patch.change, "purpose": patch.purpose, "when": patch.when, "status": status}
 
 
-def _untested_release(release: str) -> list[str]:
-    from torch.torch_version import TorchVersion
+def _facts_of_all_ranks() -> list[setup_checks.Report]:
+    """Starts the job, and has its ranks tell each other their facts. Collective.
 
-    if TorchVersion(".".join(release.split(".")[:2])) <= NEWEST_TORCH:
-        return []
-    return [f"PyTorch {release} is newer than {NEWEST_TORCH}, the last that anyshard is tested on."]
+    Those go through the store, since the ranks may not be able to connect.
+    """
+    from anyshard.comm import world
+    from anyshard.runtime import devices
+
+    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
+    job = world.start(devices.default_device_type())
+    own, store, notes = setup_checks.own_facts(job), job.shared.store, job.notes()
+    if store is None or notes is None:
+        return [own]
+
+    def exchange() -> bytes:
+        notes.set(f"doctor/{job.rank}", json.dumps(own))
+        if job.rank == 0:
+            everyones = notes.multi_get([f"doctor/{rank}" for rank in job.everyone])
+            notes.set("doctor", b"[%s]" % b",".join(everyones))  # type: ignore[arg-type]
+        answer = notes.get("doctor")
+        notes.set(f"doctor/read/{job.rank}", "")
+        if job.rank == 0:  # whose exit may end the store
+            notes.wait([f"doctor/read/{rank}" for rank in job.everyone])
+        return answer
+
+    reports: list[setup_checks.Report] = json.loads(store.ask(exchange))
+    return reports
 
 
-def _check_up() -> list[dict[str, Any]]:
-    """Each rank's report. Collective over the job, which it starts if need be."""
-    import torch
-
+def _traffic() -> list[setup_checks.Report]:
+    """What each rank finds when all send to all. Collective."""
     from anyshard.comm import world
     from anyshard.move.transports.peers import PeerTransports
     from anyshard.runtime import devices
 
-    kind = devices.default_device_type()
-    job, device = world.start(kind), devices.current_device(kind)
-    module = torch.get_device_module(kind)
-    report: dict[str, Any] = {
-        "rank": job.rank,
-        "host": socket.gethostname(),
-        "device": kind if kind == "cpu" else f"{device} ({module.get_device_name(device)})",
-        "torch": str(torch.__version__),
-        "anyshard": ash.__version__,
-        "bad_data_from": [],
-    }
+    job, kind = world.current_job(), devices.default_device_type()
+    device = devices.current_device(kind)
+    report: setup_checks.Report = {"rank": job.rank, "bad_data_from": []}
     for place in dict.fromkeys((devices.CPU, device)):
         wrong, rate = _all_to_all(job.rank, job.size, place)
         report["bad_data_from"] += wrong

@@ -208,4 +208,7 @@ class Call:
 
     def new_store(self) -> dist.Store:
         """A part of the job's store that is new to all ranks, for a c10d group. Collective."""
-        return dist.PrefixStore(self.new_token(), self.group.shared.store.clone())
+        store = self.group.shared.store
+        assert store is not None
+        is_main_thread = not (self._caller.kind or self.group.is_independent)
+        return store.for_group(self.new_token(), is_main_thread)

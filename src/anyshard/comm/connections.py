@@ -24,10 +24,11 @@ import torch
 import torch.distributed as dist
 
 from anyshard.errors import PeerError, TooManyFilesError
-from anyshard.net import forks
+from anyshard.net import forks, stores
 from anyshard.net.directory import Directory
 from anyshard.net.frames import LOST_FILE, MAX_FRAME_BYTES, Frame, FrameReader, FrameWriter
 from anyshard.net.mappings import ExportedMemory, Mappings
+from anyshard.net.stores import JobStore
 
 GRACE = 1.0  # seconds for a rank's last words to arrive
 
@@ -69,7 +70,7 @@ class Mailbox:
 class Connections:
     """This rank's control sockets to the other ranks of its job, opened as they are needed."""
 
-    def __init__(self, store: dist.Store, rank: int, host: str) -> None:
+    def __init__(self, store: JobStore, rank: int, host: str) -> None:
         self.rank, self.host = rank, host
         self._directory = Directory(store, rank, host)
         self.start = self._directory.own.start
@@ -211,7 +212,7 @@ class Connections:
                 self._connect(peer, writer)
             writer.flush()
         except dist.DistError:
-            self.interrupt("the job's store, which is usually on rank 0, was lost")
+            self.interrupt(stores.LOST)
         except PeerError as error:
             self.interrupt(str(error))
         except TooManyFilesError:  # our trouble, not the peer's

@@ -16,6 +16,7 @@ from anyshard.comm.connections import Connections, Kind
 from anyshard.comm.history import History, JobHistory
 from anyshard.comm.votes import Namer, Ranks
 from anyshard.errors import AnyshardError
+from anyshard.net.stores import JobStore
 
 
 class Purpose(enum.Enum):
@@ -40,6 +41,9 @@ class Abortable(Protocol):
         The transport is unusable afterwards.
         """
 
+    def close(self) -> None:
+        """As `abort`, but lets the bytes that this rank has sent arrive."""
+
 
 @dataclass
 class JobState:
@@ -47,7 +51,7 @@ class JobState:
 
     rank: int
     connections: Connections | None  # None if there is no other rank to reach
-    store: Any
+    store: JobStore | None  # likewise
     backends: Mapping[str, str]
     name: Namer
     past: JobHistory
@@ -103,3 +107,12 @@ class GroupState:
         transports, self.transports, self.is_one_host = self.transports, None, None
         if transports is not None:
             transports.abort()
+
+    def release_transports(self) -> None:
+        """Closes the transports of a group that is idle. Its next call makes new ones."""
+        self.history.epoch += 1  # so that the others drop their ends too
+        # A call of the library's own has seen all ranks' bytes arrive, and its peers may be gone.
+        if self.transports is not None and not (self.is_independent or self.is_broken):
+            self.transports.close()
+            self.transports = None
+        self.retire_transports()

@@ -37,7 +37,8 @@ from anyshard.errors import (
     name_ranks,
 )
 from anyshard.net import addresses
-from anyshard.runtime import interrupts
+from anyshard.net.stores import JobStore, host_of
+from anyshard.runtime import devices, interrupts
 from anyshard.runtime.phase import ProgramPhase
 
 T = TypeVar("T")
@@ -69,12 +70,12 @@ class Job:
         self.rank, self.size = rank, size
         self.everyone = tuple(range(size))
         self.stamps: dict[Ranks, int] = {}  # the clock of each set of ranks' last foreground call
-        connections = None
+        connections = job_store = None
         if store is not None and size > 1:
-            # A store's connection serves one request at a time, so each use gets a clone.
-            connections = Connections(store.clone(), rank, host or addresses.job_host())
+            job_store = JobStore(store)
+            connections = Connections(job_store, rank, host or addresses.job_host(host_of(store)))
         past = JobHistory(interrupts.count())
-        self.shared = JobState(rank, connections, store, dict(backends or {}), name, past)
+        self.shared = JobState(rank, connections, job_store, dict(backends or {}), name, past)
         self._states: dict[tuple[Ranks, str, Purpose], GroupState] = {}
         self._workers: dict[GroupState | None, BackgroundWorker] = {
             None: BackgroundWorker(self.interrupt)
@@ -118,9 +119,13 @@ class Job:
             )
 
     def notes(self) -> dist.Store | None:
-        """A part of the store in which ranks leave notes for each other. A restart empties it."""
-        if self._notes is None and (connections := self.shared.connections) is not None:
-            self._notes = dist.PrefixStore(f"notes/{connections.start}", self.shared.store.clone())
+        """A part of the store in which ranks leave notes for each other. A restart empties it.
+
+        Never wait in it for a key: that would hold up the connection.
+        """
+        connections, store = self.shared.connections, self.shared.store
+        if self._notes is None and connections is not None and store is not None:
+            self._notes = dist.PrefixStore(f"notes/{connections.start}", store.quick)
         return self._notes
 
     def _worker(self, state: GroupState, caller: CallingThread) -> BackgroundWorker:
@@ -160,6 +165,8 @@ class Job:
                     _raise_unreported_abort(state)
                     if connections.mappings.freed:
                         connections.withdraw_freed()
+                    if devices.is_capturing():
+                        call.gather(None, error=_cannot_capture(label))
                     result = body(call)
                 except BaseException as error:
                     clearer = explained(error)
@@ -219,6 +226,8 @@ class Job:
             state.last_failure = _without_traceback(error, call)
             state.retire_transports()
             channel.connections.mappings.send_again(state.rank_set)
+            if self.shared.store is not None:
+                self.shared.store.note_failure()
         # Last, so that the call counts as cut off if a signal's handler raises above.
         state.history.fail("" if call.has_met or is_deadlocked else call.label)
 
@@ -267,8 +276,7 @@ class Job:
         if (worker := self._workers.pop(state, None)) is not None:
             worker.close()
         with state.lock:
-            state.history.epoch += 1  # so that the others drop their ends too
-            state.retire_transports()
+            state.release_transports()
             state.cache.clear()
 
     def _forget(self, state: GroupState) -> None:
@@ -301,7 +309,7 @@ class Job:
         interrupts.stop_counting(self)
         for state in list(self._states.values()):
             with state.lock:
-                state.retire_transports()
+                state.release_transports()
             watchdog.close(state)
         self.shared.spares.clear()
         if self.shared.connections is not None:
@@ -312,6 +320,13 @@ def _without_traceback(error: BaseException, call: Call) -> AnyshardError:
     if isinstance(error, AnyshardError):
         return copy.copy(error)
     return PeerError(f"rank {call.rank} failed during {call.label}: {error!r}", [call.rank])
+
+
+def _cannot_capture(label: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} cannot be captured in a CUDA graph: a replay would skip the ranks' agreement and "
+        "the deadline. Capture only what lies between such calls, as block.compile() does"
+    )
 
 
 def _raise_unreported_abort(state: GroupState) -> None:
@@ -392,7 +407,7 @@ class Group:
         sources: SourceCheck | None = None,
     ) -> T | Work[T]:
         """Runs a call that takes `async_op`. On an accelerator, that means on a side stream."""
-        if not async_op:
+        if not async_op or devices.is_capturing():  # which `run` refuses
             return self.run(label, body)
         if device is None:
             return self.submit(label, body)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import xxhash
 
 from anyshard.comm.call import Call, Ranks
-from anyshard.comm.world import current_job, default_backends
+from anyshard.comm.world import current_job, default_backends, gloo_settings
 from anyshard.errors import InvalidValueError
 from anyshard.runtime import (
     c10d_private,
@@ -48,11 +48,11 @@ def group_of(ranks: Ranks, device_type: str, backend: BackendChoice) -> dist.Pro
     if key not in _made or not c10d_private.is_registered(_made[key]):
         if ":" not in name and not dist.is_backend_available(name):
             raise InvalidValueError(f"the backend {name!r} is not available in this PyTorch")
-        _made[key] = _create(ranks, name, backend.options)
+        _made[key] = _create(ranks, name, backend.options, device_type)
     return _made[key]
 
 
-def _create(ranks: Ranks, backend: str, options: Any) -> dist.ProcessGroup:
+def _create(ranks: Ranks, backend: str, options: Any, device_type: str) -> dist.ProcessGroup:
     # Members of a group have made equally many of the same ranks, whatever else each has made.
     twins = sum(
         key[0] == ranks and c10d_private.is_registered(group) for key, group in _made.items()
@@ -64,8 +64,9 @@ def _create(ranks: Ranks, backend: str, options: Any) -> dist.ProcessGroup:
     def connect(call: Call) -> dist.ProcessGroup:
         call.agree({"order of ranks": str(ranks), "backend": backend})
         store = call.new_store()
-        return call.channel.watch(
-            ranks, lambda: c10d_private.registered_group(ranks, backend, options, store, name)
-        )
+        with gloo_settings(call.channel.connections.host, device_type):
+            return call.channel.watch(
+                ranks, lambda: c10d_private.registered_group(ranks, backend, options, store, name)
+            )
 
     return current_job().group(tuple(sorted(ranks))).run("the creation of a mesh's group", connect)

@@ -17,6 +17,7 @@ import torch
 from anyshard.comm import abort_state, watchdog
 from anyshard.comm.background import Work, in_seconds, still_running
 from anyshard.comm.call import Call
+from anyshard.comm.pending import PendingCollective
 from anyshard.errors import AnyshardError
 from anyshard.runtime import devices
 
@@ -37,7 +38,7 @@ class _OnStream(Work[T]):
         self.sources = sources
         self._held: Any = None  # its tensors, until the stream that they belong to has waited
         self._call: Call | None = None
-        self._collectives: list[watchdog.PendingCollective] = []
+        self._collectives: list[PendingCollective] = []
         self._error: AnyshardError | None = None
 
     def launch(self, run: Callable[[Callable[[Call], T]], T], body: Callable[[Call], T]) -> None:

@@ -1,8 +1,8 @@
 """A vote: every rank learns what all the others said, in a logarithmic number of steps. No I/O.
 
 In each step a rank sends all that it knows to the ranks at a few distances ahead of it, in a ring.
-A step multiplies what it knows by `RADIX`, so 8 ranks need one step and 1,024 need four. Equal
-ballots travel once, with a bit for each rank that cast them.
+A step multiplies what it knows by `RADIX`, so 1,024 ranks need five steps, and each has 30 sockets.
+Equal ballots travel once, with a bit for each rank that cast them.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Ranks = tuple[int, ...]
 Namer = Callable[[Iterable[int]], str]
 
-RADIX = 8
+RADIX = 4
 CALL_BARRIER = "Call anyshard.barrier() on every rank, then go on from a point that all agree on"
 DIFFERENT_CALLS = "ranks are in different calls, or disagree about which ranks take part:"
 
@@ -87,6 +87,8 @@ _decode_known = msgspec.msgpack.Decoder(dict[bytes, bytes]).decode
 
 def steps(size: int) -> list[range]:
     """For each step among `size` ranks, the distances over which a rank sends and receives."""
+    if 1 < size <= RADIX * RADIX // 2:  # as on one host, where a step costs more than a message
+        return [range(1, size)]
     found, stride = [], 1
     while stride < size:
         found.append(range(stride, min(stride * RADIX, size), stride))

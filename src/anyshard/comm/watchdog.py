@@ -1,8 +1,11 @@
 """Watches the collectives that are queued on an accelerator, and aborts those that cannot finish.
 
 The host does not wait for them, so a thread keeps their deadline. It launches nothing. If a peer
-dies or is too late, it aborts the communicator, which frees the accelerator but leaves garbage in
+dies or is too late, it aborts the communicators, which frees the accelerator but leaves garbage in
 the results. The program may have computed with those by then, so `abort_state` makes that loud.
+
+Behind the thread stands a `Backstop`, which the thread restarts at each tick. It ends the process
+if the thread can't run, or if an abort does not free the accelerator.
 """
 
 from __future__ import annotations
@@ -13,10 +16,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Set
-from concurrent import futures
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,89 +28,65 @@ from anyshard.comm import abort_state
 from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.connections import GRACE
 from anyshard.comm.group_state import GroupState
+from anyshard.comm.pending import TICK, Communicators, PendingCollective
 from anyshard.errors import AnyshardError, PeerError
-from anyshard.runtime import (
-    devices,
+from anyshard.runtime import devices
+from anyshard.runtime.backstop import Backstop
+from anyshard.runtime.threads import join_all, start_thread
+
+BACKSTOP_MARGIN = 20.0  # seconds beyond the deadline
+_LAST_WORDS = (
+    "anyshard is ending this process: its accelerator has been stuck in a collective for longer "
+    "than ANYSHARD_TIMEOUT, and could not be freed. Another rank has probably died; see its log"
 )
-from anyshard.runtime.threads import in_thread
-
-_TICK = 0.1  # seconds
-
-_lock = threading.Condition()
-_pending: dict[GroupState, list[PendingCollective]] = {}  # in the order of launch
-_groups: weakref.WeakSet[GroupState] = weakref.WeakSet()  # whose results may be garbage
-_retired: list[
-    tuple[GroupState, Callable[[], None]]
-] = []  # aborts that wait for pending collectives to land
-_threads: list[threading.Thread] = []
 
 
-class PendingCollective:
-    """What one call has launched on one stream."""
+class _Retired(NamedTuple):
+    """Communicators that `end` will close or abort, once their pending collectives have landed."""
 
-    def __init__(
-        self, channel: CallChannel, device: torch.device, abort: Callable[[], None]
-    ) -> None:
-        self.channel, self.device, self.abort = channel, device, abort
-        self.since = time.monotonic()  # when it was launched, or the one before it landed
-        self.is_launched = False
-        self.event: torch.Event | None = None  # at its end
-        self.is_exposed = False  # whether the program can get at its results before they are done
-        self.doubted_at: float | None = None  # since a peer has left that it may be waiting for
-        self.error: AnyshardError | None = None
-        self.fault = ""  # what the accelerator said, if it could not be polled
-        self.held: Any = None  # memory that it uses on a side stream, until `join`
-        self.is_over = threading.Event()
+    group: GroupState
+    communicators: Communicators
+    end: Callable[[], None]
 
-    def is_completed(self) -> bool:
-        try:
-            return self.is_launched and (self.event is None or self.event.query())
-        except RuntimeError as error:
-            self.fault = str(error).partition("\n")[0]
-            return False
 
-    def is_orphaned(self) -> bool:
-        """Whether a later call failed before any vote confirmed that every rank launched this one.
+class _Watched:
+    """All that the thread watches. A process has one, since its jobs share the accelerator."""
 
-        It may then never finish.
-        """
-        return self.channel.group.last_vote <= self.channel.number <= self.channel.group.failed_in
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.pending: dict[GroupState, list[PendingCollective]] = {}  # in the order of launch
+        self.aborted: list[PendingCollective] = []  # that the accelerator has yet to get past
+        self.retired: list[_Retired] = []
+        self.groups: weakref.WeakSet[GroupState] = weakref.WeakSet()  # that may get garbage
+        self.watcher: threading.Thread | None = None
+        self.enders: list[threading.Thread] = []  # that close or abort communicators
+        self.is_leaving = False
 
-    def join(self, *streams: torch.Stream) -> None:
-        """Makes `streams` wait for the collective.
 
-        Memory allocated on one of them may then be freed.
-        """
-        assert self.event is not None
-        for stream in streams:
-            stream.wait_event(self.event)
-        self.held = None
+_watched = _Watched()
 
-    def wait(self) -> None:
-        """Blocks the host until the collective has completed or has been aborted."""
-        if self.event is not None:
-            self.event.synchronize()
+
+@cache
+def _backstop() -> Backstop:
+    return Backstop(_LAST_WORDS)
 
 
 @contextmanager
 def launching(
-    channel: CallChannel, device: torch.device, abort: Callable[[], None], is_awaited: bool
+    channel: CallChannel, communicators: Communicators, is_awaited: bool
 ) -> Iterator[PendingCollective]:
     """Watches what the block launches, on the stream that is current at its end.
 
     With `is_awaited`, the host then waits for it. Otherwise the program gets results that are not
     there yet.
     """
-    collective, group, channel.launched_among = (
-        PendingCollective(channel, device, abort),
-        channel.group,
-        [],
-    )
-    with _lock:
+    collective, group = PendingCollective(channel, communicators), channel.group
+    channel.launched_among = channel.launched_among or []
+    with _watched.changed:
+        _wake_watcher(channel.timeout)
         if not group.is_independent:  # whose calls wait for their pending collectives
-            _groups.add(group)
-        _pending.setdefault(group, []).append(collective)
-        _wake_watcher()
+            _watched.groups.add(group)
+        _watched.pending.setdefault(group, []).append(collective)
     try:
         yield collective
     except RuntimeError as error:
@@ -117,7 +95,7 @@ def launching(
         if collective.error is None:
             raise
     finally:
-        collective.event, collective.is_launched = devices.record_event(device), True
+        collective.note_launched()
     if is_awaited:
         collective.wait()
         _forget(group, {collective} if collective.error is None else set())
@@ -127,32 +105,35 @@ def launching(
         raise copy.copy(collective.error)
 
 
-def retire(group: GroupState, abort: Callable[[], None]) -> None:
-    """Calls `abort` on a communicator once the group's pending collectives have ended."""
-    with _lock:
-        if is_pending := not all(
-            collective.is_completed() for collective in _pending.get(group, ())
-        ):
-            _retired.append((group, abort))
-    if not is_pending:
-        futures.wait([_start_abort(abort)], 5 * GRACE)
+def retire(group: GroupState, communicators: Communicators, is_orderly: bool) -> None:
+    """Closes or aborts communicators, once the group's pending collectives have ended."""
+    end = communicators.close if is_orderly else communicators.abort
+    with _watched.changed:
+        if not all(collective.is_completed() for collective in _watched.pending.get(group, ())):
+            _watched.retired.append(_Retired(group, communicators, end))
+            return
+    _start_ending(end).join(5 * GRACE)
 
 
 def pending(group: GroupState | None = None) -> list[PendingCollective]:
     """The pending collectives of one group, or of all groups."""
-    with _lock:
-        return [f for key, some in _pending.items() if group in (None, key) for f in some]
+    with _watched.changed:
+        if group is not None:
+            return list(_watched.pending.get(group, ()))
+        return [collective for some in _watched.pending.values() for collective in some]
 
 
 def close(group: GroupState) -> None:
     """Waits for the group's pending collectives and old communicators, and stops watching it."""
-    with _lock:
-        _lock.wait_for(
-            lambda: group not in _pending and all(each is not group for each, _ in _retired),
-            max((collective.channel.timeout for collective in pending(group)), default=0)
-            + 5 * GRACE,
-        )
-        _groups.discard(group)
+
+    def is_idle() -> bool:
+        is_retiring = any(each.group is group for each in _watched.retired)
+        return group not in _watched.pending and not is_retiring
+
+    with _watched.changed:
+        timeout = max((collective.channel.timeout for collective in pending(group)), default=0)
+        _watched.changed.wait_for(is_idle, timeout + 5 * GRACE)
+        _watched.groups.discard(group)
 
 
 def listen(group: GroupState) -> None:
@@ -163,8 +144,8 @@ def listen(group: GroupState) -> None:
 
 def catch_up() -> None:
     """Reads other ranks' aborts, and waits a few seconds for orphaned collectives to end."""
-    with _lock:
-        groups = list(_groups)
+    with _watched.changed:
+        groups = list(_watched.groups)
     for group in groups:
         if (connections := group.shared.connections) is not None:
             connections.pump(0, connections.news)
@@ -193,12 +174,14 @@ class _StepGuard:
         pass
 
 
-def _wake_watcher() -> None:
-    if not (_threads and _threads[0].is_alive()):
-        _threads[:] = [threading.Thread(target=_watch, name="anyshard-watcher", daemon=True)]
-        _threads[0].start()
+def _wake_watcher(timeout: float) -> None:
+    if not _backstop().is_running:  # here, since the watcher may never get the GIL again
+        _backstop().restart(timeout + BACKSTOP_MARGIN)
+    if _watched.watcher is None or not _watched.watcher.is_alive():
+        _watched.is_leaving = False
+        _watched.watcher = start_thread(_watch, "watcher")
         _install_hooks()
-    _lock.notify_all()
+    _watched.changed.notify_all()
 
 
 @cache
@@ -208,41 +191,74 @@ def _install_hooks() -> None:
 
 
 def _leave() -> None:
-    """Waits for pending collectives at exit.
+    """At exit, waits for pending collectives, closes the communicators, and ends our threads.
 
-    Peers need them, and a thread left in torch would crash.
+    Peers need the collectives. A thread that is inside PyTorch when Python ends would crash it.
     """
-    if not _threads[0].is_alive():  # in a forked child
+    watcher, changed = _watched.watcher, _watched.changed
+    if watcher is None or not watcher.is_alive():  # as in a forked child
         return
-    with _lock:
-        # Each pending collective has its deadline; but a program that has crashed is not kept that
-        # long.
-        _lock.wait_for(lambda: not _pending, 5 * GRACE if hasattr(sys, "last_value") else None)
-        for some in _pending.values():
+    has_crashed = hasattr(sys, "last_value")
+    with changed:
+        # Each pending collective has its deadline, but a crashed program is not kept that long.
+        changed.wait_for(lambda: not _watched.pending, 5 * GRACE if has_crashed else None)
+        for some in _watched.pending.values():
             some[0].channel.connections.interrupt("this process is leaving the job")
-        _lock.wait_for(lambda: not (_pending or _retired), 5 * GRACE)
+        changed.wait_for(lambda: not (_watched.pending or _watched.retired), 5 * GRACE)
+        groups = list(_watched.groups)
+    for group in groups:
+        if not group.callers:
+            group.release_transports()
+    with changed:
+        _watched.is_leaving = True
+        changed.notify_all()
+    join_all([watcher, *_watched.enders], 5 * GRACE)
+
+
+def _has_work() -> bool:
+    return bool(_watched.pending or _watched.retired or _watched.aborted)
 
 
 def _watch() -> None:
     while True:
-        with _lock:
-            _lock.notify_all()
-            _lock.wait_for(lambda: bool(_pending or _retired))
-        time.sleep(_TICK)
-        for group in list(_pending):
-            try:
-                _look_after(group)
-            except Exception as error:  # this thread must go on, since it keeps every deadline
-                abort(group, PeerError(f"rank {group.rank} could not watch its peers: {error}"))
-        for entry in list(_retired):
-            if not any(collective.abort == entry[1] for collective in pending(entry[0])):
-                futures.wait([_start_abort(entry[1])], GRACE)
-                _retired.remove(entry)
+        with _watched.changed:
+            _restart_backstop()
+            _watched.changed.notify_all()
+            _watched.changed.wait_for(lambda: _has_work() or _watched.is_leaving)
+            if _watched.is_leaving:
+                return
+        time.sleep(TICK)
+        _tick()
+
+
+def _restart_backstop() -> None:
+    if _watched.aborted:  # it runs on until the accelerator is free
+        return
+    if collectives := pending():
+        timeout = max(collective.channel.timeout for collective in collectives)
+        _backstop().restart(timeout + BACKSTOP_MARGIN)
+    else:
+        _backstop().stop()
+
+
+def _tick() -> None:
+    for group in list(_watched.pending):
+        try:
+            _look_after(group)
+        except Exception as error:  # this thread must go on, since it keeps every deadline
+            abort(group, PeerError(f"rank {group.rank} could not watch its peers: {error}"))
+    for collective in list(_watched.aborted):
+        if collective.is_completed() or collective.fault:
+            _watched.aborted.remove(collective)
+    for retired in list(_watched.retired):
+        if all(each.communicators is not retired.communicators for each in pending(retired.group)):
+            _start_ending(retired.end).join(GRACE)
+            _watched.retired.remove(retired)
 
 
 def _look_after(group: GroupState) -> None:
     collectives = pending(group)
-    for device in {collective.device for collective in collectives}:
+    for device in {collective.communicators.device for collective in collectives}:
         devices.prepare_to_poll(device)
     completed = {collective for collective in collectives if collective.is_completed()}
     if len(completed) < len(collectives):
@@ -250,33 +266,10 @@ def _look_after(group: GroupState) -> None:
         if completed:
             oldest.since = time.monotonic()
         try:
-            _check(oldest)
+            oldest.check()
         except AnyshardError as error:
             return abort(group, error)
     _forget(group, completed)
-
-
-def _check(collective: PendingCollective) -> None:
-    """Raises if the pending collective will not complete."""
-    channel, group, now = collective.channel, collective.channel.group, time.monotonic()
-    if collective.fault:
-        raise PeerError(f"rank {group.rank} lost its accelerator: {collective.fault}", [group.rank])
-    if now - collective.since < _TICK:
-        return
-    peers = set().union(*channel.launched_among or ()) - {group.rank}
-    channel.connections.pump(0, channel.connections.news)
-    if error := abort_state.read_notices(group):
-        raise error
-    is_orphaned = collective.is_orphaned()
-    if collective.doubted_at is None and (is_orphaned or channel.have_left(peers)):
-        collective.doubted_at = now
-    # A peer may finish its side and leave a moment before ours is seen to be done.
-    is_hopeless = collective.doubted_at is not None and now - collective.doubted_at > 2 * GRACE
-    if is_hopeless and is_orphaned and group.last_failure is not None:
-        raise copy.copy(group.last_failure)
-    if is_hopeless or channel.is_given_up() or channel.is_overdue(peers, now - collective.since):
-        collective.doubted_at = now
-        channel.give_up(peers, has_timed_out=now - collective.since > channel.timeout)
 
 
 def abort(group: GroupState, error: AnyshardError) -> None:
@@ -291,24 +284,26 @@ def abort(group: GroupState, error: AnyshardError) -> None:
     if unfinished:
         is_exposed = any(collective.is_exposed for collective in unfinished)
         abort_state.declare(group, unfinished[0].channel.number, error, is_exposed)
-    for each in {collective.abort for collective in unfinished}:
-        _start_abort(each)
+    for communicators in {collective.communicators for collective in unfinished}:
+        _start_ending(communicators.abort)
+    _watched.aborted.extend(unfinished)
     _forget(group, set(collectives))
 
 
-def _start_abort(abort: Callable[[], None]) -> futures.Future[None]:
-    """Aborts on a new thread, since NCCL's abort may wait for another abort or for a connection."""
-    return in_thread(abort, "abort")
+def _start_ending(end: Callable[[], None]) -> threading.Thread:
+    """Runs `end` on a new thread, since NCCL may wait for the device or for a connection."""
+    thread = start_thread(end, "abort")
+    with _watched.changed:
+        _watched.enders = [*filter(threading.Thread.is_alive, _watched.enders), thread]
+    return thread
 
 
 def _forget(group: GroupState, collectives: Set[PendingCollective]) -> None:
-    with _lock:
-        if rest := [
-            collective for collective in _pending.get(group, ()) if collective not in collectives
-        ]:
-            _pending[group] = rest
+    with _watched.changed:
+        if rest := [each for each in pending(group) if each not in collectives]:
+            _watched.pending[group] = rest
         else:
-            _pending.pop(group, None)
-        _lock.notify_all()
+            _watched.pending.pop(group, None)
+        _watched.changed.notify_all()
     for collective in collectives:
         collective.is_over.set()

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import enum
+import os
 import threading
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
 
+from anyshard import settings
 from anyshard.comm.call import Ranks
 from anyshard.comm.job import Group, Job
 from anyshard.errors import InvalidTypeError, InvalidValueError, explaining, name_ranks
 from anyshard.geometry.from_torch import as_mesh
+from anyshard.net import addresses
 from anyshard.net.rendezvous import job_store
+from anyshard.net.stores import host_of
 from anyshard.runtime import (
     c10d_private,
     devices,
@@ -53,7 +58,12 @@ def _join() -> Job:
     if not dist.is_initialized():
         return Job(None, 0, 1)
     store = dist.PrefixStore("anyshard/main", c10d_private.default_store())
-    backends = {d: b for d, b in default_backends().items() if b in ("nccl", "xccl") and d != "cpu"}
+    backends = {
+        device_type: library
+        for device_type, backend in default_backends().items()
+        for library in ("nccl", "xccl")
+        if backend.startswith(library) and device_type != "cpu"  # such as nccl2 and nccl-legacy
+    }
     is_fake = dist.get_backend() == "fake"
     job = Job(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
     if job.shared.connections is not None:
@@ -78,12 +88,25 @@ def start(device_type: str) -> Job:
 
 @explaining()
 def _start_default_group(device_type: str) -> None:
-    """From torchrun's variables, or as a world of one."""
+    """From the launcher's variables, or as a world of one."""
     backend = "gloo"
     if device_type != "cpu" and (own := devices.default_backend(device_type)) != "gloo":
         backend = f"cpu:gloo,{device_type}:{own}"
     store, rank, size = job_store()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    with gloo_settings(addresses.job_host(host_of(store)), device_type):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+def gloo_settings(host: str, device_type: str) -> AbstractContextManager[None]:
+    """For making a group for the program, whose Gloo is to listen on `host`.
+
+    Beside an accelerator's backend Gloo is seldom used, so it connects two ranks only once they
+    talk. Otherwise each rank would have a socket for every other.
+    """
+    variables = addresses.gloo_variables(host)
+    if device_type != "cpu":
+        variables["TORCH_GLOO_LAZY_INIT"] = os.environ.get("TORCH_GLOO_LAZY_INIT", "1")
+    return settings.temporarily(**variables)
 
 
 def as_group(group: Any) -> Group:

@@ -8,22 +8,34 @@ import re
 from anyshard.errors import CheckpointError, MissingFileError
 from anyshard.formats import hub, huggingface, manifest, pytorch
 from anyshard.formats.hub import hub_id
-from anyshard.formats.storage import Location, as_place, open_file, storage_of
+from anyshard.formats.storage import (
+    Location,
+    as_place,
+    for_each_file,
+    open_file,
+    recording_in,
+    storage_of,
+)
+from anyshard.formats.storage.recording import Recording
 from anyshard.formats.stored import Stored
 from anyshard.formats.transactions.base import OWN_FILE
 
 
-def open_checkpoint(location: Location, shared_only: bool = False) -> Stored:
+def open_checkpoint(
+    location: Location, shared_only: bool = False, recording: Recording | None = None
+) -> Stored:
     """Lists what a checkpoint of any format holds, from its headers alone. Not collective.
 
-    With `shared_only`, ranks' own states may wait for `Stored.add_own_states`.
+    With `shared_only`, ranks' own states may wait for `Stored.add_own_states`. An object store is
+    asked only for what `recording` lacks.
     """
-    place = hub.download(*repo) if (repo := hub_id(location)) else as_place(location)
-    if (kind := storage_of(place).kind(place)) is None:
-        is_name = isinstance(location, str) and re.fullmatch(r"[\w-]+", location)
-        hint = " (a model on the hub is named as owner/name, or hf://name)" if is_name else ""
-        raise MissingFileError(f"there is no checkpoint at {place}: it does not exist{hint}")
-    stored = _folder(place) if kind == "folder" else _file(place)
+    place = hub.download(model) if (model := hub_id(location)) else as_place(location)
+    with recording_in(Recording() if recording is None else recording):
+        if (kind := storage_of(place).kind(place)) is None:
+            is_name = isinstance(location, str) and re.fullmatch(r"[\w-]+", location)
+            hint = " (a model on the hub is named as owner/name, or hf://name)" if is_name else ""
+            raise MissingFileError(f"there is no checkpoint at {place}: it does not exist{hint}")
+        stored = _folder(place) if kind == "folder" else _file(place)
     if not shared_only:
         stored.add_own_states(None)
     return stored
@@ -38,7 +50,7 @@ def home_of(stored: Stored) -> str:
 def _folder(folder: str) -> Stored:
     names = storage_of(folder).names(folder)
     if manifest.NAME in names:
-        return manifest.read(folder)
+        return _ours(folder)
     if pytorch.DCP_METADATA in names and any(name.endswith(".distcp") for name in names):
         return pytorch.read_dcp(folder)
     for name in huggingface.WEIGHTS:
@@ -66,6 +78,11 @@ def _folder(folder: str) -> Stored:
     )
 
 
+def _ours(folder: str) -> Stored:
+    with recording_in(None):  # a save may replace the manifest at any time
+        return manifest.read(folder)
+
+
 def _check_all_there(folder: str, names: list[str]) -> None:
     """Raises if a numbered shard is missing, going by names like `model-00002-of-00005`."""
     for match in filter(None, map(re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)").fullmatch, names)):
@@ -79,7 +96,7 @@ def _check_all_there(folder: str, names: list[str]) -> None:
 def _file(file: str) -> Stored:
     folder, name = os.path.split(file)
     if name == manifest.NAME:
-        return manifest.read(folder)
+        return _ours(folder)
     if name == pytorch.DCP_METADATA:
         return pytorch.read_dcp(folder)
     return _indexed(file) if name.endswith(".json") else _weights(file)
@@ -101,7 +118,8 @@ def _weights(file: str) -> Stored:
 
 def _indexed(index: str) -> Stored:
     homes = huggingface.read_index(index)
-    shards = {file: _weights(file) for file in dict.fromkeys(homes.values())}
+    files = list(dict.fromkeys(homes.values()))
+    shards = dict(zip(files, for_each_file(_weights, files), strict=True))
     stored = Stored(index, next((shard.format for shard in shards.values()), "safetensors"))
     stored.is_published = all(s.is_published or s.format != "safetensors" for s in shards.values())
     for shard in shards.values():

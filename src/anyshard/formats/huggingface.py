@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from anyshard.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from anyshard.formats import safetensors
-from anyshard.formats.storage import inside, read_whole, storage_of
+from anyshard.formats.storage import for_each_file, inside, read_whole, storage_of
 from anyshard.formats.stored import DTYPES, ListedBoxes, Stored, StoredBox, StoredTensor
 from anyshard.formats.transactions.base import ModelFiles, SaveTransaction
 from anyshard.geometry.box import Box
@@ -52,13 +52,12 @@ def read_index(index: str) -> dict[str, str]:
     return {key: inside(os.path.dirname(index), name, index) for key, name in names.items()}
 
 
-def read_files(location: str, files: Iterable[str]) -> Stored:
+def read_files(location: str, files: Sequence[str]) -> Stored:
     """The tensors of safetensors files. Those that DCP wrote may each hold a box of a tensor."""
     stored = Stored(location, "safetensors", is_published=True)
     has_parts = False
     found: dict[str, list[tuple[str, StoredBox]]] = {}
-    for file in files:
-        header = safetensors.read_header(file)
+    for file, header in zip(files, for_each_file(safetensors.read_header, files), strict=True):
         stored.files[file] = header.file
         stored.blocked |= header.blocked
         stored.is_published &= header.is_published

@@ -46,6 +46,7 @@ class UnitRequest(NamedTuple):
     detail: tuple[int, ...] = ()  # as in `UnitStep`
     order: str = ""  # the digest of one that it offers to follow from here on
     failure: BackwardFailure = BackwardFailure.NONE  # only with END_BACKWARD
+    neighbours: int = 0  # with GATHER: among how many ranks it will keep the unit after the forward
 
     @property
     def task(self) -> tuple[Action, int]:

@@ -29,7 +29,7 @@ from anyshard.fsdp.replay import Action, RecordedOrders, UnitStep
 from anyshard.fsdp.replay_pass import ReplayPass
 from anyshard.fsdp.runner import CallRunner, Operands, Ticket
 from anyshard.fsdp.slots import OriginalParamSpec
-from anyshard.fsdp.unit_moves import PostForwardShard
+from anyshard.fsdp.unit_moves import PostForwardShard, connect_neighbours
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.weak_link import WeakLink
 from anyshard.fsdp.writes import WriteLog
@@ -48,6 +48,9 @@ class Participant(Protocol):
 
     @property
     def title(self) -> str: ...
+
+    @property
+    def neighbours(self) -> int: ...
 
 
 class _VoteOutcome(NamedTuple):
@@ -122,7 +125,8 @@ class Coordinator:
 
         With `in_background`, it may do so in the background and return a ticket.
         """
-        request = _request(Action.GATHER, unit, () if kept is None else (kept.count,))
+        detail = () if kept is None else (kept.count,)
+        request = _request(Action.GATHER, unit, detail, unit.neighbours)
         return self._ask(unit.ranks, request, Operands(unit.plan, kept, buffer), in_background)
 
     def reduce(self, unit: Participant, gradients: Gradients) -> None:
@@ -335,6 +339,9 @@ class Coordinator:
             for step, plan in agreement.agreed_steps(call, votes, plan_of):
                 if (kind := (ranks, plan.accelerator is not None)) not in self._overlaps:
                     self._overlaps[kind] = plan.can_overlap(call)
+                asked = {vote.neighbours for vote, _ in votes if vote.number == step.number}
+                for count in sorted(asked - {0}):
+                    connect_neighbours(call, plan.options, plan.device, count)
                 operands = (
                     own if own and (step.action, step.number) == request.task else Operands(plan)
                 )
@@ -350,8 +357,11 @@ class Coordinator:
         return body
 
 
-def _request(action: Action, unit: Participant, detail: tuple[int, ...]) -> UnitRequest:
-    return UnitRequest(action, unit.number, unit.title, unit.plan.digest, detail)
+def _request(
+    action: Action, unit: Participant, detail: tuple[int, ...], neighbours: int = 0
+) -> UnitRequest:
+    digest = unit.plan.digest
+    return UnitRequest(action, unit.number, unit.title, digest, detail, neighbours=neighbours)
 
 
 def current_coordinator() -> Coordinator:

@@ -20,7 +20,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -129,8 +129,9 @@ class DeadlockWatch:
 
     def _start(self) -> None:
         if self._store is None:
-            store: Any = c10d_private.default_store()
-            self._store = dist.PrefixStore("anyshard/deadlock-watch", store.clone())
+            notes = self._job.notes()
+            assert notes is not None
+            self._store = dist.PrefixStore("deadlock-watch", notes)
             if (kind := devices.default_device_type()) != "cpu" and _is_in_use(kind):
                 self._stream = torch.accelerator.current_stream()
             name = "anyshard-deadlock-watch"

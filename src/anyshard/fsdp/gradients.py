@@ -15,6 +15,7 @@ import torch
 
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.move.buckets import LaunchedReduction
 from anyshard.runtime import (
     autograd_private,
     tensor_private,
@@ -23,6 +24,8 @@ from anyshard.runtime.phase import ProgramPhase
 from anyshard.tensor.local import as_local
 
 _Seen = tuple[torch.Tensor, int]  # a `.grad` and its version
+
+_MOST_ALL_REDUCES = 2  # under way when a reduction begins. Each holds a unit's shard of memory
 
 
 class PendingGrads:
@@ -131,9 +134,23 @@ class GradientSink:
         while self._reductions:
             self._reductions.popleft().collect()
 
-    def collect(self) -> None:
-        """Takes the results of the reductions so far, and frees their buffers."""
-        while self._reductions:
+    def make_room(self) -> None:
+        """Frees the unsharded gradients of the reductions so far, before another begins.
+
+        The compute does not wait for the latest all-reduces among replicas, which need only shards.
+        """
+        running = 0
+        for reduction in reversed(self._reductions):
+            launched = reduction.collect
+            if not (isinstance(launched, LaunchedReduction) and launched.among_replicas):
+                break
+            launched.free_inputs()
+            running += 1
+        self.collect(leave=min(running, _MOST_ALL_REDUCES))
+
+    def collect(self, leave: int = 0) -> None:
+        """Takes the results of the reductions so far, but the last `leave`, and frees buffers."""
+        while len(self._reductions) > leave:
             plan, collect, seen, position, unsure = self._reductions.popleft()
             if plan.accelerator is not None and self._stream is None:
                 self._stream = torch.accelerator.current_stream(plan.accelerator)

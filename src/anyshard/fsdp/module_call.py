@@ -128,7 +128,7 @@ class UnitCall:
             forward.kept_for_backward.add(unit)
             unit.flush_writes()
         else:
-            neighbours = policy if has_graph and type(policy) is int else None
+            neighbours = unit.neighbours if has_graph else 0
             unit.reshard(neighbours, recycle=True)
 
 

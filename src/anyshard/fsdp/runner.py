@@ -123,8 +123,7 @@ class CallRunner:
             self._watch.note_launch(call, collectives)
         if step.action is not Action.GATHER:
             if len(call.ranks) == 1 or not call.is_in_background:
-                # So that only one reduction's buffer is in use.
-                self.sink.collect()
+                self.sink.make_room()
             return own.plan.reduce(call, step.detail, own.gradients or {})
         source = own.post_forward_shard if step.detail else own.plan
         assert source is not None

@@ -145,6 +145,12 @@ class Unit(TreeNode):
         """The tracker of writes to the unsharded parameters, or None until they are gathered."""
         return None if self._gathered is None else self._gathered.tracker
 
+    @property
+    def neighbours(self) -> int:
+        """Among how many ranks it stays sharded after a forward, or 0 if that is not a number."""
+        policy = self.settings.reshard_after_forward
+        return policy if type(policy) is int else 0
+
     def rename(self, name: str) -> None:
         super().rename(name)
         self.plan.rename(self.title)
@@ -228,7 +234,7 @@ class Unit(TreeNode):
         self.flush_writes()
         self._register_shards()
 
-    def reshard(self, neighbours: int | None = None, recycle: bool = False) -> None:
+    def reshard(self, neighbours: int = 0, recycle: bool = False) -> None:
         """From any state to SHARDED. What the program has written goes to the shards first.
 
         Args:
@@ -239,7 +245,7 @@ class Unit(TreeNode):
         self.flush_writes()
         if self._gathered is not None:
             buffer = self._gathered.buffer
-            if neighbours is not None:
+            if neighbours:
                 self.post_forward_shard = PostForwardShard(self.plan.options, buffer, neighbours)
             if recycle:
                 self.coordinator.spares.offer(buffer)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from anyshard.comm.call import Call
+from anyshard.comm.call import Call, Ranks
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.plan_entry import Gradients, PlanEntry
 from anyshard.fsdp.policies import UnitOptions
@@ -85,9 +85,13 @@ class BucketMoves:
         self._rank, self._divisor = options.mesh.get_rank(), options.divisor
         self._gather = buckets.BucketGather(specs, self._rank, device)
         self._reductions = _Reductions()
+        self._connected: Collectives | None = None
 
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
         backend, parts = collectives_of(call, self._device), [e.part() for e in self._entries]
+        if backend is not None and backend is not self._connected:
+            buckets.connect(call, backend, self._specs)
+            self._connected = backend
         buffer.finish_gather = self._gather.start(call, backend, parts)
 
     def reduce(self, call: Call, used: tuple[int, ...], own: Gradients) -> Callable[[], Gradients]:
@@ -157,6 +161,19 @@ class PlannedMoves:
         )
 
 
+def _groups_of_neighbours(options: UnitOptions, count: int) -> tuple[Mesh, Ranks]:
+    """The unit's ranks in rows of `count`, and this rank's row."""
+    ranks = options.mesh.ranks
+    mesh = Mesh([list(ranks[start : start + count]) for start in range(0, len(ranks), count)])
+    return mesh, mesh.through(options.mesh.get_rank(), [1]).ranks
+
+
+def connect_neighbours(call: Call, options: UnitOptions, device: torch.device, count: int) -> None:
+    """Makes the communicator that a `PostForwardShard` will need in the backward. Collective."""
+    if backend := collectives_of(call, device):
+        backend.connect(call.channel, _groups_of_neighbours(options, count)[1])
+
+
 class PostForwardShard:
     """What a rank keeps after forward under `reshard_after_forward=count`.
 
@@ -164,10 +181,8 @@ class PostForwardShard:
     """
 
     def __init__(self, options: UnitOptions, buffer: UnitBuffer, count: int) -> None:
-        ranks, shape = options.mesh.ranks, (len(buffer.bytes),)
-        mesh = Mesh([list(ranks[start : start + count]) for start in range(0, len(ranks), count)])
-        self.count, self._device = count, buffer.bytes.device
-        self._neighbours = mesh.through(options.mesh.get_rank(), [1]).ranks
+        mesh, self._neighbours = _groups_of_neighbours(options, count)
+        self.count, self._device, shape = count, buffer.bytes.device, (len(buffer.bytes),)
         split, holding = fit(Sharding(mesh, [Replicate(), Flat()]), shape)
         unsharded, self._unsharded = fit(Sharding(mesh, [Replicate(), Replicate()]), shape)
         self._program = single_move(shape, split, unsharded, torch.uint8, torch.uint8)

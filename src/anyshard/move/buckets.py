@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -110,13 +110,30 @@ FinishGather = Callable[[WholeTensors | None], None]
 
 @contextmanager
 def _in_background(
-    call: Call, backend: Collectives, purpose: str, held: Sequence[torch.Tensor], waits: Waits
+    call: Call,
+    backend: Collectives,
+    purpose: str,
+    held: Sequence[torch.Tensor],
+    waits: Waits,
+    after: str = "",
 ) -> Iterator[None]:
     call.is_moving = True
-    with backend.in_background(call.channel, purpose, held) as wait:
+    with backend.in_background(call.channel, purpose, held, after) as wait:
         yield
     call.is_moving = False
     waits.append(wait)
+
+
+def connect(call: Call, backend: Collectives, specs: Sequence[TensorSpec]) -> None:
+    """Makes the communicators that a bucket's gathers and reductions will need. Collective.
+
+    They take memory outside PyTorch's cache, so it is best done before that has filled the device.
+    """
+    backend.connect(call.channel)  # of all the ranks, for clipping
+    for spec in specs:
+        for ranks in (spec.columns.ranks, spec.columns.replicas):
+            if len(ranks) > 1:
+                backend.connect(call.channel, ranks)
 
 
 class BucketGather:
@@ -242,6 +259,26 @@ class _ReductionKey(NamedTuple):
     shard_dtype: torch.dtype
 
 
+class LaunchedReduction:
+    """Call it to wait for a reduction, and get this rank's shards of the means."""
+
+    def __init__(self, shards: Callable[[], dict[int, torch.Tensor]]) -> None:
+        self._shards = shards
+        self.scatters: Waits = []
+        self.among_replicas: Waits = []
+
+    def free_inputs(self) -> None:
+        """Waits only for what needs the unsharded gradients, and frees those."""
+        while self.scatters:
+            self.scatters.pop()()
+
+    def __call__(self) -> dict[int, torch.Tensor]:
+        self.free_inputs()
+        while self.among_replicas:
+            self.among_replicas.pop()()
+        return self._shards()
+
+
 class BucketReduction:
     """The mean of the `used` tensors' gradients: among the ranks that split them, then replicas.
 
@@ -274,24 +311,23 @@ class BucketReduction:
 
     def start(
         self, call: Call, backend: Collectives | None, gradients: Mapping[int, torch.Tensor]
-    ) -> Callable[[], dict[int, torch.Tensor]]:
-        """Launches it, with zeros for missing gradients. The result gives this rank's shards."""
-        waits: Waits = []
-        sums = [self._launch(call, backend, key, gradients, waits) for key in self._groups]
+    ) -> LaunchedReduction:
+        """Launches it, with zeros for missing gradients."""
+        sums: list[tuple[torch.Tensor, float]] = []
+        launched = LaunchedReduction(partial(self._shards, sums))
+        for key in self._groups:
+            sums.append(self._launch(call, backend, key, gradients, launched))
+        return launched
 
-        def finish() -> dict[int, torch.Tensor]:
-            while waits:
-                waits.pop()()
-            shards = {}
-            for (key, indices), (total, divisor) in zip(self._groups.items(), sums, strict=True):
-                mean = divide(total, divisor)
-                if mean.dtype != key.shard_dtype:
-                    mean = mean.to(key.shard_dtype)
-                for index in indices:
-                    shards[index] = mean.as_strided(*self._places[index])
-            return shards
-
-        return finish
+    def _shards(self, sums: list[tuple[torch.Tensor, float]]) -> dict[int, torch.Tensor]:
+        shards = {}
+        for (key, indices), (total, divisor) in zip(self._groups.items(), sums, strict=True):
+            mean = divide(total, divisor)
+            if mean.dtype != key.shard_dtype:
+                mean = mean.to(key.shard_dtype)
+            for index in indices:
+                shards[index] = mean.as_strided(*self._places[index])
+        return shards
 
     def _launch(
         self,
@@ -299,27 +335,30 @@ class BucketReduction:
         backend: Collectives | None,
         key: _ReductionKey,
         gradients: Mapping[int, torch.Tensor],
-        waits: Waits,
+        launched: LaunchedReduction,
     ) -> tuple[torch.Tensor, float]:
         """Launches the sum.
 
         Returns this rank's row of it, and the divisor that is still to apply.
         """
         rows = self._pack(key, gradients)
-        count = len(key.ranks) * len(key.replicas)
-        divisor = self._divisor or count
-        is_split = len(key.ranks) > 1
+        is_split, has_replicas = len(key.ranks) > 1, len(key.replicas) > 1
         # A tensor of its own, so that the gradients don't keep all the rows alive.
         total = rows.data.new_empty(rows.data.shape[1]) if is_split else rows.flat
-        if count == 1 or not total.numel():
+        divisor = self._divisor or 1
+        if not (is_split or has_replicas) or not total.numel():
             return total, divisor
         assert backend is not None
-        scattered = (key.ranks, rows.flat) if is_split else None
-        replicas = key.replicas if len(key.replicas) > 1 else ()
-        with _in_background(call, backend, "reduce", (rows.data, total), waits):
-            divisor = launch_sum(
-                backend, call.channel, total, divisor, scattered, replicas, "reduce"
-            )
+        channel, is_mean = call.channel, self._divisor is None
+        if is_split:
+            with _in_background(call, backend, "reduce", (rows.data, total), launched.scatters):
+                count = len(key.ranks) if is_mean else 1
+                divisor *= launch_sum(backend, channel, total, count, (key.ranks, rows.flat))
+        if has_replicas:  # which are often far away, and so get a stream of their own
+            waits = launched.among_replicas if is_split else launched.scatters
+            with _in_background(call, backend, "replicas", [total], waits, after="reduce"):
+                count = len(key.replicas) if is_mean else 1
+                divisor *= launch_sum(backend, channel, total, count, replicas=key.replicas)
         return total, divisor
 
     def _pack(self, key: _ReductionKey, gradients: Mapping[int, torch.Tensor]) -> Rows:

@@ -13,6 +13,7 @@ from anyshard.runtime.memory import bytes_of, is_plain_memory
 
 HOST_STAGING_BYTES = 2 << 20  # stays in the cache between its two copies
 DEVICE_STAGING_BYTES = 32 << 20
+_SLAB_BYTES = 2 << 20
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
@@ -29,6 +30,28 @@ def host_tensor(sizes: Shape, dtype: torch.dtype, partner: torch.device) -> torc
     """A CPU tensor for copies to and from `partner`. It is pinned if that is an accelerator."""
     pinned = devices.is_accelerator(partner) and partner.type != "mps"
     return torch.empty(sizes, dtype=dtype, device=devices.CPU, pin_memory=pinned)
+
+
+class PinnedSlabs:
+    """Pinned memory for many tensors' bytes, in allocations of one size.
+
+    PyTorch rounds each pinned allocation up to a power of two, and keeps it for good.
+    """
+
+    def __init__(self) -> None:
+        self._room = torch.empty(0, dtype=torch.uint8, device=devices.CPU)  # of the last slab
+
+    def start_download(self, view: torch.Tensor) -> list[torch.Tensor]:
+        """Pieces that will hold the bytes of `view` in row-major order, when the stream is done."""
+        dense = as_bits(view.detach()).resolve_conj().resolve_neg().contiguous()
+        rest, pieces = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8), []
+        while len(rest):
+            if not len(self._room):
+                self._room = host_tensor((_SLAB_BYTES,), torch.uint8, view.device)
+            count = min(len(rest), len(self._room))
+            pieces.append(self._room[:count].copy_(rest[:count], non_blocking=True))
+            self._room, rest = self._room[count:], rest[count:]
+        return pieces
 
 
 class HostBuffer:

@@ -71,6 +71,7 @@ class _Compiled(NamedTuple):
     phases: list[tuple[Runner, SchedulePhase | None]]
     traffic: _Bytes
     plans: dict[Any, AddressPlan]
+    may_send: bool  # from some rank to another, rather than only run collectives. Equal on all
 
 
 class Program:
@@ -107,7 +108,8 @@ class Program:
             staging = Staging()
         watched: AbstractContextManager[Any] = nullcontext()
         if backend is not None:
-            backend.connect(call.channel)
+            if compiled.may_send:
+                backend.connect(call.channel)
             # The host reads host memory at once, and another job can't be told of a failure later.
             is_awaited = call.group.is_independent or any(s.parts[0].is_cpu for s in targets if s)
             watched = backend.launching(call.channel, is_awaited)
@@ -156,7 +158,8 @@ class Program:
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()
             if backend and is_dense and (only := InPlace.of(self.moves[0], call.rank)):
-                compiled = _Compiled([], [(only.run, None)], _Bytes(only.nbytes, only.nbytes), {})
+                traffic = _Bytes(only.nbytes, only.nbytes)
+                compiled = _Compiled([], [(only.run, None)], traffic, {}, may_send=False)
             else:
                 compiled = self._scheduled(call, transports, cap, backend)
             self._compiled[key] = compiled
@@ -182,7 +185,7 @@ class Program:
         ]
         phases += [(sums.run, None)] if sums.moves else []
         traffic = _Bytes(*(sum(each.values()) + sums.nbytes for each in (sent, received)))
-        return _Compiled(plan.zeroed, phases, traffic, {})
+        return _Compiled(plan.zeroed, phases, traffic, {}, len(sums.moves) < len(self.moves))
 
 
 def log_move(call: Call, sent: int, received: int, ways: Iterable[str]) -> None:

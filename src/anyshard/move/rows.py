@@ -48,7 +48,6 @@ def launch_sum(
     divisor: float,
     scattered: tuple[Ranks, torch.Tensor] | None = None,
     replicas: Ranks = (),
-    purpose: str = "",
 ) -> float:
     """Launches a sum over ranks into `total`. Returns what that must still be divided by.
 
@@ -56,7 +55,6 @@ def launch_sum(
         divisor: what the sum is to be divided by. NCCL takes a plain mean itself, saving a kernel.
         scattered: ranks and their flat rows, which are reduce-scattered into `total` first.
         replicas: ranks among which `total` is then all-reduced.
-        purpose: collectives of different purposes can run side by side.
     """
     ranks, rows = scattered or ((), total)
     is_mean = backend.name == "nccl" and divisor == max(len(ranks), 1) * max(len(replicas), 1)
@@ -64,9 +62,9 @@ def launch_sum(
     if total.is_complex():  # which the backends don't take
         total, rows = total.view(total.dtype.to_real()), rows.view(rows.dtype.to_real())
     if scattered is not None:
-        backend.reduce_scatter(channel, ranks, total, rows, op, purpose)
+        backend.reduce_scatter(channel, ranks, total, rows, op)
     if replicas:
-        backend.all_reduce(channel, replicas, total, op, purpose)
+        backend.all_reduce(channel, replicas, total, op)
     return 1 if is_mean else divisor
 
 

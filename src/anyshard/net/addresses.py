@@ -8,13 +8,16 @@ import os
 import re
 import socket
 import struct
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from anyshard.errors import InvalidValueError, explaining, tolerating
 
 LOOPBACK = "127.0.0.1"
+NAME_AN_INTERFACE = "Set GLOO_SOCKET_IFNAME to the network interface between the hosts"
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFFLAGS, _SIOCGIFADDR, _IFF_UP = 0x8913, 0x8915, 1
 _FORM = re.compile(r"tcp://(?:\[([^\]]+)\]|([^:/\[\]\s]+)):(\d{1,5})/?")
 
 
@@ -56,9 +59,28 @@ class Address(NamedTuple):
         return f"tcp://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
 
-def job_host() -> str:
-    """Where to listen for the other ranks of this job: on loopback, if they are all here."""
-    return LOOPBACK if is_job_on_one_host() else own_host()
+def job_host(master: str | None) -> str:
+    """Where to listen for the other ranks of a job: on loopback, if they are all here.
+
+    `master` is the name of the host that has the job's store, if that is known.
+    """
+    if is_job_on_one_host():
+        return LOOPBACK
+    master = master or os.environ.get("MASTER_ADDR", "localhost")
+    is_meant_to_be_local = is_loopback_everywhere(master) and "NCCL_SOCKET_IFNAME" not in os.environ
+    if is_meant_to_be_local:
+        return _routed_host(master) or LOOPBACK
+    return own_host(master)
+
+
+def is_loopback_everywhere(name: str) -> bool:
+    """Whether a name means loopback on any host.
+
+    Debian and Ubuntu make a host's own name mean 127.0.1.1, but only on that host.
+    """
+    with suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost"
 
 
 def is_job_on_one_host() -> bool:
@@ -66,15 +88,63 @@ def is_job_on_one_host() -> bool:
     return os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
 
 
-def own_host() -> str:
-    """An address at which other hosts can reach this one, chosen as Gloo chooses it."""
+def own_host(master: str | None = None) -> str:
+    """An address at which other hosts can reach this one: Gloo's choice, or else NCCL's."""
+    master = master or os.environ.get("MASTER_ADDR", "localhost")
+    return _routed_host(master) or _nccls_choice() or LOOPBACK
+
+
+def _routed_host(master: str) -> str | None:
+    """`GLOO_SOCKET_IFNAME`'s address, or the one for this host's name, or the one for `master`."""
     if host := _named_interface():
         return host
-    for name in (socket.gethostname(), os.environ.get("MASTER_ADDR", "localhost")):
+    for name in (socket.gethostname(), master):
         with tolerating(OSError):
             if not Address(host := host_towards(name), 0).is_loopback:
                 return host
-    return LOOPBACK
+    return None
+
+
+def _nccls_choice() -> str | None:
+    """The address of the interface through which NCCL's ranks would find each other.
+
+    `NCCL_SOCKET_IFNAME` lists beginnings of names. A leading ^ excludes those, and a = asks for
+    whole names. Without it, NCCL prefers InfiniBand, and avoids loopback and containers' bridges.
+    """
+    for rule in filter(None, (os.environ.get("NCCL_SOCKET_IFNAME"), "ib", "^docker,virbr,lo")):
+        listed = tuple(rule.lstrip("^=").split(","))
+        for name, host in _interfaces().items():
+            is_listed = name in listed if "=" in rule[:2] else name.startswith(listed)
+            if is_listed != rule.startswith("^"):
+                return host
+    return None
+
+
+def gloo_variables(host: str) -> dict[str, str]:
+    """What makes PyTorch's Gloo listen on `host`, where it would otherwise choose loopback."""
+    if _named_interface() or Address(host, 0).is_loopback:
+        return {}
+    with tolerating(OSError):
+        if not Address(socket.gethostname(), 0).resolved().is_loopback:
+            return {}
+    names = [name for name, own in _interfaces().items() if own == host]
+    return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
+
+
+def network_id() -> str:
+    """Text that differs between two processes whose loopback interfaces differ."""
+    with tolerating(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return socket.gethostname()
+
+
+def host_for_peers_of(other: str) -> str:
+    """This host's address for all who meet at the host `other`, which may be this one."""
+    host = host_towards(other)
+    if Address(host, 0).is_loopback and not is_loopback_everywhere(other):
+        return own_host(other)
+    return host
 
 
 @explaining()
@@ -89,8 +159,20 @@ def host_towards(other: str) -> str:
 
 
 def _named_interface() -> str | None:
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]:
-        with tolerating(OSError), socket.socket() as probe:
-            reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
-            return socket.inet_ntoa(reply[20:24])
+    name = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    return _address_of(name) if name else None
+
+
+def _interfaces() -> dict[str, str]:
+    """The IPv4 address of each interface that has one, and is up."""
+    found = {name: _address_of(name) for _, name in socket.if_nameindex()}
+    return {name: host for name, host in found.items() if host is not None}
+
+
+def _address_of(interface: str) -> str | None:
+    request = struct.pack("256s", interface.encode())
+    with tolerating(OSError), socket.socket() as probe:
+        (flags,) = struct.unpack_from("H", fcntl.ioctl(probe, _SIOCGIFFLAGS, request), 16)
+        if flags & _IFF_UP:
+            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
     return None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import socket
+from functools import partial
 
 import msgspec
-import torch.distributed as dist
 
-from anyshard.errors import TooManyFilesError, explaining
-from anyshard.net import sockets
+from anyshard.errors import PeerError, TooManyFilesError, explaining
+from anyshard.net import addresses, sockets
 from anyshard.net.addresses import Address
+from anyshard.net.stores import JobStore
 
 
 class RankAddress(msgspec.Struct, array_like=True, frozen=True):
@@ -20,6 +21,7 @@ class RankAddress(msgspec.Struct, array_like=True, frozen=True):
     local: str | None  # an abstract Unix socket, if this rank can share memory
     host: str
     port: int
+    network: str  # see `addresses.network_id`
 
 
 class Directory:
@@ -32,15 +34,26 @@ class Directory:
     accept = staticmethod(sockets.accept)
 
     @explaining()
-    def __init__(self, store: dist.Store, rank: int, host: str) -> None:
+    def __init__(self, store: JobStore, rank: int, host: str) -> None:
         self._store = store
         unix, local = sockets.listen_local() or (None, None)
         tcp, address = sockets.listen_tcp(host)
         self.listeners = [tcp] if unix is None else [unix, tcp]
         self._is_first = Directory._made == 0
         Directory._made += 1
-        self.own = RankAddress(store.add(f"starts/{rank}", 1), sockets.new_token(), local, *address)
-        store.set(f"address/{rank}", msgspec.msgpack.encode(self.own))  # type: ignore[arg-type]
+        token, network = sockets.new_token(), addresses.network_id()
+
+        def register() -> RankAddress:
+            own = RankAddress(store.quick.add(f"starts/{rank}", 1), token, local, *address, network)
+            store.quick.set(f"address/{rank}", msgspec.msgpack.encode(own))
+            return own
+
+        self.own = store.ask(register)
+
+    def _look_up(self, rank: int) -> RankAddress | None:
+        if not self._store.quick.check([key := f"address/{rank}"]):
+            return None
+        return msgspec.msgpack.decode(self._store.quick.get(key), type=RankAddress)
 
     @explaining()
     def dial(self, rank: int) -> tuple[socket.socket, bytes] | None:
@@ -49,9 +62,8 @@ class Directory:
         Raises ConnectionRefusedError if it has gone. Two ranks are on one host exactly if the
         Unix socket connects: containers share host names and boot ids, so those prove nothing.
         """
-        if not self._store.check([f"address/{rank}"]):
+        if (other := self._store.ask(partial(self._look_up, rank))) is None:
             return None
-        other = msgspec.msgpack.decode(self._store.get(f"address/{rank}"), type=RankAddress)
         # An earlier start's address is dead after a restart, but a process that has made its
         # process group anew may still be listening on it.
         is_stale = other.start < self.own.start
@@ -63,6 +75,12 @@ class Directory:
         except TooManyFilesError:
             raise
         except OSError as error:
-            if isinstance(error, ConnectionRefusedError) and not is_stale:
-                raise
-            return None
+            if not isinstance(error, ConnectionRefusedError) or is_stale:
+                return None
+            if other.network != self.own.network and Address(other.host, 0).is_loopback:
+                raise PeerError(
+                    f"rank {rank} is on another host, but listens on {other.host}. "
+                    f"{addresses.NAME_AN_INTERFACE}, and start again",
+                    [rank],
+                ) from None
+            raise

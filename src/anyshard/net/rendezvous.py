@@ -1,4 +1,4 @@
-"""How processes first find each other, from torchrun's variables or an `init_method`.
+"""How processes first find each other, from a launcher's variables or an `init_method`.
 
 `job_store` is for starting a process group, and `Rendezvous` is for starting RPC.
 """
@@ -35,9 +35,17 @@ from anyshard.errors import (
     tolerating,
 )
 from anyshard.net import sockets
-from anyshard.net.addresses import LOOPBACK, Address, host_towards, is_job_on_one_host, own_host
+from anyshard.net.addresses import (
+    LOOPBACK,
+    Address,
+    host_for_peers_of,
+    is_job_on_one_host,
+    is_loopback_everywhere,
+    own_host,
+)
 from anyshard.runtime import (
     c10d_private,
+    launchers,
 )
 from anyshard.runtime.threads import in_thread
 
@@ -51,12 +59,29 @@ class StalledError(PeerTimeoutError):
 
 def job_store() -> tuple[dist.Store, int, int]:
     """Collective. An empty store that the job's ranks share, this one's rank, and their number."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 and "MASTER_PORT" not in os.environ:
+    task = _task_to_join_as()
+    is_alone = task is None and int(os.environ.get("WORLD_SIZE", "1")) == 1
+    if is_alone and "MASTER_PORT" not in os.environ:
         return dist.HashStore(), 0, 1
     sockets.require_descriptors(_STORE_DESCRIPTORS)
-    shared, rank, size = next(dist.rendezvous("env://"))
+    place = () if task is None else (task.rank, task.size)
+    shared, rank, size = next(dist.rendezvous("env://", *place))
     prefix = _new_prefix(dist.PrefixStore("anyshard", shared), rank, size)
     return dist.PrefixStore(prefix, shared), rank, size
+
+
+def _task_to_join_as() -> launchers.Task | None:
+    """This process's task, if `srun` or `mpirun` has started the job's ranks without torchrun."""
+    task, size = launchers.own_task(), os.environ.get("WORLD_SIZE")
+    if task is None or (size is not None and ("RANK" in os.environ or int(size) != task.size)):
+        return None
+    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise InvalidValueError(
+            f"{task.launcher} has started this process as task {task.rank} of {task.size}, but "
+            "they cannot find each other. Give them all MASTER_ADDR, the name of the first task's "
+            "host, and MASTER_PORT, a free port there. If each is a job by itself, set WORLD_SIZE=1"
+        )
+    return task
 
 
 def _new_prefix(store: dist.Store, rank: int, size: int) -> str:
@@ -213,11 +238,8 @@ class Rendezvous:
                 "or give every worker the same secret= or ANYSHARD_SECRET"
             )
         # A machine's own name can mean loopback there, and its real address everywhere else.
-        is_loopback = where.is_loopback and (is_local or master.host in (where.host, "localhost"))
-        if is_loopback or is_one_host:
-            self.host = LOOPBACK
-        else:
-            self.host = own_host() if where.is_loopback else host_towards(where.host)
+        is_loopback = where.is_loopback and (is_local or is_loopback_everywhere(master.host))
+        self.host = LOOPBACK if is_loopback or is_one_host else host_for_peers_of(master.host)
         self.is_rank_0s = not is_torchruns
         if rank == 0 and not is_torchruns:
             self._store = _serve(where, is_loopback)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -14,17 +13,17 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from anyshard import settings
 from anyshard.private_names import private
 
 _C10D = "torch.distributed.distributed_c10d"
 _registry = private(f"{_C10D}:_world")
 _new_group = private(f"{_C10D}:_new_process_group_helper")
 _default_timeout = private(f"{_C10D}:_get_default_timeout")
+_storage_at = private("torch._C:_construct_storage_from_data_pointer")
 default_store: Callable[[], dist.Store] = private(f"{_C10D}:_get_default_store")
 
 Counters = dict[tuple[str, str], Callable[[], int]]
-
-_environment_lock = threading.Lock()
 
 
 def registered_group(
@@ -70,27 +69,36 @@ def standalone_group(
     timeout: timedelta,
     host: str = "127.0.0.1",
     is_lazy: bool = False,
+    name: str = "",
+    members: Sequence[int] = (),
 ) -> dist.ProcessGroup:
-    """A Gloo, NCCL or XCCL group that needs no default group, and that c10d does not list."""
-    made_by = getattr(
-        c10d, "ProcessGroupGloo" if backend == "gloo" else f"ProcessGroup{backend.upper()}"
-    )
+    """A Gloo, NCCL or XCCL group that needs no default group, and that c10d does not list.
+
+    `name` and `members` are for PyTorch's flight recorder.
+    """
+    made_by = getattr(c10d, _class_name(backend))
     if backend == "gloo":
         # A lazy device connects two ranks when they first talk, not every pair at once.
         interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
         options = made_by._Options()
         options._timeout = timeout
         options._devices = [
-            made_by.create_device(interface=name, lazy_init=is_lazy) for name in interfaces
+            made_by.create_device(interface=each, lazy_init=is_lazy) for each in interfaces
         ] or [made_by.create_device(hostname=host, lazy_init=is_lazy)]
         engine = made_by(store, rank, size, options)
     else:
         options = made_by.Options()
-        options._timeout = timeout
+        options._timeout, options.group_name = timeout, name
+        options.global_ranks_in_group = list(members)
+        arguments = [store, rank, size, options]
+        if made_by is getattr(c10d, "ProcessGroupNCCL2", None):
+            # It would guess its device from the rank, and connect before it can be aborted.
+            arguments.append(device)
+            options.lazy_init = True
         # This setting, read only here, does without NCCL's watchdog, which would end the process at
         # a failure. It also makes a work's `wait` block the host: see `follow`.
-        with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
-            engine = made_by(store, rank, size, options)
+        with settings.temporarily(TORCH_NCCL_BLOCKING_WAIT="1"):
+            engine = made_by(*arguments)
     kind = dist.Backend.backend_type_map[backend]
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(kind)
@@ -98,24 +106,41 @@ def standalone_group(
     return group
 
 
-@contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    with _environment_lock:
-        before, os.environ[name] = os.environ.get(name), value
-        try:
-            yield
-        finally:
-            if before is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = before
+def _class_name(backend: str) -> str:
+    return "ProcessGroupGloo" if backend == "gloo" else f"ProcessGroup{backend.upper()}"
+
+
+def library_version(backend: str) -> str:
+    """The release of NCCL that this process has loaded, which may not be that of PyTorch's build.
+
+    It is empty for another backend.
+    """
+    read = getattr(getattr(c10d, _class_name(backend), None), "get_runtime_nccl_version", tuple)
+    return ".".join(map(str, read()))
 
 
 def batched(group: Any, device: torch.device, launch: Callable[[], object]) -> Any:
     """Runs the sends and receives that `launch` starts as one batch, and returns its work."""
     group._start_coalescing(device)
-    launch()
+    try:
+        launch()
+    except BaseException:
+        # An open batch belongs to the thread, and would hold back all its later collectives.
+        with suppress(RuntimeError):
+            if (work := group._end_coalescing(device)) is not None:
+                follow(work)
+        raise
     return group._end_coalescing(device)
+
+
+def unrecorded(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a contiguous tensor, on a storage that neither owns them nor can be recorded.
+
+    c10d records what it sends and receives on a stream of its own, and the allocator can't use that
+    memory again until the device has caught up. The caller must keep `tensor` until `follow`.
+    """
+    storage = _storage_at(tensor.data_ptr(), tensor.device, tensor.nbytes)
+    return tensor.new_empty(0, dtype=torch.uint8).set_(storage, 0, (tensor.nbytes,), (1,))
 
 
 def follow(work: Any) -> None:

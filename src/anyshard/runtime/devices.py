@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.errors import InvalidValueError
+from anyshard.runtime import launchers
 
 CPU = torch.device("cpu")
 
@@ -72,7 +73,7 @@ def claim_device(device_type: str, rank: int) -> None:
     """Selects this rank's accelerator, unless the program has begun to use one."""
     module = torch.get_device_module(device_type)
     if device_type != "cpu" and not getattr(module, "is_initialized", lambda: True)():
-        index = int(os.environ.get("LOCAL_RANK", rank)) % torch.accelerator.device_count()
+        index = launchers.local_rank(rank) % torch.accelerator.device_count()
         torch.accelerator.set_device_index(index)
 
 
@@ -99,6 +100,11 @@ def identity(device: torch.device) -> str:
     return f"{os.environ.get('NCCL_HOSTID', '')}/{unique_name(device)}"
 
 
+def is_capturing() -> bool:
+    """Whether this thread's current stream is being captured in a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def synchronize(device: torch.device) -> None:
     """Waits for what the current stream has been given."""
     if is_accelerator(device):
@@ -123,11 +129,16 @@ def _follow(stream: torch.Stream, other: torch.Stream) -> None:
 
 
 @contextmanager
-def on_side_stream(device: torch.device, purpose: str) -> Iterator[torch.Stream]:
-    """Runs the block on a side stream, after what the current one has been given so far."""
+def on_side_stream(device: torch.device, purpose: str, after: str = "") -> Iterator[torch.Stream]:
+    """Runs the block on a side stream, after what the current one has been given so far.
+
+    `after` is the purpose of another side stream to follow.
+    """
     index = torch.accelerator.current_device_index()
     current, stream = torch.accelerator.current_stream(device), _side_stream(device, purpose)
     _follow(stream, current)
+    if after:
+        _follow(stream, _side_stream(device, after))
     torch.accelerator.set_stream(stream)
     try:
         yield stream

@@ -42,7 +42,11 @@ def profiler_range(name: str) -> AbstractContextManager[Any]:
 
 def chunk_cat(tensors: list[torch.Tensor], rows: torch.Tensor) -> None:
     """Pads each tensor's dim 0 to a multiple of `len(rows)`, and puts its ith piece in row i."""
-    _chunk_cat(tensors, 0, len(rows), out=rows)
+    dtypes = tensors[0].dtype, rows.dtype
+    if dtypes[0] == dtypes[1] or dtypes == (torch.bfloat16, torch.float32) or rows.is_cpu:
+        _chunk_cat(tensors, 0, len(rows), out=rows)
+    else:  # CUDA's fused kernel makes no other cast
+        rows.copy_(_chunk_cat(tensors, 0, len(rows), out=torch.empty_like(rows, dtype=dtypes[0])))
 
 
 def operator_name(func: Any) -> str:

@@ -261,6 +261,10 @@ class Hub:
         for waiter, number in self._store(joint_job).waiting.pop(key, []):
             _send(waiter, number, value)
 
+    def _answer_delete(self, peer: Peer, _: int, joint_job: str, keys: list[str]) -> None:
+        for key in keys:
+            self._store(joint_job).values.pop(key, None)
+
     def _answer_get(self, peer: Peer, number: int, joint_job: str, key: str) -> Any:
         if joint_job not in self._stores:
             return None

@@ -248,6 +248,7 @@ class Fetcher:
                 )
 
         self._together(hold)
+        turn.joint_job.finish()
         self._turn = None
         if is_in_use:
             self.announce(turn.pulled)

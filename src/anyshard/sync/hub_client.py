@@ -101,8 +101,17 @@ class HubStore(dist.Store):
     def __init__(self, client: HubClient, joint_job: str) -> None:
         super().__init__()
         self._client, self._joint_job = client, joint_job
+        self._keys: list[str] = []  # that this rank has set since the mark
+
+    def mark(self) -> None:
+        self._keys = []
+
+    def delete_since_mark(self) -> None:
+        """Deletes the keys that this rank has set since `mark`."""
+        self._client.tell("delete", self._joint_job, self._keys)
 
     def set(self, key: str, value: str | bytes) -> None:
+        self._keys.append(key)
         self._client.ask(
             "set", self._joint_job, key, value.encode() if isinstance(value, str) else value
         )

@@ -16,7 +16,7 @@ from anyshard.move.executors.delta import Deltas, Known
 from anyshard.move.program import Traffic
 from anyshard.move.shards import Shards
 from anyshard.move.transports.peers import PeerTransports
-from anyshard.net.addresses import Address, host_towards
+from anyshard.net.addresses import Address, host_for_peers_of
 from anyshard.runtime import collector, devices
 from anyshard.state.transfer_program import RunOptions
 from anyshard.sync import pull, verify
@@ -48,7 +48,7 @@ class JointJob:
     """The ranks of a publisher and of one subscribing job, joined as one job of their own.
 
     It has its own connections, shared memory and c10d groups, so dropping it harms nothing else.
-    The publisher's ranks come first. Both sides call `open`, and then `carry` for each bucket.
+    The publisher's ranks come first. Both sides call `open`, `carry` for each bucket, and `finish`.
     A relay takes the publisher's part.
     """
 
@@ -58,6 +58,7 @@ class JointJob:
         self.deltas = Deltas(Known() if known is None else known)
         self._store, self._sides, self._is_source = store, sides, rank < sides.publishers
         self._posted: set[str] = set()
+        self.keeps_communicator = True  # beyond the pull under way
         self._agreed: dict[tuple[str, ...], Agreed] = {}
         kind = devices.default_device_type()
         backend = devices.default_backend(kind)
@@ -66,18 +67,23 @@ class JointJob:
             rank,
             sum(sides),
             {kind: backend} if backend != "gloo" and dist.is_backend_available(backend) else {},
-            host=host_towards(Address.parse(address).host),
+            host=host_for_peers_of(Address.parse(address).host),
             name=sides.name,
         )
         self._group = self._job.group(self._job.everyone).named("joint job")
 
     def open(
-        self, documents: list[Document], sources: Mapping[str, Shards], device: torch.device | None
+        self,
+        documents: list[Document],
+        sources: Mapping[str, Shards],
+        device: torch.device | None,
+        take_turn: Callable[[], bool] = lambda: True,
     ) -> Agreed:
         """Agrees on the pull's plan, or raises in both jobs if their states don't fit.
 
         The publisher passes its summary. The subscriber passes its options and, unless it is
-        streaming, its summary.
+        streaming, its summary. If the data is to go through NCCL, `take_turn` waits until this rank
+        may launch, and returns whether it has room to keep the communicator afterwards.
         """
 
         def body(call: Call) -> Agreed:
@@ -100,7 +106,14 @@ class JointJob:
                 return agreed
             if device is None or not all(vote.has_accelerator for vote in votes.values()):
                 return agreed
+            self._store.mark()
             backend = PeerTransports.of(call).accelerator(call, device)
+            if backend is not None:
+                self.keeps_communicator = all(room for room, _ in call.gather(take_turn(), bool))
+                call.is_moving = True
+                backend.connect(call.channel)  # here, where a failure leaves the target untouched
+                call.is_moving = False
+                call.gather(None)
             return agreed._replace(is_on_device=True, has_backend=backend is not None)
 
         return self._run(body)
@@ -160,6 +173,16 @@ class JointJob:
             return traffic
 
         return self._run(body)
+
+    def finish(self) -> None:
+        """Ends a pull, and frees its communicator unless that is to be kept.
+
+        It waits for nobody.
+        """
+        if not self.keeps_communicator:
+            self.keeps_communicator = True
+            self._group.release()
+            self._store.delete_since_mark()
 
     def compare(self, content_digest: bytes) -> None:
         """Raises in both jobs unless each rank's content digest equals that of its relay."""

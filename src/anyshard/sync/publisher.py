@@ -37,12 +37,24 @@ class Publisher:
     Making it, `publish` and `close` are collective over `group`: the whole job by default, a mesh,
     a process group, or `LOCAL`. The group's first rank listens on `address`, such as
     "tcp://127.0.0.1:5600". Any address but loopback needs `secret` or `ANYSHARD_SECRET`.
+
+    A pull through NCCL needs a communicator, which takes device memory. The first
+    `kept_communicators` subscribing jobs keep theirs, and each other job makes one for every pull.
     """
 
     def __init__(
-        self, address: str, *, group: Any = None, secret: str | bytes | None = None
+        self,
+        address: str,
+        *,
+        group: Any = None,
+        secret: str | bytes | None = None,
+        kept_communicators: int = 4,
     ) -> None:
         self._group = as_group(group)
+        with self._group.refusing("Publisher"):
+            self._kept_communicators = as_int(kept_communicators, "kept_communicators")
+            if self._kept_communicators < 0:
+                raise InvalidValueError(f"kept_communicators is a count: got {kept_communicators}")
         self._summaries = PlanCache[Document](1)
         self._hub: Hub | None = None
         self._client: HubClient | None = None
@@ -77,7 +89,9 @@ class Publisher:
 
         with call.attempt():
             client = self._client = HubClient(secret, lambda *notice: server.on_notice(*notice))
-            server = self._server = PullServer(client, self._address, call.index, on_failure)
+            server = self._server = PullServer(
+                client, self._address, call.index, on_failure, self._kept_communicators
+            )
             client.connect(self._address, settings.timeout())
             client.ask("enlist", None)
 

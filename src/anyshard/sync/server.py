@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ class PullServer:
     Each pull has a thread, so a slow or dead subscriber holds up nobody else. Only pulls through
     NCCL take turns, in the hub's order, since every rank must launch them in one order.
     `on_failure(joint_job, serial, error)` is called when one fails. The owner of `client` passes on
-    its notices.
+    its notices. The first `kept_communicators` jobs keep their communicators from pull to pull.
     """
 
     def __init__(
@@ -79,7 +80,10 @@ class PullServer:
         address: str,
         rank: int,
         on_failure: Callable[[str, int, Exception], None],
+        kept_communicators: int = 0,
     ) -> None:
+        self._room = kept_communicators
+        self._with_communicator: set[str] = set()  # the names of joint jobs
         self.bytes_sent = 0
         self.lost: str | None = None  # why the hub is out of reach
         self._client, self._address = client, address
@@ -135,6 +139,7 @@ class PullServer:
         self._publications = {s: p for s, p in self._publications.items() if p is not publication}
 
     def _drop(self, name: str, reason: str) -> None:
+        self._with_communicator.discard(name)
         if (joint_job := self._joint_jobs.pop(name, None)) is not None:
             joint_job.interrupt(reason)
             self._spawn(joint_job.close)
@@ -197,10 +202,8 @@ class PullServer:
                 raise MismatchError("the relay's tensors have been freed")
             joint_job = self._joint_job(name, sides)
             devices.select(device or devices.CPU)
-            agreed = joint_job.open([publication.summary], tensors, device)
-            if agreed.has_backend:
-                for earlier in turns[:-1]:
-                    earlier.wait()  # each of its own waits has a deadline
+            take_turn = partial(self._take_turn, name, turns[:-1])
+            agreed = joint_job.open([publication.summary], tensors, device, take_turn)
             if not agreed.has_backend:
                 turns[-1].set()
             before = {id(tensors[key]): each for key, each in (publication.earlier or {}).items()}
@@ -210,6 +213,9 @@ class PullServer:
                     sent += joint_job.carry(agreed, bucket, tensors, device).bytes_sent
             if content_digest:
                 joint_job.compare(content_digest)
+            if not joint_job.keeps_communicator:  # another rank may have had no room
+                self._with_communicator.discard(name)
+            joint_job.finish()
         except Exception as error:  # a subscriber's trouble must not reach the training loop
             if self._rank == 0 or not isinstance(error, MismatchError | PeerError):
                 log.warning("a subscriber was not served: %s", error)
@@ -220,6 +226,15 @@ class PullServer:
             self.readers -= 1
             self.bytes_sent += sent
             self._changed.notify_all()
+
+    def _take_turn(self, name: str, earlier: list[threading.Event]) -> bool:
+        """Waits for earlier pulls. Returns whether this joint job may keep its communicator."""
+        for turn in earlier:
+            turn.wait()  # each of its own waits has a deadline
+        with self._changed:
+            if name in self._joint_jobs and len(self._with_communicator) < self._room:
+                self._with_communicator.add(name)
+            return name in self._with_communicator
 
     def _joint_job(self, name: str, sides: Sides) -> JointJob:
         if (joint_job := self._joint_jobs.get(name)) is not None:

@@ -18,7 +18,7 @@ class Launch(NamedTuple):
 
     name: str  # such as "all_gather", or "send/recv"
     nbytes: int  # of its inputs or of its outputs, whichever are larger
-    group: str  # c10d's name for the group, or "" if c10d does not list it
+    group: str  # the group's name
     size: int  # the number of ranks in the group
     thread: str
 
@@ -64,6 +64,11 @@ def measure():
         getattr(usage, kind)[name] = count
     usage.launches = launches[first:]
     usage.peak_bytes = torch.accelerator.max_memory_reserved() - before
+
+
+def limit_queue(launches=1024, holds_gil=False):
+    """Sets how many launches may be unfinished, and whether one that must wait keeps the GIL."""
+    sys.modules["_sim"].limit_queue(launches, holds_gil)
 
 
 @contextmanager

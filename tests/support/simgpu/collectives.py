@@ -113,10 +113,11 @@ def reduce(terms, kind):
     return total
 
 
-def run(operations, links, size):
+def run(operations, links, size, end_early=None):
     """Moves the data of one collective, or of a batch of sends and receives.
 
-    It writes nothing, and returns each output with the values that it is due.
+    It writes nothing, and returns each output with the values that it is due. It may give
+    those to `end_early` first: see `Links.exchange`.
     """
     sends, receives = [], []
     for operation in operations:
@@ -124,11 +125,13 @@ def run(operations, links, size):
         sends += outgoing
         receives += incoming
     arrived = [torch.empty(target.numel(), dtype=target.dtype) for _, target in receives]
+    results = [(target, values) for (_, target), values in zip(receives, arrived, strict=True)]
     links.exchange(
         operations[0].label,
         [(peer, raw(source).numpy()) for peer, source in sends],
         [(peer, raw(values).numpy()) for (peer, _), values in zip(receives, arrived, strict=True)],
+        end_early and functools.partial(end_early, results),
     )
     if operations[0].reduces:
         return [(operations[0].outputs[0], reduce(arrived, operations[0].argument))]
-    return [(target, values) for (_, target), values in zip(receives, arrived, strict=True)]
+    return results

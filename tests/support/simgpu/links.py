@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 _RANK = struct.Struct("<I")
 _READY = struct.Struct("<IQ")  # a checksum of the operation's label, and the bytes expected
+_ACCEPTED = object()  # what a send yields once its receive has begun
 
 
 class Aborted(Exception):
@@ -30,7 +31,8 @@ class Links:
         self._store, self._rank, self._timeout = store, rank, timeout
         self._listener, self._bell = None, None
         self._outgoing, self._incoming = {}, {}
-        self.is_aborted = False
+        self.is_aborted = self.is_sending = False
+        self._proxy_seconds = float(os.environ.get("SIM_PROXY_SECONDS", "0"))
 
     def connect(self, peers, device):
         """Blocks until each of `peers` has called this too. `device` names this rank's."""
@@ -66,8 +68,12 @@ class Links:
         self._outgoing[peer] = sock
         return True
 
-    def exchange(self, label, sends, receives):
-        """Both are lists of a peer and a buffer. A send ends only once its receive has begun."""
+    def exchange(self, label, sends, receives, end_early=None):
+        """Both are lists of a peer and a buffer. A send ends only once its receive has begun.
+
+        With `SIM_PROXY_SECONDS`, it calls `end_early` when only its last sends' bytes are left, and
+        sends those that much later.
+        """
         tag, messages = zlib.crc32(label.encode()), defaultdict(list)
         own = ([data for peer, data in each if peer == self._rank] for each in (sends, receives))
         for source, target in zip(*own, strict=True):
@@ -81,19 +87,31 @@ class Links:
                     messages[socks[peer]].append(steps(socks[peer], memoryview(data), tag, label))
         # Each socket's messages go in order. A step yields the event that it waits for.
         tasks = {sock: _in_order(steps) for sock, steps in messages.items()}
+        unaccepted = sum(peer != self._rank for peer, _ in sends)
         deadline, ready, waiting = time.monotonic() + self._timeout, list(tasks), {}
         while True:
             for sock in ready:
                 waiting.pop(sock, None)
                 try:
-                    waiting[sock] = next(tasks[sock])
+                    while (event := next(tasks[sock])) is _ACCEPTED:
+                        unaccepted -= 1
+                        is_receiving = any(each in tasks for each in self._incoming.values())
+                        if end_early and self._proxy_seconds and not (unaccepted or is_receiving):
+                            self._linger(end_early, deadline)
+                    waiting[sock] = event
                 except StopIteration:
                     del tasks[sock]
                 except ConnectionError:
                     pass  # the task stays, and never ends
             if not tasks:
+                self.is_sending = False
                 return
             ready = self._wait(waiting, deadline)
+
+    def _linger(self, end_early, deadline):
+        self.is_sending = True
+        end_early()
+        self._wait({}, deadline, self._proxy_seconds)
 
     def _wait(self, events, deadline, seconds=1.0):
         poll = select.poll()
@@ -107,7 +125,7 @@ class Links:
         return [sock for sock in events if sock.fileno() in ready]
 
     def abort(self):
-        self.is_aborted = True
+        self.is_aborted, self.is_sending = True, False
         if self._bell is not None:
             os.eventfd_write(self._bell, 1)
 
@@ -132,7 +150,9 @@ def _send(sock, data, tag, label):
         theirs = f"{expected} bytes" if their_tag == tag else "another operation"
         _sim.report(f"mismatch: {label} sends {len(data)} bytes to a rank that expects {theirs}")
         raise ConnectionError
-    yield from _write(sock, data if len(data) else b"\0")
+    copied = memoryview(bytes(data) or b"\0")
+    yield _ACCEPTED
+    yield from _write(sock, copied)
 
 
 def _recv(sock, data, tag, label):

@@ -4,8 +4,11 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
+import weakref
 from datetime import timedelta
+from functools import partial
 
 import _sim
 import torch
@@ -17,6 +20,7 @@ from tests.support.simgpu.collectives import Operation
 from tests.support.simgpu.links import Aborted, Links
 
 _queues = {}
+_communicators = weakref.WeakSet()
 
 
 def _queue_of(owner):
@@ -43,6 +47,11 @@ class Communicator:
         self._is_shut_down = False
         self._flights = {}  # those that have not ended, with their operations
         self._lock = threading.Lock()
+        _communicators.add(self)
+
+    def check_usable(self):
+        if self._links.is_aborted or self._is_shut_down:
+            raise dist.DistBackendError("NCCL communicator was aborted")
 
     def prepare(self, operations, device, is_batch):
         """Checks a launch, and connects if it is the first. That blocks the host, as in NCCL."""
@@ -56,8 +65,7 @@ class Communicator:
         is_lone_pair = operations[0].is_pairwise and not is_batch
         peers = {operations[0].argument} if is_lone_pair else set(range(self._size))
         try:
-            if self._links.is_aborted or self._is_shut_down:
-                raise Aborted
+            self.check_usable()
             self._links.connect(peers - {self._rank}, (os.environ.get("NCCL_HOSTID"), device))
         except Aborted:
             raise dist.DistBackendError("NCCL communicator was aborted") from None
@@ -81,24 +89,28 @@ class Communicator:
         if flight not in self._flights:
             return
         flight.await_turn()
-        steps = [operations] if operations[0].is_pairwise else [[each] for each in operations]
         try:
             with torch.inference_mode():
                 if self._checks_nan and not self._links.is_aborted:
                     _report_nan(operations)
-                results = [collectives.run(step, self._links, self._size) for step in steps]
-            self._end(flight, [pair for pairs in results for pair in pairs])
+                if operations[0].is_pairwise:  # they may end before their last bytes have left
+                    end = partial(self._end, flight)
+                    results = collectives.run(operations, self._links, self._size, end)
+                else:
+                    runs = (collectives.run([each], self._links, self._size) for each in operations)
+                    results = [pair for pairs in runs for pair in pairs]
+            self._end(flight, results)
         except Aborted:
             self._end(flight, None)
         except TimeoutError:
             if self._has_watchdog:
                 print("The NCCL watchdog ends this process: a timeout.", file=sys.stderr)
                 os.abort()
-            self.abort()
+            self._stop()
         except Exception as error:
             traceback.print_exc()
             _sim.report(f"{operations[0].name} failed: {error!r}")
-            self.abort()
+            self._stop()
 
     def _end(self, flight, results):
         """Writes the outputs, once. Without results, as after an abort, they are all NaN."""
@@ -113,13 +125,26 @@ class Communicator:
         flight.finish(results is None)
 
     def abort(self):
+        """Stops its own operations, and then frees memory, which waits for the whole device."""
+        self._stop()
+        others = [each for each in list(_communicators) if each._device == self._device]
+        awaited = [(each, flight) for each in others for flight in list(each._flights)]
+        while any(flight in each._flights for each, flight in awaited):
+            time.sleep(0.005)
+
+    def _stop(self):
         self._links.abort()
         for flight in list(self._flights):
             self._end(flight, None)
-        self.shutdown()
+        self._close_links()
 
     def shutdown(self):
-        """Closes the sockets after what has been launched."""
+        """Returns once the last bytes have left."""
+        while self._flights or self._links.is_sending:
+            time.sleep(0.005)
+        self._close_links()
+
+    def _close_links(self):
         self._is_shut_down = True
         if self._jobs is not None:
             self._jobs.put(self._links.close)
@@ -137,6 +162,10 @@ class ProcessGroupNCCL(_sim.Backend):
         def __init__(self, is_high_priority_stream=False):
             self.is_high_priority_stream = is_high_priority_stream
             self._timeout, self.group_name = timedelta(minutes=10), ""
+
+    @staticmethod
+    def get_runtime_nccl_version():
+        return tuple(map(int, os.environ.get("SIM_NCCL", "2.30.7").split(".")))
 
     def __init__(self, store, rank, size, options):
         is_blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"

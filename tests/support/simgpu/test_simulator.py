@@ -274,6 +274,78 @@ def test_a_dead_peer_shows_nothing_and_an_abort_releases_the_host():
         assert job.finish(ranks=[0]) == [1]
 
 
+def leave_a_batch_open(rank):
+    select_device(rank)
+    group = own_group("open")
+    group._start_coalescing(torch.device("sim"))
+    with simgpu.taking_reports("^held back") as reports:
+        dist.all_reduce(x := ones(1))
+    return len(reports), x.item()
+
+
+def test_an_open_batch_holds_back_the_threads_other_communicators():
+    with accelerator_job(2) as job:
+        assert job.run(leave_a_batch_open) == [(1, 1)] * 2
+
+
+def abort_one_of_two(rank):
+    select_device(rank)
+    groups = [own_group("first"), own_group("second")]
+    if rank == 0:
+        for group in groups:
+            group.allreduce([ones(1)])
+        (first := threading.Thread(target=groups[0].abort)).start()
+        first.join(0.3)
+        assert first.is_alive()
+        groups[1].abort()
+        first.join()
+
+
+def test_an_abort_waits_for_the_devices_other_communicators():
+    with accelerator_job(2) as job:
+        job.run(abort_one_of_two)
+
+
+def fill_the_queue(rank, holds_gil):
+    select_device(rank)
+    group = own_group("stuck")
+    if rank == 0:
+        simgpu.limit_queue(5, holds_gil)
+        group.allreduce([x := ones(1)]).block_current_stream()
+        (timer := threading.Timer(0.3, group.abort)).start()
+        for _ in range(3):
+            x.add_(1)
+        assert timer.is_alive()
+        for _ in range(3):
+            x.add_(1)
+        assert torch.accelerator.current_stream().query()
+
+
+def test_a_launch_waits_for_room_in_the_queue_perhaps_with_the_gil():
+    with accelerator_job(2) as job:
+        job.run(fill_the_queue, False)
+    with accelerator_job(2) as job, pytest.raises(RankFailure, match=r"ranks \[0\] hung"):
+        job.start(fill_the_queue, True)
+        job.finish(timeout=4)
+
+
+def send_and_leave(rank, how):
+    select_device(rank)
+    group, x = own_group("leaving"), ones(1) * rank
+    work = (group.send if rank else group.recv)([x], 1 - rank, 0)
+    if rank == 1:
+        eventually(work.is_completed)
+        return getattr(group, how)()
+    time.sleep(1.5)
+    return work.is_completed()
+
+
+@pytest.mark.parametrize("how", ["shutdown", "abort"])
+def test_a_send_may_end_before_its_bytes_leave_and_an_abort_drops_them(how):
+    with accelerator_job(2, env={"SIM_PROXY_SECONDS": "0.5"}) as job:
+        assert job.run(send_and_leave, how)[0] == (how == "shutdown")
+
+
 def launch_in_opposite_orders(rank):
     select_device(rank)
     groups = [own_group("first"), own_group("second")]

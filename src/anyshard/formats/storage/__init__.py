@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
 from anyshard.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from anyshard.formats.storage.base import File, Storage
 from anyshard.formats.storage.disk import Disk
+from anyshard.formats.storage.recording import RecordedBucket, Recording
 from anyshard.formats.stored import StoredFile
 
+T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 SCHEMES = ("s3", "gs", "az")
 _OTHER_SCHEMES = ("s3a", "gcs", "abfs", "abfss", "azure", "hf", "hdfs", "http", "https", "file")
 _URL = re.compile(r"(\w+):(/+)(.*)", re.DOTALL)
 _DISK = Disk()
+_HEADERS_AT_ONCE = 32
+
+_recorded: ContextVar[tuple[Recording, dict[str, bytes]] | None]
+_recorded = ContextVar("recorded", default=None)
 
 
 def as_place(location: Location) -> str:
@@ -50,7 +61,31 @@ def storage_of(place: str) -> Storage:
         from anyshard.formats.storage.bucket import bucket_of
     except ImportError as error:
         raise CheckpointError(f"for {place}, install anyshard[cloud]: {error}") from None
+    if (recorded := _recorded.get()) is not None:
+        return RecordedBucket(bucket_of(place), *recorded)
     return bucket_of(place)
+
+
+@contextmanager
+def recording_in(recording: Recording | None) -> Iterator[None]:
+    """Within the block, object stores are read through `recording`, or with None directly."""
+    token = _recorded.set(None if recording is None else (recording, {}))
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
+
+
+def for_each_file(function: Callable[[str], T], files: Sequence[str]) -> list[T]:
+    """The result of `function` for each file. Those in an object store are read side by side."""
+    if len(files) < 2 or not is_url(files[0]):
+        return list(map(function, files))
+    with ThreadPoolExecutor(_HEADERS_AT_ONCE, "anyshard-read") as pool:
+        results = [pool.submit(copy_context().run, function, file) for file in files]
+        try:
+            return [result.result() for result in results]
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def open_file(file: str, known: StoredFile | None = None) -> File:

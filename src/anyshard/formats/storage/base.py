@@ -5,12 +5,22 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from anyshard.errors import AnyshardError, CheckpointError, MissingFileError, explained
 from anyshard.formats.stored import StoredFile
 
 Write = Callable[[memoryview], None]
+
+
+class Listing(NamedTuple):
+    """What is in a folder of an object store."""
+
+    files: dict[str, StoredFile]
+    folders: list[str]
+
+    def names(self) -> list[str]:
+        return sorted({*self.files, *self.folders})
 
 
 class File(ABC):

@@ -17,14 +17,13 @@ from obstore.store import from_url
 
 from anyshard import settings
 from anyshard.errors import CheckpointError, MissingFileError
-from anyshard.formats.storage.base import File, Storage, Write, failure
-from anyshard.formats.storage.credentials import store_options
+from anyshard.formats.storage.base import File, Listing, Storage, Write, failure
+from anyshard.formats.storage.credentials import VARIABLES, store_options
 from anyshard.formats.stored import StoredFile
 
 _PART_BYTES, _MIN_PART_BYTES, _MOST_PARTS = 8 << 20, 5 << 20, 10_000
 _MOST_UPLOADS = 8
 _LONGEST_RETRY = 180.0  # seconds. A request's signature lasts little longer
-_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT")
 _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 
 Version = dict[str, str]  # of an object, for a conditional put
@@ -63,7 +62,7 @@ def bucket_of(url: str) -> Bucket:
             "store; start it with multiprocessing's spawn or forkserver"
         )
     _users.add(os.getpid())
-    variables = frozenset(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    variables = frozenset(item for item in os.environ.items() if item[0].startswith(VARIABLES))
     with _naming(url):
         return _bucket("/".join(url.split("/")[:3]), variables, settings.timeout())
 
@@ -83,7 +82,8 @@ def _bucket(root: str, variables: object, timeout: float) -> Bucket:
 
 
 def _described(meta: Any) -> StoredFile:
-    return StoredFile(meta["size"], meta["e_tag"])
+    """Some stores put the tag in quotes, but not in a listing."""
+    return StoredFile(meta["size"], meta["e_tag"] and meta["e_tag"].strip('"'))
 
 
 class _Object(File):
@@ -143,7 +143,12 @@ class Bucket(Storage):
             with _naming(path, "write"):
                 writer.write(bytes(data))  # it may keep what it is given
 
-        yield write
+        try:
+            yield write
+        except BaseException as error:
+            with suppress(CheckpointError), _naming(path, "write"):
+                writer.__exit__(type(error), error, None)  # which aborts the upload
+            raise
         with _naming(path, "write"):
             writer.close()  # until which there is no object
 
@@ -159,12 +164,12 @@ class Bucket(Storage):
         with _naming(url, "write"):
             obstore.put(self._store, self._key(url), data, mode=mode, use_multipart=False)
 
-    def _listing(self, folder: str) -> tuple[dict[str, int], list[str]]:
+    def listing(self, folder: str) -> Listing:
         with _naming(folder, "list"):
             found = obstore.list_with_delimiter(self._store, key := self._key(folder))
         objects = (meta for meta in found["objects"] if meta["path"] != key)
-        sizes = {os.path.basename(meta["path"]): meta["size"] for meta in objects}
-        return sizes, [os.path.basename(prefix) for prefix in found["common_prefixes"]]
+        files = {os.path.basename(meta["path"]): _described(meta) for meta in objects}
+        return Listing(files, [os.path.basename(prefix) for prefix in found["common_prefixes"]])
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         if self.names(path):
@@ -177,11 +182,10 @@ class Bucket(Storage):
         return self.version(file) is not None
 
     def names(self, folder: str) -> list[str]:
-        sizes, folders = self._listing(folder)
-        return sorted({*sizes, *folders})
+        return self.listing(folder).names()
 
     def sizes(self, folder: str) -> dict[str, int]:
-        return self._listing(folder)[0]
+        return {name: about.size for name, about in self.listing(folder).files.items()}
 
     def remove(self, paths: Iterable[str]) -> None:
         if keys := list(map(self._key, paths)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import logging
 import os
 import re
@@ -23,7 +24,7 @@ from anyshard.errors import (
     MissingFileError,
     UnsupportedError,
 )
-from anyshard.formats import huggingface
+from anyshard.formats import hub, huggingface
 from anyshard.formats.storage import Location
 from anyshard.formats.stored import Stored
 from anyshard.fsdp import CPUOffloadPolicy, fully_shard
@@ -47,6 +48,9 @@ def from_pretrained(
     mesh: Any = None,
     dtype: torch.dtype | str | None = None,
     config: Any = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    attn_implementation: str | None = None,
     max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
     progress: Progress = False,
     **options: Any,
@@ -61,25 +65,31 @@ def from_pretrained(
         mesh: as for `fully_shard`, which also gets the other `options`.
         dtype: by default that of config.json, or else of the weights.
         config: a configuration to use instead, or a dict of changes to it.
+        revision, subfolder, attn_implementation: as in transformers.
     """
     mesh = mesh if "dp_mesh_dims" in options else data_parallel(mesh, None).mesh
     group = as_group(mesh)
     with group.refusing("from_pretrained"):
         chosen = LoadOptions((), True, check_cap(max_buffer_bytes), may_lack=True)
         progress = checked(progress)
+        _check_options(options)
 
     def find(call: Call) -> Source:
         is_name = (
             isinstance(path, str) and re.fullmatch(r"\w[\w.-]*", path) and not os.path.exists(path)
         )
         is_on_hub = all(answer.value for answer in call.gather(bool(is_name), bool))
-        return open_together(call, f"hf://{path}" if is_on_hub else path)
+        with call.refusing():
+            location = _within(f"hf://{path}" if is_on_hub else path, subfolder, revision)
+        return open_together(call, location)
 
     source = group.run("from_pretrained", find)
 
     def build() -> Any:
         settings = _configuration(source, config)
         settings.name_or_path = str(path)
+        if attn_implementation is not None:
+            transformers_private.choose_attention(settings, attn_implementation)
         with torch.device("meta"):
             kind = model_class or _class_in(settings)
             model = transformers_private.from_config(
@@ -102,6 +112,34 @@ def from_pretrained(
             )
         materialize(model)
     return model
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    """Raises, before anything is downloaded, for what `fully_shard` does not take."""
+    if "token" in options:
+        raise InvalidTypeError("from_pretrained takes no token=; set HF_TOKEN")
+    if unknown := sorted(options.keys() - inspect.signature(fully_shard).parameters.keys()):
+        raise InvalidTypeError(
+            f"neither from_pretrained nor fully_shard takes {', '.join(unknown)}. Changes to the "
+            "model's configuration go in config={...}"
+        )
+
+
+def _within(path: Location, subfolder: str | None, revision: str | None) -> Location:
+    """The location of a subfolder of `path`, at a revision."""
+    if not (subfolder or revision):
+        return path
+    if (model := hub.hub_id(path)) is None:
+        if revision:
+            raise InvalidValueError(f"revision= is for a model on the hub, which {path} is not")
+        return os.path.join(path, subfolder or "")
+    if revision and model.revision not in (None, revision):
+        raise InvalidValueError(f"{path} names another revision than {revision!r}")
+    if subfolder and "/" not in model.repo:
+        raise InvalidValueError(f"with subfolder=, name the model as owner/{model.repo}")
+    revision = revision or model.revision
+    url = "hf://" + "/".join(filter(None, (model.repo, model.path, subfolder)))
+    return f"{url}@{revision}" if revision else url
 
 
 def _configuration(source: Source, given: Any) -> Any:

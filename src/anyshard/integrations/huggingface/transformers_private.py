@@ -119,6 +119,10 @@ def declared_ties(model: Any) -> dict[str, str]:
     return tied if isinstance(tied, dict) else {}
 
 
+def choose_attention(config: Any, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
 def block_classes(model: Any) -> set[str]:
     """The names of the classes of its repeated blocks."""
     return {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}

@@ -1,4 +1,4 @@
-"""The c10d transport: Gloo between hosts, and NCCL or XCCL between accelerators.
+"""The c10d transport: Gloo between hosts, and NCCL or XCCL (`accelerator.py`) between devices.
 
 Its groups are ours alone, because a timeout breaks a group for good. Everything is sent as
 contiguous bytes, since Gloo refuses some dtypes and corrupts strided views.
@@ -8,19 +8,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from anyshard.comm import watchdog
 from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.votes import Ranks
-from anyshard.comm.watchdog import PendingCollective
 from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Buffers, Receives, Staging, Transport
 from anyshard.planner.schedule import Message, lay_out
@@ -51,37 +49,34 @@ class C10dGroups(ABC):
         self.name, self.device = name, device
         self._store, self._ranks, self._rank = store, ranks, channel.connections.rank
         self._index = {rank: index for index, rank in enumerate(ranks)}
-        self._groups: dict[tuple[Ranks, str], Any] = {}
+        self._groups: dict[Ranks, Any] = {}
 
-    def connect(self, channel: CallChannel, ranks: Ranks | None = None, purpose: str = "") -> Any:
+    def connect(self, channel: CallChannel, ranks: Ranks | None = None) -> Any:
         """The group of `ranks`, or of all. They must all ask for it, the first time."""
         ranks = ranks or self._ranks
-        if (group := self._groups.get(key := (ranks, purpose))) is None:
-            store = dist.PrefixStore(f"{ranks[0]}-{hash(ranks)}-{purpose}", self._store)
-            group = self._groups[key] = channel.watch(
-                ranks, lambda: self._open(channel, store, ranks)
-            )
+        if (group := self._groups.get(ranks)) is None:
+            group = channel.watch(ranks, partial(self._open, channel, ranks))
         return group
 
-    def _open(self, channel: CallChannel, store: dist.Store, ranks: Ranks) -> Any:
-        timeout = timedelta(seconds=2 * channel.timeout + 60)  # it only backs up our own deadline
-        place = ranks.index(self._rank), len(ranks)
-        return c10d_private.standalone_group(
+    def _open(self, channel: CallChannel, ranks: Ranks) -> Any:
+        name = f"{ranks[0]}-{hash(ranks)}"
+        group = self._groups[ranks] = c10d_private.standalone_group(
             self.name,
             self.device,
-            store,
-            *place,
-            timeout,
+            dist.PrefixStore(name, self._store),
+            ranks.index(self._rank),
+            len(ranks),
+            timedelta(seconds=2 * channel.timeout + 60),  # it only backs up our own deadline
             channel.connections.host,
             is_lazy=self._connects_lazily,
+            name=f"anyshard-{channel.group.key:x}-{channel.number}-{name}",
+            members=ranks,
         )
-
-    @cached_property
-    def _everyone(self) -> Any:
-        return self._groups[self._ranks, ""]
+        return group
 
     def _post(self, operation: Operation, tag: int = 0) -> Any:
-        post = self._everyone.send if operation.is_send else self._everyone.recv
+        everyone = self._groups[self._ranks]
+        post = everyone.send if operation.is_send else everyone.recv
         return post([operation.data], self._index[operation.peer], tag)
 
     def connect_to(self, channel: CallChannel, peers: Collection[int]) -> None:  # noqa: B027
@@ -155,8 +150,8 @@ class Gloo(C10dGroups):
 class Collectives(C10dGroups):
     """A backend whose collectives beat sends and receives of the same bytes, as NCCL's do.
 
-    Launch only within `launching` or `in_background`. Collectives of different purposes have
-    different communicators, and so can run side by side.
+    Launch only within `launching` or `in_background`. Each set of ranks has one communicator, since
+    those take memory, and NCCL promises little about two that run side by side.
     """
 
     runs_collectives = True
@@ -169,42 +164,33 @@ class Collectives(C10dGroups):
 
     @abstractmethod
     def in_background(
-        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor]
+        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor], after: str = ""
     ) -> AbstractContextManager[Callable[[], None]]:
         """For a block whose collectives overlap with the compute, and use the `held` tensors.
 
+        Each `purpose` has a stream. They also follow those of the purpose `after`.
         It yields the function that makes the current stream wait for them.
         """
 
     @abstractmethod
-    def _collective(
-        self, channel: CallChannel, ranks: Ranks, purpose: str, launch: Callable[[Any], Any]
-    ) -> None:
+    def _collective(self, channel: CallChannel, ranks: Ranks, launch: Callable[[Any], Any]) -> None:
         """Calls `launch` with the process group of `ranks`."""
 
     def all_gather(
         self, channel: CallChannel, ranks: Ranks, whole: torch.Tensor, own: torch.Tensor
     ) -> None:
         launch = partial(c10d_private.all_gather_single, whole=whole, own=own)
-        self._collective(channel, ranks, "", launch)
+        self._collective(channel, ranks, launch)
 
     def reduce_scatter(
-        self,
-        channel: CallChannel,
-        ranks: Ranks,
-        own: torch.Tensor,
-        whole: torch.Tensor,
-        op: Any,
-        purpose: str,
+        self, channel: CallChannel, ranks: Ranks, own: torch.Tensor, whole: torch.Tensor, op: Any
     ) -> None:
         launch = partial(c10d_private.reduce_scatter_single, own=own, whole=whole, op=op)
-        self._collective(channel, ranks, purpose, launch)
+        self._collective(channel, ranks, launch)
 
-    def all_reduce(
-        self, channel: CallChannel, ranks: Ranks, tensor: torch.Tensor, op: Any, purpose: str
-    ) -> None:
+    def all_reduce(self, channel: CallChannel, ranks: Ranks, tensor: torch.Tensor, op: Any) -> None:
         launch = partial(c10d_private.all_reduce_single, tensor=tensor, op=op)
-        self._collective(channel, ranks, purpose, launch)
+        self._collective(channel, ranks, launch)
 
 
 class GlooCollectives(Gloo, Collectives):
@@ -221,78 +207,14 @@ class GlooCollectives(Gloo, Collectives):
         return nullcontext()
 
     def in_background(
-        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor]
+        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor], after: str = ""
     ) -> AbstractContextManager[Callable[[], None]]:
         return nullcontext(lambda: None)
 
-    def _collective(
-        self, channel: CallChannel, ranks: Ranks, purpose: str, launch: Callable[[Any], Any]
-    ) -> None:
-        group = self.connect(channel, ranks, purpose)
+    def _collective(self, channel: CallChannel, ranks: Ranks, launch: Callable[[Any], Any]) -> None:
+        group = self.connect(channel, ranks)
         # A move's buffers are inference tensors, and this runs on another thread.
         channel.watch(ranks, torch.inference_mode()(lambda: launch(group).wait()))
-
-
-class Accelerator(Collectives):
-    """NCCL or XCCL. The host does not wait for its work, so the watchdog keeps the deadline."""
-
-    def _open(self, channel: CallChannel, store: dist.Store, ranks: Ranks) -> Any:
-        devices.select(self.device)
-        group = super()._open(channel, store, ranks)
-        # A first batch of sends would need every member. After a collective, any pair may talk.
-        group.allreduce([torch.zeros(1, device=self.device)]).wait()
-        devices.synchronize(self.device)
-        return group
-
-    def launching(
-        self, channel: CallChannel, is_awaited: bool = False
-    ) -> AbstractContextManager[PendingCollective]:
-        return watchdog.launching(channel, self.device, self.abort, is_awaited)
-
-    @contextmanager
-    def in_background(
-        self, channel: CallChannel, purpose: str, held: Sequence[torch.Tensor]
-    ) -> Iterator[Callable[[], None]]:
-        origin = torch.accelerator.current_stream(self.device)
-
-        def join() -> None:
-            current = torch.accelerator.current_stream(self.device)
-            if current != origin:  # on which the tensors were allocated
-                for tensor in collective.held or ():
-                    tensor.record_stream(current)
-            collective.join(*{origin, current})
-
-        with devices.on_side_stream(self.device, purpose), self.launching(channel) as collective:
-            collective.held = held
-            yield join
-
-    def _collective(
-        self, channel: CallChannel, ranks: Ranks, purpose: str, launch: Callable[[Any], Any]
-    ) -> None:
-        _note(channel, ranks)
-        launch(self.connect(channel, ranks, purpose))
-
-    def launch(self, channel: CallChannel, operations: list[Operation]) -> list[Any]:
-        def post() -> None:
-            for operation in operations:
-                self._post(operation)
-
-        _note(channel, [operation.peer for operation in operations])
-        return [c10d_private.batched(self._everyone, self.device, post)]
-
-    def finish(self, channel: CallChannel, works: list[Any], peers: list[int]) -> None:
-        for work in works:
-            c10d_private.follow(work)
-
-    def abort(self) -> None:
-        devices.select(self.device)
-        for group in list(self._groups.values()):
-            group.abort()
-
-
-def _note(channel: CallChannel, ranks: Collection[int]) -> None:
-    assert channel.launched_among is not None, "launch only within `launching`"
-    channel.launched_among.append(ranks)
 
 
 class _OperationBatch(NamedTuple):

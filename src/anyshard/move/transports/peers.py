@@ -7,19 +7,28 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 
 from anyshard import settings
 from anyshard.comm import watchdog
-from anyshard.comm.call import Call
+from anyshard.comm.call import Answer, Call
 from anyshard.comm.connections import Kind
 from anyshard.comm.group_state import GroupState
-from anyshard.move.transports.c10d import Accelerator, Collectives, Gloo, GlooCollectives
+from anyshard.comm.votes import ranks_by_value
+from anyshard.move.transports.accelerator import Accelerator
+from anyshard.move.transports.c10d import Collectives, Gloo, GlooCollectives
 from anyshard.move.transports.cuda_ipc import CudaIpcExports
-from anyshard.runtime import devices, processes
+from anyshard.runtime import c10d_private, devices, processes
 
 _serials = itertools.count()
+
+
+class _DeviceVote(NamedTuple):
+    backend: str
+    version: str
+    accelerator: str
 
 
 class PeerTransports:
@@ -61,21 +70,14 @@ class PeerTransports:
         """The backend between the ranks' accelerators, if they can have one. Collective."""
         if self.fallback_reason is None:
             name = call.group.shared.backends.get(device.type)
-            answers = call.gather((name, name and devices.identity(device)), tuple[str | None, ...])
-            if not name or any(theirs != name for (theirs, _), _ in answers):
-                self.fallback_reason = (
-                    f"the default process group has no NCCL or XCCL for {device.type}"
-                )
-            elif sharing := next((ranks for _, ranks in answers if len(ranks) > 1), None):
-                self.fallback_reason = (
-                    f"{call.group.shared.name(sharing)} share an accelerator, which NCCL refuses. "
-                    "Give each its own, or set ANYSHARD_CUDA_IPC=1"
-                )
-            else:
-                if len(call.ranks) > 1:
-                    store = call.new_store()
-                    self._accelerator = Accelerator(call.channel, store, call.ranks, name, device)
-                self.fallback_reason = ""
+            own = name and _DeviceVote(
+                name, c10d_private.library_version(name), devices.identity(device)
+            )
+            reason = _obstacle(call, device, call.gather(own, _DeviceVote | None))
+            if name and not reason and len(call.ranks) > 1:
+                store = call.new_store()
+                self._accelerator = Accelerator(call.channel, store, call.ranks, name, device)
+            self.fallback_reason = reason
         return self._accelerator
 
     def connect_to(self, call: Call, partners: Collection[int]) -> None:
@@ -103,8 +105,31 @@ class PeerTransports:
             self.gloo.wake()
 
     def abort(self) -> None:
+        self._end(is_orderly=False)
+
+    def close(self) -> None:
+        self._end(is_orderly=True)
+
+    def _end(self, is_orderly: bool) -> None:
         self.cuda_ipc.clear()
         for gloo in filter(None, (self.gloo, self._forced)):
             gloo.abort()
         if self._accelerator is not None:
-            watchdog.retire(self._group, self._accelerator.abort)
+            watchdog.retire(self._group, self._accelerator, is_orderly)
+
+
+def _obstacle(call: Call, device: torch.device, votes: list[Answer[Any]]) -> str:
+    """Why the ranks can't have a communicator. It is empty if they can."""
+    name = call.group.shared.name
+    if not all(vote for vote, _ in votes) or len({vote.backend for vote, _ in votes}) > 1:
+        return f"the default process group has no NCCL or XCCL for {device.type}"
+    if sharing := next((ranks for _, ranks in votes if len(ranks) > 1), None):
+        return (
+            f"{name(sharing)} share an accelerator, which NCCL refuses. "
+            "Give each its own, or set ANYSHARD_CUDA_IPC=1"
+        )
+    versions = ranks_by_value((vote.version, ranks) for vote, ranks in votes)
+    if len(versions) > 1:
+        sides = ", and ".join(f"{version} on {name(ranks)}" for version, ranks in versions.items())
+        return f"NCCL connects only equal releases, but it is {sides}. Install the same PyTorch"
+    return ""

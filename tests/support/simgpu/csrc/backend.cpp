@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "memory.h"
+#include "records.h"
 
 namespace sim {
 
@@ -61,6 +62,9 @@ struct SimWork : Work {
   }
 };
 
+// NCCL launches nothing, on any communicator, while the thread has a batch open.
+static thread_local int open_batches = 0;
+
 class SimBackend : public Backend {
  public:
   // With `blocking_timeout`, every `Work.wait` blocks the host, as TORCH_NCCL_BLOCKING_WAIT has it.
@@ -73,12 +77,16 @@ class SimBackend : public Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_; }
   bool supportsCoalescing() const override { return true; }
-  void startCoalescing() override { batch_.emplace(); }
+  void startCoalescing() override {
+    batch_.emplace();
+    open_batches++;
+  }
 
   WorkPtr endCoalescing() override {
     auto operations = std::exchange(batch_, {});
-    TORCH_CHECK(operations && !operations->empty(), "Empty NCCL batch");
-    return run(*operations, is_batch_async_, true);
+    TORCH_CHECK(operations, "No NCCL batch is open");
+    open_batches--;
+    return operations->empty() ? nullptr : run(*operations, is_batch_async_, true);
   }
 
   void abort() override {
@@ -205,6 +213,10 @@ class SimBackend : public Backend {
 
   WorkPtr post(const Operations& operations, bool is_async) {
     if (!batch_) return run(operations, is_async, false);
+    {
+      py::gil_scoped_acquire gil;
+      communicator_.attr("check_usable")();
+    }
     batch_->insert(batch_->end(), operations.begin(), operations.end());
     is_batch_async_ = is_async;
     return nullptr;
@@ -231,6 +243,11 @@ class SimBackend : public Backend {
     c10::Stream current = current_stream(device);
     const std::string& name = operations[0].name;
     bool is_pairwise = name == "send" || name == "recv";
+
+    if (open_batches) {
+      report("held back: " + name + " never runs, since its thread has left a batch open");
+      return c10::make_intrusive<SimWork>(current, blocking_timeout_);
+    }
 
     py::gil_scoped_acquire gil;
     py::object prepared = communicator_.attr("prepare")(on_host, device, is_batch);

@@ -64,6 +64,7 @@ static struct Memory {
   Gauge allocated[DEVICES], active[DEVICES];  // the second counts held blocks too
   std::list<Held> held;
   std::map<const char*, size_t> pinned;
+  std::map<const char*, Block*> blocks;  // the live ones, by their address on the host
 }& memory = *new Memory;
 
 // As on a GPU that is far behind its host: a block is held until the host knows it to be idle.
@@ -82,6 +83,7 @@ static void free_block(void* context) {
   Clock known = known_to_host(), before_reuse = clock_of(block->lane);
   before_reuse.join(known);
   std::lock_guard lock(memory.mutex);
+  memory.blocks.erase((char*)block->bytes.get());
   for (auto& access : block->accesses) {
     if (!block->recorded.count(access.lane) && !before_reuse.covers(access.lane, access.tick)) {
       report(c10::str("freed: ", block->nbytes, " bytes go back to ", stream_name(block->lane),
@@ -103,6 +105,16 @@ static void free_block(void* context) {
 
 static Block* block_of(const c10::DataPtr& data) { return data.cast_context<Block>(free_block); }
 
+// The block under a storage, even one that doesn't own it. The caller holds the lock.
+static Block* block_under(const c10::Storage& storage) {
+  if (Block* block = block_of(storage.data_ptr())) return block;
+  auto* address = (const char*)on_host(storage.data());
+  auto after = memory.blocks.upper_bound(address);
+  if (after == memory.blocks.begin()) return nullptr;
+  auto [start, block] = *std::prev(after);
+  return address < start + block->nbytes ? block : nullptr;
+}
+
 struct DeviceAllocator : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t nbytes) override {
     c10::Device device(SIM, current_device());
@@ -116,6 +128,7 @@ struct DeviceAllocator : c10::DeviceAllocator {
         {"the memory's last owner", lane, clock_of(lane).at(lane), true, Region(nbytes)});
     std::lock_guard lock(memory.mutex);
     if (!memory.held.empty()) release_held(known_to_host());
+    memory.blocks[(char*)bytes] = block;
     memory.allocated[device.index()].add(nbytes);
     memory.active[device.index()].add(nbytes);
     return {(void*)((uintptr_t)bytes | FAR), block, free_block, device};
@@ -202,7 +215,9 @@ at::Tensor host_view(const at::Tensor& tensor) {
                                                    tensor.itemsize(), tensor.storage_offset());
   TORCH_CHECK(!tensor.numel() || needed <= storage.nbytes(),
               "illegal memory access: the storage has been freed");
-  Block* block = block_of(storage.data_ptr());
+  std::unique_lock lock(memory.mutex);
+  Block* block = block_under(storage);
+  lock.unlock();
   using Owner = std::shared_ptr<void>;
   c10::DataPtr data(on_host(storage.data()), new Owner(block ? block->bytes : nullptr),
                     [](void* owner) { delete (Owner*)owner; }, at::kCPU);
@@ -219,9 +234,9 @@ at::Tensor host_view(const at::Tensor& tensor) {
 static void note_access(const Ticket& ticket, const std::string& name, const at::Tensor& tensor,
                         bool is_write, const Clock& known) {
   if (!tensor.defined() || !tensor.is_privateuseone() || !tensor.numel()) return;
-  Block* block = block_of(tensor.storage().data_ptr());
+  Block* block = block_under(tensor.storage());
   if (!block) return;
-  Region region(tensor);
+  Region region(tensor, (char*)on_host(tensor.storage().data()) - (char*)block->bytes.get());
   block->accesses.remove_if([&](const Access& old) {
     bool is_ordered = old.lane == ticket.lane || ticket.clock.covers(old.lane, old.tick);
     if (!is_ordered && (is_write || old.is_write) && region.overlaps(old.region)) {

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_sim, module) {
   module.attr("DEVICES") = sim::DEVICES;
   module.def("default_generator", sim::default_generator);
   module.def("has_allocated", sim::has_allocated);
+  module.def("limit_queue", sim::limit_queue);
   module.def("hold_reports", sim::hold_reports);
   module.def("release_reports", sim::release_reports);
   module.def("report", sim::report);

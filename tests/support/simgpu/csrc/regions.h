@@ -15,7 +15,8 @@ struct Region {
 
   explicit Region(size_t nbytes) : end(nbytes), run(nbytes) {}
 
-  explicit Region(const at::Tensor& tensor) : run(tensor.itemsize()) {
+  // The tensor's storage begins `start` bytes into the block.
+  Region(const at::Tensor& tensor, size_t start) : run(tensor.itemsize()) {
     std::vector<std::pair<size_t, size_t>> dims;
     for (int64_t dim = 0; dim < tensor.dim(); dim++) {
       if (tensor.size(dim) > 1 && tensor.stride(dim) > 0) {
@@ -23,7 +24,7 @@ struct Region {
       }
     }
     std::sort(dims.begin(), dims.end());
-    begin = tensor.storage_offset() * run;
+    begin = start + tensor.storage_offset() * run;
     end = begin + run;
     for (auto [stride, count] : dims) {
       end += stride * (count - 1);

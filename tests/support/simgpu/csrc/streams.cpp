@@ -27,6 +27,8 @@ static struct Streams {
   std::map<Lane, std::map<uint64_t, Callback>> queued;  // kernels that wait for their turn
   std::list<Callback> unlearned;
   Clock waited_for;
+  size_t queue_limit = 1024;
+  bool full_queue_holds_gil = false;
 }& streams = *new Streams;
 
 static thread_local c10::DeviceIndex thread_device = 0;
@@ -93,7 +95,35 @@ void follow(c10::Stream stream, const Clock& clock) {
   streams.clocks[lane_of(stream)].join(clock);
 }
 
+void limit_queue(size_t launches, bool holds_gil) {
+  std::lock_guard lock(streams.mutex);
+  streams.queue_limit = launches;
+  streams.full_queue_holds_gil = holds_gil;
+}
+
+static bool has_room() {
+  size_t waiting = 0;
+  for (auto& [lane, ticks] : streams.in_flight) waiting += ticks.size();
+  return waiting < streams.queue_limit;
+}
+
+// A driver's queue is finite, and some launchers keep the GIL while they wait for room in it.
+static void await_room() {
+  std::unique_lock lock(streams.mutex);
+  if (has_room()) return;
+  bool holds_gil = streams.full_queue_holds_gil;
+  lock.unlock();
+  PyGILState_STATE before = PyGILState_Ensure();
+  PyThreadState* python = holds_gil ? nullptr : PyEval_SaveThread();
+  lock.lock();
+  streams.progress.wait(lock, has_room);
+  lock.unlock();
+  if (python) PyEval_RestoreThread(python);
+  PyGILState_Release(before);
+}
+
 Ticket launch(c10::Stream stream) {
+  await_room();
   std::lock_guard lock(streams.mutex);
   Lane lane = lane_of(stream);
   Clock& clock = streams.clocks[lane];

@@ -44,7 +44,8 @@ Clock clock_of_device(c10::DeviceIndex device);
 void follow(c10::Stream stream, const Clock& clock);
 
 // An operation is in flight from `launch` to `finish`, and may touch memory once it has its turn.
-Ticket launch(c10::Stream stream);
+Ticket launch(c10::Stream stream);  // blocks while the queue is full
+void limit_queue(size_t launches, bool holds_gil);
 void await_turn(const Ticket& ticket);
 void finish(const Ticket& ticket);
 
