@@ -167,11 +167,15 @@ def main():
     large, small = (
         (max(w // shrink, 64), 8, w // shrink) for w in (2048, 512)
     )  # width, depth, tokens
+    sizes = large if count > 1 else small
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR")) as folder:
-        step, rows = on_ranks(
-            size, between_ranks, large if count > 1 else small, 4096 // shrink, folder
-        )
-    steps = {f"{size} ranks": step, "1 rank": on_ranks(1, training, *large)}
+        step, rows = on_ranks(size, between_ranks, sizes, 4096 // shrink, folder)
+    ordered = on_ranks(size, training, *sizes, NCCL_LAUNCH_ORDER_IMPLICIT="1")
+    steps = {
+        f"{size} ranks": step,
+        f"{size} ranks, NCCL_LAUNCH_ORDER_IMPLICIT=1": ordered,
+        "1 rank": on_ranks(1, training, *large),
+    }
     show(
         "A transformer's step in bfloat16, with clipping and fused AdamW",
         ["job", "anyshard", "FSDP2", "speed-up", "no slower", "memory added", "by FSDP2"],

@@ -20,7 +20,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - name: Make room for PyTorch's CUDA build and vLLM
+      - name: Make room for PyTorch's CUDA builds and vLLM
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
       - name: Allow direct reads between ranks
         run: sudo sysctl -w kernel.yama.ptrace_scope=0
