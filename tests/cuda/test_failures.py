@@ -111,13 +111,14 @@ def test_a_batch_that_fails_halfway_is_closed():
 
 def publish(rank, address, pulls, dies=False, **options):
     state, most = {"w": rows(flat_mesh(), 2048, 2048)}, 0
+    before = nullcuda.live_communicators()
     if dies:
         lose_at("launch", True)
     with ash.Publisher(address, **options) as publisher, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for jobs in pulls:
             publisher.publish(state, wait_for=jobs, timeout=60)
-            most = max(most, nullcuda.live_communicators())
+            most = max(most, nullcuda.live_communicators() - before)
     return most
 
 

@@ -21,6 +21,7 @@ def cuda_job(size, first=0, **variables):
     def environment(rank):
         place = {"RANK": rank, "LOCAL_RANK": first + rank, "WORLD_SIZE": size}
         store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "LOCAL_WORLD_SIZE": size}
+        variables.setdefault("NULL_SPLIT", 2)
         chosen = {name: each(rank) if callable(each) else each for name, each in variables.items()}
         return {name: str(value) for name, value in (place | store | chosen).items()}
 
@@ -34,7 +35,9 @@ def _read_zeros(rank):
 
 
 def flat_mesh():
-    return ash.init_device_mesh("cuda", (int(os.environ["WORLD_SIZE"]),))
+    mesh = ash.init_device_mesh("cuda", (int(os.environ["WORLD_SIZE"]),))
+    assert torch.cuda.current_device() == int(os.environ["LOCAL_RANK"])
+    return mesh
 
 
 def rows(mesh, *local_shape):

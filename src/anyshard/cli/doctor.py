@@ -1,6 +1,5 @@
 """`doctor`, which every rank of a job runs. It loads torch only then."""
 
-import json
 import os
 import time
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,14 +30,23 @@ def doctor(
     """
     import torch.distributed as dist
 
+    from anyshard.comm import world
+    from anyshard.net.rendezvous import job_store
+    from anyshard.runtime import c10d_private, devices
+
     os.environ["ANYSHARD_TIMEOUT"] = str(timeout)
-    reports = _facts_of_all_ranks()
-    problems = list(setup_checks.obstacles(reports))
+    kind = devices.default_device_type()
+    if dist.is_initialized():
+        store, rank, size = c10d_private.default_store(), dist.get_rank(), dist.get_world_size()
+    else:
+        store, rank, size = job_store()
+    reports = setup_checks.facts_of_all_ranks(store, rank, size)
+    problems, is_first = list(setup_checks.problems(reports)), rank == 0
     if not problems:
+        if not dist.is_initialized():
+            world.start_default_group(kind, store, rank, size)
         reports = [report | traffic for report, traffic in zip(reports, _traffic(), strict=True)]
-    is_first = dist.get_rank() == 0
-    dist.destroy_process_group()
-    problems += setup_checks.differences(reports)
+        dist.destroy_process_group()
     problems += [
         f"rank {report['rank']} got wrong data from {name_ranks(report['bad_data_from'])}"
         for report in reports
@@ -84,35 +92,6 @@ def _describe(patch: patches.Patch) -> dict[str, str]:
         except UnsupportedError as error:
             status = str(error)
     return {"change": patch.change, "purpose": patch.purpose, "when": patch.when, "status": status}
-
-
-def _facts_of_all_ranks() -> list[setup_checks.Report]:
-    """Starts the job, and has its ranks tell each other their facts. Collective.
-
-    Those go through the store, since the ranks may not be able to connect.
-    """
-    from anyshard.comm import world
-    from anyshard.runtime import devices
-
-    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
-    job = world.start(devices.default_device_type())
-    own, store, notes = setup_checks.own_facts(job), job.shared.store, job.notes()
-    if store is None or notes is None:
-        return [own]
-
-    def exchange() -> bytes:
-        notes.set(f"doctor/{job.rank}", json.dumps(own))
-        if job.rank == 0:
-            everyones = notes.multi_get([f"doctor/{rank}" for rank in job.everyone])
-            notes.set("doctor", b"[%s]" % b",".join(everyones))  # type: ignore[arg-type]
-        answer = notes.get("doctor")
-        notes.set(f"doctor/read/{job.rank}", "")
-        if job.rank == 0:  # whose exit may end the store
-            notes.wait([f"doctor/read/{rank}" for rank in job.everyone])
-        return answer
-
-    reports: list[setup_checks.Report] = json.loads(store.ask(exchange))
-    return reports
 
 
 def _traffic() -> list[setup_checks.Report]:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
 import resource
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyshard as ash
 from anyshard.errors import name_ranks
 from anyshard.net import addresses
 from anyshard.private_names import NEWEST_TORCH
-
-if TYPE_CHECKING:
-    from anyshard.comm.job import Job
 
 Report = dict[str, Any]  # of one rank, as `doctor --json` prints it
 
@@ -23,32 +21,55 @@ Report = dict[str, Any]  # of one rank, as `doctor --json` prints it
 _FILES_PER_RANK, _OTHER_FILES = 4, 256
 
 
-def own_facts(job: Job) -> Report:
+def facts_of_all_ranks(store: Any, rank: int, size: int) -> list[Report]:
+    """Has the ranks tell each other their facts through the store. Collective."""
+    from anyshard.net.stores import JobStore, host_of
+
+    own, job_store = _own_facts(rank, addresses.job_host(host_of(store))), JobStore(store)
+
+    def exchange() -> bytes:
+        shared = job_store.quick
+        shared.set(f"doctor/{rank}", json.dumps(own))
+        if rank == 0:
+            everyones = shared.multi_get([f"doctor/{other}" for other in range(size)])
+            shared.set("doctor", b"[%s]" % b",".join(everyones))
+        answer: bytes = shared.get("doctor")
+        shared.set(f"doctor/read/{rank}", "")
+        if rank == 0:  # whose exit may end the store
+            shared.wait([f"doctor/read/{other}" for other in range(size)])
+        return answer
+
+    reports: list[Report] = json.loads(job_store.ask(exchange))
+    return reports
+
+
+def _own_facts(rank: int, address: str) -> Report:
     import torch
 
     from anyshard.runtime import c10d_private, devices
 
-    kind, connections = devices.default_device_type(), job.shared.connections
-    device, backend = devices.current_device(kind), job.shared.backends.get(kind)
+    devices.claim_device(kind := devices.default_device_type(), rank)
+    device = devices.current_device(kind)
     name = getattr(torch.get_device_module(kind), "get_device_name", str)
     return {
-        "rank": job.rank,
+        "rank": rank,
         "host": socket.gethostname(),
-        "address": addresses.LOOPBACK if connections is None else connections.host,
+        "address": address,
         "network": addresses.network_id(),
         "open_files_limit": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
         "device": kind if kind == "cpu" else f"{device} ({name(device)})",
         "torch": str(torch.__version__),
         "anyshard": ash.__version__,
-        "nccl": c10d_private.library_version(backend) if backend else "",
+        "nccl": c10d_private.library_version(devices.default_backend(kind)),
         "bad_data_from": [],
         "bytes_per_second": 0,
         "transports": {},
     }
 
 
-def obstacles(reports: list[Report]) -> Iterator[str]:
-    """The reasons for which the ranks could not all connect."""
+def problems(reports: list[Report]) -> Iterator[str]:
+    """The reasons for which the ranks might not all connect."""
+    yield from _differences(reports)
     needed = _FILES_PER_RANK * len(reports) + _OTHER_FILES
     if short := [report for report in reports if report["open_files_limit"] < needed]:
         limit = min(report["open_files_limit"] for report in short)
@@ -66,7 +87,7 @@ def obstacles(reports: list[Report]) -> Iterator[str]:
         )
 
 
-def differences(reports: list[Report]) -> Iterator[str]:
+def _differences(reports: list[Report]) -> Iterator[str]:
     """The packages of which the ranks have different releases."""
     from anyshard.comm.votes import ranks_by_value
 

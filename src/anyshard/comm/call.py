@@ -206,9 +206,9 @@ class Call:
         token: str = self.gather(secrets.token_hex(8) if self.index == 0 else "", str)[0].value
         return token
 
-    def new_store(self) -> dist.Store:
-        """A part of the job's store that is new to all ranks, for a c10d group. Collective."""
+    def new_store(self, token: str) -> dist.Store:
+        """A part of the job's store for new c10d groups, under a `new_token`."""
         store = self.group.shared.store
         assert store is not None
         is_main_thread = not (self._caller.kind or self.group.is_independent)
-        return store.for_group(self.new_token(), is_main_thread)
+        return store.for_group(token, is_main_thread)

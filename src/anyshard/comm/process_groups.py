@@ -63,7 +63,7 @@ def _create(ranks: Ranks, backend: str, options: Any, device_type: str) -> dist.
 
     def connect(call: Call) -> dist.ProcessGroup:
         call.agree({"order of ranks": str(ranks), "backend": backend})
-        store = call.new_store()
+        store = call.new_store(call.new_token())
         with gloo_settings(call.channel.connections.host, device_type):
             return call.channel.watch(
                 ranks, lambda: c10d_private.registered_group(ranks, backend, options, store, name)

@@ -80,19 +80,18 @@ def default_backends() -> dict[str, str]:
 def start(device_type: str) -> Job:
     """Starts the default group if need be, and selects this rank's device."""
     if not dist.is_initialized():
-        _start_default_group(device_type)
+        start_default_group(device_type, *job_store())
     job = current_job()
     devices.claim_device(device_type, job.rank)
     return job
 
 
 @explaining()
-def _start_default_group(device_type: str) -> None:
-    """From the launcher's variables, or as a world of one."""
+def start_default_group(device_type: str, store: dist.Store, rank: int, size: int) -> None:
+    """With the results of `job_store`. Collective."""
     backend = "gloo"
     if device_type != "cpu" and (own := devices.default_backend(device_type)) != "gloo":
         backend = f"cpu:gloo,{device_type}:{own}"
-    store, rank, size = job_store()
     with gloo_settings(addresses.job_host(host_of(store)), device_type):
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 

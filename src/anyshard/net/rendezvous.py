@@ -57,6 +57,7 @@ class StalledError(PeerTimeoutError):
     """A store's server accepts connections but does not answer."""
 
 
+@explaining()
 def job_store() -> tuple[dist.Store, int, int]:
     """Collective. An empty store that the job's ranks share, this one's rank, and their number."""
     task = _task_to_join_as()

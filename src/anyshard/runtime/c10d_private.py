@@ -76,7 +76,7 @@ def standalone_group(
 
     `name` and `members` are for PyTorch's flight recorder.
     """
-    made_by = getattr(c10d, _class_name(backend))
+    made_by, group = getattr(c10d, _class_name(backend)), dist.ProcessGroup(store, rank, size)
     if backend == "gloo":
         # A lazy device connects two ranks when they first talk, not every pair at once.
         interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
@@ -90,17 +90,14 @@ def standalone_group(
         options = made_by.Options()
         options._timeout, options.group_name = timeout, name
         options.global_ranks_in_group = list(members)
-        arguments = [store, rank, size, options]
-        if made_by is getattr(c10d, "ProcessGroupNCCL2", None):
-            # It would guess its device from the rank, and connect before it can be aborted.
-            arguments.append(device)
-            options.lazy_init = True
+        if hasattr(options, "lazy_init"):  # the rewritten backend, which has taken the old name
+            options.lazy_init = True  # or it would connect before it can be aborted
+            group.bound_device_id = device  # or it would guess its device from the rank
         # This setting, read only here, does without NCCL's watchdog, which would end the process at
         # a failure. It also makes a work's `wait` block the host: see `follow`.
         with settings.temporarily(TORCH_NCCL_BLOCKING_WAIT="1"):
-            engine = made_by(*arguments)
+            engine = made_by(store, rank, size, options)
     kind = dist.Backend.backend_type_map[backend]
-    group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, engine)
     return group

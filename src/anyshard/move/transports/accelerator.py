@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.comm import watchdog
+from anyshard.comm.call import Call
 from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.connections import GRACE
 from anyshard.comm.pending import PendingCollective
@@ -23,10 +24,8 @@ from anyshard.runtime.threads import join_all, start_thread
 class Accelerator(Collectives):
     """NCCL or XCCL. The host does not wait for its work, so the watchdog keeps the deadline."""
 
-    def __init__(
-        self, channel: CallChannel, store: dist.Store, ranks: Ranks, name: str, device: torch.device
-    ) -> None:
-        super().__init__(channel, store, ranks, name, device)
+    def __init__(self, call: Call, name: str, device: torch.device) -> None:
+        super().__init__(call, name, device)
         self._has_ended = False
         # The batches that no stream has waited for, by their work. They keep their memory alive.
         self._batches: dict[Any, list[Operation]] = {}

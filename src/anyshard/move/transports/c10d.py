@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from anyshard.comm.call import Call
 from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.votes import Ranks
 from anyshard.move.packing import Packer
@@ -43,12 +44,11 @@ class C10dGroups(ABC):
 
     _connects_lazily = True  # two ranks connect when they first talk, not every pair at once
 
-    def __init__(
-        self, channel: CallChannel, store: dist.Store, ranks: Ranks, name: str, device: torch.device
-    ) -> None:
-        self.name, self.device = name, device
-        self._store, self._ranks, self._rank = store, ranks, channel.connections.rank
-        self._index = {rank: index for index, rank in enumerate(ranks)}
+    def __init__(self, call: Call, name: str, device: torch.device) -> None:
+        """Collective."""
+        self.name, self.device, self._token = name, device, call.new_token()
+        self._store, self._ranks, self._rank = call.new_store(self._token), call.ranks, call.rank
+        self._index = {rank: index for index, rank in enumerate(call.ranks)}
         self._groups: dict[Ranks, Any] = {}
 
     def connect(self, channel: CallChannel, ranks: Ranks | None = None) -> Any:
@@ -59,7 +59,7 @@ class C10dGroups(ABC):
         return group
 
     def _open(self, channel: CallChannel, ranks: Ranks) -> Any:
-        name = f"{ranks[0]}-{hash(ranks)}"
+        name = f"{ranks[0]}-{hash(ranks) % 2**64:x}"
         group = self._groups[ranks] = c10d_private.standalone_group(
             self.name,
             self.device,
@@ -69,7 +69,7 @@ class C10dGroups(ABC):
             timedelta(seconds=2 * channel.timeout + 60),  # it only backs up our own deadline
             channel.connections.host,
             is_lazy=self._connects_lazily,
-            name=f"anyshard-{channel.group.key:x}-{channel.number}-{name}",
+            name=f"anyshard-{self._token}-{name}",
             members=ranks,
         )
         return group
@@ -99,11 +99,11 @@ class C10dGroups(ABC):
 class Gloo(C10dGroups):
     """Point-to-point Gloo groups. It connects only the pairs that exchange something."""
 
-    def __init__(self, channel: CallChannel, store: dist.Store, ranks: Ranks) -> None:
+    def __init__(self, call: Call) -> None:
         self._posted: Counter[tuple[bool, int]] = Counter()
         self._connected: list[int] = []
-        super().__init__(channel, store, ranks, "gloo", devices.CPU)
-        self.connect(channel)
+        super().__init__(call, "gloo", devices.CPU)
+        self.connect(call.channel)
 
     def connect_to(self, channel: CallChannel, peers: Collection[int]) -> None:
         def connect() -> None:

@@ -63,7 +63,7 @@ class PeerTransports:
         if device is not None:
             return self.accelerator(call, device)
         if self._is_forced and self._forced is None:
-            self._forced = GlooCollectives(call.channel, call.new_store(), call.ranks)
+            self._forced = GlooCollectives(call)
         return self._forced
 
     def accelerator(self, call: Call, device: torch.device) -> Accelerator | None:
@@ -75,15 +75,14 @@ class PeerTransports:
             )
             reason = _obstacle(call, device, call.gather(own, _DeviceVote | None))
             if name and not reason and len(call.ranks) > 1:
-                store = call.new_store()
-                self._accelerator = Accelerator(call.channel, store, call.ranks, name, device)
+                self._accelerator = Accelerator(call, name, device)
             self.fallback_reason = reason
         return self._accelerator
 
     def connect_to(self, call: Call, partners: Collection[int]) -> None:
         """Sets up shared memory or Gloo connections to `partners`. Collective, after a vote."""
         if not call.is_one_host() and self.gloo is None:
-            self.gloo = Gloo(call.channel, call.new_store(), call.ranks)
+            self.gloo = Gloo(call)
         if self._connected_to.issuperset(partners):
             return
         channel, new = call.channel, set(partners) - self._connected_to
