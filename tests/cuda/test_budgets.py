@@ -232,8 +232,10 @@ if sys.argv[1] == "destroy":
 """
 
 
-def run_to_the_end(rank, how):
-    ended = subprocess.run([sys.executable, "-c", SCRIPT, how], capture_output=True, text=True)
+def run_script(rank, script, *arguments):
+    ended = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
+    )
     assert ended.returncode == 0, ended.stderr
     return ended.stdout.split()
 
@@ -241,5 +243,19 @@ def run_to_the_end(rank, how):
 @pytest.mark.parametrize("how", ["destroy", "exit"])
 def test_a_normal_end_aborts_nothing(how):
     with cuda_job(2) as job:
-        for destroyed, aborted in job.run(run_to_the_end, how):
+        for destroyed, aborted in job.run(run_script, SCRIPT, how):
             assert int(destroyed) >= 1 and aborted == "0"
+
+
+MOVE = """
+import torch, anyshard as ash
+from tests.support.cuda_jobs import flat_mesh, rows
+x = rows(flat_mesh(), 512, 512)
+x.redistribute(x.device_mesh, [ash.Shard(1)])
+print(torch.cuda.get_allocator_backend())
+"""
+
+
+def test_sends_and_receives_with_the_drivers_own_allocator():
+    with cuda_job(2, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync") as job:
+        assert job.run(run_script, MOVE) == [["cudaMallocAsync"]] * 2

@@ -186,6 +186,10 @@ def idle_beyond_the_deadline(rank):
     time.sleep(0.3)
     os.environ["ANYSHARD_TIMEOUT"], watchdog.BACKSTOP_MARGIN = "1", 0
     source.full_tensor()
+    for _ in range(2):  # the host waits for these, so the watcher may never see them
+        time.sleep(0.25)
+        with watchdog._watched.changed:
+            ash.full_state_dict({"x": source}, rank=None)
     time.sleep(3)
 
 

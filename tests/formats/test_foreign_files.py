@@ -91,6 +91,7 @@ def test_only_what_looks_like_a_hub_id_is_one(tmp_path, monkeypatch):
     assert detect.hub_id("owner/name") == ("owner/name", "", None)
     assert detect.hub_id("hf://runs/name@v1") == ("runs/name", "", "v1")
     assert detect.hub_id("hf://o/m/unet/a@refs/pr/1") == ("o/m", "unet/a", "refs/pr/1")
+    assert detect.hub_id("hf://o/m/./lr=1e-4@v1+fp16") == ("o/m", "lr=1e-4", "v1+fp16")
     for place in ("runs/step9", Path("a/b"), "./a/b", "a/b/c", "a", "a/model.safetensors"):
         assert detect.hub_id(place) is None
 

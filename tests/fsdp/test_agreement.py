@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import anyshard as ash
-from anyshard.fsdp import deadlock_watch
+from anyshard.comm import deadlock_watch
 from tests.support.jobs import Job, accelerator_job, in_both_modes
 from tests.support.training import Net, batch, is_dtensor_mode, pair, squared, train, whole
 from tests.support.training_paths import wandering
@@ -45,6 +45,9 @@ def test_paths_that_cannot_be_reconciled_are_named(rank):
     loss = squared(model, rank, 0)
     with pytest.raises(ash.MismatchError, match=r"rank 0: about to end the backward\n.*rank 1: "):
         squared(model, rank, 1) if rank else loss.backward()
+    with pytest.raises(ash.MismatchError, match="skipped a backward"):
+        squared(model, rank, 2)
+    ash.barrier()
     train(model, reference)
 
     if not is_dtensor_mode():  # whose full_tensor is a collective of the program's own
@@ -53,7 +56,9 @@ def test_paths_that_cannot_be_reconciled_are_named(rank):
         assert rank or "could not gather 'blocks.1' (Block)" in str(caught.value)
         train(model, reference)
 
-    with pytest.raises(ash.MismatchError, match="disagree about a unit's parameters"):
+    with pytest.raises(
+        ash.MismatchError, match=r"(?s)disagree.*'weight' - rank 0: \(2, 5\).*\(3, 5\)"
+    ):
         ash.fully_shard(nn.Linear(5, 2 + rank))(batch(rank))
 
 

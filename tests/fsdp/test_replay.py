@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
-from anyshard.fsdp import deadlock_watch
+from anyshard.comm import deadlock_watch
 from anyshard.fsdp.replay import Replay
 from tests.support.jobs import DEVICE, Job, accelerator_job, in_both_modes
 from tests.support.training import (

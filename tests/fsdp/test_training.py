@@ -300,7 +300,9 @@ def test_gradient_accumulation(rank):
         sync(not defer)
         for micro in (10, 20):
             squared(model, rank, step + micro).backward()
-        assert not (defer and isinstance(model, ash.FSDPModule)) or model.last.bias.grad is None
+        if defer and isinstance(model, ash.FSDPModule):
+            with pytest.raises(ValueError, match="is held back"):
+                model.last.bias.grad.norm()
         sync(True)
         return model(batch(rank, step), path=[0, 2]).square().mean()  # misses a unit
 

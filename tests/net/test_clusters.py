@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 
@@ -15,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.net import addresses
+from anyshard.net import addresses, stores
 from anyshard.runtime import launchers
+from anyshard.runtime.threads import in_thread
 from tests.support import hosts
 from tests.support.jobs import Job
 from tests.support.tensors import ramp, sliced
@@ -76,14 +78,14 @@ def test_tasks_that_cannot_find_each_other_say_how(launcher):
 
 def size_of_the_job(rank):
     ash.init_device_mesh("cpu", (1,))
-    return dist.get_world_size()
+    return dist.get_world_size(), launchers.local_rank(0)
 
 
 def test_tasks_may_be_jobs_of_their_own_and_a_batch_script_is_one():
-    with tasks("srun", WORLD_SIZE="1") as job:
-        assert job.run(size_of_the_job) == [1, 1]
+    with tasks("srun", WORLD_SIZE="1", **master()) as job:
+        assert job.run(size_of_the_job) == [(1, 3), (1, 3)]
     with Job(1, backend=None, env={"SLURM_NTASKS": "16", "SLURM_PROCID": "0"}) as job:
-        assert job.run(size_of_the_job) == [1]
+        assert job.run(size_of_the_job) == [(1, 0)]
 
 
 def lose_the_store(rank, how):
@@ -102,6 +104,18 @@ def test_a_mesh_is_an_error_once_the_store_has_gone(how):
     with plain_job(3, **master()) as job:
         job.start(lose_the_store, how)
         job.finish(ranks=[1, 2], timeout=30)
+
+
+def test_a_store_that_was_only_slow_is_used_again(monkeypatch):
+    store, may_answer = stores.JobStore(dist.HashStore()), threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(stores, "in_time", lambda request, _: in_thread(request, "store"))
+        for request in (may_answer.wait, int):
+            with pytest.raises(ash.PeerError, match="was lost"):
+                store.ask(request)
+    may_answer.set()
+    time.sleep(0.2)
+    assert store.ask(int) == 0
 
 
 @pytest.mark.parametrize(
@@ -135,6 +149,11 @@ def run_on_a_debian_host(rank, names, folder, arguments, **variables):
     return ended.returncode, ended.stdout, ended.stderr
 
 
+def gather_and_linger(rank):
+    gather_over_the_job(rank)
+    time.sleep(0.3)  # Gloo's thread needs the GIL to free its last tensors, and aborts at exit
+
+
 @contextmanager
 def debian_hosts():
     with hosts.two_hosts() as names, plain_job(2, **master("host0")) as job:
@@ -143,7 +162,7 @@ def debian_hosts():
 
 @pytest.mark.integration
 def test_hosts_whose_names_are_loopback_connect(tmp_path):
-    script = f"import os, {__name__} as test; test.gather_over_the_job(int(os.environ['RANK']))"
+    script = f"import os, {__name__} as test; test.gather_and_linger(int(os.environ['RANK']))"
     with debian_hosts() as (names, job):
         for code, _, errors in job.run(run_on_a_debian_host, names, tmp_path, ["-c", script]):
             assert code == 0, errors
@@ -159,6 +178,23 @@ def test_a_loopback_address_between_hosts_is_explained(tmp_path):
         assert code == 1 and "published a loopback address" in json.loads(output)["problems"][0]
         for code, _, errors in job.run(run_on_a_debian_host, names, tmp_path, script, **variables):
             assert code == 1 and "Set GLOO_SOCKET_IFNAME" in errors
+
+
+def sync_by_name(rank):
+    if rank == 0:
+        with ash.Publisher("tcp://host0:5600", secret="test") as publisher:
+            return publisher.publish({"w": ramp(512, 512)}, wait_for=1, timeout=40)
+    with ash.Subscriber("tcp://host0:5600", secret="test") as subscriber:
+        subscriber.pull(into := {"w": torch.zeros(512, 512)}, timeout=40)
+    assert torch.equal(into["w"], ramp(512, 512))
+
+
+@pytest.mark.integration
+def test_a_publisher_can_be_reached_by_a_name_that_is_loopback_on_its_host(tmp_path):
+    script = f"import os, {__name__} as test; test.sync_by_name(int(os.environ['RANK']))"
+    with debian_hosts() as (names, job):
+        for code, _, errors in job.run(run_on_a_debian_host, names, tmp_path, ["-c", script]):
+            assert code == 0, errors
 
 
 def run_doctor_with_few_files(rank):

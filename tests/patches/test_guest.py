@@ -275,7 +275,7 @@ def test_the_stack_is_read_in_few_places_and_the_heap_in_none():
     stack = r"_getframe|walk_stack|currentframe|f_back|other_stacks\(|inspect\.stack"
     assert files_that_match(stack) - {"runtime/collector.py"} == {
         "comm/threads.py",
-        "fsdp/deadlock_watch.py",
+        "comm/own_collectives.py",
         "integrations/rebinding.py",  # only for the globals of a script that is in no module
     }
     assert not files_that_match(r"gc\.get_objects|gc\.get_referrers|gc\.unfreeze")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -45,6 +46,18 @@ class Work(Generic[T]):
         return _Mapped(self, function)
 
 
+class _Submitted(Work[T]):
+    def __init__(self, future: futures.Future[T], worker: BackgroundWorker) -> None:
+        super().__init__(future)
+        self._worker = worker
+
+    def wait(self, timeout: float | timedelta | None = None) -> T:
+        if timeout is None and not self._future.done():
+            with self._worker.awaited():
+                futures.wait([self._future])
+        return super().wait(timeout)
+
+
 class _Mapped(Work[U]):
     def __init__(self, work: Work[T], function: Callable[[T], U]) -> None:
         super().__init__(work._future, lambda _: function(work.wait()))
@@ -80,6 +93,15 @@ class BackgroundWorker:
         self._thread: threading.Thread | None = None
         self._idle = threading.Condition()
         self._pending = 0
+        self.waiters: set[int] = set()  # the threads that can do nothing until a job has ended
+
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        try:
+            self.waiters.add(threading.get_ident())
+            yield
+        finally:
+            self.waiters.discard(threading.get_ident())
 
     def submit(self, job: Callable[[], T]) -> Work[T]:
         future: futures.Future[T] = futures.Future()
@@ -91,13 +113,13 @@ class BackgroundWorker:
                 self._thread = threading.Thread(target=self._serve, name="anyshard", daemon=True)
                 self._thread.start()
                 patches.AT_EXIT.install(self.close)
-        return Work(future)
+        return _Submitted(future, self)
 
     def drain(self, seconds: float | None = None) -> bool:
         """Waits for the jobs so far, which have deadlines. False if `seconds` pass first."""
         if not self._pending:
             return True
-        with self._idle:
+        with self.awaited(), self._idle:
             return self._idle.wait_for(lambda: not self._pending, seconds)
 
     def close(self) -> None:

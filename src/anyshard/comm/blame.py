@@ -44,11 +44,16 @@ class WaitSite(msgspec.Struct, array_like=True, frozen=True):
         return self.group != other.group and (is_one_group or (self.is_main and other.is_main))
 
 
+class DeadlockError(MismatchError):
+    """This rank cannot make a call, since it is blocked until the other ranks have left it."""
+
+
 class RankFailure(msgspec.Struct, array_like=True, frozen=True):
     """The error with which a rank has left a call."""
 
     text: str
     is_mismatch: bool = False
+    is_deadlock: bool = False  # so it is no use to wait for that rank's next try
 
 
 class FailureReport:

@@ -29,6 +29,7 @@ class CallingThread(NamedTuple):
     thread: threading.Thread
     kind: str
     has_own_group: bool  # it named a group, and so says that no other thread is using that
+    optimizer_steps: int | None = None  # so far; None if the call runs beside the training
 
 
 class Call:
@@ -90,6 +91,7 @@ class Call:
             history.epoch,
             self.clock,
             self._caller.kind,
+            self._caller.optimizer_steps,
         )
         tally = self._vote(Tally(own, value, self.ranks, self.index))
         self.has_met, self.group.last_vote = True, history.number
@@ -122,7 +124,7 @@ class Call:
     def _check_threads(self, kinds: set[str]) -> None:
         """Refuses the call if the threads that make it on the ranks may not belong together."""
         self.has_threads = True
-        thread, kind, has_own_group = self._caller
+        thread, kind, has_own_group, _ = self._caller
         if has_own_group:
             own = threads.on_its_own_group(thread, kind, list(self.group.callers))
         else:

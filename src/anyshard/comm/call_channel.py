@@ -6,13 +6,13 @@ import heapq
 import os
 import time
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 import torch
 
 from anyshard.comm import votes
-from anyshard.comm.blame import FailureReport, RankFailure, WaitSite
+from anyshard.comm.blame import DeadlockError, FailureReport, RankFailure, WaitSite
 from anyshard.comm.connections import GRACE, Connections, Kind
 from anyshard.comm.group_state import GroupState
 from anyshard.errors import MismatchError
@@ -28,6 +28,13 @@ _decode_failure = msgspec.msgpack.Decoder(RankFailure).decode
 _decode_site = msgspec.msgpack.Decoder(WaitSite).decode
 
 
+class Stall(NamedTuple):
+    """A wait for other ranks that is under way."""
+
+    awaited: Collection[int]
+    since: float
+
+
 class CallChannel:
     """Sends and receives the frames of one call.
 
@@ -35,13 +42,15 @@ class CallChannel:
     """
 
     def __init__(
-        self, group: GroupState, connections: Connections, label: str, timeout: float, is_main: bool
+        self, group: GroupState, connections: Connections, label: str, timeout: float, thread: str
     ) -> None:
+        """`thread` is the kind of thread that makes the call."""
         self.connections, self.timeout = connections, timeout
         self.report: FailureReport | None = None  # once this rank has given up
         # The ranks of each launch on an accelerator, whose hosts may then be in later calls.
         self.launched_among: list[Collection[int]] | None = None
-        self.group, self._label, self._is_main = group, label, is_main
+        self.group, self.label, self.thread = group, label, thread
+        self.stall: Stall | None = None  # only for a wait that is slow, or may be
         self.number, self._box = group.history.number, connections.mailboxes[group.key]
         self.is_programs_barrier = False
         self._told: set[tuple[int, tuple[int, int] | None]] = set()
@@ -72,6 +81,7 @@ class CallChannel:
             if self.is_given_up():
                 self.give_up(missing)
             if not missing:
+                self.stall = None
                 return payloads
             started = started or time.monotonic()
             if (waited := time.monotonic() - started) < _SPIN:
@@ -109,6 +119,7 @@ class CallChannel:
                 self.give_up(peers)
             self._check_on(peers, now - started)
             self.connections.pump(0 if now - started < 0.02 else 0.001, self.connections.news)
+        self.stall = None
 
     def watch(self, peers: Collection[int], blocking: Callable[[], T]) -> T:
         """Runs a function that blocks in c10d until `peers` join, and raises if one dies first."""
@@ -170,6 +181,7 @@ class CallChannel:
         if self.is_overdue(awaited, waited):
             self.give_up(awaited, has_timed_out=True)
         if waited > _SLOW:
+            self.stall = Stall(awaited, time.monotonic() - waited)
             self._look_for_a_deadlock(awaited, waited)
 
     def _look_for_a_deadlock(self, awaited: Collection[int], waited: float) -> None:
@@ -181,8 +193,8 @@ class CallChannel:
         group = self.group
         name, histories = group.shared.name, group.shared.histories
         own = WaitSite(
-            *(group.rank, group.key, self.number, self._label),
-            *(group.name, name(group.ranks), self._is_main, self.is_programs_barrier),
+            *(group.rank, group.key, self.number, self.label),
+            *(group.name, name(group.ranks), not self.thread, self.is_programs_barrier),
         )
         if not self._told:
             for peer in filter(self.connections.has_sent_to, self.connections.peers()):
@@ -245,7 +257,7 @@ class CallChannel:
                 if place.rank != shared.rank:
                     connections.send(place.rank, Kind.GAVE_UP, place.group, place.number, told)
         stop = connections.stop and connections.stop[1]
-        error = report.verdict(self._label, self.timeout, shared.name, stop)
+        error = report.verdict(self.label, self.timeout, shared.name, stop)
         if not report.dead and self._has_missed_a_failure(report):
             advice = f"That was an earlier call, which ended well here. {votes.CALL_BARRIER}"
             error.args = (f"{error}. {advice}",)
@@ -263,5 +275,6 @@ class CallChannel:
         if self.report is None:
             text = f"{type(error).__name__}: {error}".removesuffix(": ")
             text = text[:2000].encode(errors="replace").decode()  # it may hold lone surrogates
-            failure = RankFailure(text, is_mismatch=type(error) is MismatchError)
+            is_deadlock = isinstance(error, DeadlockError)
+            failure = RankFailure(text, is_deadlock or type(error) is MismatchError, is_deadlock)
             self.group.tell_all(Kind.FAILED, self.number, votes.encode(failure))

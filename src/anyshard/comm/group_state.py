@@ -59,6 +59,14 @@ class JobState:
     spares: list[Any] = field(default_factory=list)  # staging memory that no move is using
 
 
+@dataclass
+class TrainingProgress:
+    """What a group's ranks must have done equally often. A barrier that ends trouble resets it."""
+
+    optimizer_steps: int = 0  # that changed shards of these ranks' units
+    failed_forwards: int = 0
+
+
 class GroupState:
     """What this rank keeps for one group: its sorted `ranks`, call history and transports.
 
@@ -77,7 +85,8 @@ class GroupState:
             )
             for step in votes.steps(len(ranks))
         ]
-        self.is_for_barriers = purpose is Purpose.BARRIERS
+        self.purpose, self.is_for_barriers = purpose, purpose is Purpose.BARRIERS
+        self.progress = TrainingProgress()
         self.id, self.made_at = (self.rank_set, name), shared.past.failures
         self.history = shared.histories[self.key]
         self.is_independent = False  # its calls are the library's own, and run beside the program's

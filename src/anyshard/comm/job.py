@@ -9,7 +9,7 @@ import copy
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ from anyshard.comm.background import BackgroundWorker, Work
 from anyshard.comm.call import Call, CallingThread
 from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.connections import Connections
-from anyshard.comm.group_state import GroupState, JobState, Purpose
+from anyshard.comm.group_state import GroupState, JobState, Purpose, TrainingProgress
 from anyshard.comm.history import JobHistory
 from anyshard.comm.stream_calls import SourceCheck, StreamCalls
 from anyshard.comm.votes import Namer, Ranks
@@ -80,6 +80,7 @@ class Job:
         self._workers: dict[GroupState | None, BackgroundWorker] = {
             None: BackgroundWorker(self.interrupt)
         }
+        self._running: dict[GroupState, tuple[CallChannel, bool]] = {}  # and if in the foreground
         self.stream_calls = StreamCalls()
         # A group that is making calls with no votes, and what brings those to an end.
         self.series: tuple[GroupState, Callable[[], None]] | None = None
@@ -102,9 +103,9 @@ class Job:
         Groups with different names have separate calls. Those, and any that the caller says
         `is_own`, may be used by one thread while other threads use others.
         """
-        return Group(self, self._state_of(ranks, name), is_own or bool(name))
+        return Group(self, self.state_of(ranks, name), is_own or bool(name))
 
-    def _state_of(self, ranks: Ranks, name: str, purpose: Purpose = Purpose.CALLS) -> GroupState:
+    def state_of(self, ranks: Ranks, name: str, purpose: Purpose = Purpose.CALLS) -> GroupState:
         if (state := self._states.get(key := (ranks, name, purpose))) is None:
             self.check(ranks)
             state = self._states.setdefault(key, GroupState(self.shared, ranks, name, purpose))
@@ -127,6 +128,28 @@ class Job:
         if self._notes is None and connections is not None and store is not None:
             self._notes = dist.PrefixStore(f"notes/{connections.start}", store.quick)
         return self._notes
+
+    def stalled_calls(self, seconds: float) -> list[tuple[CallChannel, Collection[int]]]:
+        """The calls that have held the program up for this long, and whom each is waiting for."""
+        found = []
+        for state, (channel, is_foreground) in list(self._running.items()):
+            stall, is_awaited = channel.stall, is_foreground or self._workers[None].waiters
+            is_stalled = stall and time.monotonic() - stall.since > seconds
+            if stall and is_stalled and is_awaited and not state.is_independent:
+                found.append((channel, stall.awaited))
+        return found
+
+    def skip_call(
+        self, state: GroupState, label: str, reason: AnyshardError, caller: CallingThread
+    ) -> None:
+        """Fails the group's next call without waiting. Ranks that do make it raise `reason`."""
+
+        def body(call: Call) -> None:
+            call.is_moving = True  # others may be in a transport, if the call has no vote
+            raise reason
+
+        with suppress(AnyshardError):
+            self._run(state, label, body, caller, False)
 
     def _worker(self, state: GroupState, caller: CallingThread) -> BackgroundWorker:
         """The background worker for a call.
@@ -159,8 +182,9 @@ class Job:
                 if self._is_closed:
                     raise PeerError(f"the connections for {label} have been closed")
                 self._begin(state, caller, connections)
-                channel = CallChannel(state, connections, label, timeout, not caller.kind)
+                channel = CallChannel(state, connections, label, timeout, caller.kind)
                 call = Call(state, label, caller, channel, self._clock + 1 if is_foreground else 0)
+                self._running[state] = channel, is_foreground
                 try:
                     _raise_unreported_abort(state)
                     if connections.mappings.freed:
@@ -175,6 +199,7 @@ class Job:
                         raise
                     raise clearer from error
                 finally:
+                    del self._running[state]
                     if is_foreground and call.has_met and not (state.name and call.has_threads):
                         self._clock = self.stamps[state.ranks] = call.clock
                 state.history.succeed()
@@ -233,8 +258,8 @@ class Job:
 
     def _barrier(self, state: GroupState, within: str, caller: CallingThread) -> None:
         label = f"the start of {within}, which is a barrier()" if within else "barrier()"
-        own, past = self._state_of(state.ranks, state.name, Purpose.BARRIERS), self.shared.past
-        timeout = settings.timeout()
+        own, past = self.state_of(state.ranks, state.name, Purpose.BARRIERS), self.shared.past
+        caller, timeout = caller._replace(optimizer_steps=None), settings.timeout()
         halfway, channel = time.monotonic() + timeout / 2, None
 
         def body(call: Call) -> None:
@@ -244,6 +269,10 @@ class Job:
             own_vote = past.barrier_vote(state.id, count), abort_state.flag.notice()
             answers = call.gather(own_vote, _BarrierVote)
             past.note_barrier(state.id, [history for (history, _), _ in answers], count)
+            if any(has_had_trouble for ((_, has_had_trouble), _), _ in answers):
+                for other in list(self._states.values()):
+                    if other.rank_set <= state.rank_set and not _is_independent(state, caller):
+                        other.progress = TrainingProgress()
             for (_, notice), _ in answers:
                 # So that no rank steps while others can't.
                 if notice is not None and not within and own_vote[1] is None:
@@ -258,6 +287,7 @@ class Job:
                 is_hopeless = (
                     not (channel and channel.report)
                     or channel.report.dead
+                    or any(each.is_deadlock for each in channel.report.failed.values())
                     or channel.connections.stop
                 )
                 if is_hopeless or time.monotonic() > halfway:
@@ -354,13 +384,19 @@ class Group:
         return group
 
     @property
+    def progress(self) -> TrainingProgress:
+        return self._state.progress
+
+    @property
     def epoch(self) -> int:
         """A counter that goes up each time a failure closes the group's transports."""
         return self._state.history.epoch
 
     def _caller(self) -> CallingThread:
         thread = threading.current_thread()
-        return CallingThread(thread, threads.own_kind(thread), self._is_own)
+        kind = threads.own_kind(thread)
+        steps = None if kind and self._is_own else self._state.progress.optimizer_steps
+        return CallingThread(thread, kind, self._is_own, steps)
 
     def _take_turn(self, drains: bool = True) -> CallingThread:
         """Waits for this thread's background calls, so that calls keep their order."""
@@ -449,13 +485,7 @@ class Group:
 
         Ranks that do make it raise an error with `reason`.
         """
-
-        def body(call: Call) -> None:
-            call.is_moving = True  # others may be in a transport, if the call has no vote
-            raise reason
-
-        with suppress(AnyshardError):
-            self.job._run(self._state, label, body, self._caller(), False)
+        self.job.skip_call(self._state, label, reason, self._caller())
 
     def barrier(self, within: str = "") -> None:
         """Waits for all the ranks, fails calls that some are still in, and puts them in step."""

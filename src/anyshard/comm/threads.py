@@ -60,6 +60,14 @@ def own_kind(thread: threading.Thread) -> str:
     return kind
 
 
+def kind_of_other(ident: int, frame: FrameType) -> str:
+    """The kind of another thread. One that native code started is taken for autograd's."""
+    thread = next((each for each in threading.enumerate() if each.ident == ident), None)
+    if thread is None or isinstance(thread, threading._DummyThread):
+        return MAIN
+    return _kind(thread, frame) or MAIN
+
+
 def _kind(thread: threading.Thread, frame: FrameType | None) -> str | None:
     """Its class and name without numbers, and in a pool its task. None if it is not at work."""
     if thread is threading.main_thread():

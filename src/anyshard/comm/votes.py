@@ -22,6 +22,10 @@ Namer = Callable[[Iterable[int]], str]
 
 RADIX = 4
 CALL_BARRIER = "Call anyshard.barrier() on every rank, then go on from a point that all agree on"
+SAME_STEPS = (
+    "Every rank must take every step, or else all skip it. Ranks may run different numbers of "
+    "micro-batches only with set_requires_gradient_sync(False) for all but their last"
+)
 DIFFERENT_CALLS = "ranks are in different calls, or disagree about which ranks take part:"
 
 
@@ -77,6 +81,7 @@ class VoteHeader(msgspec.Struct, array_like=True):
     epoch: int
     clock: int
     thread: str  # the kind of thread that calls; empty for the main one
+    optimizer_steps: int | None = None
 
 
 encode = msgspec.msgpack.Encoder().encode
@@ -179,6 +184,10 @@ def out_of_step(headers: Sequence[Answer[VoteHeader]], name: Namer) -> MismatchE
     lines = [f"{name(ranks)}: {desync_reason}" for desync_reason, ranks in reasons.items()]
     if not lines and len(sides := ranks_by_value((b.history, ranks) for b, ranks in headers)) > 1:
         lines = [f"earlier calls ended differently on {' and on '.join(map(name, sides.values()))}"]
+    counts = ranks_by_value((b.optimizer_steps, ranks) for b, ranks in headers)
+    if not lines and len(counts.keys() - {None}) > 1:
+        lines = [f"{name(ranks)}: after {n} optimizer steps" for n, ranks in counts.items()]
+        lines.append(SAME_STEPS)
     if not lines:
         return None
     headline = f"the ranks may be out of step, so {headers[0].value.label} could mix their values"

@@ -36,8 +36,9 @@ from anyshard.runtime.threads import join_all, start_thread
 
 BACKSTOP_MARGIN = 20.0  # seconds beyond the deadline
 _LAST_WORDS = (
-    "anyshard is ending this process: its accelerator has been stuck in a collective for longer "
-    "than ANYSHARD_TIMEOUT, and could not be freed. Another rank has probably died; see its log"
+    "anyshard is ending this process: a collective on its accelerator has not been seen to finish "
+    "within ANYSHARD_TIMEOUT, and either Python can't run or an abort has not helped. Another rank "
+    "has probably died; see its log"
 )
 
 
@@ -166,7 +167,7 @@ def check_not_aborted(action: str) -> None:
 class _StepGuard:
     """Keeps optimizers from stepping after an abort. See `patches.OptimizerHooks`."""
 
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         catch_up()
         abort_state.flag.check_step(optimizer)
 
@@ -224,7 +225,9 @@ def _watch() -> None:
         with _watched.changed:
             _restart_backstop()
             _watched.changed.notify_all()
-            _watched.changed.wait_for(lambda: _has_work() or _watched.is_leaving)
+            _watched.changed.wait_for(
+                lambda: _has_work() or _backstop().is_running or _watched.is_leaving
+            )
             if _watched.is_leaving:
                 return
         time.sleep(TICK)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from anyshard import settings
 from anyshard.comm.call import Ranks
+from anyshard.comm.deadlock_watch import DeadlockWatch
 from anyshard.comm.job import Group, Job
 from anyshard.errors import InvalidTypeError, InvalidValueError, explaining, name_ranks
 from anyshard.geometry.from_torch import as_mesh
@@ -68,6 +69,7 @@ def _join() -> Job:
     job = Job(None if is_fake else store, dist.get_rank(), dist.get_world_size(), backends)
     if job.shared.connections is not None:
         interrupts.start_counting(job)
+        job.component(DeadlockWatch).start()
     c10d_private.at_destruction(job.leave)
     return job
 
@@ -83,6 +85,7 @@ def start(device_type: str) -> Job:
         start_default_group(device_type, *job_store())
     job = current_job()
     devices.claim_device(device_type, job.rank)
+    job.component(DeadlockWatch).follow_current_stream()
     return job
 
 

@@ -7,12 +7,12 @@ import os
 import re
 from typing import NamedTuple
 
-from anyshard.errors import CheckpointError, MissingFileError, explained
+from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError, explained
 from anyshard.formats import huggingface
 from anyshard.formats.storage import Location, inside, read_whole, storage_of
 
 _NAME = r"\w[\w.-]*"
-_URL = re.compile(rf"hf://({_NAME}(?:/{_NAME})?)((?:/{_NAME})*)/?(?:@([\w./-]+))?")
+_URL = re.compile(rf"hf://({_NAME}(?:/{_NAME})?)((?:/[^/@]+)*)/?(?:@(\S+))?")
 _BARE_ID = re.compile(rf"({_NAME}/{_NAME})()(?:@([\w./-]+))?")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
 _DIFFUSERS = "diffusion_pytorch_model.safetensors"
@@ -38,7 +38,12 @@ def hub_id(location: Location) -> HubId | None:
         return None
     is_local = os.path.lexists(location.partition("/")[0]) or location.endswith(_FILE_SUFFIXES)
     match = _URL.fullmatch(location) or (None if is_local else _BARE_ID.fullmatch(location))
-    return match and HubId(match[1], match[2].lstrip("/"), match[3])
+    if match is None:
+        return None
+    steps = [step for step in match[2].split("/") if step not in ("", ".")]
+    if ".." in steps:
+        raise InvalidValueError(f"{location} must name a path within the repository, with no ..")
+    return HubId(match[1], "/".join(steps), match[3])
 
 
 def cached_snapshot(folder: str) -> str:

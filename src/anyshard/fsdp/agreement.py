@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from anyshard.comm.call import Call
+from anyshard.comm.votes import CALL_BARRIER, differences, ranks_by_value
 from anyshard.errors import InvalidValueError, MismatchError, list_problems, name_ranks
 from anyshard.fsdp.replay import Action, UnitStep
 from anyshard.fsdp.unit_plan import UnitPlan
@@ -36,6 +37,16 @@ class BackwardFailure(enum.IntEnum):
     LATE = 2
 
 
+class PassEnd(NamedTuple):
+    """How things stand on a rank that is ending a pass."""
+
+    failed_forwards: int
+    has_writes: bool = False  # to unsharded parameters, which the ranks have yet to compare
+    unchecked: tuple[int, ...] = ()  # the units whose replicas they have yet to compare
+    holds_back: bool = False  # so it has more micro-batches to run in this step
+    is_ahead: bool = False  # it has run its last micro-batch, and serves those that have not
+
+
 class UnitRequest(NamedTuple):
     """A rank's vote: what it is about to do, and to which unit."""
 
@@ -47,6 +58,7 @@ class UnitRequest(NamedTuple):
     order: str = ""  # the digest of one that it offers to follow from here on
     failure: BackwardFailure = BackwardFailure.NONE  # only with END_BACKWARD
     neighbours: int = 0  # with GATHER: among how many ranks it will keep the unit after the forward
+    end: PassEnd | None = None  # with END_FORWARD and END_BACKWARD
 
     @property
     def task(self) -> tuple[Action, int]:
@@ -57,7 +69,13 @@ class UnitRequest(NamedTuple):
     def step(self) -> UnitStep:
         return UnitStep(self.action, self.number, self.digest, self.detail)
 
+    @property
+    def is_ahead(self) -> bool:
+        return self.end is not None and self.end.is_ahead
+
     def __str__(self) -> str:
+        if self.is_ahead:
+            return "end the step's last backward"
         if self.failure:
             when = " early" if self.failure is BackwardFailure.EARLY else ""
             return f"{_WORDS[self.action]} that has failed{when}"
@@ -80,7 +98,8 @@ def agreed_steps(
     """What all the ranks now do, in order. Collective, if the votes differ."""
     tasks: dict[tuple[Action, int], list[UnitRequest]] = {}
     for vote, _ in votes:
-        tasks.setdefault(vote.task, []).append(vote)
+        if not vote.is_ahead:
+            tasks.setdefault(vote.task, []).append(vote)
     actions = {action for action, _ in tasks}
     if Action.KEEP_WRITES in actions:
         if len(votes) > 1:
@@ -92,23 +111,23 @@ def agreed_steps(
         return []
     failures = {vote.failure for vote, _ in votes if vote.action is Action.END_BACKWARD}
     is_split = len(tasks) > 1 or {BackwardFailure.LATE, BackwardFailure.NONE} <= failures
-    if is_split and (
-        Action.DIFFERENTIATE in actions or not actions & {Action.GATHER, Action.REDUCE}
-    ):
+    is_split |= Action.DIFFERENTIATE in actions and any(vote.is_ahead for vote, _ in votes)
+    are_all_ending = not actions & {Action.GATHER, Action.REDUCE}
+    if is_split and (Action.DIFFERENTIATE in actions or are_all_ending):
+        if {Action.END_FORWARD, Action.END_BACKWARD} <= actions:
+            call.group.history.desync_reason = "a rank has skipped a backward that others ran"
         raise _mismatch("ranks have taken paths that cannot be reconciled", votes)
+    if are_all_ending and Action.END_FORWARD in actions:
+        _compare_failed_forwards(votes)
     plans = {vote.number: plan_of(vote.number) for vote, _ in votes if vote.digest}
-    if len(votes) > 1:
+    if len(votes) > 1 and plans:
         is_known = all(
             (plan := plans[vote.number]) and plan.digest == vote.digest and not plan.on_meta
             for vote, _ in votes
             if vote.digest
         )
         if not all(answer.value for answer in call.gather(is_known, bool)):
-            raise _mismatch(
-                "ranks disagree about a unit's parameters, placements or policies. Each must call "
-                "fully_shard on the same modules, in the same order",
-                votes,
-            )
+            raise _different_plans(call, plans, votes)
     steps = []
     for (action, number), asked in sorted(tasks.items()):
         if (
@@ -120,6 +139,34 @@ def agreed_steps(
                 detail = ()  # from the shards, which are all that every rank is sure to have
             steps.append((UnitStep(action, number, plan.digest, detail), plan))
     return steps
+
+
+def _compare_failed_forwards(votes: Votes) -> None:
+    counts = ranks_by_value((vote.end.failed_forwards, ranks) for vote, ranks in votes if vote.end)
+    if len(counts) > 1:
+        headline = (
+            "a forward has failed on only some ranks, so they may have come to different batches. "
+            f"{CALL_BARRIER}:"
+        )
+        lines = [f"{name_ranks(ranks)}: {count} failed" for count, ranks in counts.items()]
+        raise MismatchError(list_problems(headline, lines))
+
+
+def _different_plans(call: Call, plans: dict[int, UnitPlan | None], votes: Votes) -> MismatchError:
+    """The error for ranks whose plans of the requested units differ. Collective."""
+    own = {
+        f"{key} of unit {number}" if len(plans) > 1 else key: words
+        for number, plan in plans.items()
+        for key, words in (plan.describe() if plan else {}).items()
+    }
+    headline = (
+        "ranks disagree about a unit's parameters, placements or policies. Each must call "
+        "fully_shard on the same modules, in the same order:"
+    )
+    lines = [f"{name_ranks(ranks)}: about to {request}" for request, ranks in votes]
+    return MismatchError(
+        list_problems(headline, lines + differences(call.gather(own, dict[str, str])))
+    )
 
 
 def _mismatch(headline: str, votes: Votes) -> MismatchError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
@@ -24,6 +24,7 @@ from anyshard.fsdp.policies import (
     as_reshard_policy,
     reduces_in_shard_dtype,
 )
+from anyshard.fsdp.shared_memory import FormerMemory, StorageNumbers, refuse_overlaps
 from anyshard.fsdp.unit import Unit, UnitSettings
 from anyshard.geometry.mesh import Mesh
 from anyshard.runtime import devices, fsdp2_private
@@ -73,7 +74,8 @@ def fully_shard(
     options = options._replace(reduces_in_shard_dtype=reduces_in_shard_dtype(mp_policy))
     ignored = list(ignored_params or ())
     managed = _managed_modules(modules, ignored)
-    parameters.refuse_shared_memory(managed.slots)
+    memory = coordinator.job.component(StorageNumbers).memory_of(managed.slots)
+    refuse_overlaps([*_former_memory(managed), *memory])
     decisions = [
         parameters.decide(
             slot, ranks, shard_placement_fn, mp_policy, as_dtensor, coordinator.original_of
@@ -97,7 +99,7 @@ def fully_shard(
         )
         for (digest, unit_mesh), policy in zip(meshes.items(), policies, strict=True)
     ]
-    chain[0].managed, chain[0].ignored = managed, ignored
+    chain[0].managed, chain[0].ignored, chain[0].former_memory = managed, ignored, memory
     for outer, inner in itertools.pairwise(chain):
         outer.next_in_chain = inner
         outer.adopt([("", inner)])
@@ -135,6 +137,14 @@ def _checked_modules(given: Any) -> list[nn.Module]:
             )
     inner = {id(m) for module in modules for m in module.modules() if m is not module}
     return list({id(module): module for module in modules if id(module) not in inner}.values())
+
+
+def _former_memory(managed: ManagedModules) -> Iterator[FormerMemory]:
+    """That of the parameters of the units within, under their names in the new unit."""
+    for name, child in managed.children:
+        for unit in child.tree():
+            for each in unit.former_memory:
+                yield each._replace(name=".".join(filter(None, (name, unit.name, each.name))))
 
 
 def _managed_modules(

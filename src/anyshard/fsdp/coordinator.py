@@ -3,7 +3,8 @@
 Every request is one collective call. It starts with a vote (`agreement.py`), unless the ranks have
 agreed to repeat an earlier pass (`replay.py`). At the end of a forward or a backward, a rank goes
 on voting, and so serving, until all are there. Nobody can therefore change a shard that another
-rank still needs.
+rank still needs. A rank that has run a step's last micro-batch is *ahead* of those that still hold
+gradients back, and serves them until they have run their last too.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -22,11 +23,12 @@ from anyshard.comm.job import Job
 from anyshard.comm.world import current_job
 from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import agreement
-from anyshard.fsdp.agreement import BackwardFailure, UnitRequest
+from anyshard.fsdp.agreement import BackwardFailure, PassEnd, UnitRequest
 from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.replay import Action, RecordedOrders, UnitStep
 from anyshard.fsdp.replay_pass import ReplayPass
+from anyshard.fsdp.replicas import compare_replicas
 from anyshard.fsdp.runner import CallRunner, Operands, Ticket
 from anyshard.fsdp.slots import OriginalParamSpec
 from anyshard.fsdp.unit_moves import PostForwardShard, connect_neighbours
@@ -35,6 +37,7 @@ from anyshard.fsdp.weak_link import WeakLink
 from anyshard.fsdp.writes import WriteLog
 from anyshard.runtime import autograd_private
 from anyshard.tensor.base import OWNER, ShardWrites
+from anyshard.tensor.local import layout_key
 
 
 class Participant(Protocol):
@@ -64,7 +67,7 @@ class Coordinator:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._runner = runner = CallRunner(job, self._refuse)
+        self._runner = runner = CallRunner(job)
         self.lock, self.wait, self.drain = runner.lock, runner.wait, runner.drain
         self.failure = BackwardFailure.NONE  # of the last backward, until the ranks have met again
         self.is_in_forward = False
@@ -74,6 +77,11 @@ class Coordinator:
         # The units for which `unshard(async_op=True)` has given a handle that nobody has waited on.
         self.awaiting_handles: weakref.WeakSet[Participant] = weakref.WeakSet()
         self.managed_modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # of any unit
+        # The units that may have gradients to reduce, by their ranks and number.
+        self.holding_back: weakref.WeakValueDictionary[tuple[Ranks, int], Any]
+        self.holding_back = weakref.WeakValueDictionary()
+        self._with_ranks_ahead: set[Ranks] = set()  # some of which are waiting for this one
+        self._ranks_by_layout: dict[Hashable, Ranks] = {}  # of the units that have such shards
         self._numbers: dict[Ranks, Iterator[int]] = defaultdict(itertools.count)
         self._units_by_number: weakref.WeakValueDictionary[tuple[Ranks, int], Participant]
         self._units_by_number = weakref.WeakValueDictionary()
@@ -171,47 +179,109 @@ class Coordinator:
                     self._pass = None
                     self.job.group(current.ranks).before_next_call(None)
 
-    def serve_until_done(self, rank_sets: Sequence[Ranks], root: Participant | None) -> None:
-        """Joins other ranks' gathers and reductions until every rank has ended the pass.
+    def end_forward(
+        self, rank_sets: Sequence[Ranks], root: Participant, unchecked: Sequence[Participant]
+    ) -> None:
+        """Ends the forward of `root`, and compares the replicas of the `unchecked` units."""
+        requests = {}
+        for ranks in rank_sets:
+            numbers = tuple(unit.number for unit in unchecked if unit.ranks == ranks)
+            end = self._pass_end(ranks)._replace(unchecked=numbers)
+            number = root.number if root.ranks == ranks else -1
+            requests[ranks] = UnitRequest(Action.END_FORWARD, number, root.title, end=end)
+        self._serve_until_done(requests, self._failure_among(rank_sets))
 
-        The pass is the forward of `root`, or the backward if that is None.
+    def end_backward(self, rank_sets: Sequence[Ranks], holding_back: Container[Ranks]) -> None:
+        """Ends a backward. The units of the sets `holding_back` will have more in this step."""
+        failure, requests = self._failure_among(rank_sets), {}
+        for ranks in rank_sets:
+            end = self._pass_end(ranks)._replace(holds_back=ranks in holding_back)
+            requests[ranks] = UnitRequest(Action.END_BACKWARD, failure=failure, end=end)
+        self._serve_until_done(requests, failure)
+
+    def _pass_end(self, ranks: Ranks) -> PassEnd:
+        return PassEnd(self.job.group(ranks).progress.failed_forwards, ranks in self._write_logs)
+
+    def _failure_among(self, rank_sets: Sequence[Ranks]) -> BackwardFailure:
+        # A retry could complete the sums of only one set.
+        return BackwardFailure.LATE if self.failure and len(rank_sets) > 1 else self.failure
+
+    def _serve_until_done(
+        self, requests: dict[Ranks, UnitRequest], failure: BackwardFailure
+    ) -> None:
+        """Joins other ranks' gathers and reductions until every rank has ended the pass.
 
         After a failed backward, it drops what has been reduced since; unless the other ranks have
         not failed, and this one's retry can go on from there.
         """
         self._end_pass()
-        failure = self.failure
-        if failure and len(rank_sets) > 1:  # a retry could complete the sums of only one set
-            failure = BackwardFailure.LATE
-        can_go_on, with_writes = False, []
-        for ranks in rank_sets:
-            request = self._request_to_end(ranks, root, failure)
-            votes = [request]
-            while len(ranks) > 1:
-                votes = self._vote(ranks, request, None).requests
-                if all(vote.task == request.task for vote in votes):
-                    # If only some ranks have failed, the others go on serving while those retry.
-                    can_go_on = len({bool(vote.failure) for vote in votes}) > 1
-                    if failure or not can_go_on:
-                        break
-            if any(vote.detail for vote in votes):
-                with_writes.append(ranks)
+        can_go_on, last_votes = False, {}
+        for ranks, request in requests.items():
+            votes = [request] if len(ranks) == 1 else self._serve(ranks, request, failure)
+            can_go_on, last_votes[ranks] = _have_only_some_failed(votes), votes
         self._runner.sink.collect()
         if failure and not can_go_on:
             self._runner.abandon(is_holding=False)
         self.failure, self._runner.sink.is_holding = BackwardFailure.NONE, False
-        for ranks in with_writes:
-            self._compare_writes(ranks)
+        for ranks, votes in last_votes.items():
+            self._compare_after_pass(ranks, votes)
 
-    def _request_to_end(
-        self, ranks: Ranks, root: Participant | None, failure: BackwardFailure
-    ) -> UnitRequest:
-        """The request by which this rank ends its pass. `detail` flags writes to compare."""
-        detail = (1,) if ranks in self._write_logs else ()
-        if root is None:
-            return UnitRequest(Action.END_BACKWARD, detail=detail, failure=failure)
-        number = root.number if root.ranks == ranks else -1
-        return UnitRequest(Action.END_FORWARD, number, root.title, detail=detail)
+    def _serve(
+        self, ranks: Ranks, request: UnitRequest, failure: BackwardFailure
+    ) -> list[UnitRequest]:
+        """Votes until this rank may leave the pass, and returns the last votes."""
+        self._with_ranks_ahead.discard(ranks)
+        while True:
+            votes = self._vote(ranks, request, None).requests
+            behind = [vote for vote in votes if not vote.is_ahead]
+            if len({vote.task for vote in behind}) > 1 or behind[0].end is None:
+                continue
+            if failure:
+                return votes
+            if _have_only_some_failed(votes):  # the others go on serving while those retry
+                continue
+            will_go_on = behind[0].action is Action.END_FORWARD or any(
+                vote.end.holds_back for vote in behind if vote.end
+            )
+            if not _has_run_its_last(request) or not will_go_on:
+                if will_go_on and any(_has_run_its_last(vote) for vote in votes):
+                    self._with_ranks_ahead.add(ranks)
+                return votes
+            self._compare_after_pass(ranks, votes)
+            request = request._replace(end=self._pass_end(ranks)._replace(is_ahead=True))
+
+    def _compare_after_pass(self, ranks: Ranks, votes: list[UnitRequest]) -> None:
+        """Compares what any rank has asked for at the end of a pass. Collective if one has."""
+        ends = [vote.end for vote in votes if vote.end is not None]
+        if any(end.has_writes for end in ends):
+            self._compare_writes(ranks)
+        if numbers := sorted({number for end in ends for number in end.unchecked}):
+            units = (self._units_by_number.get((ranks, number)) for number in numbers)
+            plans = [unit.plan for unit in units if unit is not None]
+            self._runner.run(ranks, lambda call: compare_replicas(call, plans))
+            for plan in plans:
+                plan.has_unchecked_replicas = False
+
+    def tell_ranks_ahead(self, ranks: Ranks, error: Exception) -> None:
+        """Has the ranks that are waiting for this one's last backward raise `error`, if any are."""
+        if ranks in self._with_ranks_ahead:
+            self._with_ranks_ahead.remove(ranks)
+            self._runner.run(ranks, lambda call: call.gather(None, error=error))
+
+    def note_plan(self, unit: Participant) -> None:
+        self._ranks_by_layout.update(
+            dict.fromkeys(map(layout_key, unit.plan.parameters), unit.ranks)
+        )
+
+    def count_step(self, shards: Sequence[torch.Tensor]) -> None:
+        """Counts an optimizer's step for the ranks of these shards. Every vote compares that."""
+        for ranks in set(map(self._ranks_by_layout.get, set(map(layout_key, shards)))):
+            if ranks is not None:
+                self.job.group(ranks).progress.optimizer_steps += 1
+
+    def count_failed_forward(self, rank_sets: Sequence[Ranks]) -> None:
+        for ranks in rank_sets:
+            self.job.group(ranks).progress.failed_forwards += 1
 
     def write_log(self, ranks: Ranks) -> WriteLog:
         return self._write_logs.setdefault(ranks, WriteLog())
@@ -304,12 +374,6 @@ class Coordinator:
         kept = own.post_forward_shard if request.step == step else unit.post_forward_shard
         return Operands(unit.plan, kept) if kept and (kept.count,) == step.detail else None
 
-    def _refuse(self, ranks: Ranks, refusal: MismatchError) -> None:
-        """Ends the call that other ranks are waiting in. The deadlock watch's thread calls it."""
-        with self.lock:
-            if not (self._pass and self._pass.ranks == ranks and self._pass.refuse(refusal)):
-                self._runner.run(ranks, lambda call: call.gather(None, error=refusal))
-
     def _vote(self, ranks: Ranks, request: UnitRequest, own: Operands | None) -> _VoteOutcome:
         return self._runner.run(ranks, self._round(ranks, request, own))
 
@@ -331,7 +395,7 @@ class Coordinator:
                 call.gather(None, error=agreement.on_meta(request, own.plan))
             votes: agreement.Votes = [(request, [call.rank])]
             if len(ranks) > 1:
-                with runner.waiting(call, request):
+                with runner.naming(call, request):
                     votes = list(call.gather(request, UnitRequest))
             outcome = _VoteOutcome([vote for vote, _ in votes])
             if request.order and all(vote.order == request.order for vote, _ in votes):
@@ -355,6 +419,15 @@ class Coordinator:
             return outcome
 
         return body
+
+
+def _have_only_some_failed(votes: list[UnitRequest]) -> bool:
+    return len({bool(vote.failure) for vote in votes}) > 1
+
+
+def _has_run_its_last(vote: UnitRequest) -> bool:
+    """Whether the rank is ending a backward that leaves it no gradients to reduce later."""
+    return vote.action is Action.END_BACKWARD and not (vote.end and vote.end.holds_back)
 
 
 def _request(

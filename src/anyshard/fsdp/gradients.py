@@ -7,12 +7,14 @@ as it was when the reduction began. Any other waits for the end, which a failed 
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from anyshard.fsdp.held_back import HeldBackGradient, Holding, Status, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.move.buckets import LaunchedReduction
@@ -34,16 +36,22 @@ class PendingGrads:
     def __init__(self) -> None:
         self._gradients: Gradients = {}
         self._owned: set[int] = set()  # those that nothing else refers to, which we may add to
-        self._grads_at_failure: dict[int, tuple[torch.Tensor, int]] = {}  # `.grad` and its version
+        self._stand_ins: dict[int, tuple[torch.Tensor, HeldBackGradient]] = {}  # with their shards
 
     def __bool__(self) -> bool:
         return bool(self._gradients)
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether some shard has had a stand-in as its `.grad` since `drop_cleared`."""
+        return bool(self._stand_ins)
 
     def add(self, plan: UnitPlan, gradients: Gradients, copy: bool) -> None:
         """Accumulates gradients.
 
         With `copy` they are cloned, as autograd may share them with others.
         """
+        self.drop_cleared()
         for index, gradient in gradients.items():
             dtype = plan.entries[index].reduce_dtype
             if index in self._owned:
@@ -67,32 +75,76 @@ class PendingGrads:
     def take(self) -> Gradients:
         """Returns the gradients, and forgets them."""
         taken = dict(sorted(self._gradients.items()))
-        self._gradients, self._owned, self._grads_at_failure = {}, set(), {}
+        self._gradients, self._owned = {}, set()
         return taken
 
-    def note_failure(self, plan: UnitPlan) -> None:
-        """Notes each parameter's `.grad` after an exception, for `drop_cleared`.
+    def show(self, plan: UnitPlan) -> None:
+        """After a pass: gives just the shards that have a gradient here a stand-in as `.grad`."""
+        if not (self._gradients or self._stand_ins):
+            return
+        self.drop_cleared()
+        for index, (_, stand_in) in list(self._stand_ins.items()):
+            if index not in self._gradients and stand_in.holding.status is Status.HELD:
+                self._remove_stand_in(index)
+        for index in self._gradients.keys() - self._stand_ins.keys():
+            entry = plan.entries[index]
+            holding = Holding(weakref.ref(plan), index, entry.description, entry.parameter.grad)
+            stand_in = entry.parameter.grad = HeldBackGradient(entry.parameter, holding)
+            self._stand_ins[index] = entry.parameter, stand_in
 
-        The program may retry or start afresh, and an optimizer's `zero_grad` doesn't tell us.
-        """
-        with torch.inference_mode(False):
-            for index in self._gradients:
-                parameter = plan.entries[index].parameter
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                self._grads_at_failure[index] = (
-                    parameter.grad,
-                    tensor_private.version(parameter.grad),
-                )
-
-    def drop_cleared(self, plan: UnitPlan) -> None:
-        """Drops the gradients of parameters whose `.grad` has been cleared since a failure."""
-        for index, (grad, version) in self._grads_at_failure.items():
-            now = plan.entries[index].parameter.grad
-            if now is not grad or tensor_private.version(grad) != version:
+    def drop_cleared(self) -> None:
+        """Drops the gradients whose stand-ins the program has replaced or zeroed."""
+        if not self._stand_ins:
+            return
+        for index, (shard, stand_in) in list(self._stand_ins.items()):
+            if shard.grad is not stand_in or stand_in.holding.status is Status.OVER:
                 self._gradients.pop(index, None)
                 self._owned.discard(index)
-        self._grads_at_failure = {}
+                self._remove_stand_in(index)
+
+    def _remove_stand_in(self, index: int) -> None:
+        shard, stand_in = self._stand_ins.pop(index)
+        stand_in.holding.status = Status.OVER
+        if shard.grad is stand_in:
+            shard.grad = stand_in.holding.reduced
+
+    def clear(self) -> None:
+        """Drops all the gradients, at the program's request."""
+        self.take()
+        for index in list(self._stand_ins):
+            self._remove_stand_in(index)
+
+    def lose(self) -> None:
+        """Drops all the gradients after a failed backward.
+
+        Those of earlier ones are then missed.
+        """
+        self.drop_cleared()
+        self.take()
+        for _, stand_in in self._stand_ins.values():
+            stand_in.holding.status = Status.LOST
+
+    def follow(self, new: UnitPlan) -> None:
+        """Renumbers the gradients for a new plan, and drops those of shards that it lacks."""
+        self.drop_cleared()
+        numbers = {id(shard): index for index, shard in enumerate(new.parameters)}
+        for index, (shard, _) in list(self._stand_ins.items()):
+            if id(shard) not in numbers:
+                self._remove_stand_in(index)
+        gradients, old, self._stand_ins = self.take(), self._stand_ins, {}
+        for index, (shard, stand_in) in old.items():
+            number = numbers[id(shard)]
+            stand_in.holding.plan, stand_in.holding.index = weakref.ref(new), number
+            self._stand_ins[number] = shard, stand_in
+            if index in gradients:
+                self._gradients[number] = gradients[index]
+
+    def refuse_step(self, stepped: Container[int]) -> None:
+        """Raises if a shard with one of these ids has a gradient that is not all in `.grad`."""
+        self.drop_cleared()
+        for shard, stand_in in self._stand_ins.values():
+            if id(shard) in stepped:
+                raise stand_in.holding.error()
 
 
 class _Reduction(NamedTuple):
@@ -125,7 +177,7 @@ class GradientSink:
     ) -> None:
         """Notes a reduction that has been launched. Any thread may call it."""
         self.has_had_any = True
-        grads = ((index, plan.entries[index].parameter.grad) for index in used)
+        grads = ((index, reduced_gradient(plan.parameters[index])) for index in used)
         seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
         self._reductions.append(_Reduction(plan, collect, seen, position, unsure))
 
@@ -193,7 +245,7 @@ class GradientSink:
     ) -> None:
         if seen is not None and not autograd_private.has_gradient_hooks(parameter):
             grad, version = seen
-            if grad is parameter.grad and tensor_private.version(grad) == version:
+            if grad is reduced_gradient(parameter) and tensor_private.version(grad) == version:
                 return self._add_to(grad, gradient)
         if (waiting := self._waiting.get(id(parameter))) is not None:
             return self._add_to(waiting[1], gradient)

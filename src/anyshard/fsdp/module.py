@@ -17,6 +17,7 @@ from torch.distributed import fsdp as theirs
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.fsdp import module_call, state_dicts
 from anyshard.fsdp.managed_modules import UNIT
+from anyshard.fsdp.parameters import offload_shards
 from anyshard.fsdp.policies import as_reshard_policy
 from anyshard.fsdp.schedule import clear_up_failure
 from anyshard.fsdp.slots import attributes_of, give_attributes
@@ -179,7 +180,7 @@ class FSDPModule(theirs.FSDPModule):
         """Reshards every unit, and drops the gradients that have not been reduced."""
         for unit in _units(self):
             unit.reshard_and_stop_keeping()
-            unit.pending_grads.take()
+            unit.pending_grads.clear()
 
     def share_memory_(self) -> Self:
         """Moves this rank's shards, their gradients and the buffers to shared memory, in place."""
@@ -232,7 +233,7 @@ class FSDPModule(theirs.FSDPModule):
         for unit in _units(self):
             if not unit.depth:
                 unit.unbind()
-            unit.pending_grads.take()
+            unit.pending_grads.clear()
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -245,6 +246,7 @@ class FSDPModule(theirs.FSDPModule):
             give_attributes(shard, attributes)
         for unit in _units(self, recurse=False):
             unit.plan.rename(unit.title)
+            offload_shards(unit.slots, unit.options.offload)
         return result
 
     def __getstate__(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from anyshard.fsdp.inputs import ConvertedInputs
 from anyshard.fsdp.saved_tensors import UnitSaver
 from anyshard.fsdp.schedule import (
     Backward,
@@ -32,6 +33,7 @@ class UnitCall:
         self._unit, self._module, self._passes = unit, module, passes_of(unit)
         self._entry = BackwardEntry(unit)
         self._forward: Forward | None = None  # that this call has started, as the outermost
+        self._inputs: ConvertedInputs | None = None
         self._saving_hooks: Any = None  # for saved tensors, while they are in force
         self._is_inside = self._has_finished = self._has_graph = False
 
@@ -72,15 +74,23 @@ class UnitCall:
 
     def _converted(self, inputs: Any) -> Any:
         device, precision = self._unit.plan.accelerator, self._unit.options.precision
-        if self._forward is not None and device is not None:
-            inputs = map_tensors(lambda tensor: tensor.to(device), inputs)
-        if precision.cast_forward_inputs and precision.param_dtype is not None:
-            inputs = cast_floats(precision.param_dtype, inputs)
-        return inputs
+        device = None if self._forward is None else device
+        dtype = precision.param_dtype if precision.cast_forward_inputs else None
+        if device is None and dtype is None:
+            return inputs
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor if device is None else tensor.to(device)
+            return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+        self._inputs = ConvertedInputs(inputs, convert)
+        return self._inputs.values
 
     @uncompiled
     def finish(self, output: Any) -> Any:
         """Casts `output` if the policy says so, and hooks it for the backward."""
+        if self._inputs is not None:
+            output, self._inputs = self._inputs.write_back(output), None
         if (dtype := self._unit.options.precision.output_dtype) is not None:
             output = cast_floats(dtype, output)
         if torch.is_grad_enabled() and not operator_private.in_transform():

@@ -34,7 +34,7 @@ from anyshard.runtime import (
 )
 from anyshard.tensor import adapters, construct, dtensor
 from anyshard.tensor.base import OWNER
-from anyshard.tensor.local import as_local, is_sharded
+from anyshard.tensor.local import as_local, is_sharded, local_part, with_local_part
 from anyshard.tensor.sharded import ShardedTensor, fit
 
 PlacementFn = Callable[[nn.Parameter], Any]
@@ -154,27 +154,6 @@ def _sharding(
     return ShardingDecision(slot, mesh, local, dtensor_private.dtensor_maker(like, torch_mesh))
 
 
-def refuse_shared_memory(slots: Sequence[ParamSlot]) -> None:
-    """Raises if two trainable parameters share memory (`a.data = b.data`).
-
-    Sharding would part them.
-    """
-    first: dict[int, ParamSlot] = {}
-    for slot in slots:
-        if (
-            type(p := slot.get()) is nn.Parameter
-            and p.requires_grad
-            and p.numel()
-            and not p.is_meta
-        ):
-            other = first.setdefault(p.data_ptr(), slot)
-            if other.get() is not p:
-                raise InvalidValueError(
-                    f"the parameters {other.name!r} and {slot.name!r} share their memory, which "
-                    "their shards would not. Assign one Parameter to both modules, or clone one"
-                )
-
-
 def apply(decisions: Iterable[ShardingDecision], offload: CPUOffloadPolicy | None) -> None:
     """Shards each slot's parameter. Tied parameters stay tied."""
     done: set[int] = set()  # the ids of the shards
@@ -227,6 +206,31 @@ def _take_the_place_of(parameter: torch.Tensor, shard: torch.Tensor, name: str) 
 
 def to_host(tensor: torch.Tensor, pin: bool) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin).copy_(tensor)
+
+
+def offload_shards(slots: Iterable[ParamSlot], offload: CPUOffloadPolicy | None) -> None:
+    """Under an offload policy, moves back to the host the shards that the program has moved away.
+
+    Each stays the same object.
+    """
+    if offload is None:
+        return
+    for slot in slots:
+        if is_sharded(shard := slot.get()) and devices.is_accelerator(shard.device):
+            with torch.inference_mode(False), torch.no_grad():
+                _move_to_host(shard, offload.pin_memory)
+
+
+def _move_to_host(shard: torch.Tensor, pin: bool) -> None:
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        return with_local_part(tensor, to_host(local_part(tensor), pin))
+
+    gradient, attributes = shard.grad, dict(vars(shard))
+    replacement = nn.Parameter(moved(shard), shard.requires_grad)
+    torch.utils.swap_tensors(shard, replacement)
+    autograd_private.reconnect_gradient_hooks(shard)
+    vars(shard).update(attributes | vars(shard))
+    shard.grad = None if gradient is None else moved(gradient)
 
 
 def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: ParamSlot) -> Sharding:

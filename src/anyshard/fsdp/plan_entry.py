@@ -35,6 +35,12 @@ class PlanEntry(NamedTuple):
         """The parameter and its unit, as errors name them."""
         return str(vars(self.parameter).get(OWNER, self.slots[0].name))
 
+    @property
+    def replicated_axes(self) -> list[int]:
+        """The axes of the unit's mesh along which several ranks have the same shard."""
+        sizes, placements = self.sharding.mesh.shape, self.sharding.placements
+        return [axis for axis, p in enumerate(placements) if p.is_replicate() and sizes[axis] > 1]
+
     def part(self) -> torch.Tensor:
         """The plain tensor that holds this rank's elements of the shard."""
         if type(self.parameter) is ShardedTensor:  # the quick way, as each step comes here often

@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from anyshard.comm.call import Call, Ranks
+from anyshard.comm.own_collectives import OwnCollectives
 from anyshard.errors import MismatchError, PeerError, name_ranks
 from anyshard.fsdp.agreement import UnitRequest
-from anyshard.fsdp.deadlock_watch import LABEL, OwnCollectives
 from anyshard.fsdp.replay import Action, RecordedOrder, RecordedOrders, Replay, UnitStep, Unused
-from anyshard.fsdp.runner import CallRunner, Operands, Ticket
+from anyshard.fsdp.runner import LABEL, CallRunner, Operands, Ticket
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.runtime import interrupts
 
@@ -60,7 +60,6 @@ class ReplayPass:
         self._replay: Replay | None = None
         self._steps_left: deque[_StepOperands] = deque()  # for each step that is left
         self._epoch = 0  # of the group's transports, which a failure replaces
-        self._refusal: MismatchError | None = None
 
     def offer(self, operands_for: Callable[[UnitStep], Operands | None]) -> RecordedOrder | None:
         """The order that this rank proposes in its first vote, if it can take every step."""
@@ -113,7 +112,7 @@ class ReplayPass:
 
         def body(call: Call) -> None:
             self._check(call)
-            with runner.waiting(call, request):
+            with runner.naming(call, request):
                 collect = runner.launch(call, step, operands, self.own_collectives)
             if collect is not None:
                 unsure = step.detail if unused is None else unused
@@ -126,7 +125,7 @@ class ReplayPass:
 
     def _check(self, call: Call) -> None:
         if call.group.history.epoch != self._epoch:
-            failure = self._refusal or call.group.last_failure
+            failure = call.group.last_failure
             raise copy.copy(failure) or PeerError(f"an earlier step of {LABEL} has failed")
 
     def _leave_order(self) -> None:
@@ -136,9 +135,8 @@ class ReplayPass:
 
         def settle(call: Call) -> list[Unused]:
             self._check(call)
-            with self._runner.waiting(call, None):
-                own = _ReplayReport(replay.unused, self.is_abandoned, self._has_sent_zeros)
-                reports = call.gather(own, _ReplayReport)
+            own = _ReplayReport(replay.unused, self.is_abandoned, self._has_sent_zeros)
+            reports = call.gather(own, _ReplayReport)
             empty = [rank for report, ranks in reports if report.has_sent_zeros for rank in ranks]
             if empty and not all(report.is_abandoned for report, _ in reports):
                 raise MismatchError(
@@ -157,16 +155,6 @@ class ReplayPass:
             self._replay = None
         self._runner.sink.settle(unused)
         self._was_followed, self.is_replayable = True, self.is_replayable and not unused
-
-    def refuse(self, refusal: MismatchError) -> bool:
-        """Makes the recorded order's next step fail on every rank.
-
-        False if there is no recorded order.
-        """
-        if self._replay is not None:
-            self._refusal = refusal
-            self._group.leave(LABEL, refusal)
-        return self._replay is not None
 
     def end(self) -> None:
         self._runner.drain()

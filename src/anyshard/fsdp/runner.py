@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from anyshard.comm.background import Work
 from anyshard.comm.call import Call, Ranks
+from anyshard.comm.deadlock_watch import DeadlockWatch
 from anyshard.comm.job import Job
+from anyshard.comm.own_collectives import OwnCollectives
 from anyshard.errors import MismatchError, PeerError
 from anyshard.fsdp.agreement import UnitRequest
 from anyshard.fsdp.buffer import SpareBuffers, UnitBuffer
-from anyshard.fsdp.deadlock_watch import LABEL, DeadlockWatch, OwnCollectives
 from anyshard.fsdp.gradients import GradientSink
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.replay import Action, UnitStep
@@ -28,6 +29,8 @@ from anyshard.fsdp.unit_plan import UnitPlan
 T = TypeVar("T")
 
 Ticket = Work[Any]
+
+LABEL = "fully_shard"  # of training's calls
 
 
 class Operands(NamedTuple):
@@ -43,27 +46,24 @@ class Operands(NamedTuple):
 
 
 class CallRunner:
-    """Runs a job's gathers and reductions as calls, in the foreground or on a background thread.
+    """Runs a job's gathers and reductions as calls, in the foreground or on a background thread."""
 
-    `refuse` is passed on to the `DeadlockWatch`.
-    """
-
-    def __init__(self, job: Job, refuse: Callable[[Ranks, MismatchError], None]) -> None:
+    def __init__(self, job: Job) -> None:
         self.job, self.lock = job, threading.RLock()
         self.sink, self.spares = GradientSink(), SpareBuffers()
         self.is_calling = False  # so a call that begins now is one of these
-        self._watch = DeadlockWatch(job, refuse)
+        self._watch = job.component(DeadlockWatch)
         self._alone = job.group((job.rank,)).alone(LABEL)
         self._tickets: deque[Ticket] = deque()
 
     def run(self, ranks: Ranks, body: Callable[[Call], T]) -> T:
         self.drain()
         with self.lock:
-            self.is_calling, self._watch.is_busy = True, lambda: True
+            self.is_calling = True
             try:
                 return self.job.group(ranks).run(LABEL, body)
             finally:
-                self.is_calling, self._watch.is_busy = False, lambda: False
+                self.is_calling = False
 
     def run_alone(self, step: UnitStep, own: Operands) -> None:
         """Takes a step of a unit that has only this rank."""
@@ -76,7 +76,6 @@ class CallRunner:
             self._tickets.append(ticket := self.job.group(ranks).submit(LABEL, body))
         finally:
             self.is_calling = False
-        self._watch.is_busy = lambda: not ticket.is_completed()
         return ticket
 
     def wait(self, ticket: Ticket | None) -> None:
@@ -102,11 +101,10 @@ class CallRunner:
         self._tickets.clear()
 
     @contextmanager
-    def waiting(self, call: Call, request: UnitRequest | None) -> Iterator[None]:
-        """Marks a block that waits for other ranks to begin `call`. Its errors name the step."""
+    def naming(self, call: Call, request: UnitRequest | None) -> Iterator[None]:
+        """For a block that waits for other ranks to begin `call`. Its errors name the step."""
         try:
-            with self._watch.waiting(call):
-                yield
+            yield
         except (MismatchError, PeerError) as error:
             if request is not None:
                 error.args = (f"rank {call.rank} could not {request}: {error}",)

@@ -8,6 +8,7 @@ gathered again on demand, and the coordinator reconciles ranks that guessed diff
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -39,9 +40,6 @@ class RunningPasses:
         self.backward: Backward | None = None
         self.last_forward_thread = threading.main_thread().ident
         self.failed_backwards: set[int] = set()  # autograd's numbers for the last one that failed
-        # The units that may have gradients to reduce, by their ranks and number.
-        self.with_pending_grads: weakref.WeakValueDictionary[tuple[Ranks, int], Unit]
-        self.with_pending_grads = weakref.WeakValueDictionary()
 
 
 def passes_of(unit: Unit) -> RunningPasses:
@@ -143,10 +141,15 @@ class Forward:
             checks.stop()
         for unit in self._units:
             self._leave(unit)
+        rank_sets = _rank_sets(self.root.tree())
         if has_failed:
+            if not isinstance(sys.exception(), MismatchError):  # which the other ranks have too
+                coordinator.count_failed_forward(rank_sets)
             return self._abandon()
         try:
-            coordinator.serve_until_done(_rank_sets(self.root.tree()), self.root)
+            is_training = torch.is_grad_enabled()
+            unchecked = [u for u in self._units if is_training and u.plan.has_unchecked_replicas]
+            coordinator.end_forward(rank_sets, self.root, unchecked)
         except BaseException:
             self._abandon()
             raise
@@ -168,7 +171,7 @@ class Forward:
         self.root.coordinator.abandon(backward=False)
         for unit in self._units:
             unit.reshard()
-            unit.pending_grads.note_failure(unit.plan)
+            unit.pending_grads.show(unit.plan)
 
 
 class Backward:
@@ -228,7 +231,7 @@ class Backward:
 
     def _begin(self, root: Unit, kind: Hashable) -> None:
         if root.coordinator.failure:  # a retry, with no forward since the failure
-            root.coordinator.serve_until_done(_rank_sets(root.tree()), None)
+            root.coordinator.end_backward(_rank_sets(root.tree()), holding_back=())
         _begin_pass(root, "backward", kind)
 
     @staticmethod
@@ -270,7 +273,7 @@ class Backward:
         if autograd_private.backward_fills_every_grad():
             unit.pending_grads.add(unit.plan, gradients, copy=not unit.settings.syncs_gradients)
             if not (is_last and unit.settings.syncs_gradients):  # or they are reduced below
-                self._passes.with_pending_grads[unit.ranks, unit.number] = unit
+                self._coordinator.holding_back[unit.ranks, unit.number] = unit
         elif torch.is_grad_enabled():
             raise UnsupportedError(
                 f"the sharded gradients of {unit.title} cannot be differentiated again; "
@@ -287,6 +290,7 @@ class Backward:
         """Reshards `unit`, and starts to reduce its gradients."""
         self._open.pop(unit, None)
         unit.leave_backward()
+        unit.pending_grads.drop_cleared()
         if not unit.depth:
             if unit.settings.reshard_after_backward:
                 unit.reshard_and_stop_keeping(recycle=True)
@@ -311,19 +315,21 @@ class Backward:
             self._prefetcher.drop_guess()
             units = self._units()
             # Units that this backward missed may have gradients from earlier ones.
-            for _, unit in sorted(self._passes.with_pending_grads.items()):
+            for _, unit in sorted(self._coordinator.holding_back.items()):
                 if unit.pending_grads and unit.settings.syncs_gradients:
                     units.append(unit)
             for unit in units:
                 if not unit.is_sharded or unit.pending_grads or unit.in_backward:
                     self._close(unit)
                 unit.drop_post_forward_shard()
-            self._coordinator.serve_until_done(_rank_sets(units), None)
+            holding_back = {unit.ranks for unit in units if _holds_back(unit)}
+            self._coordinator.end_backward(_rank_sets(units), holding_back)
         except BaseException:
             self.abandon()
             raise
         for unit in units:
             unit.watch_shards()
+            unit.pending_grads.show(unit.plan)
         self._leave()
         self._coordinator.deliver_gradients()
         if self._unit_among_inputs and self._has_returned_gradients:
@@ -343,7 +349,7 @@ class Backward:
                 self._coordinator.abandon(backward=True)
                 for unit in self._units():
                     unit.leave_backward()
-                    unit.pending_grads.take()
+                    unit.pending_grads.lose()
                     if not unit.depth:
                         unit.reshard()
             finally:
@@ -353,6 +359,11 @@ class Backward:
         self._coordinator.spares.clear()
         self._coordinator.job.phase.leave(self._phase)
         self._passes.backward = None
+
+
+def _holds_back(unit: Unit) -> bool:
+    """Whether the unit is set to keep gradients for a later backward."""
+    return not unit.settings.syncs_gradients and any(p.requires_grad for p in unit.plan.parameters)
 
 
 def _plain(gradient: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from torch import nn
 
 from anyshard.fsdp import module_call
 from anyshard.fsdp.managed_modules import UNIT, ManagedModules
+from anyshard.fsdp.parameters import offload_shards
 from anyshard.fsdp.schedule import clear_up_failure
 from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.weak_link import WeakLink
@@ -123,6 +124,7 @@ def _claim_assigned(link: WeakLink[Unit], module: nn.Module, _: Any) -> None:
             shard = getattr(holder(), attribute, shard)
             slot.set(shard)
             vars(shard)[OWNER] = slot.describe(unit.title)
+            offload_shards([slot], unit.options.offload)
 
 
 def _sharded_like(shard: torch.Tensor, whole: torch.Tensor, unit: Unit) -> torch.Tensor:

@@ -32,9 +32,10 @@ from anyshard.fsdp.gathered import GatheredParameters
 from anyshard.fsdp.gradients import PendingGrads
 from anyshard.fsdp.managed_modules import ManagedModules
 from anyshard.fsdp.optimizer_steps import watch_optimizer_steps
-from anyshard.fsdp.parameters import data_parallel_sharding
+from anyshard.fsdp.parameters import data_parallel_sharding, offload_shards
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.replay import RecordedOrders
+from anyshard.fsdp.shared_memory import FormerMemory
 from anyshard.fsdp.slots import ParamSlot
 from anyshard.fsdp.unit_moves import PostForwardShard
 from anyshard.fsdp.unit_plan import UnitPlan
@@ -87,6 +88,7 @@ class Unit(TreeNode):
     settings: UnitSettings
     managed: ManagedModules | None = None  # only the first unit of a chain has them
     ignored: Sequence[nn.Parameter] = ()
+    former_memory: Sequence[FormerMemory] = ()
 
     def __post_init__(self) -> None:
         self.ranks = tuple(sorted(self.options.mesh.ranks))
@@ -150,6 +152,9 @@ class Unit(TreeNode):
         """Among how many ranks it stays sharded after a forward, or 0 if that is not a number."""
         policy = self.settings.reshard_after_forward
         return policy if type(policy) is int else 0
+
+    def is_between_passes(self) -> bool:
+        return self.coordinator.is_between_passes()
 
     def rename(self, name: str) -> None:
         super().rename(name)
@@ -350,7 +355,7 @@ class Unit(TreeNode):
                 self._find_modules_again()
             self._replan()
         self.post_forward_shard = None
-        self.pending_grads.drop_cleared(self.plan)
+        self.pending_grads.drop_cleared()
 
     def reshard_if_outdated(self) -> None:
         """Reshards if the shards have changed since an earlier gather in this forward."""
@@ -364,9 +369,11 @@ class Unit(TreeNode):
 
     def _replan(self) -> None:
         self.reshard()
-        old, self.plan = self.plan, UnitPlan(self.slots, self.options, self.title)
-        if list(map(id, old.parameters)) != list(map(id, self.plan.parameters)):
-            self.pending_grads.take()
+        offload_shards(self.slots, self.options.offload)
+        self.pending_grads.show(self.plan)
+        self.plan = UnitPlan(self.slots, self.options, self.title)
+        self.pending_grads.follow(self.plan)
+        self.coordinator.note_plan(self)
 
     def _find_modules_again(self) -> None:
         """Reassigns parameters to the module's units, after modules were wrapped or removed."""

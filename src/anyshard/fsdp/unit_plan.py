@@ -78,7 +78,21 @@ class UnitPlan:
             for e in self.entries
         ]
         self.digest = xxhash.xxh3_64_hexdigest(repr((terms, options.divisor)).encode())
+        self.replicated = [i for i, e in enumerate(self.entries) if e.replicated_axes]
+        self.has_unchecked_replicas = bool(self.replicated)  # see `replicas.py`
         self.on_meta = [entry.slots[0].name for entry in self.entries if entry.parameter.is_meta]
+
+    def describe(self) -> dict[str, str]:
+        """All that `digest` covers, in words, by the parameter's name."""
+        words = {
+            f"the parameter {e.slots[0].name!r}": (
+                f"{e.shape} {e.parameter.dtype}, gathered in {e.dtype}, reduced in "
+                f"{e.reduce_dtype}, as {e.sharding}{_on_meta(e)}"
+            )
+            for e in self.entries
+        }
+        order = ", ".join(entry.slots[0].name for entry in self.entries)
+        return {**words, "the divide factor": str(self.options.divisor), "their order": order[:300]}
 
     def rename(self, unit_title: str) -> None:
         """Marks each shard with its name and the unit's, for errors."""
@@ -202,6 +216,10 @@ class UnitPlan:
                 download = stream.record_event()
         gradients = {i: with_local_part(self.parameters[i], part) for i, part in parts.items()}
         return gradients, download
+
+
+def _on_meta(entry: PlanEntry) -> str:
+    return ", on the meta device" if entry.parameter.is_meta else ""
 
 
 def _plan_of_zeros(layouts: Sequence[Any], options: UnitOptions) -> UnitPlan:

@@ -49,6 +49,8 @@ class TrackedUnit(Protocol):
     @property
     def tracker(self) -> WriteTracker | None: ...
 
+    def is_between_passes(self) -> bool: ...
+
 
 class _Counted(NamedTuple):
     """A tensor whose version counter is read by itself, rather than through the buffer's tensor."""
@@ -175,6 +177,12 @@ class WriteTracker:
                 f"{entry.description} is unsharded now, so its data cannot be a shard. Call "
                 "reshard() on its unit, and take parameters() again"
             )
+        unit, is_converted = self._current_unit(), _kind(value) != _kind(parameter)
+        if is_converted and unit is not None and unit.is_between_passes():
+            raise InvalidValueError(
+                f"{unit.plan.entries[index].description} is unsharded now, so converting it would "
+                "not convert its shard. Call reshard() on its unit first, or convert that module"
+            )
         tensor_private.set_data(parameter, value)
         self._assigned[index] = parameter
 
@@ -288,6 +296,10 @@ class WriteTracker:
     def is_held(self) -> bool:
         """After `release_buffer`: whether the program still holds some of the tensors."""
         return _any_alive([counted.tensor for counted in self._counted])
+
+
+def _kind(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device]:
+    return tensor.dtype, tensor.device
 
 
 def _alive(references: Sequence[TensorRef]) -> list[torch.Tensor]:

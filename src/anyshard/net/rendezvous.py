@@ -10,10 +10,8 @@ import fcntl
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -34,7 +32,7 @@ from anyshard.errors import (
     name_ranks,
     tolerating,
 )
-from anyshard.net import sockets
+from anyshard.net import sockets, stores
 from anyshard.net.addresses import (
     LOOPBACK,
     Address,
@@ -47,7 +45,6 @@ from anyshard.runtime import (
     c10d_private,
     launchers,
 )
-from anyshard.runtime.threads import in_thread
 
 _STORE_DESCRIPTORS = 16  # a c10d store that lacks them retries until its timeout, or aborts
 _LIST_BYTES = 1 << 20
@@ -62,7 +59,7 @@ def job_store() -> tuple[dist.Store, int, int]:
     """Collective. An empty store that the job's ranks share, this one's rank, and their number."""
     task = _task_to_join_as()
     is_alone = task is None and int(os.environ.get("WORLD_SIZE", "1")) == 1
-    if is_alone and "MASTER_PORT" not in os.environ:
+    if is_alone and not ("MASTER_PORT" in os.environ and "RANK" in os.environ):
         return dist.HashStore(), 0, 1
     sockets.require_descriptors(_STORE_DESCRIPTORS)
     place = () if task is None else (task.rank, task.size)
@@ -291,9 +288,7 @@ def _connect(where: Address) -> dist.Store | None:
 
 
 def _in_time(ask: Callable[[], Any], deadline: float) -> Any:
-    """Runs a store request with a deadline, on a thread, since it hangs if the server is frozen."""
-    answer = in_thread(ask, "store")
-    if not wait([answer], min(max(deadline - time.monotonic(), 3), threading.TIMEOUT_MAX)).done:
+    if not (answer := stores.in_time(ask, deadline - time.monotonic())).done():
         raise StalledError("init_rpc timed out: rank 0's store does not answer", [0])
     return answer.result()
 

@@ -40,7 +40,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from anyshard.errors import InvalidValueError, PeerError, PeerTimeoutError, explaining
 from anyshard.net import forks, sockets
-from anyshard.net.addresses import Address
+from anyshard.net.addresses import Address, is_loopback_everywhere
 from anyshard.net.keys import Keys
 from anyshard.net.peer import FRAME_BYTES, GREETING, HELLO, NOW, OFFER, WINDOW, Ending, Peer, Socket
 from anyshard.net.unix_transport import UnixTransport
@@ -106,7 +106,9 @@ class Channel:
         """Accepts peers at "tcp://host:port". Returns the numeric address, with its real port."""
         sockets.require_descriptors(_SPARE_DESCRIPTORS)
         try:
-            where = self._permitted(Address.parse(address), "listen on")
+            where = self._permitted(given := Address.parse(address), "listen on")
+            if where.is_loopback and not (self.keys.is_local or is_loopback_everywhere(given.host)):
+                where = where._replace(host="0.0.0.0")  # others know the name by another address
         except OSError as error:
             raise InvalidValueError(f"can't listen on {address}: {error}") from None
         sock = self._open(zmq.ROUTER, where, zmq.EVENT_DISCONNECTED)

@@ -8,6 +8,7 @@ makes.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
@@ -27,22 +28,22 @@ class JobStore:
     """A rank's connections to `store`. Every method raises `PeerError` if that is lost."""
 
     def __init__(self, store: Any) -> None:
-        self._store, self._is_lost = store, False
+        self._store = store
+        self._overdue: futures.Future[Any] | None = None  # a request that is still unanswered
         self._for_groups: dist.Store | None = None
         self.quick = self.ask(store.clone)  # never `get` a key here that may not be there yet
 
     def ask(self, request: Callable[[], T]) -> T:
-        """Runs a request on a thread, since c10d would wait for good if the server is frozen."""
-        if self._is_lost:
+        """The result of a request, within `ANYSHARD_TIMEOUT`."""
+        if self._overdue is not None and not self._overdue.done():
             raise PeerError(LOST)
-        answer, seconds = in_thread(request, "store"), max(settings.timeout(), 3)
-        if not futures.wait([answer], seconds).done:
-            self._is_lost = True
+        answer = in_time(request, seconds := settings.timeout())
+        if not answer.done():
+            self._overdue = answer
             raise PeerError(f"{LOST}: it did not answer within {seconds:g} s")
         try:
             return answer.result()
         except dist.DistNetworkError as error:
-            self._is_lost = True
             raise PeerError(LOST) from error
 
     def for_group(self, prefix: str, is_main_thread: bool) -> dist.Store:
@@ -60,6 +61,16 @@ class JobStore:
     def note_failure(self) -> None:
         """Gives later groups a new connection, since a failed one may still be waiting in `get`."""
         self._for_groups = None
+
+
+def in_time(request: Callable[[], T], seconds: float) -> futures.Future[T]:
+    """Waits for a request to a store, for `seconds` but at least 3. It may not be done by then.
+
+    It runs on a thread, since c10d would wait for good if the server is frozen.
+    """
+    answer = in_thread(request, "store")
+    futures.wait([answer], min(max(seconds, 3), threading.TIMEOUT_MAX))
+    return answer
 
 
 def host_of(store: Any) -> str | None:

@@ -218,7 +218,7 @@ class ExitCallbacks(Patch):
 class OptimizerHooks(Patch):
     """One hook before every optimizer's step and one after, for as long as anything needs them.
 
-    `install(owner, listener)` has them call `listener.before_step(optimizer)` and
+    `install(owner, listener)` has them call `listener.before_step(optimizer, has_closure)` and
     `listener.after_step(optimizer)` until `owner` is freed. What `before_step` returns is kept
     alive for just as long as the step runs, by which a listener can tell that one has raised.
     """
@@ -261,7 +261,10 @@ class OptimizerHooks(Patch):
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         carrier = _StepArguments(kwargs)
-        carrier.kept = [listener.before_step(optimizer) for listener in self._owners.copy()]
+        has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
+        carrier.kept = [
+            listener.before_step(optimizer, has_closure) for listener in self._owners.copy()
+        ]
         return args, carrier
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:

@@ -136,6 +136,8 @@ def unrecorded(tensor: torch.Tensor) -> torch.Tensor:
     c10d records what it sends and receives on a stream of its own, and the allocator can't use that
     memory again until the device has caught up. The caller must keep `tensor` until `follow`.
     """
+    if tensor.is_cuda and torch.cuda.get_allocator_backend() != "native":
+        return tensor  # cudaMallocAsync's allocator refuses a storage that it has not made
     storage = _storage_at(tensor.data_ptr(), tensor.device, tensor.nbytes)
     return tensor.new_empty(0, dtype=torch.uint8).set_(storage, 0, (tensor.nbytes,), (1,))
 

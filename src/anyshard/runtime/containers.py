@@ -14,20 +14,31 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, kind: type = object) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any],
+    value: Any,
+    kind: type = object,
+    on_copy: Callable[[Any, Any], None] | None = None,
+) -> Any:
     """`value` with `function` applied to each instance of `kind` in it that is no container.
 
-    A container in which nothing changes is returned itself, since its owner may write to it.
+    A container in which nothing changes is returned itself, since its owner may write to it. Any
+    other is copied, and given to `on_copy` with its copy.
     """
     items = None if isinstance(value, torch.Tensor) else _items_of(value)
     if items is None:
         return function(value) if isinstance(value, kind) else value
     changed = {}
     for key, old in items:
-        new = map_leaves(function, old, kind)
+        new = map_leaves(function, old, kind, on_copy)
         if new is not old:
             changed[key] = new
-    return _with_items(value, changed) if changed else value
+    if not changed:
+        return value
+    result = _with_items(value, changed)
+    if on_copy is not None:
+        on_copy(value, result)
+    return result
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

@@ -69,10 +69,16 @@ def _cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def is_accelerator_in_use() -> bool:
+    """Whether the program has begun to use an accelerator, rather than only has one."""
+    kind = default_device_type()
+    is_initialized = getattr(torch.get_device_module(kind), "is_initialized", lambda: True)
+    return kind != "cpu" and bool(is_initialized())
+
+
 def claim_device(device_type: str, rank: int) -> None:
     """Selects this rank's accelerator, unless the program has begun to use one."""
-    module = torch.get_device_module(device_type)
-    if device_type != "cpu" and not getattr(module, "is_initialized", lambda: True)():
+    if device_type != "cpu" and not is_accelerator_in_use():
         index = launchers.local_rank(rank) % torch.accelerator.device_count()
         torch.accelerator.set_device_index(index)
 

@@ -48,5 +48,5 @@ def local_rank(rank: int) -> int:
     """The number of `rank`, this process, on its host. It is `rank` if no launcher says."""
     if "LOCAL_RANK" in os.environ:
         return int(os.environ["LOCAL_RANK"])
-    task = own_task()
-    return task.local_rank if task is not None and task.rank == rank else rank
+    task, is_alone = own_task(), os.environ.get("WORLD_SIZE") == "1"
+    return task.local_rank if task is not None and (task.rank == rank or is_alone) else rank

@@ -94,7 +94,9 @@ def _handle(number: int, frame: Any) -> None:
 def _is_loader_done() -> bool:
     """In a DataLoader's worker: whether its loader has asked it to end, and may now signal it."""
     arguments = getattr(multiprocessing.current_process(), "_args", ())
-    return any(each.is_set() for each in arguments if isinstance(each, Event))
+    events: list[Any] = [each for each in arguments if isinstance(each, Event)]
+    # `is_set` takes a lock, which the worker may have held when the signal came.
+    return any(event._flag.get_value() for event in events)
 
 
 def _shield_loader_worker() -> None:

@@ -290,7 +290,12 @@ def _explain(error: Exception, tensors: Sequence[torch.Tensor]) -> None:
         notes = [f"The optimizer is updating parameters of fully_shard, such as {owner}"]
     else:
         return
-    if isinstance(error, UnsupportedError) and len(sharded) == len(tensors):
+    if "Adafactor" in type(optimizer).__name__:
+        notes.append(
+            "Adafactor multiplies a row's statistics by a column's, which works on neither kind of "
+            "shard. Use another optimizer, such as AdamW"
+        )
+    elif isinstance(error, UnsupportedError) and len(sharded) == len(tensors):
         notes.append("For DTensor's operators on parameters, use fully_shard(as_dtensor=True)")
     text = str(error).rstrip(".! \n") or "The operator failed"
     error.args = (". ".join([text, *notes]), *error.args[1:])

@@ -6,6 +6,7 @@ contiguous bytes, since Gloo refuses some dtypes and corrupts strided views.
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard.comm.call import Call
-from anyshard.comm.call_channel import CallChannel
+from anyshard.comm.call_channel import CallChannel, Stall
 from anyshard.comm.votes import Ranks
 from anyshard.move.packing import Packer
 from anyshard.move.transports.base import Buffers, Receives, Staging, Transport
@@ -129,11 +130,13 @@ class Gloo(C10dGroups):
 
     def finish(self, channel: CallChannel, works: list[Any], peers: list[int]) -> None:
         for work, peer in zip(works, peers, strict=False):
+            channel.stall = Stall([peer], time.monotonic())
             try:
                 work.wait(timedelta(seconds=channel.timeout))
             except RuntimeError as error:
                 self.abort()
                 channel.give_up([peer], error)
+        channel.stall = None
 
     def abort(self) -> None:
         # Gloo's own abort does nothing, but a receive that times out closes every connection.
