@@ -78,7 +78,7 @@ def test_a_sharded_model_and_its_statistics_behind_a_hook(rank, tmp_path):
     ash.save(build(4), tmp_path / "c")
     ash.load(tmp_path / "c", into=(target := build(1)))
     assert torch.equal(target[0].weight.full_tensor(), linear(4).weight)
-    assert target[1].running_mean.eq(4).all()
+    assert target[1].running_mean.eq(4 + rank).all()
 
 
 def test_an_objects_tensors_that_start_as_aliases_get_their_own_values(tmp_path):

@@ -211,11 +211,15 @@ def test_state_that_differs_between_ranks_is_refused_by_name(rank, tmp_path):
 
 
 @on_ranks(2, transports=AUTO)
-def test_batch_norm_statistics_are_the_first_ranks(rank, tmp_path):
+def test_batch_norm_statistics_are_each_ranks_own_or_at_another_size_the_first_ranks(
+    rank, tmp_path
+):
     model = nn.BatchNorm1d(3)
     model.running_mean.fill_(rank + 5)
     ash.save({"model": model}, tmp_path / "c")
     ash.load(tmp_path / "c", into={"model": (fresh := nn.BatchNorm1d(3))})
+    assert fresh.running_mean.tolist() == [rank + 5] * 3
+    ash.load(tmp_path / "c", into={"model": fresh}, group=ash.LOCAL)
     assert fresh.running_mean.tolist() == [5, 5, 5]
 
 

@@ -1,9 +1,11 @@
 """`anyshard inspect`, `verify`, `diff` and `convert`."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from anyshard.cli import main
 from tests.support.checkpointed_training import Net, train
 from tests.support.damaged_checkpoints import FIXTURE, flip, flip_data
 from tests.support.descriptors import descriptors_left
-from tests.support.foreign_files import assert_same
+from tests.support.foreign_files import Packed, assert_same
 from tests.support.tensors import ramp
 
 
@@ -177,3 +179,42 @@ def test_mistakes_get_a_message_and_exit_code_2(run, tmp_path):
     flip_data(next((tmp_path / "a").glob("*.safetensors")))
     assert "checksum" in run("convert", "a", "b", code=2)
     assert sorted(os.listdir()) == ["a", "text"]
+
+
+def test_weights_with_attributes_are_compared(run):
+    for name, weight in (("a.pt", ramp(2)), ("b.pt", -ramp(2))):
+        weight.note = "text"
+        torch.save({"w": weight}, name)
+    assert "2 of 2 elements differ" in run("diff", "a.pt", "b.pt", code=1)
+    run("convert", "a.pt", "c")
+    assert ash.load("c")["w"].equal(ramp(2))
+
+
+@pytest.mark.parametrize("entry", [ramp(2).as_subclass(Packed), argparse.Namespace()])
+def test_what_cannot_be_read_is_an_error(run, tmp_path, entry):
+    torch.save({"model": {"w": ramp(2)}, "odd": entry}, "a.pt")
+    torch.save(entry, "whole.pt")
+    for command in (["verify", "a.pt"], ["diff", "a.pt", "a.pt"], ["convert", "a.pt", "b"]):
+        assert "'odd'" in run(*command, "--json", code=2)["error"]
+    assert "refers to" in run("verify", "whole.pt", code=2) and not os.path.exists("b")
+    assert "'odd' is left out" in run("inspect", "a.pt")
+    (tmp_path / "rules.json").write_text('{"rules": [{"ignore": "odd"}]}')
+    run("convert", "a.pt", "b", "--entry", "model")
+    run("diff", "a.pt", "b", "--entry", "model")
+    run("diff", "a.pt", "a.pt", "--rules", "rules.json")
+
+
+def test_only_an_answer_has_exit_code_1(run):
+    ash.save({"w": ramp(1)}, "a")
+    with mock.patch("anyshard.checkpoint.diff.Comparison.run", side_effect=KeyError("bug")):
+        assert "Traceback" in run("diff", "a", "a", code=2)
+    save_file({"w": ramp(1)}, "a/model.safetensors")
+    assert "more than one set" in run("verify", "a", code=2)
+
+
+def test_records_of_buffers_are_no_difference_and_no_weights(run):
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("angles", ramp(2), persistent=False)
+    ash.save(model, "a"), ash.save(model.state_dict(), "b")
+    assert "plain values" not in run("convert", "a", "c", "--to", "hf")
+    run("diff", "a", "b"), run("diff", "a", "c")

@@ -12,3 +12,7 @@ def assert_same(loaded, expected):
     for key, tensor in expected.items():
         assert (loaded[key].dtype, loaded[key].shape) == (tensor.dtype, tensor.shape), key
         assert bits(loaded[key]) == bits(tensor), key
+
+
+class Packed(torch.Tensor):
+    """A subclass, whose bytes may mean anything."""

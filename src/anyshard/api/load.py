@@ -8,7 +8,7 @@ from typing import Any
 from anyshard.checkpoint.loading.plan import LoadOptions
 from anyshard.checkpoint.loading.run import Loaded, load_from
 from anyshard.checkpoint.objects import asks_for_other_ranks
-from anyshard.checkpoint.save import wait_for_saves
+from anyshard.checkpoint.pending_saves import wait_for_saves
 from anyshard.checkpoint.source import open_together
 from anyshard.comm.world import as_group
 from anyshard.formats.storage import Location

@@ -9,7 +9,16 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import optimizers
-from anyshard.checkpoint.objects import NamedTensors, PerRank, as_dict, has_handler, rank_step
+from anyshard.checkpoint.buffers import compare_with_first
+from anyshard.checkpoint.objects import (
+    NamedTensors,
+    PerRank,
+    as_dict,
+    has_handler,
+    rank_step,
+    require_within_group,
+)
+from anyshard.checkpoint.replicas import check_replicas
 from anyshard.comm import watchdog
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.job import Group
@@ -21,15 +30,16 @@ from anyshard.errors import (
     list_problems,
     name_ranks,
 )
-from anyshard.formats import tree
+from anyshard.formats import buffer_records, tree, values
 from anyshard.formats.entries import State, TensorEntry, ValueEntry
 from anyshard.formats.stored import DTYPES, Path, is_within, key_of
 from anyshard.move.dtypes import dtype_name
 from anyshard.state.describe import GlobalTensor, LocalState, describe_alone, describe_by_parts
 from anyshard.state.fingerprint import check_presumed_replicas
 from anyshard.state.walk import Leaf, ModuleState, name_key
+from anyshard.tensor.materialize import unsaved_buffers
 
-_ADVICE = "; wrap state that is meant to differ in anyshard.PerRank"
+_ADVICE = "; wrap plain tensors and values that are meant to differ in anyshard.PerRank"
 
 _Values = list[tuple[Path, bytes]]  # as JSON
 
@@ -65,6 +75,8 @@ class StateToSave:
         self._named = NamedTensors()
         self._optimizers: list[tuple[Path, torch.optim.Optimizer]] = []
         self._own_keys: set[str] = set()
+        self._unsaved_buffers: dict[str, torch.Tensor] = {}  # that are not persistent, by key
+        self._any_rank_has_buffers = False
         if not (state is None or has_handler(state) or isinstance(state, Mapping | list | tuple)):
             raise InvalidTypeError(
                 f"the state to save is a dict, a module or a tensor, not a {type(state).__name__}; "
@@ -79,6 +91,7 @@ class StateToSave:
         watchdog.check_not_aborted("saving")
         for local in (self.local, self.own):
             local.require_readable()
+            require_within_group(local, group.ranks)
             for key, tensor in local.tensors.items():
                 if dtype_name(tensor.dtype) not in DTYPES:
                     raise InvalidTypeError(
@@ -103,6 +116,10 @@ class StateToSave:
             elif isinstance(value, torch.nn.Module):
                 module = ModuleState(value)
                 self._add(module.bare(), path, module.buffer_ids)
+                for name, buffer in unsaved_buffers(value).items():
+                    key = key_of((*path, module.bare_prefix(name)))
+                    if not (buffer.is_meta or self._is_own(key)):
+                        self._unsaved_buffers[key] = buffer
             elif isinstance(value, torch.optim.Optimizer):
                 self._optimizers.append((path, value))
             else:
@@ -116,14 +133,51 @@ class StateToSave:
         said = (
             [value for value in self._values if not self._is_own(key_of(value[0]))],
             {key: entry for key, entry in self._versions.items() if not self._is_own(key)},
+            bool(self._unsaved_buffers) or any(x.is_buffer for x in self.local.leaves.values()),
         )
-        kind = tuple[_Values, dict[str, Any]]
+        kind = tuple[_Values, dict[str, Any], bool]
         state, answers = describe_by_parts(call, self.local, terms, said, kind, headline)
-        values = _agreed_values([Answer(each[0], ranks) for each, ranks in answers], headline)
+        agreed = _agreed_values([Answer(each[0], ranks) for each, ranks in answers], headline)
         check_presumed_replicas(call, self.local, state.tensors, headline)
-        versions = {key: entry for (_, each), _ in answers for key, entry in each.items()}
-        _require_one_tree(contents := Contents(state.tensors, values, versions))
+        declared = {
+            key: (tensor.sharding, self.local.shards.get(key))
+            for key, tensor in state.tensors.items()
+            if tensor.owner == key and not tensor.is_presumed
+        }
+        check_replicas(call, declared)
+        versions = {key: entry for (_, each, _), _ in answers for key, entry in each.items()}
+        self._any_rank_has_buffers = any(has_buffers for (_, _, has_buffers), _ in answers)
+        _require_one_tree(contents := Contents(state.tensors, agreed, versions))
         return contents
+
+    def add_buffer_records(self, call: Call, shared: Contents) -> Contents:
+        """`shared` with the records of `formats/buffer_records.py`. Collective.
+
+        A buffer that is not as the first rank's becomes a part of this rank's own state.
+        """
+        if not self._any_rank_has_buffers:
+            return shared
+        buffers = {
+            key: leaf.value
+            for key, leaf in self.local.leaves.items()
+            if leaf.is_buffer and self.local.tensors[key].sharding is None
+            if len(call.ranks) > 1 and shared.tensors[key].owner == key
+        }
+        bits, differing, here = compare_with_first(call, self._unsaved_buffers | buffers)
+        records: list[tuple[Path, Any]] = []
+        unequal = set(differing)
+        unsaved = [[k, v] for k, v in bits.items() if k not in shared.tensors and k not in unequal]
+        if unsaved:
+            records.append((buffer_records.NOT_PERSISTENT, values.encode(unsaved)))
+        if saved := [key for key in differing if key in shared.tensors]:
+            records.append((buffer_records.DIFFERING, values.encode(saved)))
+            records.append((buffer_records.RANKS, {tree.PER_RANK: len(call.ranks)}))
+        if own_keys := [key for key in here if key in buffers]:
+            below = (*buffer_records.RANKS, rank_step(call.index))
+            self._own_keys.add(key_of(below))
+            leaves = {key_of((*below, k)): Leaf((*below, k), buffers[k]) for k in own_keys}
+            self.own = LocalState({**self.own.leaves, **leaves})
+        return shared._replace(values=shared.values + records)
 
     def own_contents(self, call: Call, shared: Contents) -> Contents | None:
         """What is within `PerRank`, if anything is. Not collective."""
@@ -150,7 +204,7 @@ def _require_one_tree(contents: Contents) -> None:
 def _agreed_values(answers: Iterable[Answer[_Values]], headline: str) -> list[tuple[Path, Any]]:
     """The union of the ranks' plain values, or an error that lists those that differ."""
     versions = versions_by_key(
-        (path, text, ranks) for values, ranks in answers for path, text in values
+        (path, text, ranks) for said, ranks in answers for path, text in said
     )
     problems = []
     for path, texts in versions.items():

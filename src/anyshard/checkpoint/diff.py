@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +14,7 @@ from anyshard.checkpoint import output_tensors
 from anyshard.checkpoint.computed import with_transforms
 from anyshard.checkpoint.convert import stream
 from anyshard.checkpoint.read import Reader
-from anyshard.formats import tree
+from anyshard.formats import buffer_records, tree
 from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import Stored
 from anyshard.move.dtypes import ACCUMULATORS, named_dtype
@@ -51,7 +52,10 @@ class Comparison:
         self._stored: list[Stored] = []
         self._views: list[dict[str, View]] = []
         self._items: list[dict[str, Item]] = []
-        for stored, applied in ((first, rules), (second, ())):
+        for whole, applied in ((first, rules), (second, ())):
+            stored, _ = buffer_records.split(whole)
+            if first.format == second.format and not rules:  # then ranks' own buffers count too
+                stored = replace(stored, tensors=whole.tensors)
             views, items, transforms = output_tensors.output_items(stored.tensors, applied, None)
             self._stored.append(with_transforms(stored, transforms, ()))
             self._views.append(views)

@@ -88,7 +88,7 @@ def shared_headers(call: Call, place: str) -> Recording:
     It is empty on a rank that does not see the same files there, which one rank of each host
     checks.
     """
-    if not is_url(place) or len(call.ranks) == 1:
+    if not is_url(place) or len(call.ranks) == 1 or os.path.basename(place) == manifest.NAME:
         return Recording()
 
     def record() -> bytes:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from anyshard.errors import MismatchError, name_ranks
 from anyshard.formats.stored import Path, is_within, key_of
 from anyshard.formats.tree import holds
 from anyshard.formats.values import MAX_DEPTH
 from anyshard.move import aliases
-from anyshard.state.walk import Leaf, add_leaf
+from anyshard.state.describe import LocalState
+from anyshard.state.walk import Leaf, add_leaf, name_key
 from anyshard.tensor.local import as_local
 
 
@@ -87,6 +89,18 @@ class NamedTensors:
             for known, key, short in self._added:
                 self._by_memory.setdefault(memory_of(known, key), []).append((key, short))
         return self._by_memory.get(memory_of(tensor, "a parameter"), [])
+
+
+def require_within_group(local: LocalState, ranks: Collection[int]) -> None:
+    """Raises if a tensor is sharded over ranks that take no part in the call."""
+    keys_by_mesh = {t.sharding.mesh: key for key, t in local.tensors.items() if t.sharding}
+    for mesh, key in keys_by_mesh.items():
+        if outside := set(mesh.ranks).difference(ranks):
+            raise MismatchError(
+                f"{name_key(key)} is sharded over {name_ranks(mesh.ranks)}, but the group lacks "
+                f"{name_ranks(outside)}. Make the call on all of those ranks, with a group= that "
+                "has them or with none; or pass the tensor's full_tensor()"
+            )
 
 
 def memory_of(tensor: torch.Tensor, what: str) -> Hashable:

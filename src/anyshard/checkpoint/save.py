@@ -6,13 +6,15 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent import futures
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
-from anyshard import patches
+from anyshard.checkpoint import pending_saves
 from anyshard.checkpoint.contents import Contents, StateToSave
+from anyshard.checkpoint.pending_saves import SaveFuture, wait_for_saves
 from anyshard.checkpoint.shared_transaction import UNCHANGED, shared_transaction
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
@@ -47,6 +49,13 @@ class SaveRequest(NamedTuple):
     cap: int = DEFAULT_BUFFER_BYTES
     progress: Progress = False
     then: Callable[[], None] | None = None  # what the first rank does once the save is safe
+    committing: Callable[[], AbstractContextManager[None]] = nullcontext  # is around its commit
+    owner: Hashable = None  # whose next save reports a failure, if not the group's
+
+    @property
+    def series(self) -> Hashable:
+        """Equal for the saves that report each other's failures."""
+        return self.owner or (self.group.ranks, self.group.name)
 
 
 class _WrittenBox(NamedTuple):
@@ -61,18 +70,6 @@ class _SavePlan(NamedTuple):
     content: Content
     file: DataFile | None
     views: list[torch.Tensor]  # of the file's parts
-
-
-class SaveFuture(futures.Future[None]):
-    """Done when the checkpoint is on disk. `wait` is another name for `result`."""
-
-    queues: set[Hashable]  # its thread and its group: it waits for the earlier saves of either
-
-    def wait(self, timeout: float | None = None) -> None:
-        self.result(timeout)
-
-
-_pending: list[SaveFuture] = []
 
 
 def save(
@@ -107,6 +104,7 @@ def async_save(
 
     The state may then change. Saves reach the disk in order; a third waits for the first. A state
     that cannot be saved raises here, and a failure to write raises from the future's `result()`.
+    If the program doesn't look there, the group's next save raises instead.
     """
     return save_later(state, SaveRequest(path, as_group(group), max_buffer_bytes, progress))
 
@@ -127,7 +125,8 @@ def save_later(state: Any, request: SaveRequest) -> SaveFuture:
     # Another thread's saves, on a group of its own, may begin in another order on other ranks.
     future = SaveFuture()
     future.queues = {threading.current_thread(), (group.ranks, group.name)}
-    before = [other for other in _pending.copy() if other.queues & future.queues]
+    future.token, future.place, future.owner = token, plans[0].place, request.series
+    before = [other for other in pending_saves.running() if other.queues & future.queues]
     future.set_running_or_notify_cancel()  # a rank that cancelled would strand the others
 
     def finish() -> None:
@@ -143,16 +142,8 @@ def save_later(state: Any, request: SaveRequest) -> SaveFuture:
 
     # Not a `Worker`, which atexit waits for: multiprocessing's forked children don't run atexit.
     threading.Thread(target=finish, name="anyshard-save", daemon=False).start()
-    _pending.append(future)
-    patches.AFTER_FORK.install(_pending.clear)  # a child has none of their threads
-    future.add_done_callback(lambda _: _pending.remove(future))
+    pending_saves.add(future)
     return future
-
-
-def wait_for_saves(but: int = 0) -> None:
-    """Waits until at most `but` of this process's saves are running. Each has its own deadline."""
-    running = [future for future in _pending.copy() if not future.done()]
-    futures.wait(running[: len(running) - but])
 
 
 @collector.paused()
@@ -165,7 +156,8 @@ def _plan(state: Any, request: SaveRequest, label: str, snapshot: bool = False) 
 
     @torch.no_grad()
     def body(call: Call) -> _SavePlan:
-        contents = walked.agree(call, {"path": ascii(place)})
+        pending_saves.raise_unseen_failures(request.series, call)
+        contents = walked.add_buffer_records(call, walked.agree(call, {"path": ascii(place)}))
         assignments = assign_writers(
             {
                 key: (tensor.sharding.reduced(), nbytes)
@@ -258,7 +250,8 @@ def _write(call: Call, plan: _SavePlan, request: SaveRequest) -> None:
         def commit(transaction: SaveTransaction) -> None:
             entries = {rank: entry for entry, ranks in written for rank in ranks}
             plan.content.files[: len(call.ranks)] = [entries[rank] for rank in call.ranks]
-            transaction.commit(plan.content)
+            with request.committing():
+                transaction.commit(plan.content)
 
         finish(commit)
     if (then := request.then) is not None:

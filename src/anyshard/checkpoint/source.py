@@ -20,7 +20,8 @@ from anyshard.errors import (
     list_problems,
     name_ranks,
 )
-from anyshard.formats import huggingface, manifest, tree
+from anyshard.formats import buffer_records, huggingface, manifest, tree
+from anyshard.formats.buffer_records import BufferRecords
 from anyshard.formats.detect import home_of, open_checkpoint
 from anyshard.formats.files import Files
 from anyshard.formats.storage import Location, is_url, open_file, read_whole, storage_of
@@ -39,6 +40,7 @@ class Source(NamedTuple):
     readers: Ranks
     is_one_copy: bool  # whether they all read the very same files
     companions: dict[str, bytes]  # the configuration files beside a hub model's weights
+    buffers: BufferRecords = BufferRecords()
 
 
 class _FileSignature(msgspec.Struct, array_like=True):
@@ -56,7 +58,10 @@ class _Catalog(msgspec.Struct, array_like=True):
     fields: dict[str, Any]
 
 
-_FIELDS = ("location", "format", "values", "versions", "blocked", "caveats", "is_published")
+_FIELDS = (
+    *("location", "format", "values", "versions"),
+    *("blocked", "blocked_tensors", "caveats", "is_published"),
+)
 
 
 def open_together(
@@ -99,8 +104,9 @@ def open_together(
         )
     some_cannot_read = len(readers) < len(call.ranks)
     counts = tree.per_rank_counts(found[0].values) if found else {}
+    keys = [key for key in counts if not key.startswith(buffer_records.ROOT)]
     every_rank = some_cannot_read or (
-        counts and any(v for v, _ in call.step(lambda: wants_others(counts), bool))
+        keys and any(v for v, _ in call.step(lambda: wants_others(keys), bool))
     )
 
     def check() -> _Catalog | None:
@@ -125,7 +131,8 @@ def open_together(
             lambda: _companions(stored) if call.rank == readers[0] else {}, dict[str, bytes]
         )
         companions = {name: data for some, _ in answers for name, data in some.items()}
-    return Source(stored, readers, len(signatures) == 1, companions)
+    stored, buffers = buffer_records.split(stored)
+    return Source(stored, readers, len(signatures) == 1, companions, buffers)
 
 
 def _companions(stored: Stored) -> dict[str, bytes]:

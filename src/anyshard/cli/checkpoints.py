@@ -3,7 +3,7 @@
 import enum
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,12 +11,14 @@ import typer
 from anyshard import progress
 from anyshard.cli import output
 from anyshard.cli.output import JsonFlag, human_bytes, print_json, print_table, say
-from anyshard.errors import CheckpointError, InvalidValueError
+from anyshard.errors import CheckpointError, InvalidValueError, list_problems
 
 if TYPE_CHECKING:
     from anyshard.formats.stored import Stored
+    from anyshard.rules import Rule
 
 _ANY = "A checkpoint folder, a safetensors or torch.save file, a DCP folder, a URL or a hub id."
+_LEAVE_OUT = "To do without these entries, use --entry, or an ignore rule in --rules"
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _CASTS = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")
 
@@ -49,6 +51,16 @@ def _warn(stored: "Stored") -> list[str]:
     for line in (lines := [*stored.caveats, *left_out]):
         say(f"warning: {line}", to_errors=True)
     return lines
+
+
+def _require_readable(stored: "Stored", rules: "Sequence[Rule]", remedy: str) -> None:
+    """Raises if an entry can't be read, unless an `Ignore` rule leaves it out."""
+    from anyshard.formats.stored import UnreadableError, not_ignored
+
+    if keys := not_ignored(stored.blocked, rules):
+        headline = f"not all of {stored.location} can be read. {remedy}:"
+        lines = [f"{key!r}: {stored.blocked[key]}" for key in keys]
+        raise UnreadableError(list_problems(headline, lines))
 
 
 def inspect(checkpoint: Source, entry: Entry = None, as_json: JsonFlag = False) -> None:
@@ -119,6 +131,8 @@ def verify(checkpoint: Source, as_json: JsonFlag = False) -> None:
     else:
         with progress.bar("verifying", stored.nbytes) as advance:
             problems, has_checksums = files.verify(stored, advance)
+        if not problems:
+            _require_readable(stored, (), "The rest is sound, but these entries were not checked")
         report = {"ok": not problems, "path": stored.location, "problems": problems}
         report |= {"format": stored.format, "bytes": stored.nbytes, "checksums": has_checksums}
         report["warnings"] = _warn(stored)
@@ -148,6 +162,8 @@ def diff(
     from anyshard.rules import as_rules
 
     ends, applied = (_open(first, entry), _open(second)), as_rules(rules)
+    for stored in ends:
+        _require_readable(stored, applied, _LEAVE_OUT)
     warnings = [line for stored in ends for line in _warn(stored)]
     tolerance = None if rtol is None and atol is None else (rtol or 0.0, atol or 0.0)
     if any(map(math.isnan, tolerance or ())):
@@ -188,7 +204,7 @@ def convert(
     as_json: JsonFlag = False,
 ) -> None:
     """Rewrite a checkpoint in anyshard's format or Hugging Face's, with little memory."""
-    from anyshard.formats import detect, huggingface, storage
+    from anyshard.formats import buffer_records, detect, huggingface, storage
     from anyshard.rules import as_rules
 
     limit, applied = huggingface.parse_size(max_shard_size), as_rules(rules)
@@ -199,6 +215,9 @@ def convert(
     if config is not None and to is Format.ANYSHARD:
         raise InvalidValueError("--config is for --to huggingface")
     stored, path = _open(source, entry), storage.as_place(destination)
+    _require_readable(stored, applied, _LEAVE_OUT)
+    if to is not Format.ANYSHARD or applied:  # which have no place for records by key
+        stored, _ = buffer_records.split(stored)
     home, warnings = detect.home_of(stored), _warn(stored)
     if os.path.realpath(path) == os.path.realpath(home):
         raise InvalidValueError(f"{path} is the source's own folder; convert into another")

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
@@ -35,6 +36,13 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             if options.get("as_json"):
                 print_json({"error": message})
             say(f"error: {message}", to_errors=True)
+            raise typer.Exit(ERROR) from None
+        except (typer.Exit, typer.Abort, typer.BadParameter):
+            raise
+        except Exception as error:  # Python's own exit code would be 1, which is an answer here
+            if options.get("as_json"):
+                print_json({"error": f"{type(error).__name__}: {error}"})
+            say(traceback.format_exc().rstrip(), to_errors=True)
             raise typer.Exit(ERROR) from None
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None

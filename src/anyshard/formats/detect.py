@@ -6,12 +6,13 @@ import os
 import re
 
 from anyshard.errors import CheckpointError, MissingFileError
-from anyshard.formats import hub, huggingface, manifest, pytorch
+from anyshard.formats import hub, huggingface, manifest, pytorch, weight_sets
 from anyshard.formats.hub import hub_id
 from anyshard.formats.storage import (
     Location,
     as_place,
     for_each_file,
+    is_url,
     open_file,
     recording_in,
     storage_of,
@@ -19,6 +20,9 @@ from anyshard.formats.storage import (
 from anyshard.formats.storage.recording import Recording
 from anyshard.formats.stored import Stored
 from anyshard.formats.transactions.base import OWN_FILE
+
+_INDEX = re.compile(r"\.index(\.[\w-]+)?\.json$")  # a variant's name comes before the suffix
+_EXPORTED_SHARD = re.compile(r"\.[0-9a-f]{16}\.safetensors$")
 
 
 def open_checkpoint(
@@ -43,21 +47,16 @@ def open_checkpoint(
 
 def home_of(stored: Stored) -> str:
     """The folder in which a checkpoint's files are."""
-    is_file = stored.location in stored.files or stored.location.endswith(".index.json")
+    is_file = stored.location in stored.files or _INDEX.search(stored.location)
     return os.path.dirname(stored.location) if is_file else stored.location
 
 
 def _folder(folder: str) -> Stored:
     names = storage_of(folder).names(folder)
-    if manifest.NAME in names:
-        return _ours(folder)
-    if pytorch.DCP_METADATA in names and any(name.endswith(".distcp") for name in names):
-        return pytorch.read_dcp(folder)
-    for name in huggingface.WEIGHTS:
-        if name in names:
-            return _file(os.path.join(folder, name))
-    if huggingface.ADAPTER in names:
-        return _file(os.path.join(folder, huggingface.ADAPTER))
+    if (main := weight_sets.main_file(folder, names)) is not None:
+        if f"{main}.index.json" in names and _is_rival(folder, main):
+            raise weight_sets.several_sets(folder, [main, f"{main}.index.json"])
+        return _file(os.path.join(folder, main))
     if any(map(OWN_FILE.fullmatch, names)):
         raise MissingFileError(
             f"{os.path.join(folder, manifest.NAME)} is missing: it was deleted, or no save to "
@@ -65,9 +64,14 @@ def _folder(folder: str) -> Stored:
         )
     if "snapshots" in names:
         return _folder(hub.cached_snapshot(folder))
-    if len(indexes := [name for name in names if name.endswith(".index.json")]) == 1:
+    files = [name for name in names if name.endswith(".safetensors")]
+    if indexes := list(filter(_INDEX.search, names)):
+        listed = set(huggingface.read_index(os.path.join(folder, indexes[0])).values())
+        unlisted = [name for name in files if os.path.join(folder, name) not in listed]
+        if len(indexes) > 1 or unlisted:
+            raise weight_sets.several_sets(folder, indexes if indexes[1:] else indexes + unlisted)
         return _file(os.path.join(folder, indexes[0]))
-    if files := [name for name in names if name.endswith(".safetensors")]:
+    if files:
         _check_all_there(folder, files)
         return huggingface.read_files(folder, [os.path.join(folder, name) for name in files])
     if pytorch.DCP_METADATA in names or any(name.endswith(".distcp") for name in names):
@@ -76,6 +80,17 @@ def _folder(folder: str) -> Stored:
         f"there is no checkpoint in {folder}: it has no {manifest.NAME}, no safetensors files, "
         f"no pytorch_model.bin and no {pytorch.DCP_METADATA}"
     )
+
+
+def _is_rival(folder: str, single: str) -> bool:
+    """Whether the index beside a model's single file lists other weights.
+
+    An export to an object store can't delete the file until it has put its index, so for a moment
+    it has both. The file counts until then.
+    """
+    files = set(huggingface.read_index(os.path.join(folder, f"{single}.index.json")).values())
+    is_export = is_url(folder) and all(map(_EXPORTED_SHARD.search, files))
+    return not is_export and files != {os.path.join(folder, single)}
 
 
 def _ours(folder: str) -> Stored:
@@ -126,6 +141,7 @@ def _indexed(index: str) -> Stored:
         stored.files |= shard.files
         stored.versions |= shard.versions
         stored.blocked |= shard.blocked
+        stored.blocked_tensors |= shard.blocked_tensors
         stored.caveats += shard.caveats[: not stored.caveats]
     for key, file in homes.items():
         if key in stored.blocked:

@@ -11,11 +11,11 @@ from typing import Self
 
 import xxhash
 
-from anyshard.errors import OUT_OF_FILES, CheckpointError
+from anyshard.errors import OUT_OF_FILES, CheckpointError, NewerFormatError
 from anyshard.formats.storage import is_url, open_file
 from anyshard.formats.storage.base import File
 from anyshard.formats.storage.read_ahead import REQUESTS, ReadAhead, Span
-from anyshard.formats.stored import CHECKSUM_BYTES, Extent, Record, Stored
+from anyshard.formats.stored import CHECKSUM_BYTES, Extent, Record, Stored, UnreadableError
 
 STEP_BYTES = 1 << 20  # read or written at a time, so that hashing finds them in the cache
 AHEAD_BYTES = 72 << 20
@@ -204,6 +204,7 @@ def as_damage(error: CheckpointError) -> str:
 
     Other errors, such as a lost link, are raised.
     """
-    if error.errno in (*OUT_OF_FILES, errno.EACCES, errno.ECOMM):
+    is_sound = isinstance(error, UnreadableError | NewerFormatError)
+    if is_sound or error.errno in (*OUT_OF_FILES, errno.EACCES, errno.ECOMM):
         raise error
     return str(error)

@@ -60,6 +60,7 @@ def read_files(location: str, files: Sequence[str]) -> Stored:
     for file, header in zip(files, for_each_file(safetensors.read_header, files), strict=True):
         stored.files[file] = header.file
         stored.blocked |= header.blocked
+        stored.blocked_tensors |= dict.fromkeys(header.blocked, "")
         stored.is_published &= header.is_published
         try:
             text = header.metadata.get("DCP_SHARDING_INFO", "{}")

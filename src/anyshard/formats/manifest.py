@@ -180,9 +180,15 @@ def _read(folder: str, kind: type[T]) -> tuple[T, Envelope]:
         return msgspec.json.decode(envelope.content, type=kind), envelope
 
 
+def read_listing(folder: str) -> tuple[dict[str, int], str]:
+    """The size of each file that a folder's manifest lists, and the manifest's checksum."""
+    listing, envelope = _read(folder, _FileListing)
+    return sizes(listing), envelope.checksum
+
+
 def read_sizes(folder: str) -> dict[str, int]:
     """The files that a folder's manifest lists."""
-    return sizes(_read(folder, _FileListing)[0])
+    return read_listing(folder)[0]
 
 
 def read(folder: str) -> Stored:

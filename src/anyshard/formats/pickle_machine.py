@@ -55,6 +55,7 @@ class AllowedCallable(BlockedObject):
     """A name that a pickle may call. As a value it is blocked, like any class or function."""
 
     function: Callable[..., Any]
+    takes_blocked: bool = False  # whether the function deals with blocked arguments itself
 
 
 @dataclass(eq=False)
@@ -188,7 +189,8 @@ class Machine:
             if foreign is None:
                 raise
             return foreign
-        return foreign if foreign and not isinstance(made, DataObject) else made
+        is_sound = foreign is None or maker.takes_blocked or isinstance(made, DataObject)
+        return made if is_sound else foreign
 
     def _measure(self, value: Any) -> BlockedObject | None:
         """Takes what `value` expands to from the budget. Returns what is blocked in it, if any."""

@@ -22,6 +22,8 @@ MAX_OBJECTS = 10_000_000
 # PyTorch's private names. Tests read files that the installed PyTorch wrote.
 _TENSOR_MAKERS = [f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")]
 _PARAMETER_MAKERS = [f"torch._utils._rebuild_parameter{kind}" for kind in ("", "_with_state")]
+_ATTRIBUTES_MAKERS = [f"torch._tensor._rebuild_from_type{version}" for version in ("", "_v2")]
+_TENSOR_PACKAGES = ("torch._utils._rebuild_", "torch._tensor._rebuild_")
 _LAYOUT_MAKER = "torch.serialization._get_layout"
 _PRIVATE_DCP_CLASSES = ("_MEM_FORMAT_ENCODING", "_StorageInfo")
 
@@ -61,6 +63,32 @@ def _tensor(
     return PickledTensor(storage, offset, sizes(shape), sizes(strides), [*dtypes, storage.dtype][0])
 
 
+def _parameter(tensor: Any, *_: Any) -> Any:
+    """A parameter is its tensor. Its Python attributes are no part of its value."""
+    return tensor
+
+
+def _with_attributes(maker: Any, kind: Any, arguments: Any, _: Any) -> Any:
+    """Rebuilds a tensor that has Python attributes. What a subclass means, only its code knows."""
+    if not isinstance(maker, BlockedObject) or not isinstance(kind, BlockedObject):
+        raise ValueError("a tensor has no class")
+    is_plain = kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter")
+    if not is_plain or maker.name not in _TENSOR_MAKERS:
+        return _BlockedTensor(maker.name if is_plain else kind.name)
+    if blocked := [each for each in arguments if isinstance(each, BlockedObject)]:
+        return _BlockedTensor(blocked[0].name)
+    return _tensor(*arguments)
+
+
+class _BlockedTensor(BlockedObject):
+    """A tensor of a class that can't be read."""
+
+
+def is_tensor(blocked: BlockedObject) -> bool:
+    """Whether an object that can't be read is some kind of tensor."""
+    return isinstance(blocked, _BlockedTensor) or blocked.name.startswith(_TENSOR_PACKAGES)
+
+
 def sizes(value: Any) -> tuple[int, ...]:
     found = tuple(value.data if isinstance(value, TorchValue) else value)
     if any(type(size) is not int for size in found):
@@ -70,7 +98,8 @@ def sizes(value: Any) -> tuple[int, ...]:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_TENSOR_MAKERS, _tensor),
-    **dict.fromkeys(_PARAMETER_MAKERS, lambda tensor, *_: tensor),
+    **dict.fromkeys(_PARAMETER_MAKERS, _parameter),
+    **dict.fromkeys(_ATTRIBUTES_MAKERS, _with_attributes),
     "torch.Size": lambda values=(): TorchValue("Size", sizes(values)),
     "torch.device": lambda *parts: TorchValue("device", ":".join(map(str, parts))),
     _LAYOUT_MAKER: lambda _: None,
@@ -113,7 +142,9 @@ _DCP_CLASSES = {
 def _meaning(module: str, name: str, is_dcp: bool) -> Any:
     module = "builtins" if module == "__builtin__" else module
     if function := _FUNCTIONS.get(f"{module}.{name}"):
-        return AllowedCallable(f"{module}.{name}", function)
+        return AllowedCallable(
+            f"{module}.{name}", function, function in (_parameter, _with_attributes)
+        )
     if module == "torch" and name in DTYPES:
         return TorchValue("dtype", name)
     is_storage = module in ("torch", "torch.cuda", "torch.storage") and name.endswith("Storage")

@@ -28,6 +28,7 @@ from anyshard.formats.stored import (
     Stored,
     StoredBox,
     StoredTensor,
+    UnreadableError,
     is_shape,
     key_of,
 )
@@ -147,6 +148,8 @@ class _Archive:
                 key = key_of(path)
                 if isinstance(leaf, pickles.BlockedObject):
                     stored.blocked[key] = leaf.refusal(self._file)
+                    if pickles.is_tensor(leaf):
+                        stored.blocked_tensors[key] = key_of(path[:-1])
                     continue
                 box = StoredBox.at(Box.whole(leaf.shape), self.extent(leaf))
                 boxes = ListedBoxes([box] if box.box.numel else [])
@@ -156,7 +159,7 @@ class _Archive:
                 stored.add(key, tensor, self._file)
             stored.versions |= tree.versions(self.value, prefix)
         if "" in stored.blocked:
-            raise CheckpointError(stored.blocked[""])
+            raise UnreadableError(stored.blocked[""])
 
 
 def _with_foreign_entries(value: Any) -> Any:
@@ -205,7 +208,7 @@ def read_dcp(folder: str) -> Stored:
     with open_file(file) as raw, _parsing(file):
         top = pickles.load(_stream(raw, 0, raw.about.size), is_dcp=True)[0]
         if isinstance(top, pickles.BlockedObject):
-            raise CheckpointError(top.refusal(file))
+            raise UnreadableError(top.refusal(file))
         metadata = top.state
         places = {
             (index.state["fqn"], pickles.sizes(index.state.get("offset") or ())): _place(
@@ -228,7 +231,7 @@ def read_dcp(folder: str) -> Stored:
 def _place(info: dict[str, Any], stored: Stored, metadata: str) -> tuple[str, int, int]:
     file = inside(stored.location, info["relative_path"], metadata)
     if info.get("transform_descriptors"):
-        raise CheckpointError(f"{file} was written through a DCP extension, such as compression")
+        raise UnreadableError(f"{file} was written through a DCP extension, such as compression")
     if file not in stored.files:
         with open_file(file) as opened:
             stored.files[file] = opened.about

@@ -19,7 +19,7 @@ import xxhash
 from anyshard.errors import CheckpointError, InvalidValueError
 from anyshard.formats.storage import open_file, storage_of
 from anyshard.formats.storage.base import Write
-from anyshard.formats.stored import DTYPES, Extent, StoredFile, is_shape
+from anyshard.formats.stored import DTYPES, Extent, StoredFile, UnreadableError, is_shape
 from anyshard.geometry.box import Shape
 
 MAX_HEADER_BYTES = 100_000_000
@@ -104,7 +104,7 @@ def read_header(file: str) -> Header:
 
 def _nbytes(file: str, name: str, entry: _HeaderEntry) -> int:
     if entry.dtype not in _NAMES and entry.dtype not in _BITS:
-        raise CheckpointError(f"{file}: {name!r} has the unsupported dtype {entry.dtype!r}")
+        raise UnreadableError(f"{file}: {name!r} has the unsupported dtype {entry.dtype!r}")
     bits = _BITS.get(entry.dtype) or 8 * DTYPES[_NAMES[entry.dtype]][0]
     if not is_shape(entry.shape) or math.prod(entry.shape) * bits % 8:
         raise CheckpointError(f"{file} is corrupt: {name!r} has the shape {entry.shape[:8]}")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from anyshard.errors import CheckpointError, InvalidKeyError
 from anyshard.geometry.box import Box, Shape, Tiling
 from anyshard.geometry.layout import row_major_strides
+from anyshard.rules import Ignore, Rule, resolve
 from anyshard.rules.transforms import Transforms
 
 Path = tuple[str | int, ...]
@@ -37,6 +38,10 @@ DTYPES: dict[str, tuple[int, str | None]] = {
     "complex64": (8, "C64"),
     "complex128": (16, None),
 }
+
+
+class UnreadableError(CheckpointError):
+    """A checkpoint may be sound, but cannot be read as it is: a part needs code, or a choice."""
 
 
 class Record(NamedTuple):
@@ -144,6 +149,8 @@ class Stored:
     checksum: str = ""  # of the manifest
     versions: dict[str, Any] = field(default_factory=dict)  # state dicts' metadata, by module
     blocked: dict[str, str] = field(default_factory=dict)  # entries that can't be read, and why
+    # Those of them that are tensors, each with the key of the dict that it is in.
+    blocked_tensors: dict[str, str] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)  # for a reader that takes the shapes on trust
     is_published: bool = False  # whether it is laid out for the hub, rather than as in memory
     transforms: Transforms = field(default_factory=dict)  # what a reader's rules compute from it
@@ -179,7 +186,15 @@ class Stored:
             {k[len(prefix) :]: v for k, v in table.items() if f"{k}.".startswith(prefix)}
             for table in (self.versions, self.blocked)
         )
+        part.blocked_tensors = {
+            key.removeprefix(prefix): f"{home}.".removeprefix(prefix).removesuffix(".")
+            for key, home in self.blocked_tensors.items()
+            if key.startswith(prefix)
+        }
         if not part.tensors:
+            for key, reason in self.blocked.items():
+                if is_within(name, [key]) or is_within(key, [name]):
+                    raise UnreadableError(f"{key!r} cannot be read: {reason}")
             known = list(dict.fromkeys(key.partition(".")[0] for key in self.tensors))[:20]
             raise InvalidKeyError(
                 f"{self.location} has no tensors under {name!r}, only under {known}"
@@ -202,6 +217,12 @@ def is_within(key: str, prefixes: Container[str]) -> bool:
     while key not in prefixes and key:
         key = key.rpartition(".")[0]
     return key in prefixes
+
+
+def not_ignored(keys: Iterable[str], rules: Sequence[Rule]) -> list[str]:
+    """The keys that no `Ignore` rule takes away."""
+    ignores = [rule for rule in rules if isinstance(rule, Ignore)]
+    return list(resolve(ignores, dict.fromkeys(keys, ())).views)
 
 
 def is_shape(sizes: Sequence[Any]) -> bool:

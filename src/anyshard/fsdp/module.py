@@ -25,6 +25,7 @@ from anyshard.fsdp.weak_link import WeakLink
 from anyshard.runtime import fsdp2_private
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.local import local_part
+from anyshard.tensor.materialize import mark_if_emptied
 
 
 class UnshardHandle(theirs.UnshardHandle):
@@ -241,6 +242,7 @@ class FSDPModule(theirs.FSDPModule):
         chain = _units(self, recurse=False)
         kept = [(p, attributes_of(p)) for unit in chain for p in unit.plan.parameters]
         result = super(theirs.FSDPModule, self)._apply(_safe_for_dtensors(fn), *args, **kwargs)  # type: ignore[misc]
+        mark_if_emptied(self, fn)  # type: ignore[arg-type]
         for shard, attributes in kept:
             give_attributes(shard, attributes)
         for unit in _units(self, recurse=False):

@@ -87,6 +87,11 @@ def _class_before_sharding(module: nn.Module) -> type:
     return next(kind for kind in type(module).__mro__ if not issubclass(kind, fsdp.FSDPModule))
 
 
+def non_persistent_names(module: nn.Module) -> set[str]:
+    """The names of the module's own buffers that its state dict leaves out."""
+    return getattr(module, "_non_persistent_buffers_set", set())
+
+
 def tensor_slots(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers

@@ -21,10 +21,16 @@ _open: weakref.WeakSet[StopSignals] = weakref.WeakSet()
 
 
 class StopSignals:
-    """While it is open and alive, its signals set `has_come`, and run the program's handler."""
+    """While it is open and alive, its signals set `has_come`, and run the program's handler.
+
+    What a signal would have done otherwise, such as end the process, is put off until `close`. It
+    is dropped only if the program has heard that it should stop.
+    """
 
     def __init__(self, signals: Iterable[int]) -> None:
         self.has_come, self.signals, self.pid = False, set(signals), os.getpid()
+        self.put_off: set[int] = set()  # the signals that have come, and have had no effect yet
+        self._is_heard = False
         if self.signals and threading.current_thread() is not threading.main_thread():
             raise InvalidValueError("only the main thread can catch signals; pass signals=()")
         # One byte that forked children share with this process. It turns 1 when they may be ended.
@@ -39,16 +45,31 @@ class StopSignals:
             patches.AFTER_FORK.install(_shield_loader_worker)
             _stand_in_front(number)
 
+    def note_heard(self) -> None:
+        """Records that the program has been told to stop, through this or any other listener."""
+        for number in self.signals:
+            for listener in _listeners(number):
+                listener._is_heard = True
+
+    def is_unheard(self) -> bool:
+        """Whether `close` would let a signal take effect."""
+        return bool(self.put_off) and not self._is_heard and self.pid == os.getpid()
+
     def close(self) -> None:
+        # A handler that the program has put in front of ours has had its say already.
+        caught = [number for number in self.signals if signal.getsignal(number) is _handle]
         _open.discard(self)
         self._release_workers()
-        if threading.current_thread() is not threading.main_thread():
-            return
-        for number in self.signals:
-            if not _listeners(number):
-                _restore_handler(number)
-        if not any(other.signals for other in _open):
-            patches.STOP_SIGNALS.undo()
+        if threading.current_thread() is threading.main_thread():
+            for number in self.signals:
+                if not _listeners(number):
+                    _restore_handler(number)
+            if not any(other.signals for other in _open):
+                patches.STOP_SIGNALS.undo()
+        due = [number for number in caught if number in self.put_off] if self.is_unheard() else []
+        self.put_off.clear()
+        for number in due:
+            os.kill(self.pid, number)  # a listener that is still open puts it off again
 
 
 def _stand_in_front(number: int) -> None:
@@ -86,7 +107,10 @@ def _handle(number: int, frame: Any) -> None:
             previous(number, frame)
         finally:
             _running.discard(number)
-    elif not listeners and previous != signal.SIG_IGN:  # as in a forked child
+    elif listeners:
+        for listener in listeners:
+            listener.put_off.add(number)
+    elif previous != signal.SIG_IGN:  # as in a forked child
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 

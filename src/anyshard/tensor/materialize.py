@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ M = TypeVar("M", bound=nn.Module)
 Initialiser = Callable[[nn.Module], object]
 
 _HOOKS = ("reset_parameters", "_reset_parameters", "init_weights")
+_EMPTIED = "_anyshard_emptied"  # on a module: the names of the buffers that `to_empty` has wiped
 _UNSET = {True: 0xFF, False: 0xA5}  # each byte of a new tensor: NaN in any float, else a pattern
 
 
@@ -98,6 +99,92 @@ def materialize_some(
             "device. Set them in their module's reset_parameters(), or pass init=:"
         )
         raise InvalidValueError(list_problems(headline, list(map(_described, pending)), limit=100))
+
+
+def unsaved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The model's plain buffers that are not persistent, by name."""
+    found = {}
+    for prefix, module in model.named_modules():
+        for key in sorted(module_private.non_persistent_names(module)):
+            buffer = module_private.tensor_slots(module)[1].get(key)
+            if buffer is not None and _is_plain(buffer):
+                found[f"{prefix}.{key}" if prefix else key] = buffer
+    return found
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return type(tensor) is torch.Tensor and is_dense
+
+
+def initial_values(
+    model: nn.Module, buffers: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """By name, what the model's initialisers make of those of these plain buffers that they set.
+
+    The model and the random number generators stay as they are. Not collective.
+    """
+    names = {id(buffer): name for name, buffer in buffers.items()}
+    entries = _entries(model) if names else []
+    pending = [entry for entry in entries if id(entry.tensor) in names]
+    made = {entry: _allocate(entry, entry.tensor.device) for entry in pending}
+    for is_quick in (True, False):
+        if pending:
+            home = pending[0].tensor.device
+            forked = [home] if devices.is_accelerator(home) else []
+            with (
+                torch.random.fork_rng(forked, device_type=home.type),
+                torch.no_grad(),
+                torch.device(home),
+                _exposed(entries, pending, made),
+            ):
+                _initialise(model, pending, None, is_quick)
+            pending = [entry for entry in pending if _is_unset(made[entry])]
+    return {names[id(entry.tensor)]: made[entry] for entry in made if entry not in pending}
+
+
+def mark_if_emptied(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Follows `model._apply(convert)`. After `to_empty`, it marks the buffers that no load fills.
+
+    They get NaN, or a pattern of bits, so that `initialise_emptied` can tell whether the program
+    has set them since.
+    """
+    if not (buffers := unsaved_buffers(model)):
+        return
+    is_emptied = False
+    with suppress(Exception):  # only `to_empty` can take a tensor off the meta device
+        is_emptied = not convert(torch.empty(1, device="meta")).is_meta
+    for name, buffer in buffers.items() if is_emptied else ():
+        if not buffer.is_meta:
+            prefix, _, key = name.rpartition(".")
+            vars(model.get_submodule(prefix)).setdefault(_EMPTIED, set()).add(key)
+            buffer.detach().copy_(_allocate(_ModelTensor(name, buffer), buffer.device))
+
+
+def emptied_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """By name, the buffers that `mark_if_emptied` has marked, whether or not they are set now."""
+    found = {}
+    for name, buffer in unsaved_buffers(model).items():
+        prefix, _, key = name.rpartition(".")
+        if key in vars(model.get_submodule(prefix)).get(_EMPTIED, ()):
+            found[name] = buffer
+    return found
+
+
+def initialise_emptied(model: nn.Module) -> None:
+    """Initialises the buffers that `mark_if_emptied` has marked, and that nothing has set since."""
+    unset = {name: buffer for name, buffer in emptied_buffers(model).items() if _is_unset(buffer)}
+    made = initial_values(model, unset)
+    for name, values in made.items():
+        unset[name].detach().copy_(values)
+    if lacking := [name for name in unset if name not in made]:
+        headline = (
+            "nothing initialised these buffers, which to_empty has wiped. Set them after "
+            "to_empty, or in their module's reset_parameters():"
+        )
+        raise InvalidValueError(list_problems(headline, lacking, limit=100))
+    for module in model.modules():
+        vars(module).pop(_EMPTIED, None)
 
 
 def _entries(model: nn.Module) -> list[_ModelTensor]:

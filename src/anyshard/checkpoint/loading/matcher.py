@@ -85,6 +85,9 @@ class StateMatcher:
         self.new_tensors: dict[str, torch.Tensor | None] = {}  # None until `read` makes them
         self.modules: list[ModuleLoader] = []
         self.optimizers: list[Entry] = []
+        self.objects: list[Entry] = []  # the others that have a state dict
+        # By a scheduler's key: for each of its optimizer's groups, the position it was saved at.
+        self.group_orders: dict[str, list[int | None]] = {}
         self.missing: dict[str, str] = {}  # entries that are not tensors, each with a hint
         self.unfilled: set[str] = set()  # the leaves that turn out to have no source
         self.whole_keys: list[
@@ -175,3 +178,16 @@ class StateMatcher:
                 affected = [blocked]
             result |= dict.fromkeys(affected, f": {reason}")
         return result
+
+    def gaps_in_state_dicts(self) -> list[str]:
+        """The tensors that can't be read, in dicts that would pass for whole state dicts.
+
+        A dtype that PyTorch lacks makes no gap, since no module could have such a tensor.
+        """
+        stored = self.stored
+        if not stored.blocked_tensors or stored.format == "safetensors":
+            return []
+        others = [path for path, _ in stored.values]
+        others += [tensor.path[:-1] for tensor in stored.tensors.values()]
+        mixed = {key_of(path[:depth]) for path in others for depth in range(len(path))}
+        return [key for key, home in stored.blocked_tensors.items() if home not in mixed]

@@ -12,7 +12,7 @@ from anyshard.runtime import devices, memory
 from anyshard.state.describe import LocalState
 from anyshard.state.walk import name_key
 from anyshard.tensor.local import LocalTensor, as_local
-from anyshard.tensor.materialize import materialize_some
+from anyshard.tensor.materialize import initialise_emptied, materialize_some
 from anyshard.tensor.meta import become, empty_sharded_like, with_attributes_of
 from anyshard.tensor.sharded import ShardedTensor
 
@@ -28,6 +28,7 @@ def initialise_rest(
         try:
             if own or wanted:
                 materialize_some(module, own | wanted)
+            initialise_emptied(module)
         except InvalidValueError as error:
             raise InvalidValueError(
                 "the checkpoint is loaded, but it cannot have buffers that are not persistent. "

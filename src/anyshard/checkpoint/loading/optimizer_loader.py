@@ -49,7 +49,9 @@ class OptimizerLoader:
         self.missing: dict[str, str] = {}  # each with a hint
         self.problems: list[str] = []
         self.unclaimed: list[str] = []
-        self._optimizer, self.key, self._saved, self._tensors = optimizer, key, saved, tensors
+        self.saved_groups: list[dict[str, Any]] = []
+        self.saved_positions: list[int | None] = []  # of each group; None if it was not saved
+        self.optimizer, self.key, self._saved, self._tensors = optimizer, key, saved, tensors
         self._prefix = f"{key}." if key else ""
         self._states: dict[int, Any] = {}
         self._settings: dict[int, dict[str, Any]] = {}
@@ -108,6 +110,12 @@ class OptimizerLoader:
                 absent.append(parameter)
                 continue
             claimed.update(found)
+            if len(stateful := sorted({name for name in found if members[name].state})) > 1:
+                self.problems.append(
+                    f"{' and '.join(map(repr, stateful))} are tied in the target, but the "
+                    f"optimizer {self.key!r} has state for each; untie them, or load the model "
+                    "without the optimizer"
+                )
             if members[found[0]].state and any(
                 saved_keys.get(k, k) is None for k, _ in parameter.names
             ):
@@ -129,18 +137,25 @@ class OptimizerLoader:
         for parameter in absent:
             hint = near_miss(parameter.name, rest) if len(self.missing) < 20 else ""
             self.missing[f"{self._prefix}state.{parameter.name}"] = hint
-        for index, group in enumerate(self._optimizer.param_groups):
+        for index, group in enumerate(self.optimizer.param_groups):
             if not group["params"] and index in self._groups:
                 origins[index] = {index: ""}
         for index, sources in origins.items():
             self._settings[index] = self._hyperparameters(index, sources)
+        if origins:
+            positions = {index: position for position, index in enumerate(self._groups)}
+            self.saved_groups = list(self._groups.values())
+            self.saved_positions = [
+                positions[next(iter(origins[index]))] if index in origins else None
+                for index in range(len(self.optimizer.param_groups))
+            ]
         self._rest = substitute(
             {k: v for k, v in self._saved.items() if k not in ("kind", "state", "param_groups")},
             lambda slot: self._target(slot, None),
         )
 
     def _hyperparameters(self, index: int, sources: dict[int, str]) -> dict[str, Any]:
-        live = self._optimizer.param_groups[index]
+        live = self.optimizer.param_groups[index]
         first, *others = (
             {field: value for field, value in self._groups[i].items() if field not in MEMBER_FIELDS}
             for i in sources
@@ -151,8 +166,8 @@ class OptimizerLoader:
                 f"{' and '.join(map(repr, sources.values()))}, which were saved in groups with "
                 "different hyperparameters; group the parameters as they were"
             )
-        if (kind := self._saved.get("kind")) != type(self._optimizer).__name__:
-            for field in [field for field in self._optimizer.defaults if field not in first]:
+        if (kind := self._saved.get("kind")) != type(self.optimizer).__name__:
+            for field in [field for field in self.optimizer.defaults if field not in first]:
                 hint = f" (it was saved from a {kind})" if kind else ""
                 self.missing[f"{self._prefix}param_groups.{index}.{field}"] = hint
         return {
@@ -171,7 +186,7 @@ class OptimizerLoader:
                 f"{saved_shape} in the source, but its shape is {shape} in the target"
             )
             return None
-        live = self._optimizer.state.get(tensor, {})
+        live = self.optimizer.state.get(tensor, {})
 
         def place(field: str) -> Callable[[TensorSlot], torch.Tensor]:
             def target(slot: TensorSlot) -> torch.Tensor:
@@ -223,7 +238,7 @@ class OptimizerLoader:
         """Hands the filled state to the optimizer. What the checkpoint lacks stays as it is."""
         if self._saved is None:
             return
-        optimizer, groups, tensors = self._optimizer, [], list[torch.Tensor]()
+        optimizer, groups, tensors = self.optimizer, [], list[torch.Tensor]()
         for index, group in enumerate(optimizer.param_groups):
             numbers = list(range(len(tensors), len(tensors) + len(group["params"])))
             kept = group

@@ -88,8 +88,14 @@ def check_fit(
     unexpected = [key for key in mismatches.unexpected if key not in harmless]
     headline = f"{request.source.stored.location} does not fit the target, {outcome}"
     lines = list(problems)
+    if problems and found.misfits:
+        headline += (
+            ". Give the target the saved shapes, map them with rules=, or leave such a tensor "
+            "out with an Ignore rule"
+        )
     if options.strict and (missing or unexpected):
-        headline += ". Map names with rules=, or pass strict=False"
+        if not problems:  # which strict=False would not waive
+            headline += ". Map names with rules=, or pass strict=False"
         for key, hint in list(missing.items())[:_MAX_MISSING_SHOWN]:
             lines.append(f"{name_key(key)} is missing{hint}")
         if len(missing) > _MAX_MISSING_SHOWN:

@@ -9,12 +9,14 @@ import torch
 from anyshard.checkpoint.fill import Filler, GlobalTarget, ReadTarget
 from anyshard.checkpoint.loading import meta_tensors
 from anyshard.checkpoint.loading.plan import LoadPlan
+from anyshard.checkpoint.loading.rank_buffers import RankBuffers
 from anyshard.checkpoint.read import Reader, stored_dtype
 from anyshard.comm.call import Call
 from anyshard.errors import InvalidValueError
 from anyshard.formats.stored import is_within
 from anyshard.geometry.partition import partition
 from anyshard.progress import Progress, reporting
+from anyshard.rules import View
 from anyshard.runtime import devices, memory
 from anyshard.state.describe import (
     TARGET,
@@ -22,7 +24,7 @@ from anyshard.state.describe import (
     LocalState,
 )
 from anyshard.state.walk import name_key
-from anyshard.tensor.local import as_local
+from anyshard.tensor.local import LocalTensor, as_local
 
 _MAX_REPEATED_BYTES = 1 << 30  # that new tensors may take beyond the size of the files
 
@@ -42,14 +44,17 @@ class FilledTensors(NamedTuple):
 def read(call: Call, plan: LoadPlan, progress: Progress) -> FilledTensors:
     """Fills the tensors of the plan. Collective."""
     matcher, cap = plan.request.matcher, plan.request.options.cap
+    buffers = RankBuffers(plan.stored, plan.request.source.buffers, call.index, len(call.ranks))
     shared = {
         key: GlobalTarget(view, plan.targets[key].sharding, plan.targets[key].dtype)
         for key, view in plan.views.items()
-        if not (matcher.is_per_rank(key) or is_within(key, plan.hook_scopes))
+        if not (
+            matcher.is_per_rank(key) or is_within(key, plan.hook_scopes) or buffers.differs(view)
+        )
     }
     allocated: list[FilledTensors] = []
-    with Reader(plan.stored, cap // 2) as reader:
-        call.step(lambda: allocated.append(_allocate(plan, call.rank)))
+    with Reader(buffers.stored, cap // 2) as reader:
+        call.step(lambda: allocated.append(_allocate(plan, call.rank, buffers)))
         [tensors] = allocated
         total = sum(target.nbytes for target in tensors.all())
         with reporting(
@@ -61,35 +66,40 @@ def read(call: Call, plan: LoadPlan, progress: Progress) -> FilledTensors:
     return tensors
 
 
-def _allocate(plan: LoadPlan, rank: int) -> FilledTensors:
+def _allocate(plan: LoadPlan, rank: int, buffers: RankBuffers) -> FilledTensors:
     local, modules = plan.local, [m for m in plan.request.matcher.modules if m.scopes]
     below_hooks = {key: t for module in modules for key, t in module.below_hooks().items()}
     direct = [key for key in plan.views if key in local.tensors and key not in below_hooks]
     computed = [key for each in plan.request.mapping.computations for key in each.outputs]
     written = direct + [key for key in computed if key in local.tensors]
-    private = _allocate_new_tensors(plan)
+    private = _allocate_new_tensors(plan, buffers)
     if meta_tensors.allocate(local, written):
         local = LocalState(local.leaves, TARGET)
     placeholders = meta_tensors.PlaceholderTensors()
     if placeholders.allocate(local, below_hooks):
         local = LocalState(local.leaves, TARGET)
 
+    def read_target(view: View, tensor: LocalTensor, gets_zeros: bool) -> ReadTarget:
+        # Only a plain tensor may differ between ranks. A sharded one gets the first rank's buffer.
+        is_own = tensor.sharding is None and buffers.differs(view)
+        return ReadTarget(buffers.own(view) if is_own else view, tensor.shards, gets_zeros)
+
     in_place = {
-        key: ReadTarget(plan.views[key], local.shards[key], _gets_zeros(plan.targets[key], rank))
+        key: read_target(plan.views[key], local.tensors[key], _gets_zeros(plan.targets[key], rank))
         for key in direct
     }
     for module in modules:
         staged = module.stage(plan.match, plan.request.matcher.whole_keys, plan.stored)
         for key, (view, tensor) in staged.items():
             gets_zeros = key in plan.match.views and _gets_zeros(plan.targets[key], rank)
-            private.append(ReadTarget(view, as_local(tensor, key).shards, gets_zeros))
+            private.append(read_target(view, as_local(tensor, key), gets_zeros))
             if tensor is below_hooks.get(key):
                 written.append(key)
     local.mark_written(written)
     return FilledTensors(local, in_place, private, placeholders)
 
 
-def _allocate_new_tensors(plan: LoadPlan) -> list[ReadTarget]:
+def _allocate_new_tensors(plan: LoadPlan, buffers: RankBuffers) -> list[ReadTarget]:
     """Makes the CPU tensors that the load returns. Keys with the same source share a tensor."""
     stored, targets = plan.stored, []
     by_source: dict[Any, torch.Tensor] = {}
@@ -105,7 +115,7 @@ def _allocate_new_tensors(plan: LoadPlan) -> list[ReadTarget]:
                     "often; load it into a tensor of your own"
                 )
             by_source[source] = memory.empty(view.shape, dtype, devices.CPU)
-            targets.append(ReadTarget(view, as_local(by_source[source], key).shards))
+            targets.append(ReadTarget(buffers.own(view), as_local(by_source[source], key).shards))
         plan.request.matcher.new_tensors[key] = by_source[source]
     return targets
 

@@ -9,9 +9,10 @@ from anyshard.checkpoint.loading.key_mapping import Translation
 from anyshard.checkpoint.loading.matcher import StateMatcher
 from anyshard.checkpoint.loading.optimizer_loader import OptimizerLoader
 from anyshard.checkpoint.loading.plan import KeyMismatches, LoadPlan, LoadRequest, check_fit
+from anyshard.checkpoint.loading.schedules import follow_groups
 from anyshard.checkpoint.read import check_cast
 from anyshard.comm.call import Call
-from anyshard.formats.stored import is_within
+from anyshard.formats.stored import is_within, not_ignored
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import View
 from anyshard.rules.transforms import is_computed, real_sources
@@ -71,6 +72,8 @@ def resolve(call: Call, request: LoadRequest) -> LoadPlan:
 
     with call.refusing():
         optimizers = _optimizer_loaders(request, found)
+        for optimizer in optimizers:
+            optimizer.problems += follow_groups(matcher, optimizer, request.options.strict)
         state = {
             key: Leaf(stored.tensors[key].path, tensor)
             for optimizer in optimizers
@@ -84,7 +87,8 @@ def resolve(call: Call, request: LoadRequest) -> LoadPlan:
         targets[key], views[key] = tensor, View.of(key, tensor.shape)
 
     findings = [answer.value for answer in answers]
-    mismatches = _mismatches(found, asked, findings, hook_scopes)
+    unreadable = [] if all_want_all else not_ignored(stored.blocked_tensors, request.options.rules)
+    mismatches = _mismatches(found, asked, findings, hook_scopes, unreadable)
     problems = list(dict.fromkeys(problem for rank in findings for problem in rank.problems))
     problems = translation.problems + problems
     check_fit(request, found, translation, mismatches, problems, "which is unchanged")
@@ -151,6 +155,7 @@ def _match_everything(request: LoadRequest) -> tuple[Match, dict[str, View]]:
     """Asks for the whole checkpoint. Returns the match, and the sources of the new tensors."""
     matcher, rules = request.matcher, request.options.rules
     found = match(matcher.stored.shapes, None, rules)
+    matcher.missing |= dict.fromkeys(not_ignored(matcher.gaps_in_state_dicts(), rules), "")
     if rules:
         return found, found.views
     matcher.request_tensors(matcher.saved)
@@ -235,7 +240,11 @@ def _findings(
 
 
 def _mismatches(
-    found: Match, asked: list[_Asked], findings: list[_Findings], hook_scopes: set[str]
+    found: Match,
+    asked: list[_Asked],
+    findings: list[_Findings],
+    hook_scopes: set[str],
+    unreadable: list[str],
 ) -> KeyMismatches:
     """The keys that any rank misses, and the saved tensors that no rank takes."""
     asked_keys = {key for rank in asked for key in rank.asked_keys}
@@ -255,4 +264,5 @@ def _mismatches(
                 name for name in unclaimed.get(optimizer, names) if name in here
             ]
     unexpected += [name for names in unclaimed.values() for name in names]
+    unexpected += [key for key in unreadable if is_within(key, asked_keys) and key not in missing]
     return KeyMismatches(missing, unexpected)

@@ -15,11 +15,14 @@ from anyshard.checkpoint.loading.matcher import StateMatcher
 from anyshard.checkpoint.loading.plan import KeyMismatches, LoadOptions, LoadPlan, LoadRequest
 from anyshard.checkpoint.loading.read import FilledTensors, read
 from anyshard.checkpoint.loading.resolve import resolve
+from anyshard.checkpoint.loading.ties import check_ties
+from anyshard.checkpoint.loading.unsaved_buffers import check_unsaved_buffers
+from anyshard.checkpoint.objects import require_within_group
 from anyshard.checkpoint.source import Source
 from anyshard.comm import abort_state
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
-from anyshard.errors import InvalidKeyError
+from anyshard.errors import InvalidKeyError, first_few
 from anyshard.progress import Progress
 from anyshard.state.describe import (
     TARGET,
@@ -73,6 +76,9 @@ def load_from(
         matcher = StateMatcher(into, source.stored, group, handler_for)
         local = LocalState(matcher.leaves, TARGET)
         local.require_writable(allow_meta=True)
+        require_within_group(local, group.ranks)
+        for module in matcher.modules if options.strict else ():
+            check_unsaved_buffers(module, source.buffers.checksums)
         mapping = mapping_class(source, options.rules, matcher.modules, matcher.leaves)
         return LoadRequest(source, options, matcher, local, mapping)
 
@@ -83,7 +89,10 @@ def load_from(
         broken_ties = request.mapping.broken_ties(
             call, computed, plan.targets, plan.match.views, plan.translation, options.cap
         )
-        return broken_ties or (plan, read(call, plan, progress))
+        if broken_ties:
+            return broken_ties
+        check_ties(call, plan)
+        return plan, read(call, plan, progress)
 
     request = group.step("load", prepare)
     outcome = group.run("load", resolve_and_read)
@@ -101,17 +110,26 @@ def load_from(
     mismatches = plan.mismatches
     if plan.hook_scopes:
         mismatches = group.run("load", lambda call: gather_hook_results(call, plan, tensors))
-    _warn(plan, mismatches.unexpected, group.index == 0)
+    _warn(plan, mismatches.unexpected, group)
     return Loaded(items, plan.stored.blocked, mismatches)
 
 
-def _warn(plan: LoadPlan, unexpected: list[str], is_first_rank: bool) -> None:
+def _warn(plan: LoadPlan, unexpected: list[str], group: Group) -> None:
     stored = plan.stored
     caveats = stored.caveats if plan.request.matcher.wants_all else []
     for text in (*caveats, *plan.warnings):
         warnings.warn(text, stacklevel=5)
-    if not is_first_rank:
+    if group.index:
         return
+    buffers = plan.request.source.buffers
+    if buffers.differing and buffers.ranks != len(group.ranks):
+        views = (*plan.views.values(), *plan.new_views.values())
+        if keys := sorted(buffers.differing.intersection(k for v in views for k in v.sources)):
+            log.warning(
+                "%s differed between the %d ranks that saved, and %d are loading, so all get the "
+                "first rank's",
+                *(first_few(keys, 4), buffers.ranks, len(group.ranks)),
+            )
     for key, reason in stored.blocked.items():
         log.warning("%r is left out: %s", key, reason)
     if plan.request.options.strict and unexpected:

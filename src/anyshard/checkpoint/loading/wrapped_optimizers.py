@@ -25,7 +25,7 @@ def state_to_fill(live: Any, saved: Any, tensors: Mapping[str, StoredTensor]) ->
     """
     parts: list[tuple[Optimizer, Any]] = []
     with ExitStack() as stack:
-        for optimizer in {id(each): each for each in _optimizers(live, _DEPTH)}.values():
+        for optimizer in {id(each): each for each in optimizers_in(live)}.values():
             hook = optimizer.register_state_dict_post_hook(
                 lambda o, s: parts.append((o, s["state"]))
             )
@@ -51,7 +51,8 @@ def state_to_fill(live: Any, saved: Any, tensors: Mapping[str, StoredTensor]) ->
     return state
 
 
-def _optimizers(value: Any, depth: int) -> Iterator[Optimizer]:
+def optimizers_in(value: Any, depth: int = _DEPTH) -> Iterator[Optimizer]:
+    """The optimizers that an object keeps, some perhaps more than once."""
     if isinstance(value, Optimizer) and "param_groups" in vars(value):  # not just a wrapper
         yield value
     elif depth and not isinstance(value, torch.Tensor | type):
@@ -59,7 +60,7 @@ def _optimizers(value: Any, depth: int) -> Iterator[Optimizer]:
             value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
         )
         for child in list(below.values() if isinstance(below, Mapping) else below)[:1000]:
-            yield from _optimizers(child, depth - 1)
+            yield from optimizers_in(child, depth - 1)
 
 
 def _counterpart(live: Any, saved: Any, part: Any) -> Any:

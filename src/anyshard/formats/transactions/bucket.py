@@ -19,6 +19,7 @@ from anyshard.formats.entries import Content
 from anyshard.formats.storage import read_whole
 from anyshard.formats.storage.bucket import ConflictError, bucket_of
 from anyshard.formats.transactions.base import OWN_FILE, ModelFiles, SaveTransaction, listed_files
+from anyshard.formats.weight_sets import require_no_other_kind
 
 
 class BucketTransaction(SaveTransaction):
@@ -30,6 +31,8 @@ class BucketTransaction(SaveTransaction):
         self._may_count = False  # whether the transaction is committed, or could yet turn out to be
 
     def __enter__(self) -> Self:
+        names = self._bucket.names(self.path)
+        require_no_other_kind(self.path, names, os.path.basename(self._index))
         self._version = self._bucket.version(self._index)
         if self._version is not None and os.path.basename(self._index) == manifest.NAME:
             listed_files(self.path)

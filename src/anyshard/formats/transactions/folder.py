@@ -27,6 +27,7 @@ from anyshard.formats.transactions.base import (
     WriteLocation,
     listed_files,
 )
+from anyshard.formats.weight_sets import require_no_other_kind
 
 LOCK, HIDDEN_SUFFIX = ".anyshard-lock", ".anyshard-partial"
 
@@ -57,6 +58,7 @@ class FolderTransaction(SaveTransaction):
                 if self.site.folder == self._hidden:
                     _empty(self._hidden, but=self._index)
                 else:
+                    require_no_other_kind(self.path, os.listdir(self.path), self._index)
                     _sweep(self.path, ends_drafts=True)
                     clear_hidden(self._hidden)
                 open(self.site.marker, "xb").close()

@@ -6,6 +6,7 @@ from typing import Any
 
 from anyshard.checkpoint.loading.matcher import Entry, Handler
 from anyshard.checkpoint.loading.saved_state import ABSENT, ByRank, entries, with_keys_of
+from anyshard.checkpoint.loading.schedules import reordered
 from anyshard.checkpoint.loading.wrapped_optimizers import state_to_fill
 from anyshard.checkpoint.objects import as_dict, has_handler
 from anyshard.errors import InvalidTypeError
@@ -53,6 +54,7 @@ class ObjectHandler(Handler):
             matcher.missing[key] = ""
             return
         self._inner = inner
+        matcher.objects.append(self.entry._replace(saved=saved))
         self._unsaved = self._unsaved_values(state, saved)
         for step, value in self._unsaved.items():
             is_empty_dict = isinstance(value, dict) and not value
@@ -72,6 +74,8 @@ class ObjectHandler(Handler):
     def apply(self) -> Any:
         if self._inner is not None:
             state = self._inner.apply()
+            if (order := self.matcher.group_orders.get(self.entry.key)) is not None:
+                state = reordered(state, order)
             if self._unsaved:
                 state = self._unsaved | entries(state)
             self.entry.live.load_state_dict(state)
