@@ -93,7 +93,8 @@ class NamedTensors:
 
 def require_within_group(local: LocalState, ranks: Collection[int]) -> None:
     """Raises if a tensor is sharded over ranks that take no part in the call."""
-    keys_by_mesh = {t.sharding.mesh: key for key, t in local.tensors.items() if t.sharding}
+    keys = {t.sharding: key for key, t in local.tensors.items() if t.sharding is not None}
+    keys_by_mesh = {sharding.mesh: key for sharding, key in keys.items()}
     for mesh, key in keys_by_mesh.items():
         if outside := set(mesh.ranks).difference(ranks):
             raise MismatchError(

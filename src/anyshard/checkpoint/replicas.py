@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 import torch
@@ -23,34 +22,32 @@ from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move.checksums import host_checksum, queued_checksum
 from anyshard.move.host_staging import HostBuffer
 from anyshard.move.shards import Shards
+from anyshard.runtime import memory
 from anyshard.state.walk import name_key
 
 _MOST_SETS_NAMED = 2  # each costs a vote with a checksum for each box
 
 
-class _ReplicatedBox(NamedTuple):
-    key: str
-    box: Box
-    view: torch.Tensor
+_Tensors = Mapping[str, tuple[Sharding, Shards | None]]
 
 
-def check_replicas(call: Call, tensors: Mapping[str, tuple[Sharding, Shards | None]]) -> None:
+def check_replicas(call: Call, tensors: _Tensors) -> None:
     """Raises on all ranks if two of them hold different bits of one box. Collective.
 
     Args:
         tensors: the same keys and shardings on every rank, each with this rank's shards if it
             has any.
     """
-    with_replicas = {s for s in {sharding for sharding, _ in tensors.values()} if _has_replicas(s)}
-    if not with_replicas:
+    shardings = {sharding for sharding, _ in tensors.values()}
+    if not (with_replicas := set(filter(_has_replicas, shardings))):
         return
-    by_holders: dict[int, list[_ReplicatedBox]] = {}
     with call.refusing():
-        for key, (sharding, shards) in tensors.items():
-            if sharding in with_replicas and shards is not None and call.rank in sharding.mesh:
-                for holders, box, view in _replicated_boxes(sharding, shards, call.rank):
-                    by_holders.setdefault(holders, []).append(_ReplicatedBox(key, box, view))
-        own = {holders: _joint_checksum(boxes) for holders, boxes in by_holders.items()}
+        own_shardings = {sharding for sharding in with_replicas if call.rank in sharding.mesh}
+        held = {key: each for key, each in tensors.items() if each[0] in own_shardings}
+        own = {
+            holders: _joint_checksum(parts)
+            for holders, parts in _parts_by_holders(held, call.rank).items()
+        }
     versions = versions_by_key(
         (holders, checksum, ranks)
         for checksums, ranks in call.gather(own, dict[int, int])
@@ -60,7 +57,7 @@ def check_replicas(call: Call, tensors: Mapping[str, tuple[Sharding, Shards | No
     doubtful = [holders for holders, seen in versions.items() if len(seen) > 1]
     for start in range(0, len(doubtful), _MOST_SETS_NAMED):
         some = doubtful[start : start + _MOST_SETS_NAMED]
-        _compare_on_host(call, [box for holders in some for box in by_holders.get(holders, ())])
+        _compare_on_host(call, held, some)
 
 
 def _replica_axes(sharding: Sharding) -> list[int]:
@@ -74,16 +71,26 @@ def _has_replicas(sharding: Sharding) -> bool:
     return bool(_replica_axes(sharding))
 
 
+def _parts_by_holders(held: _Tensors, rank: int) -> dict[int, list[torch.Tensor]]:
+    """What this rank shares with others, by a number that stands for the ranks that hold it."""
+    found: dict[int, list[torch.Tensor]] = {}
+    for sharding, shards in held.values():
+        if isinstance(sharding, BoxSharding):
+            for holders, _, view in _replicated_boxes(sharding, shards, rank):
+                found.setdefault(holders, []).append(view)
+        elif shards is not None:  # its replicas have parts of the same shapes
+            found.setdefault(_holders_on_mesh(sharding, rank), []).extend(shards.parts)
+    return found
+
+
 def _replicated_boxes(
-    sharding: Sharding, shards: Shards, rank: int
+    sharding: Sharding, shards: Shards | None, rank: int
 ) -> Iterator[tuple[int, Box, torch.Tensor]]:
-    """Each box that other ranks hold too, after a number that stands for all its holders."""
-    for box, view in sorted(shards.boxes(), key=lambda pair: pair[0]):
-        if not box.numel:
-            continue
+    """Each box that other ranks hold too, after the number that stands for its holders."""
+    for box, view in sorted(shards.boxes() if shards else (), key=lambda pair: pair[0]):
         if not isinstance(sharding, BoxSharding):
             yield _holders_on_mesh(sharding, rank), box, view
-        elif len(holders := sharding.holders[box]) > 1:
+        elif len(holders := sharding.holders.get(box, [])) > 1:
             yield _digest(holders), box, view
 
 
@@ -96,26 +103,37 @@ def _digest(numbers: list[int]) -> int:
     return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(numbers))
 
 
-def _joint_checksum(boxes: list[_ReplicatedBox]) -> int:
-    """One checksum of all the boxes. The host waits once for each accelerator."""
-    checksums, buffer = [], HostBuffer()
+@torch.no_grad()
+def _joint_checksum(parts: list[torch.Tensor]) -> int:
+    """One checksum of all the tensors. The host waits once for each accelerator."""
+    digest, buffer = xxhash.xxh3_64(), HostBuffer()
     queued: dict[torch.device, list[torch.Tensor]] = {}
-    for _, _, view in boxes:
-        if view.is_cpu:
-            checksums.append(host_checksum(view, buffer))
-        else:
-            queued.setdefault(view.device, []).append(queued_checksum(view.detach()))
+    for part in parts:
+        if memory.is_plain_memory(part):
+            digest.update(memory.bytes_of(part))
+        elif part.is_cpu:
+            for data in buffer.stream(part) if part.numel() else ():
+                digest.update(data)
+        elif part.numel():
+            queued.setdefault(part.device, []).append(queued_checksum(part))
     for results in queued.values():
-        checksums += torch.stack(results).tolist()
-    return _digest(checksums)
+        digest.update(msgspec.msgpack.encode(torch.stack(results).tolist()))
+    return digest.intdigest()
 
 
-def _compare_on_host(call: Call, boxes: list[_ReplicatedBox]) -> None:
-    buffer = HostBuffer()
-    answers = call.step(
-        lambda: [(key, box, host_checksum(view, buffer)) for key, box, view in boxes],
-        list[tuple[str, Box, int]],
-    )
+def _compare_on_host(call: Call, held: _Tensors, chosen: list[int]) -> None:
+    """Raises on all ranks if a box differs among one of the `chosen` sets of holders."""
+
+    def checksums() -> list[tuple[str, Box, int]]:
+        buffer = HostBuffer()
+        return [
+            (key, box, host_checksum(view, buffer))
+            for key, (sharding, shards) in held.items()
+            for holders, box, view in _replicated_boxes(sharding, shards, call.rank)
+            if holders in chosen
+        ]
+
+    answers = call.step(checksums, list[tuple[str, Box, int]])
     versions = versions_by_key(
         ((key, box), checksum, ranks) for said, ranks in answers for key, box, checksum in said
     )

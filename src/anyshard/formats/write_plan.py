@@ -57,6 +57,7 @@ def _remembered(assignment: WriteAssignment, shape: Shape, region: Box) -> list[
     return list(assignment._touching(shape, region))
 
 
+@lru_cache(maxsize=256)
 def _replica_axes(sharding: Sharding) -> tuple[int, ...]:
     return tuple(axis for axis, each in enumerate(sharding.placements) if each.is_replicate())
 
