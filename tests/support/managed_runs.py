@@ -27,3 +27,4 @@ def keep_the_last(rank, path):
             run.save(-rank, {})
         run.save(50, uniform(50, mesh))  # after a roll-back
         assert run.steps() == [50, 100, 1000]
+        assert run.load()["value"] == run.latest() == 50
