@@ -123,6 +123,9 @@ def test_to_empty_leaves_no_garbage_in_a_sharded_models_buffers(rank, tmp_path):
     model[0].angles.data.fill_(7)
     ash.load(tmp_path, into=model)
     assert model[0].angles.eq(7).all()
+    model.to_empty(device=DEVICE, recurse=False)
+    model._apply(lambda x: torch.empty_like(x, device=DEVICE) if x.is_meta else x)
+    assert model[0].angles.eq(7).all()
 
 
 def test_to_empty_leaves_no_garbage_in_a_plain_models_buffers(tmp_path):

@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping
 import torch
 
 from anyshard.comm.call import Call
-from anyshard.move.checksums import host_checksum
+from anyshard.move.checksums import checksum, host_checksum
 from anyshard.move.dtypes import dtype_name
 from anyshard.move.host_staging import HostBuffer
+
+MAX_DESCRIBED_BYTES = 4 << 20  # a larger buffer that is not saved is not worth reading at each save
 
 
 def describe_bits(tensor: torch.Tensor, staging: HostBuffer | None = None) -> str:
@@ -33,7 +35,14 @@ def compare_with_first(
             first_ranks.setdefault(key, ranks[0])
     with call.refusing():
         staging = HostBuffer()
-        own = {key: describe_bits(tensor, staging) for key, tensor in buffers.items()}
+        own = {
+            # An accelerator checks a large one itself. Across kinds of device it may then seem to
+            # differ, which only stores a needless copy.
+            key: describe_bits(tensor, staging)
+            if tensor.nbytes <= MAX_DESCRIBED_BYTES
+            else f"{checksum(tensor.detach()):x}"
+            for key, tensor in buffers.items()
+        }
     led = {key: bits for key, bits in own.items() if first_ranks[key] == call.rank}
     firsts = {k: v for said, _ in call.gather(led, dict[str, str]) for k, v in said.items()}
     here = [key for key in own if own[key] != firsts[key]]

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import optimizers
-from anyshard.checkpoint.buffers import compare_with_first
+from anyshard.checkpoint.buffers import MAX_DESCRIBED_BYTES, compare_with_first
 from anyshard.checkpoint.objects import (
     NamedTensors,
     PerRank,
@@ -118,7 +118,8 @@ class StateToSave:
                 self._add(module.bare(), path, module.buffer_ids)
                 for name, buffer in unsaved_buffers(value).items():
                     key = key_of((*path, module.bare_prefix(name)))
-                    if not (buffer.is_meta or self._is_own(key)):
+                    is_described = not buffer.is_meta and buffer.nbytes <= MAX_DESCRIBED_BYTES
+                    if is_described and not self._is_own(key):
                         self._unsaved_buffers[key] = buffer
             elif isinstance(value, torch.optim.Optimizer):
                 self._optimizers.append((path, value))

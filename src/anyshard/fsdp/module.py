@@ -242,7 +242,7 @@ class FSDPModule(theirs.FSDPModule):
         chain = _units(self, recurse=False)
         kept = [(p, attributes_of(p)) for unit in chain for p in unit.plan.parameters]
         result = super(theirs.FSDPModule, self)._apply(_safe_for_dtensors(fn), *args, **kwargs)  # type: ignore[misc]
-        mark_if_emptied(self, fn)  # type: ignore[arg-type]
+        mark_if_emptied(self, fn, *args, **kwargs)  # type: ignore[arg-type]
         for shard, attributes in kept:
             give_attributes(shard, attributes)
         for unit in _units(self, recurse=False):

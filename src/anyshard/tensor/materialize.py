@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from anyshard.errors import InvalidTypeError, InvalidValueError, list_problems
 from anyshard.geometry.mesh import Mesh
 from anyshard.runtime import devices, dtensor_private, module_private
 from anyshard.tensor import dtensor
-from anyshard.tensor.local import as_local
+from anyshard.tensor.local import as_local, has_memory
 from anyshard.tensor.meta import become, empty_sharded_like, with_attributes_of
 from anyshard.tensor.operators import collectives
 from anyshard.tensor.sharded import ShardedTensor
@@ -114,7 +114,7 @@ def unsaved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return type(tensor) is torch.Tensor and is_dense
+    return type(tensor) is torch.Tensor and is_dense and (tensor.is_meta or has_memory(tensor))
 
 
 def initial_values(
@@ -143,20 +143,16 @@ def initial_values(
     return {names[id(entry.tensor)]: made[entry] for entry in made if entry not in pending}
 
 
-def mark_if_emptied(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Follows `model._apply(convert)`. After `to_empty`, it marks the buffers that no load fills.
+def mark_if_emptied(model: nn.Module, convert: Callable[..., Any], recurse: bool = True) -> None:
+    """Follows `model._apply(convert, recurse)`. After `to_empty`, marks what no load will fill.
 
-    They get NaN, or a pattern of bits, so that `initialise_emptied` can tell whether the program
-    has set them since.
+    Buffers that are not persistent get NaN, or a pattern of bits, so that `initialise_emptied` can
+    tell whether the program has set them since.
     """
-    if not (buffers := unsaved_buffers(model)):
-        return
-    is_emptied = False
-    with suppress(Exception):  # only `to_empty` can take a tensor off the meta device
-        is_emptied = not convert(torch.empty(1, device="meta")).is_meta
-    for name, buffer in buffers.items() if is_emptied else ():
-        if not buffer.is_meta:
-            prefix, _, key = name.rpartition(".")
+    is_to_empty = getattr(convert, "__qualname__", "").startswith("Module.to_empty.")
+    for name, buffer in unsaved_buffers(model).items() if is_to_empty else ():
+        prefix, _, key = name.rpartition(".")
+        if not buffer.is_meta and (recurse or not prefix):
             vars(model.get_submodule(prefix)).setdefault(_EMPTIED, set()).add(key)
             buffer.detach().copy_(_allocate(_ModelTensor(name, buffer), buffer.device))
 

@@ -52,7 +52,7 @@ def follow_groups(matcher: StateMatcher, loader: OptimizerLoader, strict: bool) 
         if is_left and not _is_unchanged(items, order):
             problems.append(
                 f"{moved}, and {key_of(path)!r} goes by their positions; load the scheduler in "
-                "the same call, or give the optimizer the groups that it had, in the same order"
+                "the same call, or pass strict=False to do without its saved state"
             )
     return problems
 
