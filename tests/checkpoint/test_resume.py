@@ -122,6 +122,21 @@ def test_every_rank_falls_back_past_a_damaged_step(rank, tmp_path):
         assert 1 in run.steps()
 
 
+@on_ranks(2, transports=AUTO)
+def test_a_run_falls_back_from_damage_that_shows_while_ranks_exchange_boxes(rank, tmp_path):
+    run, mesh = manager(tmp_path), world_mesh()
+    for step in (1, 2):
+        run.save(step, {"x": sliced(torch.full((600, 1000), float(step)), mesh, ash.Shard(0))})
+    if rank == 0:
+        flip_data(last_file(tmp_path / "step-00000002"))
+    dist.barrier()
+    for may_map in (True, False):
+        columns = sliced(torch.zeros(600, 1000), mesh, ash.Shard(1))
+        with mock.patch("anyshard.checkpoint.mapped.is_possible", return_value=may_map):
+            run.load(into={"x": columns})
+        assert columns.full_tensor().eq(1).all()
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_run_whose_steps_are_all_damaged_does_not_start_afresh(damage, tmp_path):
     run = manager(tmp_path, 1)

@@ -212,6 +212,16 @@ def test_matrices_that_differ_are_not_loaded_into_one(rank, tmp_path):
     assert model[0].weight.full_tensor().equal(ramp(8, 9))
 
 
+def test_two_parameters_states_are_not_loaded_into_one(tmp_path):
+    model = nn.Sequential(counting(0), counting(0))
+    model(ramp(2)).sum().backward()
+    (optimizer := optim.Adam(model.parameters(), lr=0.0)).step()
+    ash.save({"model": model, "optim": optimizer}, tmp_path)
+    model[1].weight = model[0].weight
+    with pytest.raises(ash.MismatchError, match="tied in the target, but the optimizer"):
+        ash.load(tmp_path, into={"model": model, "optim": optim.Adam(model.parameters())})
+
+
 @on_ranks(2, transports=AUTO)
 def test_errors_advise_only_what_helps(rank, tmp_path):
     ash.save({"x": (x := sliced(ramp(4), world_mesh(), ash.Shard(0)))}, tmp_path)

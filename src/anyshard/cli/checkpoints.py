@@ -214,10 +214,13 @@ def convert(
             raise InvalidValueError(f"--dtype must be one of {', '.join(_CASTS)}: got {name!r}")
     if config is not None and to is Format.ANYSHARD:
         raise InvalidValueError("--config is for --to huggingface")
-    stored, path = _open(source, entry), storage.as_place(destination)
+    whole, path = _open(source), storage.as_place(destination)
+    stored, notes = whole if entry is None else whole.entry(entry), []
     _require_readable(stored, applied, _LEAVE_OUT)
-    if to is not Format.ANYSHARD or applied:  # which have no place for records by key
+    if to is not Format.ANYSHARD or applied or entry:  # the records go by the checkpoint's keys
         stored, _ = buffer_records.split(stored)
+        if buffer_records.split(whole)[1].differing:
+            notes.append("buffers that differ between ranks have the first rank's values")
     home, warnings = detect.home_of(stored), _warn(stored)
     if os.path.realpath(path) == os.path.realpath(home):
         raise InvalidValueError(f"{path} is the source's own folder; convert into another")
@@ -232,7 +235,7 @@ def convert(
             names = job.to_ours(path, limit, advance)
         else:
             names = job.to_huggingface(path, limit, extras, advance)
-    notes = [] if to is Format.ANYSHARD else _huggingface_notes(stored, path, bool(applied))
+    notes += [] if to is Format.ANYSHARD else _huggingface_notes(stored, path, bool(applied))
     if as_json:
         report = {"path": path, "format": "anyshard" if to is Format.ANYSHARD else "safetensors"}
         counts = {"tensors": len(job.items), "bytes": nbytes}
