@@ -96,3 +96,12 @@ class Worker:
     def parameters(self):
         found = self.model_runner.get_model().named_parameters()
         return {name: (each.data_ptr(), each.nbytes) for name, each in found}
+
+    def error_of_an_update(self):
+        try:
+            self.start_weight_update()
+            self.update_weights({"timeout": 20})
+            self.finish_weight_update()
+        except Exception as error:
+            return repr(error)
+        return None

@@ -254,3 +254,36 @@ def test_a_running_request_goes_on_with_the_new_weights_alone(packing, publisher
     (*tokens, last), logprob = packing(count_across_an_update)
     wanted = models.next_token(model, models.PROMPT + tokens)[last]
     assert len(tokens) == 7 and logprob == pytest.approx(wanted.item(), abs=1e-3)
+
+
+def test_whole_tensors_that_are_too_large_are_refused(packing, publisher):
+    state, query = models.model("llama", 15).state_dict(), "model.layers.0.self_attn.q_proj.weight"
+    packing(connect, publisher.address, whole=True)
+    publisher.publish(state | {query: state[query].repeat(2, 1)})
+    assert "only a part of" in packing(failure, update)
+    assert "partly updated" in packing(failure, served)
+    publisher.publish({f"base_model.model.{key}": value for key, value in state.items()})
+    assert "merge=True" in packing(failure, update)
+    follow(packing, publisher, 15, whole=True)
+
+
+def errors_of_the_workers(llm):
+    """Updates each worker by itself, as vLLM's external launcher does."""
+    return llm.collective_rpc("error_of_an_update")
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_fault_in_whole_tensors_is_raised_by_every_worker(split, tmp_path, publisher):
+    state, up = models.model("llama", 16).state_dict(), "model.layers.1.mlp.up_proj.weight"
+    with engine_of("llama", tmp_path, **{split: 2}) as engine:
+        follow(engine, publisher, 17, whole=True)
+        for changed in [
+            {key: value for key, value in state.items() if key != up},
+            state | {up: state[up][:300]},
+            state | {up: state[up].repeat(2, 1)},
+        ]:
+            publisher.publish(changed)
+            assert all(engine(errors_of_the_workers))
+        publisher.publish(state)
+        engine(update)
+        assert_serves(engine, models.model("llama", 16))

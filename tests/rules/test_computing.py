@@ -120,10 +120,10 @@ def test_rules_before_and_after_quantising(rank):
         Fuse(["q", "k"], "w"),
         Pad("w", multiple=4),
         Quantize("w", "s", (4, 2)),
-        Transpose("w"),
+        Transpose("*"),
     ]
     values, scales = quantized(torch.cat([q, k, torch.zeros(3, 5)]), (4, 2))
-    after = {"w": values.t(), "s": scales}
+    after = {"w": values.t(), "s": scales.t()}
     ash.transfer(anyhow(rng, {"q": q, "k": k}), into=(t := anyhow(rng, blank(after))), rules=rules)
     assert_same(t, after)
 
@@ -161,7 +161,7 @@ def test_a_block_fp8_checkpoint_loads_into_a_bfloat16_model(rank, tmp_path):
     ash.load(path, into=model, rules=[Dequantize("*.weight", "*.weight_scale_inv", (128, 128))])
     weight = dequantized(values, scales, (128, 128)).bfloat16()
     assert_same(model.state_dict(), {"0.weight": weight, "1.weight": stored["1.weight"]})
-    with pytest.warns(UserWarning, match="Dequantize"):
+    with pytest.raises(ash.MismatchError, match="Dequantize"):
         ash.load(path, into=model, rules=[Ignore("*_scale_inv")])
 
 
@@ -180,13 +180,15 @@ def test_only_quantised_bytes_reach_a_subscriber(rank):
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8])
-def test_a_cast_with_no_scale_warns(dtype):
+def test_a_cast_that_leaves_a_scale_out_is_refused(dtype):
     target = {"w": torch.empty(4, 4, dtype=dtype), "w_scale": torch.ones(())}
     with ash.Publisher("tcp://127.0.0.1:0") as pub, ash.Subscriber(pub.address) as sub:
         pub.publish(source := {"w": torch.randn(4, 4).bfloat16()})
-        with pytest.warns(UserWarning, match="Quantize"):
+        with pytest.raises(ash.MismatchError, match="Quantize"):
             sub.pull(target, rules=[Ignore("w_scale")], verify=True)
-    with pytest.warns(UserWarning, match="Quantize"):
+        with pytest.warns(UserWarning, match="Quantize"):  # the target may have no scale at all
+            sub.pull({"w": target["w"]}, verify=True)
+    with pytest.raises(ash.MismatchError, match="Quantize"):
         ash.transfer(source, into=target, rules=[Ignore("w_scale")])
 
 

@@ -1,5 +1,6 @@
 """A small engine with a loader, as weight sync meets them."""
 
+import itertools
 from contextlib import contextmanager
 
 import torch
@@ -16,16 +17,20 @@ class Engine(nn.Module):
 
     def __init__(self, steps, device="cpu"):
         super().__init__()
-        self.steps, self.calls = steps, 0
+        self.steps, self._calls = steps, itertools.count()  # a count that a pull can't see
         self.x = nn.Parameter(torch.full((16, 6), 7.0, device=device))
         self.y = nn.Parameter(torch.full((6, 8), 7.0, device=device, dtype=torch.bfloat16))
         self.register_buffer("z", torch.full((6,), 7.0, device=device))
         self.register_buffer("hidden", torch.full((6,), 7.0, device=device), persistent=False)
         self.other = torch.zeros(6, device=device)
 
+    @property
+    def calls(self):
+        return int(repr(self._calls).removeprefix("count(")[:-1])
+
     @torch.no_grad()
     def load_weights(self, weights):
-        self.calls += 1
+        next(self._calls)
         for name, weight in weights:
             self.steps.get(name, lambda *_: None)(self, weight)
         self.steps.get("last", lambda _: None)(self)

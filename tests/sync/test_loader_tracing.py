@@ -25,11 +25,11 @@ def follow(pub, sub, steps, device="cpu", spread=lambda state: state):
         pub.publish(spread(weights(seed, device)))
         before = sub.bytes_received
         if seed == 1:
-            staged = sub.stage(engine, loader=engine.load_weights)
+            staged = sub.stage(engine, loader=engine.load_weights, strict=False)
             assert engine.values() == oracle.values()
             staged.commit()
         else:
-            sub.pull(engine, loader=engine.load_weights, verify=True)
+            sub.pull(engine, loader=engine.load_weights, verify=True, strict=False)
         oracle.load_weights(weights(seed, device).items())
         assert engine.values() == oracle.values()
     return sub.bytes_received - before, engine
@@ -136,7 +136,7 @@ def test_a_loader_that_drops_a_cache_is_called_at_every_pull():
     with ends() as (pub, sub):
         for seed in range(3):
             pub.publish(weights(seed))
-            sub.pull(engine, loader=engine.load_weights)
+            sub.pull(engine, loader=engine.load_weights, strict=False)
             assert engine.packed is None
             engine.packed = engine.x.t().contiguous()
         assert sub.bytes_received == 3 * 4 * 24
@@ -150,11 +150,11 @@ def test_a_trace_undoes_the_loaders_assignments_and_no_others():
     state, mark, engine = weights(0), torch.ones(1), Engine({"a": top, "last": serve})
     with ends() as (pub, sub):
         pub.publish(weights(1))
-        sub.stage(engine, loader=engine.load_weights)
+        sub.stage(engine, loader=engine.load_weights, strict=False)
         assert engine.other is mark
         engine = Engine({"c": lambda e, w: torch.from_numpy(array).copy_(w[1:])})
         array = engine.z.numpy()[1:]
-        sub.stage(engine, loader=engine.load_weights, again=True)
+        sub.stage(engine, loader=engine.load_weights, again=True, strict=False)
         assert (engine.z == 7).all()
         staged = sub.stage(state, loader=state.update, again=True)
         assert ash.fingerprint(state) == ash.fingerprint(weights(0))
@@ -202,7 +202,7 @@ def test_a_loader_that_raises_on_one_rank_fails_the_pull_on_all(rank):
     with ends() as (pub, sub):
         pub.publish(weights(0))
         with pytest.raises(RuntimeError if rank else ash.PeerError, match="must match the size"):
-            sub.pull(engine, loader=engine.load_weights)
+            sub.pull(engine, loader=engine.load_weights, strict=False)
         assert sub.version is None
         follow(pub, sub, {"a": top})
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 
 import torch
@@ -35,11 +35,13 @@ WINDOW_BYTES = 32 << 20
 class Conversion:
     """A conversion of `stored`. Making it checks the rules, and reads no tensor yet."""
 
-    def __init__(self, stored: Stored, rules: Sequence[Rule], dtype: str | None) -> None:
-        cast = output_tensors.checked_dtype(dtype and named_dtype(dtype))
+    def __init__(
+        self, stored: Stored, rules: Sequence[Rule], dtype: str | None, float32: Container[str] = ()
+    ) -> None:
+        self._cast = cast = output_tensors.checked_dtype(dtype and named_dtype(dtype))
         uncast = _of_optimizers(stored)
         self._views, self.items, transforms = output_tensors.output_items(
-            stored.tensors, rules, cast, uncast
+            stored.tensors, rules, cast, uncast, float32
         )
         self._stored, self._has_rules = with_transforms(stored, transforms, ()), bool(rules)
         self._buffer = torch.empty(WINDOW_BYTES, dtype=torch.uint8, device=devices.CPU)
@@ -56,7 +58,7 @@ class Conversion:
     ) -> list[str]:
         """Returns the names of the weights' files. A tied tensor is written under each name."""
         files = huggingface.shards(self.items, limit)
-        extras = output_tensors.with_dtype(extras, self.items)
+        extras = output_tensors.with_dtype(extras, self.items, self._cast)
         marks = {} if self._is_published() else safetensors.AS_IN_MEMORY
         headers = {name: safetensors.header_of(items, marks) for name, items in files.items()}
         transaction = new_transaction(path, settings.timeout(), huggingface.index_name())

@@ -15,7 +15,7 @@ from anyshard.formats.safetensors import Item
 from anyshard.formats.stored import DTYPES
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.rules import Rule, View, resolve
-from anyshard.rules.transforms import Transforms, is_quantised
+from anyshard.rules.transforms import Transforms, is_quantised, real_sources
 from anyshard.state import casts
 from anyshard.state.transforms import infer_dtypes, result_specs
 
@@ -31,9 +31,16 @@ def checked_dtype(dtype: Any) -> str | None:
 
 
 def output_items(
-    tensors: Mapping[str, Any], rules: Sequence[Rule], cast: str | None, uncast: Container[str] = ()
+    tensors: Mapping[str, Any],
+    rules: Sequence[Rule],
+    cast: str | None,
+    uncast: Container[str] = (),
+    float32: Container[str] = (),
 ) -> tuple[dict[str, View], list[Item], Transforms]:
-    """What the rules and the cast make of tensors, each with a `shape`, `dtype` and `owner`."""
+    """What the rules and the cast make of tensors, each with a `shape`, `dtype` and `owner`.
+
+    Keys in `float32`, as they are before or after the rules, are cast to that instead.
+    """
     found = resolve(rules, {key: tensor.shape for key, tensor in tensors.items()})
     if found.problems:
         raise MismatchError(list_problems("the rules do not fit:", found.problems))
@@ -43,10 +50,14 @@ def output_items(
     sources = {**tensors, **result_specs(transforms)}
     dtypes = {k: {dtype_name(sources[s].dtype) for s in v.sources} for k, v in found.views.items()}
     quantised = casts.quantised({key: min(each, default="") for key, each in dtypes.items()})
+    at_source = casts.quantised({key: tensor.dtype for key, tensor in tensors.items()})
     items = []
     for key, view in found.views.items():
         is_kept = key in uncast or key in quantised or is_quantised(view, transforms)
+        is_kept = is_kept or not at_source.isdisjoint(view.sources)
         wanted, before = None if is_kept else cast, dtypes[key]
+        if wanted and any(name in float32 for name in (key, *real_sources(view, transforms))):
+            wanted = "float32"
         after = common_dtype(key, {wanted if wanted and _is_castable(d) else d for d in before})
         items.append(Item(key, after, view.shape))
         for name in before:
@@ -58,10 +69,13 @@ def _is_castable(name: str) -> bool:
     return named_dtype(name).is_floating_point
 
 
-def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, bytes]:
+def with_dtype(
+    extras: Mapping[str, bytes], items: Sequence[Item], cast: str | None = None
+) -> dict[str, bytes]:
     """`extras` with the weights' main dtype in config.json, since `from_pretrained` casts to it.
 
-    If that says that the weights are float8 or int8, and none is, it no longer does.
+    After a `cast`, the configurations within it have that dtype too, such as `text_config`. If one
+    says that the weights are float8 or int8, and none is, it no longer does.
     """
     files, weights = dict(extras), dict[str, int]()
     for item in items:
@@ -69,11 +83,25 @@ def with_dtype(extras: Mapping[str, bytes], items: Sequence[Item]) -> dict[str, 
             weights[item.dtype] = weights.get(item.dtype, 0) + item.nbytes
     if weights and "config.json" in files:
         settings = json.loads(files["config.json"])
-        for field in settings.keys() & {"dtype", "torch_dtype"} or {"dtype"}:
-            settings[field] = max(weights, key=weights.__getitem__)
-        scheme = settings.get("quantization_config")
-        is_scaled = isinstance(scheme, dict) and scheme.get("quant_method") in _SCALED_METHODS
-        if is_scaled and not casts.quantised({item.name: item.dtype for item in items}):
-            del settings["quantization_config"]
+        main = cast if cast in weights else max(weights, key=weights.__getitem__)
+        is_quantised = bool(casts.quantised({item.name: item.dtype for item in items}))
+        for config in _configs_in(settings):
+            if cast or config is settings:
+                config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or {"dtype"}, main)
+            scheme = config.get("quantization_config")
+            is_scaled = isinstance(scheme, dict) and scheme.get("quant_method") in _SCALED_METHODS
+            if is_scaled and not is_quantised:
+                del config["quantization_config"]
         files["config.json"] = huggingface.pretty(settings)
     return files
+
+
+def _configs_in(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A model's configuration, and those of its parts."""
+    parts = (
+        part
+        for name, part in config.items()
+        if isinstance(part, dict) and name != "quantization_config"
+        if part.keys() & {"model_type", "dtype", "torch_dtype"}
+    )
+    return [config, *(each for part in parts for each in _configs_in(part))]

@@ -205,8 +205,10 @@ def convert(
     beside = storage.as_place(config or home)
     extras = {} if to is Format.ANYSHARD else huggingface.companions(beside)
     from anyshard.checkpoint.convert import Conversion
+    from anyshard.integrations.huggingface.precision import float32_keys_of
 
-    job = Conversion(stored, applied, dtype)
+    float32 = float32_keys_of(stored, applied, dtype, beside) if dtype else []
+    job = Conversion(stored, applied, dtype, set(float32))
     written = [i for i in job.items if to is not Format.ANYSHARD or job.owners[i.name] == i.name]
     with progress.bar("converting", nbytes := sum(item.nbytes for item in written)) as advance:
         if to is Format.ANYSHARD:

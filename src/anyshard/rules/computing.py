@@ -10,10 +10,9 @@ from typing import Any
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import Box, Shape, as_int
 from anyshard.rules.kinds import OnEachKey, Views, check_blanks, renamed
-from anyshard.rules.transforms import QUANTISED, SCALES, WIDE, Scope, Transform
+from anyshard.rules.scales import REMEDY, fit_in_blocks
+from anyshard.rules.transforms import QUANTISED, SCALES, WHOLE, WIDE, Scope, Transform
 from anyshard.rules.views import View
-
-_WHOLE = -1  # in a block: all of that dim
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,8 @@ class _Scaling(OnEachKey):
         if self.block is not None:
             if isinstance(self.block, str) or not isinstance(self.block, Sequence):
                 raise InvalidTypeError(f"{self}: a block is a size for each dim, as in (128, 128)")
-            block = tuple(_WHOLE if n is None else as_int(n, "a block's size") for n in self.block)
-            if not block or any(size < 1 and size != _WHOLE for size in block):
+            block = tuple(WHOLE if n is None else as_int(n, "a block's size") for n in self.block)
+            if not block or any(size < 1 and size != WHOLE for size in block):
                 raise InvalidValueError(f"{self}: a block's sizes are positive, or -1 for all")
             object.__setattr__(self, "block", block)
         if self.dtype is not None:
@@ -93,13 +92,13 @@ class _Scaling(OnEachKey):
                 raise InvalidValueError(f"{self}: dtype must be one of {', '.join(allowed)}")
 
     def _block(self, shape: Shape, scales: Shape | None) -> list[int]:
-        """A size for each dim, or _WHOLE. With no `block`, the shape of the scales decides."""
+        """A size for each dim, or WHOLE. With no `block`, the shape of the scales decides."""
         if self.block is not None:
             if len(self.block) > len(shape):
                 raise InvalidValueError(f"shape {shape} has fewer dims than the block")
-            return [1] * (len(shape) - len(self.block)) + [size or _WHOLE for size in self.block]
+            return [1] * (len(shape) - len(self.block)) + [size or WHOLE for size in self.block]
         if scales is None or math.prod(scales) == 1:
-            return [_WHOLE] * len(shape)
+            return [WHOLE] * len(shape)
         padded = (*scales, *[1] * (len(shape) - len(scales)))
         pairs = list(zip(padded, shape, strict=False))
         if len(padded) > len(shape) or any(count not in (1, size) for count, size in pairs):
@@ -107,12 +106,12 @@ class _Scaling(OnEachKey):
                 f"scales of shape {scales} are not one for all of {shape}, nor one for each "
                 "channel; give block"
             )
-        return [1 if count == size else _WHOLE for count, size in pairs]
+        return [1 if count == size else WHOLE for count, size in pairs]
 
 
 def _sized(block: Sequence[int], shape: Shape) -> Shape:
     pairs = zip(block, shape, strict=True)
-    return tuple(max(size if step == _WHOLE else min(step, size), 1) for step, size in pairs)
+    return tuple(max(size if step == WHOLE else min(step, size), 1) for step, size in pairs)
 
 
 @dataclass(frozen=True)
@@ -132,11 +131,11 @@ class Quantize(_Scaling):
         block = self._block(view.shape, scope.wanted.get(name))
         sized = _sized(block, view.shape)
         transform = Transform("quantize", keys[0], view.shape, sized, (view,), self.dtype)
-        key = scope.add(transform)
+        key = scope.add(transform._replace(given_block=tuple(block)))
         scales = View.of(key + SCALES, transform.grid)
         if 0 in view.shape:  # all of an empty dim is still one block
             grid = (
-                1 if step == _WHOLE else n for step, n in zip(block, transform.grid, strict=True)
+                1 if step == WHOLE else n for step, n in zip(block, transform.grid, strict=True)
             )
             scales = _constant(name, tuple(grid), 0, scales, scope)
         yield keys[0], View.of(key, view.shape)
@@ -164,5 +163,11 @@ class Dequantize(_Scaling):
                 f"shape {values.shape} in blocks of {block} needs scales of shape "
                 f"{transform.grid}, "
                 f"but {keys[1]!r} has {scales.shape}"
+            )
+        if 0 not in values.shape and not fit_in_blocks(
+            values, fitted, block, scope.sources, scope.transforms
+        ):
+            raise InvalidValueError(
+                f"in blocks of {block}, some values would get another block's scale. {REMEDY}"
             )
         yield keys[0], View.of(scope.add(transform._replace(inputs=(values, fitted))), values.shape)

@@ -1,64 +1,22 @@
-"""The rules that only rename and rearrange, and the patterns by which rules pick keys."""
+"""The rules that only rename and rearrange."""
 
 from __future__ import annotations
 
 import itertools
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.geometry.box import as_int, as_sizes
+from anyshard.rules.patterns import pattern
 from anyshard.rules.transforms import Scope
 from anyshard.rules.views import View
 
 Views = Mapping[str, View]
 
-
-_BLANK = re.compile(r"(\*|\{\w+\})")
-
-
-class Pattern:
-    """A key with blanks: `*` stands for any text, and `{name}` for one part between dots."""
-
-    def __init__(self, text: str) -> None:
-        self._tokens = _BLANK.split(text)  # fixed text and blanks, in turn
-        if any(mark in fixed for fixed in self._tokens[::2] for mark in "{}\\^$"):
-            raise InvalidValueError(
-                f"{text!r} is not a pattern: write * for any text and {{name}} for one part "
-                "between dots, not a regular expression"
-            )
-        self.blanks: list[str] = []
-        for blank in self._tokens[1::2]:  # stars are told apart by their order
-            stars = sum(known.startswith("*") for known in self.blanks)
-            self.blanks.append(f"*{stars + 1}" if blank == "*" else blank)
-        parts = [re.escape(token) for token in self._tokens]
-        parts[1::2] = ["(.*)" if blank[0] == "*" else r"([^.]+)" for blank in self.blanks]
-        self._regex = re.compile("".join(parts), re.DOTALL)
-
-    def match(self, key: str) -> dict[str, str] | None:
-        """What each blank stands for in `key`, or None if it doesn't fit."""
-        if (found := self._regex.fullmatch(key)) is None:
-            return None
-        values = dict(zip(self.blanks, found.groups(), strict=True))
-        return values if self.fill(values) == key else None  # a name used twice has one value
-
-    def fill(self, values: Mapping[str, str]) -> str:
-        tokens = list(self._tokens)
-        tokens[1::2] = [values[blank] for blank in self.blanks]
-        return "".join(tokens)
-
-
-_compiled = lru_cache(maxsize=1024)(Pattern)
-
-
-def pattern(text: object) -> Pattern:
-    if not isinstance(text, str):
-        raise InvalidTypeError(f"a pattern is a string, not {text!r}")
-    return _compiled(text)
+MOST_UNSTACKED = 1 << 20  # tensors in all
 
 
 class Rule(ABC):
@@ -245,6 +203,9 @@ class Unstack(OnEachKey):
     def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         view, to = views[keys[0]], pattern(self.to)
         dim, values = view.dim(self.dim), pattern(self.source).match(keys[0]) or {}
+        scope.unstacked += view.shape[dim]
+        if scope.unstacked > MOST_UNSTACKED:
+            raise InvalidValueError(f"it would make more than {MOST_UNSTACKED} tensors; check dim")
         for index in range(view.shape[dim]):
             name = to.fill(dict.fromkeys(to.blanks, str(index)) | values)
             yield name, view.narrowed(dim, index, index + 1).squeezed(dim)

@@ -8,12 +8,18 @@ from dataclasses import dataclass, field
 
 from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Shape
+from anyshard.rules import scales
 from anyshard.rules.computing import Quantize
-from anyshard.rules.kinds import Ignore, Rule, Transpose, pattern
+from anyshard.rules.kinds import Ignore, Rule, Transpose
+from anyshard.rules.patterns import pattern
 from anyshard.rules.transforms import Scope, Transform, is_scales
 from anyshard.rules.views import View
 
 Edit = Callable[[dict[str, View]], dict[str, View]]
+
+# Rules that each double the tensors, or a tensor's parts, would never end. Real ones make few.
+_MOST_PARTS_EACH = 128
+_SPARE_PARTS = 4096
 
 
 @dataclass
@@ -71,8 +77,11 @@ def resolve(
     views = {key: View.of(key, tuple(shape)) for key, shape in sources.items()}
     if names:
         views = {names.get(key, key): view for key, view in views.items()}
+    scope = Scope(sources, targets, result.transforms)
     for rule in rules:
-        views = _apply(rule, views, Scope(targets, result.transforms), result)
+        views = _apply(rule, views, scope, result)
+    if rules and not result.failures:
+        result.failures += scales.problems(views, sources, result.transforms)
     if edit is not None:
         views = edit(views)
     if targets is None:
@@ -114,6 +123,7 @@ def _apply(rule: Rule, views: dict[str, View], scope: Scope, result: Resolution)
     group_of = {key: group for group in groups for key in group}
     after: dict[str, View] = {}
     done: set[int] = set()
+    parts = 0
     for key, view in views.items():
         made = [(key, view)]
         if (group := group_of.get(key)) is not None:
@@ -123,9 +133,17 @@ def _apply(rule: Rule, views: dict[str, View], scope: Scope, result: Resolution)
             try:
                 made = list(rule.make(group, views, scope))
             except InvalidValueError as error:
-                result.failures.append(f"{rule} cannot apply to {key!r}: {error}")
+                result.failures.append(f"{rule} cannot apply to {key[:200]!r}: {error}")
                 continue
         for name, new in made:
             if after.setdefault(name, new) is not new:
                 result.failures.append(f"{rule} gives a second tensor the name {name!r}")
+            parts += len(new.box_maps) or 1
+        limit = _MOST_PARTS_EACH * len(scope.sources) + 4 * scope.unstacked + _SPARE_PARTS
+        if parts > limit:
+            result.failures.append(
+                f"by {rule}, the rules cut or repeat the tensors into more than {limit} parts; "
+                "see that no rule applies again to what an earlier one has made"
+            )
+            return {}
     return after

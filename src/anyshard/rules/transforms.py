@@ -12,13 +12,17 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
+from anyshard.errors import InvalidValueError
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.box_map import BoxMap
 from anyshard.rules.views import View
 
 SCALES = " scales"
+WHOLE = -1  # in a block: all of that dim
 WIDE = ("float16", "bfloat16", "float32", "float64")
 QUANTISED = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8")
+
+_MAX_DEPTH = 8  # of transforms that need each other; the work can double with each
 
 
 class Transform(NamedTuple):
@@ -34,6 +38,7 @@ class Transform(NamedTuple):
     scale_dtype: str = "float32"
     input_dtypes: tuple[str, ...] = ()
     owner: str = ""  # the key of the first transform that does the same to tied sources
+    given_block: Shape = ()  # as Quantize has it: maybe WHOLE, or larger than the tensor
 
     @property
     def grid(self) -> Shape:
@@ -94,15 +99,26 @@ class Scope:
     """What a rule may know and add, besides the views."""
 
     def __init__(
-        self, wanted: Mapping[str, Shape] | None, transforms: dict[str, Transform]
+        self,
+        sources: Mapping[str, Shape],
+        wanted: Mapping[str, Shape] | None,
+        transforms: dict[str, Transform],
     ) -> None:
+        self.sources, self.transforms = sources, transforms
         self.has_targets, self.wanted = wanted is not None, wanted or {}
-        self._transforms = transforms
+        self.unstacked = 0  # the tensors that Unstack rules have made
+        self._depths: dict[str, int] = {}
 
     def add(self, transform: Transform) -> str:
         """Registers a transform. Returns its key, which is the same in any process."""
+        inputs = (transform_key(key) for view in transform.inputs for key in view.sources)
+        depth = 1 + max((self._depths.get(key, 0) for key in inputs), default=0)
+        if depth > _MAX_DEPTH:
+            raise InvalidValueError(
+                f"{_MAX_DEPTH} rules have padded, quantised or dequantised it already; use fewer"
+            )
         key = f"\0{xxhash.xxh3_128_hexdigest(ascii(transform).encode())}"
-        self._transforms[key] = transform
+        self.transforms[key], self._depths[key] = transform, depth
         return key
 
 

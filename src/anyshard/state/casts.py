@@ -4,65 +4,113 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from anyshard.move.dtypes import dtype_name
+import torch
 
-_SCALES = re.compile("scale|absmax|zero")
+from anyshard.errors import MismatchError, list_problems
+from anyshard.move.dtypes import dtype_name, named_dtype
+
+_SCALES = re.compile("scale|absmax|zero|quant_map|quant_offset|^SCB$")
 _NARROW = re.compile(r"float[48]|u?int8")
 _WIDE = re.compile(r"b?float(16|32|64)")
 
 
-def _homes(keys: Iterable[str]) -> dict[str, list[str]]:
-    """The keys that look like quantisation scales, grouped by their module's prefix."""
-    found: dict[str, list[str]] = {}
-    for key in keys:
-        home, _, name = key.rpartition(".")
-        if _SCALES.search(name):
-            found.setdefault(home, []).append(key)
-    return found
+class Cast(NamedTuple):
+    """A copy from one key to another, between the dtypes with these names."""
+
+    source: str
+    target: str
+    before: str
+    after: str
+
+    def __str__(self) -> str:
+        return f"{self.source!r} would be cast from {self.before} to {self.after}"
 
 
-def _scales_of(key: str, homes: Mapping[str, list[str]]) -> list[str]:
-    beside = [*homes.get(key.rpartition(".")[0], ()), *homes.get(key, ())]
-    return [other for other in beside if other != key]
+class _ScaleNames:
+    """Finds the keys of a state that look like a weight's quantisation scales."""
+
+    def __init__(self, keys: Collection[str]) -> None:
+        self._by_owner: dict[str, list[str]] = {}  # by the key of a weight, or else of a module
+        for key in keys:
+            module, _, name = key.rpartition(".")
+            if found := _SCALES.search(name):
+                weight = key.removesuffix(name) + name[: found.start()].rstrip("_")
+                self._by_owner.setdefault(weight if weight in keys else module, []).append(key)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_owner)
+
+    def of(self, key: str) -> list[str]:
+        beside = [*self._by_owner.get(key, ()), *self._by_owner.get(key.rpartition(".")[0], ())]
+        return [other for other in beside if other != key]
 
 
 def quantised(dtypes: Mapping[str, Any]) -> set[str]:
     """The keys of quantised weights and of their scales, which a `dtype=` must leave alone."""
-    homes, found = _homes(dtypes), set[str]()
-    if homes:
+    names, found = _ScaleNames(dtypes), set[str]()
+    if names:
         for key, dtype in dtypes.items():
             is_packed = key.endswith(("qweight", "_packed"))
-            if (is_packed or _NARROW.match(dtype_name(dtype))) and (
-                scales := _scales_of(key, homes)
-            ):
+            if (is_packed or _NARROW.match(dtype_name(dtype))) and (scales := names.of(key)):
                 found.update([key, *scales])
     return found
 
 
-def warnings_of(
-    casts: Iterable[tuple[str, str, Any, Any]], idle: Collection[str], is_wary: bool = False
-) -> list[str]:
-    """What to say about plain casts to or from a quantised dtype.
+def check(
+    casts: Iterable[Cast],
+    sources: Mapping[str, Any],
+    targets: Collection[str],
+    left_out: tuple[Collection[str], Collection[str]],
+    may_round_scales: bool = False,
+) -> None:
+    """Refuses casts that part quantised values from their scales, or that round either.
 
     Args:
-        casts: the source, the target and their dtypes.
-        idle: the keys that nothing takes or fills. A cast is suspect if one looks like its scale.
-        is_wary: any cast to a quantised dtype is suspect, since a target may keep scales elsewhere.
+        sources: the dtype of each.
+        left_out: the sources that nothing takes, and the targets that nothing fills.
+        may_round_scales: the casts are those that an engine's own loader makes.
     """
-    homes, found = _homes(idle), dict[str, list[str]]()
-    for source, target, before, after in (cast for cast in casts if cast[2] != cast[3]):
-        old, new = dtype_name(before), dtype_name(after)
-        if _WIDE.match(old) and _NARROW.match(new) and (is_wary or _scales_of(target, homes)):
-            found.setdefault("Quantize", []).append(f"{target!r} is cast from {old} to {new}")
-        elif _NARROW.match(old) and _WIDE.match(new) and _scales_of(source, homes):
-            found.setdefault("Dequantize", []).append(f"{source!r} is cast from {old} to {new}")
-    warnings = []
-    for rule, lines in found.items():
-        others = f", as are {len(lines) - 1} more" if len(lines) > 1 else ""
-        warnings.append(
-            f"{lines[0]} with no scale{others}. For a quantised weight that is wrong: add the rule "
-            f"anyshard.rules.{rule}"
-        )
-    return warnings
+    of_sources, of_targets, kept = _ScaleNames(sources), _ScaleNames(targets), quantised(sources)
+    problems = []
+    for cast in casts:
+        unfilled = [key for key in of_targets.of(cast.target) if key in left_out[1]]
+        untaken = [key for key in of_sources.of(cast.source) if key in left_out[0]]
+        is_the_loaders_choice = may_round_scales and _WIDE.match(cast.after)
+        if _is_quantising(cast) and unfilled:
+            problems.append(f"{cast}, while {unfilled[0]!r} stays as it is; add a Quantize rule")
+        elif _NARROW.match(cast.before) and _WIDE.match(cast.after) and untaken:
+            problems.append(f"{cast} without {untaken[0]!r}; add a Dequantize rule")
+        elif cast.source in kept and not (_is_exact(cast) or is_the_loaders_choice):
+            problems.append(
+                f"{cast}, which rounds it; give the target its dtype, or add a Dequantize and a "
+                "Quantize rule"
+            )
+    if problems:
+        headline = "these casts would change a quantised weight (see anyshard.rules):"
+        raise MismatchError(list_problems(headline, problems))
+
+
+def warnings_of(casts: Iterable[Cast]) -> list[str]:
+    """What to say about casts to a quantised dtype, for a target that may keep scales elsewhere."""
+    if not (found := list(filter(_is_quantising, casts))):
+        return []
+    others = f", as would {len(found) - 1} more" if len(found) > 1 else ""
+    return [
+        f"{found[0]} with no scale{others}. If the target is a quantised weight, add the rule "
+        "anyshard.rules.Quantize"
+    ]
+
+
+def _is_quantising(cast: Cast) -> bool:
+    return bool(_WIDE.match(cast.before) and _NARROW.match(cast.after))
+
+
+def _is_exact(cast: Cast) -> bool:
+    """Whether the new dtype has every value of the old one."""
+    if _NARROW.match(cast.before) or _NARROW.match(cast.after):
+        is_out_of_range = (cast.before, cast.after) == ("float8_e8m0fnu", "float16")
+        return named_dtype(cast.after).itemsize > 1 and not is_out_of_range
+    after = named_dtype(cast.after)
+    return torch.promote_types(named_dtype(cast.before), after) == after

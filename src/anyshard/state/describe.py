@@ -258,16 +258,20 @@ class PlanCache(Generic[T]):
         own: Any = None,
         kind: Any = Any,
         options: Hashable = None,
+        vote_for: Callable[[T | None], Any] | None = None,
     ) -> tuple[T, list[Any]]:
         """The plan for these states, and the ranks' distinct values of `own`. Collective.
 
         If no rank passes anything new, it takes one vote, on the digest of the descriptions.
         Otherwise all ranks call `plan` with the `GlobalState` of each state. `options` is whatever
-        else the plan depends on, which `terms` must spell out too.
+        else the plan depends on, which `terms` must spell out too. `vote_for` makes `own` from
+        the plan that this rank has kept, if any.
         """
         key = options, *(state.signature() for state in states)
         if (known := self._plans.pop(key, None)) is not None:
             self._plans[key] = known  # the first in the dict is the least recently used
+        if vote_for is not None:
+            own = vote_for(known[1] if known else None)
         votes = call.agree(terms, (known and known[0], own), tuple[str | None, kind])
         if known is None or len({digest for (digest, _), _ in votes}) > 1:
             described = [describe(call, state)[0] for state in states]

@@ -36,19 +36,26 @@ class Match(Resolution):
     def chosen_views(self) -> dict[str, View]:
         return {key: self.views[key] for key in self.chosen.values()}
 
-    def warnings(self, have: Mapping[str, Any], want: Tensors, is_wary: bool = False) -> list[str]:
-        """What to say about casts that look like quantising with no scales."""
-        plain = [
-            (source, key, have[source].dtype, want[key].dtype)
+    def plain_casts(self, have: Mapping[str, Any], want: Tensors) -> list[casts.Cast]:
+        """The copies into `want` that change a dtype, where no rule computes the values."""
+        found = (
+            casts.Cast(source, key, dtype_name(have[source].dtype), dtype_name(want[key].dtype))
             for key, view in self.views.items()
-            for source in view.sources[:1]
-            if source in have and dtype_name(have[source].dtype) != dtype_name(want[key].dtype)
-        ]
-        if not plain:
-            return []
-        taken = {s for view in self.views.values() for s in real_sources(view, self.transforms)}
-        idle = [*(have.keys() - taken), *(want.keys() - self.views.keys())]
-        return casts.warnings_of(plain, idle, is_wary)
+            if key in want
+            for source in dict.fromkeys(view.sources)
+            if source in have
+        )
+        return [cast for cast in found if cast.before != cast.after]
+
+    def check_casts(
+        self, have: Mapping[str, Any], want: Tensors, may_round_scales: bool = False
+    ) -> None:
+        """Raises if a cast into `want` would change what a quantised weight stands for."""
+        if plain := self.plain_casts(have, want):
+            taken = {s for view in self.views.values() for s in real_sources(view, self.transforms)}
+            left_out = have.keys() - taken, want.keys() - self.views.keys()
+            dtypes = {key: tensor.dtype for key, tensor in have.items()}
+            casts.check(plain, dtypes, want, left_out, may_round_scales)
 
 
 def match(
@@ -86,12 +93,14 @@ def match_states(
     rules: Sequence[Rule],
     strict: bool = False,
     name: Callable[[Iterable[int]], str] = name_ranks,
+    keeps_wrappers: bool = False,
 ) -> Match:
     """Matches two live states, or raises if a target has no source.
 
     With `strict`, it also raises if a source has no target. The keys of a wrapped module may be
     meant with their prefixes or without, so it tries both, and takes the spelling that more rules
-    apply to and that fits best.
+    apply to and that fits best. With no `want` to fit, that is the one without the prefixes, unless
+    `keeps_wrappers`.
     """
     shapes = {key: tensor.shape for key, tensor in have.tensors.items()}
     tries = [
@@ -104,7 +113,8 @@ def match_states(
         left = _left_over(have.tensors, found) if strict else ()
         return len(found.problems) + len(found.missing) + len(left)
 
-    found = min(tries, key=lambda found: (len(found.idle), faults(found)))
+    in_order = tries if want is not None or keeps_wrappers else tries[::-1]
+    found = min(in_order, key=lambda found: (len(found.idle), faults(found)))
     if faults(found) and not faults(tries[0]):
         found = tries[0]
     problems = list(found.problems)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Container, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -29,8 +28,10 @@ from anyshard.runtime import collector, devices, memory
 from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
 from anyshard.state.fingerprint import check_presumed_replicas
 from anyshard.state.match import match_states
+from anyshard.state.replicas import Checksums, Replicas
 from anyshard.state.transfer_program import RunOptions, TransferProgram
 from anyshard.state.walk import flatten, rebuild
+from anyshard.tensor import async_sources
 from anyshard.tensor.local import as_local
 
 _CACHED_PLANS = 32
@@ -38,7 +39,7 @@ _CACHED_PLANS = 32
 
 class _TransferPlan(NamedTuple):
     transfer: Callable[[int], TransferProgram]  # for a cap
-    warnings: list[str]
+    replicas: Replicas
 
 
 class _TransferVote(msgspec.Struct, array_like=True):
@@ -48,6 +49,7 @@ class _TransferVote(msgspec.Struct, array_like=True):
     has_set_aside: bool  # copies of sources, which take half of the cap
     is_readable: bool  # every source has memory
     is_async: bool  # so the program may touch a source too early
+    replicas: Checksums | None  # None if this rank has no plan yet
 
 
 @collector.paused()
@@ -79,12 +81,23 @@ def transfer(
         targets.require_writable()
         written = targets.shards.values() if applied else _changed_targets(sources, targets)
         set_aside = aliases.protect(sources.shards, written, cap // 2)
+        watch = _watch(sources, targets, set_aside) if async_op else None
+        if watch is not None and not set_aside:
+            set_aside = watch.copies(sources.shards, cap // 2)
     except Exception as error:
         return group.refuse("transfer", error, async_op)
     reading = sources.shards | set_aside
     device = accelerator_of(reading.values(), targets.shards.values())
 
-    watch = _watch(sources, targets, set_aside) if async_op else None
+    kept: list[_TransferPlan | None] = []  # the plan that this rank has voted by
+
+    def vote(known: _TransferPlan | None) -> _TransferVote:
+        kept.append(known)
+        is_readable = _is_readable(sources)
+        checksums = known.replicas.checksums(sources) if known and is_readable else None
+        return _TransferVote(
+            device is not None, bool(set_aside), is_readable, bool(async_op), checksums
+        )
 
     @collector.paused()
     def body(call: Call) -> Traffic:
@@ -94,25 +107,23 @@ def transfer(
         plan, votes = plans.agree(
             call,
             (sources, targets),
-            lambda have, want: _plan(call, sources, have, want, applied),
+            lambda have, want: _plan(have, want, applied),
             {"max_buffer_bytes": str(cap), "rules": str(list(applied))},
-            _TransferVote(
-                device is not None, bool(set_aside), _is_readable(sources), bool(async_op)
-            ),
-            _TransferVote,
+            kind=_TransferVote,
             options=applied,
+            vote_for=vote,
         )
         transfer = plan.transfer(cap // 2 if any(vote.has_set_aside for vote in votes) else cap)
         if not all(vote.is_readable for vote in votes):  # no error, unless the plan reads one
             call.step(lambda: sources.require_readable(transfer.sources))
+        checksums = [vote.replicas if plan is kept[0] else None for vote in votes]
+        plan.replicas.check(call, sources, checksums)
         targets.mark_written(targets.tensors)
         way = RunOptions(agreed_device(device, [vote.has_accelerator for vote in votes]))
         traffic = Traffic.total(transfer.run(call, reading, targets.shards, way))
         if any(vote.is_async for vote in votes):
             among, outcome = set(map(id, map(reading.get, transfer.sources))), f". {PARTLY_WRITTEN}"
-            call.step(lambda: watch.check(among) if watch else None, outcome=outcome)
-        for text in plan.warnings:
-            warnings.warn(text, stacklevel=1)
+            call.step(lambda: watch.check_values(among) if watch else None, outcome=outcome)
         return traffic
 
     return group.launch("transfer", body, async_op, device, watch)
@@ -120,7 +131,7 @@ def transfer(
 
 def _watch(
     sources: LocalState, targets: LocalState, set_aside: Container[str]
-) -> aliases.SourceWatch:
+) -> async_sources.Watch:
     """Watches the sources of a background transfer for writes by the program."""
 
     def written() -> list[torch.Tensor]:
@@ -128,7 +139,7 @@ def _watch(
         return [*parts, *(leaf.value for leaf in targets.leaves.values())]
 
     read = [(sources.leaves[k].value, s) for k, s in sources.shards.items() if k not in set_aside]
-    return aliases.SourceWatch(read, written, is_queued=True)
+    return async_sources.Watch(read, written)
 
 
 def _changed_targets(sources: LocalState, targets: LocalState) -> list[Shards]:
@@ -148,10 +159,9 @@ def _is_readable(state: LocalState) -> bool:
     return True
 
 
-def _plan(
-    call: Call, sources: LocalState, have: GlobalState, want: GlobalState, rules: Sequence[Rule]
-) -> _TransferPlan:
+def _plan(have: GlobalState, want: GlobalState, rules: Sequence[Rule]) -> _TransferPlan:
     found = match_states(have, want, rules)
+    found.check_casts(have.tensors, want.tensors)
     views = found.chosen_views()
     shared = {}
     for key, view in views.items():
@@ -162,9 +172,8 @@ def _plan(
             is_independent = target.is_presumed and mesh.ndim > 1 and mesh == target.sharding.mesh
             if not is_independent or is_computed(view):
                 shared[source] = have.tensors[source]
-    check_presumed_replicas(call, sources, shared)
     transfer = partial(TransferProgram, views, have.tensors, want.tensors, found.transforms)
-    return _TransferPlan(lru_cache(2)(transfer), found.warnings(have.tensors, want.tensors))
+    return _TransferPlan(lru_cache(2)(transfer), Replicas(shared))
 
 
 @collector.paused()

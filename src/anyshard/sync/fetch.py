@@ -134,6 +134,8 @@ class Fetcher:
             is_known = self._layout is not None and self._layout.cache_key == cache_key
             votes = self._group.run("pull", lambda call: call.gather(is_known, bool))
             layout = self._layout = self._layout if all(vote for vote, _ in votes) else None
+            if layout is not None:  # a commit may have run its loader since
+                layout.share_findings(self._group)
         while True:
             options = layout.applied_to(request.options) if layout else request.options
             documents, kind = [Document.of(options)], None

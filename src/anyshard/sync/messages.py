@@ -12,6 +12,7 @@ from anyshard.comm.call import Call, Ranks
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import dtype_name, named_dtype
+from anyshard.state import float32
 from anyshard.state.describe import TARGET, GlobalState, GlobalTensor, LocalState
 from anyshard.state.fingerprint import check_presumed_replicas
 
@@ -42,6 +43,8 @@ class PullOptions(msgspec.Struct, frozen=True):
     # For a loader: the box of a source that each target is, and who gets which source whole.
     picks: dict[str, tuple[str, Box]] | None = None
     streamed: dict[str, list[int]] = {}
+    keeps_wrappers: bool = False  # whole tensors' keys have DDP's and compile's prefixes
+    refusal: str | None = None  # why the loader does not fit, for both jobs to raise
 
 
 class _SummaryRow(msgspec.Struct, array_like=True):
@@ -59,6 +62,7 @@ class Summary(msgspec.Struct):
     rows: dict[str, _SummaryRow]
     bare_keys: dict[str, str]
     device_types: dict[str, str]
+    float32: dict[str, list[str]] = {}  # by a stream's dtype, the keys that stay float32
 
     @staticmethod
     def of(document: bytes) -> Summary:
@@ -80,14 +84,15 @@ class Summary(msgspec.Struct):
         return GlobalState(tensors, self.bare_keys)
 
 
-def summarise(call: Call, local: LocalState, state: GlobalState) -> Document:
-    """The `Summary` of what a job publishes or wants. Collective within that job."""
+def summarise(call: Call, local: LocalState, state: GlobalState, published: Any = None) -> Document:
+    """The `Summary` of what a job wants, or of the `published` state. Collective in that job."""
     if local.role != TARGET:
         check_presumed_replicas(call, local, state.tensors)
     own = {key: tensor.device.type for key, tensor in local.tensors.items()}
     device_types: dict[str, str] = {}
     for theirs, _ in reversed(call.gather(own, dict[str, str])):
         device_types |= theirs
+    kept = {} if local.role == TARGET else _float32_keys(call, local, published)
     numbers: dict[Sharding, int] = {}
     rows = {
         key: _SummaryRow(
@@ -96,4 +101,14 @@ def summarise(call: Call, local: LocalState, state: GlobalState) -> Document:
         for key, t in state.tensors.items()
     }
     shardings = [sharding.to_data() for sharding in numbers]
-    return Document.of(Summary(call.ranks, shardings, rows, state.bare_keys, device_types))
+    return Document.of(Summary(call.ranks, shardings, rows, state.bare_keys, device_types, kept))
+
+
+def _float32_keys(call: Call, local: LocalState, published: Any) -> dict[str, list[str]]:
+    keys = {local.bare_keys.get(key, key): key for key in local.tensors}
+    own = {
+        dtype_name(dtype): [keys[name] for name in float32.kept_in(published, keys, dtype)]
+        for dtype in float32.HALF_DTYPES
+    }
+    answers = call.gather(own, dict[str, list[str]])
+    return {name: sorted({key for theirs, _ in answers for key in theirs[name]}) for name in own}

@@ -20,6 +20,7 @@ from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address, own_host
 from anyshard.runtime import collector, devices
 from anyshard.state.describe import LocalState, PlanCache
+from anyshard.state.peft_models import merged_state
 from anyshard.state.walk import flatten
 from anyshard.sync.coordinator import Hub
 from anyshard.sync.description import MAX_VALUE_BYTES, encode_values
@@ -119,6 +120,7 @@ class Publisher:
         state: Any,
         version: int | None = None,
         *,
+        merge: bool = False,
         wait_for: int | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -129,8 +131,15 @@ class Publisher:
         seconds (by default `ANYSHARD_TIMEOUT`). Without, it copies this rank's shards to host
         memory and returns, and the copy is served in the background until the next publication.
         The first rank's plain values in `state` are for `Subscriber.describe`.
+
+        With `merge=True`, each PEFT model in `state` is offered as its base model with the active
+        adapters merged in. The trainer's own weights stay as they are.
         """
         server = self._open_server()
+        if merge:
+            # A rank that doesn't merge must not leave the others in the merge's gathers.
+            self._group.run("publish", lambda call: call.agree({"merge": "True"}))
+            state = self._group.step("publish", partial(merged_state, state))
         with self._group.refusing("publish"):
             if server.lost:
                 raise PeerError(server.lost)
@@ -149,7 +158,7 @@ class Publisher:
         def body(call: Call) -> None:
             terms = {"version": str(number), "wait_for": str(wait_for)}
             summary, _ = self._summaries.agree(
-                call, [local], partial(summarise, call, local), terms
+                call, [local], partial(summarise, call, local, published=state), terms
             )
             spare = self._retire_snapshot(server)
             self._offer = Offer(self._offer.serial + 1, number)

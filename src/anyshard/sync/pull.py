@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import torch
 
-from anyshard.errors import InvalidValueError, name_ranks
+from anyshard.errors import InvalidValueError, MismatchError, name_ranks
 from anyshard.geometry.sharding import Sharding
-from anyshard.move.dtypes import make_move, named_dtype
+from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.program import Program
 from anyshard.planner.batches import batches
 from anyshard.rules import View, as_rules
-from anyshard.rules.transforms import is_quantised, real_sources
+from anyshard.rules.transforms import WIDE, is_quantised, real_sources
 from anyshard.state import casts
 from anyshard.state.describe import GlobalState, GlobalTensor
-from anyshard.state.match import Match, match_states, untied_sources
+from anyshard.state.match import Match, match, match_states, untied_sources
 from anyshard.state.transfer_program import TransferProgram
 from anyshard.state.transforms import infer_dtypes, result_specs
 from anyshard.state.walk import name_key
+from anyshard.sync import adapter_keys
 from anyshard.sync.messages import PullOptions, Summary
 
 
@@ -83,6 +86,8 @@ class PullPlan:
         sides: Sides,
         is_one_host: bool,
     ) -> None:
+        if options.refusal is not None:
+            raise MismatchError(options.refusal)
         if options.is_copy and wanted is not None:
             wanted = wanted.only(offered.rows)
         have, want = offered.state(0), wanted.state(sides.publishers) if wanted else None
@@ -91,16 +96,19 @@ class PullPlan:
         self.twins: dict[str, str] = {}  # for streamed keys, an earlier one with the same values
         wholes: dict[str, GlobalTensor] = {}
         if want is None or options.picks is not None:
-            found, wholes = whole_tensors(have, options, range(sides.publishers, sum(sides)))
+            found, wholes = whole_tensors(
+                have, options, range(sides.publishers, sum(sides)), offered.float32
+            )
             if want is not None:
                 found, wholes = _for_a_loader(have, found, wholes, options, sides)
         else:
-            found = match_states(have, want, as_rules(options.rules), options.strict, sides.name)
+            found = _match(have, want, options, sides)
         self.views, self.transforms = found.views, found.transforms
         self.want = (want.tensors if want else {}) | wholes
         # A stream's tensors take half of the cap, and staging the other half.
         self.cap = options.max_buffer_bytes // (2 if wholes else 1)
-        self.warnings = found.warnings(self.have, self.want, is_wary=True) if want else []
+        found.check_casts(self.have, self.want, may_round_scales=options.picks is not None)
+        self.warnings = casts.warnings_of(found.plain_casts(self.have, self.want)) if want else []
         self.placed = TargetBatch([key for key in found.chosen.values() if key not in wholes], self)
         self._check()
         untied = {key: found.views[key] for key in untied_sources(self.have, self.want, found)}
@@ -149,23 +157,65 @@ class PullPlan:
         return self._last_part[1]
 
 
+def _match(have: GlobalState, want: GlobalState, options: PullOptions, sides: Sides) -> Match:
+    """Matches the two states. An adapter is left out only by an `Ignore` rule."""
+    rules = as_rules(options.rules)
+    if adapter_keys.among(have.tensors) and not adapter_keys.among(want.tensors):
+        shapes = {key: tensor.shape for key, tensor in have.tensors.items()}
+        tries = [
+            match(shapes, want.tensors, rules, names, want.bare_keys)
+            for names in (None, have.bare_keys)
+        ]
+        left = [adapter_keys.after_rules(have.tensors, each.unused, each) for each in tries]
+        if all(left):
+            raise MismatchError(f"nothing takes {left[0][0]!r}. {adapter_keys.REMEDY}")
+    return match_states(have, want, rules, options.strict, sides.name)
+
+
 def whole_tensors(
-    have: GlobalState, options: PullOptions, ranks: Iterable[int]
+    have: GlobalState,
+    options: PullOptions,
+    ranks: Iterable[int],
+    float32: Mapping[str, list[str]] | None = None,
 ) -> tuple[Match, dict[str, GlobalTensor]]:
-    """The tensors of a stream: all that the rules leave, whole on each of `ranks`."""
-    found = match_states(have, None, as_rules(options.rules))
+    """The tensors of a stream: all that the rules leave, whole on each of `ranks`.
+
+    `float32` is as in a `Summary`.
+    """
+    rules = as_rules(options.rules)
+    found = match_states(have, None, rules, keeps_wrappers=options.keeps_wrappers)
     sources: dict[str, Any] = {**have.tensors, **result_specs(found.transforms)}
-    dtypes = {}
-    for key, view in found.views.items():
-        dtype = sources[next(iter(view.sources or sources))].dtype
-        dtypes[key] = named_dtype(dtype) if isinstance(dtype, str) else dtype
-    kept, everyone, wholes = casts.quantised(dtypes), Sharding.replicated(ranks), {}
-    for key, view in found.views.items():
-        is_kept = key in kept or is_quantised(view, found.transforms)
-        is_cast = options.dtype is not None and dtypes[key].is_floating_point and not is_kept
-        dtype = named_dtype(options.dtype or "") if is_cast else dtypes[key]
-        wholes[key] = GlobalTensor((key,), key, view.shape, dtype, everyone)
-    return found, wholes
+    dtypes = {
+        key: _joint_dtype(
+            key, {dtype_name(sources[s].dtype) for s in view.sources or list(sources)[:1]}
+        )
+        for key, view in found.views.items()
+    }
+    if options.dtype is not None:
+        cast, kept = named_dtype(options.dtype), casts.quantised(dtypes)
+        at_source = casts.quantised({key: t.dtype for key, t in have.tensors.items()})
+        half = "float16" if cast == torch.float16 else "bfloat16"
+        precise = set((float32 or {}).get(half, ()) if cast.itemsize <= 2 else ())
+        for key, view in found.views.items():
+            is_kept = key in kept or is_quantised(view, found.transforms)
+            if dtypes[key].is_floating_point and not is_kept and at_source.isdisjoint(view.sources):
+                is_precise = not precise.isdisjoint(real_sources(view, found.transforms))
+                dtypes[key] = torch.float32 if is_precise else cast
+    everyone = Sharding.replicated(ranks)
+    return found, {
+        key: GlobalTensor((key,), key, view.shape, dtypes[key], everyone)
+        for key, view in found.views.items()
+    }
+
+
+def _joint_dtype(key: str, names: set[str]) -> torch.dtype:
+    """The dtype that holds all the parts of a tensor that rules have joined."""
+    if len(names) > 1 and not names.issubset(WIDE):
+        raise MismatchError(
+            f"the rules join {' and '.join(sorted(names))} in {key!r}; Dequantize the parts first, "
+            "or leave them apart"
+        )
+    return functools.reduce(torch.promote_types, map(named_dtype, names))
 
 
 def _for_a_loader(

@@ -142,7 +142,8 @@ class Subscriber:
             rules: map the publisher's names and shapes to these: see `anyshard.rules`.
             loader: a function that loads `(name, whole tensor)` pairs into `into`. The result is as
                 if it got all of them, but only the boxes that it copies travel.
-            strict: also refuse published tensors that have no target and no `Ignore` rule.
+            strict: also refuse published tensors that have no target and no `Ignore` rule. With a
+                `loader`, those that it passes over while it leaves a parameter unfilled.
             verify: compare the fingerprints of what was sent and what landed.
             delta: send only the elements that differ from those in `into`.
             skip_unchanged: leave out tensors that have changed on neither side since the last pull.
@@ -168,10 +169,12 @@ class Subscriber:
 
             fetched = fetcher.fetch(request, in_place)
             try:
-                _load(fetched, self._streamed(fetched, request.device))
+                _load(fetched, self._streamed(fetched, request.device), request.targets)
             except BaseException as error:
                 fetcher.give_up(f"its loader raised {error!r:.500}")
                 raise
+            if fetched.layout is not None:
+                fetched.layout.judge(self._group, request.options.strict)
             fetcher.finish(fetched.turn, fetched, is_in_use=True)
         self._pulled, self._staged = fetched.turn.pulled, None
         return self._pulled.offer.version
@@ -235,7 +238,9 @@ class Subscriber:
         parts = [part for shards in fetched.landed.values() for part in shards.parts]
         staged.keep_for_this_stream(parts + [whole for _, whole in wholes])
         staged.copy(places, fetched.landed)
-        _load(fetched, iter(wholes))
+        _load(fetched, iter(wholes), targets)
+        if layout is not None and len(self._group.ranks) == 1:  # else at the next call
+            layout.judge(self._group, request.options.strict)
         self._pulled = pulled
         if self._staged == pulled:
             self._staged = None
@@ -282,6 +287,7 @@ class Subscriber:
         rules: Rules = None,
         dtype: torch.dtype | None = None,
         device: Any = "cpu",
+        unwrap: bool = False,
         verify: bool = False,
         again: bool = False,
         max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
@@ -292,9 +298,11 @@ class Subscriber:
         comes alone. The publication counts as pulled, and `version` is set, at the end.
 
         Args:
-            dtype: what floating-point tensors are cast to, except quantised ones and their scales.
+            dtype: what floating-point tensors are cast to, except quantised ones and their scales,
+                and those that a published transformers model keeps in float32.
             device: where they go, or a map to that from the publisher's device types, such as
                 `{"cuda": "cuda:1"}`. Types that it lacks go to the CPU.
+            unwrap: leave out of the names the prefixes that DDP and `torch.compile` add.
         """
         fetcher = self._begin()
         with fetcher.reporting():
@@ -304,7 +312,9 @@ class Subscriber:
                 if dtype is not None and not getattr(dtype, "is_floating_point", False):
                     raise InvalidValueError(f"dtype must be a floating torch.dtype: got {dtype!r}")
                 name = None if dtype is None else dtype_name(dtype)
-                options = _options(rules, max_buffer_bytes, verify, dtype=name)
+                options = _options(
+                    rules, max_buffer_bytes, verify, dtype=name, keeps_wrappers=not unwrap
+                )
                 check_cap(max_buffer_bytes // 2)
             self._group.run(
                 "stream", lambda call: call.agree({"arguments": repr((options, bool(again)))})
@@ -376,13 +386,12 @@ def _options(rules: Rules, cap: int, verify: bool, **more: Any) -> PullOptions:
     return PullOptions(listed, check_cap(cap), bool(verify), **more)
 
 
-def _load(fetched: Fetched, wholes: Iterator[tuple[str, torch.Tensor]]) -> None:
+def _load(
+    fetched: Fetched, wholes: Iterator[tuple[str, torch.Tensor]], targets: LocalState
+) -> None:
     """Does the rest of a loader's work. Other ranks need this one to take all of `wholes`."""
     if (layout := fetched.layout) is not None:
-        layout.fill()
-        if layout.copy_plan.needs_loader:
-            with torch.no_grad():
-                layout.cache_key.loader(pair for pair in wholes)
+        layout.load(wholes, targets)
     deque(wholes, 0)
 
 

@@ -29,6 +29,7 @@ from anyshard.runtime import (
     memory,
     operator_private,
 )
+from anyshard.tensor import async_sources
 from anyshard.tensor.base import ShardedBase, as_sharding, fit
 from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
 
@@ -84,7 +85,7 @@ class MoveTarget(NamedTuple):
 
 class _MoveVote(msgspec.Struct, array_like=True):
     is_on_accelerator: bool
-    has_copied_source: bool  # since it overlaps the target; the copy takes half of the cap
+    has_copied_source: bool  # the copy takes half of the cap
     target_dtype: str | None  # if the user gave the target
     is_async: bool  # so the program may touch the source too early
     is_dense: bool  # its source and target are contiguous, and on its accelerator
@@ -113,11 +114,13 @@ def _move(
         if target.is_given:
             source = aliases.protect({"": source}, [target.shards], cap // 2).get("", source)
         terms, start = _prepare(shape, dtype, origin, target.sharding, is_meta, cap, job.rank)
+        watch = async_sources.Watch([(x, source)]) if async_op else None
+        if watch is not None:
+            source = watch.copies({"": source}, cap // 2).get("", source)
     except Exception as error:
         return group.refuse(label, error, async_op)
     device = accelerator_of([source, target.shards])
     given = dtype_name(target.shards.parts[0].dtype) if target.is_given else None
-    watch = aliases.SourceWatch([(x, source)], is_queued=True) if async_op else None
 
     def body(call: Call) -> MoveTarget:
         if not takes_part:
@@ -147,7 +150,7 @@ def _move(
                 is_dense = all(vote.is_dense for vote in votes)
                 program.run(call, [source], [target.shards], room, wire, is_dense)
         if any(vote.is_async for vote in votes):
-            call.step(lambda: watch.check() if watch else None)
+            call.step(lambda: watch.check_values() if watch else None)
         return target
 
     return group.launch(label, body, async_op, device, watch)

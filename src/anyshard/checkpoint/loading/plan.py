@@ -64,7 +64,6 @@ class LoadPlan:
     optimizers: list[OptimizerLoader]
     computation_rounds: int  # the most computations that any rank has
     mismatches: KeyMismatches
-    warnings: list[str]
     returns_renamed: bool  # whether the result is the whole checkpoint, under the rules' keys
 
 

@@ -91,7 +91,9 @@ def resolve(call: Call, request: LoadRequest) -> LoadPlan:
 
     uses = [(v, None if all_want_all else targets[k].dtype) for k, v in found.views.items()]
     uses += [(view, None) for key, view in found.unused.items() if is_within(key, hook_scopes)]
-    cast_warnings = [] if all_want_all else found.warnings(stored.tensors, targets)
+    if not all_want_all:
+        unhooked = {key: t for key, t in targets.items() if not is_within(key, hook_scopes)}
+        found.check_casts(stored.tensors, unhooked if hook_scopes else targets)
     stored = with_transforms(stored, found.transforms, uses)
     for key, view in views.items():
         if not is_within(key, hook_scopes):
@@ -110,7 +112,6 @@ def resolve(call: Call, request: LoadRequest) -> LoadPlan:
         optimizers=optimizers,
         computation_rounds=max(rank.computations for rank in asked),
         mismatches=mismatches,
-        warnings=cast_warnings,
         returns_renamed=all_want_all and bool(request.options.rules),
     )
 

@@ -108,7 +108,7 @@ def load_from(
 def _warn(plan: LoadPlan, unexpected: list[str], is_first_rank: bool) -> None:
     stored = plan.stored
     caveats = stored.caveats if plan.request.matcher.wants_all else []
-    for text in (*caveats, *plan.warnings):
+    for text in caveats:
         warnings.warn(text, stacklevel=5)
     if not is_first_rank:
         return

@@ -24,8 +24,10 @@ from anyshard.integrations.huggingface.export_stream import ExportFile, ExportSt
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked, reporting
-from anyshard.rules import Ignore, Rule, Rules, View, as_rules
+from anyshard.rules import Ignore, Rule, Rules, View, as_rules, resolve
+from anyshard.rules.transforms import is_quantised
 from anyshard.runtime import collector
+from anyshard.state.describe import GlobalTensor
 
 
 class _ExportOptions(NamedTuple):
@@ -59,10 +61,10 @@ def export(
     A transformers model gets the keys and configuration files of its `save_pretrained`. A PEFT
     model gives its adapters, or with `merge=True` the base model with them merged in.
 
-    Floating-point tensors are cast to `dtype`, except quantised weights and their scales. `rules`
-    map the model's names and shapes to the folder's, in place of transformers' own. `config` is a
-    transformers configuration or a dict for config.json; by default it is the model's own. `path`
-    and `progress` are as for `save`.
+    Floating-point tensors are cast to `dtype`, except quantised weights and their scales, and those
+    that transformers keeps in float32. `rules` map the model's names and shapes to the folder's, in
+    place of transformers' own. `config` is a transformers configuration or a dict for config.json;
+    by default it is the model's own. `path` and `progress` are as for `save`.
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
@@ -97,7 +99,10 @@ def _export(
     answers = call.gather(folder.left_out(entries), list[str])
     left_out = {key for keys, _ in answers for key in keys}
     kept = {key: entry for key, entry in entries.items() if key not in left_out}
-    views, items, transforms = output_items(kept, options.rules, options.dtype)
+    float32 = _float32_keys(call, folder, kept, options)
+    views, items, transforms = output_items(kept, options.rules, options.dtype, float32=float32)
+    if any(is_quantised(view, transforms) for view in views.values()):
+        call.step(folder.require_quantised_config)
     converted = None if options.is_by_hand else _converted(call, folder, views, items)
     if converted is not None:
         dtypes = {key: item.dtype for item in items for key in views[item.name].sources}
@@ -134,8 +139,20 @@ def _export(
             stream.write(
                 [ExportFile(site.model_file(n), headers[n], files[n]) for n in files], advance
             )
-        extras = with_dtype(folder.extras, items)
+        extras = with_dtype(folder.extras, items, options.dtype)
         finish(lambda transaction: huggingface.commit(transaction, files, extras, folder.single))
+
+
+def _float32_keys(
+    call: Call, folder: ExportFolder, tensors: Mapping[str, GlobalTensor], options: _ExportOptions
+) -> set[str]:
+    """The keys, before and after the rules, that any rank's model keeps in float32. Collective."""
+    if options.dtype is None:
+        return set()
+    dtype, shapes = named_dtype(options.dtype), {key: t.shape for key, t in tensors.items()}
+    keys = [*{**shapes, **resolve(options.rules, shapes).views}]
+    answers = call.step(lambda: folder.float32_keys(keys, dtype), list[str])
+    return {key for some, _ in answers for key in some}
 
 
 def _converted(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,11 @@ from torch import nn
 
 from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.formats import huggingface
-from anyshard.integrations.huggingface import adapters, transformers_private
+from anyshard.integrations.huggingface import adapters, precision, transformers_private
 from anyshard.integrations.huggingface.conversions import Converted, Input
 from anyshard.rules import View
 from anyshard.runtime import module_private
+from anyshard.state import float32, peft_models
 from anyshard.state.describe import GlobalTensor
 from anyshard.state.walk import ModuleState, is_wrapper
 
@@ -30,6 +31,7 @@ class ExportFolder(NamedTuple):
     single: str = huggingface.SINGLE  # the name of its weights, if they are one file
     model: Any = None  # the transformers model within `state`, as a `bare_copy`
     prefix: str = ""  # of that model's keys
+    base: Any = None  # for an adapter, the transformers model that it adapts
 
     def left_out(self, tensors: Mapping[str, GlobalTensor]) -> list[str]:
         """The keys that `from_pretrained` makes by itself. Any other tie needs a second copy."""
@@ -41,6 +43,27 @@ class ExportFolder(NamedTuple):
             if key in tensors and source in tensors and source not in ties
             if tensors[key].owner == tensors[source].owner
         ]
+
+    def require_quantised_config(self) -> None:
+        """Raises if transformers would take this folder's quantised values for the weights."""
+        config = self.extras.get(huggingface.CONFIG, b"")
+        if b'"model_type"' in config and b'"quantization_config"' not in config:
+            raise InvalidValueError(
+                "the rules quantise weights, but config.json would not say so, and from_pretrained "
+                "would ignore their scales; pass config= with a quantization_config"
+            )
+
+    def float32_keys(self, keys: Collection[str], dtype: torch.dtype) -> list[str]:
+        """Those of `keys` that transformers would keep in float32 if it cast to `dtype`."""
+        if dtype.itemsize > 2:
+            return []
+        found = []
+        models = [("", self.base)] if self.base is not None else float32.models_in(self.state)
+        for prefix, model in models or [("", None)]:
+            own = [key for key in keys if key.startswith(prefix)]
+            model = model if model is None else module_private.bare_copy(model)
+            found += precision.float32_keys(own, dtype, self.extras, model)
+        return found
 
     def converted(self, views: Mapping[str, View], dtypes: Mapping[str, torch.dtype]) -> Converted:
         """The tensors under the keys that they have in files."""
@@ -78,8 +101,8 @@ def exports(
 
     `is_by_hand` says that rules give the keys, which are then not an adapter's.
     """
-    is_tuned = isinstance(state, nn.Module) and adapters.is_peft(state)
-    is_tuned = is_tuned and adapters.is_all_of(state)
+    is_tuned = isinstance(state, nn.Module) and peft_models.is_peft(state)
+    is_tuned = is_tuned and peft_models.is_all_of(state)
     if merge and not is_tuned:
         raise InvalidValueError(
             f"merge=True needs a PEFT model, with no weights around it: got {type(state).__name__}"
@@ -88,15 +111,16 @@ def exports(
         return [ExportFolder(place, state, _given(config))]
     opened = ModuleState(state)  # which also puts a sharded model's shards in place
     if is_tuned and (merge or not is_by_hand):
-        tuned = module_private.bare_copy(adapters.tuned(state))
+        tuned = module_private.bare_copy(peft_models.tuned(state))
         if merge:
-            return exports(adapters.merged(tuned), place, config, is_by_hand, False)
+            return exports(peft_models.merged(tuned), place, config, is_by_hand, False)
         return [
             ExportFolder(
                 adapters.folder_of(place, name),
                 adapters.tensors_of(tuned, name),
                 _written(lambda folder: adapters.write_settings(tuned, name, folder)),  # noqa: B023
                 huggingface.ADAPTER,
+                base=next((model for _, model in transformers_private.models_in(tuned)), None),
             )
             for name in tuned.peft_config
         ]
@@ -104,7 +128,7 @@ def exports(
     while is_wrapper(outer):
         outer = next(outer.children())
     inner, own = list(transformers_private.models_in(state)), getattr(outer, "config", None)
-    if len(inner) == 1 and not adapters.is_peft(state):
+    if len(inner) == 1 and not peft_models.is_peft(state):
         prefix, model = opened.bare_prefix(inner[0][0]), module_private.bare_copy(inner[0][1])
         if own is model.config or all(key.startswith(prefix) for key in opened.bare_names.values()):
             extras = _given(config) or _written(lambda folder: _write_settings(model, folder))

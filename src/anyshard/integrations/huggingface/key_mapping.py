@@ -22,6 +22,7 @@ from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, View, resolve
 from anyshard.rules.transforms import is_computed, real_sources
 from anyshard.runtime import module_private
+from anyshard.state import casts, peft_models
 from anyshard.state.describe import GlobalTensor
 
 log = logging.getLogger("anyshard")
@@ -61,7 +62,7 @@ class HubKeyMapping(KeyMapping):
             self._add(load)
 
     def _add(self, load: ModuleLoader) -> None:
-        if not any(transformers_private.models_in(load.module)) and not adapters.is_peft(
+        if not any(transformers_private.models_in(load.module)) and not peft_models.is_peft(
             load.module
         ):
             return
@@ -73,11 +74,14 @@ class HubKeyMapping(KeyMapping):
         )
         if not self._stored.is_published and not views.missing:
             return
-        if adapters.is_peft(load.module) and adapters.is_saved_adapter(self._stored, load):
+        if peft_models.is_peft(load.module) and adapters.is_saved_adapter(self._stored, load):
             names, base = adapters.saved_names(load, sources, self._settings)
             views_of = {target: sources[source] for source, target in names.items()}
             self.translation.add(Translation(views_of, list(names), excused=base))
             return
+        is_base = self._stored.is_published and not any(".base_layer." in key for key in sources)
+        if is_base and peft_models.is_peft(load.module):
+            adapters.check_base_load(load.module)
         for name, model in transformers_private.models_in(load.module):
             prefix = load.prefix + load.state.bare_prefix(name)
             within = {key: shape for key, shape in shapes.items() if key.startswith(prefix)}
@@ -142,7 +146,7 @@ class HubKeyMapping(KeyMapping):
         base: str,
         transforms: list[Any],
     ) -> _Attempt:
-        targets = {adapters.without_tuner(key.removeprefix(prefix)): key for key in shapes}
+        targets = {peft_models.without_tuner(key.removeprefix(prefix)): key for key in shapes}
         targets |= {key.removeprefix(prefix): key for key in shapes}
         converted, used, left_over = Converted(), [], {}
         groups: dict[str, tuple[Any, list[Input]]] = {}
@@ -201,6 +205,11 @@ class HubKeyMapping(KeyMapping):
         blocks = {kind.partition("#")[0] for kind in kinds if "#" in kind}
         dtypes = {self._stored.tensors[name].dtype for v in views.values() for name in v.sources}
         is_quantised = any(re.match(r"float[48]|u?int8", dtype) for dtype in dtypes)
+        stored = {key: tensor.dtype for key, tensor in self._stored.tensors.items()}
+        packed = casts.quantised(stored)
+        filled = attempt.converted.shapes
+        unfilled = {key.removeprefix(prefix) for key in shapes if key not in filled}
+        is_quantised = is_quantised or bool(unfilled and packed & attempt.left_over.keys())
         base = f"{model.base_model_prefix}."
 
         def is_harmless(key: str) -> bool:
@@ -209,6 +218,8 @@ class HubKeyMapping(KeyMapping):
             for each in (key, base + key, key.removeprefix(base)):
                 is_in_block = each.endswith(".weight") and _kind(each).partition("#")[0] in blocks
                 if _kind(each) in kinds or is_in_block or _is_switched_off(model, each):
+                    return False
+                if f"{each.rpartition('.')[0]}.weight" in unfilled:  # it is that, in another form
                     return False
             return True
 

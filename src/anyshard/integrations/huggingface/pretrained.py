@@ -35,9 +35,12 @@ from anyshard.move.dtypes import named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked
 from anyshard.runtime import collector
+from anyshard.state import casts
 from anyshard.tensor.materialize import materialize
 
 log = logging.getLogger("anyshard")
+
+_QUANTISATION = ("quantization_config", "compression_config")
 
 
 @collector.paused()
@@ -173,9 +176,20 @@ def _configuration(source: Source, given: Any) -> Any:
         for name, value in (given or {}).items():
             if name in unknown:
                 setattr(settings, name, value)
-    if getattr(settings, "quantization_config", None):
+    dtypes = {key: tensor.dtype for key, tensor in stored.tensors.items()}
+    if _is_quantised(settings.to_dict()) or casts.quantised(dtypes):
         raise UnsupportedError(f"{stored.location} is quantised; load a model that is not")
     return settings
+
+
+def _is_quantised(settings: Mapping[str, Any]) -> bool:
+    """Whether a configuration says so, or one within it, such as its `text_config`."""
+    return any(
+        bool(value)
+        if name in _QUANTISATION
+        else isinstance(value, Mapping) and _is_quantised(value)
+        for name, value in settings.items()
+    )
 
 
 def _class_in(settings: Any) -> Any:

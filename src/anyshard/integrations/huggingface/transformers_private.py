@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import re
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,18 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-
-def models_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The outermost transformers models, each with its prefix. It never imports transformers."""
-    if (modeling := sys.modules.get("transformers.modeling_utils")) is None:
-        return
-    if isinstance(module, modeling.PreTrainedModel):
-        yield prefix, module
-        return
-    for name, child in module.named_children():
-        yield from models_in(child, f"{prefix}{name}.")
+from anyshard.state.transformers_private import declared_ties as declared_ties
+from anyshard.state.transformers_private import float32_keys
+from anyshard.state.transformers_private import models_in as models_in
 
 
 def load_transforms(model: Any) -> list[Any]:
@@ -113,12 +104,6 @@ def unsaved_keys(model: Any) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
-def declared_ties(model: Any) -> dict[str, str]:
-    """For each key that `from_pretrained` ties, the key of its source."""
-    tied = getattr(model, "all_tied_weights_keys", None)
-    return tied if isinstance(tied, dict) else {}
-
-
 def choose_attention(config: Any, implementation: str) -> None:
     config._attn_implementation = implementation
 
@@ -131,11 +116,10 @@ def block_classes(model: Any) -> set[str]:
 def from_config(kind: Any, config: Any, dtype: torch.dtype) -> Any:
     """A model of a class, or of what an Auto class picks, with the dtypes of `from_pretrained`."""
     model = (getattr(kind, "from_config", None) or kind._from_config)(config, dtype=dtype)
-    plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else {}
+    kept = float32_keys(model, dtype)
     for key, tensor in model.state_dict(keep_vars=True).items():
-        for pattern, kept in plan.items():
-            if re.search(pattern.replace("*", ".*"), key) and tensor.is_floating_point():
-                tensor.data = tensor.data.to(kept)
+        if kept.search(key) and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
     return model
 
 

@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
+from anyshard.comm.world import as_group
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.mesh import Mesh
-from anyshard.integrations.vllm.reloading import reload
+from anyshard.integrations.vllm.reloading import Reloaded, Shapes, check_workers, reload
 from anyshard.integrations.vllm.weights import Weights
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES
 from anyshard.rules import as_rules
@@ -67,6 +68,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         self.is_torn = False  # whether the weights may be a mix of versions
         self._rules: Any = None
         self._is_partial = False
+        self._fitting: Shapes = {}  # the whole tensors that vLLM's reload is known to take uncut
         self._weights: Weights | None = None  # None if all goes through vLLM's own reload
         self._staging: Callable[[], Staged] | None = None  # waits for what is being staged
 
@@ -97,11 +99,13 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                 self._weights.mark_dirty(is_all=True)
         first = dist.get_rank() // parallel.world_size * parallel.world_size
         index = parallel.data_parallel_index
+        workers = Mesh(list(range(first, first + parallel.world_size)))
+        self._workers = as_group(workers).named("vLLM's workers")
         self.subscriber = Subscriber(
             info.address,
             name=f"{info.name}/{index}" if info.name and index else info.name,
             relay=False if self.model_config.enable_sleep_mode else info.relay,
-            group=Mesh(list(range(first, first + parallel.world_size))),
+            group=workers,
             secret=info.secret,
         )
 
@@ -129,13 +133,13 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                     "this engine takes whole tensors, through vLLM's own reload; "
                     "leave out stage and delta"
                 )
-            self._reload(subscriber.stream(device=self.device, **options))
+            self._reload(subscriber.stream(device=self.device, unwrap=True, **options))
             return
         options |= {"into": weights.targets, "loader": weights, "delta": info.delta}
         if not info.stage:
             with self._writing():
                 subscriber.pull(**options)
-                weights.repack()
+                self._together(weights.repack)
         else:  # through the host, since the engine's own collectives go on meanwhile
             self._staging = self._stage(weights, partial(subscriber.stage, device="cpu", **options))
 
@@ -152,16 +156,38 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         if staging is not None:
             staged, weights = staging(), self._weights
             assert weights is not None
-            with self._writing():
+
+            def commit() -> None:
                 staged.commit()
                 weights.repack()
+
+            with self._writing():
+                self._together(commit)
 
     def _reload(self, stream: Any) -> None:
         first = list(islice(stream, 1))  # a timeout or a misfit leaves the model as it is
         is_partial = self._is_partial and not self.is_torn
-        with self._writing(is_touched=True), closing(stream):
-            reload(self.model, self.model_config, chain(first, stream), is_partial)
-            deque(stream, 0)
+
+        def load() -> Reloaded:
+            with closing(stream):
+                weights = chain(first, stream)
+                found = reload(self.model, self.model_config, weights, is_partial, self._fitting)
+                deque(stream, 0)
+            return found
+
+        with self._writing(is_touched=True):
+            self._fitting |= check_workers(self._together(load, Reloaded), self.vllm_config)
+
+    def _together(self, step: Callable[[], T], kind: Any = None) -> list[T]:
+        """Runs a step of this worker's, and raises on all the engine's workers if it fails on any.
+
+        Returns their distinct results. Otherwise a worker that schedules for itself, as under
+        vLLM's external launcher, would wait in a forward pass that the failed one never starts.
+        """
+        with self._workers.refusing("the weight update"):
+            own = step()
+        answers = self._workers.run("the weight update", lambda call: call.gather(own, kind))
+        return [answer.value for answer in answers]
 
     @contextmanager
     def _writing(self, is_touched: bool = False) -> Iterator[None]:

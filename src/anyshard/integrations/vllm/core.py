@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from anyshard import patches
 from anyshard.errors import AnyshardError
+from anyshard.integrations.vllm.peers import Peers, Verdict
 
 log = logging.getLogger("anyshard")
 
@@ -21,6 +22,9 @@ _UPDATES = ("update_weights", "finish_weight_update")
 _STEPS = ("init_weight_transfer_engine", "start_weight_update", *_UPDATES)
 
 _torn: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # engines, each with its error
+_peers: WeakKeyDictionary[Any, Peers] = WeakKeyDictionary()  # engines that share their experts
+
+_MIXED = "the data-parallel engines, which share their experts, did not all get the same version"
 
 
 class _UpdateOutcome(NamedTuple):
@@ -43,7 +47,11 @@ def _following_updates(call_workers: Callable[..., Any]) -> Callable[..., Any]:
             return call_workers(self, method, timeout, args, kwargs)
         outcomes = call_workers(self, _take_step, timeout, (method, args, kwargs or {}))
         error = next((outcome.error for outcome in outcomes if outcome.error), None)
-        _follow(self, outcomes, error and error[1])
+        try:
+            _follow(self, outcomes, error and error[1])
+        finally:
+            if method in _UPDATES:
+                _tell_peers(self, outcomes[0].version)
         if error is not None and method in _UPDATES:
             call_workers(self, _end_update, timeout, (self in _torn,))
         if error is not None:
@@ -56,7 +64,11 @@ def _following_updates(call_workers: Callable[..., Any]) -> Callable[..., Any]:
 def _guarded(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def guarded(core: Any) -> Any:
         if _torn and core in _torn and core.scheduler.has_unfinished_requests():
-            return _fail_requests(core), False
+            return _fail_requests(core, _torn[core]), False
+        if _peers and core in _peers and core.scheduler.has_unfinished_requests():
+            verdict = _peers[core].verdict()
+            if verdict is not Verdict.SAME:
+                return _fail_requests(core, _MIXED) if verdict is Verdict.MIXED else {}, False
         return step(core)
 
     return guarded
@@ -98,14 +110,23 @@ def _follow(core: Any, outcomes: list[_UpdateOutcome], error: str | None) -> Non
         del _torn[core]
 
 
-def _fail_requests(core: Any) -> dict[int, Any]:
+def _tell_peers(core: Any, landed: int | None) -> None:
+    if (store := getattr(core, "dp_store", None)) is None:  # its requests see no other engine
+        return
+    if core not in _peers:
+        parallel = core.vllm_config.parallel_config
+        _peers[core] = Peers(store, parallel.data_parallel_rank, parallel.data_parallel_size)
+    _peers[core].post(landed, core in _torn)
+
+
+def _fail_requests(core: Any, cause: str) -> dict[int, Any]:
     """Fails the running requests through their outputs, since an exception would end the engine."""
     from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
     from vllm.v1.request import RequestStatus
 
     reason = (
         "this engine's weights are partly updated, so it fails all requests until an update "
-        f"succeeds. The last one ended with: {_torn[core]}"
+        f"succeeds. The last one ended with: {cause}"
     )
     log.error(reason)
     outputs: dict[int, Any] = defaultdict(lambda: EngineCoreOutputs(finished_requests=set()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,13 +12,13 @@ from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from anyshard.errors import MismatchError, UnsupportedError
+from anyshard.integrations.vllm import fit
 from anyshard.integrations.vllm.layers import Layer
 from anyshard.sync.loader_tracing.copy_plan import CopyPlan
 from anyshard.sync.loader_tracing.regions import Region, counts_within
 from anyshard.sync.loader_tracing.trace import noting_writes
 
 _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
-_WHOLE = 'With "whole": true in init_info, vLLM\'s own reload takes whole tensors instead'
 
 
 class Weights:
@@ -29,8 +29,7 @@ class Weights:
 
     def __init__(self, model: Any, config: Any, device: torch.device, is_partial: bool) -> None:
         self._model, self._device, self._is_partial = model, device, is_partial
-        self._dtype, parallel = config.model_config.dtype, config.parallel_config
-        self._shares_experts = config.model_config.is_moe and parallel.data_parallel_size > 1
+        self._config, self._dtype = config, config.model_config.dtype
         self.is_outdated = False  # so the next pull must trace, in the engine's own thread
         self.spoiled: dict[str, int] = {}  # what failed updates wrote: elements of each parameter
         self._counts: dict[str, int] | None = None  # what an update writes
@@ -73,21 +72,18 @@ class Weights:
     def begin_trace(self) -> None:
         self.is_learned, self.is_outdated, self._loaded, self._counts = False, False, None, None
 
-    def validate(self, copy_plan: CopyPlan, cut_short: list[str]) -> None:
+    def validate(self, copy_plan: CopyPlan, shares: Mapping[str, float], unread: list[str]) -> None:
+        fit.check_unread(unread, [], self._config)
         if (error := copy_plan.error) is not None:
             raise MismatchError(
                 f"vLLM cannot load this publication: {error.__notes__[-1]}, it raised "
                 f"{error!r:.600}. See that the models are alike; rules can drop or rename tensors"
             )
-        if cut_short and not self._shares_experts:
-            raise MismatchError(
-                f"vLLM would take only a part of {cut_short[0]!r}, so the trainer's model seems "
-                f"to be a larger one. {_WHOLE}"
-            )
-        self._loaded = None if copy_plan.written is None else self._judge(copy_plan.written)
+        fit.check_shares(shares, self._config)
+        self._loaded = None if copy_plan.written is None else self._judge(copy_plan.written, unread)
         self.is_learned = True
 
-    def _judge(self, written: list[Region]) -> list[Layer]:
+    def _judge(self, written: list[Region], unread: Sequence[str] = ()) -> list[Layer]:
         """The layers that were loaded. One that is repacked must get all its tensors, or none."""
         with self._unpacked():
             found = dict(self._model.named_parameters(remove_duplicate=False))
@@ -102,6 +98,7 @@ class Weights:
                 f"the publication doesn't fill {len(short)} of vLLM's parameters, such as "
                 f'{min(short)!r}. To leave those as they are, put "partial": true in init_info'
             )
+        fit.check_unread(unread, list(short), self._config)
         if left := [name for name, count in self.spoiled.items() if counts.get(name, 0) < count]:
             raise MismatchError(
                 f"a failed update has written to {left[0]!r}, which this publication leaves out"

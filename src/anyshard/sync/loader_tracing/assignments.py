@@ -32,6 +32,7 @@ class Assignments:
 
     def __init__(self, into: Any, on_swap: Callable[[], object]) -> None:
         self.changed: list[Hashable] = []  # equal for two traces that did the same
+        self.replaced: list[torch.Tensor] = []  # the tensors that the loader put others in place of
         self._holders = list({id(holder): holder for holder in _holders_in(into)}.values())
         self._on_swap = on_swap
         self._thread = threading.get_ident()
@@ -63,6 +64,8 @@ class Assignments:
             return (id(holder), name) in self._resets
         if (id(holder), name) in self._by_other_threads:
             return False
+        if isinstance(old, torch.Tensor):
+            self.replaced.append(old)
         if name in before:
             table[name] = old
         else:

@@ -30,24 +30,33 @@ class CopyPlan(NamedTuple):
     written: list[Region] | None  # all that it writes to, if the trace came to its end
     fallback_reason: str | None = None  # why everything is streamed
     error: Exception | None = None  # that it raised in the trace
+    read: frozenset[str] = frozenset()  # the tensors that it uses, if the trace came to its end
+    replaced: Sequence[Region] = ()  # the tensors that it puts others in place of
+    uses_threads: bool = False
 
 
 @runtime_checkable
 class PlanValidator(Protocol):
-    """A loader that is told when it is traced, and may refuse a plan before anything moves."""
+    """A loader that is told when it is traced, and may refuse a plan before anything moves.
+
+    It answers for what it leaves out, and does nothing in Python that a pull has to repeat.
+    """
 
     def begin_trace(self) -> None: ...
 
-    def validate(self, copy_plan: CopyPlan, cut_short: list[str]) -> None:
+    def validate(self, copy_plan: CopyPlan, shares: Mapping[str, float], unread: list[str]) -> None:
         """Raises to refuse.
 
-        `cut_short` has the tensors of which the ranks together take only a part.
+        `shares` has the tensors of which the ranks together take only a part, each with that part
+        as a fraction. `unread` has those that no rank reads.
         """
 
 
 def plan_copies(run_trace: Callable[[Offered], LoaderTrace], offered: Offered) -> CopyPlan:
     whole = run_trace(offered)
     written = None if whole.fallback_reason else [r for event in whole.events for r in event.writes]
+    read = frozenset(whole.kept).union(*(event.keys for event in whole.events))
+    uses = read, whole.replaced, whole.uses_threads
     if (fallback_reason := whole.fallback_reason) is None:
         verdict = _CopyOrder(whole)
         effects, fallback_reason = verdict.effects(whole), verdict.fallback_reason
@@ -63,8 +72,9 @@ def plan_copies(run_trace: Callable[[Offered], LoaderTrace], offered: Offered) -
                     "it computes on some tensors, and acts otherwise if it gets only those"
                 )
         if fallback_reason is None:
-            return CopyPlan(verdict.placements(), verdict.fills(), streamed, needs_loader, written)
-    return CopyPlan([], [], list(offered), True, written, fallback_reason, whole.error)
+            placements, fills = verdict.placements(), verdict.fills()
+            return CopyPlan(placements, fills, streamed, needs_loader, written, None, None, *uses)
+    return CopyPlan([], [], list(offered), True, written, fallback_reason, whole.error, *uses)
 
 
 def _reads(needs: Collection[str | Region]) -> list[Region]:

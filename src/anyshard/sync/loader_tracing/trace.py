@@ -37,8 +37,8 @@ Loader = Callable[[Iterator[tuple[str, torch.Tensor]]], object]
 Needs = frozenset[str | Region]  # published tensors, and memory that was there before
 
 _OVERWRITES = ("copy_", "fill_", "zero_")
-_BARE_READS = ("__array__", "__dlpack__", "__reduce_ex__", "numpy", "tolist")
-_ADDRESSES = ("data_ptr", "storage", "untyped_storage")
+BARE_READS = ("__array__", "__dlpack__", "__reduce_ex__", "numpy", "tolist")
+ADDRESSES = ("data_ptr", "storage", "untyped_storage")
 
 
 @dataclass(eq=False)
@@ -71,6 +71,7 @@ class LoaderTrace:
         self.events: list[Event] = []
         self.looked_at: set[str | Region] = set()  # what the loader's steps may depend on
         self.fallback_reason: str | None = None
+        self.uses_threads = False
         self.error: Exception | None = None  # that the loader raised of its own accord
         self._targets = {_storage(t): t.untyped_storage().nbytes() for t in targets}
         self._made: dict[Hashable, tuple[int, Needs]] = {}  # new memory: how, and from what
@@ -81,6 +82,7 @@ class LoaderTrace:
             self._run(loader, offered, device)
             self.kept = self._kept_keys()  # the tensors that it may yet use
         self.rebound = assignments.changed
+        self.replaced = [Region.of(t) for t in assignments.replaced if is_plain(t)]  # by others
 
     def _run(
         self, loader: Loader, offered: Mapping[str, GlobalTensor], device: torch.device
@@ -114,6 +116,7 @@ class LoaderTrace:
         return traced
 
     def _on_stray_use(self, *_: Any) -> NoReturn:
+        self.uses_threads = True
         self.fallback_reason = self.fallback_reason or "it uses weights on another thread"
         raise UnsupportedError(
             "this tensor has no values: pull(loader=...) passed it to the loader, only to learn "
@@ -134,7 +137,7 @@ class LoaderTrace:
         for tensor in tensors:
             if isinstance(tensor, TracedTensor):
                 found |= tensor.origin.keys
-            elif not _is_plain(tensor):
+            elif not is_plain(tensor):
                 self._give_up(f"it works on a {type(tensor).__name__}")
             elif (made := self._made.get(_storage(tensor))) is not None:
                 found |= made[1]
@@ -163,7 +166,7 @@ class LoaderTrace:
     def on_function(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Sees the methods that reach a tensor's memory without an operator, such as `numpy`."""
         name = getattr(func, "__name__", "")
-        if name in _BARE_READS or name in _ADDRESSES:
+        if name in BARE_READS or name in ADDRESSES:
             self._look_at(self._needs(args[:1]))
             if name != "tolist" and _storage(args[0]) in self._targets:
                 self._give_up("it reaches into the target's memory")
@@ -203,7 +206,7 @@ class LoaderTrace:
         kwargs: dict[str, Any],
         tensors: list[torch.Tensor],
     ) -> Any:
-        given = _written_arguments(func, args, kwargs)
+        given = written_arguments(func, args, kwargs)
         written = [t for t in operator_private.tree_leaves(given) if t is not None]
         needs = self._needs(tensors)
         old = [
@@ -236,11 +239,7 @@ class LoaderTrace:
             _storage(t) for t in tensors if not isinstance(t, TracedTensor)
         } - self._made.keys()
         for each in operator_private.tree_leaves((result, written)):
-            if (
-                isinstance(each, torch.Tensor)
-                and _is_plain(each)
-                and _storage(each) not in existing
-            ):
+            if isinstance(each, torch.Tensor) and is_plain(each) and _storage(each) not in existing:
                 self._made[_storage(each)] = hash(event.signature), needs
         return result
 
@@ -285,8 +284,8 @@ class _Writes(operator_private.DispatchMode):  # type: ignore[misc]
         self.regions: list[Region] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = operator_private.tree_leaves(_written_arguments(func, args, kwargs or {}))
-        self.regions += [Region.of(t) for t in given if t is not None and _is_plain(t)]
+        given = operator_private.tree_leaves(written_arguments(func, args, kwargs or {}))
+        self.regions += [Region.of(t) for t in given if t is not None and is_plain(t)]
         return func(*args, **(kwargs or {}))
 
 
@@ -297,12 +296,12 @@ def noting_writes() -> Iterator[list[Region]]:
         yield mode.regions
 
 
-def _written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     places = operator_private.written_arguments(func)
     return [args[at] if at < len(args) else kwargs.get(key) for at, key in places]
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not is_wrapper and tensor.layout == torch.strided
 

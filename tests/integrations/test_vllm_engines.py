@@ -1,0 +1,38 @@
+"""What data-parallel engines of a mixture of experts decide, which needs no vLLM."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed as dist
+
+import anyshard as ash
+from anyshard.integrations.vllm import fit
+from anyshard.integrations.vllm.peers import Peers, Verdict
+
+
+def test_no_engine_computes_until_all_have_one_version():
+    store = dist.HashStore()
+    first, second = Peers(store, 0, 2), Peers(store, 1, 2)
+    assert first.verdict() is Verdict.SAME
+    second.post(None, is_torn=False)  # it has timed out, while the first is still pulling
+    assert second.verdict() is Verdict.PENDING
+    first.post(1, is_torn=False)
+    assert first.verdict() is second.verdict() is Verdict.MIXED
+    second.post(1, is_torn=False)
+    assert first.verdict() is second.verdict() is Verdict.SAME
+    first.post(2, is_torn=False)
+    second.post(None, is_torn=True)
+    assert first.verdict() is Verdict.MIXED
+
+
+def test_a_larger_mixture_is_refused_under_data_parallelism():
+    def check(index, shares):
+        parallel = SimpleNamespace(data_parallel_size=2, data_parallel_index=index)
+        model = SimpleNamespace(is_moe=True)
+        fit.check_shares(shares, SimpleNamespace(parallel_config=parallel, model_config=model))
+
+    check(0, {"mlp.experts.up_proj": 2 / 3})
+    check(1, {"mlp.experts.up_proj": 1 / 3})
+    for index, shares in [(0, {"mlp.experts.up_proj": 0.4}), (1, {"q_proj.weight": 0.5})]:
+        with pytest.raises(ash.MismatchError, match="only a part"):
+            check(index, shares)
