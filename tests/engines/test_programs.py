@@ -63,7 +63,8 @@ def test_vllm_serve(tmp_path, address):
         info = {"address": publisher.address, "name": "server"}
         client.post("/init_weight_transfer_engine", json={"init_info": info}).raise_for_status()
         client.post("/start_weight_update").raise_for_status()
-        late = client.post("/update_weights", json={"update_info": {"timeout": 0.1}})
+        once = {"Connection": "close"}  # as the server does after an error, without saying so
+        late = client.post("/update_weights", json={"update_info": {"timeout": 0.1}}, headers=once)
         assert late.is_error and "published nothing new" in late.text
         for version in (1, 2):
             publisher.publish(model := models.model("llama", version), version)

@@ -64,7 +64,7 @@ def test_a_routers_bias_survives_every_dtype_argument(tmp_path):
     with ends() as (pub, sub):
         for state in (model, torch.compile(model), model.state_dict()):
             pub.publish(state)
-            found = dict(sub.stream(**half))
+            found = dict(sub.stream(unwrap=True, **half))
             assert torch.equal(found[ROUTER], BIAS)
             assert found["lm_head.weight"].dtype == torch.bfloat16
         pub.publish(tiny("T5ForConditionalGeneration"))
@@ -86,6 +86,10 @@ def test_a_quantised_part_of_a_model_is_refused(is_declared, tmp_path):
         save_file(state, tmp_path / "model.safetensors")
     with pytest.raises(NotImplementedError, match="is quantised"):
         ash.from_pretrained(tmp_path, transformers.LlavaForConditionalGeneration)
+    if not is_declared:
+        config = tiny("LlavaForConditionalGeneration").config
+        with pytest.raises(ash.MismatchError, match="weight_packed' is unexpected"):
+            ash.from_pretrained(tmp_path, transformers.LlavaForConditionalGeneration, config=config)
 
 
 def test_a_quantised_export_has_to_say_so(tmp_path):

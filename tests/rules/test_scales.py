@@ -122,6 +122,8 @@ def test_another_weights_scale_is_no_reason_to_refuse():
     source = {"a": torch.ones(2).to(FP8), "b": torch.ones(2).to(FP8), "b_scale": torch.ones(())}
     ash.transfer(source, into=(target := {"a": torch.zeros(2)}))
     assert target["a"].tolist() == [1, 1]
+    source = {"mask": torch.ones(2).byte(), "logit_scale": torch.ones(())}
+    ash.transfer(source, into={key: t.bfloat16() for key, t in source.items()})
 
 
 def test_a_dtype_leaves_scales_alone_under_any_new_name(tmp_path):

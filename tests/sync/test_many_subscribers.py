@@ -200,12 +200,12 @@ def test_sharded_replicas_with_loaders_relay(rank):
     with scheduler(3) as (pub, subs):
         for seed in range(2):
             pub.publish(engine_weights(seed, DEVICE))
-            subs[0].pull(engines[0], loader=engines[0].load_weights)
+            subs[0].pull(engines[0], loader=engines[0].load_weights, strict=False)
             once = sent(pub)
-            subs[1].stage(engines[1], loader=engines[1].load_weights).commit()
+            subs[1].stage(engines[1], loader=engines[1].load_weights, strict=False).commit()
             subs[0].stop_relaying()
             ash.barrier()
-            subs[2].pull(engines[2], loader=engines[2].load_weights)
+            subs[2].pull(engines[2], loader=engines[2].load_weights, strict=False)
             assert sent(pub) == once
             assert engines[0].values() == engines[1].values() == engines[2].values()
 

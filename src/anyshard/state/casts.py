@@ -42,9 +42,12 @@ class _ScaleNames:
     def __bool__(self) -> bool:
         return bool(self._by_owner)
 
-    def of(self, key: str) -> list[str]:
-        beside = [*self._by_owner.get(key, ()), *self._by_owner.get(key.rpartition(".")[0], ())]
-        return [other for other in beside if other != key]
+    def of(self, key: str, dtype: str) -> list[str]:
+        """The scales of the tensor with this key and dtype."""
+        module, _, name = key.rpartition(".")
+        is_weight = dtype != "uint8" or "weight" in name or "block" in name  # else a mask, say
+        beside = self._by_owner.get(module, []) if is_weight else []
+        return [other for other in (*self._by_owner.get(key, ()), *beside) if other != key]
 
 
 def quantised(dtypes: Mapping[str, Any]) -> set[str]:
@@ -53,7 +56,8 @@ def quantised(dtypes: Mapping[str, Any]) -> set[str]:
     if names:
         for key, dtype in dtypes.items():
             is_packed = key.endswith(("qweight", "_packed"))
-            if (is_packed or _NARROW.match(dtype_name(dtype))) and (scales := names.of(key)):
+            name = dtype_name(dtype)
+            if (is_packed or _NARROW.match(name)) and (scales := names.of(key, name)):
                 found.update([key, *scales])
     return found
 
@@ -75,8 +79,8 @@ def check(
     of_sources, of_targets, kept = _ScaleNames(sources), _ScaleNames(targets), quantised(sources)
     problems = []
     for cast in casts:
-        unfilled = [key for key in of_targets.of(cast.target) if key in left_out[1]]
-        untaken = [key for key in of_sources.of(cast.source) if key in left_out[0]]
+        unfilled = [key for key in of_targets.of(cast.target, cast.after) if key in left_out[1]]
+        untaken = [key for key in of_sources.of(cast.source, cast.before) if key in left_out[0]]
         is_the_loaders_choice = may_round_scales and _WIDE.match(cast.after)
         if _is_quantising(cast) and unfilled:
             problems.append(f"{cast}, while {unfilled[0]!r} stays as it is; add a Quantize rule")

@@ -177,7 +177,9 @@ def _configuration(source: Source, given: Any) -> Any:
             if name in unknown:
                 setattr(settings, name, value)
     dtypes = {key: tensor.dtype for key, tensor in stored.tensors.items()}
-    if _is_quantised(settings.to_dict()) or casts.quantised(dtypes):
+    # A configuration of the caller's may be for an unquantised part; the load checks that.
+    has_scales = not isinstance(given, transformers.PretrainedConfig) and casts.quantised(dtypes)
+    if has_scales or _is_quantised(settings.to_dict()):
         raise UnsupportedError(f"{stored.location} is quantised; load a model that is not")
     return settings
 

@@ -63,6 +63,12 @@ def reload(
         unfilled = [name for name, layer in layers if _is_left_out(name, layer, config)]
         if unfilled and not is_partial:
             raise MismatchError(f"the publication doesn't fill vLLM's layer {unfilled[0]!r}")
+    except BaseException:
+        # vLLM would load these again as it finishes, fail again, and keep them for the next reload.
+        for info in map(layerwise.get_layerwise_info, model.modules()):
+            info.loaded_weights.clear()
+            info.load_numel = 0
+        raise
     finally:
         layerwise.finalize_layerwise_reload(model, config)
     return Reloaded(shapes, {key: sorted(own) for key, own in run.parts.items()}, unfilled)
