@@ -1,6 +1,8 @@
 """No rule or cast changes what a quantised weight's scales mean."""
 
 import itertools
+import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -143,3 +145,37 @@ def test_a_stream_joins_parts_in_a_dtype_that_holds_them_all():
         pub.publish({"a": torch.ones(1).to(FP8), "b": torch.tensor([1000.0])})
         with pytest.raises(ash.MismatchError, match="Dequantize the parts"):
             dict(sub.stream(rules=FUSE))
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_random_rearrangements_give_the_weight_or_an_error(is_stored):
+    """A reader that knows the block gets from the result what it would from the parts."""
+    rng, accepted = random.Random(0), 0
+
+    def weight_of(state, key):
+        values, scales = state[key].float(), state[f"{key}_scale"]
+        scales = scales.repeat_interleave(4, 0).repeat_interleave(4, 1)
+        return values * scales[: values.shape[0], : values.shape[1]]
+
+    def blank(key, shape):
+        grid = [-(-size // 4) for size in shape]
+        return {key: torch.empty(shape, dtype=FP8), f"{key}_scale": torch.empty(grid)}
+
+    for _ in range(100):
+        width, flips = rng.choice([4, 7, 8]), rng.choice([[], [], ["w"], ["w_scale"], ["w*"]])
+        wide = {key: torch.randn(rng.choice([3, 4, 6, 8]), width) for key in "ab"}
+        stored = blank("a", wide["a"].shape) | blank("b", wide["b"].shape)
+        ash.transfer(wide, into=stored, rules=[quantise((4, 4))])
+        wanted = torch.cat([weight_of(stored, key) for key in "ab"])
+        wanted = wanted.t() if flips in (["w"], ["w*"]) else wanted
+        scales = Fuse(
+            rng.choice([["a_scale", "b_scale"]] * 3 + [["b_scale", "a_scale"]]), "w_scale"
+        )
+        rules = [quantise((4, 4))] * (not is_stored) + [FUSE[0], scales, *map(Transpose, flips)]
+        with suppress(ash.MismatchError):
+            ash.transfer(
+                stored if is_stored else wide, target := blank("w", wanted.shape), rules=rules
+            )
+            assert torch.equal(weight_of(target, "w"), wanted)
+            accepted += 1
+    assert accepted > 15
