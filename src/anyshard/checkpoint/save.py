@@ -16,9 +16,11 @@ from anyshard.checkpoint import pending_saves
 from anyshard.checkpoint.contents import Contents, StateToSave
 from anyshard.checkpoint.pending_saves import SaveFuture, wait_for_saves
 from anyshard.checkpoint.shared_transaction import UNCHANGED, shared_transaction
+from anyshard.comm import threads
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.comm.world import as_group
+from anyshard.errors import UnsupportedError
 from anyshard.formats import manifest
 from anyshard.formats.data_files import DataFile, Part
 from anyshard.formats.entries import Content, FileEntry, State
@@ -32,6 +34,7 @@ from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Advance, Progress, checked, reporting
 from anyshard.runtime import collector, devices, memory
+from anyshard.runtime.phase import Phase
 from anyshard.state.describe import LocalState
 from anyshard.tensor.sharded import fit
 
@@ -110,6 +113,7 @@ def async_save(
 
 
 def save_now(state: Any, request: SaveRequest) -> None:
+    refuse_in_signal_handler(request.group, "save")
     wait_for_saves()
     plan = _plan(state, request, "save")
     request.group.run("save", lambda call: _write(call, plan, request))
@@ -117,6 +121,7 @@ def save_now(state: Any, request: SaveRequest) -> None:
 
 def save_later(state: Any, request: SaveRequest) -> SaveFuture:
     group = request.group
+    refuse_in_signal_handler(group, "async_save")
     wait_for_saves(_MAX_PENDING - 1)
     plans = [_plan(state, request, "async_save", snapshot=True)]
     # Calls of its own, so that it can run beside others, and never pairs with another save's.
@@ -144,6 +149,17 @@ def save_later(state: Any, request: SaveRequest) -> SaveFuture:
     threading.Thread(target=finish, name="anyshard-save", daemon=False).start()
     pending_saves.add(future)
     return future
+
+
+def refuse_in_signal_handler(group: Group, label: str) -> None:
+    """Raises on this rank alone, which may be in the middle of another call."""
+    may_be_torn = len(group.ranks) > 1 or group.job.phase.current is not Phase.IDLE
+    if may_be_torn and threads.is_in_signal_handler():
+        raise UnsupportedError(
+            f"{label} cannot run in a signal handler, which interrupts each rank at another point "
+            "of its step. Give the signal to a CheckpointManager, as in signals=[signal.SIGUSR1], "
+            "and save when its should_stop() is True"
+        )
 
 
 @collector.paused()

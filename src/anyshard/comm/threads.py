@@ -7,15 +7,18 @@ also at work, and not the caller, on another rank.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import operator
 import re
+import signal
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import thread as pool
-from types import FrameType
+from types import CodeType, FrameType
 
 import msgspec
 
@@ -44,6 +47,36 @@ class ThreadCensus(msgspec.Struct, array_like=True):
 def is_autograds(thread: threading.Thread) -> bool:
     """Whether the running `thread` is one that autograd has started for an accelerator."""
     return isinstance(thread, threading._DummyThread) and autograd_private.in_backward()
+
+
+def is_in_signal_handler() -> bool:
+    """Whether the caller was reached from a signal's handler, which runs like a further thread.
+
+    Python records that nowhere. But it passes a handler the frame that it has interrupted, so a
+    handler's frame has its own caller as an argument.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    frame = sys._getframe()
+    while (caller := frame.f_back) is not None:
+        # Reading a frame's locals keeps their values alive, so only likely frames are read. A
+        # handler may have replaced itself already, and is then known by its parameter's name.
+        code = frame.f_code
+        if code in handlers or any("frame" in n for n in code.co_varnames[: code.co_argcount]):
+            for value in frame.f_locals.values():
+                if any(each is caller for each in (value if type(value) is tuple else (value,))):
+                    return True
+        frame = caller
+    return False
+
+
+def _code_of(handler: object) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not inspect.isroutine(handler):
+        handler = handler.__call__
+    return getattr(handler, "__code__", None)
 
 
 def own_kind(thread: threading.Thread) -> str:

@@ -9,6 +9,7 @@ from anyshard.checkpoint.read import Reader
 from anyshard.comm.call import Call
 from anyshard.errors import MismatchError, list_problems
 from anyshard.geometry.box import Box
+from anyshard.rules import View
 from anyshard.runtime import devices, memory
 
 _MOST_ELEMENTS = 1 << 20  # that are compared at a time
@@ -26,15 +27,15 @@ def check_ties(call: Call, plan: LoadPlan) -> None:
     def compare() -> list[_Pair]:
         if call.rank not in readers or not (pairs := _untied_sources(plan)):
             return []
-        share = slice(readers.index(call.rank), None, len(readers))
-        with Reader(plan.stored, plan.request.options.cap // 4) as reader:
-            return [
-                pair
-                for pair in pairs
-                if _differ(
-                    reader, plan, pair, slice(None) if matcher.is_per_rank(pair[0]) else share
-                )
-            ]
+        share, cap = slice(readers.index(call.rank), None, len(readers)), plan.request.options.cap
+        found = []
+        with Reader(plan.stored, cap // 4) as reader:
+            for first, second in pairs:
+                views = plan.match.views[first], plan.match.views[second]
+                boxes = slice(None) if matcher.is_per_rank(first) else share
+                if differ(reader, views, plan.targets[first].dtype, cap, boxes):
+                    found.append((first, second))
+        return found
 
     if found := sorted({pair for pairs, _ in call.step(compare, list[_Pair]) for pair in pairs}):
         headline = (
@@ -64,14 +65,15 @@ def _untied_sources(plan: LoadPlan) -> list[_Pair]:
     return [pair for pair in pairs if not pair[1].startswith(tuple(plan.translation.models))]
 
 
-def _differ(reader: Reader, plan: LoadPlan, pair: _Pair, share: slice) -> bool:
-    """Whether the two sources would give the target different bits, in this share of its boxes."""
-    target, step = plan.targets[pair[0]], min(plan.request.options.cap // 64, _MOST_ELEMENTS)
-    whole = Box.whole(target.shape)
+def differ(
+    reader: Reader, views: tuple[View, View], dtype: torch.dtype, cap: int, share: slice
+) -> bool:
+    """Whether two sources of one shape have different bits in `dtype`, in this share of boxes."""
+    whole, step = Box.whole(views[0].shape), min(cap // 64, _MOST_ELEMENTS)
     for box in list(whole.cut(max(step, 1)))[share] if whole.numel else ():
-        first, second = (memory.empty(box.sizes, target.dtype, devices.CPU) for _ in pair)
-        reader.fill(plan.match.views[pair[0]], box, first)
-        reader.fill(plan.match.views[pair[1]], box, second)
+        first, second = (memory.empty(box.sizes, dtype, devices.CPU) for _ in views)
+        reader.fill(views[0], box, first)
+        reader.fill(views[1], box, second)
         if not torch.equal(first.view(-1).view(torch.uint8), second.view(-1).view(torch.uint8)):
             return True
     return False

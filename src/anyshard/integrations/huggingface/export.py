@@ -11,6 +11,7 @@ import torch
 from anyshard.checkpoint.contents import StateToSave
 from anyshard.checkpoint.output_tensors import checked_dtype, output_items, with_dtype
 from anyshard.checkpoint.read import common_dtype
+from anyshard.checkpoint.save import refuse_in_signal_handler
 from anyshard.checkpoint.shared_transaction import shared_transaction
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
@@ -69,6 +70,7 @@ def export(
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
     ranks = as_group(group)
+    refuse_in_signal_handler(ranks, "export")
     with ranks.refusing("export"):
         limit, place = huggingface.parse_size(max_shard_size), as_place(path)
         options = _ExportOptions(

@@ -5,17 +5,15 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from torch import nn
 
 from anyshard.checkpoint.loading.module_hooks import ModuleLoader
+from anyshard.checkpoint.loading.ties import differ
 from anyshard.checkpoint.read import Reader
 from anyshard.checkpoint.source import Source
 from anyshard.comm.call import Call
-from anyshard.geometry.box import Box
 from anyshard.integrations.huggingface import transformers_private
 from anyshard.rules import View
-from anyshard.runtime import devices
 from anyshard.state.describe import GlobalTensor
 
 log = logging.getLogger("anyshard")
@@ -39,19 +37,16 @@ def differing(
         != view.origin(stored.tensors)
     ]
 
-    def is_different(reader: Reader, keys: tuple[str, str]) -> bool:
-        boxes = list(Box.whole(views[keys[0]].shape).cut(max(min(cap // 32, 1 << 20), 1)))
-        for box in boxes[source.readers.index(call.rank) :: len(source.readers)]:
-            both = torch.empty((2, *box.sizes), dtype=want[keys[0]].dtype, device=devices.CPU)
-            for key, out in zip(keys, both, strict=True):
-                reader.fill(views[key], box, out)
-            if not torch.allclose(both[0], both[1], 0, 0, equal_nan=True):
-                return True
-        return False
-
     def compare() -> list[str]:
+        if call.rank not in source.readers:
+            return []
+        share = slice(source.readers.index(call.rank), None, len(source.readers))
         with Reader(stored, cap // 4) as reader:
-            return [p[1] for p in pairs if call.rank in source.readers and is_different(reader, p)]
+            return [
+                key
+                for earlier, key in pairs
+                if differ(reader, (views[earlier], views[key]), want[earlier].dtype, cap, share)
+            ]
 
     answers = call.step(compare, list[str]) if pairs else ()
     return sorted({key for keys, _ in answers for key in keys})
