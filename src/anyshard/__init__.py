@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from anyshard.fsdp import OffloadPolicy as OffloadPolicy
     from anyshard.fsdp import fully_shard as fully_shard
     from anyshard.fsdp import register_fsdp_forward_method as register_fsdp_forward_method
+    from anyshard.fsdp.measure.memory import track_memory as track_memory
+    from anyshard.fsdp.measure.timing import measure_time as measure_time
     from anyshard.geometry.mesh import Mesh as Mesh
     from anyshard.geometry.placements import Flat as Flat
     from anyshard.geometry.placements import Partial as Partial
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from anyshard.integrations.huggingface.export import export as export
     from anyshard.integrations.huggingface.pretrained import from_pretrained as from_pretrained
     from anyshard.integrations.patch import patch_fsdp as patch_fsdp
+    from anyshard.optim.muon import Muon as Muon
     from anyshard.picture import visualize as visualize
     from anyshard.planner.plan import plan as plan
     from anyshard.state.fingerprint import fingerprint as fingerprint
@@ -77,11 +80,14 @@ _EXPORTS = {
         "fully_shard",
         "register_fsdp_forward_method",
     ),
+    "fsdp.measure.memory": ("track_memory",),
+    "fsdp.measure.timing": ("measure_time",),
     "geometry.mesh": ("Mesh",),
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
     "integrations.patch": ("patch_fsdp",),
     "integrations.huggingface.pretrained": ("from_pretrained",),
+    "optim.muon": ("Muon",),
     "picture": ("visualize",),
     "planner.plan": ("plan",),
     "sync": ("Publisher", "Subscriber"),

@@ -14,8 +14,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
-from anyshard.fsdp.unit_moves import PostForwardShard
-from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.fsdp.unit_moves import PostForwardShard, UnitMover
 from anyshard.runtime import (
     autograd_private,
     c10d_private,
@@ -194,7 +193,7 @@ def test_lists_ignored_parameters_and_no_root(rank):
     model, reference = pair(sharder=grouped)
     train(model, reference)
     with mock.patch.object(
-        UnitPlan, "reduce", autospec=True, side_effect=UnitPlan.reduce
+        UnitMover, "reduce", autospec=True, side_effect=UnitMover.reduce
     ) as reduce:
         backward(model, rank, 0, squared)
     assert reduce.call_count == 3

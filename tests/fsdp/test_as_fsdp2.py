@@ -33,7 +33,7 @@ from tests.support.training import (
 )
 
 AUTO = ["auto"]
-REFUSED = {"set_custom_all_gather", "set_custom_reduce_scatter", "set_all_reduce_hook"}
+REFUSED = {"set_custom_all_gather", "set_custom_reduce_scatter"}
 
 
 def arguments(function):
@@ -59,6 +59,7 @@ def test_every_method_works_or_names_itself(rank):
         assert function.state(model) is not None and function.state(model.first) is None
     event = torch.Event(DEVICE) if DEVICE != "cpu" else None
     values = {"modules": [], "factor": 2, "event": event, "max_input_buffers": 2, "backend": "NCCL"}
+    values["hook"] = lambda gradients: None
     for name, method in vars(theirs.FSDPModule).items():
         if name.startswith("set_"):
             given = [values.get(n, True) for n, _ in arguments(method)[1:2]]

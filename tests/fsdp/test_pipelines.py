@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 
-from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.fsdp.unit_moves import UnitMover
 from tests.support.jobs import DEVICE, in_both_modes
 from tests.support.training import Block, Net, sgd, shard
 
@@ -68,7 +68,7 @@ def test_schedules(rank, name):
     for step in range(2):
         x, target = data(rank % 2, step)
         with mock.patch.object(
-            UnitPlan, "reduce", autospec=True, side_effect=UnitPlan.reduce
+            UnitMover, "reduce", autospec=True, side_effect=UnitMover.reduce
         ) as reduce:
             schedule.step(*[x] * (0 in own), target=target if count - 1 in own else None)
         assert not step or reduce.call_count == 2 * len(own)  # once for each unit

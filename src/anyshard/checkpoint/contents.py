@@ -65,14 +65,15 @@ class Contents(NamedTuple):
 class StateToSave:
     """This rank's tensors and plain values, with each object replaced by its state.
 
-    With `keeps_apart`, what is within `PerRank` is in `own`, of which no other rank hears.
+    In a checkpoint, what is within `PerRank` is in `own`, of which no other rank hears, and a
+    quantised weight is stored as it is.
     """
 
-    def __init__(self, state: Any, group: Group, keeps_apart: bool = False) -> None:
+    def __init__(self, state: Any, group: Group, is_checkpoint: bool = False) -> None:
         self._values: _Values = []
         self._versions: dict[str, Any] = {}
-        self._group, self._keeps_apart = group, keeps_apart
-        self._named = NamedTensors()
+        self._group, self._keeps_apart = group, is_checkpoint
+        self._named = NamedTensors(opens_quantised=is_checkpoint)
         self._optimizers: list[tuple[Path, torch.optim.Optimizer]] = []
         self._own_keys: set[str] = set()
         self._unsaved_buffers: dict[str, torch.Tensor] = {}  # that are not persistent, by key

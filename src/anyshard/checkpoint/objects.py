@@ -15,6 +15,7 @@ from anyshard.formats.values import MAX_DEPTH
 from anyshard.move import aliases
 from anyshard.state.describe import LocalState
 from anyshard.state.walk import Leaf, add_leaf, name_key
+from anyshard.tensor import quantised
 from anyshard.tensor.local import as_local
 
 
@@ -72,15 +73,26 @@ def as_dict(state: Any) -> Any:
 
 
 class NamedTensors:
-    """The tensors found in a state, by key. An optimizer looks up its parameters' names here."""
+    """The tensors found in a state, by key. An optimizer looks up its parameters' names here.
 
-    def __init__(self) -> None:
+    With `opens_quantised`, a quantised weight stands for its inner tensors.
+    """
+
+    def __init__(self, opens_quantised: bool = True) -> None:
+        self._opens_quantised = opens_quantised
         self.leaves: dict[str, Leaf] = {}
         self._added: list[tuple[torch.Tensor, str, str]] = []
         self._by_memory: dict[Hashable, list[tuple[str, str]]] = {}
 
     def add(self, leaf: Leaf) -> None:
-        add_leaf(self.leaves, key := key_of(leaf.path), leaf)
+        key = key_of(leaf.path)
+        if self._opens_quantised and quantised.is_quantised(leaf.value):
+            for name, inner in quantised.stored_tensors(leaf.value, name_key(key)).items():
+                add_leaf(
+                    self.leaves, f"{key}.{name}", Leaf((*leaf.path, name), inner, leaf.is_buffer)
+                )
+        else:
+            add_leaf(self.leaves, key, leaf)
         self._added.append((leaf.value, key, key_of(leaf.path[-1:])))
 
     def names_of(self, tensor: torch.Tensor) -> list[tuple[str, str]]:
@@ -106,4 +118,6 @@ def require_within_group(local: LocalState, ranks: Collection[int]) -> None:
 
 def memory_of(tensor: torch.Tensor, what: str) -> Hashable:
     """A key that is equal for tensors which are the very same elements, such as tied weights."""
+    if quantised.is_quantised(tensor):
+        tensor = next(iter(quantised.stored_tensors(tensor, what).values()))
     return aliases.identity(as_local(tensor, what).shards)

@@ -35,6 +35,7 @@ from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Advance, Progress, checked, reporting
 from anyshard.runtime import collector, devices, memory
 from anyshard.runtime.phase import Phase
+from anyshard.runtime.profiling import profiled
 from anyshard.state.describe import LocalState
 from anyshard.tensor.sharded import fit
 
@@ -112,6 +113,7 @@ def async_save(
     return save_later(state, SaveRequest(path, as_group(group), max_buffer_bytes, progress))
 
 
+@profiled("save")
 def save_now(state: Any, request: SaveRequest) -> None:
     refuse_in_signal_handler(request.group, "save")
     wait_for_saves()
@@ -119,6 +121,7 @@ def save_now(state: Any, request: SaveRequest) -> None:
     request.group.run("save", lambda call: _write(call, plan, request))
 
 
+@profiled("async_save")
 def save_later(state: Any, request: SaveRequest) -> SaveFuture:
     group = request.group
     refuse_in_signal_handler(group, "async_save")

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from anyshard import settings
 from anyshard.comm.call import Call
+from anyshard.comm.dry_run import needs_real_ranks
 from anyshard.errors import CheckpointError, name_ranks
 from anyshard.formats import manifest
 from anyshard.formats.storage import is_url, storage_of
@@ -30,6 +31,8 @@ def shared_transaction(
     It gives where to write, and a collective function that has the first rank commit the
     transaction. Without that, the transaction is discarded.
     """
+    if call.group.is_dry_run:
+        raise needs_real_ranks(call.label)
     transactions: list[SaveTransaction] = []
     with ExitStack() as stack:
 

@@ -22,6 +22,7 @@ from anyshard.errors import (
     list_problems,
 )
 
+_MOST_PLACES = 4
 _ADVICE = "Every rank involved must make the call; ANYSHARD_TIMEOUT sets how long they wait"
 
 
@@ -64,6 +65,7 @@ class FailureReport:
         self._reporting, self._awaited = 1 << rank, sum(1 << other for other in set(awaited))
         self._timed_out, self._dead = has_timed_out << rank, 0
         self.failed: dict[int, RankFailure] = {}  # ranks that raised, with their errors
+        self.places: dict[int, str] = {}  # where late ranks have said that their programs are
         self.broken = ""  # what c10d or the kernel said, if a rank gave up because of that
         self.deadlocked_calls: list[
             WaitSite
@@ -73,12 +75,20 @@ class FailureReport:
         """The report as bytes, which stay the same until something new is known."""
         masks = self._reporting, self._awaited, self._timed_out, self._dead
         first = [(rank, self.failed[rank]) for rank in sorted(self.failed)[:8]]
+        places = dict(sorted(self.places.items())[:_MOST_PLACES])
         return votes.encode(
-            [list(map(votes.as_bytes, masks)), dict(first), self.broken, self.deadlocked_calls]
+            [
+                list(map(votes.as_bytes, masks)),
+                dict(first),
+                self.broken,
+                self.deadlocked_calls,
+                places,
+            ]
         )
 
     def merge(self, message: bytes | bytearray) -> None:
-        masks, failed, broken, deadlocked_calls = _decode(message)
+        masks, failed, broken, deadlocked_calls, places = _decode(message)
+        self.places = places | self.places
         reporting, awaited, timed_out, dead = map(int.from_bytes, masks)
         self._reporting |= reporting
         self._awaited |= awaited
@@ -126,7 +136,9 @@ class FailureReport:
             return PeerError(f"{stop} {during}", self.silent)
         if silent := self.silent:
             text = f"{name(silent)} did not answer within {timeout:g} s {during}"
-            return PeerTimeoutError(f"{text}. {_ADVICE}", silent)
+            known = [rank for rank in silent if rank in self.places][:_MOST_PLACES]
+            places = "".join(f"\n  {name([rank])} is at {self.places[rank]}" for rank in known)
+            return PeerTimeoutError(f"{text}. {_ADVICE}{places}", silent)
         awaited = votes.positions(self._awaited)
         if self.broken:
             return PeerError(f"the link to {name(awaited)} failed {during}: {self.broken}", awaited)
@@ -138,7 +150,7 @@ class FailureReport:
 
 
 _decode = msgspec.msgpack.Decoder(
-    tuple[list[bytes], dict[int, RankFailure], str, list[WaitSite]]
+    tuple[list[bytes], dict[int, RankFailure], str, list[WaitSite], dict[int, str]]
 ).decode
 
 

@@ -113,6 +113,8 @@ class Call:
         return tally.values(kind)
 
     def _vote(self, tally: Tally) -> Tally:
+        if self.group.is_dry_run:
+            return tally  # with only one ballot, which counts for all
         for distances, receivers, senders in self.group.steps:
             channel, message = self.channel, tally.message()
             for peer in receivers:

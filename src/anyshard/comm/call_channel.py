@@ -82,6 +82,8 @@ class CallChannel:
                 self.give_up(missing)
             if not missing:
                 self.stall = None
+                if started is not None:
+                    connections.seconds_waited += time.monotonic() - started
                 return payloads
             started = started or time.monotonic()
             if (waited := time.monotonic() - started) < _SPIN:
@@ -200,6 +202,9 @@ class CallChannel:
             for peer in filter(self.connections.has_sent_to, self.connections.peers()):
                 if peer in group.rank_set:
                     self._tell_site(peer, own)
+        if waited > self.timeout / 3:  # so that the late ones say where they are
+            for peer in sorted(awaited)[: votes.RADIX]:
+                self._tell_site(peer, own)
         for (peer, key), frame in list(self.connections.waiting.items()):
             if key in histories and histories[key].number >= frame.call:
                 self.connections.waiting.pop((peer, key), None)
@@ -243,6 +248,10 @@ class CallChannel:
             for peer in silent:
                 if peer not in report.failed and connections.is_dead(peer):
                     report.add_death(peer)
+                if (
+                    late := connections.late.get((peer, self.group.key))
+                ) and late.call == self.number:
+                    report.places[peer] = late.payload.decode(errors="replace")
             if told != (told := report.encode()):
                 self.group.tell_all(Kind.GAVE_UP, self.number, told)
             if report.is_conclusive or time.monotonic() > deadline:

@@ -57,6 +57,7 @@ class Kind(IntEnum):
     MAP = 14
     UNMAP = 15
     ABORTED = 16  # the sender has aborted what its accelerator had of this call and later ones
+    LATE = 17  # the sender has yet to begin this call; the payload says where its program is
 
 
 class Mailbox:
@@ -77,8 +78,10 @@ class Connections:
         self.mailboxes: dict[int, Mailbox] = defaultdict(Mailbox)  # by group
         self.waiting: dict[tuple[int, int], Frame] = {}  # the last such frame, by peer and group
         self.aborted: dict[int, list[Frame]] = {}  # such frames, by group
+        self.late: dict[tuple[int, int], Frame] = {}  # the last such frame, by peer and group
         self.mappings = Mappings()
         self.unsent: set[int] = set()  # peers that are not connected yet, or have a backlog
+        self.seconds_waited = 0.0  # for other ranks' frames, in all
         self.news = 0  # goes up whenever the sockets have been read
         self.stop: tuple[float, str] | None = None  # when to give up on every call, and why
         self._writers: dict[int, FrameWriter] = defaultdict(FrameWriter)
@@ -259,6 +262,8 @@ class Connections:
             self._greet(reader, frame)
         elif frame.kind == Kind.WAITING:
             self.waiting[reader.peer, frame.group] = frame
+        elif frame.kind == Kind.LATE:
+            self.late[reader.peer, frame.group] = frame
         elif frame.kind == Kind.ABORTED:
             self.aborted[frame.group] = [*self.aborted.get(frame.group, ()), frame]
         elif frame.fd is not None:

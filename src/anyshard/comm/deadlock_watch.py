@@ -31,6 +31,7 @@ from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.group_state import GroupState, Purpose
 from anyshard.comm.job import Job
 from anyshard.comm.own_collectives import Block, BlockFinder, Counts, OwnCollectives
+from anyshard.comm.whereabouts import answer_waiting_ranks
 from anyshard.errors import MismatchError
 from anyshard.runtime import devices
 from anyshard.runtime.threads import start_thread
@@ -94,6 +95,7 @@ class DeadlockWatch:
 
     def tick(self) -> None:
         """Posts notices if this rank waits for others, and reads its own if it is held up."""
+        answer_waiting_ranks(self._job.shared)
         stuck = list(self._stuck_launches())
         for group, notice in stuck:
             _, neighbours, _ = group.steps[0]

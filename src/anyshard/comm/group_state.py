@@ -86,6 +86,7 @@ class GroupState:
             for step in votes.steps(len(ranks))
         ]
         self.purpose, self.is_for_barriers = purpose, purpose is Purpose.BARRIERS
+        self.is_dry_run = shared.connections is None and len(ranks) > 1  # see `dry_run.py`
         self.progress = TrainingProgress()
         self.id, self.made_at = (self.rank_set, name), shared.past.failures
         self.history = shared.histories[self.key]

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from anyshard.comm.background import BackgroundWorker, Work
 from anyshard.comm.call import Call, CallingThread
 from anyshard.comm.call_channel import CallChannel
 from anyshard.comm.connections import Connections
+from anyshard.comm.dry_run import DryChannel, needs_real_ranks
 from anyshard.comm.group_state import GroupState, JobState, Purpose, TrainingProgress
 from anyshard.comm.history import JobHistory
 from anyshard.comm.stream_calls import SourceCheck, StreamCalls
@@ -51,7 +52,7 @@ class Job:
 
     Args:
         store: shared by the job's processes, under a prefix that nothing else uses. With None,
-            only calls that involve no other rank work.
+            calls that involve other ranks are dry runs: see `dry_run.py`.
         backends: the c10d backend for each accelerator type, such as `{"cuda": "nccl"}`. Other
             accelerators' tensors are staged through the CPU.
         host: the address to listen on, if not the one that suits a torchrun job.
@@ -174,7 +175,7 @@ class Job:
             _raise_unreported_abort(state)
             return body(Call(state, label, caller, None))
         if (connections := self.shared.connections) is None:
-            raise UnsupportedError(f"{label} needs other ranks, and the fake backend has none")
+            return body(Call(state, label, caller, cast(CallChannel, DryChannel(label))))
         timeout = settings.timeout() if timeout is None else timeout
         try:
             state.callers.add(caller.thread)
@@ -392,6 +393,15 @@ class Group:
         """A counter that goes up each time a failure closes the group's transports."""
         return self._state.history.epoch
 
+    @property
+    def is_dry_run(self) -> bool:
+        return self._state.is_dry_run
+
+    def require_real_ranks(self, label: str) -> None:
+        """For calls whose results would outlast a dry run, or reach another job."""
+        if self.is_dry_run:
+            raise needs_real_ranks(label)
+
     def _caller(self) -> CallingThread:
         thread = threading.current_thread()
         kind = threads.own_kind(thread)
@@ -492,7 +502,7 @@ class Group:
         with suppress(AnyshardError):  # whatever is left of earlier calls, it is over now
             self._take_turn()
         caller = self._take_turn()
-        if len(self.ranks) > 1:
+        if len(self.ranks) > 1 and not self.is_dry_run:
             self.job._barrier(self._state, within, caller)
         if not within:
             watchdog.catch_up()

@@ -22,6 +22,8 @@ _WORDS = {  # for errors
     Action.END_FORWARD: "end the forward of",
     Action.GATHER: "gather",
     Action.KEEP_WRITES: "keep what it wrote to",
+    Action.REUSE: "begin the forward of",
+    Action.SCATTER: "reduce-scatter the gradients of",
     Action.REDUCE: "reduce the gradients of",
     Action.DIFFERENTIATE: "return to torch.autograd.grad the gradients of",
 }
@@ -59,6 +61,7 @@ class UnitRequest(NamedTuple):
     failure: BackwardFailure = BackwardFailure.NONE  # only with END_BACKWARD
     neighbours: int = 0  # with GATHER: among how many ranks it will keep the unit after the forward
     end: PassEnd | None = None  # with END_FORWARD and END_BACKWARD
+    is_final: bool = False  # with REDUCE: the unit has gradient hooks, and nothing more is coming
 
     @property
     def task(self) -> tuple[Action, int]:
@@ -98,7 +101,7 @@ def agreed_steps(
     """What all the ranks now do, in order. Collective, if the votes differ."""
     tasks: dict[tuple[Action, int], list[UnitRequest]] = {}
     for vote, _ in votes:
-        if not vote.is_ahead:
+        if not vote.is_ahead and vote.action is not Action.REUSE:
             tasks.setdefault(vote.task, []).append(vote)
     actions = {action for action, _ in tasks}
     if Action.KEEP_WRITES in actions:
@@ -112,7 +115,7 @@ def agreed_steps(
     failures = {vote.failure for vote, _ in votes if vote.action is Action.END_BACKWARD}
     is_split = len(tasks) > 1 or {BackwardFailure.LATE, BackwardFailure.NONE} <= failures
     is_split |= Action.DIFFERENTIATE in actions and any(vote.is_ahead for vote, _ in votes)
-    are_all_ending = not actions & {Action.GATHER, Action.REDUCE}
+    are_all_ending = not actions & {Action.GATHER, Action.SCATTER, Action.REDUCE}
     if is_split and (Action.DIFFERENTIATE in actions or are_all_ending):
         if {Action.END_FORWARD, Action.END_BACKWARD} <= actions:
             call.group.history.desync_reason = "a rank has skipped a backward that others ran"

@@ -125,6 +125,11 @@ def _checked_modules(given: Any) -> list[nn.Module]:
         name = type(module).__name__
         if UNIT in vars(module):
             raise InvalidValueError(f"fully_shard has been applied to this {name} already")
+        if fsdp2_private.is_replicated_by_pytorch(module):
+            raise InvalidValueError(
+                f"DDP or replicate() has this {name} already. Shard it in their place: a mesh with "
+                "two axes replicates along the first"
+            )
         if module in current_coordinator().managed_modules:
             raise InvalidValueError(
                 f"this {name} is part of a unit already; shard inner modules before outer ones"

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from anyshard.errors import MismatchError
-from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.plan_entry import Gradients, PlanEntry
 from anyshard.fsdp.slots import TensorParallel
 from anyshard.fsdp.unit_plan import UnitPlan
+from anyshard.fsdp.unsharded import is_tracked
 from anyshard.runtime import (
     autograd_private,
     dtensor_private,
@@ -21,6 +21,7 @@ from anyshard.runtime import (
     tensor_private,
 )
 from anyshard.tensor.local import local_part
+from anyshard.tensor.subclasses import inner_tensors, is_wrapper
 
 Receiver = Callable[[UnitPlan, Gradients], Gradients]
 
@@ -45,7 +46,10 @@ class _Bind(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.receiver, ctx.indices = weakref.ref(plan), receiver, indices
         kinds = map(plan.unsharded_classes.__getitem__, indices)
-        parameters = tuple(map(tensor_private.as_subclass, kinds, tensors))
+        make = tensor_private.as_subclass if plan.extensions is None else _alias
+        parameters = tuple(map(make, kinds, tensors))
+        ctx.has_run_in = -1  # the number of a backward
+        plan.binds.add(ctx)
         if not all(map(_requires_grad, shards)):
             pairs = zip(parameters, shards, strict=True)
             ctx.mark_non_differentiable(*[p for p, shard in pairs if not shard.requires_grad])
@@ -53,6 +57,7 @@ class _Bind(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        ctx.has_run_in = autograd_private.backward_number()
         found = {i: g for i, g in zip(ctx.indices, gradients, strict=True) if g is not None}
         if (plan := ctx.plan()) is not None:
             _check_unchanged(plan, found, vars(ctx))
@@ -60,6 +65,19 @@ class _Bind(torch.autograd.Function):
 
 
 _apply_bind = autograd_private.bare_apply(_Bind)
+
+
+def _alias(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """A new tensor on the same memory, of the class `kind`. An extension's keeps its own class."""
+    is_plain = type(tensor) is torch.Tensor or is_tracked(tensor)
+    return tensor_private.as_subclass(kind, tensor) if is_plain else tensor.detach()
+
+
+def has_all_gradients(plan: UnitPlan) -> bool:
+    """Whether the running backward has no more gradients to bring for this plan's parameters."""
+    number = autograd_private.backward_number()
+    nodes = (node for node in list(plan.binds) if node.has_run_in != number)
+    return not any(map(autograd_private.will_run, nodes))
 
 
 def _check_unchanged(plan: UnitPlan, used: Gradients, notes: dict[str, Any]) -> None:
@@ -84,7 +102,7 @@ class _AsDTensor(torch.autograd.Function):
     def forward(ctx: Any, local: torch.Tensor, entry: PlanEntry) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         ctx.parallel = entry.slots[0].original.parallel
-        return _as_dtensor(tensor_private.as_plain(local), entry)
+        return _as_dtensor(_alias(torch.Tensor, local), entry)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
@@ -168,7 +186,7 @@ def freeze(unsharded: torch.Tensor) -> None:
 def reattach(unsharded: torch.Tensor, plan: UnitPlan, index: int, receiver: Receiver) -> None:
     """Ties a frozen unsharded parameter to its shard."""
     local = local_part(unsharded)
-    (twin,) = bind(plan, [index], [tensor_private.as_plain(local)], receiver)
+    (twin,) = bind(plan, [index], [_alias(torch.Tensor, local)], receiver)
     with operator_private.inference_mode(False), tensor_private.keeping_version(unsharded):
         _TakeOver.apply(unsharded, twin)  # type: ignore[no-untyped-call]
 
@@ -180,24 +198,29 @@ class Leaves:
     earlier forwards have made, and adds to their `.grad` by hand.
     """
 
-    def __init__(self, plan: UnitPlan, buffer: UnitBuffer) -> None:
+    def __init__(self, plan: UnitPlan, tensors: Sequence[torch.Tensor]) -> None:
         self.plan, self.parameters = plan, []
         with operator_private.inference_mode(False):
             for entry, kind, tensor in zip(
-                plan.entries, plan.unsharded_classes, buffer.tensors, strict=True
+                plan.entries, plan.unsharded_classes, tensors, strict=True
             ):
-                leaf = tensor_private.as_subclass(kind, tensor_private.get_data(tensor))
+                data = tensor_private.get_data(tensor)
+                is_parallel = entry.slots[0].original.parallel
                 self.parameters.append(
-                    _as_dtensor(tensor_private.get_data(tensor), entry)
-                    if entry.slots[0].original.parallel
-                    else leaf
+                    _as_dtensor(data, entry) if is_parallel else _alias(kind, data)
                 )
 
-    def fill(self, buffer: UnitBuffer | None) -> Sequence[torch.Tensor]:
-        """Points the parameters at the buffer's memory, or at no memory."""
+    def fill(self, tensors: Sequence[torch.Tensor] | None) -> Sequence[torch.Tensor]:
+        """Points the parameters at the memory of the unsharded `tensors`, or at no memory."""
         for index, leaf in enumerate(self.parameters):
-            local = local_part(leaf)
-            tensor_private.set_data(local, buffer.tensors[index] if buffer else local.new_empty(0))
+            local, source = local_part(leaf), None if tensors is None else tensors[index]
+            if is_wrapper(local):
+                for name, inner in inner_tensors(local).items():
+                    setattr(
+                        local, name, inner.new_empty(0) if source is None else getattr(source, name)
+                    )
+            else:
+                tensor_private.set_data(local, local.new_empty(0) if source is None else source)
             tensor_private.set_requires_grad(leaf, self.plan.parameters[index].requires_grad)
         return self.parameters
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from anyshard.geometry.box import Shape
-from anyshard.move.buckets import FinishGather, WholeTensors
+from anyshard.geometry.layout import row_major_strides
+from anyshard.move.buckets import FinishGather, TensorSpec, WholeTensors
 from anyshard.move.checksums import queued_checksum
 from anyshard.runtime import devices, memory, operator_private, tensor_private
+
+_ALIGNMENT = 256  # bytes, of a large tensor in a buffer, as matrix kernels like it
 
 
 class BufferLayout(NamedTuple):
@@ -22,6 +26,31 @@ class BufferLayout(NamedTuple):
     places: list[tuple[torch.dtype, int, Shape, Shape]]  # each tensor's arguments for `view`
     starts: list[int]  # in bytes
     size: int  # a multiple of the widest element
+
+    @staticmethod
+    def of(specs: Sequence[TensorSpec], shards: int) -> BufferLayout:
+        """The layout of these tensors, which `shards` ranks split."""
+        starts, size = [], 0
+        for spec in specs:
+            nbytes = spec.padded_numel * spec.dtype.itemsize
+            alignment = _ALIGNMENT if nbytes > 16 * _ALIGNMENT else 16
+            size += -size % alignment
+            starts.append(size)
+            size += nbytes
+        places = [
+            (spec.dtype, start // spec.dtype.itemsize, spec.shape, row_major_strides(spec.shape))
+            for spec, start in zip(specs, starts, strict=True)
+        ]
+        size += -size % math.lcm(16, shards)  # so that post-forward shares are equal
+        return BufferLayout(places, starts, size)
+
+
+class ExtendedGather(NamedTuple):
+    """What one gather's all-gather extensions have asked for. See `extensions.py`."""
+
+    layout: BufferLayout
+    owners: list[int]  # for each tensor of the layout, the index of its entry
+    metadata: dict[int, Any]  # by the entry, for `fsdp_post_all_gather`
 
 
 class SpareBuffers:
@@ -38,7 +67,7 @@ class SpareBuffers:
 
         It is reused only if nothing else refers to its memory by then.
         """
-        if buffer.bytes.is_cpu:
+        if buffer.bytes.is_cpu and buffer.extended is None:
             self._spares.append(buffer.bytes)
 
     def take(self, nbytes: int) -> torch.Tensor | None:
@@ -57,15 +86,20 @@ class SpareBuffers:
 class UnitBuffer:
     """One allocation that holds several tensors. `starts` has each one's offset in bytes.
 
-    On an accelerator it takes its memory only when that is needed, which lowers the peak.
+    On an accelerator it takes its memory only when that is needed, which lowers the peak. With no
+    `layout`, it gets one from `extend`.
     """
 
-    def __init__(self, layout: BufferLayout, device: torch.device, spares: SpareBuffers) -> None:
+    def __init__(
+        self, layout: BufferLayout | None, device: torch.device, spares: SpareBuffers
+    ) -> None:
+        self._is_allocated = layout is not None and not devices.is_accelerator(device)
+        layout = layout or BufferLayout([], [], 0)
         self._layout, self.starts = layout, layout.starts
+        self.extended: ExtendedGather | None = None
         self.finish_gather: FinishGather | None = None  # of a gather that has been launched
         self._tensors: list[torch.Tensor] | None = None
         self._typed: dict[torch.dtype, torch.Tensor] = {}  # views of all of it
-        self._is_allocated = not devices.is_accelerator(device)
         with operator_private.inference_mode(False):
             if self._is_allocated:
                 spare = spares.take(layout.size)
@@ -75,6 +109,9 @@ class UnitBuffer:
             else:
                 self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
         self.storage = self.bytes.untyped_storage()
+
+    def extend(self, extended: ExtendedGather) -> None:
+        self.extended, self._layout, self.starts = extended, extended.layout, extended.layout.starts
 
     def allocated(self) -> torch.Tensor:
         """The buffer's bytes, with memory allocated if it had been freed.

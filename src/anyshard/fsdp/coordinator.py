@@ -25,18 +25,19 @@ from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import agreement
 from anyshard.fsdp.agreement import BackwardFailure, PassEnd, UnitRequest
 from anyshard.fsdp.buffer import UnitBuffer
-from anyshard.fsdp.plan_entry import Gradients
+from anyshard.fsdp.plan_entry import Gradients, PlanEntry
 from anyshard.fsdp.replay import Action, RecordedOrders, UnitStep
 from anyshard.fsdp.replay_pass import ReplayPass
 from anyshard.fsdp.replicas import compare_replicas
 from anyshard.fsdp.runner import CallRunner, Operands, Ticket
 from anyshard.fsdp.slots import OriginalParamSpec
+from anyshard.fsdp.spans import Activity, Spans
 from anyshard.fsdp.unit_moves import PostForwardShard, connect_neighbours
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.weak_link import WeakLink
 from anyshard.fsdp.writes import WriteLog
 from anyshard.runtime import autograd_private
-from anyshard.tensor.base import OWNER, ShardWrites
+from anyshard.tensor.base import ShardWrites
 from anyshard.tensor.local import layout_key
 
 
@@ -72,7 +73,8 @@ class Coordinator:
         self.failure = BackwardFailure.NONE  # of the last backward, until the ranks have met again
         self.is_in_forward = False
         self.spares, self.shard_writes = runner.spares, job.component(ShardWrites)
-        # The units that have a buffer, by the `id` of its storage.
+        self.span = job.component(Spans).of
+        # The units that have a buffer, by the `id` of its storage, and of any that extensions add.
         self.gathered: dict[int, WeakLink[Any]] = {}
         # The units for which `unshard(async_op=True)` has given a handle that nobody has waited on.
         self.awaiting_handles: weakref.WeakSet[Participant] = weakref.WeakSet()
@@ -85,6 +87,9 @@ class Coordinator:
         self._numbers: dict[Ranks, Iterator[int]] = defaultdict(itertools.count)
         self._units_by_number: weakref.WeakValueDictionary[tuple[Ranks, int], Participant]
         self._units_by_number = weakref.WeakValueDictionary()
+        self._units_by_shard: weakref.WeakValueDictionary[int, Participant]  # by its id
+        self._units_by_shard = weakref.WeakValueDictionary()
+        self._has_extensions: bool | None = None  # whether any unit has; None if not looked into
         self._last_reduction: Ticket | None = None
         self._overlaps: dict[tuple[Ranks, bool], bool] = {}  # also by whether on an accelerator
         self._pass: ReplayPass | None = None
@@ -98,22 +103,23 @@ class Coordinator:
 
     def gathered_units(self) -> list[Any]:
         """The units that have a buffer."""
-        units = []
+        units: dict[Any, None] = {}
         for key, link in list(self.gathered.items()):
             if (unit := link.get()) is not None:
-                units.append(unit)
+                units[unit] = None
             elif self.gathered.get(key) is link:  # the model was freed with its buffer
                 del self.gathered[key]
-        return units
+        return list(units)
 
     def original_of(self, shard: torch.Tensor) -> OriginalParamSpec | None:
         """What a shard of any of the units was before it was sharded. None if no unit has it."""
-        if OWNER in vars(shard):
-            for unit in self._units_by_number.values():
-                for entry in unit.plan.entries:
-                    if entry.parameter is shard:
-                        return entry.slots[0].original
-        return None
+        entry = self._entry_of(shard, self._units_by_shard.get(id(shard)))
+        return None if entry is None else entry.slots[0].original
+
+    @staticmethod
+    def _entry_of(shard: torch.Tensor, unit: Participant | None) -> PlanEntry | None:
+        entries = () if unit is None else unit.plan.entries
+        return next((entry for entry in entries if entry.parameter is shard), None)
 
     def is_between_passes(self) -> bool:
         return not (self.is_in_forward or autograd_private.in_backward())
@@ -137,14 +143,45 @@ class Coordinator:
         request = _request(Action.GATHER, unit, detail, unit.neighbours)
         return self._ask(unit.ranks, request, Operands(unit.plan, kept, buffer), in_background)
 
-    def reduce(self, unit: Participant, gradients: Gradients) -> None:
-        """Starts to add the ranks' mean gradients to the shards' `.grad`. One runs at a time."""
-        self.wait(self._last_reduction)
-        request, own = (
-            _request(Action.REDUCE, unit, (*gradients,)),
-            Operands(unit.plan, gradients=gradients),
-        )
-        self._last_reduction = self._ask(unit.ranks, request, own, self.overlaps(unit))
+    def reduce(self, unit: Participant, gradients: Gradients, is_final: bool = False) -> None:
+        """Starts to add the ranks' mean gradients to the shards' `.grad`. One runs at a time.
+
+        With `is_final`, the ranks also vote on whether the gradient hooks may run at once.
+        """
+        scattered = unit.plan.scattered
+        used = tuple(sorted(gradients.keys() | scattered.asked))
+        scattered.asked.clear()
+        if is_final and self._pass is not None:
+            self._pass.is_replayable = False
+        request = _request(Action.REDUCE, unit, used)._replace(is_final=is_final)
+        self._ask_to_reduce(unit, request, gradients)
+
+    def scatter(self, unit: Participant, gradients: Gradients) -> None:
+        """As `reduce`, but the sum over replicas is left to a later one. See `scattered.py`."""
+        unit.plan.scattered.asked.update(gradients)
+        self._ask_to_reduce(unit, _request(Action.SCATTER, unit, (*gradients,)), gradients)
+
+    def _ask_to_reduce(self, unit: Participant, request: UnitRequest, gradients: Gradients) -> None:
+        in_background = self.overlaps(unit) and not request.is_final
+        own = Operands(unit.plan, gradients=gradients)
+        with self.span(Activity.REDUCE, unit):
+            self.wait(self._last_reduction)
+            self._last_reduction = self._ask(unit.ranks, request, own, in_background)
+
+    def reusable(self, ranks: Ranks, root: Participant, units: Sequence[Participant]) -> set[int]:
+        """The numbers of those of these gathered units that every rank may use again. Collective.
+
+        A rank can only tell whether its own shards have changed.
+        """
+        numbers = tuple(unit.number for unit in units)
+        if len(ranks) == 1:
+            return set(numbers)
+        self._end_pass(is_cut_short=True)
+        request = UnitRequest(Action.REUSE, title=root.title, detail=numbers)
+        votes = self._vote(ranks, request, None).requests
+        if any(vote.action is not Action.REUSE for vote in votes):
+            return set()
+        return set(numbers).intersection(*(vote.detail for vote in votes))
 
     def differentiate(self, unit: Participant, gradients: Gradients) -> Gradients:
         """The sharded means of unsharded gradients. Every rank must be asking for the same."""
@@ -189,7 +226,8 @@ class Coordinator:
             end = self._pass_end(ranks)._replace(unchecked=numbers)
             number = root.number if root.ranks == ranks else -1
             requests[ranks] = UnitRequest(Action.END_FORWARD, number, root.title, end=end)
-        self._serve_until_done(requests, self._failure_among(rank_sets))
+        with self.span(Activity.END_FORWARD, root):
+            self._serve_until_done(requests, self._failure_among(rank_sets))
 
     def end_backward(self, rank_sets: Sequence[Ranks], holding_back: Container[Ranks]) -> None:
         """Ends a backward. The units of the sets `holding_back` will have more in this step."""
@@ -272,6 +310,21 @@ class Coordinator:
         self._ranks_by_layout.update(
             dict.fromkeys(map(layout_key, unit.plan.parameters), unit.ranks)
         )
+        self._has_extensions = None
+        for shard in unit.plan.parameters:
+            other = self._units_by_shard.get(id(shard))
+            if other is not None and other is not unit and self._entry_of(shard, other):
+                other.plan.tied.add(id(shard))
+                unit.plan.tied.add(id(shard))
+            else:
+                self._units_by_shard[id(shard)] = unit
+
+    def _may_use_background(self) -> bool:
+        """Not with extensions: any call may turn out to serve another rank's gather of one."""
+        if self._has_extensions is None:
+            units = list(self._units_by_number.values())
+            self._has_extensions = any(unit.plan.extensions for unit in units)
+        return not self._has_extensions
 
     def count_step(self, shards: Sequence[torch.Tensor]) -> None:
         """Counts an optimizer's step for the ranks of these shards. Every vote compares that."""
@@ -325,6 +378,9 @@ class Coordinator:
         if self._pass is not None:
             self._pass.is_abandoned = True
 
+    def deliver_complete_gradients(self) -> None:
+        self._runner.sink.deliver_complete(self.job.phase)
+
     def deliver_gradients(self) -> None:
         self._last_reduction = None
         self._runner.sink.deliver(self.job.phase)
@@ -337,9 +393,10 @@ class Coordinator:
         Returns a ticket if the step runs in the background, which only happens on CPUs.
         """
         if len(ranks) == 1 and not own.plan.on_meta:  # there is nobody to agree with
-            self._runner.run_alone(request.step, own)
+            self._runner.run_alone(request.step, own, request.is_final)
             return None
         in_background = in_background and own.plan.accelerator is None and len(ranks) > 1
+        in_background = in_background and self._may_use_background()
         with self.lock:
             if (current := self._pass) is not None and current.is_abandoned:
                 self._end_pass()
@@ -409,11 +466,12 @@ class Coordinator:
                 operands = (
                     own if own and (step.action, step.number) == request.task else Operands(plan)
                 )
-                collect = runner.launch(call, step, operands, collectives)
+                collect = runner.launch(call, step, operands, collectives, sink)
                 if collect is not None and step.action is Action.DIFFERENTIATE:
                     return outcome._replace(returned=collect())
                 if collect is not None:
-                    sink.add(plan, step.detail, collect)
+                    is_final = all(v.is_final and v.number == step.number for v, _ in votes)
+                    sink.add(plan, step.detail, collect, is_final=is_final)
                 if current is not None:
                     current.steps.append(step)
             return outcome

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from anyshard.fsdp.buffer import UnitBuffer
+from anyshard.fsdp.extensions import Assembled
 from anyshard.fsdp.plan_entry import PlanEntry
 from anyshard.fsdp.runner import Ticket
 from anyshard.fsdp.unit_plan import UnitPlan
@@ -15,6 +16,7 @@ from anyshard.fsdp.writes import WriteLog
 from anyshard.runtime import tensor_private
 from anyshard.runtime.tensor_private import get_data, version
 from anyshard.tensor.base import ShardedBase, ShardWrites
+from anyshard.tensor.subclasses import is_wrapper, plain_tensors
 
 
 class GatheredParameters:
@@ -26,21 +28,43 @@ class GatheredParameters:
         self.tracker: WriteTracker | None = None  # once the buffer has been filled
         self._shard_versions = _versions(plan.entries)
         self._shard_writes, self._writes_at_first = shard_writes, shard_writes.count
-        self._trapped: list[PlanEntry] = []
+        self._assembled: Assembled | None = None
+        self._trapped: list[tuple[PlanEntry, list[torch.Tensor]]] = []
 
-    def watch_dtensor_shards(self) -> None:
-        """Starts to detect writes to DTensor shards, for a buffer that outlives its pass.
+    def finish(self) -> None:
+        """Waits for the gather on the current stream, and has extensions make their tensors."""
+        self.buffer.wait()
+        if self.plan.extensions is not None:
+            self._assembled = self.plan.extensions.assemble(self.buffer)
 
-        A ShardedTensor counts every write to it. We never see a DTensor's operators, and those on
-        its `.data` or on lists leave no version behind, so a trap is set on its memory.
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        """The unsharded tensor of each entry."""
+        return self.buffer.tensors if self._assembled is None else self._assembled.tensors
+
+    @property
+    def derived(self) -> Sequence[tuple[int, torch.UntypedStorage]]:
+        """The memory that extensions have allocated, each with the index of its entry."""
+        return () if self._assembled is None else self._assembled.derived
+
+    def watch_shards(self, also_sharded_tensors: bool = False) -> None:
+        """Starts to detect writes to the shards, for a buffer that outlives its pass.
+
+        A ShardedTensor counts its operators' writes. We never see a DTensor's operators, and those
+        on its `.data` or on lists leave no version behind, so a trap is set on its memory.
         """
-        self._trapped = [e for e in self.plan.entries if not isinstance(e.parameter, ShardedBase)]
-        for entry in self._trapped:
-            tensor_private.set_write_trap(entry.part())
+        if self._trapped:
+            return
+        for entry in self.plan.entries:
+            if also_sharded_tensors or not isinstance(entry.parameter, ShardedBase):
+                self._trapped.append((entry, memory := plain_tensors(entry.part())))
+                for tensor in memory:
+                    tensor_private.set_write_trap(tensor)
 
     def stop_watching(self) -> None:
         while self._trapped:
-            tensor_private.remove_write_trap(self._trapped.pop().part())
+            for tensor in self._trapped.pop()[1]:
+                tensor_private.remove_write_trap(tensor)
 
     def is_up_to_date(self, heeds_any_write: bool) -> bool:
         """Whether the shards are unchanged since the gather.
@@ -50,8 +74,12 @@ class GatheredParameters:
         """
         if heeds_any_write and self._shard_writes.count != self._writes_at_first:
             return False
-        if not all(tensor_private.is_write_trap_set(entry.part()) for entry in self._trapped):
-            return False
+        for entry, memory in self._trapped:
+            part = entry.part()  # which the program may have replaced
+            if not all(
+                map(tensor_private.is_write_trap_set, memory if is_wrapper(part) else [part])
+            ):
+                return False
         return self._shard_versions == _versions(self.plan.entries)
 
     def write_to_shards(self, writes: Mapping[int, torch.Tensor], log: WriteLog) -> list[PlanEntry]:
@@ -63,6 +91,13 @@ class GatheredParameters:
         outdated = []
         for index, values in writes.items():
             entry, in_buffer = self.plan.entries[index], self.buffer.tensors[index]
+            if self.plan.has_extension(index):
+                log.problem = (
+                    f"{entry.description} was written to in the form that its all-gather extension "
+                    "gives it, which its shard cannot take. Call reshard(), and write to the shard"
+                )
+                outdated.append(entry)
+                continue
             log.keep(entry, values, _versions([entry]) != [self._shard_versions[index]])
             (self._shard_versions[index],) = _versions([entry])
             if values.is_set_to(in_buffer) and values.dtype == in_buffer.dtype:
@@ -79,7 +114,7 @@ class GatheredParameters:
         """Copies into this buffer the values that another unit has written to tied shards."""
         for index, values in writes.items():
             in_buffer = self.buffer.tensors[index]
-            if in_buffer.shape == values.shape:
+            if in_buffer.shape == values.shape and not self.plan.has_extension(index):
                 get_data(in_buffer).copy_(values)
             (self._shard_versions[index],) = _versions([self.plan.entries[index]])
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from anyshard.fsdp.held_back import HeldBackGradient, Holding, Status, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
+from anyshard.fsdp.scattered import ScatteredGrads
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.move.buckets import LaunchedReduction
 from anyshard.runtime import (
@@ -33,12 +34,17 @@ _MOST_ALL_REDUCES = 2  # under way when a reduction begins. Each holds a unit's 
 class PendingGrads:
     """A unit's unsharded gradients that have yet to be reduced, by the number of their entry."""
 
-    def __init__(self) -> None:
+    def __init__(self, plan: UnitPlan) -> None:
+        self._plan = plan
         self._gradients: Gradients = {}
         self._owned: set[int] = set()  # those that nothing else refers to, which we may add to
         self._stand_ins: dict[int, tuple[torch.Tensor, HeldBackGradient]] = {}  # with their shards
 
     def __bool__(self) -> bool:
+        return bool(self._gradients or self._plan.scattered.asked)
+
+    @property
+    def has_unsharded(self) -> bool:
         return bool(self._gradients)
 
     @property
@@ -46,14 +52,14 @@ class PendingGrads:
         """Whether some shard has had a stand-in as its `.grad` since `drop_cleared`."""
         return bool(self._stand_ins)
 
-    def add(self, plan: UnitPlan, gradients: Gradients, copy: bool) -> None:
+    def add(self, gradients: Gradients, copy: bool) -> None:
         """Accumulates gradients.
 
         With `copy` they are cloned, as autograd may share them with others.
         """
         self.drop_cleared()
         for index, gradient in gradients.items():
-            dtype = plan.entries[index].reduce_dtype
+            dtype = self._plan.entries[index].reduce_dtype
             if index in self._owned:
                 self._gradients[index].add_(gradient)
             elif index in self._gradients:
@@ -65,8 +71,9 @@ class PendingGrads:
             else:
                 self._gradients[index] = gradient
 
-    def add_zeros(self, plan: UnitPlan) -> None:
+    def add_zeros(self) -> None:
         """Adds a gradient of zeros for each trainable parameter that has none."""
+        plan = self._plan
         for index, entry in enumerate(plan.entries):
             if entry.parameter.requires_grad and index not in self._gradients:
                 zeros = torch.zeros(entry.shape, dtype=entry.reduce_dtype, device=plan.device)
@@ -78,15 +85,22 @@ class PendingGrads:
         self._gradients, self._owned = {}, set()
         return taken
 
-    def show(self, plan: UnitPlan) -> None:
-        """After a pass: gives just the shards that have a gradient here a stand-in as `.grad`."""
-        if not (self._gradients or self._stand_ins):
+    def show(self, holds_back: bool) -> None:
+        """After a pass: gives just the shards that have a gradient here a stand-in as `.grad`.
+
+        While the unit `holds_back`, that includes this rank's share of what others have scattered.
+        """
+        if not (self or self._stand_ins or holds_back):
             return
         self.drop_cleared()
+        plan = self._plan
+        held = self._gradients.keys() | plan.scattered.asked
+        if holds_back:
+            held |= {i for i in plan.scattered.indices() if plan.parameters[i].requires_grad}
         for index, (_, stand_in) in list(self._stand_ins.items()):
-            if index not in self._gradients and stand_in.holding.status is Status.HELD:
+            if index not in held and stand_in.holding.status is Status.HELD:
                 self._remove_stand_in(index)
-        for index in self._gradients.keys() - self._stand_ins.keys():
+        for index in held - self._stand_ins.keys():
             entry = plan.entries[index]
             holding = Holding(weakref.ref(plan), index, entry.description, entry.parameter.grad)
             stand_in = entry.parameter.grad = HeldBackGradient(entry.parameter, holding)
@@ -100,6 +114,7 @@ class PendingGrads:
             if shard.grad is not stand_in or stand_in.holding.status is Status.OVER:
                 self._gradients.pop(index, None)
                 self._owned.discard(index)
+                self._plan.scattered.discard(index)
                 self._remove_stand_in(index)
 
     def _remove_stand_in(self, index: int) -> None:
@@ -111,6 +126,7 @@ class PendingGrads:
     def clear(self) -> None:
         """Drops all the gradients, at the program's request."""
         self.take()
+        self._plan.scattered.clear()
         for index in list(self._stand_ins):
             self._remove_stand_in(index)
 
@@ -121,12 +137,15 @@ class PendingGrads:
         """
         self.drop_cleared()
         self.take()
+        self._plan.scattered.clear()
         for _, stand_in in self._stand_ins.values():
             stand_in.holding.status = Status.LOST
 
     def follow(self, new: UnitPlan) -> None:
         """Renumbers the gradients for a new plan, and drops those of shards that it lacks."""
         self.drop_cleared()
+        self._plan.scattered.move_into(self._gradients, self._plan.entries, self._stand_ins)
+        self._plan = new
         numbers = {id(shard): index for index, shard in enumerate(new.parameters)}
         for index, (shard, _) in list(self._stand_ins.items()):
             if id(shard) not in numbers:
@@ -153,6 +172,7 @@ class _Reduction(NamedTuple):
     seen: dict[int, _Seen]
     position: int  # in a recorded order
     unsure: Collection[int]  # the entries that perhaps no rank has used
+    is_final: bool  # every rank has said that this backward has no more for the plan
 
 
 class GradientSink:
@@ -161,6 +181,9 @@ class GradientSink:
     def __init__(self, is_holding: bool = False) -> None:
         self.is_holding = is_holding  # so it writes to no `.grad`, as its results may be dropped
         self.has_had_any = False  # since the last delivery
+        self.is_dropped = False
+        self._scattered_while_holding: list[ScatteredGrads] = []
+        self._complete: list[int] = []  # the ids of those in `_waiting` whose hooks may run
         self._reductions: deque[_Reduction] = deque()
         self._unsure: list[tuple[int, int, torch.Tensor, torch.Tensor]] = []
         self._waiting: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the parameter's id
@@ -174,36 +197,58 @@ class GradientSink:
         collect: Callable[[], Gradients],
         position: int = -1,
         unsure: Collection[int] = (),
+        is_final: bool = False,
     ) -> None:
         """Notes a reduction that has been launched. Any thread may call it."""
         self.has_had_any = True
         grads = ((index, reduced_gradient(plan.parameters[index])) for index in used)
         seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
-        self._reductions.append(_Reduction(plan, collect, seen, position, unsure))
+        self._reductions.append(_Reduction(plan, collect, seen, position, unsure, is_final))
+
+    def add_scatter(self, plan: UnitPlan, finish: Callable[[], Gradients]) -> None:
+        """As `add`, for a reduce-scatter whose results are to wait for an all-reduce."""
+
+        def collect() -> Gradients:
+            plan.scattered.add(finish(), is_wanted=lambda: not self.is_dropped)
+            return {}
+
+        self.has_had_any = True
+        if self.is_holding:
+            self._scattered_while_holding.append(plan.scattered)
+        if plan.accelerator is None:
+            collect()  # the next call, which may be on this thread too, can need the results
+        else:
+            self.add(plan, (), collect)
 
     def drop(self) -> None:
-        """Frees the buffers of the reductions so far."""
+        """Frees the buffers of the reductions so far, and takes no more results."""
+        self.is_dropped = True
+        for scattered in self._scattered_while_holding if self.is_holding else ():
+            scattered.clear()
         while self._reductions:
             self._reductions.popleft().collect()
 
-    def make_room(self) -> None:
-        """Frees the unsharded gradients of the reductions so far, before another begins.
+    def make_room(self, in_flight: int) -> None:
+        """Frees the unsharded gradients of earlier reductions, but the last `in_flight - 1`.
 
         The compute does not wait for the latest all-reduces among replicas, which need only shards.
         """
         running = 0
         for reduction in reversed(self._reductions):
             launched = reduction.collect
-            if not (isinstance(launched, LaunchedReduction) and launched.among_replicas):
+            if not isinstance(launched, LaunchedReduction):
                 break
-            launched.free_inputs()
+            if running >= in_flight - 1:
+                if not launched.among_replicas or running >= in_flight - 1 + _MOST_ALL_REDUCES:
+                    break
+                launched.free_inputs()
             running += 1
-        self.collect(leave=min(running, _MOST_ALL_REDUCES))
+        self.collect(leave=running)
 
     def collect(self, leave: int = 0) -> None:
         """Takes the results of the reductions so far, but the last `leave`, and frees buffers."""
         while len(self._reductions) > leave:
-            plan, collect, seen, position, unsure = self._reductions.popleft()
+            plan, collect, seen, position, unsure, is_final = self._reductions.popleft()
             if plan.accelerator is not None and self._stream is None:
                 self._stream = torch.accelerator.current_stream(plan.accelerator)
             self._move_to_current_stream()
@@ -218,6 +263,8 @@ class GradientSink:
                     self._accumulate(
                         parameter, gradient, None if self.is_holding else seen.get(index)
                     )
+            if is_final and not self.is_holding:
+                self._complete += [key for key in map(id, plan.parameters) if key not in plan.tied]
 
     def _move_to_current_stream(self) -> None:
         """Orders results that were made on another stream, for models whose units use several."""
@@ -261,16 +308,33 @@ class GradientSink:
             self._download.synchronize()
             self._download = None
 
-    def deliver(self, phase: ProgramPhase) -> None:
-        """Writes `.grad` at the end of a backward.
+    def deliver_complete(self, phase: ProgramPhase) -> None:
+        """Right after a final reduction: writes the gradients that are complete, and runs hooks.
 
-        Parameters with hooks get theirs through autograd.
+        All ranks are then at the same point, so a hook may make collective calls. On an accelerator
+        the latest reduction is left to overlap with the compute.
         """
+        if not (self._reductions and self._reductions[-1].is_final):
+            return
+        plan = self._reductions[-1].plan
+        self.collect(leave=int(plan.accelerator is not None and plan.options.mesh.size() > 1))
+        keys, self._complete = self._complete, []
+        self._write([self._waiting.pop(key) for key in keys if key in self._waiting], phase)
+
+    def deliver(self, phase: ProgramPhase) -> None:
+        """Writes the rest of the gradients, at the end of a backward."""
         self._move_to_current_stream()
-        waiting, self._waiting, hooked = self._waiting.values(), {}, []
-        self.has_had_any, self._stream = False, None
+        waiting, self._waiting, self._complete = self._waiting.values(), {}, []
+        self.has_had_any, self._stream, self._scattered_while_holding = False, None, []
+        self._write(waiting, phase)
+
+    def _write(
+        self, gradients: Iterable[tuple[torch.Tensor, torch.Tensor]], phase: ProgramPhase
+    ) -> None:
+        """Adds each gradient to its parameter's `.grad`: through autograd, if that has hooks."""
+        hooked = []
         self._await_download()
-        for parameter, gradient in waiting:
+        for parameter, gradient in gradients:
             if parameter.requires_grad and autograd_private.has_gradient_hooks(parameter):
                 hooked.append((parameter, gradient))
             elif parameter.grad is None:
@@ -278,9 +342,8 @@ class GradientSink:
             else:
                 self._add_to(parameter.grad, gradient)
         if hooked:
-            parameters, gradients = zip(*hooked, strict=True)
             phase.is_delivering_gradients = True
             try:
-                torch.autograd.backward(parameters, gradients)
+                torch.autograd.backward([p for p, _ in hooked], [grad for _, grad in hooked])
             finally:
                 phase.is_delivering_gradients = False

@@ -15,6 +15,7 @@ from torch import nn
 from anyshard.errors import InvalidValueError
 from anyshard.fsdp.slots import OriginalParamSpec, ParamSlot
 from anyshard.runtime import (
+    fsdp2_private,
     module_private,
 )
 from anyshard.tensor.local import is_sharded
@@ -33,6 +34,7 @@ class ManagedModules:
     ) -> None:
         self.named: list[tuple[str, nn.Module]] = []
         self.children: list[tuple[str, Any]] = []  # the units just below
+        self.replicated: list[nn.Module] = []  # by PyTorch, so the unit leaves their parameters
         seen: set[int] = set()
         for index, module in enumerate(modules):
             self._visit(str(index) if len(modules) > 1 else "", module, seen)
@@ -44,16 +46,20 @@ class ManagedModules:
             kind = self._idle if slot.get() is None else self.slots
             (self.ignored if is_ignored(slot) else kind).append(slot)
 
-    def _visit(self, name: str, module: nn.Module, seen: set[int]) -> None:
+    def _visit(self, name: str, module: nn.Module, seen: set[int], is_taken: bool = True) -> None:
         seen.add(id(module))
-        self.named.append((name, module))
+        if fsdp2_private.is_replicated_by_pytorch(module):
+            self.replicated.append(module)
+            is_taken = False
+        if is_taken:
+            self.named.append((name, module))
         for step, child in module.named_children():
             path, unit = f"{name}.{step}".lstrip("."), vars(child).get(UNIT)
             if unit is not None and id(unit) not in seen:
                 seen.add(id(unit))
                 self.children.append((path, unit))
             elif unit is None and id(child) not in seen:
-                self._visit(path, child, seen)
+                self._visit(path, child, seen, is_taken)
 
     def _all_slots(self) -> Iterator[ParamSlot]:
         for prefix, module in self.named:

@@ -16,6 +16,7 @@ from torch.distributed import fsdp as theirs
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.fsdp import module_call, state_dicts
+from anyshard.fsdp.facade import FSDPStateFacade
 from anyshard.fsdp.managed_modules import UNIT
 from anyshard.fsdp.parameters import offload_shards
 from anyshard.fsdp.policies import as_reshard_policy
@@ -23,6 +24,7 @@ from anyshard.fsdp.schedule import clear_up_failure
 from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.weak_link import WeakLink
+from anyshard.geometry.box import as_int
 from anyshard.runtime import fsdp2_private
 from anyshard.tensor.dtensor import is_dtensor
 from anyshard.tensor.local import local_part
@@ -115,8 +117,47 @@ class FSDPModule(theirs.FSDPModule):
     ) -> None:
         """With False, unsharded gradients add up on each rank until a backward with True."""
         for unit in _units(self, recurse):
-            unit.settings.syncs_gradients = requires_gradient_sync
+            unit.settings.syncs_gradients = unit.settings.all_reduces = requires_gradient_sync
             unit.collect_leaf_gradients()  # a pipeline calls this between its backwards
+        for module in _replicated_by_fsdp2(self) if recurse else ():
+            module.set_requires_gradient_sync(requires_gradient_sync, recurse=False)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """With False, gradients are reduce-scattered, but summed over replicas only later.
+
+        That is in the next backward with True. It has no effect on a mesh without replicas.
+        """
+        for unit in _units(self, recurse):
+            unit.settings.all_reduces = requires_all_reduce
+        for module in _replicated_by_fsdp2(self) if recurse else ():
+            module.set_requires_all_reduce(requires_all_reduce, recurse=False)
+
+    def set_all_reduce_hook(
+        self, hook: Callable[[torch.Tensor], None], *, stream: torch.Stream | None = None
+    ) -> None:
+        """Has `hook` change this rank's flat, reduced gradients of the unit, in place.
+
+        On an accelerator it runs beside the compute, on `stream` if one is given.
+        """
+        if not callable(hook):
+            raise InvalidTypeError(f"the all-reduce hook must be a function, not {hook!r}")
+        ours = hook if stream is None else functools.partial(_call_on_stream, hook, stream)
+        for unit in _chain(self):
+            unit.options = unit.options._replace(all_reduce_hook=ours)
+
+    def set_reduce_scatter_max_input_buffers(
+        self, max_input_buffers: int, *, recurse: bool = True
+    ) -> None:
+        """Lets this many reductions be under way on an accelerator, each with its own memory."""
+        if (count := as_int(max_input_buffers, "max_input_buffers")) < 1:
+            raise InvalidValueError(f"max_input_buffers must be at least 1, not {count}")
+        for unit in _units(self, recurse):
+            unit.options = unit.options._replace(reductions_in_flight=count)
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        """With False, a backward gathers this unit only if it does read one of its parameters."""
+        for unit in _chain(self):
+            unit.settings.unshards_in_backward = unshard_in_backward
 
     def set_reshard_after_forward(
         self, reshard_after_forward: bool | int | None, recurse: bool = True
@@ -255,14 +296,16 @@ class FSDPModule(theirs.FSDPModule):
         self._settle()
         return super().__getstate__()
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if (facade := self._get_fsdp_state()) is not None:
+            fsdp2_private.mark_sharded(self, facade)  # type: ignore[arg-type]
+
 
 _NO_EFFECT = {
-    "set_requires_all_reduce": "on a hybrid mesh, every reduction spans both axes",
     "set_is_last_backward": "every backward ends with its reductions done",
     "set_manual_backward_finalization": "every backward ends with its reductions done",
     "set_force_sum_reduction_for_comms": "it only chooses where the division is done",
-    "set_unshard_in_backward": "it only saves a gather",
-    "set_reduce_scatter_max_input_buffers": "one reduction runs at a time",
     "set_separate_reduce_scatter_group": "it only chooses a communicator",
     "set_allocate_memory_from_process_group_for_comm": "it only chooses an allocator",
     "set_symm_mem_for_comm": "it only chooses an allocator",
@@ -305,7 +348,7 @@ def make_sharded(unit: Unit) -> None:
     holders = {id(slot.module): slot.module for slot in unit.managed.slots}
     for holder in (holders | {id(module): module for module in unit.modules}).values():
         state_dicts.add_hooks(unit, holder)
-    state = fsdp2_private.FSDPStateFacade(functools.partial(module_call.reduce_pending, unit))
+    state = FSDPStateFacade(unit)
     for module in unit.modules:
         vars(module)[UNIT] = unit
         fsdp2_private.mark_sharded(module, state)
@@ -345,6 +388,18 @@ def _safe_for_dtensors(convert: Callable[[torch.Tensor], torch.Tensor]) -> Calla
     return convert_safely
 
 
+def _call_on_stream(
+    hook: Callable[[torch.Tensor], None], stream: torch.Stream, gradients: torch.Tensor
+) -> None:
+    if gradients.is_cpu:
+        return hook(gradients)
+    current = torch.accelerator.current_stream(gradients.device)
+    stream.wait_stream(current)
+    with stream:
+        hook(gradients)
+    current.wait_stream(stream)
+
+
 def _links_to(modules: Sequence[Any]) -> list[WeakLink[Unit]]:
     return [WeakLink(unit) for module in modules for unit in _chain(module)]
 
@@ -356,6 +411,12 @@ def _units(module: Any, recurse: bool = True) -> list[Unit]:
         if (first := vars(submodule).get(UNIT)) is not None:
             units.update(dict.fromkeys(first.chain()))
     return list(units)
+
+
+def _replicated_by_fsdp2(module: Any) -> list[theirs.FSDPModule]:
+    """The submodules to which `replicate_with_fsdp.replicate` has been applied."""
+    found = (each for unit in _units(module) if unit.managed for each in unit.managed.replicated)
+    return [each for each in found if isinstance(each, theirs.FSDPModule)]
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

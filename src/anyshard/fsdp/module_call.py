@@ -66,7 +66,8 @@ class UnitCall:
                 forward.start()
             forward.reach(unit)
         if unit.is_first_call(self._module):
-            unit.bind(receiver(unit, is_last=True))
+            if not unit.is_bound_for_inference:
+                unit.bind(receiver(unit, is_last=True))
             if not is_recomputing:
                 unit.checksum_first_forward((unit.modules[0].training, torch.is_grad_enabled()))
         unit.enter_call(self._module)
@@ -133,10 +134,16 @@ class UnitCall:
             return
         policy = unit.settings.reshard_after_forward
         has_graph = self._has_finished and (self._has_graph or self._saver.has_saved)
-        is_needed_at_once = policy is None and unit.is_root and has_graph  # by the backward
-        if policy is False or is_needed_at_once or unit.kept_by is KeptBy.PIPELINE:
-            forward.kept_for_backward.add(unit)
-            unit.flush_writes()
+        is_inference = not torch.is_grad_enabled()
+        # By the backward; or by the next forward, unless that would keep all of the model.
+        is_needed_next = (
+            policy is None
+            and unit.is_root
+            and (has_graph or (is_inference and unit.has_inner_units))
+        )
+        if policy is False or is_needed_next or unit.kept_by is KeptBy.PIPELINE:
+            forward.kept.add(unit)
+            unit.flush_writes(is_quick=is_inference)
         else:
             neighbours = unit.neighbours if has_graph else 0
             unit.reshard(neighbours, recycle=True)

@@ -13,6 +13,7 @@ from anyshard import patches
 from anyshard.comm.job import Job
 from anyshard.errors import InvalidValueError
 from anyshard.fsdp.coordinator import Coordinator
+from anyshard.runtime import autograd_private
 from anyshard.runtime.phase import Phase, PhaseEntry
 from anyshard.tensor.base import OWNER
 
@@ -64,7 +65,8 @@ class _StepListener:
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         shards = [p for p in parameters if OWNER in p.__dict__ and p.grad is not None]
         torch.autograd.graph.increment_version(shards)
-        self._coordinator.count_step(shards)
+        if not autograd_private.in_backward():  # where ranks' hooks may run at different points
+            self._coordinator.count_step(shards)
         for unit in self._unsharded_units_of(optimizer):
             unit.reshard()
 

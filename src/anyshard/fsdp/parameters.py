@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh
-from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
+from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh, device_of
+from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.fsdp import replaced
 from anyshard.fsdp.meshes import DataParallel, from_mesh_info
 from anyshard.fsdp.policies import CPUOffloadPolicy, own_dtype
@@ -32,10 +32,11 @@ from anyshard.runtime import (
     dtensor_private,
     tensor_private,
 )
-from anyshard.tensor import adapters, construct, dtensor
+from anyshard.tensor import adapters, construct, dtensor, subclasses
 from anyshard.tensor.base import OWNER
-from anyshard.tensor.local import as_local, is_sharded, local_part, with_local_part
+from anyshard.tensor.local import as_local, is_sharded, layout_of, local_part, with_local_part
 from anyshard.tensor.sharded import ShardedTensor, fit
+from anyshard.tensor.subclasses import has_extension
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
@@ -97,7 +98,7 @@ def _original_spec(original: Any, ranks: DataParallel) -> OriginalParamSpec:
                 "not in dp_mesh_dims. Make it a DTensor on the whole mesh, or pass only the "
                 "data-parallel slice as the mesh"
             )
-        return OriginalParamSpec(type(original))
+        return OriginalParamSpec(nn.Parameter if has_extension(original) else type(original))
     mesh, placements = original.device_mesh, tuple(original.placements)
     axes = [axis for axis, name in enumerate(mesh.mesh_dim_names or ()) if name in ranks.names]
     if not all(placements[axis].is_replicate() for axis in axes):
@@ -106,6 +107,13 @@ def _original_spec(original: Any, ranks: DataParallel) -> OriginalParamSpec:
             f"those in dp_mesh_dims, {ranks.names}"
         )
     return OriginalParamSpec(parallel=TensorParallel(mesh, placements, tuple(axes)))
+
+
+def check_extension(tensor: torch.Tensor) -> None:
+    if not hasattr(tensor, "fsdp_post_all_gather"):
+        raise InvalidTypeError(
+            f"{type(tensor).__name__} has fsdp_pre_all_gather, so it needs fsdp_post_all_gather too"
+        )
 
 
 def _placement(chosen: Any, is_split: bool) -> Placement:
@@ -119,7 +127,10 @@ def _placement(chosen: Any, is_split: bool) -> Placement:
 def _sharding(
     slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtensor: bool
 ) -> ShardingDecision:
-    shape, dtype, theirs, shards = as_local(slot.get(), "it")
+    is_extended = has_extension(local_part(slot.get()))
+    shape, dtype, theirs, shards = (layout_of if is_extended else as_local)(slot.get(), "it")
+    if is_extended:
+        check_extension(shards.parts[0])
     placements = [*[Replicate()] * (mesh.ndim - 1), placement]
     local, holding = fit(Sharding(mesh, placements), tuple(shards.parts[0].shape))
     overall, meshes = local, [mesh]
@@ -141,10 +152,11 @@ def _sharding(
     def wrap(part: torch.Tensor) -> ShardedTensor:
         return ShardedTensor(shape, overall, Shards([part], boxes))
 
-    if not as_dtensor:
+    if not (as_dtensor or is_extended):  # an extension's own functions look for DTensors
         return ShardingDecision(slot, mesh, local, wrap)
     if placement not in (Replicate(), Shard(getattr(placement, "dim", 0))):
-        raise UnsupportedError(f"a DTensor cannot express {placement}; use as_dtensor=False")
+        remedy = "an all-gather extension needs one" if is_extended else "use as_dtensor=False"
+        raise UnsupportedError(f"a DTensor cannot express {placement}; {remedy}")
     like = dtensor.from_part(
         torch.empty(boxes.shapes[0], dtype=dtype, device="meta"), overall, shape
     )
@@ -173,19 +185,31 @@ def _make_shard(
 ) -> torch.Tensor:
     assert decision.local is not None and decision.wrap is not None
     with torch.inference_mode(False), torch.no_grad():
-        values = tensor_private.as_plain(as_local(parameter, "the parameter").shards.parts[0])
-        if values.is_meta:
-            part = values.new_empty(fit(decision.local, tuple(values.shape))[1].shapes[0])
-        else:
-            _, _, shards = construct.distribute(values, decision.local, None, src_data_rank=None)
-            (part,) = shards.parts
+        part = _own_part(layout_of(parameter, "the parameter").shards.parts[0], decision.local)
         if offload is not None and devices.is_accelerator(part.device):
             part = to_host(part, offload.pin_memory)
         shard = nn.Parameter(decision.wrap(part), parameter.requires_grad)
-    give_attributes(shard, attributes_of(parameter))
+    attributes = attributes_of(parameter)
+    if has_extension(parameter):  # its inner tensors are attributes too
+        attributes = {name: value for name, value in attributes.items() if name not in vars(part)}
+    give_attributes(shard, attributes)
     if dtensor.is_dtensor(shard) and not shard.ndim:  # which FSDP2 never makes
         adapters.adapt_staging()
     return shard
+
+
+def _own_part(whole: torch.Tensor, sharding: Sharding) -> torch.Tensor:
+    """A copy of this rank's part of `whole`, on the mesh's device unless it is on meta."""
+    if has_extension(whole):
+        mesh, dim = sharding.mesh, getattr(sharding.placements[-1], "dim", None)
+        assert isinstance(mesh, DeviceMesh)
+        count, index = (1, 0) if dim is None else (mesh.shape[-1], mesh.get_local_rank(-1))
+        part = subclasses.chunk_of(whole.detach(), dim or 0, count, index)
+        return part if part.is_meta else part.to(device_of(mesh, part.device))
+    values = tensor_private.as_plain(whole)
+    if values.is_meta:
+        return values.new_empty(fit(sharding, tuple(values.shape))[1].shapes[0])
+    return construct.distribute(values, sharding, None, src_data_rank=None)[2].parts[0]
 
 
 def _take_the_place_of(parameter: torch.Tensor, shard: torch.Tensor, name: str) -> torch.Tensor:
@@ -205,6 +229,8 @@ def _take_the_place_of(parameter: torch.Tensor, shard: torch.Tensor, name: str) 
 
 
 def to_host(tensor: torch.Tensor, pin: bool) -> torch.Tensor:
+    if has_extension(tensor):
+        return tensor.cpu().pin_memory() if pin else tensor.cpu()
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pin).copy_(tensor)
 
 
@@ -235,7 +261,7 @@ def _move_to_host(shard: torch.Tensor, pin: bool) -> None:
 
 def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: ParamSlot) -> Sharding:
     """How `mesh` splits what tensor parallelism, if there is any, has left to this rank."""
-    sharding = as_local(parameter, "it").sharding
+    sharding = layout_of(parameter, "it").sharding
     assert sharding is not None
     rest = [] if (parallel := slot.original.parallel) is None else parallel.own_placements()
     if sharding.placements and not sharding.is_partial and sharding.mesh.ndim >= mesh.ndim:
@@ -256,9 +282,10 @@ def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: Para
 def _check_splits_last(sharding: Sharding, count: int, rest: Sequence[Any]) -> None:
     """Raises unless the first `count` mesh axes split what tensor parallelism (`rest`) has left."""
     dims = [getattr(placement, "dim", None) for placement in sharding.placements]
+    order = [axis for axis in sharding.order if sharding.mesh.shape[axis] > 1]
     is_early = any(
         first < count <= second and dims[first] in (None, dims[second])
-        for first, second in itertools.combinations(sharding.order, 2)
+        for first, second in itertools.combinations(order, 2)
     )
     if is_early or dims[count:] != [getattr(placement, "dim", None) for placement in rest]:
         raise InvalidValueError(

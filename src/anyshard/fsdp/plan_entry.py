@@ -14,8 +14,19 @@ from anyshard.move.shards import Shards
 from anyshard.tensor.base import OWNER
 from anyshard.tensor.local import as_local, local_part
 from anyshard.tensor.sharded import ShardedTensor
+from anyshard.tensor.subclasses import has_extension
 
 Gradients = dict[int, torch.Tensor]  # by the index of the entry
+
+
+class MovedTensor(NamedTuple):
+    """What gathers and reductions need to know of one tensor."""
+
+    shape: Shape  # when unsharded
+    shard_dtype: torch.dtype
+    dtype: torch.dtype  # when unsharded
+    reduce_dtype: torch.dtype
+    sharding: Sharding  # over the unit's mesh
 
 
 class PlanEntry(NamedTuple):
@@ -28,7 +39,11 @@ class PlanEntry(NamedTuple):
     reduce_dtype: torch.dtype
     sharding: Sharding  # over the unit's mesh
     holding: RankBoxes  # of the shard
-    unsharded_holding: RankBoxes
+
+    @property
+    def moved(self) -> MovedTensor:
+        dtypes = self.parameter.dtype, self.dtype, self.reduce_dtype
+        return MovedTensor(self.shape, *dtypes, self.sharding)
 
     @property
     def description(self) -> str:
@@ -42,11 +57,13 @@ class PlanEntry(NamedTuple):
         return [axis for axis, p in enumerate(placements) if p.is_replicate() and sizes[axis] > 1]
 
     def part(self) -> torch.Tensor:
-        """The plain tensor that holds this rank's elements of the shard."""
+        """The tensor with this rank's elements of the shard. It is plain, or has an extension."""
         if type(self.parameter) is ShardedTensor:  # the quick way, as each step comes here often
             return self.parameter._shards.parts[0]
         part = local_part(self.parameter)
         if type(part) is torch.Tensor and part.shape == self.holding.shapes[0]:
+            return part
+        if has_extension(part):
             return part
         # A DTensor's local tensor may be a collective's result, or be empty in another shape.
         return as_local(self.parameter, self.description).shards.parts[0]

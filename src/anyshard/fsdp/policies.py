@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,6 +62,8 @@ class UnitOptions(NamedTuple):
     device: torch.device  # unless the shards have been moved to another accelerator
     divisor: float | None = None  # of the sum of the ranks' gradients; by default, their number
     reduces_in_shard_dtype: bool = False  # where `reduce_dtype` is None
+    all_reduce_hook: Callable[[torch.Tensor], object] | None = None
+    reductions_in_flight: int = 1  # on an accelerator
 
 
 def as_precision(policy: Any) -> MixedPrecisionPolicy:

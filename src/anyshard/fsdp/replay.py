@@ -25,6 +25,8 @@ class Action(enum.IntEnum):
     END_FORWARD = enum.auto()
     GATHER = enum.auto()
     KEEP_WRITES = enum.auto()  # to unsharded parameters, if all ranks wrote the same
+    REUSE = enum.auto()  # the buffers that the last forward has left, if all ranks still can
+    SCATTER = enum.auto()  # reduce gradients, but not yet over the replicas
     REDUCE = enum.auto()
     DIFFERENTIATE = enum.auto()  # reduce gradients, and return them to `torch.autograd.grad`
 
@@ -43,7 +45,7 @@ class UnitStep(NamedTuple):
             return True
         if (self.action, self.number, self.digest) != (wanted.action, wanted.number, wanted.digest):
             return False
-        if self.action is Action.REDUCE:
+        if self.action is not Action.GATHER:
             return set(self.detail) >= set(wanted.detail)
         return not self.detail  # a gather from the shards does for one from post-forward shares
 
@@ -100,7 +102,7 @@ class Replay:
         ahead = range(self.position, len(self.steps))
         return next((position for position in ahead if self.steps[position].serves(wanted)), None)
 
-    def take(self, wanted: UnitStep | None) -> UnitStep:
+    def take(self, wanted: UnitStep | None) -> None:
         """Advances by one step.
 
         `wanted` is what this rank needs of it, or None if it only takes part.
@@ -108,10 +110,9 @@ class Replay:
         step = self.steps[self.position]
         if wanted is None:
             self.unused[self.position] = None
-        elif step.action is Action.REDUCE and step.detail != wanted.detail:
+        elif step.action is not Action.GATHER and step.detail != wanted.detail:
             self.unused[self.position] = tuple(i for i in step.detail if i not in wanted.detail)
         self.position += 1
-        return step
 
     def unused_by_all(self, reports: Sequence[Unused]) -> dict[int, set[int]]:
         """Combines the ranks' `unused`: for each step, the parameters that no rank needed."""

@@ -101,11 +101,17 @@ class ReplayPass:
         runner, replay = self._runner, self._replay
         assert replay is not None
         position, sink = replay.position, runner.sink
-        step, step_operands = replay.take(request and request.step), self._steps_left.popleft()
+        step, step_operands = replay.steps[position], self._steps_left.popleft()
         if own is None:
             plan = step_operands.plan()
             own = Operands(plan or step_operands.stand_in())
             self._has_sent_zeros |= plan is None and step.action is Action.GATHER
+        wanted = request and request.step
+        if step.action is Action.REDUCE and (scattered := own.plan.scattered.asked):
+            # The step takes those along, whether or not this rank has come to ask for it.
+            needed = scattered.union(wanted.detail if wanted else ())
+            wanted = step._replace(detail=tuple(i for i in step.detail if i in needed))
+        replay.take(wanted)
         operands = own._replace(post_forward_shard=step_operands.post_forward_shard)
         unused = replay.unused.get(position, ())
         self.steps.append(step)
@@ -113,7 +119,7 @@ class ReplayPass:
         def body(call: Call) -> None:
             self._check(call)
             with runner.naming(call, request):
-                collect = runner.launch(call, step, operands, self.own_collectives)
+                collect = runner.launch(call, step, operands, self.own_collectives, sink)
             if collect is not None:
                 unsure = step.detail if unused is None else unused
                 sink.add(operands.plan, step.detail, collect, position, unsure)

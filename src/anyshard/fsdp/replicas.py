@@ -5,6 +5,8 @@ Every step gives replicas the same update, so replicas that start out different 
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 import xxhash
@@ -14,6 +16,7 @@ from anyshard.comm.votes import versions_by_key
 from anyshard.errors import MismatchError, list_problems
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.move.checksums import queued_checksum
+from anyshard.tensor.subclasses import plain_tensors
 
 _MOST_NAMES = 5
 
@@ -26,7 +29,8 @@ def compare_replicas(call: Call, plans: Sequence[UnitPlan]) -> None:
         for entry in (plan.entries[index] for index in plan.replicated):
             ranks = entry.sharding.mesh.through(call.rank, entry.replicated_axes).ranks
             own = checksums.setdefault(f"{ranks[0]}/{len(ranks)}/{ranks[-1]}", {})
-            own[entry.description] = int(queued_checksum(entry.part()))
+            sums = (int(queued_checksum(plain)) for plain in plain_tensors(entry.part()))
+            own[entry.description] = functools.reduce(operator.xor, sums, 0)
     digests = {
         key: xxhash.xxh3_64_intdigest(repr(list(each.values())).encode())
         for key, each in checksums.items()

@@ -65,10 +65,10 @@ class CallRunner:
             finally:
                 self.is_calling = False
 
-    def run_alone(self, step: UnitStep, own: Operands) -> None:
+    def run_alone(self, step: UnitStep, own: Operands, is_final: bool) -> None:
         """Takes a step of a unit that has only this rank."""
-        if (collect := self.launch(self._alone, step, own, None)) is not None:
-            self.sink.add(own.plan, step.detail, collect)
+        if (collect := self.launch(self._alone, step, own, None, self.sink)) is not None:
+            self.sink.add(own.plan, step.detail, collect, is_final=is_final)
 
     def submit(self, ranks: Ranks, body: Callable[[Call], Any]) -> Ticket:
         self.is_calling = True
@@ -111,18 +111,24 @@ class CallRunner:
             raise
 
     def launch(
-        self, call: Call, step: UnitStep, own: Operands, collectives: OwnCollectives | None
+        self,
+        call: Call,
+        step: UnitStep,
+        own: Operands,
+        collectives: OwnCollectives | None,
+        sink: GradientSink,
     ) -> Callable[[], Gradients] | None:
         """Starts one step's data movement.
 
-        For a reduction, it returns a function that gives the result.
+        For a whole reduction, it returns a function that gives the result. `sink` is that of the
+        pass which asked for the step.
         """
-        if own.plan.accelerator is not None and len(call.ranks) > 1:
+        if own.plan.accelerator is not None and len(call.ranks) > 1 and not call.group.is_dry_run:
             self._watch.note_launch(call, collectives)
         if step.action is not Action.GATHER:
             if len(call.ranks) == 1 or not call.is_in_background:
-                self.sink.make_room()
-            return own.plan.reduce(call, step.detail, own.gradients or {})
+                self.sink.make_room(own.plan.options.reductions_in_flight)
+            return _launch_reduction(call, step, own.plan, own.gradients or {}, sink)
         source = own.post_forward_shard if step.detail else own.plan
         assert source is not None
         buffer = own.buffer or own.plan.allocate(self.spares)
@@ -130,3 +136,14 @@ class CallRunner:
         if own.buffer is None:
             buffer.discard()
         return None
+
+
+def _launch_reduction(
+    call: Call, step: UnitStep, plan: UnitPlan, gradients: Gradients, sink: GradientSink
+) -> Callable[[], Gradients] | None:
+    if step.action is Action.SCATTER:
+        sink.add_scatter(plan, plan.mover.scatter(call, step.detail, gradients))
+        return None
+    if step.action is Action.REDUCE and not sink.is_dropped:
+        plan.scattered.move_into(gradients, plan.entries, step.detail)
+    return plan.mover.reduce(call, step.detail, gradients)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anyshard.errors import MismatchError, UnsupportedError
+from anyshard.fsdp.buffer import BufferLayout
 from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.unsharded import UnshardedParameter, UnshardedView
@@ -25,11 +26,12 @@ from anyshard.runtime import (
     tensor_private,
 )
 from anyshard.tensor.dtensor import is_dtensor
+from anyshard.tensor.local import local_part
+from anyshard.tensor.subclasses import inner_tensors, is_wrapper
 
 Opener = Callable[[Unit], None]
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, UnshardedParameter, UnshardedView))
-_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 class _SavedParameter(NamedTuple):
@@ -40,19 +42,43 @@ class _SavedParameter(NamedTuple):
     entry: int
     version: int  # of the shard
     place: tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
-    wrap: Callable[[torch.Tensor], torch.Tensor] | None
+    derived: int | None  # which memory of an extension's it lay in, if not in the buffer
+    layout: BufferLayout | None  # of a buffer with extensions, which choose it at each gather
 
     def read(self) -> torch.Tensor:
         self.unit.check_plan(self.plan)
         entry = self.plan.entries[self.entry]
         if tensor_private.version(entry.parameter) != self.version:
             raise _modified(entry.description)
-        if (buffer := self.unit.buffer) is None:
+        if (gathered := self.unit.gathered) is None:
             raise UnsupportedError(
                 f"the parameters that {self.unit.title} saved can be read only in a backward"
             )
-        tensor = buffer.view(*self.place)
-        return tensor if self.wrap is None else self.wrap(tensor)
+        buffer = gathered.buffer
+        if buffer.extended is not None and buffer.extended.layout is not self.layout:
+            raise UnsupportedError(
+                f"an all-gather extension of {self.unit.title} gave other tensors in the backward "
+                "than in the forward. Pass reshard_after_forward=False"
+            )
+        if self.derived is None:
+            return buffer.view(*self.place)
+        (dtype, *place), (_, storage) = self.place, gathered.derived[self.derived]
+        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+
+
+class _SavedWrapper(NamedTuple):
+    """A DTensor, or an extension's tensor, some of whose inner tensors were parameters."""
+
+    unit: Unit
+    inner: dict[str, Any]  # each is one of these two classes, or a tensor
+    wrap: Callable[[dict[str, torch.Tensor]], torch.Tensor]
+
+    def read(self) -> torch.Tensor:
+        items = self.inner.items()
+        return self.wrap({k: v.read() if isinstance(v, _PARAMETERS) else v for k, v in items})
+
+
+_PARAMETERS = _SavedParameter, _SavedWrapper
 
 
 class _SavedActivation(NamedTuple):
@@ -76,28 +102,46 @@ def _modified(what: str) -> MismatchError:
 
 def _as_saved_parameter(
     tensor: torch.Tensor, gathered: Mapping[int, WeakLink[Unit]]
-) -> _SavedParameter | None:
-    """Where `tensor` lies in the buffer of one of the `gathered` units, if it does."""
-    is_wrapped = type(tensor) not in _PLAIN and is_dtensor(tensor)
-    local = dtensor_private.dtensor_local(tensor) if is_wrapped else tensor
-    is_plain = type(local) in _PLAIN or type(local).__torch_dispatch__ is _NO_DISPATCH
-    if not (is_plain and tensor_private.has_storage(local)):  # as a sparse tensor hasn't
+) -> _SavedParameter | _SavedWrapper | None:
+    """Where `tensor` lies in the memory of one of the `gathered` units, if it does."""
+    if type(tensor) not in _PLAIN and is_wrapper(tensor):
+        return _as_saved_wrapper(tensor, gathered)
+    if not tensor_private.has_storage(tensor):  # as a sparse tensor hasn't
         return None
-    unit = gathered.get(id(tensor_private.storage_of(local)), NO_LINK).get()
-    if unit is None or (buffer := unit.buffer) is None:
+    storage = tensor_private.storage_of(tensor)
+    unit = gathered.get(id(storage), NO_LINK).get()
+    if unit is None or (found := unit.gathered) is None:
         return None
-    if local.is_conj() or local.is_neg() or not local.numel():
+    if tensor.is_conj() or tensor.is_neg() or not tensor.numel():
         return None
-    offset, entries = int(local.storage_offset()), unit.plan.entries
-    index = bisect.bisect_right(buffer.starts, offset * local.itemsize) - 1
-    return _SavedParameter(
-        unit,
-        unit.plan,
-        index,
-        tensor_private.version(entries[index].parameter),
-        (local.dtype, offset, local.shape, local.stride()),
-        dtensor_private.dtensor_maker(tensor) if is_wrapped else None,
-    )
+    offset, plan, extended = int(tensor.storage_offset()), unit.plan, found.buffer.extended
+    derived = None
+    if storage is found.buffer.storage:
+        index = bisect.bisect_right(found.buffer.starts, offset * tensor.itemsize) - 1
+        index = index if extended is None else extended.owners[index]
+    else:
+        derived = [id(each) for _, each in found.derived].index(id(storage))
+        index = found.derived[derived][0]
+    version = tensor_private.version(plan.parameters[index])
+    place = tensor.dtype, offset, tensor.shape, tensor.stride()
+    layout = None if extended is None else extended.layout
+    return _SavedParameter(unit, plan, index, version, place, derived, layout)
+
+
+def _as_saved_wrapper(tensor: Any, gathered: Mapping[int, WeakLink[Unit]]) -> _SavedWrapper | None:
+    if is_dtensor(tensor):
+        if (local := _as_saved_parameter(local_part(tensor), gathered)) is None:
+            return None
+        make = dtensor_private.dtensor_maker(tensor)
+        return _SavedWrapper(local.unit, {"": local}, lambda inner: make(inner[""]))
+    tensors = inner_tensors(tensor)
+    saved = {name: _as_saved_parameter(each, gathered) for name, each in tensors.items()}
+    if (first := next(filter(None, saved.values()), None)) is None:
+        return None
+    unflatten = type(tensor).__tensor_unflatten__
+    arguments = tensor.__tensor_flatten__()[1], tensor.shape, tensor.stride()
+    packed = {name: saved[name] or each for name, each in tensors.items()}
+    return _SavedWrapper(first.unit, packed, lambda inner: unflatten(inner, *arguments))
 
 
 class _Unpacking:
@@ -108,7 +152,7 @@ class _Unpacking:
 
     def __getitem__(self, index: int) -> Any:
         item = self._items[index]
-        return self._unpack(item) if isinstance(item, _SavedParameter) else item
+        return self._unpack(item) if isinstance(item, _PARAMETERS) else item
 
 
 class UnitSaver:
@@ -141,7 +185,7 @@ class UnitSaver:
             node = nodes.pop()
             if type(getattr(node, "tensors", None)) is tuple:
                 items = [self._packed_if_parameter(value) for value in node.tensors]
-                if any(isinstance(item, _SavedParameter) for item in items):
+                if any(isinstance(item, _PARAMETERS) for item in items):
                     node.tensors = _Unpacking(items, self._unpack)
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in seen:
@@ -166,10 +210,12 @@ class UnitSaver:
     @compile_private.never_compiled
     def _unpack(self, packed: Any) -> torch.Tensor:
         # Not only for parameters: a checkpoint inside the unit reads its inputs, then reruns.
-        unit = packed.unit if isinstance(packed, _SavedParameter) else self._unit
-        if not unit.in_backward and autograd_private.in_backward():
+        is_parameter = isinstance(packed, _PARAMETERS)
+        unit = packed.unit if is_parameter else self._unit
+        is_needed = not unit.in_backward and (is_parameter or unit.settings.unshards_in_backward)
+        if is_needed and autograd_private.in_backward():
             self._opener(unit)
-        if isinstance(packed, _SavedParameter) or self._outer is None:
+        if is_parameter or self._outer is None:
             tensor: torch.Tensor = packed.read()
             return tensor
         return self._outer[1](packed)

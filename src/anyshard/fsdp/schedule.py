@@ -25,10 +25,11 @@ from anyshard.fsdp import binding
 from anyshard.fsdp.binding import Receiver
 from anyshard.fsdp.dtensor_checks import DTensorChecks
 from anyshard.fsdp.plan_entry import Gradients
+from anyshard.fsdp.spans import Activity
 from anyshard.fsdp.unit import KeptBy, Unit
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.weak_link import NO_LINK, WeakLink
-from anyshard.runtime import autograd_private, operator_private
+from anyshard.runtime import autograd_private, compile_private, operator_private
 from anyshard.runtime.phase import Phase
 
 
@@ -92,17 +93,20 @@ class Forward:
 
     def __init__(self, root: Unit) -> None:
         self.root, self._passes = root, passes_of(root)
-        self.kept_for_backward: set[Unit] = set()
+        self.kept: set[Unit] = set()  # gathered: for the backward, or else for the next forward
         self.last_ended: WeakLink[Unit] = NO_LINK
         self._last_begun: Unit | None = None
         self._units: dict[Unit, None] = {}  # a set that keeps its order
         self._prefetcher = _Prefetcher()
         self._dtensor_checks: list[DTensorChecks] = []
+        self._left_over: list[Unit] = []  # that the last forward has left gathered
         with root.coordinator.lock:
             if self._passes.backward is not None:  # it has failed
                 self._passes.backward.abandon()
             for unit in root.tree():  # which finds a unit's children only after it is refreshed
                 self._units[unit] = None
+                if unit.kept_by is KeptBy.FORWARD:
+                    self._left_over.append(unit)
                 unit.refresh()
             root.coordinator.settle_writes()
             self._phase = root.coordinator.job.phase.enter(Phase.FORWARD)
@@ -111,11 +115,23 @@ class Forward:
             root.coordinator.is_in_forward = True
 
     def start(self) -> None:
+        if self.root.has_left_units or self._left_over:
+            self.root.has_left_units = False
+            self._reshard_unless_all_reuse()
         _begin_pass(self.root, "forward", torch.is_grad_enabled())
         if torch.is_grad_enabled():
             self._dtensor_checks = [unit.plan.dtensor_checks for unit in self._units]
             for checks in self._dtensor_checks:
                 checks.start()
+
+    def _reshard_unless_all_reuse(self) -> None:
+        """Keeps only those of the last forward's buffers whose shards no rank has changed."""
+        for ranks in _rank_sets(self._units):
+            units = [u for u in self._left_over if u.ranks == ranks and not u.is_sharded]
+            reusable = self.root.coordinator.reusable(ranks, self.root, units)
+            for unit in units:
+                if unit.number not in reusable:
+                    unit.reshard()
 
     def reach(self, unit: Unit) -> None:
         """Gathers `unit`, whose module is being called, and prefetches the next."""
@@ -123,6 +139,8 @@ class Forward:
         for other in (unit, *_alive(chosen)) if chosen else (unit,):
             if other not in self._units:
                 self._units[other] = None
+                if other.kept_by is KeptBy.FORWARD:  # on which the ranks have not voted
+                    other.reshard()
                 other.refresh()
         if self._last_begun is not None:
             self._last_begun.next_in_forward = unit.link
@@ -159,19 +177,25 @@ class Forward:
         unit.refuse_late_writes()
         if unit.is_sharded:
             return
-        if unit not in self.kept_for_backward and unit.kept_by is KeptBy.NOBODY:
+        if unit not in self.kept and unit.kept_by is KeptBy.NOBODY:
             return unit.reshard()
-        unit.flush_writes()
+        is_inference = not torch.is_grad_enabled() and unit.kept_by is not KeptBy.PIPELINE
+        unit.flush_writes(is_quick=is_inference)
+        if is_inference and unit.kept_by is not KeptBy.USER:
+            self.root.has_left_units = True
+            unit.keep_for_next_forward()
+            if unit.settings.reshard_after_forward is not False:  # the root, by default
+                return unit.unbind()
         if unit.tracker is not None:
             unit.tracker.track_dtensors()
-        if not torch.is_grad_enabled() and unit.kept_by is not KeptBy.PIPELINE:
-            unit.checksum_buffer()  # no backward follows, so the program has the parameters now
+        if is_inference:  # no backward follows, so the program has the parameters now
+            unit.checksum_buffer(can_wait=unit.kept_by is KeptBy.FORWARD)
 
     def _abandon(self) -> None:
         self.root.coordinator.abandon(backward=False)
         for unit in self._units:
             unit.reshard()
-            unit.pending_grads.show(unit.plan)
+            unit.show_held_back()
 
 
 class Backward:
@@ -189,7 +213,8 @@ class Backward:
         self._numbers: set[int] = set()  # autograd's: of this backward, and of any within it
         self._unit_among_inputs = ""  # the title of one whose unsharded parameters are `inputs`
         self._has_returned_gradients = False  # to `torch.autograd.grad`
-        self._is_abandoned = False
+        self._is_abandoned = self._has_hooks = False
+        self.has_final_reduction = False  # just now, so that gradient hooks may be able to run
         # The thread that is waiting in `backward()`. Autograd's own threads can't tell which that
         # is.
         self.caller: int | None = threading.get_ident()
@@ -209,6 +234,11 @@ class Backward:
             )
         backward = passes.backward
         if backward is None:
+            if compile_private.in_compiled_autograd():
+                raise UnsupportedError(
+                    f"compiled autograd cannot run the backward of {unit.root.title}, whose ranks "
+                    "must agree on each gather. Turn it off, and compile the blocks instead"
+                )
             backward = Backward(unit)
             backward._begin_in_autograd(unit.root, number)
         backward._numbers.add(number)
@@ -221,7 +251,9 @@ class Backward:
         autograd_private.after_backward(ending)
         weakref.finalize(ending, self.abandon)  # autograd drops it uncalled if the backward fails
         fills_every_grad = autograd_private.backward_fills_every_grad()
-        self._begin(root, fills_every_grad)
+        shards = [shard for unit in root.tree() for shard in unit.plan.parameters]
+        self._has_hooks = autograd_private.any_has_gradient_hooks(shards)
+        self._begin(root, (fills_every_grad, self._has_hooks))
         if fills_every_grad:
             return
         for unit in root.tree():
@@ -259,11 +291,15 @@ class Backward:
                 unit.flush_writes()
             unit.unshard()
             self._open[unit] = None
-            guess = None if comes_next in self._open else comes_next
-            self._prefetcher.prefetch(unit, unit.settings.backward_prefetch, guess)
+            self.prefetch(unit, comes_next)
             if not unit.depth:  # for checkpoints inside the unit, each with a backward of its own
                 unit.bind(receiver(unit, is_last=False))
             unit.enter_backward()
+
+    def prefetch(self, unit: Unit, guess: Unit | None) -> None:
+        if guess is not None and (guess in self._open or not guess.settings.unshards_in_backward):
+            guess = None
+        self._prefetcher.prefetch(unit, unit.settings.backward_prefetch, guess)
 
     def receive(self, unit: Unit, gradients: Gradients, is_last: bool) -> Gradients:
         """Takes unsharded gradients. Returns sharded ones only to `torch.autograd.grad`."""
@@ -271,8 +307,8 @@ class Backward:
         shards = unit.plan.parameters  # which may have been frozen since the forward
         gradients = {i: _plain(each) for i, each in gradients.items() if shards[i].requires_grad}
         if autograd_private.backward_fills_every_grad():
-            unit.pending_grads.add(unit.plan, gradients, copy=not unit.settings.syncs_gradients)
-            if not (is_last and unit.settings.syncs_gradients):  # or they are reduced below
+            unit.pending_grads.add(gradients, copy=not unit.settings.syncs_gradients)
+            if not is_last or unit.holds_back:  # or they are reduced below
                 self._coordinator.holding_back[unit.ranks, unit.number] = unit
         elif torch.is_grad_enabled():
             raise UnsupportedError(
@@ -283,11 +319,12 @@ class Backward:
             returned = unit.coordinator.differentiate(unit, gradients)
             self._has_returned_gradients = True
         if is_last:
-            self._close(unit)
+            has_hooks = self._has_hooks and autograd_private.any_has_gradient_hooks(shards)
+            self._close(unit, is_final=has_hooks and binding.has_all_gradients(unit.plan))
         return returned
 
-    def _close(self, unit: Unit) -> None:
-        """Reshards `unit`, and starts to reduce its gradients."""
+    def _close(self, unit: Unit, is_final: bool = False) -> None:
+        """Reshards `unit`, and starts to reduce its gradients. See `Coordinator.reduce`."""
         self._open.pop(unit, None)
         unit.leave_backward()
         unit.pending_grads.drop_cleared()
@@ -297,10 +334,15 @@ class Backward:
             elif unit.kept_by is not KeptBy.PIPELINE:
                 unit.unbind()
                 unit.keep_for_user()
-        if unit.pending_grads and unit.settings.syncs_gradients:
+        pending = unit.pending_grads
+        if unit.defers_all_reduce:
+            if pending.has_unsharded:
+                unit.coordinator.scatter(unit, pending.take())
+        elif pending and unit.settings.syncs_gradients:
             if unit.settings.reduces_unused:
-                unit.pending_grads.add_zeros(unit.plan)
-            unit.coordinator.reduce(unit, unit.pending_grads.take())
+                pending.add_zeros()
+            unit.coordinator.reduce(unit, pending.take(), is_final)
+            self.has_final_reduction = is_final
 
     def _units(self) -> list[Unit]:
         return [unit for root in self._roots for unit in root.tree()]
@@ -322,14 +364,15 @@ class Backward:
                 if not unit.is_sharded or unit.pending_grads or unit.in_backward:
                     self._close(unit)
                 unit.drop_post_forward_shard()
-            holding_back = {unit.ranks for unit in units if _holds_back(unit)}
-            self._coordinator.end_backward(_rank_sets(units), holding_back)
+            holding_back = {unit.ranks for unit in units if unit.holds_back}
+            with self._coordinator.span(Activity.END_BACKWARD, units[0]):
+                self._coordinator.end_backward(_rank_sets(units), holding_back)
         except BaseException:
             self.abandon()
             raise
         for unit in units:
             unit.watch_shards()
-            unit.pending_grads.show(unit.plan)
+            unit.show_held_back()
         self._leave()
         self._coordinator.deliver_gradients()
         if self._unit_among_inputs and self._has_returned_gradients:
@@ -359,11 +402,6 @@ class Backward:
         self._coordinator.spares.clear()
         self._coordinator.job.phase.leave(self._phase)
         self._passes.backward = None
-
-
-def _holds_back(unit: Unit) -> bool:
-    """Whether the unit is set to keep gradients for a later backward."""
-    return not unit.settings.syncs_gradients and any(p.requires_grad for p in unit.plan.parameters)
 
 
 def _plain(gradient: torch.Tensor) -> torch.Tensor:
@@ -397,7 +435,12 @@ def receiver(unit: Unit, is_last: bool) -> Receiver:
             return {}
         unit.check_plan(plan)
         with unit.coordinator.lock:
-            return Backward.reaching(unit).receive(unit, gradients, is_last)
+            backward = Backward.reaching(unit)
+            returned = backward.receive(unit, gradients, is_last)
+        if backward.has_final_reduction:  # not under the lock, as hooks may run on other threads
+            backward.has_final_reduction = False
+            unit.coordinator.deliver_complete_gradients()
+        return returned
 
     return receive
 
@@ -418,5 +461,10 @@ class BackwardEntry:
             Backward.reaching(unit).open(unit, comes_next)
 
     def reach_output(self, _: Any) -> None:
-        if (unit := self._unit()) is not None:
+        if (unit := self._unit()) is None:
+            return
+        if unit.settings.unshards_in_backward:
             self.open(unit)
+        elif unit.kept_by is not KeptBy.PIPELINE:
+            with unit.coordinator.lock, operator_private.outside_modes():
+                Backward.reaching(unit).prefetch(unit, self.comes_next.get())

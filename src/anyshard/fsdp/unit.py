@@ -26,7 +26,6 @@ from torch import nn
 from anyshard.comm import abort_state
 from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import binding
-from anyshard.fsdp.buffer import UnitBuffer
 from anyshard.fsdp.coordinator import current_coordinator
 from anyshard.fsdp.gathered import GatheredParameters
 from anyshard.fsdp.gradients import PendingGrads
@@ -37,12 +36,12 @@ from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.replay import RecordedOrders
 from anyshard.fsdp.shared_memory import FormerMemory
 from anyshard.fsdp.slots import ParamSlot
+from anyshard.fsdp.spans import Activity
 from anyshard.fsdp.unit_moves import PostForwardShard
 from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.unit_tree import TreeNode
 from anyshard.fsdp.weak_link import NO_LINK, WeakLink
 from anyshard.fsdp.write_tracker import WriteTracker
-from anyshard.runtime import operator_private
 from anyshard.tensor.local import is_sharded
 
 
@@ -60,6 +59,7 @@ class KeptBy(enum.Enum):
 
     NOBODY = enum.auto()
     USER = enum.auto()  # by `unshard()`, or `set_reshard_after_backward(False)`
+    FORWARD = enum.auto()  # one without gradients, for the next, as when decoding token by token
     PIPELINE = enum.auto()  # a pipeline's schedule, until it reshards. See `binding.Leaves`
 
 
@@ -69,7 +69,9 @@ class UnitSettings:
 
     reshard_after_forward: bool | int | None
     reshard_after_backward: bool = True
+    unshards_in_backward: bool = True  # if not, only when autograd reads a saved parameter
     syncs_gradients: bool = True
+    all_reduces: bool = True  # if not, gradients are only reduce-scattered. See `scattered.py`
     reduces_unused: bool = False  # so parameters that got no gradient get zeros
     forward_prefetch: list[WeakLink[Unit]] = field(default_factory=list)
     backward_prefetch: list[WeakLink[Unit]] = field(default_factory=list)
@@ -95,8 +97,9 @@ class Unit(TreeNode):
         self.coordinator, self.link = current_coordinator(), WeakLink(self)
         self.number = self.coordinator.enroll(self)
         self.plan = UnitPlan([], self.options._replace(), self.title)  # `refresh` replaces it
-        self.pending_grads = PendingGrads()
+        self.pending_grads = PendingGrads(self.plan)
         self.recorded_orders = RecordedOrders()
+        self.has_left_units = False  # whether its last forward as the outermost kept some gathered
         watch_optimizer_steps(self, self.coordinator.job)
         abort_state.flag.sharded_modules.update(self.modules)
 
@@ -139,8 +142,22 @@ class Unit(TreeNode):
         return self._state is ShardState.SHARDED
 
     @property
-    def buffer(self) -> UnitBuffer | None:
-        return None if self._gathered is None else self._gathered.buffer
+    def gathered(self) -> GatheredParameters | None:
+        return self._gathered
+
+    @property
+    def defers_all_reduce(self) -> bool:
+        """Whether a backward only reduce-scatters the gradients, for a later one to finish."""
+        if self.settings.all_reduces or not self.settings.syncs_gradients:
+            return False
+        return any(0 in self.plan.entries[index].replicated_axes for index in self.plan.replicated)
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether it is set to keep gradients for a later backward."""
+        if self.settings.syncs_gradients and not self.defers_all_reduce:
+            return False
+        return any(shard.requires_grad for shard in self.plan.parameters)
 
     @property
     def tracker(self) -> WriteTracker | None:
@@ -167,14 +184,17 @@ class Unit(TreeNode):
         """
         kept = self.post_forward_shard
         state = self.is_sharded, kept and kept.count, bool(self.pending_grads)
-        return self.plan.digest, self.settings.syncs_gradients, state
+        return self.plan.digest, self.settings.syncs_gradients, self.settings.all_reduces, state
 
     # The transitions between states.
 
-    def start_unshard(self, in_background: bool = True) -> None:
+    def start_unshard(self) -> None:
         """From SHARDED to GATHERING. In any other state it does nothing. Collective."""
-        if self._state is not ShardState.SHARDED or not self.slots:
-            return
+        if self._state is ShardState.SHARDED and self.slots:
+            with self.coordinator.span(Activity.PREFETCH, self):
+                self._start_gather(in_background=True)
+
+    def _start_gather(self, in_background: bool) -> None:
         if not self.plan.entries:  # as in a copy
             self.refresh()
         coordinator = self.coordinator
@@ -192,24 +212,21 @@ class Unit(TreeNode):
     def unshard(self) -> None:
         """From SHARDED or GATHERING to GATHERED. Collective."""
         if self._state is ShardState.GATHERING:
-            label = "wait for prefetch"
-        elif self.is_sharded and self.slots:
-            label = "gather now"
-        else:
-            return
-        if operator_private.is_profiling():
-            with torch.profiler.record_function(f"anyshard::{label} ({self.title})"):
-                self._gather_and_wait()
-        else:
-            self._gather_and_wait()
+            with self.coordinator.span(Activity.WAIT_FOR_PREFETCH, self):
+                self._finish_gather()
+        elif self._state is ShardState.SHARDED and self.slots:
+            with self.coordinator.span(Activity.GATHER, self):
+                self._start_gather(in_background=False)
+                self._finish_gather()
 
-    def _gather_and_wait(self) -> None:
-        self.start_unshard(in_background=False)
+    def _finish_gather(self) -> None:
         gathered = self._gathered
         assert gathered is not None
         try:
             self.coordinator.wait(gathered.ticket)
-            gathered.buffer.wait()
+            gathered.finish()
+            for _, storage in gathered.derived:
+                self.coordinator.gathered[id(storage)] = self.link
             gathered.tracker = WriteTracker(self, gathered.buffer)
             self._state = ShardState.GATHERED
         except BaseException:
@@ -220,14 +237,14 @@ class Unit(TreeNode):
         """From GATHERED or BOUND to BOUND. The new parameters' gradients will go to `receiver`."""
         if (gathered := self._gathered) is None or gathered.tracker is None:
             return
-        plan, buffer, tracker = self.plan, gathered.buffer, gathered.tracker
+        plan, tensors, tracker = self.plan, gathered.tensors, gathered.tracker
         self.receiver, are_leaves = receiver, self._kept_by is KeptBy.PIPELINE
         if are_leaves:
             if self._leaves is None or self._leaves.plan is not plan:
-                self._leaves = binding.Leaves(plan, buffer)
-            parameters = self._leaves.fill(buffer)
+                self._leaves = binding.Leaves(plan, tensors)
+            parameters = self._leaves.fill(tensors)
         else:
-            parameters = binding.bind(plan, range(len(plan.entries)), buffer.tensors, receiver)
+            parameters = binding.bind(plan, range(len(plan.entries)), tensors, receiver)
         self._state = ShardState.BOUND
         tracker.add(plan, parameters, are_leaves)
         key = id(self)
@@ -269,6 +286,8 @@ class Unit(TreeNode):
         if (gathered := self._gathered) is not None:
             self._register_shards()
             self.coordinator.gathered.pop(id(gathered.buffer.storage), None)
+            for _, storage in gathered.derived:
+                self.coordinator.gathered.pop(id(storage), None)
             gathered.stop_watching()
             gathered.buffer.discard()
             if self._leaves is not None:
@@ -276,19 +295,31 @@ class Unit(TreeNode):
             if gathered.tracker is not None and gathered.tracker.release_buffer():
                 self._old_trackers.append(gathered.tracker)
         self._gathered, self._state, self.in_backward = None, ShardState.SHARDED, False
-        if self._kept_by is KeptBy.USER:
+        if self._kept_by is not KeptBy.PIPELINE:
             self._kept_by = KeptBy.NOBODY
 
     def keep_for_user(self) -> None:
         """Keeps the gathered buffer for the next forward, until the unit is resharded."""
-        if self._kept_by is KeptBy.NOBODY and not self.is_sharded:
+        if self._kept_by is not KeptBy.PIPELINE and not self.is_sharded:
             self._kept_by = KeptBy.USER
+
+    def keep_for_next_forward(self) -> None:
+        """After a forward without gradients: keeps the buffer for as long as the shards stay."""
+        if self._gathered is not None and self._kept_by is KeptBy.NOBODY:
+            self._kept_by = KeptBy.FORWARD
+            self._gathered.watch_shards(also_sharded_tensors=True)
+
+    @property
+    def is_bound_for_inference(self) -> bool:
+        """Whether the last forward's unsharded parameters will do for the running one too."""
+        is_left_bound = self._kept_by is KeptBy.FORWARD and self._state is ShardState.BOUND
+        return is_left_bound and not torch.is_grad_enabled()
 
     def watch_shards(self) -> None:
         """Starts to detect writes to the shards, while the unit stays unsharded between passes."""
         is_filled = self._state in (ShardState.GATHERED, ShardState.BOUND)
         if self._gathered is not None and is_filled and self._kept_by is not KeptBy.PIPELINE:
-            self._gathered.watch_dtensor_shards()
+            self._gathered.watch_shards()
 
     def keep_for_pipeline(self) -> None:
         self._kept_by = KeptBy.PIPELINE
@@ -331,23 +362,28 @@ class Unit(TreeNode):
     def drop_post_forward_shard(self) -> None:
         self.post_forward_shard = None
 
+    def show_held_back(self) -> None:
+        self.pending_grads.show(self.holds_back)
+
     def collect_leaf_gradients(self) -> None:
         """Takes the gradients that a pipeline's backwards have left on the unsharded parameters."""
         if self._leaves is not None and self._leaves.plan is self.plan:
-            self.pending_grads.add(self.plan, self._leaves.take_gradients(), copy=False)
+            self.pending_grads.add(self._leaves.take_gradients(), copy=False)
 
     # Changes that the program makes to its model.
 
     def refresh(self) -> None:
         """Catches up with what the program did between passes, such as `to()` or `to_empty()`."""
         self.refuse_late_writes()
-        self.flush_writes()
+        self.flush_writes(is_quick=self.is_bound_for_inference)
         if not self.is_sharded and (self._kept_by is KeptBy.NOBODY or self._is_outdated()):
             self.reshard()
-        if self._gathered is not None:
+        if self._kept_by is KeptBy.FORWARD and torch.is_grad_enabled():
+            self._kept_by = KeptBy.NOBODY  # the forward that is beginning decides anew
+        if self._gathered is not None and self._kept_by is not KeptBy.FORWARD:
             self._gathered.stop_watching()
-        if self._kept_by is not KeptBy.PIPELINE:
-            self._register_shards()
+            if self._kept_by is not KeptBy.PIPELINE:
+                self._register_shards()
         if self.managed is not None and self.managed.has_changed():
             self._find_modules_again()
         if not self.plan.is_current(self.options):
@@ -370,7 +406,7 @@ class Unit(TreeNode):
     def _replan(self) -> None:
         self.reshard()
         offload_shards(self.slots, self.options.offload)
-        self.pending_grads.show(self.plan)
+        self.show_held_back()
         self.plan = UnitPlan(self.slots, self.options, self.title)
         self.pending_grads.follow(self.plan)
         self.coordinator.note_plan(self)
@@ -412,10 +448,10 @@ class Unit(TreeNode):
 
     # Writes to unsharded parameters.
 
-    def checksum_buffer(self) -> None:
+    def checksum_buffer(self, can_wait: bool = False) -> None:
         """Checksums the buffer, so that `flush_writes` also finds writes by raw pointers."""
         if (tracker := self.tracker) is not None:
-            tracker.checksum_buffer()
+            tracker.checksum_buffer(can_wait)
 
     def checksum_first_forward(self, kind: Hashable) -> None:
         """Checksums the buffer in the first forward of each kind, which may repack weights."""
@@ -423,13 +459,16 @@ class Unit(TreeNode):
             self._checksummed_forwards.add(kind)
             self.checksum_buffer()
 
-    def flush_writes(self) -> None:
-        """Copies the program's writes to unsharded parameters into the shards. See `WriteLog`."""
+    def flush_writes(self, is_quick: bool = False) -> None:
+        """Copies the program's writes to unsharded parameters into the shards. See `WriteLog`.
+
+        With `is_quick` the buffer is staying, so writes that only checksums show may wait in it.
+        """
         gathered = self._gathered
         if gathered is None or gathered.tracker is None:
             return
         gathered.tracker.return_attributes(self.plan)
-        writes = gathered.tracker.take_writes()
+        writes = gathered.tracker.take_writes(is_quick)
         if not writes:
             return
         log = self.coordinator.write_log(self.ranks)

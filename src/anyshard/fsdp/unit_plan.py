@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import os
 import socket
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -15,25 +15,30 @@ import xxhash
 from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.errors import InvalidTypeError, InvalidValueError
-from anyshard.fsdp.buffer import BufferLayout, SpareBuffers, UnitBuffer
+from anyshard.fsdp.buffer import SpareBuffers, UnitBuffer
 from anyshard.fsdp.dtensor_checks import DTensorChecks
+from anyshard.fsdp.extensions import Extensions
 from anyshard.fsdp.parameters import data_parallel_sharding
 from anyshard.fsdp.plan_entry import Gradients, PlanEntry
 from anyshard.fsdp.policies import UnitOptions
+from anyshard.fsdp.scattered import ScatteredGrads
 from anyshard.fsdp.slots import ParamSlot
-from anyshard.fsdp.unit_moves import BucketMoves, PlannedMoves, UnitMoves, collectives_of
+from anyshard.fsdp.unit_moves import UnitMover, collectives_of
 from anyshard.fsdp.unsharded import unsharded_class
-from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import Sharding
-from anyshard.move import buckets
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices
 from anyshard.tensor.base import OWNER, fit
-from anyshard.tensor.local import as_local, is_sharded, layout_key, with_local_part
+from anyshard.tensor.local import (
+    is_sharded,
+    layout_key,
+    layout_of,
+    local_part,
+    with_local_part,
+)
 from anyshard.tensor.sharded import ShardedTensor
-
-_ALIGNMENT = 256  # bytes, of a large tensor in a buffer, as matrix kernels like it
+from anyshard.tensor.subclasses import has_extension
 
 
 def _traits(parameter: Any) -> tuple[Any, ...]:
@@ -44,7 +49,7 @@ def _traits(parameter: Any) -> tuple[Any, ...]:
 
 
 class UnitPlan:
-    """The layout of a unit's parameters. It is immutable, so a background thread can use it.
+    """The layout of a unit's parameters. That never changes, so a background thread can use it.
 
     `unit_title` names the unit in errors.
     """
@@ -53,7 +58,9 @@ class UnitPlan:
         self.options, self._slots = options, slots
         self._traits = [_traits(slot.get()) for slot in slots]
         self._unsharded = Sharding(options.mesh, [Replicate()] * options.mesh.ndim)
-        self._moves: UnitMoves | None = None
+        self.scattered = ScatteredGrads()
+        self.binds: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd's nodes. See `binding.py`
+        self.tied: set[int] = set()  # the ids of the shards that another unit has too
         slots_by_parameter: dict[int, list[ParamSlot]] = {}
         for slot in slots:
             slots_by_parameter.setdefault(id(slot.get()), []).append(slot)
@@ -111,7 +118,7 @@ class UnitPlan:
             sharding = data_parallel_sharding(parameter, mesh, slots[0])
         except InvalidValueError as error:
             raise InvalidValueError(f"{description}: {error}") from None
-        shape, overall = tuple(parameter.shape), as_local(parameter, description).sharding
+        shape, overall = tuple(parameter.shape), layout_of(parameter, description).sharding
         if overall is not None and (tensor_parallel := overall.placements[mesh.ndim :]):
             gathered = overall.with_placements([*self._unsharded.placements, *tensor_parallel])
             (shape,) = fit(gathered, shape)[1].shapes
@@ -120,12 +127,26 @@ class UnitPlan:
             dtype = slots[0].original.dtype or precision.param_dtype or dtype
             default = parameter.dtype if self.options.reduces_in_shard_dtype else dtype
             reduce_dtype = precision.reduce_dtype or default
-        holdings = fit(sharding, shape)[1], fit(self._unsharded, shape)[1]
-        return PlanEntry(parameter, slots, shape, dtype, reduce_dtype, sharding, *holdings)
+        holding = fit(sharding, shape)[1]
+        return PlanEntry(parameter, slots, shape, dtype, reduce_dtype, sharding, holding)
 
     @cached_property
+    def extensions(self) -> Extensions | None:
+        """Those of its shards, if any has one. A program may add them until the first gather."""
+        parts = map(local_part, self.parameters)
+        indices = [index for index, part in enumerate(parts) if has_extension(part)]
+        return Extensions(self.entries, indices, self.options, self.device) if indices else None
+
+    def has_extension(self, index: int) -> bool:
+        return self.extensions is not None and index in self.extensions.indices
+
+    @property
     def stand_in(self) -> Callable[[], UnitPlan]:
-        """A plan that joins the same collectives with zeros, and keeps no parameter alive."""
+        """A plan that joins the same collectives. If it can, it keeps no parameter alive."""
+        return self._stand_in_of_zeros if self.extensions is None else lambda: self
+
+    @cached_property
+    def _stand_in_of_zeros(self) -> Callable[[], UnitPlan]:
         layouts = [(e.shape, e.sharding, e.holding, e.parameter.dtype) for e in self.entries]
         return partial(_plan_of_zeros, layouts, self.options._replace(device=self.device))
 
@@ -134,40 +155,11 @@ class UnitPlan:
         return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
 
     def allocate(self, spares: SpareBuffers) -> UnitBuffer:
-        return UnitBuffer(self._layout, self.device, spares)
+        return UnitBuffer(None if self.extensions else self.mover.layout, self.device, spares)
 
     @cached_property
-    def _specs(self) -> list[buckets.TensorSpec]:
-        rank = self.options.mesh.get_rank()
-        return [
-            buckets.TensorSpec(
-                shape=entry.shape,
-                local_shape=entry.holding.shapes[0],
-                shard_dtype=entry.parameter.dtype,
-                dtype=entry.dtype,
-                reduce_dtype=entry.reduce_dtype,
-                columns=buckets.columns_of(entry.shape, entry.sharding, rank),
-            )
-            for entry in self.entries
-        ]
-
-    @cached_property
-    def _layout(self) -> BufferLayout:
-        starts, size = [], 0
-        for spec in self._specs:
-            nbytes = spec.padded_numel * spec.dtype.itemsize
-            alignment = _ALIGNMENT if nbytes > 16 * _ALIGNMENT else 16
-            size += -size % alignment
-            starts.append(size)
-            size += nbytes
-        places = [
-            (e.dtype, start // e.dtype.itemsize, e.shape, row_major_strides(e.shape))
-            for e, start in zip(self.entries, starts, strict=True)
-        ]
-        size += -size % math.lcm(
-            16, self.options.mesh.shape[-1]
-        )  # so post-forward shares are equal
-        return BufferLayout(places, starts, size)
+    def mover(self) -> UnitMover:
+        return UnitMover([entry.moved for entry in self.entries], self.options, self.device)
 
     def can_overlap(self, call: Call) -> bool:
         """Whether it pays to move the unit's data while the program computes. Collective."""
@@ -175,30 +167,18 @@ class UnitPlan:
             return collectives_of(call, self.device) is not None
         return len(call.ranks) > 1 and not _is_crowded(call)
 
-    def _moves_for(self, call: Call) -> UnitMoves:
-        if self._moves is None:
-            if len(call.ranks) == 1 or collectives_of(call, self.device) is not None:
-                self._moves = BucketMoves(self.entries, self._specs, self.options, self.device)
-            else:
-                self._moves = PlannedMoves(self.entries, self.options, self.device)
-        return self._moves
-
     def gather(self, call: Call, buffer: UnitBuffer) -> None:
         """Starts to fill `buffer` from the shards.
 
         `buffer.wait()` waits for the end. Collective.
         """
-        self._moves_for(call).gather(call, buffer)
-
-    def reduce(self, call: Call, used: tuple[int, ...], own: Gradients) -> Callable[[], Gradients]:
-        """Starts on the mean gradient of each `used` entry, and empties `own`. Collective.
-
-        The result waits for the reduction, and gives this rank's shards of the means.
-        """
-        return self._moves_for(call).reduce(call, used, own)
+        if self.extensions is not None:
+            self.extensions.gather(call, buffer)
+        else:
+            self.mover.gather(call, [entry.part() for entry in self.entries], buffer)
 
     def as_gradients(self, parts: Gradients) -> tuple[Gradients, torch.Event | None]:
-        """Wraps the results of `reduce` as their shards are wrapped.
+        """Wraps the results of a reduction as their shards are wrapped.
 
         Those of offloaded shards are copied to the host, and are there only after the event.
         """

@@ -49,6 +49,11 @@ class TreeNode:
         parent = self.parent
         return parent is None or (parent.next_in_chain is self and parent.is_root)
 
+    @property
+    def has_inner_units(self) -> bool:
+        """Whether some of its submodules are units of their own."""
+        return bool(self.chain()[-1].children)
+
     def tree(self) -> Iterator[Self]:
         """This unit, and then all those below it. Children are read after their parent's turn."""
         pending = [self]

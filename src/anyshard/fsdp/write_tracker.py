@@ -10,6 +10,7 @@ It has three ways to notice a write:
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -34,6 +35,7 @@ from anyshard.move.checksums import checksum
 from anyshard.runtime import operator_private, tensor_private
 from anyshard.runtime.tensor_private import version, versions_of
 from anyshard.tensor.local import is_sharded, layout_key, local_part
+from anyshard.tensor.subclasses import is_wrapper
 
 TensorRef = weakref.ref[torch.Tensor]
 
@@ -69,12 +71,14 @@ class WriteTracker:
     def __init__(self, unit: TrackedUnit, buffer: UnitBuffer) -> None:
         self._unit, self._plan = weakref.ref(unit), weakref.ref(unit.plan)
         self._buffer: UnitBuffer | None = buffer
-        self._tensors, self._versions = buffer.tensors, list(versions_of(buffer.tensors))
+        self._tensors = buffer.tensors[: len(unit.plan.entries)]
+        self._versions = list(versions_of(self._tensors))
         self._bindings: list[list[TensorRef]] = []  # the parameters that each `bind` has made
         self._aliases: list[tuple[int, TensorRef]] = []  # from `data` and `detach()`
         self._counted: list[_Counted] = []
         self._checksums: dict[int, int] = {}
         self._buffer_checksums: torch.Tensor | None = None
+        self._checksums_can_wait = False
         self._assigned: dict[int, torch.Tensor] = {}  # parameters whose `data` was replaced
         self._attributes: dict[int, dict[str, Any]] = {}  # that the latest parameters were given
         self._has_leaves = False  # see `binding.Leaves`
@@ -92,16 +96,17 @@ class WriteTracker:
         role = Role.PARAMETER
         for index, (shard, unsharded) in enumerate(zip(plan.parameters, parameters, strict=True)):
             marks = unsharded.__dict__
-            marks.clear()
+            if not (plan.extensions and is_wrapper(unsharded)):  # which has its data there
+                marks.clear()
             if attributes := attributes_of(shard):
                 self._attributes[index] = attributes
                 marks.update(attributes)
             marks[ORIGIN] = TrackingTag((self, index, role))
-            if type(unsharded) is UnshardedParameter and not are_leaves:
+            if type(unsharded) is UnshardedParameter and not (are_leaves or plan.extensions):
                 continue
             if not isinstance(unsharded, nn.Parameter):
                 tensor_private.mark_as_parameter(unsharded)
-            if are_leaves or is_sharded(unsharded):
+            if are_leaves or is_wrapper(unsharded) or plan.has_extension(index):
                 self._counted.append(_Counted(index, references[index], version(unsharded)))
 
     def track_dtensors(self) -> None:
@@ -152,7 +157,8 @@ class WriteTracker:
             holder = aliases[-1]
         else:
             return None
-        return tensor_private.as_plain(local_part(holder))
+        local = local_part(holder)
+        return local if is_wrapper(local) else tensor_private.as_plain(local)
 
     # What unsharded parameters report.
 
@@ -211,20 +217,27 @@ class WriteTracker:
 
     # What the unit asks.
 
-    def checksum_buffer(self) -> None:
-        """Makes the next `take_writes` compare checksums too, for which the host must wait."""
-        if self._buffer_checksums is None and self._buffer is not None:
-            self._buffer_checksums = self._buffer.checksums()
+    def checksum_buffer(self, can_wait: bool = False) -> None:
+        """Makes the next `take_writes` compare checksums too, for which the host must wait.
 
-    def take_writes(self) -> dict[int, torch.Tensor]:
+        With `can_wait`, it is the next one that is not quick.
+        """
+        if self._buffer_checksums is None and self._buffer is not None:
+            self._buffer_checksums, self._checksums_can_wait = self._buffer.checksums(), True
+        self._checksums_can_wait &= can_wait
+
+    def take_writes(self, is_quick: bool = False) -> dict[int, torch.Tensor]:
         """The values of the parameters that have been written to since the last call."""
         written = {*self._assigned, *self._found_by_versions()}
         if self._checksums:
             written.update(self._found_by_checksums())
-        if self._buffer_checksums is not None and self._buffer is not None:
+        can_wait = is_quick and self._checksums_can_wait and not written
+        if self._buffer_checksums is not None and self._buffer is not None and not can_wait:
             is_changed = (self._buffer_checksums != self._buffer.checksums()).tolist()
             self._buffer_checksums = None
-            unseen = {index for index, changed in enumerate(is_changed) if changed} - written
+            extended = self._buffer.extended
+            owners = range(len(is_changed)) if extended is None else extended.owners
+            unseen = set(itertools.compress(owners, is_changed)) - written
             if unseen and (unit := self._unit()) is not None:
                 unit.writes_without_sign = True
             written |= unseen
@@ -269,6 +282,8 @@ class WriteTracker:
                 len(unsharded.__dict__) == 1 and index not in self._attributes
             ):
                 continue  # it has only its origin, as is usual
+            if plan.has_extension(index):
+                continue  # its attributes are its data
             shard = plan.parameters[index]
             before, now = self._attributes.get(index, {}), attributes_of(unsharded)
             changed = {k: v for k, v in now.items() if k not in before or before[k] is not v}

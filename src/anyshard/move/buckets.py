@@ -28,6 +28,7 @@ from anyshard.move.rows import Rows, divide, launch_sum, strided_views, summed_a
 from anyshard.move.transports.c10d import Collectives
 from anyshard.runtime import operator_private
 
+ReductionHook = Callable[[torch.Tensor], object]  # changes a rank's flat means in place
 Waits = list[Callable[[], None]]  # each makes the compute wait for something that was launched
 
 
@@ -310,13 +311,24 @@ class BucketReduction:
                 self._widths[key] += specs[index].columns.width
 
     def start(
-        self, call: Call, backend: Collectives | None, gradients: Mapping[int, torch.Tensor]
+        self,
+        call: Call,
+        backend: Collectives | None,
+        gradients: Mapping[int, torch.Tensor],
+        hook: ReductionHook | None = None,
     ) -> LaunchedReduction:
-        """Launches it, with zeros for missing gradients."""
+        """Launches it, with zeros for missing gradients. `hook` runs on the replicas' stream."""
         sums: list[tuple[torch.Tensor, float]] = []
         launched = LaunchedReduction(partial(self._shards, sums))
         for key in self._groups:
-            sums.append(self._launch(call, backend, key, gradients, launched))
+            total, divisor = self._launch(call, backend, key, gradients, launched)
+            if hook is not None:
+                assert backend is not None
+                waits = launched.among_replicas
+                with _in_background(call, backend, "replicas", [total], waits, after="reduce"):
+                    hook(divide(total, divisor))
+                divisor = 1
+            sums.append((total, divisor))
         return launched
 
     def _shards(self, sums: list[tuple[torch.Tensor, float]]) -> dict[int, torch.Tensor]:

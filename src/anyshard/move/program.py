@@ -36,6 +36,7 @@ from anyshard.runtime import (
     devices,
     operator_private,
 )
+from anyshard.runtime.profiling import profiler_range
 
 log = logging.getLogger("anyshard")
 
@@ -117,7 +118,7 @@ class Program:
         packer = Packer(self.moves, sources, targets, compiled.plans)
         try:
             with (
-                operator_private.profiler_range(f"anyshard::{call.label}"),
+                profiler_range(call.label),
                 operator_private.inference_mode(True),
                 watched,
             ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +25,12 @@ def uncompiled(function: F) -> F:
     """
     wrapper: F = torch.compiler.disable(function)
     return wrapper
+
+
+def in_compiled_autograd() -> bool:
+    """Whether this is a backward that Dynamo has captured, rather than one of autograd's engine."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
 
 
 def never_compiled(function: F) -> F:

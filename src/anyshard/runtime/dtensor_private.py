@@ -50,7 +50,7 @@ def dtensor_maker(dtensor: Any, mesh: Any = None) -> Callable[[torch.Tensor], to
         spec = type(spec)(mesh, spec.placements, tensor_meta=spec.tensor_meta)
 
     def make(local: torch.Tensor) -> torch.Tensor:
-        if not local.storage_offset():
+        if not local.storage_offset() or hasattr(local, "__tensor_flatten__"):
             return kind(local, spec, requires_grad=False)  # type: ignore[no-any-return]
         # It would take on the offset, with which it can be neither deep-copied nor saved.
         made = kind(local.as_strided((0,), (1,), 0), spec, requires_grad=False)

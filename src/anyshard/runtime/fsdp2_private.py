@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 from torch.distributed import fsdp
 
-from anyshard.errors import UnsupportedError
 from anyshard.private_names import require
 
 _CONTRACT = "torch.distributed._composable.contract"
 STATE_KEY, REGISTRY_KEY = require(f"{_CONTRACT}:STATE_KEY"), require(f"{_CONTRACT}:REGISTRY_KEY")
 RegistryItem = require(f"{_CONTRACT}:RegistryItem")
+FSDPState: Any = require("torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState")
+TrainingState = require("torch.distributed.fsdp._fully_shard._fsdp_common:TrainingState")
+_states_by_module = require("torch.distributed._composable_state:_module_state_mapping")
 
 # PyTorch files a module's state under the function that its decorator was given.
 _THEIR_FUNCTION: Any = fsdp.fully_shard
@@ -21,53 +24,16 @@ while hasattr(_THEIR_FUNCTION, "__wrapped__"):
     _THEIR_FUNCTION = _THEIR_FUNCTION.__wrapped__
 
 
-class _NoParameterGroup:
-    """Stands in for FSDP2's parameter groups, which our modules lack.
-
-    PyTorch's methods loop over the groups, so with none they would silently do nothing.
-    """
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "comm_ctx":  # `share_comm_ctx` only sets their streams
-            self.__getattr__(name)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise UnsupportedError(
-            f"this reads {name!r} of FSDP2's parameter groups, which a module that anyshard has "
-            "sharded lacks. Call its own methods: module.reshard(), not FSDPModule.reshard(module)"
-        )
-
-
-class FSDPStateFacade:
-    """What `fully_shard.state(module)` gives: as much of FSDP2's as pipeline schedules use."""
-
-    all_states = ()  # a pipeline goes through these, and then calls the final callback
-    _fsdp_param_group = _NoParameterGroup()  # its name up to PyTorch 2.11
-    _fsdp_param_groups = (_fsdp_param_group,)
-
-    def __init__(self, reduce: Callable[[], None]) -> None:
-        self._comm_ctx = object()
-        self._root_post_backward_final_callback = reduce
-
-    @property
-    def _state_ctx(self) -> FSDPStateFacade:
-        return self
-
-    def _pre_forward(self, *_: Any) -> NoReturn:
-        raise UnsupportedError(
-            "PyTorch's register_fsdp_forward_method cannot drive a module that anyshard has "
-            "sharded. Use anyshard.register_fsdp_forward_method, or call anyshard.patch_fsdp()"
-        )
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"anyshard's fully_shard.state has no {name!r}, unlike FSDP2's")
-
-
-def mark_sharded(module: nn.Module, state: FSDPStateFacade) -> None:
+def mark_sharded(module: nn.Module, state: Any) -> None:
     vars(module).setdefault(STATE_KEY, {})[_THEIR_FUNCTION] = state
     vars(module).setdefault(REGISTRY_KEY, {})["fully_shard"] = RegistryItem()
+    _states_by_module[module] = weakref.ref(state)
+
+
+def is_replicated_by_pytorch(module: nn.Module) -> bool:
+    """Whether DDP, or either `replicate()` of PyTorch's, averages this module's gradients."""
+    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel)
+    return is_wrapper or "replicate" in vars(module).get(REGISTRY_KEY, ())
 
 
 def state_of(module: nn.Module) -> Any:

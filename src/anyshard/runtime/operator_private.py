@@ -35,11 +35,6 @@ def is_profiling() -> bool:
     return getattr(profiler, "_is_profiler_enabled", False)
 
 
-def profiler_range(name: str) -> AbstractContextManager[Any]:
-    """A named range, if a profiler is running: `record_function` costs 10 us even when none is."""
-    return torch.profiler.record_function(name) if is_profiling() else nullcontext()
-
-
 def chunk_cat(tensors: list[torch.Tensor], rows: torch.Tensor) -> None:
     """Pads each tensor's dim 0 to a multiple of `len(rows)`, and puts its ith piece in row i."""
     dtypes = tensors[0].dtype, rows.dtype

@@ -30,7 +30,15 @@ from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.state.walk import Leaf, name_key
-from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable, has_memory
+from anyshard.tensor import quantised, subclasses
+from anyshard.tensor.local import (
+    LocalTensor,
+    as_local,
+    check_readable,
+    check_writable,
+    has_memory,
+    local_part,
+)
 
 T = TypeVar("T")
 
@@ -68,7 +76,7 @@ class LocalState:
     def __init__(self, leaves: Mapping[str, Leaf], role: str = "state") -> None:
         self.leaves, self.role = leaves, role
         self.tensors: dict[str, LocalTensor] = {
-            key: as_local(leaf.value, name_key(key))
+            key: self._local_form(leaf.value, name_key(key))
             for key, leaf in leaves.items()
             if isinstance(leaf.value, torch.Tensor)
         }
@@ -76,6 +84,16 @@ class LocalState:
         self.addresses = {key: shards.parts[0].data_ptr() for key, shards in self.shards.items()}
         self.ties = self._find_ties()
         self.bare_keys = {key: leaf.bare_key for key, leaf in leaves.items() if leaf.bare_key}
+
+    def _local_form(self, tensor: torch.Tensor, what: str) -> LocalTensor:
+        if quantised.is_quantised(tensor):
+            if self.role == TARGET:
+                raise InvalidTypeError(
+                    f"{what} is quantised, and only a checkpoint of such a model can fill it. Fill "
+                    "the model first, and then quantise it"
+                )
+            tensor = quantised.dequantised(tensor, what)
+        return as_local(tensor, what)
 
     def _find_ties(self) -> dict[str, str]:
         """Maps each later key of a tied tensor to its first key."""
@@ -138,7 +156,11 @@ class LocalState:
 
     def mark_written(self, keys: Iterable[str]) -> None:
         """Tells autograd that these tensors are about to change in place."""
-        torch.autograd.graph.increment_version([self.leaves[key].value for key in keys])
+        tensors = [self.leaves[key].value for key in keys]
+        torch.autograd.graph.increment_version(tensors)
+        for tensor in tensors:
+            if type(local := local_part(tensor)) is not torch.Tensor:
+                subclasses.drop_cached_scale(local)
 
     @cached_property
     def _forms(self) -> tuple[dict[Any, int], tuple[int, ...]]:

@@ -19,6 +19,7 @@ from anyshard.geometry.box import as_int
 from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address, own_host
 from anyshard.runtime import collector, devices
+from anyshard.runtime.profiling import profiled
 from anyshard.state.describe import LocalState, PlanCache
 from anyshard.state.peft_models import merged_state
 from anyshard.state.walk import flatten
@@ -52,6 +53,7 @@ class Publisher:
         kept_communicators: int = 4,
     ) -> None:
         self._group = as_group(group)
+        self._group.require_real_ranks("Publisher")
         with self._group.refusing("Publisher"):
             self._kept_communicators = as_int(kept_communicators, "kept_communicators")
             if self._kept_communicators < 0:
@@ -115,6 +117,7 @@ class Publisher:
         return versions
 
     @collector.paused()
+    @profiled("publish")
     def publish(
         self,
         state: Any,

@@ -21,6 +21,7 @@ from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules
 from anyshard.runtime import collector, devices
+from anyshard.runtime.profiling import profiled
 from anyshard.state.describe import TARGET, LocalState
 from anyshard.state.walk import flatten
 from anyshard.sync import staged
@@ -62,6 +63,7 @@ class Subscriber:
     ) -> None:
         # Calls of its own, so that a pull may wait in one thread while others make calls.
         group, self._own_job = as_group(group), current_job()
+        group.require_real_ranks("Subscriber")
         self._group: Group = group.named(f"subscriber {group.name}".strip())
         self._pulled: Pulled | None = None
         self._staged: Pulled | None = None  # if that is the latest to have been fetched
@@ -119,6 +121,7 @@ class Subscriber:
         )
 
     @collector.paused()
+    @profiled("pull")
     def pull(
         self,
         into: Any,

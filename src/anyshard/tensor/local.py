@@ -16,7 +16,7 @@ from anyshard.geometry.sharding import Sharding
 from anyshard.move import aliases
 from anyshard.move.shards import Shards
 from anyshard.runtime import dtensor_private
-from anyshard.tensor import dtensor
+from anyshard.tensor import dtensor, subclasses
 from anyshard.tensor.base import ShardedBase, is_whole
 
 
@@ -39,14 +39,36 @@ def as_local(value: Any, what: str) -> LocalTensor:
         fields = value.shape, value.dtype, value._sharding, value._shards
         return tuple.__new__(LocalTensor, fields)  # a state dict may have 100,000 of these
     if dtensor.is_dtensor(value):
+        local = layout_of(value, what)
+        if type(part := local.shards.parts[0]) is not torch.Tensor:
+            local = local._replace(shards=Shards([_dense(part, what)], local.shards.holding))
+        check_dense(local.shards.parts[0], what)
+        return local
+    shards = Shards((_dense(value, what),), _whole(value.shape))
+    return LocalTensor(value.shape, value.dtype, None, shards)
+
+
+def _dense(value: Any, what: str) -> torch.Tensor:
+    """A plain tensor with the values, on the same memory."""
+    if type(value) is not torch.Tensor and (inner := subclasses.master_weight(value)) is not None:
+        return inner
+    check_dense(value, what)
+    return value  # type: ignore[no-any-return]
+
+
+def layout_of(tensor: torch.Tensor, what: str) -> LocalTensor:
+    """As `as_local`, but this rank's part may be of any class. See `subclasses.py`."""
+    if isinstance(tensor, ShardedBase):
+        return as_local(tensor, what)
+    sharding = None
+    if dtensor.is_dtensor(tensor):
         try:
-            sharding, shards = dtensor.unwrap(value)
+            sharding, shards = dtensor.unwrap(tensor)
         except InvalidValueError as error:
             raise InvalidValueError(f"{what}: {error}") from None
-        check_dense(shards.parts[0], what)
-        return LocalTensor(value.shape, value.dtype, sharding, shards)
-    check_dense(value, what)
-    return LocalTensor(value.shape, value.dtype, None, Shards((value,), _whole(value.shape)))
+    else:
+        shards = Shards((tensor,), _whole(tensor.shape))
+    return LocalTensor(tensor.shape, tensor.dtype, sharding, shards)
 
 
 @lru_cache(maxsize=4096)
@@ -103,7 +125,7 @@ def layout_key(x: Any) -> Hashable:
 def check_dense(value: Any, what: str) -> None:
     if not isinstance(value, torch.Tensor):
         raise InvalidTypeError(f"{what} must be a tensor, not {type(value).__name__}")
-    is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_wrapper = subclasses.is_wrapper(value)
     if is_wrapper or value.layout != torch.strided or value.is_quantized or value.is_nested:
         raise InvalidTypeError(
             f"{what} must be a dense, ordinary tensor, not a {type(value).__name__} with layout "

@@ -16,8 +16,8 @@ from anyshard.comm.world import current_job
 from anyshard.errors import InvalidTypeError, InvalidValueError, list_problems
 from anyshard.geometry.mesh import Mesh
 from anyshard.runtime import devices, dtensor_private, module_private
-from anyshard.tensor import dtensor
-from anyshard.tensor.local import as_local, has_memory
+from anyshard.tensor import dtensor, subclasses
+from anyshard.tensor.local import as_local, has_memory, layout_of, local_part
 from anyshard.tensor.meta import become, empty_sharded_like, with_attributes_of
 from anyshard.tensor.operators import collectives
 from anyshard.tensor.sharded import ShardedTensor
@@ -202,7 +202,7 @@ def _described(entry: _ModelTensor) -> str:
 def _mesh(tensor: torch.Tensor) -> Mesh | None:
     if not isinstance(tensor, ShardedTensor) and not dtensor.is_dtensor(tensor):
         return None
-    sharding = as_local(tensor, "a parameter").sharding
+    sharding = layout_of(tensor, "a parameter").sharding
     return None if sharding is None else sharding.mesh
 
 
@@ -354,10 +354,13 @@ def _install(entry: _ModelTensor, tensor: torch.Tensor) -> None:
     old: Any = entry.tensor
     if dtensor.is_dtensor(old):
         assert isinstance(tensor, ShardedTensor)
-        tensor = with_attributes_of(
-            old, dtensor_private.dtensor_maker(old)(tensor._shards.parts[0])
-        )
+        part = tensor._shards.parts[0]
+        if subclasses.has_extension(local := local_part(old)):
+            part = subclasses.with_master_weight(local, part)
+        tensor = with_attributes_of(old, dtensor_private.dtensor_maker(old)(part))
         vars(tensor).pop("_is_hf_initialized", None)
+    elif subclasses.has_extension(old):
+        tensor = nn.Parameter(subclasses.with_master_weight(old, tensor), old.requires_grad)
     old.grad = None
     try:
         become(old, tensor, entry.name)

@@ -27,8 +27,8 @@ from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.runtime import (
     memory,
-    operator_private,
 )
+from anyshard.runtime.profiling import profiler_range
 from anyshard.tensor import async_sources
 from anyshard.tensor.base import ShardedBase, as_sharding, fit
 from anyshard.tensor.local import LocalTensor, as_local, check_readable, check_writable
@@ -132,12 +132,12 @@ def _move(
         own = _MoveVote(
             device is not None, source is not x._shards, given, bool(async_op), is_dense
         )
-        if start is not None and device is None and not target.is_given:
+        if start is not None and device is None and not (target.is_given or group.is_dry_run):
             own.stretch = in_vote.stretch_of(source.parts[0], start)
         votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
         stretches = [vote.stretch for vote in votes if vote.stretch]
         if own.stretch and len(stretches) == len(votes):
-            with operator_private.profiler_range(f"anyshard::{label}"):
+            with profiler_range(label):
                 in_vote.fill(whole := target.shards.parts[0], stretches)
             mine = len(own.stretch[1])
             log_move(call, mine * (len(ranks) - 1), whole.nbytes - mine, [in_vote.NAME])

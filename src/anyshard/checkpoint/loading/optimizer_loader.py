@@ -16,7 +16,8 @@ from anyshard.formats.tree import TensorSlot
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules.resolution import near_miss
 from anyshard.runtime import devices, memory
-from anyshard.tensor.local import as_local
+from anyshard.tensor.local import as_local, local_part
+from anyshard.tensor.subclasses import is_wrapper
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # scalars, even where the parameter is one too
 
@@ -274,6 +275,8 @@ def state_tensor(
         return present
     if parameter.shape != shape:
         return parameter.detach().new_zeros(shape, dtype=dtype)  # as optimizers make such state
+    if is_wrapper(local_part(parameter)):  # which gives a plain tensor only for this operator
+        return torch.zeros_like(parameter.detach(), dtype=dtype)
     tensor = torch.empty_like(parameter.detach(), dtype=dtype)
     for part in as_local(tensor, "an optimizer's state").shards.parts:
         memory.prefer_huge_pages(part)

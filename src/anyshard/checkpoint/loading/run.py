@@ -24,6 +24,7 @@ from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.errors import InvalidKeyError, first_few
 from anyshard.progress import Progress
+from anyshard.runtime.profiling import profiled
 from anyshard.state.describe import (
     TARGET,
     LocalState,
@@ -62,6 +63,7 @@ class Loaded(Mapping[Any, Any]):
         return f"Loaded({list(self)}, missing={self.missing}, unexpected={self.unexpected})"
 
 
+@profiled("load")
 def load_from(
     source: Source,
     into: Any,

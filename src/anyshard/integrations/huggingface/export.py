@@ -28,6 +28,7 @@ from anyshard.progress import Progress, checked, reporting
 from anyshard.rules import Ignore, Rule, Rules, View, as_rules, resolve
 from anyshard.rules.transforms import is_quantised
 from anyshard.runtime import collector
+from anyshard.runtime.profiling import profiled
 from anyshard.state.describe import GlobalTensor
 
 
@@ -44,6 +45,7 @@ class _ExportOptions(NamedTuple):
 
 
 @collector.paused()
+@profiled("export")
 def export(
     model: Any,
     path: Location,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from anyshard import settings
 from anyshard.comm import watchdog
 from anyshard.comm.call import Call
 from anyshard.comm.call_channel import CallChannel
@@ -108,19 +109,20 @@ class Accelerator(Collectives):
             del self._batches[work]
 
     def abort(self) -> None:
-        self._end("abort", self._take_groups())
+        self._end("abort", self._take_groups(), 3 * GRACE)
 
     def close(self) -> None:
         groups = self._take_groups()
-        if not self._end("shutdown", groups):  # it may wait for a peer that never comes
-            self._end("abort", groups)
+        # An early abort would cut off bytes that a slow peer has yet to take.
+        if not self._end("shutdown", groups, settings.timeout()):
+            self._end("abort", groups, 3 * GRACE)
 
     def _take_groups(self) -> list[Any]:
         self._has_ended = True
         groups, self._groups = self._groups, {}
         return list(groups.values())
 
-    def _end(self, method: str, groups: list[Any]) -> bool:
+    def _end(self, method: str, groups: list[Any], seconds: float) -> bool:
         """Calls a method of each group, all at once. Returns whether they returned in time.
 
         Ending a communicator frees memory, which waits for the whole device. So one at a time, the
@@ -131,4 +133,4 @@ class Accelerator(Collectives):
             devices.select(self.device)
             getattr(group, method)()
 
-        return join_all([start_thread(partial(end, group), "abort") for group in groups], 3 * GRACE)
+        return join_all([start_thread(partial(end, group), "abort") for group in groups], seconds)

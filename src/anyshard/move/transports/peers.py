@@ -20,6 +20,7 @@ from anyshard.comm.votes import ranks_by_value
 from anyshard.move.transports.accelerator import Accelerator
 from anyshard.move.transports.c10d import Collectives, Gloo, GlooCollectives
 from anyshard.move.transports.cuda_ipc import CudaIpcExports
+from anyshard.move.transports.dry import DryCollectives
 from anyshard.runtime import c10d_private, devices, processes
 
 _serials = itertools.count()
@@ -60,6 +61,8 @@ class PeerTransports:
 
     def collectives(self, call: Call, device: torch.device | None) -> Collectives | None:
         """The backend for tensors on `device`, which is None for the host. Collective."""
+        if self._group.is_dry_run:
+            return DryCollectives(device or devices.CPU)
         if device is not None:
             return self.accelerator(call, device)
         if self._is_forced and self._forced is None:

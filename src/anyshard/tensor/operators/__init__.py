@@ -1,5 +1,6 @@
 """What PyTorch's operators do on a `ShardedTensor`. Importing a module registers its handlers."""
 
+from anyshard.tensor.operators import adapter_products as adapter_products
 from anyshard.tensor.operators import clipping as clipping
 from anyshard.tensor.operators import elementwise as elementwise
 from anyshard.tensor.operators import fills as fills

@@ -10,6 +10,7 @@ from anyshard.checkpoint.loading.matcher import Entry, Handler, StateMatcher
 from anyshard.formats import tree
 from anyshard.state.walk import Leaf
 from anyshard.tensor.local import as_local
+from anyshard.tensor.quantised import is_quantised
 
 
 class TensorHandler(Handler):
@@ -19,6 +20,9 @@ class TensorHandler(Handler):
         self.matcher.named.add(Leaf(self.entry.path, self.entry.live))
 
     def apply(self) -> Any:
+        if is_quantised(self.entry.live):  # its inner tensors have been filled
+            torch.autograd.graph.increment_version(self.entry.live)
+            return self.entry.live
         return self.matcher.leaves[self.entry.key].value
 
 

@@ -1,0 +1,1 @@
+"""Optimizers that need more than their own shard of a parameter."""
