@@ -1,6 +1,7 @@
 """Moves between 2 ranks, beside DTensor, MPICH and one local pass over the same bytes."""
 
 import statistics
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -122,6 +123,42 @@ def tiny_gather(calls=200):
     return [took / calls for took in medians(loops, 11)]
 
 
+def small_move(name, side, calls=100):
+    """Seconds for one move of a square float32 tensor, in a loop: ours, and DTensor's."""
+    old, new = MOVES[name]
+    mesh = ash.init_device_mesh("cpu", (2,))
+    torch.manual_seed(dist.get_rank())
+    local = torch.randn(side if old.is_partial() else side // 2, side)
+    x = ash.ShardedTensor.from_local(local, mesh, [old])
+    d, target = x.to_dtensor(), ash.Sharding(mesh, [new])
+    ways = [
+        lambda: ash.reshard(x, target).to_local(),
+        lambda: d.redistribute(placements=[new]).to_local(),
+    ]
+    assert torch.equal(ways[0](), ways[1]())
+
+    def loop(way):
+        for _ in range(calls):
+            way()
+
+    return [took / calls for took in medians([partial(loop, way) for way in ways], 9)]
+
+
+def single_moves():
+    return {(name, side): small_move(name, side) for side in (128, 512) for name in MOVES}
+
+
+def show_single_moves():
+    rows = []
+    for (name, side), (ours, theirs) in on_ranks(2, single_moves).items():
+        ratio, target = theirs / ours, 3 if side == 128 else 4
+        times = [f"{each * 1e6:.0f} us" for each in (ours, theirs)]
+        goal = f"{target}x: {verdict(ratio >= target)}"
+        rows.append([name, f"{side * side // 256:,} KiB", *times, f"{ratio:.1f}x", goal])
+    header = ["move", "size", "anyshard", "DTensor", "speed-up", "target"]
+    show("One small move, in a loop", header, rows)
+
+
 def small_tensors():
     mesh = ash.init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
@@ -226,6 +263,7 @@ def small_moves():
 
 
 def main():
+    show_single_moves()
     into_new_tensors()
     into_existing_tensors(is_ours=True)
     into_existing_tensors(is_ours=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -299,9 +299,17 @@ def init_device_mesh(
 
 def as_device_mesh(mesh: Any, device_type: str | None = None) -> DeviceMesh:
     """Any kind of mesh as a `DeviceMesh`. For a plain `Mesh` that is collective."""
+    if isinstance(mesh, dist.DeviceMesh):
+        return _from_torch(id(mesh), mesh)
     if isinstance(mesh := as_mesh(mesh), ForeignMesh):
         return DeviceMesh.from_torch(mesh.original)
     return mesh if isinstance(mesh, DeviceMesh) else DeviceMesh(device_type, mesh)
+
+
+@lru_cache(maxsize=16)
+def _from_torch(_: int, mesh: Any) -> DeviceMesh:
+    """Converting takes time for each rank. The id tells apart equal meshes with other groups."""
+    return DeviceMesh.from_torch(mesh)
 
 
 def device_of(mesh: Mesh, like: torch.device) -> torch.device:

@@ -140,6 +140,8 @@ def _checked_modules(given: Any) -> list[nn.Module]:
                 f"a {name} has no forward in which to gather its parameters. Shard each of its "
                 "modules, or pass them as a list"
             )
+    if len(modules) == 1:
+        return modules
     inner = {id(m) for module in modules for m in module.modules() if m is not module}
     return list({id(module): module for module in modules if id(module) not in inner}.values())
 
@@ -156,10 +158,10 @@ def _managed_modules(
     modules: Sequence[nn.Module], ignored: Sequence[nn.Parameter]
 ) -> ManagedModules:
     """The modules that the new unit takes. Parameters that an inner unit ignores stay ignored."""
-    children = ManagedModules(modules, lambda _: True).children
-    below = [unit for _, child in children for unit in child.tree()]
-    ids = {id(p) for p in (*ignored, *(p for unit in below for p in unit.ignored))}
-    managed = ManagedModules(modules, lambda slot: id(slot.get()) in ids)
+    managed = ManagedModules(modules, is_ignored=lambda _: False)
+    below = [unit for _, child in managed.children for unit in child.tree()]
+    if ids := {id(p) for p in (*ignored, *(p for unit in below for p in unit.ignored))}:
+        managed.ignore(ids)
     for name, member in managed.named:
         if fsdp2_private.state_of(member) is not None:
             raise InvalidValueError(

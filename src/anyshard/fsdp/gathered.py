@@ -14,9 +14,9 @@ from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.write_tracker import WriteTracker
 from anyshard.fsdp.writes import WriteLog
 from anyshard.runtime import tensor_private
-from anyshard.runtime.tensor_private import get_data, version
+from anyshard.runtime.tensor_private import get_data
 from anyshard.tensor.base import ShardedBase, ShardWrites
-from anyshard.tensor.subclasses import is_wrapper, plain_tensors
+from anyshard.tensor.subclasses import plain_tensors
 
 
 class GatheredParameters:
@@ -26,10 +26,11 @@ class GatheredParameters:
         self.plan, self.buffer = plan, buffer
         self.ticket: Ticket | None = None  # of a gather in the background
         self.tracker: WriteTracker | None = None  # once the buffer has been filled
-        self._shard_versions = _versions(plan.entries)
+        self._shard_versions = _versions(plan.parameters, plan.parts())
         self._shard_writes, self._writes_at_first = shard_writes, shard_writes.count
         self._assembled: Assembled | None = None
-        self._trapped: list[tuple[PlanEntry, list[torch.Tensor]]] = []
+        self._trapped: list[torch.Tensor] = []
+        self._watched_parts: list[torch.Tensor] = []  # the shards' local tensors at that time
 
     def finish(self) -> None:
         """Waits for the gather on the current stream, and has extensions make their tensors."""
@@ -53,18 +54,19 @@ class GatheredParameters:
         A ShardedTensor counts its operators' writes. We never see a DTensor's operators, and those
         on its `.data` or on lists leave no version behind, so a trap is set on its memory.
         """
-        if self._trapped:
+        if self._watched_parts:
             return
-        for entry in self.plan.entries:
-            if also_sharded_tensors or not isinstance(entry.parameter, ShardedBase):
-                self._trapped.append((entry, memory := plain_tensors(entry.part())))
-                for tensor in memory:
-                    tensor_private.set_write_trap(tensor)
+        self._watched_parts = self.plan.parts()
+        for shard, part in zip(self.plan.parameters, self._watched_parts, strict=True):
+            if also_sharded_tensors or not isinstance(shard, ShardedBase):
+                self._trapped += plain_tensors(part)
+        for tensor in self._trapped:
+            tensor_private.set_write_trap(tensor)
 
     def stop_watching(self) -> None:
+        self._watched_parts = []
         while self._trapped:
-            for tensor in self._trapped.pop()[1]:
-                tensor_private.remove_write_trap(tensor)
+            tensor_private.remove_write_trap(self._trapped.pop())
 
     def is_up_to_date(self, heeds_any_write: bool) -> bool:
         """Whether the shards are unchanged since the gather.
@@ -74,13 +76,12 @@ class GatheredParameters:
         """
         if heeds_any_write and self._shard_writes.count != self._writes_at_first:
             return False
-        for entry, memory in self._trapped:
-            part = entry.part()  # which the program may have replaced
-            if not all(
-                map(tensor_private.is_write_trap_set, memory if is_wrapper(part) else [part])
-            ):
+        parts = self.plan.parts()
+        for now, before in zip(parts, self._watched_parts, strict=False):
+            if now is not before and now.numel():  # the program has replaced it
                 return False
-        return self._shard_versions == _versions(self.plan.entries)
+        are_untouched = tensor_private.are_write_traps_set(self._trapped)
+        return are_untouched and self._shard_versions == _versions(self.plan.parameters, parts)
 
     def write_to_shards(self, writes: Mapping[int, torch.Tensor], log: WriteLog) -> list[PlanEntry]:
         """Copies this rank's part of each written parameter to its shard.
@@ -98,8 +99,8 @@ class GatheredParameters:
                 )
                 outdated.append(entry)
                 continue
-            log.keep(entry, values, _versions([entry]) != [self._shard_versions[index]])
-            (self._shard_versions[index],) = _versions([entry])
+            log.keep(entry, values, _version_of(entry) != self._shard_versions[index])
+            self._shard_versions[index] = _version_of(entry)
             if values.is_set_to(in_buffer) and values.dtype == in_buffer.dtype:
                 continue
             # The parameter was given other memory. The program may have kept the old, to put it
@@ -116,9 +117,15 @@ class GatheredParameters:
             in_buffer = self.buffer.tensors[index]
             if in_buffer.shape == values.shape and not self.plan.has_extension(index):
                 get_data(in_buffer).copy_(values)
-            (self._shard_versions[index],) = _versions([self.plan.entries[index]])
+            self._shard_versions[index] = _version_of(self.plan.entries[index])
 
 
-def _versions(entries: Sequence[PlanEntry]) -> list[tuple[int, int]]:
+def _versions(
+    shards: Sequence[torch.Tensor], parts: Sequence[torch.Tensor]
+) -> list[tuple[int, int]]:
     """Each shard's counts of writes: by operators to it, and by moves to its local part."""
-    return [(version(entry.parameter), version(entry.part())) for entry in entries]
+    return list(zip(tensor_private.versions(shards), tensor_private.versions(parts), strict=True))
+
+
+def _version_of(entry: PlanEntry) -> tuple[int, int]:
+    return _versions([entry.parameter], [entry.part()])[0]

@@ -6,7 +6,7 @@ parameters added. A new trainable parameter is refused, since nothing would aver
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,13 +38,19 @@ class ManagedModules:
         seen: set[int] = set()
         for index, module in enumerate(modules):
             self._visit(str(index) if len(modules) > 1 else "", module, seen)
-        self._outline = [_outline(module) for _, module in self.named]
+        self._members = [module for _, module in self.named]
+        self._outline = module_private.outlines(self._members)
         self.slots: list[ParamSlot] = []
         self.ignored: list[ParamSlot] = []
         self._idle: list[ParamSlot] = []  # those that hold None, or a plain frozen parameter
         for slot in self._all_slots():
             kind = self._idle if slot.get() is None else self.slots
             (self.ignored if is_ignored(slot) else kind).append(slot)
+
+    def ignore(self, parameters: Container[int]) -> None:
+        """Leaves alone the parameters with these ids too."""
+        self.ignored += [slot for slot in self.slots if id(slot.get()) in parameters]
+        self.slots = [slot for slot in self.slots if id(slot.get()) not in parameters]
 
     def _visit(self, name: str, module: nn.Module, seen: set[int], is_taken: bool = True) -> None:
         seen.add(id(module))
@@ -67,7 +73,7 @@ class ManagedModules:
                 yield ParamSlot(module, attribute, f"{prefix}.{attribute}".lstrip("."))
 
     def has_changed(self) -> bool:
-        return self._outline != [_outline(module) for _, module in self.named] or any(
+        return self._outline != module_private.outlines(self._members) or any(
             (value := slot.get()) is not None and (value.requires_grad or is_sharded(value))
             for slot in self._idle
         )
@@ -104,12 +110,8 @@ class ManagedModules:
 
     def move_buffers(self, device: torch.device) -> None:
         for _, module in self.named:
-            for buffer in module.buffers(recurse=False):
-                if not (buffer.is_meta or buffer.device == device or is_sharded(buffer)):
+            for buffer in module_private.tensor_slots(module)[1].values():
+                if buffer is not None and not (
+                    buffer.is_meta or buffer.device == device or is_sharded(buffer)
+                ):
                     buffer.data = buffer.to(device)
-
-
-def _outline(module: nn.Module) -> tuple[Any, ...]:
-    """The names of its parameters, and its children."""
-    parameters, children = module_private.parameters_and_children(vars(module))
-    return (*parameters, *children.values())

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from anyshard.comm.device_mesh import DeviceMesh, as_device_mesh, device_of
+from anyshard.comm.device_mesh import DeviceMesh, device_of
+from anyshard.comm.world import current_job
 from anyshard.errors import AnyshardError, InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.fsdp import replaced
 from anyshard.fsdp.meshes import DataParallel, from_mesh_info
 from anyshard.fsdp.policies import CPUOffloadPolicy, own_dtype
+from anyshard.fsdp.shard_layouts import (
+    ShardLayout,
+    UnitLayout,
+    WholeParameter,
+    is_dtensor_placement,
+    shard_layout,
+    unit_layout,
+)
 from anyshard.fsdp.slots import (
     OriginalParamSpec,
     ParamSlot,
@@ -24,18 +31,18 @@ from anyshard.fsdp.slots import (
 )
 from anyshard.geometry.from_torch import as_placement
 from anyshard.geometry.placements import Placement, Replicate, Shard
-from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import (
     autograd_private,
+    compile_private,
     devices,
-    dtensor_private,
+    operator_private,
     tensor_private,
 )
-from anyshard.tensor import adapters, construct, dtensor, subclasses
+from anyshard.tensor import adapters, dtensor, subclasses
 from anyshard.tensor.base import OWNER
 from anyshard.tensor.local import as_local, is_sharded, layout_of, local_part, with_local_part
-from anyshard.tensor.sharded import ShardedTensor, fit
+from anyshard.tensor.sharded import ShardedTensor
 from anyshard.tensor.subclasses import has_extension
 
 PlacementFn = Callable[[nn.Parameter], Any]
@@ -46,9 +53,7 @@ class ShardingDecision(NamedTuple):
 
     slot: ParamSlot
     mesh: DeviceMesh
-    # Both are None if the parameter is sharded already.
-    local: Sharding | None = None  # of what this rank has, over `mesh`
-    wrap: Callable[[torch.Tensor], torch.Tensor] | None = None  # makes the shard from its part
+    layout: ShardLayout | None = None  # None if the parameter is sharded already
 
 
 def decide(
@@ -82,7 +87,7 @@ def decide(
             original = tied or _original_spec(parameter, ranks)
             slot = slot._replace(original=original._replace(dtype=own_dtype(mp_policy, parameter)))
         if is_ours:
-            data_parallel_sharding(parameter, ranks.mesh, slot)
+            layout_in_unit(parameter, ranks.mesh, slot)
             return ShardingDecision(slot, ranks.mesh)
         is_split = ranks.is_sharded and parameter.ndim > 0
         return _sharding(slot, ranks.mesh, _placement(chosen, is_split), as_dtensor)
@@ -127,43 +132,18 @@ def _placement(chosen: Any, is_split: bool) -> Placement:
 def _sharding(
     slot: ParamSlot, mesh: DeviceMesh, placement: Placement, as_dtensor: bool
 ) -> ShardingDecision:
-    is_extended = has_extension(local_part(slot.get()))
-    shape, dtype, theirs, shards = (layout_of if is_extended else as_local)(slot.get(), "it")
-    if is_extended:
-        check_extension(shards.parts[0])
-    placements = [*[Replicate()] * (mesh.ndim - 1), placement]
-    local, holding = fit(Sharding(mesh, placements), tuple(shards.parts[0].shape))
-    overall, meshes = local, [mesh]
-    if theirs is not None and (parallel := slot.original.parallel):
-        rest = [axis for axis in range(theirs.mesh.ndim) if axis not in parallel.data_axes]
-        if rest:
-            names = parallel.data_axes and tuple(parallel.mesh.mesh_dim_names[a] for a in rest)
-            meshes.append(as_device_mesh(parallel.mesh[names] if names else parallel.mesh))
-            inner = [*theirs.order, *(axis for axis in rest if axis not in theirs.order)]
-            overall = Sharding(
-                DeviceMesh.concatenate(meshes),
-                [*local.placements, *(theirs.placements[axis] for axis in rest)],
-                order=[*(mesh.ndim + rest.index(axis) for axis in inner), *range(mesh.ndim)],
-            )
-    boxes = fit(overall, tuple(shape))[1]
-    if overall.is_partial or boxes.shapes != holding.shapes:
-        raise InvalidValueError(f"{placement} does not apply to a part of {theirs}")
-
-    def wrap(part: torch.Tensor) -> ShardedTensor:
-        return ShardedTensor(shape, overall, Shards([part], boxes))
-
-    if not (as_dtensor or is_extended):  # an extension's own functions look for DTensors
-        return ShardingDecision(slot, mesh, local, wrap)
-    if placement not in (Replicate(), Shard(getattr(placement, "dim", 0))):
-        remedy = "an all-gather extension needs one" if is_extended else "use as_dtensor=False"
-        raise UnsupportedError(f"a DTensor cannot express {placement}; {remedy}")
-    like = dtensor.from_part(
-        torch.empty(boxes.shapes[0], dtype=dtype, device="meta"), overall, shape
-    )
-    torch_mesh = like.device_mesh
-    with suppress(RuntimeError, AssertionError):  # unless they are slices of one PyTorch mesh
-        torch_mesh = dtensor_private.joined_meshes([each.to_torch() for each in meshes])
-    return ShardingDecision(slot, mesh, local, dtensor_private.dtensor_maker(like, torch_mesh))
+    parameter = slot.get()
+    if has_extension(local := local_part(parameter)):
+        check_extension(local)
+        if not is_dtensor_placement(placement):
+            raise UnsupportedError(f"it has an all-gather extension, which cannot have {placement}")
+        as_dtensor = True  # an extension's own functions look for DTensors
+        shape, dtype, theirs, shards = layout_of(parameter, "it")
+    else:
+        shape, dtype, theirs, shards = as_local(parameter, "it")
+    whole = WholeParameter(tuple(shape), dtype, tuple(shards.parts[0].shape), theirs)
+    layout = shard_layout(whole, slot.original.parallel, mesh, placement, as_dtensor)
+    return ShardingDecision(slot, mesh, layout)
 
 
 def apply(decisions: Iterable[ShardingDecision], offload: CPUOffloadPolicy | None) -> None:
@@ -174,21 +154,22 @@ def apply(decisions: Iterable[ShardingDecision], offload: CPUOffloadPolicy | Non
         slot.record_original()
         if (successor := replaced.successor_of(parameter)) is not None:
             slot.set(successor)
-        elif decision.local is not None and id(parameter) not in done:
-            shard = _make_shard(parameter, decision, offload)
+        elif decision.layout is not None and id(parameter) not in done:
+            shard = _make_shard(parameter, decision.layout, offload)
             slot.set(_take_the_place_of(parameter, shard, slot.name))
             done.add(id(slot.get()))
 
 
 def _make_shard(
-    parameter: torch.Tensor, decision: ShardingDecision, offload: CPUOffloadPolicy | None
+    parameter: torch.Tensor, layout: ShardLayout, offload: CPUOffloadPolicy | None
 ) -> torch.Tensor:
-    assert decision.local is not None and decision.wrap is not None
-    with torch.inference_mode(False), torch.no_grad():
-        part = _own_part(layout_of(parameter, "the parameter").shards.parts[0], decision.local)
+    with operator_private.inference_mode(False):
+        part = _own_part(layout_of(parameter, "the parameter").shards.parts[0], layout)
         if offload is not None and devices.is_accelerator(part.device):
             part = to_host(part, offload.pin_memory)
-        shard = nn.Parameter(decision.wrap(part), parameter.requires_grad)
+        shard = tensor_private.make_parameter(layout.wrap(part), parameter.requires_grad)
+    if layout.is_short and dtensor.is_dtensor(shard):
+        compile_private.keep_own_cache(current_job().rank)
     attributes = attributes_of(parameter)
     if has_extension(parameter):  # its inner tensors are attributes too
         attributes = {name: value for name, value in attributes.items() if name not in vars(part)}
@@ -198,18 +179,19 @@ def _make_shard(
     return shard
 
 
-def _own_part(whole: torch.Tensor, sharding: Sharding) -> torch.Tensor:
+def _own_part(whole: torch.Tensor, layout: ShardLayout) -> torch.Tensor:
     """A copy of this rank's part of `whole`, on the mesh's device unless it is on meta."""
+    mesh = layout.local.mesh
+    assert isinstance(mesh, DeviceMesh)
+    device = device_of(mesh, whole.device)
     if has_extension(whole):
-        mesh, dim = sharding.mesh, getattr(sharding.placements[-1], "dim", None)
-        assert isinstance(mesh, DeviceMesh)
+        dim = getattr(layout.local.placements[-1], "dim", None)
         count, index = (1, 0) if dim is None else (mesh.shape[-1], mesh.get_local_rank(-1))
-        part = subclasses.chunk_of(whole.detach(), dim or 0, count, index)
-        return part if part.is_meta else part.to(device_of(mesh, part.device))
-    values = tensor_private.as_plain(whole)
-    if values.is_meta:
-        return values.new_empty(fit(sharding, tuple(values.shape))[1].shapes[0])
-    return construct.distribute(values, sharding, None, src_data_rank=None)[2].parts[0]
+        return subclasses.chunk_of(whole.detach(), dim or 0, count, index).to(device)
+    shards = Shards.empty(layout.holding, whole.dtype, device)
+    if not whole.is_meta:
+        shards.fill_from(tensor_private.as_plain(whole))
+    return shards.parts[0]
 
 
 def _take_the_place_of(parameter: torch.Tensor, shard: torch.Tensor, name: str) -> torch.Tensor:
@@ -259,37 +241,8 @@ def _move_to_host(shard: torch.Tensor, pin: bool) -> None:
     shard.grad = None if gradient is None else moved(gradient)
 
 
-def data_parallel_sharding(parameter: torch.Tensor, mesh: DeviceMesh, slot: ParamSlot) -> Sharding:
-    """How `mesh` splits what tensor parallelism, if there is any, has left to this rank."""
-    sharding = layout_of(parameter, "it").sharding
+def layout_in_unit(shard: torch.Tensor, mesh: DeviceMesh, slot: ParamSlot) -> UnitLayout:
+    """Raises if the shard does not fit a unit on `mesh`."""
+    shape, _, sharding, _ = layout_of(shard, "it")
     assert sharding is not None
-    rest = [] if (parallel := slot.original.parallel) is None else parallel.own_placements()
-    if sharding.placements and not sharding.is_partial and sharding.mesh.ndim >= mesh.ndim:
-        line = sharding.mesh.through(mesh.get_rank(), range(mesh.ndim)) if rest else sharding.mesh
-        if line.digest == mesh.digest and not rest:
-            order = [*sharding.order, *(a for a in range(mesh.ndim) if a not in sharding.order)]
-            is_ours = isinstance(sharding.mesh, DeviceMesh)
-            return sharding if is_ours else Sharding(mesh, sharding.placements, order=order)
-        if line.digest == mesh.digest:
-            _check_splits_last(sharding, mesh.ndim, rest)
-            return Sharding(mesh, sharding.placements[: mesh.ndim])
-    raise InvalidValueError(
-        f"it is sharded as {sharding}, but its unit's mesh is {mesh.describe_ranks()}. "
-        "Units that share a parameter need the same mesh"
-    )
-
-
-def _check_splits_last(sharding: Sharding, count: int, rest: Sequence[Any]) -> None:
-    """Raises unless the first `count` mesh axes split what tensor parallelism (`rest`) has left."""
-    dims = [getattr(placement, "dim", None) for placement in sharding.placements]
-    order = [axis for axis in sharding.order if sharding.mesh.shape[axis] > 1]
-    is_early = any(
-        first < count <= second and dims[first] in (None, dims[second])
-        for first, second in itertools.combinations(order, 2)
-    )
-    if is_early or dims[count:] != [getattr(placement, "dim", None) for placement in rest]:
-        raise InvalidValueError(
-            f"it is sharded as {sharding}, but must first be split as {list(rest)} for tensor "
-            "parallelism, and then among the unit's ranks. Load whole tensors, or load with "
-            "assign=False"
-        )
+    return unit_layout(id(mesh), tuple(shape), sharding, mesh, slot.original.parallel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,12 @@ from anyshard.tensor.sharded import ShardedTensor
 from anyshard.tensor.subclasses import has_extension
 
 Gradients = dict[int, torch.Tensor]  # by the index of the entry
+
+
+@lru_cache(maxsize=256)
+def _replicated_axes(sharding: Sharding) -> tuple[int, ...]:
+    axes = enumerate(zip(sharding.placements, sharding.mesh.shape, strict=True))
+    return tuple(axis for axis, (placement, size) in axes if placement.is_replicate() and size > 1)
 
 
 class MovedTensor(NamedTuple):
@@ -51,10 +58,9 @@ class PlanEntry(NamedTuple):
         return str(vars(self.parameter).get(OWNER, self.slots[0].name))
 
     @property
-    def replicated_axes(self) -> list[int]:
+    def replicated_axes(self) -> tuple[int, ...]:
         """The axes of the unit's mesh along which several ranks have the same shard."""
-        sizes, placements = self.sharding.mesh.shape, self.sharding.placements
-        return [axis for axis, p in enumerate(placements) if p.is_replicate() and sizes[axis] > 1]
+        return _replicated_axes(self.sharding)
 
     def part(self) -> torch.Tensor:
         """The tensor with this rank's elements of the shard. It is plain, or has an extension."""

@@ -83,8 +83,12 @@ class ParamSlot(NamedTuple):
 
     def get(self) -> Any:
         """The sharded parameter, even while an unsharded one is registered in its place."""
-        stack = self.module.__dict__.get(_STACKS) and self._stack()
-        return stack[None] if stack else self.registered()
+        members, attribute = self.module.__dict__, self.attribute
+        registered = module_private.parameters_in(members).get(attribute)
+        stack = (stacks := members.get(_STACKS)) and stacks.get(attribute)
+        if stack and next(reversed(stack.values())) is registered:  # see `_stack`
+            return stack[None]
+        return registered
 
     def set(self, value: torch.Tensor) -> None:
         module = self.module

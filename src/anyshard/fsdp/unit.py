@@ -31,7 +31,7 @@ from anyshard.fsdp.gathered import GatheredParameters
 from anyshard.fsdp.gradients import PendingGrads
 from anyshard.fsdp.managed_modules import ManagedModules
 from anyshard.fsdp.optimizer_steps import watch_optimizer_steps
-from anyshard.fsdp.parameters import data_parallel_sharding, offload_shards
+from anyshard.fsdp.parameters import layout_in_unit, offload_shards
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.replay import RecordedOrders
 from anyshard.fsdp.shared_memory import FormerMemory
@@ -433,7 +433,7 @@ class Unit(TreeNode):
         if not is_sharded(slot.get()):
             return False
         try:
-            data_parallel_sharding(slot.get(), self.options.mesh, slot)
+            layout_in_unit(slot.get(), self.options.mesh, slot)
         except InvalidValueError:
             return False
         return True

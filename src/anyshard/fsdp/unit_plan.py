@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import socket
 import weakref
@@ -18,34 +19,27 @@ from anyshard.errors import InvalidTypeError, InvalidValueError
 from anyshard.fsdp.buffer import SpareBuffers, UnitBuffer
 from anyshard.fsdp.dtensor_checks import DTensorChecks
 from anyshard.fsdp.extensions import Extensions
-from anyshard.fsdp.parameters import data_parallel_sharding
+from anyshard.fsdp.parameters import layout_in_unit
 from anyshard.fsdp.plan_entry import Gradients, PlanEntry
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.scattered import ScatteredGrads
 from anyshard.fsdp.slots import ParamSlot
 from anyshard.fsdp.unit_moves import UnitMover, collectives_of
 from anyshard.fsdp.unsharded import unsharded_class
-from anyshard.geometry.placements import Replicate
-from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices
-from anyshard.tensor.base import OWNER, fit
+from anyshard.tensor.base import OWNER
 from anyshard.tensor.local import (
     is_sharded,
-    layout_key,
-    layout_of,
     local_part,
+    local_part_reader,
+    traits_reader,
     with_local_part,
 )
 from anyshard.tensor.sharded import ShardedTensor
 from anyshard.tensor.subclasses import has_extension
 
-
-def _traits(parameter: Any) -> tuple[Any, ...]:
-    """What a plan depends on. If any of it changes, the unit needs a new plan."""
-    if (layout := layout_key(parameter)) is None:
-        return ()
-    return id(parameter), parameter.dtype, parameter.device, layout
+_form_of_part = operator.attrgetter("__class__", "shape")
 
 
 class UnitPlan:
@@ -56,8 +50,6 @@ class UnitPlan:
 
     def __init__(self, slots: Sequence[ParamSlot], options: UnitOptions, unit_title: str) -> None:
         self.options, self._slots = options, slots
-        self._traits = [_traits(slot.get()) for slot in slots]
-        self._unsharded = Sharding(options.mesh, [Replicate()] * options.mesh.ndim)
         self.scattered = ScatteredGrads()
         self.binds: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd's nodes. See `binding.py`
         self.tied: set[int] = set()  # the ids of the shards that another unit has too
@@ -67,8 +59,13 @@ class UnitPlan:
         self.entries = [
             self._entry(tied, tied[0].describe(unit_title)) for tied in slots_by_parameter.values()
         ]
-        self.rename(unit_title)
         self.parameters = [entry.parameter for entry in self.entries]
+        self._shard_of_slots = [slot.get() for slot in slots]
+        # If any of these changes, the unit needs a new plan.
+        self._read_traits = list(map(traits_reader, self._shard_of_slots))
+        self._traits = self._current_traits()
+        self._read_parts = list(map(local_part_reader, self.parameters))
+        self._part_forms = [(torch.Tensor, entry.holding.shapes[0]) for entry in self.entries]
         self.entry_of_slots = [
             (slot, index) for index, entry in enumerate(self.entries) for slot in entry.slots
         ]
@@ -80,14 +77,15 @@ class UnitPlan:
         homes = (shard.device for shard in self.parameters)
         self.device = next((d for d in homes if d.type == options.device.type), options.device)
         self.accelerator = self.device if devices.is_accelerator(self.device) else None
-        terms = [
-            (e.shape, e.parameter.dtype, e.dtype, e.reduce_dtype, e.sharding.digest)
-            for e in self.entries
-        ]
-        self.digest = xxhash.xxh3_64_hexdigest(repr((terms, options.divisor)).encode())
+        self._moved = [entry.moved for entry in self.entries]
         self.replicated = [i for i, e in enumerate(self.entries) if e.replicated_axes]
         self.has_unchecked_replicas = bool(self.replicated)  # see `replicas.py`
         self.on_meta = [entry.slots[0].name for entry in self.entries if entry.parameter.is_meta]
+
+    @cached_property
+    def digest(self) -> str:
+        terms = [(*tensor[:-1], tensor.sharding.digest) for tensor in self._moved]
+        return xxhash.xxh3_64_hexdigest(repr((terms, self.options.divisor)).encode())
 
     def describe(self) -> dict[str, str]:
         """All that `digest` covers, in words, by the parameter's name."""
@@ -115,19 +113,15 @@ class UnitPlan:
                 "Replace it before, or write into it with copy_() or load_state_dict(assign=False)"
             )
         try:
-            sharding = data_parallel_sharding(parameter, mesh, slots[0])
+            shape, sharding, holding = layout_in_unit(parameter, mesh, slots[0])
         except InvalidValueError as error:
             raise InvalidValueError(f"{description}: {error}") from None
-        shape, overall = tuple(parameter.shape), layout_of(parameter, description).sharding
-        if overall is not None and (tensor_parallel := overall.placements[mesh.ndim :]):
-            gathered = overall.with_placements([*self._unsharded.placements, *tensor_parallel])
-            (shape,) = fit(gathered, shape)[1].shapes
         dtype = reduce_dtype = parameter.dtype
         if dtype.is_floating_point:
             dtype = slots[0].original.dtype or precision.param_dtype or dtype
             default = parameter.dtype if self.options.reduces_in_shard_dtype else dtype
             reduce_dtype = precision.reduce_dtype or default
-        holding = fit(sharding, shape)[1]
+        vars(parameter)[OWNER] = description
         return PlanEntry(parameter, slots, shape, dtype, reduce_dtype, sharding, holding)
 
     @cached_property
@@ -152,14 +146,33 @@ class UnitPlan:
 
     def is_current(self, options: UnitOptions) -> bool:
         """Whether the shards are as they were when this was made."""
-        return options is self.options and self._traits == [_traits(s.get()) for s in self._slots]
+        shards = map(ParamSlot.get, self._slots)
+        if options is not self.options or not all(map(operator.is_, shards, self._shard_of_slots)):
+            return False
+        try:
+            return self._traits == self._current_traits()
+        except AttributeError:  # a shard's contents were swapped for those of another class
+            return False
+
+    def _current_traits(self) -> list[Any]:
+        return list(map(operator.call, self._read_traits, self._shard_of_slots))
+
+    def parts(self) -> list[torch.Tensor]:
+        """Each entry's `part()`.
+
+        Each step needs them often, so the usual case has no Python loop.
+        """
+        parts = list(map(operator.call, self._read_parts, self.parameters))
+        if list(map(_form_of_part, parts)) == self._part_forms:
+            return parts
+        return [entry.part() for entry in self.entries]
 
     def allocate(self, spares: SpareBuffers) -> UnitBuffer:
         return UnitBuffer(None if self.extensions else self.mover.layout, self.device, spares)
 
     @cached_property
     def mover(self) -> UnitMover:
-        return UnitMover([entry.moved for entry in self.entries], self.options, self.device)
+        return UnitMover(self._moved, self.options, self.device)
 
     def can_overlap(self, call: Call) -> bool:
         """Whether it pays to move the unit's data while the program computes. Collective."""
@@ -175,7 +188,7 @@ class UnitPlan:
         if self.extensions is not None:
             self.extensions.gather(call, buffer)
         else:
-            self.mover.gather(call, [entry.part() for entry in self.entries], buffer)
+            self.mover.gather(call, self.parts(), buffer)
 
     def as_gradients(self, parts: Gradients) -> tuple[Gradients, torch.Event | None]:
         """Wraps the results of a reduction as their shards are wrapped.

@@ -1,9 +1,9 @@
 """Copies boxes by address.
 
 A view and a `copy_` cost microseconds each, far more than a small box's bytes. So a box that is one
-run of bytes is copied with `memmove`, and many boxes of one shape by one numpy indexing operation
-on their addresses. That is done only for contiguous CPU tensors of exactly the expected shapes, in
-which every box is known to lie.
+run of bytes is copied with `memmove`, a small one of long rows as a numpy array, and many boxes of
+one shape by one numpy indexing operation on their addresses. That is done only for contiguous CPU
+tensors of exactly the expected shapes, in which every box is known to lie.
 """
 
 from __future__ import annotations
@@ -22,12 +22,15 @@ from anyshard.geometry import strided
 from anyshard.geometry.box import Shape
 from anyshard.geometry.box_map import pick
 from anyshard.geometry.layout import IntArray, row_major_strides
+from anyshard.move.dtypes import ACCUMULATORS, as_bits
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Move, Spot
 from anyshard.runtime import memory
 
 _FEWEST_IN_BATCH = 8
 _LARGEST_IN_BATCH = 4096  # elements
+_LARGEST_STRIDED = 256 << 10  # bytes; beyond that, what views cost doesn't matter
+_SHORTEST_RUN = 32  # bytes
 _STEP_BYTES = 128 << 10  # gathered at a time
 
 
@@ -35,10 +38,21 @@ class Side:
     """The sources or the targets of one run."""
 
     def __init__(self, shards: Sequence[Shards | None]) -> None:
-        self.shards = shards
-        self.dtypes = [each and each.parts[0].dtype for each in shards]
+        self.shards = list(shards)
+        self.dtypes: list[torch.dtype | None] = []
+        self.addresses: list[int] = []  # 0 where there is none to go by
+        for index, each in enumerate(shards):
+            if each is None:
+                self.dtypes.append(None)
+                self.addresses.append(0)
+                continue
+            parts, holding = each
+            if (dtype := parts[0].dtype) not in ACCUMULATORS:  # which `copy_` may not take
+                parts = [as_bits(part) for part in parts]
+                self.shards[index], dtype = Shards(parts, holding), parts[0].dtype
+            self.dtypes.append(dtype)
+            self.addresses.append(_address(parts[0], holding.shapes[0]) if len(parts) == 1 else 0)
         self.key = hash(tuple(self.dtypes))
-        self.addresses = list(map(_address, shards))  # 0 where there is none to go by
         self._is_marked = False
 
     def mark_written(self) -> None:
@@ -48,14 +62,12 @@ class Side:
             self._is_marked = True
 
 
-def _address(shards: Shards | None) -> int:
-    if shards is None or len(shards.parts) > 1:
+def _address(part: torch.Tensor, shape: Shape) -> int:
+    if not (part.shape == shape and memory.is_plain_memory(part)):
         return 0
-    part = shards.parts[0]
-    is_plain = memory.is_plain_memory(part) and part.shape == shards.holding.shapes[0]
-    if not is_plain or (part.storage_offset() and not part.untyped_storage().nbytes()):
-        return 0  # a view of freed memory has its offset for an address
-    return part.data_ptr()
+    # A view of freed memory has its offset for an address, and nothing is mapped that low.
+    address = part.data_ptr()
+    return address if address > part.storage_offset() * part.itemsize else 0
 
 
 End = Side | int  # a number is the address of a message's buffer, or 0 if that is on a device
@@ -82,6 +94,18 @@ class _ByteRun(NamedTuple):
     nbytes: int
 
 
+class _StridedRuns(NamedTuple):
+    """A box of one dtype at both ends, as an array of runs of bytes."""
+
+    chunk: Chunk
+    read: int  # offsets in bytes
+    written: int
+    sizes: Shape
+    run: np.dtype[np.void]
+    read_strides: Shape  # in bytes
+    written_strides: Shape
+
+
 class AddressPlan:
     """How to copy some chunks, worked out once for the dtypes of their ends."""
 
@@ -91,6 +115,7 @@ class AddressPlan:
         self._chunks = chunks  # so that nothing else takes its id
         self._rest: list[Chunk] = []  # what is better, or only, copied through views
         self._runs: list[_ByteRun] = []
+        self._strided: list[_StridedRuns] = []
         self._batches: list[_CopyBatch] = []
         sides = [end.shards if isinstance(end, Side) else None for end in (source, target)]
         old, new = (end.dtypes if isinstance(end, Side) else None for end in (source, target))
@@ -127,8 +152,17 @@ class AddressPlan:
             chunks, starts, ends = zip(*rows, strict=True)
             table = np.array([[chunk.move for chunk in chunks], starts, ends])
             self._batches.append(_CopyBatch(sizes, (read, written), table[0], table[1:]))
-        elif read.dtype == written.dtype and _longest_run(sizes, read, written)[1] == numel:
-            self._runs.extend(_ByteRun(*row, numel * read.dtype.itemsize) for row in rows)
+            return
+        (dims, run), itemsize = _longest_run(sizes, read, written), read.dtype.itemsize
+        is_worth_it = numel * itemsize <= _LARGEST_STRIDED and run * itemsize >= _SHORTEST_RUN
+        if read.dtype == written.dtype and run == numel:
+            self._runs.extend(_ByteRun(*row, numel * itemsize) for row in rows)
+        elif read.dtype == written.dtype and is_worth_it:
+            steps = [
+                tuple(step * itemsize for step in end.strides[:dims]) for end in (read, written)
+            ]
+            kind = np.dtype((np.void, run * itemsize))
+            self._strided.extend(_StridedRuns(*row, sizes[:dims], kind, *steps) for row in rows)
         else:
             self._rest.extend(row[0] for row in rows)
 
@@ -147,6 +181,14 @@ class AddressPlan:
             old = source if isinstance(source, int) else source.addresses[chunk.move]
             new = target if isinstance(target, int) else target.addresses[chunk.move]
             if not (old and new and memory.move_bytes(new + end, old + start, nbytes)):
+                left.append(chunk)
+        for chunk, start, end, sizes, run, old_strides, new_strides in self._strided:
+            old = source if isinstance(source, int) else source.addresses[chunk.move]
+            new = target if isinstance(target, int) else target.addresses[chunk.move]
+            if old and new:
+                values = memory.array_at(old + start, sizes, run, old_strides)
+                memory.array_at(new + end, sizes, run, new_strides)[...] = values
+            else:
                 left.append(chunk)
         if isinstance(target, Side) and len(rest) + len(left) < len(self._chunks):
             target.mark_written()

@@ -9,7 +9,7 @@ import torch
 
 from anyshard.geometry.layout import row_major_strides
 from anyshard.move.bulk import AddressPlan, End, Side
-from anyshard.move.dtypes import ACCUMULATORS, as_bits, reduce_into
+from anyshard.move.dtypes import reduce_into
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import Chunk, Message, Move, second_leg
 from anyshard.runtime import (
@@ -17,6 +17,7 @@ from anyshard.runtime import (
     operator_private,
 )
 
+_MOST_FLAT_BYTES = 1 << 20  # of a message that is reduced as one tensor
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -32,9 +33,9 @@ class Packer:
     ) -> None:
         """`plans` is a cache that the runs of one schedule share."""
         self.moves, self._given = moves, sources
-        self._sources: list[Any] = list(map(_copyable, sources))
-        self._targets: list[Any] = list(map(_copyable, targets))
-        self._sides = Side(self._sources), Side(self._targets)
+        self._sides = Side(sources), Side(targets)
+        self._sources: Sequence[Any] = self._sides[0].shards
+        self._targets: Sequence[Any] = self._sides[1].shards
         self._plans = plans
 
     def second_leg(self) -> Packer:
@@ -91,13 +92,16 @@ class Packer:
         if chunks and (rest := self._by_address(chunks, *self._sides)):
             copy_all(self.targets(rest), self.sources(rest))
 
-    def pack(self, message: Message, buffer: torch.Tensor | bytearray) -> None:
-        if rest := self._by_address(message.chunks, self._sides[0], memory.host_address(buffer)):
-            copy_all(self.slots(rest, buffer), self.sources(rest))
+    def pack(self, message: Message, buffer: torch.Tensor | bytearray, start: int = 0) -> None:
+        """Copies the message's boxes into `buffer`, from its byte `start` on."""
+        address = memory.host_address(buffer)
+        if rest := self._by_address(message.chunks, self._sides[0], address and address + start):
+            copy_all(self.slots(rest, buffer[start:] if start else buffer), self.sources(rest))
 
-    def unpack(self, message: Message, buffer: torch.Tensor | bytearray) -> None:
-        if rest := self._by_address(message.chunks, memory.host_address(buffer), self._sides[1]):
-            copy_all(self.targets(rest), self.slots(rest, buffer))
+    def unpack(self, message: Message, buffer: torch.Tensor | bytearray, start: int = 0) -> None:
+        address = memory.host_address(buffer)
+        if rest := self._by_address(message.chunks, address and address + start, self._sides[1]):
+            copy_all(self.targets(rest), self.slots(rest, buffer[start:] if start else buffer))
 
     def pack_targets(self, message: Message, buffer: torch.Tensor) -> None:
         """Packs the present contents of the targets that a message would overwrite."""
@@ -122,6 +126,41 @@ class Packer:
         for target, *column in zip(self.targets(message.chunks), *terms, strict=True):
             reduce_into(target, column, *reduction)
 
+    def reduce_packed(
+        self,
+        message: Message,
+        terms: Sequence[torch.Tensor | bytearray | None],
+        reduction: tuple[str, int],
+    ) -> None:
+        """As `reduce`, from each contributor's packed message. None stands for this rank."""
+        chunks, dtype = message.chunks, self.moves[message.chunks[0].move].dtype
+        is_fine_grained = len(chunks) > 2 and message.nbytes <= _MOST_FLAT_BYTES
+        if not (is_fine_grained and self._lands_on_host_as(chunks, dtype)):
+            views = [self.sources(chunks) if t is None else self.slots(chunks, t) for t in terms]
+            return self.reduce(message, views, reduction)
+        # One operator on whole messages costs less than one on each box, despite two more copies.
+        own, total = torch.empty((2, message.nbytes), dtype=torch.uint8, device="cpu").unbind()
+        flat = []
+        for term in terms:
+            if term is None:
+                self.pack(message, term := own)
+            elif isinstance(term, bytearray):
+                term = torch.frombuffer(term, dtype=torch.uint8)
+            flat.append(term.view(dtype))
+        reduce_into(total.view(dtype), flat, *reduction)
+        self.unpack(message, total)
+
+    def _lands_on_host_as(self, chunks: Sequence[Chunk], dtype: torch.dtype) -> bool:
+        """Whether all the chunks travel in `dtype`, into plain host memory of that dtype."""
+        moves, targets = self.moves, self._sides[1]
+        for chunk in chunks:
+            index = chunk.move
+            if not (
+                targets.addresses[index] and moves[index].dtype == targets.dtypes[index] == dtype
+            ):
+                return False
+        return True
+
     def in_place(self, message: Message, sending: bool) -> torch.Tensor | None:
         """A message's only box in its local tensor, if it lies there just as it travels."""
         if len(message.chunks) > 1:
@@ -130,12 +169,6 @@ class Packer:
         if view.dtype != self.moves[message.chunks[0].move].dtype or not view.is_contiguous():
             return None
         return None if view.is_conj() or view.is_neg() else view
-
-
-def _copyable(shards: Shards | None) -> Shards | None:
-    if shards is None or shards.parts[0].dtype in ACCUMULATORS:
-        return shards
-    return shards._replace(parts=[as_bits(part) for part in shards.parts])
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,13 +15,15 @@ import torch
 from anyshard.comm.call import Call
 from anyshard.errors import AnyshardError
 from anyshard.move.bulk import AddressPlan
-from anyshard.move.executors import compile_phase, delta
+from anyshard.move.executors import compile_phase, delta, small
 from anyshard.move.executors.base import Run, Runner, Setting
 from anyshard.move.executors.direct import CUDA_IPC
 from anyshard.move.executors.native import AllReduces, InPlace
+from anyshard.move.executors.small import SmallExchange
 from anyshard.move.packing import Packer
 from anyshard.move.shards import Shards
 from anyshard.move.transports.base import Staging
+from anyshard.move.transports.board import Board
 from anyshard.move.transports.c10d import Collectives
 from anyshard.move.transports.peers import PeerTransports
 from anyshard.planner.schedule import (
@@ -73,6 +75,7 @@ class _Compiled(NamedTuple):
     traffic: _Bytes
     plans: dict[Any, AddressPlan]
     may_send: bool  # from some rank to another, rather than only run collectives. Equal on all
+    small: SmallExchange | None = None  # which then runs in place of the phases
 
 
 class Program:
@@ -80,7 +83,7 @@ class Program:
 
     def __init__(self, moves: Sequence[Move]) -> None:
         self.moves = moves
-        self._compiled: dict[tuple[int, int, bool, bool], _Compiled] = {}
+        self._compiled: dict[tuple[int, int, bool, bool, bool], _Compiled] = {}
 
     def run(
         self,
@@ -102,7 +105,12 @@ class Program:
         transports, spares = PeerTransports.of(call), call.group.shared.spares
         call.is_moving = True
         backend = None if deltas is not None else transports.collectives(call, device)
-        compiled = self._compile(call, transports, max_buffer_bytes, backend, is_dense)
+        may_be_small = deltas is None and device is None
+        compiled = self._compile(
+            call, transports, max_buffer_bytes, backend, is_dense, may_be_small
+        )
+        if compiled.small is not None:
+            return self._run_small(call, transports, compiled, sources, targets)
         try:
             staging = spares.pop()
         except IndexError:
@@ -145,6 +153,46 @@ class Program:
         traffic.received_by = {way: count for way, count in run.received.items() if count}
         return traffic
 
+    def _run_small(
+        self,
+        call: Call,
+        transports: PeerTransports,
+        compiled: _Compiled,
+        sources: Sequence[Shards | None],
+        targets: Sequence[Shards | None],
+    ) -> Traffic:
+        assert compiled.small is not None
+        packer = Packer(self.moves, sources, targets, compiled.plans)
+        with profiler_range(call.label), operator_private.inference_mode(True):
+            compiled.small.run(call, transports.board, packer)
+        call.channel.flush()
+        call.is_moving = False
+        return _small_traffic(call, compiled)
+
+    def post_early(
+        self, call: Call, source: Shards, target: Shards, cap: int
+    ) -> Callable[[], Traffic] | None:
+        """Before the vote on one move of host memory: posts it, if it is small and has run before.
+
+        If the vote shows that every rank has, they call the result in place of `run`.
+        """
+        transports = PeerTransports.of(call)
+        compiled = self._compiled.get((transports.serial, cap, False, False, True))
+        if compiled is None or (exchange := compiled.small) is None:
+            return None
+        if not exchange.can_post_early(board := transports.board):
+            return None
+        packer = Packer(self.moves, [source], [target], compiled.plans)
+        with operator_private.inference_mode(True):
+            exchange.post_early(board, packer)
+
+        def finish() -> Traffic:
+            with profiler_range(call.label), operator_private.inference_mode(True):
+                exchange.finish(board, packer)
+            return _small_traffic(call, compiled)
+
+        return finish
+
     def _compile(
         self,
         call: Call,
@@ -152,19 +200,28 @@ class Program:
         cap: int,
         backend: Collectives | None,
         is_dense: bool,
+        may_be_small: bool,
     ) -> _Compiled:
         """Chooses the executors. It needs no vote, so ranks may compile in different runs."""
-        key = transports.serial, cap, bool(backend), is_dense
+        key = transports.serial, cap, bool(backend), is_dense, may_be_small
         if (compiled := self._compiled.get(key)) is None:
             if len(self._compiled) >= _MOST_COMPILED:
                 self._compiled.clear()
             if backend and is_dense and (only := InPlace.of(self.moves[0], call.rank)):
                 traffic = _Bytes(only.nbytes, only.nbytes)
                 compiled = _Compiled([], [(only.run, None)], traffic, {}, may_send=False)
+            elif may_be_small and not backend and small.accepts(self.moves, call, cap):
+                compiled = self._small(call)
             else:
                 compiled = self._scheduled(call, transports, cap, backend)
             self._compiled[key] = compiled
         return compiled
+
+    def _small(self, call: Call) -> _Compiled:
+        plan = small.schedule_of(self.moves, call.rank)
+        exchange = SmallExchange(plan, [rank for rank in call.ranks if rank != call.rank])
+        traffic = _Bytes(*(sum(each.values()) for each in plan.traffic()))
+        return _Compiled([], [], traffic, {}, may_send=True, small=exchange)
 
     def _scheduled(
         self, call: Call, transports: PeerTransports, cap: int, backend: Collectives | None
@@ -189,7 +246,17 @@ class Program:
         return _Compiled(plan.zeroed, phases, traffic, {}, len(sums.moves) < len(self.moves))
 
 
+def _small_traffic(call: Call, compiled: _Compiled) -> Traffic:
+    traffic = Traffic(*compiled.traffic)
+    if traffic.bytes_received:
+        traffic.received_by = {Board.name: traffic.bytes_received}
+    log_move(call, *traffic, [Board.name] if any(traffic) else [])
+    return traffic
+
+
 def log_move(call: Call, sent: int, received: int, ways: Iterable[str]) -> None:
+    if not log.isEnabledFor(logging.DEBUG):
+        return
     text = "rank %d: %s sent %d and received %d bytes by %s"
     log.debug(
         text, call.rank, call.label, sent, received, " and ".join(sorted(ways)) or "no transport"

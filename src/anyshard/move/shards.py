@@ -12,6 +12,7 @@ from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.box_map import pick
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.partition import RankBoxes
+from anyshard.move.dtypes import as_bits
 from anyshard.planner.schedule import Spot
 from anyshard.runtime import memory
 
@@ -38,6 +39,11 @@ class Shards(NamedTuple):
         if dims is not None:
             strides = pick(strides, dims, 1)
         return tensor.as_strided(sizes, strides, offset)
+
+    def fill_from(self, whole: torch.Tensor) -> None:
+        """Copies this rank's boxes out of the whole tensor, which has their dtype."""
+        for box, view in self.boxes():
+            as_bits(view).copy_(as_bits(whole)[box.slices])
 
     def boxes(self) -> Iterator[tuple[Box, torch.Tensor]]:
         """Each box that this rank holds, with a view of its elements."""

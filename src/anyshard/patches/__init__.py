@@ -101,6 +101,12 @@ OPTIMIZER_HOOKS = OptimizerHooks(
         "torch.compiler:disable",
     ],
 )
+COMPILE_CACHE_TAG = Patch(
+    "the rank is added to `torch.compiler.config.cache_key_tag`",
+    "keep a compiled optimizer from being given another rank's shapes by the cache",
+    "from the first DTensor parameter whose shard on this rank is shorter than the first rank's",
+    ["torch.compiler.config:cache_key_tag"],
+)
 FSDP2_FUNCTIONS = Patch(
     "PyTorch's `fully_shard` and its two companions are anyshard's, in every module",
     "train with anyshard inside a framework",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from anyshard import patches
 from anyshard.private_names import private
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,6 +32,21 @@ def in_compiled_autograd() -> bool:
     """Whether this is a backward that Dynamo has captured, rather than one of autograd's engine."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return getattr(module, "in_compiled_autograd_region", False)
+
+
+def keep_own_cache(rank: int) -> None:
+    """Keeps this rank from sharing compiled graphs with others, through the caches on disk.
+
+    Their keys have a DTensor's global shape but not its local one, so they don't tell a short
+    shard from a full one.
+    """
+
+    def apply() -> Callable[[], None]:
+        before = torch.compiler.config.cache_key_tag
+        torch.compiler.config.cache_key_tag = f"{before}anyshard-rank-{rank}"
+        return lambda: setattr(torch.compiler.config, "cache_key_tag", before)
+
+    patches.COMPILE_CACHE_TAG.try_install(apply)
 
 
 def never_compiled(function: F) -> F:

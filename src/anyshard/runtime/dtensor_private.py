@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -37,10 +38,9 @@ def strided_shard(dim: int, split_factor: int) -> Any:
     )
 
 
-def dtensor_local(dtensor: Any) -> torch.Tensor:
-    """A DTensor's own local tensor; `to_local()` gives a view of it, and costs more."""
-    local: torch.Tensor = dtensor._local_tensor
-    return local
+# A DTensor's own local tensor; `to_local()` gives a view of it, and costs more.
+dtensor_local: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
+read_traits: Callable[[Any], Any] = operator.attrgetter("dtype", "device", "_spec")
 
 
 def dtensor_maker(dtensor: Any, mesh: Any = None) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -9,7 +9,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 
 from anyshard.geometry.layout import row_major_strides
@@ -129,6 +131,11 @@ def move_bytes(target: int, source: int, nbytes: int) -> bool:
 class _Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
     __slots__ = ("owner",)
     owner: torch.Tensor
+
+
+def array_at(address: int, shape: Sequence[int], dtype: Any, strides: Sequence[int]) -> Any:
+    """A numpy array on host memory, which the caller must keep alive. The strides are in bytes."""
+    return np.ndarray(shape, dtype, _Window.from_address(address), 0, strides)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -7,6 +7,7 @@ import inspect
 import operator
 import sys
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -14,9 +15,13 @@ from torch import nn
 # Attributes under which a wrapper keeps a module, and which its state dict leaves out.
 HIDDEN_STEPS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
-# These two take a module's `__dict__`, which is quicker than going through its attributes.
+# It takes a module's `__dict__`, which is quicker than going through its attributes.
 parameters_in = operator.itemgetter("_parameters")
-parameters_and_children = operator.itemgetter("_parameters", "_modules")
+
+
+def outlines(modules: Iterable[nn.Module]) -> list[tuple[Any, ...]]:
+    """For each module: the names of its parameters, and its children."""
+    return [(*each["_parameters"], *each["_modules"].values()) for each in map(vars, modules)]
 
 
 def _home(function: Any) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
@@ -52,6 +52,14 @@ def version(tensor: torch.Tensor) -> int:
         return 0
 
 
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """The `version` of each."""
+    try:
+        return list(versions_of(tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def is_sole_user(tensor: torch.Tensor) -> bool:
     """Whether no other tensor is on this one's storage."""
     # The storage's Python object counts as a user too.
@@ -59,7 +67,7 @@ def is_sole_user(tensor: torch.Tensor) -> bool:
 
 
 def set_write_trap(tensor: torch.Tensor) -> None:
-    """Has `is_write_trap_set` turn False at the next write to the tensor's memory, by any route.
+    """Has `are_write_traps_set` turn False at the next write to the tensor's memory, by any route.
 
     It makes the storage copy-on-write, and drops the other user at once, so nothing is ever copied.
     Shared and pinned memory can't be trapped, and so always count as written.
@@ -68,8 +76,8 @@ def set_write_trap(tensor: torch.Tensor) -> None:
         _lazy_clone(tensor)
 
 
-def is_write_trap_set(tensor: torch.Tensor) -> bool:
-    return bool(_is_copy_on_write(tensor))
+def are_write_traps_set(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(map(_is_copy_on_write, tensors))
 
 
 def remove_write_trap(tensor: torch.Tensor) -> None:
@@ -88,6 +96,12 @@ def detach_in_place(tensor: torch.Tensor) -> None:
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes an instance of a tensor subclass pass for an `nn.Parameter`, leaf or not."""
     vars(tensor)[PARAMETER_MARK] = True
+
+
+def make_parameter(wrapper: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """`nn.Parameter` for a new ShardedTensor or DTensor, in place: it needs no slow `detach`."""
+    setattr(wrapper, PARAMETER_MARK, True)
+    return wrapper.requires_grad_(requires_grad)
 
 
 def is_marked_as_parameter(tensor: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ from anyshard.geometry.infer import infer
 from anyshard.geometry.mesh import Mesh
 from anyshard.geometry.partition import partition
 from anyshard.geometry.sharding import Sharding
-from anyshard.move.dtypes import as_bits, check_reducible, dtype_name, named_dtype
+from anyshard.move.dtypes import check_reducible, dtype_name, named_dtype
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices
 from anyshard.tensor.base import as_sharding, fit
@@ -100,11 +100,11 @@ def _root(mesh: Mesh, src_data_rank: int | None) -> int | None:
 def _slice(whole: torch.Tensor, sharding: Sharding, shards: Shards) -> None:
     is_blank = not partition(sharding, tuple(whole.shape)).holds_values(current_job().rank)
     with torch.no_grad():
-        for box, view in shards.boxes():
-            if is_blank:
-                view.zero_()
-            else:
-                as_bits(view).copy_(as_bits(whole)[box.slices])
+        if is_blank:
+            for part in shards.parts:
+                part.zero_()
+        else:
+            shards.fill_from(whole)
 
 
 def from_local(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import operator
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -120,6 +121,23 @@ def layout_key(x: Any) -> Hashable:
     if isinstance(x, ShardedBase):
         return x._sharding.digest
     return dtensor_private.dtensor_layout(x) if dtensor.is_dtensor(x) else None
+
+
+def traits_reader(shard: torch.Tensor) -> Callable[[Any], Any]:
+    """What gives the dtype, device and layout of such a shard, with no call in Python."""
+    return _read_traits if isinstance(shard, ShardedBase) else dtensor_private.read_traits
+
+
+def local_part_reader(shard: torch.Tensor) -> Callable[[Any], torch.Tensor]:
+    """`local_part` for such a shard, without the tests of its class."""
+    return _first_part if isinstance(shard, ShardedBase) else dtensor_private.dtensor_local
+
+
+_read_traits = operator.attrgetter("dtype", "device", "_sharding")
+
+
+def _first_part(x: ShardedBase) -> torch.Tensor:
+    return x._shards.parts[0]
 
 
 def check_dense(value: Any, what: str) -> None:

@@ -90,6 +90,7 @@ class _MoveVote(msgspec.Struct, array_like=True):
     is_async: bool  # so the program may touch the source too early
     is_dense: bool  # its source and target are contiguous, and on its accelerator
     stretch: in_vote.Stretch | None = None  # if the move is small enough to run in the vote
+    has_posted: bool = False  # see `Program.post_early`
 
 
 def _move(
@@ -114,6 +115,7 @@ def _move(
         if target.is_given:
             source = aliases.protect({"": source}, [target.shards], cap // 2).get("", source)
         terms, start = _prepare(shape, dtype, origin, target.sharding, is_meta, cap, job.rank)
+        usual = single_move(shape, origin, target.sharding, dtype, dtype)
         watch = async_sources.Watch([(x, source)]) if async_op else None
         if watch is not None:
             source = watch.copies({"": source}, cap // 2).get("", source)
@@ -132,8 +134,13 @@ def _move(
         own = _MoveVote(
             device is not None, source is not x._shards, given, bool(async_op), is_dense
         )
-        if start is not None and device is None and not (target.is_given or group.is_dry_run):
-            own.stretch = in_vote.stretch_of(source.parts[0], start)
+        finish = None
+        if device is None and not (target.is_given or is_meta or group.is_dry_run):
+            if start is not None:
+                own.stretch = in_vote.stretch_of(source.parts[0], start)
+            else:
+                finish = usual.post_early(call, source, target.shards, cap)
+                own.has_posted = finish is not None
         votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
         stretches = [vote.stretch for vote in votes if vote.stretch]
         if own.stretch and len(stretches) == len(votes):
@@ -141,6 +148,8 @@ def _move(
                 in_vote.fill(whole := target.shards.parts[0], stretches)
             mine = len(own.stretch[1])
             log_move(call, mine * (len(ranks) - 1), whole.nbytes - mine, [in_vote.NAME])
+        elif finish is not None and all(vote.has_posted for vote in votes):
+            finish()
         else:
             wanted = next((named_dtype(v.target_dtype) for v in votes if v.target_dtype), dtype)
             program = single_move(shape, origin, target.sharding, dtype, wanted)

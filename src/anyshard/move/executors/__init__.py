@@ -3,6 +3,7 @@
 | executor | when | cost |
 | --- | --- | --- |
 | `in_vote` | the move is the all-gather of one tiny tensor's rows | no further message |
+| `small` | a few ranks of one host move a few MiB at most | two copies, and one signal or none |
 | `delta` | the caller asks for it, and nothing is reduced | packing and a digest at each end |
 | `native` | on NCCL or XCCL, unless it can't do the reduction | collectives, and fused copies |
 | `direct` | the receiver can reach the sender's memory, and the boxes are large | one copy |

@@ -105,16 +105,13 @@ class StagedExecutor:
         for transport in reversed(transports):
             buffers.update(transport.receive(index % 2))
         for message in self._phase.rounds[index].receives:
-            chunks, peers = message.chunks, message.peers
+            peers = message.peers
             if len(peers) == 1:
                 if peers[0] in buffers:
                     packer.unpack(message, buffers[peers[0]])
             elif covered.received_from.isdisjoint(peers):
-                terms = [
-                    packer.sources(chunks) if p == self._rank else packer.slots(chunks, buffers[p])
-                    for p in peers
-                ]
-                packer.reduce(message, terms, self._phase.reduction)
+                terms = [None if peer == self._rank else buffers[peer] for peer in peers]
+                packer.reduce_packed(message, terms, self._phase.reduction)
         for transport in transports:
             transport.release(index % 2)
 

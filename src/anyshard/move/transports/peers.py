@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from anyshard.comm.connections import Kind
 from anyshard.comm.group_state import GroupState
 from anyshard.comm.votes import ranks_by_value
 from anyshard.move.transports.accelerator import Accelerator
+from anyshard.move.transports.board import Board
 from anyshard.move.transports.c10d import Collectives, Gloo, GlooCollectives
 from anyshard.move.transports.cuda_ipc import CudaIpcExports
 from anyshard.move.transports.dry import DryCollectives
@@ -52,6 +54,10 @@ class PeerTransports:
         self._accelerator: Accelerator | None = None
         self._is_forced = settings.transport() == "collectives" and len(group.ranks) > 1
         self._forced: GlooCollectives | None = None
+
+    @cached_property
+    def board(self) -> Board:
+        return Board([rank for rank in self._group.ranks if rank != self._group.rank])
 
     @staticmethod
     def of(call: Call) -> PeerTransports:
