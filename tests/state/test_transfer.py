@@ -17,7 +17,7 @@ from torch.distributed.tensor import parallel
 import anyshard as ash
 from anyshard import Flat, Replicate, Shard, ShardedTensor
 from anyshard.move import bulk, program
-from anyshard.rules import Stack
+from anyshard.rules import Ignore, Stack
 from anyshard.runtime import memory, segments
 from tests.support import oracle
 from tests.support.jobs import Job, on_ranks
@@ -109,6 +109,19 @@ def test_modules_ties_and_buffers(rank):
     del whole["0.weight"]  # as in a file that stores a tied tensor once
     ash.transfer(whole if rank == 1 else {}, into=(target := tied_model(3)))
     assert torch.equal(target[0].weight, source[0].weight)
+
+
+@on_ranks(2)
+def test_a_tied_target_takes_untied_sources_only_if_they_are_equal(rank):
+    mesh, tied = ash.init_device_mesh("cpu", (2,)), torch.zeros(4)
+    source = {key: ash.distribute_tensor(torch.ones(4), mesh, [ash.Shard(0)]) for key in "ab"}
+    ash.transfer(source, into={"a": tied, "b": tied})
+    source["a"] += 1
+    with pytest.raises(ash.MismatchError, match="'a' and 'b' are one tied tensor"):
+        ash.transfer(source, into={"a": tied, "b": tied})
+    assert tied.eq(1).all()
+    ash.transfer(source, into={"a": tied, "b": tied}, rules=[Ignore("b")])
+    assert tied.eq(2).all()
 
 
 class Counted(nn.Linear):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -22,13 +22,22 @@ from anyshard.move.dtypes import make_move
 from anyshard.move.program import PARTLY_WRITTEN, Program, Traffic, accelerator_of, agreed_device
 from anyshard.move.shards import Shards
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
-from anyshard.rules import Rule, Rules, as_rules
+from anyshard.rules import Rule, Rules, View, as_rules
 from anyshard.rules.transforms import is_computed, real_sources
 from anyshard.runtime import collector, devices, memory
-from anyshard.state.describe import SOURCE, TARGET, GlobalState, LocalState, PlanCache, describe
+from anyshard.state.describe import (
+    SOURCE,
+    TARGET,
+    GlobalState,
+    GlobalTensor,
+    LocalState,
+    PlanCache,
+    describe,
+)
 from anyshard.state.fingerprint import check_presumed_replicas
-from anyshard.state.match import match_states
+from anyshard.state.match import match_states, untied_sources
 from anyshard.state.replicas import Checksums, Replicas
+from anyshard.state.sent_fingerprints import check_ties
 from anyshard.state.transfer_program import RunOptions, TransferProgram
 from anyshard.state.walk import flatten, rebuild
 from anyshard.tensor import async_sources
@@ -40,6 +49,8 @@ _CACHED_PLANS = 32
 class _TransferPlan(NamedTuple):
     transfer: Callable[[int], TransferProgram]  # for a cap
     replicas: Replicas
+    untied: Callable[[int], TransferProgram] | None  # into tied targets, from sources that are not
+    want: Mapping[str, GlobalTensor]
 
 
 class _TransferVote(msgspec.Struct, array_like=True):
@@ -113,11 +124,15 @@ def transfer(
             options=applied,
             vote_for=vote,
         )
-        transfer = plan.transfer(cap // 2 if any(vote.has_set_aside for vote in votes) else cap)
+        room = cap // 2 if any(vote.has_set_aside for vote in votes) else cap
+        transfer, untied = plan.transfer(room), plan.untied(room) if plan.untied else None
+        read = [*transfer.sources, *(untied.sources if untied else ())]
         if not all(vote.is_readable for vote in votes):  # no error, unless the plan reads one
-            call.step(lambda: sources.require_readable(transfer.sources))
+            call.step(lambda: sources.require_readable(read))
         checksums = [vote.replicas if plan is kept[0] else None for vote in votes]
         plan.replicas.check(call, sources, checksums)
+        if untied:
+            check_ties(call, untied, plan.want, reading)
         targets.mark_written(targets.tensors)
         way = RunOptions(agreed_device(device, [vote.has_accelerator for vote in votes]))
         traffic = Traffic.total(transfer.run(call, reading, targets.shards, way))
@@ -172,8 +187,18 @@ def _plan(have: GlobalState, want: GlobalState, rules: Sequence[Rule]) -> _Trans
             is_independent = target.is_presumed and mesh.ndim > 1 and mesh == target.sharding.mesh
             if not is_independent or is_computed(view):
                 shared[source] = have.tensors[source]
-    transfer = partial(TransferProgram, views, have.tensors, want.tensors, found.transforms)
-    return _TransferPlan(lru_cache(2)(transfer), Replicas(shared))
+
+    def programs_for(views: Mapping[str, View]) -> Callable[[int], TransferProgram]:
+        program = partial(TransferProgram, views, have.tensors, want.tensors, found.transforms)
+        return lru_cache(2)(program)
+
+    untied = {key: found.views[key] for key in untied_sources(have.tensors, want.tensors, found)}
+    return _TransferPlan(
+        programs_for(views),
+        Replicas(shared),
+        programs_for(untied) if untied else None,
+        want.tensors,
+    )
 
 
 @collector.paused()

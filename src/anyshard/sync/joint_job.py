@@ -18,6 +18,7 @@ from anyshard.move.shards import Shards
 from anyshard.move.transports.peers import PeerTransports
 from anyshard.net.addresses import Address, host_for_peers_of
 from anyshard.runtime import collector, devices
+from anyshard.state.sent_fingerprints import SentFingerprints, check_ties
 from anyshard.state.transfer_program import RunOptions
 from anyshard.sync import pull, verify
 from anyshard.sync.hub_client import HubStore
@@ -100,7 +101,7 @@ class JointJob:
             agreed = self._agreed[key]
             plan = agreed.plan
             if plan.untied is not None:
-                verify.check_ties(call, plan.untied, plan.want, sources)
+                check_ties(call, plan.untied, plan.want, sources)
             # Patches are made on the host, and a relay must not launch beside its engine's NCCL.
             if plan.options.delta or plan.options.is_copy:
                 return agreed
@@ -148,7 +149,7 @@ class JointJob:
         skips = plan.options.skip_unchanged and bucket is plan.placed and deltas is None
 
         def body(call: Call) -> Traffic:
-            part, sent = bucket, verify.SentFingerprints(call, plan.want)
+            part, sent = bucket, SentFingerprints(call, plan.want)
             if skips:
                 part = plan.part(agreed.changes.find(call, bucket.links, own, self._is_source))
             else:
