@@ -68,6 +68,23 @@ def test_a_call_on_one_rank_against_the_programs_own_collective_is_an_error(tmp_
         job.finish(timeout=40)
 
 
+def save_alone_under_ddp(rank, folder):
+    run = ash.CheckpointManager(folder, signals=())  # all that rank 1 has to do with anyshard
+    for layer in (torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)):  # whose forward broadcasts
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+        if rank == 0:
+            with pytest.raises(ash.MismatchError, match=r"blocked in a collective .*DDP"):
+                run.save(1, model)
+        model(torch.ones(2, 2)).sum().backward()
+        ash.barrier()
+
+
+def test_a_save_on_one_rank_against_ddp_is_an_error(tmp_path):
+    with Job(2, env={"ANYSHARD_TIMEOUT": "15"}) as job:
+        job.run(tick_quickly)
+        job.run(save_alone_under_ddp, tmp_path)
+
+
 def wait_for_a_slow_rank(rank):
     x = sliced(ramp(6), ash.init_device_mesh("cpu", (2,)), ash.Shard(0))
     work = x.redistribute(x.device_mesh, [ash.Replicate()], async_op=True) if rank == 0 else None

@@ -11,13 +11,15 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
+import torch.distributed as dist
+
 from anyshard.api.load import load
 from anyshard.checkpoint import resume
 from anyshard.checkpoint.loading.run import Loaded
 from anyshard.checkpoint.pending_saves import SaveFuture, raise_unseen_failures, wait_for_saves
 from anyshard.checkpoint.save import SaveRequest, save_later, save_now
 from anyshard.comm.call import Call
-from anyshard.comm.world import as_group
+from anyshard.comm.world import as_group, current_job
 from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError
 from anyshard.formats import manifest
 from anyshard.formats.run_folder import RunFolder
@@ -60,6 +62,8 @@ class CheckpointManager:
         self._resumed_from: int | None = None  # until the next save has committed
         self._owner = object()  # of this manager's saves, which must not keep it alive
         self._group, self._progress = group, checked(progress)
+        if dist.is_initialized():
+            current_job()  # from now on, this rank can tell the others of a save that it skips
         self._stop_signals = StopSignals(signals)
 
     def __enter__(self) -> Self:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import threading
+import time
 import traceback
 from pathlib import Path
 from types import FrameType
@@ -21,6 +22,16 @@ Counts = dict[str, dict[str, int]]  # operations started, by a group's name and 
 
 _FUNCTIONAL = str(Path(c10d.__file__).with_name("_functional_collectives.py"))
 _OPERATORS = str(Path(torch.__file__).with_name("_ops.py"))
+# DDP waits for its collectives in native code, which these files call.
+_CALLERS_OF_DDP = {
+    str(Path(torch.__file__).parent / file): place
+    for file, place in (
+        ("autograd/graph.py", "a collective in a backward, such as DDP's"),
+        ("nn/parallel/distributed.py", "a collective of DDP"),
+        ("distributed/utils.py", "a collective of DDP"),
+    )
+}
+_IDLE_SECONDS = 0.002  # of processor time between two looks, below which a thread is only waiting
 
 
 class OwnCollectives:
@@ -61,6 +72,7 @@ class BlockFinder:
     def __init__(self) -> None:
         self.stream: torch.Stream | None = None  # on which the program computes
         self._places: set[tuple[int, int, int]] = set()  # where threads were at the last look
+        self._main_seconds = 0.0  # the main thread's processor time at the last look
 
     def look(self) -> dict[str, Block]:
         """The blocked threads, by their kind. See `threads.py`."""
@@ -68,22 +80,29 @@ class BlockFinder:
         frames = {(ident, id(f), f.f_lasti): f for ident, f in stacks.items()}
         still = {place[0]: frame for place, frame in frames.items() if place in self._places}
         self._places = set(frames)
+        main = threading.main_thread().ident
+        assert main is not None
+        seconds = time.clock_gettime(time.pthread_getcpuclockid(main))
+        is_idle, self._main_seconds = seconds - self._main_seconds < _IDLE_SECONDS, seconds
         blocks = {}
         for ident, frame in still.items():
-            is_main = ident == threading.main_thread().ident
-            if block := _in_c10d(frame) or (self._in_a_wait(frame) if is_main else None):
+            block = _in_c10d(frame)
+            if block is None and ident == main:
+                block = self._in_a_wait(frame, is_idle)
+            if block is not None:
                 blocks[threads.kind_of_other(ident, frame)] = block
         return blocks
 
-    def _in_a_wait(self, innermost: FrameType) -> Block | None:
+    def _in_a_wait(self, innermost: FrameType, is_idle: bool) -> Block | None:
         if _is_calling_wait(innermost):
             return Block(f"a wait in {innermost.f_code.co_name}()")
         for frame, _ in traceback.walk_stack(innermost):
             if frame.f_code.co_filename == _FUNCTIONAL:
                 return Block("a DTensor's collective")
-        # An accelerator's collective holds up the stream, and the host at its next look at a value.
         if self.stream is None:
-            return None
+            place = _CALLERS_OF_DDP.get(innermost.f_code.co_filename)
+            return Block(place) if place and is_idle else None
+        # An accelerator's collective holds up the stream, and the host at its next look at a value.
         devices.prepare_to_poll(self.stream.device)
         return None if self.stream.query() else Block("a collective on its accelerator")
 
