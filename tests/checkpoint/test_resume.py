@@ -52,6 +52,9 @@ DAMAGE = {
     "cut": lambda folder: os.truncate(last_file(folder), 9),
     "gone": lambda folder: last_file(folder).unlink(),
     "manifest": lambda folder: flip(folder / manifest.NAME, 90),
+    "version": lambda folder: (file := folder / manifest.NAME).write_text(
+        file.read_text().replace('"version":2', '"version":0')
+    ),
     "no manifest": lambda folder: (folder / manifest.NAME).unlink(),
 }
 
@@ -75,6 +78,25 @@ def test_an_abandoned_step_counts_again_once_it_is_saved_again(tmp_path):
     assert resumed(tmp_path) == 21
     run.delete(20)
     assert resumed(tmp_path) == 15
+
+
+def test_an_abandoned_step_counts_again_once_the_run_goes_on_from_it(tmp_path):
+    run = manager(tmp_path, 10, 20, 30, 15, keep=None)
+    run.load(step=30)
+    run.save(35, state(35))
+    flip_data(last_file(tmp_path / "step-00000035"))
+    assert resumed(tmp_path) == 30
+
+
+def test_a_run_does_not_start_afresh_beside_checkpoints_that_it_cannot_number(tmp_path):
+    ash.save(state(1), tmp_path / "a")
+    ash.save(state(1), tmp_path / "b/step-1")
+    (tmp_path / "c/step-1").mkdir(parents=True)
+    (tmp_path / "c/step-1/.metadata").touch()
+    for name in "abc":
+        with pytest.raises(ash.CheckpointError, match="it has other checkpoints"):
+            manager(tmp_path / name).load(into=state(0))
+    assert manager(tmp_path).load(into=state(0)) is None
 
 
 @pytest.mark.parametrize("damage", ["data", "manifest", "no manifest"])

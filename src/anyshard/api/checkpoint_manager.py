@@ -128,8 +128,7 @@ class CheckpointManager:
 
     @contextmanager
     def _committing(self, step: int) -> Iterator[None]:
-        last_kept = step if self._resumed_from is None else min(step, self._resumed_from)
-        with self._folder.abandoning(last_kept, step):
+        with self._folder.abandoning(self._resumed_from, step):
             yield
         self._resumed_from = None
 
@@ -190,7 +189,8 @@ class CheckpointManager:
 
         if step is not None:
             loaded = load_step(step)
-            if into is not None and not (isinstance(into, dict) and not into):
+            is_only_for_values = isinstance(into, dict) and not into
+            if not is_only_for_values:
                 self._resumed_from = as_int(step, "step")
             return loaded
         if (found := resume.load_latest(self._folder, group, load_step)) is None:

@@ -38,6 +38,7 @@ def load_latest(
         chosen, damaged = group.run("load", partial(_choose, folder, faults))
         if chosen is None:
             if not damaged:
+                group.run("load", partial(_refuse_misplaced, folder))
                 return None
             headline = (
                 f"no step of {folder.path} can be resumed. Restore one, pass step=, or to start "
@@ -59,6 +60,21 @@ def load_latest(
         if faults and loaded.missing:
             group.step("load", partial(_refuse_mixed, folder, faults, loaded.missing))
         return chosen.number, loaded
+
+
+def _refuse_misplaced(folder: RunFolder, call: Call) -> None:
+    """Raises if the run would start afresh beside checkpoints that were meant for it."""
+
+    def check() -> None:
+        if call.index == 0 and (places := folder.misplaced()):
+            headline = (
+                f"{folder.path} has no step such as {folder.path_of(10)}, but it has other "
+                "checkpoints. Give the manager the folder that holds the steps; or give it a new "
+                "folder, and read one of these with anyshard.load:"
+            )
+            raise CheckpointError(list_problems(headline, places))
+
+    call.step(check)
 
 
 def _on_all_ranks(group: Group, is_true: bool) -> bool:

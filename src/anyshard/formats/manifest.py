@@ -169,7 +169,9 @@ def _read(folder: str, kind: type[T]) -> tuple[T, Envelope]:
         envelope = msgspec.json.decode(data, type=Envelope)
         if envelope.format != FORMAT:
             raise ValueError(f"its format is {envelope.format!r}")
-        if not 1 <= envelope.version <= VERSION:
+        if envelope.version < 1:
+            raise ValueError(f"its format version is {envelope.version}")
+        if envelope.version > VERSION:
             raise NewerFormatError(
                 f"{file} has format version {envelope.version}, and this release reads up to "
                 f"version {VERSION}; upgrade anyshard"

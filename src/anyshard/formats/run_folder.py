@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from anyshard.errors import CheckpointError, MissingFileError, NewerFormatError
 from anyshard.formats import manifest
+from anyshard.formats.pytorch import DCP_METADATA
 from anyshard.formats.storage import is_url, storage_of
 from anyshard.formats.transactions.base import OWN_FILE, WriteLocation
 from anyshard.formats.transactions.folder import HIDDEN_SUFFIX, LOCK, clear_hidden
@@ -104,13 +105,14 @@ class RunFolder:
         return Step(number, Condition.WHOLE, checksum, is_abandoned)
 
     @contextmanager
-    def abandoning(self, after: int, saved: int) -> Iterator[None]:
-        """For the commit of step `saved`: marks the other steps beyond `after` as abandoned.
+    def abandoning(self, resumed_from: int | None, saved: int) -> Iterator[None]:
+        """For the commit of step `saved`: marks the steps that the run has left as abandoned.
 
-        The marks come first, and from the lowest step up. So after a kill at any moment, the run
-        resumes from where it was, or from the step that it was rolled back to.
+        Those are the other steps beyond `saved` or `resumed_from`. The marks come first, and from
+        the lowest step up. So after a kill at any moment, the run resumes from where it was, or
+        from the step that it was rolled back to.
         """
-        marks = []
+        after, marks = saved if resumed_from is None else min(saved, resumed_from), []
         try:
             for number in self.numbers():
                 if number <= after or number == saved:
@@ -122,10 +124,26 @@ class RunFolder:
         except Exception:
             storage_of(self.path).remove(reversed(marks))
             raise
-        with suppress(CheckpointError):  # a mark of the save that this one replaced is void anyway
-            storage = storage_of(place := self.path_of(saved))
-            stale = [name for name in storage.names(place) if name.startswith(_MARK)]
-            storage.remove(os.path.join(place, name) for name in stale)
+        # The run may have gone on from an abandoned step, which then counts again.
+        for number in {after, saved}:
+            with suppress(CheckpointError):  # the new step is safe, and comes first in any case
+                storage_of(self.path).remove(_marks_of(self.path_of(number)))
+
+    def misplaced(self) -> list[str]:
+        """The checkpoints here that look like the run's, but that no step's path leads to."""
+        storage = storage_of(self.path)
+        names = storage.names(self.path)
+        found = [self.path] if manifest.NAME in names else []
+        for name in sorted(names):
+            if (match := _STEP.fullmatch(name)) is None or match[1] is None:
+                continue
+            place = os.path.join(self.path, name)
+            if storage.kind(place) == "folder":
+                within = storage.names(place)
+                is_misnamed = manifest.NAME in within and place != self.path_of(int(match[1]))
+                if is_misnamed or DCP_METADATA in within:
+                    found.append(place)
+        return found
 
     def prune(self, saved: int, keep: int | None, keep_every: int | None) -> None:
         """Deletes the steps before `saved` that are not to be kept, and the remains of saves.
@@ -157,8 +175,7 @@ class RunFolder:
         storage, listing = storage_of(place), os.path.join(place, manifest.NAME)
         parent, name = os.path.split(place)
         if os.path.islink(place):  # to another run's step
-            marks = [each for each in storage.names(parent) if each.startswith(f".{name}.{_MARK}")]
-            storage.remove([place, *(os.path.join(parent, mark) for mark in marks)])
+            storage.remove([place, *_marks_of(place)])
             return
         if os.path.isfile(place):
             return
@@ -190,6 +207,13 @@ def _mark_of(place: str, checksum: str) -> str:
         parent, name = os.path.split(place)
         return os.path.join(parent, f".{name}.{_MARK}{checksum}")
     return os.path.join(place, f"{_MARK}{checksum}")
+
+
+def _marks_of(place: str) -> list[str]:
+    """The marks that a step has, those of the saves that it has replaced included."""
+    folder, start = os.path.split(_mark_of(place, checksum=""))
+    names = storage_of(folder).names(folder)
+    return [os.path.join(folder, name) for name in names if name.startswith(start)]
 
 
 def _write(file: str, data: bytes) -> None:
