@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import anyshard as ash
+from anyshard import cli
 from anyshard.rules import Ignore
 from tests.support.foreign_files import Packed
 from tests.support.tensors import ramp
@@ -81,6 +82,16 @@ def test_tensors_with_attributes_are_read(tmp_path):
     torch.save(state, tmp_path / "m.pt")
     loaded = ash.load(tmp_path / "m.pt")
     assert loaded["tensor"].equal(ramp(2)) and loaded["parameter"].equal(ramp(3))
+
+
+@pytest.mark.parametrize("make", [torch.clone, nn.Parameter])
+def test_a_tensor_in_an_attribute_is_not_passed_over(make, tmp_path):
+    for scale in (1, 2):
+        (weight := make(ramp(2))).scale = torch.tensor(scale)
+        torch.save({"w": weight}, tmp_path / f"{scale}.pt")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["diff", str(tmp_path / "1.pt"), str(tmp_path / "2.pt")])
+    assert ash.load(tmp_path / "1.pt")["w"].equal(ramp(2))
 
 
 def test_a_state_dict_is_never_loaded_with_a_gap(tmp_path):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 from anyshard.formats.pickle_machine import AllowedCallable, DataObject, Machine
@@ -46,6 +46,8 @@ class PickledTensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
+    # The names of its Python attributes that are tensors too, such as a quantised weight's scales.
+    attached: tuple[str, ...] = field(default=(), compare=False)
 
 
 def _tensor(
@@ -63,12 +65,24 @@ def _tensor(
     return PickledTensor(storage, offset, sizes(shape), sizes(strides), [*dtypes, storage.dtype][0])
 
 
-def _parameter(tensor: Any, *_: Any) -> Any:
+def _parameter(tensor: Any, _requires_grad: Any, _hooks: Any, attributes: Any = None) -> Any:
     """A parameter is its tensor. Its Python attributes are no part of its value."""
-    return tensor
+    return _noting_attached(tensor, attributes) if isinstance(tensor, PickledTensor) else tensor
 
 
-def _with_attributes(maker: Any, kind: Any, arguments: Any, _: Any) -> Any:
+def _noting_attached(tensor: PickledTensor, attributes: Any) -> PickledTensor:
+    """`attributes` is a dict, or a pair of them for a class with slots."""
+    names = [
+        str(name)
+        for part in (attributes if isinstance(attributes, tuple) else [attributes])
+        if isinstance(part, dict)
+        for name, value in part.items()
+        if isinstance(value, PickledTensor) and value != tensor
+    ]
+    return replace(tensor, attached=tuple(names)) if names else tensor
+
+
+def _with_attributes(maker: Any, kind: Any, arguments: Any, attributes: Any) -> Any:
     """Rebuilds a tensor that has Python attributes. What a subclass means, only its code knows."""
     if not isinstance(maker, BlockedObject) or not isinstance(kind, BlockedObject):
         raise ValueError("a tensor has no class")
@@ -77,7 +91,7 @@ def _with_attributes(maker: Any, kind: Any, arguments: Any, _: Any) -> Any:
         return _BlockedTensor(maker.name if is_plain else kind.name)
     if blocked := [each for each in arguments if isinstance(each, BlockedObject)]:
         return _BlockedTensor(blocked[0].name)
-    return _tensor(*arguments)
+    return _noting_attached(_tensor(*arguments), attributes)
 
 
 class _BlockedTensor(BlockedObject):

@@ -151,6 +151,9 @@ class _Archive:
                     if pickles.is_tensor(leaf):
                         stored.blocked_tensors[key] = key_of(path[:-1])
                     continue
+                for name in leaf.attached:
+                    reason = f"it is a Python attribute of a tensor in {self._file}"
+                    stored.blocked[key_of((*path, name))] = reason
                 box = StoredBox.at(Box.whole(leaf.shape), self.extent(leaf))
                 boxes = ListedBoxes([box] if box.box.numel else [])
                 tensor = StoredTensor(
