@@ -1,6 +1,7 @@
 """Replicas, buffers, schedules and ties come back as they were, or the call says why not."""
 
 import os
+import types
 from contextlib import chdir
 
 import pytest
@@ -141,6 +142,35 @@ def test_to_empty_leaves_no_garbage_in_a_plain_models_buffers(tmp_path):
         assert model[0].weight.equal(source[0].weight) and torch.get_rng_state().equal(before)
     ash.load(tmp_path / "c", into=(other := nn.Sequential(Resettable(base=2.0))))
     assert other[0].angles.equal(2 * ramp(3))
+
+
+def test_garbage_is_found_in_a_buffer_of_any_size(tmp_path):
+    def masked(fill):
+        model = nn.Linear(2, 2, device="meta").to_empty(device="cpu")
+        model.register_buffer("mask", torch.full((1, 1, 1100, 1100), fill).tril(), persistent=False)
+        return model
+
+    ash.save(masked(1.0), tmp_path)
+    ash.load(tmp_path, into=masked(1.0))
+    with pytest.raises(ValueError, match=r"(?s)to_empty.*'mask'"):
+        ash.load(tmp_path, into=masked(0.0))
+
+
+@on_ranks(2, transports=AUTO)
+def test_four_bit_weights_never_meet_another_models_scales(rank, tmp_path):
+    def quantised(scale):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        model.weight.quant_state = types.SimpleNamespace(absmax=torch.full((2,), scale))
+        return ash.fully_shard(model, mesh=world_mesh())
+
+    ash.save({"model": quantised(1.0)}, tmp_path / "c")
+    ash.load(tmp_path / "c", into={"model": quantised(1.0)})
+    with pytest.raises(ash.MismatchError, match=r"(?s)other scales.*'model\.weight'"):
+        ash.load(tmp_path / "c", into={"model": quantised(2.0)})
+    ash.load(tmp_path / "c", into={"model": quantised(2.0)}, rules=[Ignore("*.weight")])
+    with pytest.raises(ash.AnyshardError, match="'weight' would be exported without"):
+        ash.export(quantised(1.0), tmp_path / "e")
 
 
 RATES = {"weight": 0.1, "bias": 0.001}

@@ -9,7 +9,8 @@ import msgspec
 import torch
 
 from anyshard.checkpoint import optimizers
-from anyshard.checkpoint.buffers import MAX_DESCRIBED_BYTES, compare_with_first
+from anyshard.checkpoint.buffers import compare_with_first, described_part
+from anyshard.checkpoint.hidden_scales import hidden_scales
 from anyshard.checkpoint.objects import (
     NamedTensors,
     PerRank,
@@ -88,6 +89,7 @@ class StateToSave:
         leaves = self._named.leaves
         self.own = LocalState({key: leaf for key, leaf in leaves.items() if self._is_own(key)})
         self.local = LocalState({k: leaf for k, leaf in leaves.items() if k not in self.own.leaves})
+        self._unsaved_buffers |= hidden_scales(self.local.leaves)
         watchdog.check_not_aborted("saving")
         for local in (self.local, self.own):
             local.require_readable()
@@ -118,9 +120,8 @@ class StateToSave:
                 self._add(module.bare(), path, module.buffer_ids)
                 for name, buffer in unsaved_buffers(value).items():
                     key = key_of((*path, module.bare_prefix(name)))
-                    is_described = not buffer.is_meta and buffer.nbytes <= MAX_DESCRIBED_BYTES
-                    if is_described and not self._is_own(key):
-                        self._unsaved_buffers[key] = buffer
+                    if not buffer.is_meta and not self._is_own(key):
+                        self._unsaved_buffers[key] = described_part(buffer)
             elif isinstance(value, torch.optim.Optimizer):
                 self._optimizers.append((path, value))
             else:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from anyshard.checkpoint.hidden_scales import require_same_scales
 from anyshard.checkpoint.loading.apply import apply, gather_hook_results
 from anyshard.checkpoint.loading.handlers.choice import handler_for
 from anyshard.checkpoint.loading.key_mapping import KeyMapping
@@ -79,6 +80,7 @@ def load_from(
         require_within_group(local, group.ranks)
         for module in matcher.modules if options.strict else ():
             check_unsaved_buffers(module, source.buffers.checksums)
+        require_same_scales(matcher.leaves, source.buffers.checksums, options.rules)
         mapping = mapping_class(source, options.rules, matcher.modules, matcher.leaves)
         return LoadRequest(source, options, matcher, local, mapping)
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import torch
 
-from anyshard.checkpoint.buffers import describe_bits
+from anyshard.checkpoint.buffers import describe_bits, described_part
 from anyshard.checkpoint.loading.module_hooks import ModuleLoader
 from anyshard.errors import InvalidValueError, list_problems
 from anyshard.runtime import tensor_private
@@ -36,7 +36,7 @@ def check_unsaved_buffers(loader: ModuleLoader, saved_bits: Mapping[str, str]) -
         return
     doubtful, differing = {}, set()
     for name, buffer in buffers.items():
-        own = describe_bits(buffer)
+        own = describe_bits(described_part(buffer))
         saved = saved_bits.get(loader.prefix + loader.state.bare_prefix(name), "")
         if own != saved:
             doubtful[name] = buffer

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyshard.checkpoint import hidden_scales
 from anyshard.checkpoint.contents import StateToSave
 from anyshard.checkpoint.output_tensors import checked_dtype, output_items, with_dtype
 from anyshard.checkpoint.read import common_dtype
@@ -80,7 +81,10 @@ def export(
 
     def prepare() -> list[tuple[ExportFolder, StateToSave]]:
         folders = exports(model, place, config, options.is_by_hand, merge)
-        return [(folder, StateToSave(folder.state, ranks)) for folder in folders]
+        prepared = [(folder, StateToSave(folder.state, ranks)) for folder in folders]
+        for _, walked in prepared:
+            hidden_scales.refuse_export(walked.local.leaves, options.rules)
+        return prepared
 
     for folder, walked in (prepared := ranks.step("export", prepare)):
         ranks.run("export", partial(_export, folder, walked, options, len(prepared), progress))
