@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+from bitsandbytes.nn import Linear4bit
 
 import anyshard as ash
 from anyshard.rules import Rename
@@ -91,3 +92,11 @@ def test_a_plain_engine_is_told_to_have_the_adapter_merged(kind):
                 with pytest.raises(ash.MismatchError, match="merge=True"):
                     sub.pull(engine, loader=loader, **options)
         sub.pull(adapted(kind, seed=2))
+
+
+def test_a_merge_into_four_bit_weights_is_refused(tmp_path):
+    base = torch.nn.Sequential(Linear4bit(64, 8, bias=False)).to("cpu")
+    base.is_loaded_in_4bit = True
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"]))
+    with pytest.raises(ValueError, match="cannot merge into the 4-bit weights"):
+        ash.export(model, tmp_path, merge=True)

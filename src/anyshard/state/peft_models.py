@@ -78,6 +78,11 @@ def _merge(layer: Any) -> None:
         for key, tensor in slots.items()
         if tensor is not None
     ]
+    if any(hasattr(tensor, "quant_storage") for _, _, tensor in places):
+        raise InvalidValueError(
+            "merge=True cannot merge into the 4-bit weights of bitsandbytes. Export the adapter, "
+            "and load it onto a base model that is not quantised"
+        )
     for slots, key, tensor in places:
         is_sharded = as_local(tensor, key).sharding is not None
         whole = (tensor.full_tensor() if is_sharded else tensor).detach().clone()
