@@ -79,7 +79,8 @@ def test_awkward_inputs_arrive_whole_by_every_way(rank, way, tmp_path):
     inner = target["model"]
     norm = source["model"][1]
     source["model"] = nn.parallel.DistributedDataParallel(compiled(source["model"]))
-    norm.running_mean.add_(rank)  # the first rank's buffers count
+    if way != "checkpoint":  # which gives each rank its own back
+        norm.running_mean.add_(rank)  # the first rank's buffers count
     target["model"] = compiled(inner)
     if way == "checkpoint":
         ash.save(source, tmp_path / "c")
