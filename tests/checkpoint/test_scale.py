@@ -46,14 +46,17 @@ def state_of(rank, size, fill=True):
     return {"state": state, "rng": ash.PerRank(torch.full((5056,), rank % 256, dtype=torch.uint8))}
 
 
+REAL_VOTE = Call._vote  # so that a rank which runs within another's call counts only for itself
+
+
 @contextmanager
 def as_rank(rank, size):
     """Yields the ballots that the rank casts."""
-    ballots, real = [], Call._vote
+    ballots = []
 
     def vote(call, tally):
         ballots.append(tally.message())
-        return real(call, tally)
+        return REAL_VOTE(call, tally)
 
     with mock.patch.object(jobs, "Connections", type("Mirror", (Mirror,), {"size": size})):
         job = jobs.Job(dist.HashStore(), rank, size, host="127.0.0.1")
@@ -105,7 +108,7 @@ def saved(tmp_path_factory):
 def test_a_save_has_a_small_manifest_and_small_votes(saved):
     folder, nbytes = saved
     assert len(os.listdir(folder)) == RANKS + 1
-    assert (folder / manifest.NAME).stat().st_size < 1 * MB and nbytes < 5 * MB
+    assert (folder / manifest.NAME).stat().st_size < 1 * MB and nbytes < 2 * MB
 
 
 def test_columns_are_found_to_be_interleaved_without_every_files_index(tmp_path):

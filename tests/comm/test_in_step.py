@@ -26,7 +26,7 @@ from tests.support.jobs import DIED, TRANSPORTS, Job, on_ranks
 from tests.support.tensors import sliced, world_mesh
 from tests.support.training import pair, squared, train
 
-LENGTHS = (12, 20_000, 200_000)  # sent inline, staged and read directly
+LENGTHS = (12, 20_000, 600_000)  # sent in the vote, posted or staged, and read directly
 
 
 def zeros(mesh, length=4):
@@ -110,7 +110,9 @@ def go_on_after_interrupts(rank, seed, folder):
     return refusals
 
 
-@pytest.mark.parametrize(("size", "transport"), [(2, "auto"), (3, "auto"), (2, "c10d")])
+@pytest.mark.parametrize(
+    ("size", "transport"), [(2, "auto"), (3, "auto"), (2, "staged"), (2, "c10d")]
+)
 def test_random_interrupts(size, transport, tmp_path):
     with Job(size, transport) as job:
         assert sum(job.run(go_on_after_interrupts, size, tmp_path))

@@ -49,6 +49,27 @@ def test_a_warm_step_beside_fsdp2(job, shape, dtype):
         assert ours["kernel"] + ours["d2d"] <= theirs["kernel"] + theirs["d2d"], (ours, theirs)
 
 
+def decode(rank, as_dtensor):
+    model = sharded_model(flat_mesh(), reshard_after_forward=False, as_dtensor=as_dtensor)
+    counts = []
+    for is_written in (False, False, False, True):
+        if is_written:
+            stepper(model)()
+        with torch.no_grad(), nullcuda.measure() as used:
+            loss_of(model)
+        counts.append((used["allgather"], nullcuda.total(used, "wait:")))
+    with ash.measure_time() as report:
+        stepper(model)()
+    assert len(report.ranks) == 4
+    return counts
+
+
+@pytest.mark.parametrize("as_dtensor", [False, True])
+def test_a_later_token_neither_gathers_nor_waits(job, as_dtensor):
+    for first, _, third, after_a_step in job.run(decode, as_dtensor):
+        assert first[0] == after_a_step[0] > 0 and third == (0, 0)
+
+
 def communicators(rank, shape, is_ours, options):
     """How many there are beyond the mesh's, at the first layer and after two steps."""
     if is_ours:

@@ -8,6 +8,7 @@ from bitsandbytes.nn import Linear4bit
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM
 
+import anyshard as ash
 from tests.frameworks.loops import check_loop, loss_on, steps_with_dcp, take_step
 from tests.frameworks.models import ADAM, four_bits, shard, trainable, with_lora
 from tests.frameworks.ranks import (
@@ -95,6 +96,19 @@ def test_a_merge_reaches_the_weights(base, tmp_path, merge):
     expected = unsharded(train_and_merge, base, merge, tmp_path / "plain")
     assert_same(sharded(train_and_merge, base, merge, tmp_path / "sharded")[0], expected)
     assert_same_weights(saved_weights(tmp_path / "sharded"), saved_weights(tmp_path / "plain"))
+
+
+def merge_in_the_default_mode(base):
+    reference, model = (with_lora(AutoModelForCausalLM.from_pretrained(base)) for _ in range(2))
+    shard(model, as_dtensor=False)
+    for method in ("merge_adapter", "unmerge_adapter"):
+        for each in (model, reference):
+            getattr(each, method)()
+        assert_same(ash.full_state_dict(model, rank=None), dict(reference.state_dict()))
+
+
+def test_a_merge_into_sharded_tensors(base):
+    sharded(merge_in_the_default_mode, base)
 
 
 def train_with_reference_passes(base):

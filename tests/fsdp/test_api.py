@@ -429,6 +429,8 @@ def test_the_profiler_shows_which_unit_waited_and_why(rank):
     ranges = [event.name for event in profile.events() if event.name.endswith(")")]
     assert [name.partition(" (")[0] for name in ranges] == [
         "anyshard::gather now",
+        "anyshard::prefetch",
         "anyshard::wait for prefetch",
+        "anyshard::end forward",
     ]
-    assert "'0'" in ranges[0] and "'1'" in ranges[1]
+    assert "'0'" in ranges[0] and "'1'" in ranges[1] and "'1'" in ranges[2]

@@ -7,10 +7,16 @@ import torch
 
 import anyshard as ash
 from anyshard.fsdp.unit_moves import UnitMover
-from tests.support.jobs import in_both_modes
+from tests.support import simgpu
+from tests.support.jobs import DEVICE, in_both_modes
 from tests.support.training import assert_same, batch, is_whole, pair, train
 
 AUTO = ["auto"]
+
+
+def can_trap_writes():
+    """The simulator's memory can't be made copy-on-write. `tests/cuda` counts on CUDA's."""
+    return DEVICE == "cpu" or not simgpu.is_active()
 
 
 def gathers_of_a_forward(model, reference, rank):
@@ -25,7 +31,8 @@ def gathers_of_a_forward(model, reference, rank):
 def test_decoding_gathers_only_what_the_policy_drops(rank, policy, warm):
     model, reference = pair(reshard_after_forward=policy)
     for _ in range(2):
-        assert [gathers_of_a_forward(model, reference, rank) for _ in range(4)] == [4, *[warm] * 3]
+        counts = [gathers_of_a_forward(model, reference, rank) for _ in range(4)]
+        assert counts == [4, *[warm if can_trap_writes() else 4] * 3]
         assert is_whole(model) == (policy is False)
         model.state_dict()
         train(model, reference, steps=1)
@@ -46,7 +53,7 @@ def test_a_write_to_a_shard_on_one_rank_reaches_the_next_forward_on_all(rank):
         assert gathers_of_a_forward(model, reference, rank) >= 1
     if rank == 0:
         model.blocks[0].reshard()
-    assert gathers_of_a_forward(model, reference, rank) == 1
+    assert gathers_of_a_forward(model, reference, rank) == (1 if can_trap_writes() else 4)
 
 
 @in_both_modes(2, transports=AUTO)

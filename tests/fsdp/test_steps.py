@@ -295,3 +295,62 @@ def test_adafactor_is_not_sent_to_dtensors(rank):
         torch.optim.Adafactor(model.parameters()).step()
     assert "as_dtensor" not in str(caught.value)
     ash.barrier()
+
+
+@pytest.mark.parametrize("counts", [(2, 2), (2, 3)], ids=["level", "behind"])
+@in_both_modes(2, transports=AUTO)
+def test_a_rank_that_gives_up_a_step_alone_stops_all(rank, counts):
+    model, reference = pair()
+    optimizer = sgd(model.parameters())
+    with pytest.raises(ash.MismatchError, match="cleared on only some ranks"):
+        if rank == 1:
+            model.set_requires_gradient_sync(False)
+            for micro in range(counts[1] - 1):
+                squared(model, rank, micro).backward()
+            optimizer.zero_grad()
+        accumulate(model, rank, 0, counts[rank])
+    ash.barrier()
+    optimizer.zero_grad()
+    model.set_requires_gradient_sync(True)
+    train(model, reference)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_a_held_back_gradient_may_be_given_data_but_not_be_put_back(rank):
+    model, reference = pair()
+    model.set_requires_gradient_sync(False)
+    squared(model, rank, 7).backward()
+    for parameter in model.parameters():
+        parameter.grad.data = torch.zeros_like(parameter.data)
+    accumulate(model, rank, 0, 1)
+    accumulate_unsharded(reference, 0, (1, 1))
+    assert_same_gradients(model, reference)
+
+    model.set_requires_gradient_sync(False)
+    squared(model, rank, 7).backward()
+    shard, kept = model.last.bias, model.last.bias.grad
+    model.zero_grad()
+    shard.grad = kept
+    with pytest.raises(ValueError, match="can't be put back"):
+        accumulate(model, rank, 0, 1)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_a_write_to_a_cast_argument_reaches_it_with_its_graph(rank):
+    class Logging(nn.Linear):
+        def forward(self, x, total, cache):
+            total += (y := super().forward(x)).square().mean()
+            cache[0] = 1
+            return y
+
+    policy = ash.MixedPrecisionPolicy(torch.bfloat16)
+    model, reference = pair(lambda: Logging(5, 5), mp_policy=policy)
+    found = []
+    for each in (model, reference):
+        total, cache = torch.zeros((), device=DEVICE), torch.tensor([0, 1001.5], device=DEVICE)
+        each(batch(0), total, cache)
+        total.backward()
+        assert cache.tolist() == [1, 1001.5]
+        found.append(total.detach())
+    torch.testing.assert_close(*found, rtol=0.03, atol=0)
+    assert_same_gradients(model, reference, rtol=0.05, atol=0.02)

@@ -29,6 +29,7 @@ from tests.support.tensors import ramp, random_moves, sliced, world_mesh
 
 S0, S1, R, P = ash.Shard(0), ash.Shard(1), ash.Replicate(), ash.Partial()
 SHAPE = 30, 6000
+CAP = 1 << 23  # under which that is too large for one exchange on the board
 
 
 def shared(x):
@@ -41,6 +42,7 @@ def moved(full, old, new, is_shared=False, dtype=None, **options):
     """Checks a move into an existing tensor, and says how its bytes arrived."""
     source = sliced(full, world_mesh(), old)
     target = sliced(torch.zeros_like(full, dtype=dtype), world_mesh(), new)
+    options.setdefault("max_buffer_bytes", CAP)
     traffic = ash.transfer(shared(source) if is_shared else source, into=target, **options)
     assert torch.equal(target.full_tensor(), full.to(target.dtype))
     assert sum(traffic.received_by.values()) == traffic.bytes_received
@@ -185,7 +187,7 @@ def read_too_late(rank, is_shared, fate):
     """Rank 1 has been told where rank 0's source is, and reads it only after `fate` has struck."""
     source = torch.ones(SHAPE).share_memory_() if is_shared else torch.ones(SHAPE)
     ends = (source, None) if rank == 0 else (None, torch.zeros(SHAPE))
-    ash.transfer(*ends)
+    ash.transfer(*ends, max_buffer_bytes=CAP)
     store, read, copy = dist.distributed_c10d._get_default_store(), Direct._read, Packer.copy
 
     def late(*args):
@@ -208,7 +210,7 @@ def read_too_late(rank, is_shared, fate):
 
     patch = mock.patch.object(*((Packer, "copy", strike) if rank == 0 else (Direct, "_read", late)))
     with patch, pytest.raises((ash.AnyshardError, MemoryError)) as caught:
-        ash.transfer(*ends)
+        ash.transfer(*ends, max_buffer_bytes=CAP)
     if rank == 0:
         source.data.fill_(3)
         store.set("struck", "")

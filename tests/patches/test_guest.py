@@ -110,7 +110,15 @@ def use_every_entry_point(rank, folder, address):
     with ash.patch_fsdp():
         model, reference = pair(sharder=_shard_as_a_framework_would)
         train(model, reference, steps=2)
-        check("FSDP2_FUNCTIONS", "FALLBACK_WARNINGS", "OPTIMIZER_HOOKS", "STATE_DICT_START")
+        for_short_shards = ["COMPILE_CACHE_TAG"] if rank else []
+        check(
+            "FSDP2_FUNCTIONS",
+            "FALLBACK_WARNINGS",
+            "OPTIMIZER_HOOKS",
+            "STATE_DICT_START",
+            *for_short_shards,
+        )
+    patches.COMPILE_CACHE_TAG.undo()
     model, reference = pair()
     train(model, reference, steps=2)
     options = pytorchs_state_dicts.StateDictOptions(full_state_dict=True)
@@ -275,7 +283,7 @@ def test_the_stack_is_read_in_few_places_and_the_heap_in_none():
     stack = r"_getframe|walk_stack|currentframe|f_back|other_stacks\(|inspect\.stack"
     assert files_that_match(stack) - {"runtime/collector.py"} == {
         "comm/threads.py",
-        "comm/own_collectives.py",
+        *("comm/own_collectives.py", "comm/whereabouts.py"),  # both diagnose a stall
         "integrations/rebinding.py",  # only for the globals of a script that is in no module
     }
     assert not files_that_match(r"gc\.get_objects|gc\.get_referrers|gc\.unfreeze")

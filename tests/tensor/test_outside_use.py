@@ -192,7 +192,7 @@ def test_a_dtensor_shard_is_an_ordinary_one_between_forwards(rank):
 def test_an_unsupported_operator_names_the_parameter(rank):
     model = family(as_dtensor=False)
     matrix = model.child.matrix
-    for use in (lambda: matrix @ matrix, lambda: matrix.data.cumsum(0), matrix.tolist):
+    for use in (matrix.inverse, lambda: matrix.data.cumsum(0), matrix.tolist):
         with pytest.raises(ash.AnyshardError, match=r"parameter 'matrix' of .*as_dtensor=True"):
             use()
     with naming("matrix") as caught:

@@ -15,8 +15,8 @@ from anyshard.errors import MismatchError, UnsupportedError, first_few, list_pro
 from anyshard.formats.stored import not_ignored
 from anyshard.rules import Rule
 from anyshard.state.walk import Leaf
+from anyshard.tensor.base import QUANT_STATE
 
-_QUANT_STATE = "_anyshard_quant_state"  # see `fsdp/slots.py`
 _SUFFIX = ".absmax"
 
 
@@ -24,7 +24,7 @@ def hidden_scales(leaves: Mapping[str, Leaf]) -> dict[str, torch.Tensor]:
     """A sample of each 4-bit weight's scales, by the key that bitsandbytes would give them."""
     found = {}
     for key, leaf in leaves.items():
-        scales = getattr(vars(leaf.value).get(_QUANT_STATE), "absmax", None)
+        scales = getattr(vars(leaf.value).get(QUANT_STATE), "absmax", None)
         if isinstance(scales, torch.Tensor) and not scales.is_meta:
             found[key + _SUFFIX] = sample_of(scales)
     return found

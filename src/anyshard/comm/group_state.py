@@ -65,6 +65,7 @@ class TrainingProgress:
 
     optimizer_steps: int = 0  # that changed shards of these ranks' units
     failed_forwards: int = 0
+    restarts: int = 0  # of a step, by clearing gradients that were held back
 
 
 class GroupState:

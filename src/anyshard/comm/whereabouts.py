@@ -5,12 +5,16 @@ from __future__ import annotations
 import sysconfig
 import threading
 import traceback
+from pathlib import Path
 
 from anyshard.comm.connections import Kind
 from anyshard.comm.group_state import JobState
 from anyshard.runtime import collector
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = (
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+)
 
 
 def answer_waiting_ranks(job: JobState) -> None:

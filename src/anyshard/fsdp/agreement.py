@@ -43,6 +43,7 @@ class PassEnd(NamedTuple):
     """How things stand on a rank that is ending a pass."""
 
     failed_forwards: int
+    restarts: int  # how often it has cleared gradients that were held back
     has_writes: bool = False  # to unsharded parameters, which the ranks have yet to compare
     unchecked: tuple[int, ...] = ()  # the units whose replicas they have yet to compare
     holds_back: bool = False  # so it has more micro-batches to run in this step
@@ -121,7 +122,7 @@ def agreed_steps(
             call.group.history.desync_reason = "a rank has skipped a backward that others ran"
         raise _mismatch("ranks have taken paths that cannot be reconciled", votes)
     if are_all_ending and Action.END_FORWARD in actions:
-        _compare_failed_forwards(votes)
+        _compare_progress(votes)
     plans = {vote.number: plan_of(vote.number) for vote, _ in votes if vote.digest}
     if len(votes) > 1 and plans:
         is_known = all(
@@ -144,15 +145,18 @@ def agreed_steps(
     return steps
 
 
-def _compare_failed_forwards(votes: Votes) -> None:
-    counts = ranks_by_value((vote.end.failed_forwards, ranks) for vote, ranks in votes if vote.end)
-    if len(counts) > 1:
-        headline = (
-            "a forward has failed on only some ranks, so they may have come to different batches. "
-            f"{CALL_BARRIER}:"
-        )
-        lines = [f"{name_ranks(ranks)}: {count} failed" for count, ranks in counts.items()]
-        raise MismatchError(list_problems(headline, lines))
+def _compare_progress(votes: Votes) -> None:
+    """Raises if some ranks have left out a batch that others have not."""
+    ends = [(vote.end, ranks) for vote, ranks in votes if vote.end]
+    events = {
+        "a forward has failed": [(end.failed_forwards, ranks) for end, ranks in ends],
+        "held-back gradients were cleared": [(end.restarts, ranks) for end, ranks in ends],
+    }
+    for event, said in events.items():
+        if len(counts := ranks_by_value(said)) > 1:
+            headline = f"{event} on only some ranks, so they may have come to different batches"
+            lines = [f"{name_ranks(ranks)}: {count} time(s)" for count, ranks in counts.items()]
+            raise MismatchError(list_problems(f"{headline}. {CALL_BARRIER}:", lines))
 
 
 def _different_plans(call: Call, plans: dict[int, UnitPlan | None], votes: Votes) -> MismatchError:

@@ -238,7 +238,8 @@ class Coordinator:
         self._serve_until_done(requests, failure)
 
     def _pass_end(self, ranks: Ranks) -> PassEnd:
-        return PassEnd(self.job.group(ranks).progress.failed_forwards, ranks in self._write_logs)
+        progress = self.job.group(ranks).progress
+        return PassEnd(progress.failed_forwards, progress.restarts, ranks in self._write_logs)
 
     def _failure_among(self, rank_sets: Sequence[Ranks]) -> BackwardFailure:
         # A retry could complete the sums of only one set.
@@ -335,6 +336,10 @@ class Coordinator:
     def count_failed_forward(self, rank_sets: Sequence[Ranks]) -> None:
         for ranks in rank_sets:
             self.job.group(ranks).progress.failed_forwards += 1
+
+    def count_restart(self, rank_sets: Sequence[Ranks]) -> None:
+        for ranks in rank_sets:
+            self.job.group(ranks).progress.restarts += 1
 
     def write_log(self, ranks: Ranks) -> WriteLog:
         return self._write_logs.setdefault(ranks, WriteLog())

@@ -36,6 +36,7 @@ class PendingGrads:
 
     def __init__(self, plan: UnitPlan) -> None:
         self._plan = plan
+        self.was_cleared = False  # by the program, while some were held back
         self._gradients: Gradients = {}
         self._owned: set[int] = set()  # those that nothing else refers to, which we may add to
         self._stand_ins: dict[int, tuple[torch.Tensor, HeldBackGradient]] = {}  # with their shards
@@ -115,20 +116,24 @@ class PendingGrads:
                 self._gradients.pop(index, None)
                 self._owned.discard(index)
                 self._plan.scattered.discard(index)
-                self._remove_stand_in(index)
+                self._remove_stand_in(index, is_cleared=True)
 
-    def _remove_stand_in(self, index: int) -> None:
+    def _remove_stand_in(self, index: int, is_cleared: bool = False) -> None:
         shard, stand_in = self._stand_ins.pop(index)
-        stand_in.holding.status = Status.OVER
+        is_dropped = is_cleared and stand_in.holding.status is not Status.OVER
+        stand_in.holding.status = Status.DROPPED if is_dropped else Status.OVER
+        self.was_cleared |= is_cleared
         if shard.grad is stand_in:
             shard.grad = stand_in.holding.reduced
+        if is_dropped:
+            stand_in.holding.reduced = None
 
     def clear(self) -> None:
         """Drops all the gradients, at the program's request."""
         self.take()
         self._plan.scattered.clear()
         for index in list(self._stand_ins):
-            self._remove_stand_in(index)
+            self._remove_stand_in(index, is_cleared=True)
 
     def lose(self) -> None:
         """Drops all the gradients after a failed backward.

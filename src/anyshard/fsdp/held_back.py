@@ -26,6 +26,7 @@ _aten = torch.ops.aten
 class Status(enum.Enum):
     HELD = enum.auto()
     LOST = enum.auto()  # a failed backward has dropped what was held
+    DROPPED = enum.auto()  # the program has put something else in `.grad`
     OVER = enum.auto()  # `reduced` is all of the gradient, which has been cleared or reduced
 
 
@@ -45,6 +46,11 @@ class Holding:
                 f"the gradient of {self.description} from earlier micro-batches was lost in a "
                 "backward that failed. Call zero_grad(), and run them again"
             )
+        if self.status is Status.DROPPED:
+            return InvalidValueError(
+                f"the held-back gradient of {self.description} was dropped when its .grad was "
+                "cleared, and can't be put back. Reduce it first, with finalize_backward()"
+            )
         return InvalidValueError(
             f"the gradient of {self.description} is held back on each rank, and can't be used yet. "
             "Call set_requires_gradient_sync(True) before the step's last backward"
@@ -58,6 +64,8 @@ class Holding:
         self.status = Status.OVER
 
     def add(self, term: torch.Tensor, alpha: Any) -> None:
+        if self.status is Status.DROPPED:
+            raise self.error()
         self.reduced = (
             term * alpha if self.reduced is None else self.reduced.add_(term, alpha=alpha)
         )
@@ -83,6 +91,15 @@ class HeldBackGradient(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<the held-back gradient of {self.holding.description}>"
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not (isinstance(value, HeldBackGradient) and value.holding is self.holding):
+            self.holding.reduced, self.holding.status = _values(value), Status.OVER
 
     def __getattr__(self, name: str) -> Any:
         if name in ("to_local", "full_tensor", "redistribute", "placements", "device_mesh"):

@@ -39,19 +39,27 @@ class ConvertedInputs:
         originals = {id(new): old for old, new, _ in containers if not isinstance(new, tuple)}
         output = _with_originals(output, originals)
         originals |= {id(new): old for old, new, _ in containers}
-        has_new_tensors = False
         for old, new, before in tensors:
-            if version(new) == before:
-                originals[id(new)] = old
-            elif new.requires_grad:  # the copy has the graph, so it takes the original's place
-                has_new_tensors = True
-            else:
-                old.copy_(new)
-                originals[id(new)] = old
+            if version(new) != before:
+                _write_back(old, new)
+            originals[id(new)] = old
         for old, new, contents in containers:
-            if has_new_tensors or list(map(id, contents)) != list(map(id, _contents(new))):
+            if list(map(id, contents)) != list(map(id, _contents(new))):
                 _refill(old, new, originals)
         return output
+
+
+def _write_back(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Gives `old` the graph of `new`, and the elements that are not just its own, rounded."""
+    if old.is_leaf and old.requires_grad and torch.is_grad_enabled():
+        return  # the module could write to it only because it had a copy
+    with torch.no_grad():
+        written = new.to(old.device)
+        values = torch.where(written == old.to(new.dtype), old, written.to(old.dtype))
+    if new.requires_grad:
+        old.copy_(new)
+    with torch.no_grad():
+        old.copy_(values)
 
 
 def _members(container: Any) -> Any:

@@ -115,6 +115,9 @@ class Forward:
             root.coordinator.is_in_forward = True
 
     def start(self) -> None:
+        restarted = [unit for unit in self._units if unit.take_restart()]
+        if restarted:
+            self.root.coordinator.count_restart(_rank_sets(self._units))
         if self.root.has_left_units or self._left_over:
             self.root.has_left_units = False
             self._reshard_unless_all_reuse()

@@ -11,7 +11,7 @@ from anyshard.runtime import (
     module_private,
     tensor_private,
 )
-from anyshard.tensor.base import OWN_ATTRIBUTES
+from anyshard.tensor.base import OWN_ATTRIBUTES, QUANT_STATE
 
 _STACKS = "_anyshard_unsharded"
 _ORIGINALS = "_anyshard_forms"
@@ -22,7 +22,7 @@ _NOT_THE_PROGRAMS = frozenset(
 )
 
 # If a shard had this, bitsandbytes would add keys to the state dict that DCP cannot load.
-_HIDDEN = {"quant_state": "_anyshard_quant_state"}
+_HIDDEN = {"quant_state": QUANT_STATE}
 _SHOWN = {hidden: name for name, hidden in _HIDDEN.items()}
 
 

@@ -24,6 +24,7 @@ import torch
 from torch import nn
 
 from anyshard.comm import abort_state
+from anyshard.comm.group_state import TrainingProgress
 from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import binding
 from anyshard.fsdp.coordinator import current_coordinator
@@ -98,6 +99,7 @@ class Unit(TreeNode):
         self.number = self.coordinator.enroll(self)
         self.plan = UnitPlan([], self.options._replace(), self.title)  # `refresh` replaces it
         self.pending_grads = PendingGrads(self.plan)
+        self._held_during: TrainingProgress | None = None
         self.recorded_orders = RecordedOrders()
         self.has_left_units = False  # whether its last forward as the outermost kept some gathered
         watch_optimizer_steps(self, self.coordinator.job)
@@ -364,6 +366,16 @@ class Unit(TreeNode):
 
     def show_held_back(self) -> None:
         self.pending_grads.show(self.holds_back)
+        if self.pending_grads.is_shown:
+            self._held_during = self.coordinator.job.group(self.ranks).progress
+
+    def take_restart(self) -> bool:
+        """Whether the program has cleared held-back gradients since the last call.
+
+        Those from before a barrier that ended a failure don't count.
+        """
+        was_cleared, self.pending_grads.was_cleared = self.pending_grads.was_cleared, False
+        return was_cleared and self._held_during is self.coordinator.job.group(self.ranks).progress
 
     def collect_leaf_gradients(self) -> None:
         """Takes the gradients that a pipeline's backwards have left on the unsharded parameters."""

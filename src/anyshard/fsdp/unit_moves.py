@@ -205,7 +205,7 @@ class PlannedMoves:
             Shards([tensor], holding)
             for tensor, holding in zip(buffer.tensors, self._whole_holdings, strict=True)
         ]
-        self._gather.run(call, sources, targets, device=self._accelerator)
+        self._gather.run(call, sources, targets, device=self._accelerator, may_be_small=True)
 
     def reduce(self, call: Call, used: tuple[int, ...], own: Gradients) -> Callable[[], Gradients]:
         dtypes = [self._tensors[index].shard_dtype for index in used]
@@ -239,7 +239,7 @@ class PlannedMoves:
                 term = term.to(tensor.reduce_dtype)
             sources.append(Shards([term], self._whole_holdings[index]))
             targets.append(Shards.empty(self._holdings[index], dtype, self._device))
-        program.run(call, sources, targets, device=self._accelerator)
+        program.run(call, sources, targets, device=self._accelerator, may_be_small=True)
         return {index: target.parts[0] for index, target in zip(used, targets, strict=True)}
 
     def _reduction(self, used: tuple[int, ...]) -> Program:

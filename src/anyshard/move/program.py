@@ -94,18 +94,20 @@ class Program:
         device: torch.device | None = None,
         is_dense: bool = False,
         deltas: delta.Deltas | None = None,
+        may_be_small: bool = False,
     ) -> Traffic:
         """Moves `sources` into `targets`, which must not overlap them. Collective.
 
         The ranks must have agreed, in `call`, on the moves, the cap, and whether they all pass an
         accelerator as `device`, through which to send. With `is_dense`, they have also agreed that
         there is one move, whose tensors are contiguous and on that device. With `deltas`, which
-        all pass or none, and which go with no `device`, only what the targets lack is sent.
+        all pass or none, and which go with no `device`, only what the targets lack is sent. With
+        `may_be_small`, on which they agree too, few bytes take the way of `executors/small.py`.
         """
         transports, spares = PeerTransports.of(call), call.group.shared.spares
         call.is_moving = True
         backend = None if deltas is not None else transports.collectives(call, device)
-        may_be_small = deltas is None and device is None
+        may_be_small &= deltas is None and device is None
         compiled = self._compile(
             call, transports, max_buffer_bytes, backend, is_dense, may_be_small
         )
@@ -218,7 +220,7 @@ class Program:
         return compiled
 
     def _small(self, call: Call) -> _Compiled:
-        plan = small.schedule_of(self.moves, call.rank)
+        plan = schedule(self.moves, call.rank, small.NO_LIMIT, small.NO_LIMIT)
         exchange = SmallExchange(plan, [rank for rank in call.ranks if rank != call.rank])
         traffic = _Bytes(*(sum(each.values()) for each in plan.traffic()))
         return _Compiled([], [], traffic, {}, may_send=True, small=exchange)
@@ -255,8 +257,6 @@ def _small_traffic(call: Call, compiled: _Compiled) -> Traffic:
 
 
 def log_move(call: Call, sent: int, received: int, ways: Iterable[str]) -> None:
-    if not log.isEnabledFor(logging.DEBUG):
-        return
     text = "rank %d: %s sent %d and received %d bytes by %s"
     log.debug(
         text, call.rank, call.label, sent, received, " and ".join(sorted(ways)) or "no transport"

@@ -67,8 +67,8 @@ class Exchange:
                 wholes.append(Shards.empty(holding, DTYPE, parts[index][0].device))
             else:
                 wholes.append(None)
-        turn.to_owners.run(call, shards, wholes, self._cap // 2, accelerator)
+        turn.to_owners.run(call, shards, wholes, self._cap // 2, accelerator, may_be_small=True)
         for index, whole in zip(turn.owners, wholes, strict=True):
             if whole is not None:
                 change(index, whole.parts[0])
-        turn.back.run(call, wholes, shards, self._cap // 2, accelerator)
+        turn.back.run(call, wholes, shards, self._cap // 2, accelerator, may_be_small=True)

@@ -94,7 +94,8 @@ def _is_main_thread() -> bool:
 
 
 def _handle(number: int, frame: Any) -> None:
-    if _InterruptState.is_deferring and not _InterruptState.is_pending:
+    is_in_finalizer = frame is not None and frame.f_code.co_name == "__del__"  # which can't raise
+    if (_InterruptState.is_deferring or is_in_finalizer) and not _InterruptState.is_pending:
         _InterruptState.is_pending = True
     else:
         _raise()

@@ -57,7 +57,8 @@ def fsdp2_unsharded_parameters() -> set[torch.Tensor]:
     found = set()
     if registry:
         for entry in list(registry._module_state_mapping.values()):
-            state = entry()
+            if not type(state := entry()).__module__.startswith("torch."):  # as ours is not
+                continue
             groups = getattr(state, "_fsdp_param_groups", None)
             for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
                 found |= {getattr(each, "_unsharded_param", None) for each in group.fsdp_params}

@@ -60,6 +60,7 @@ class _TransferVote(msgspec.Struct, array_like=True):
     has_set_aside: bool  # copies of sources, which take half of the cap
     is_readable: bool  # every source has memory
     is_async: bool  # so the program may touch a source too early
+    is_shared: bool  # its first source is in shared memory, which others can read with one copy
     replicas: Checksums | None  # None if this rank has no plan yet
 
 
@@ -107,7 +108,12 @@ def transfer(
         is_readable = _is_readable(sources)
         checksums = known.replicas.checksums(sources) if known and is_readable else None
         return _TransferVote(
-            device is not None, bool(set_aside), is_readable, bool(async_op), checksums
+            device is not None,
+            bool(set_aside),
+            is_readable,
+            bool(async_op),
+            _is_shared(sources),
+            checksums,
         )
 
     @collector.paused()
@@ -134,7 +140,8 @@ def transfer(
         if untied:
             check_ties(call, untied, plan.want, reading)
         targets.mark_written(targets.tensors)
-        way = RunOptions(agreed_device(device, [vote.has_accelerator for vote in votes]))
+        wire = agreed_device(device, [vote.has_accelerator for vote in votes])
+        way = RunOptions(wire, may_be_small=not any(vote.is_shared for vote in votes))
         traffic = Traffic.total(transfer.run(call, reading, targets.shards, way))
         if any(vote.is_async for vote in votes):
             among, outcome = set(map(id, map(reading.get, transfer.sources))), f". {PARTLY_WRITTEN}"
@@ -164,6 +171,11 @@ def _changed_targets(sources: LocalState, targets: LocalState) -> list[Shards]:
         for key, address in targets.addresses.items()
         if sources.addresses.get(key) != address or sources.identity(key) != targets.identity(key)
     ]
+
+
+def _is_shared(state: LocalState) -> bool:
+    first = next(iter(state.shards.values()), None)
+    return first is not None and first.parts[0].is_cpu and first.parts[0].is_shared()
 
 
 def _is_readable(state: LocalState) -> bool:

@@ -61,6 +61,7 @@ class RunOptions(NamedTuple):
     deltas: Deltas | None = None  # with which to deliver only what the targets lack
     on_sending: Callable[[Sequence[Pair], Local], None] | None = None  # sees all that is delivered
     delivers: bool = True
+    may_be_small: bool = False  # as for `Program.run`
 
 
 class _Delivery:
@@ -75,7 +76,13 @@ class _Delivery:
         if way.delivers:
             reading, writing = map(sources.get, self.sources), map(targets.get, self._targets)
             traffic = self._program.run(
-                call, list(reading), list(writing), self._cap, way.device, deltas=way.deltas
+                call,
+                list(reading),
+                list(writing),
+                self._cap,
+                way.device,
+                deltas=way.deltas,
+                may_be_small=way.may_be_small,
             )
         if way.on_sending is not None:
             way.on_sending(self.pairs, sources)

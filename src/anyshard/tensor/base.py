@@ -42,6 +42,8 @@ PER_RANK = "_anyshard_is_per_rank"  # is set if its replicas may differ
 
 UNCOMPARED = "_anyshard_uncompared"  # a checksum of plain operands that ranks have yet to compare
 
+QUANT_STATE = "_anyshard_quant_state"  # under which a shard of bitsandbytes has its `quant_state`
+
 _MARKS = (OWNER, PER_RANK, UNCOMPARED)
 OWN_ATTRIBUTES = ("_sharding", "_shards", "_alignment", "_has_gradient_hook", *_MARKS)
 

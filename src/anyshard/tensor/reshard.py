@@ -89,6 +89,7 @@ class _MoveVote(msgspec.Struct, array_like=True):
     target_dtype: str | None  # if the user gave the target
     is_async: bool  # so the program may touch the source too early
     is_dense: bool  # its source and target are contiguous, and on its accelerator
+    is_shared: bool  # its source is in shared memory, which others can read with one copy
     stretch: in_vote.Stretch | None = None  # if the move is small enough to run in the vote
     has_posted: bool = False  # see `Program.post_early`
 
@@ -131,14 +132,15 @@ def _move(
             with call.refusing():
                 watch.check()
         is_dense = device is not None and all(_is_dense(s, device) for s in (source, target.shards))
+        is_shared = device is None and not is_meta and start is None and source.parts[0].is_shared()
         own = _MoveVote(
-            device is not None, source is not x._shards, given, bool(async_op), is_dense
+            device is not None, source is not x._shards, given, bool(async_op), is_dense, is_shared
         )
         finish = None
         if device is None and not (target.is_given or is_meta or group.is_dry_run):
             if start is not None:
                 own.stretch = in_vote.stretch_of(source.parts[0], start)
-            else:
+            elif not is_shared:
                 finish = usual.post_early(call, source, target.shards, cap)
                 own.has_posted = finish is not None
         votes = [vote for vote, _ in call.agree(terms, own, _MoveVote)]
@@ -157,7 +159,10 @@ def _move(
                 room = cap // 2 if any(vote.has_copied_source for vote in votes) else cap
                 wire = agreed_device(device, [vote.is_on_accelerator for vote in votes])
                 is_dense = all(vote.is_dense for vote in votes)
-                program.run(call, [source], [target.shards], room, wire, is_dense)
+                may_be_small = not any(vote.is_shared for vote in votes)
+                program.run(
+                    call, [source], [target.shards], room, wire, is_dense, may_be_small=may_be_small
+                )
         if any(vote.is_async for vote in votes):
             call.step(lambda: watch.check_values() if watch else None)
         return target

@@ -11,21 +11,22 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from anyshard import settings
 from anyshard.comm.call import Call
 from anyshard.move.packing import Packer
 from anyshard.move.transports.board import Board
 from anyshard.planner.routes import routers
-from anyshard.planner.schedule import Chunk, Message, Move, Schedule, lay_out, schedule
+from anyshard.planner.schedule import Chunk, Message, Move, Schedule, lay_out
 
 MOST_BYTES = 2 << 20  # of all the tensors, whole
 MOST_RANKS = 8  # each signals every other
-_NO_LIMIT = 1 << 40
+NO_LIMIT = 1 << 40  # as a cap, so that a pair has one message in each phase
 
 
 def accepts(moves: Sequence[Move], call: Call, cap: int) -> bool:
     """Whether the moves are small, and need one leg. It is the same on every rank. Collective."""
     room = min(MOST_BYTES, cap // (4 * MOST_RANKS))
-    if not 1 < len(call.ranks) <= MOST_RANKS:
+    if not 1 < len(call.ranks) <= MOST_RANKS or settings.transport() != "auto":
         return False
     for move in moves:
         if (room := room - math.prod(move.shape) * move.itemsize) < 0:
@@ -34,10 +35,6 @@ def accepts(moves: Sequence[Move], call: Call, cap: int) -> bool:
         routers(m.shape, m.src, m.dst, m.cast, m.into) for m in {id(m): m for m in moves}.values()
     )
     return all(len(each) <= 1 for each in legs) and call.is_one_host()
-
-
-def schedule_of(moves: Sequence[Move], rank: int) -> Schedule:
-    return schedule(moves, rank, _NO_LIMIT, _NO_LIMIT)
 
 
 class SmallExchange:

@@ -81,6 +81,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     host_wait(events.read(event), "Event.synchronize");
   }
+  double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }  // it has no clock
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete (Clock*)event; }
 };
 
