@@ -64,6 +64,16 @@ def decoding(layers, width, policy=False):
     return decode, int, lambda: torch.testing.assert_close(*outputs)
 
 
+def generating(layers, width):
+    models = [sharded(way, llama(layers, width), reshard_after_forward=False) for way in WAYS]
+    outputs = [None, None]
+
+    def generate(index):
+        outputs[index] = models[index].generate(tokens(8), min_new_tokens=16, max_new_tokens=16)
+
+    return generate, int, lambda: torch.testing.assert_close(*outputs)
+
+
 def from_a_new_model(original, work, check=assert_same_weights):
     fresh, done = [], [None, None]
 
@@ -124,6 +134,7 @@ CASES = {  # with the target, and the repeats
     "16 tokens decoded, kept gathered: 8 x 256": (partial(decoding, 8, 256), 1.0, 9),
     "the same: 32 x 64": (partial(decoding, 32, 64), 1.0, 5),
     "the same by the default policy: 8 x 256": (partial(decoding, 8, 256, None), 1.0, 3),
+    "16 tokens by generate(), kept gathered: 12 x 512": (partial(generating, 12, 512), 1.0, 5),
     "fully_shard: 200 x 64": (partial(sharding, 200, 64), 1.5, 3),
     "the same: 8 x 512": (partial(sharding, 8, 512), 1.5, 5),
     "from meta to initialised shards: 64 x 128": (partial(from_meta, 64, 128), 1.0, 3),

@@ -34,7 +34,7 @@ from anyshard.fsdp.slots import OriginalParamSpec
 from anyshard.fsdp.spans import Activity, Spans
 from anyshard.fsdp.unit_moves import PostForwardShard, connect_neighbours
 from anyshard.fsdp.unit_plan import UnitPlan
-from anyshard.fsdp.weak_link import WeakLink
+from anyshard.fsdp.weak_link import NO_LINK, WeakLink
 from anyshard.fsdp.writes import WriteLog
 from anyshard.runtime import autograd_private
 from anyshard.tensor.base import ShardWrites
@@ -87,8 +87,7 @@ class Coordinator:
         self._numbers: dict[Ranks, Iterator[int]] = defaultdict(itertools.count)
         self._units_by_number: weakref.WeakValueDictionary[tuple[Ranks, int], Participant]
         self._units_by_number = weakref.WeakValueDictionary()
-        self._units_by_shard: weakref.WeakValueDictionary[int, Participant]  # by its id
-        self._units_by_shard = weakref.WeakValueDictionary()
+        self._units_by_shard: dict[int, WeakLink[Any]] = {}  # by an id, which may be a former one
         self._has_extensions: bool | None = None  # whether any unit has; None if not looked into
         self._last_reduction: Ticket | None = None
         self._overlaps: dict[tuple[Ranks, bool], bool] = {}  # also by whether on an accelerator
@@ -113,7 +112,7 @@ class Coordinator:
 
     def original_of(self, shard: torch.Tensor) -> OriginalParamSpec | None:
         """What a shard of any of the units was before it was sharded. None if no unit has it."""
-        entry = self._entry_of(shard, self._units_by_shard.get(id(shard)))
+        entry = self._entry_of(shard, self._units_by_shard.get(id(shard), NO_LINK).get())
         return None if entry is None else entry.slots[0].original
 
     @staticmethod
@@ -311,14 +310,14 @@ class Coordinator:
         self._ranks_by_layout.update(
             dict.fromkeys(map(layout_key, unit.plan.parameters), unit.ranks)
         )
-        self._has_extensions = None
+        self._has_extensions, link = None, WeakLink(unit)
         for shard in unit.plan.parameters:
-            other = self._units_by_shard.get(id(shard))
+            other = self._units_by_shard.get(id(shard), NO_LINK).get()
             if other is not None and other is not unit and self._entry_of(shard, other):
                 other.plan.tied.add(id(shard))
                 unit.plan.tied.add(id(shard))
             else:
-                self._units_by_shard[id(shard)] = unit
+                self._units_by_shard[id(shard)] = link
 
     def _may_use_background(self) -> bool:
         """Not with extensions: any call may turn out to serve another rank's gather of one."""

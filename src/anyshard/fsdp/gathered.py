@@ -30,6 +30,7 @@ class GatheredParameters:
         self._shard_writes, self._writes_at_first = shard_writes, shard_writes.count
         self._assembled: Assembled | None = None
         self._trapped: list[torch.Tensor] = []
+        self._are_all_trapped = False
         self._watched_parts: list[torch.Tensor] = []  # the shards' local tensors at that time
 
     def finish(self) -> None:
@@ -62,9 +63,13 @@ class GatheredParameters:
                 self._trapped += plain_tensors(part)
         for tensor in self._trapped:
             tensor_private.set_write_trap(tensor)
+        # Then versions would show nothing more.
+        self._are_all_trapped = also_sharded_tensors and self._has_same_versions(
+            self._watched_parts
+        )
 
     def stop_watching(self) -> None:
-        self._watched_parts = []
+        self._watched_parts, self._are_all_trapped = [], False
         while self._trapped:
             tensor_private.remove_write_trap(self._trapped.pop())
 
@@ -76,12 +81,17 @@ class GatheredParameters:
         """
         if heeds_any_write and self._shard_writes.count != self._writes_at_first:
             return False
+        if self._are_all_trapped and self.plan.has_parts(self._watched_parts):
+            return tensor_private.are_write_traps_set(self._trapped)
         parts = self.plan.parts()
         for now, before in zip(parts, self._watched_parts, strict=False):
             if now is not before and now.numel():  # the program has replaced it
                 return False
         are_untouched = tensor_private.are_write_traps_set(self._trapped)
-        return are_untouched and self._shard_versions == _versions(self.plan.parameters, parts)
+        return are_untouched and self._has_same_versions(parts)
+
+    def _has_same_versions(self, parts: Sequence[torch.Tensor]) -> bool:
+        return self._shard_versions == _versions(self.plan.parameters, parts)
 
     def write_to_shards(self, writes: Mapping[int, torch.Tensor], log: WriteLog) -> list[PlanEntry]:
         """Copies this rank's part of each written parameter to its shard.

@@ -60,7 +60,7 @@ class ManagedModules:
         if is_taken:
             self.named.append((name, module))
         for step, child in module.named_children():
-            path, unit = f"{name}.{step}".lstrip("."), vars(child).get(UNIT)
+            path, unit = f"{name}.{step}" if name else step, vars(child).get(UNIT)
             if unit is not None and id(unit) not in seen:
                 seen.add(id(unit))
                 self.children.append((path, unit))

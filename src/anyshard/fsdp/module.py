@@ -346,8 +346,8 @@ def make_sharded(unit: Unit) -> None:
     assert unit.managed is not None
     fsdp2_private.mark_managed(module for _, module in unit.managed.named)
     holders = {id(slot.module): slot.module for slot in unit.managed.slots}
-    for holder in (holders | {id(module): module for module in unit.modules}).values():
-        state_dicts.add_hooks(unit, holder)
+    holders |= {id(module): module for module in unit.modules}
+    state_dicts.add_hooks(unit, holders.values())
     state = FSDPStateFacade(unit)
     for module in unit.modules:
         vars(module)[UNIT] = unit

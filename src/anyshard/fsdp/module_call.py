@@ -34,6 +34,7 @@ class UnitCall:
         self._entry = BackwardEntry(unit)
         self._forward: Forward | None = None  # that this call has started, as the outermost
         self._inputs: ConvertedInputs | None = None
+        self._saver: UnitSaver | None = None
         self._saving_hooks: Any = None  # for saved tensors, while they are in force
         self._is_inside = self._has_finished = self._has_graph = False
 
@@ -46,6 +47,8 @@ class UnitCall:
             with operator_private.outside_modes():
                 self._enter_unit(is_recomputing)
             inputs = self._converted(inputs)
+            if self._unit.is_bound_for_inference:  # its memory stays, whatever autograd saves
+                return inputs
             self._saver = UnitSaver(self._unit, self._entry.open)
             # A checkpoint that works through the module's own hooks was inside ours the first time.
             is_rerun = is_recomputing and fsdp2_private.is_rerun_by_hooks(self._module)
@@ -105,7 +108,7 @@ class UnitCall:
         if node is not None and autograd_private.node_number(node) >= self._first_node:
             node.register_prehook(self._entry.reach_output)
             self._has_graph = True
-            if self._unit.plan.is_quantised:
+            if self._saver is not None and self._unit.plan.is_quantised:
                 self._saver.pack_contexts(node, self._first_node)
         return output
 
@@ -133,7 +136,8 @@ class UnitCall:
         if unit.depth or (unit.awaits_calls and self._has_finished):
             return
         policy = unit.settings.reshard_after_forward
-        has_graph = self._has_finished and (self._has_graph or self._saver.has_saved)
+        has_saved = self._saver is not None and self._saver.has_saved
+        has_graph = self._has_finished and (self._has_graph or has_saved)
         is_inference = not torch.is_grad_enabled()
         # By the backward; or by the next forward, unless that would keep all of the model.
         is_needed_next = (
@@ -143,7 +147,8 @@ class UnitCall:
         )
         if policy is False or is_needed_next or unit.kept_by is KeptBy.PIPELINE:
             forward.kept.add(unit)
-            unit.flush_writes(is_quick=is_inference)
+            if unit.plan.tied or not unit.is_bound_for_inference:  # or the forward's end will do
+                unit.flush_writes(is_quick=is_inference)
         else:
             neighbours = unit.neighbours if has_graph else 0
             unit.reshard(neighbours, recycle=True)
@@ -156,9 +161,11 @@ def call_as_forward(
     call = _new_call(unit, module)
     try:
         args, kwargs = call.begin((args, kwargs))
-        if unit.next_in_chain is not None:
-            return call.finish(call_as_forward(unit.next_in_chain, module, method, args, kwargs))
-        return call.finish(method(*args, **kwargs))
+        if unit.next_in_chain is None:
+            output = method(*args, **kwargs)
+        else:
+            output = call_as_forward(unit.next_in_chain, module, method, args, kwargs)
+        return call.finish(output)
     finally:
         call.end()
 

@@ -41,11 +41,21 @@ from anyshard.runtime import (
 )
 from anyshard.tensor import adapters, dtensor, subclasses
 from anyshard.tensor.base import OWNER
-from anyshard.tensor.local import as_local, is_sharded, layout_of, local_part, with_local_part
+from anyshard.tensor.local import (
+    as_local,
+    is_sharded,
+    layout_of,
+    local_part,
+    sharding_of,
+    with_local_part,
+)
 from anyshard.tensor.sharded import ShardedTensor
 from anyshard.tensor.subclasses import has_extension
 
 PlacementFn = Callable[[nn.Parameter], Any]
+
+
+_BY_ROWS = Shard(0)
 
 
 class ShardingDecision(NamedTuple):
@@ -122,7 +132,7 @@ def check_extension(tensor: torch.Tensor) -> None:
 
 
 def _placement(chosen: Any, is_split: bool) -> Placement:
-    if (placement := Shard(0) if chosen is None else as_placement(chosen)).is_partial():
+    if (placement := _BY_ROWS if chosen is None else as_placement(chosen)).is_partial():
         raise InvalidValueError(
             f"shard_placement_fn gave {placement}; it may give Shard, Flat, Replicate or None"
         )
@@ -164,7 +174,10 @@ def _make_shard(
     parameter: torch.Tensor, layout: ShardLayout, offload: CPUOffloadPolicy | None
 ) -> torch.Tensor:
     with operator_private.inference_mode(False):
-        part = _own_part(layout_of(parameter, "the parameter").shards.parts[0], layout)
+        is_whole = not is_sharded(parameter)
+        part = _own_part(
+            parameter if is_whole else layout_of(parameter, "it").shards.parts[0], layout
+        )
         if offload is not None and devices.is_accelerator(part.device):
             part = to_host(part, offload.pin_memory)
         shard = tensor_private.make_parameter(layout.wrap(part), parameter.requires_grad)
@@ -243,6 +256,5 @@ def _move_to_host(shard: torch.Tensor, pin: bool) -> None:
 
 def layout_in_unit(shard: torch.Tensor, mesh: DeviceMesh, slot: ParamSlot) -> UnitLayout:
     """Raises if the shard does not fit a unit on `mesh`."""
-    shape, _, sharding, _ = layout_of(shard, "it")
-    assert sharding is not None
-    return unit_layout(id(mesh), tuple(shape), sharding, mesh, slot.original.parallel)
+    sharding = sharding_of(shard)
+    return unit_layout(id(mesh), tuple(shard.shape), sharding, mesh, slot.original.parallel)

@@ -177,6 +177,9 @@ class Forward:
 
     def _leave(self, unit: Unit) -> None:
         unit.leave_forward()
+        if unit in self.kept and unit.is_bound_for_inference and unit.has_checksums:
+            self.root.has_left_units = True
+            return unit.flush_writes(is_quick=True)  # all else is as after the last forward
         unit.refuse_late_writes()
         if unit.is_sharded:
             return

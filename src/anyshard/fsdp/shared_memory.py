@@ -6,6 +6,7 @@ note of where its parameters were, and the call for the module around both compa
 
 from __future__ import annotations
 
+import itertools
 import secrets
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -34,6 +35,7 @@ class StorageNumbers:
 
     def __init__(self, job: object) -> None:
         self._numbers: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+        self._unused = itertools.count(secrets.randbits(62))  # a model may come from another job
 
     def memory_of(self, slots: Iterable[ParamSlot]) -> list[FormerMemory]:
         found = []
@@ -42,7 +44,7 @@ class StorageNumbers:
                 continue
             is_plain = type(p).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
             if is_plain and p.layout == torch.strided and p.numel() and not p.is_meta:
-                number = self._numbers.setdefault(p.untyped_storage(), secrets.randbits(62))
+                number = self._numbers.setdefault(p.untyped_storage(), next(self._unused))
                 start = p.storage_offset() * p.itemsize
                 # Strided views may interleave, so for those only the first element counts.
                 stop = start + (p.nbytes if p.is_contiguous() else p.itemsize)

@@ -6,6 +6,7 @@ Each takes a weak link to the first unit of a chain, and does nothing once that 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from anyshard.fsdp.parameters import offload_shards
 from anyshard.fsdp.schedule import clear_up_failure
 from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.weak_link import WeakLink
-from anyshard.runtime import devices
+from anyshard.runtime import devices, module_private
 from anyshard.tensor.base import OWNER, ShardedBase
 from anyshard.tensor.local import is_sharded, laid_out_like
 
@@ -40,12 +41,16 @@ class _LatestLoad:
             self._missing_keys, self.old_shards, self.first_slots = missing_keys, {}, {}
 
 
-def add_hooks(first: Unit, module: nn.Module) -> None:
+def add_hooks(first: Unit, modules: Iterable[nn.Module]) -> None:
     link = WeakLink(first)
-    module.register_state_dict_pre_hook(partial(_before_state_dict, link))
-    module.register_state_dict_post_hook(partial(_put_shards_in_state, link))
-    module.register_load_state_dict_pre_hook(partial(_shard_whole_values, link))
-    module.register_load_state_dict_post_hook(partial(_claim_assigned, link))
+    before_state, after_state = (
+        partial(_before_state_dict, link),
+        partial(_put_shards_in_state, link),
+    )
+    after_load = partial(_claim_assigned, link)
+    for module in modules:
+        before_load = partial(_shard_whole_values, link, WeakLink(module))
+        module_private.add_state_hooks(module, before_state, after_state, before_load, after_load)
 
 
 def register_shards(first: Unit) -> None:
@@ -80,7 +85,7 @@ def _put_shards_in_state(
 @torch.no_grad()
 def _shard_whole_values(
     link: WeakLink[Unit],
-    module: nn.Module,
+    module_link: WeakLink[nn.Module],
     state: dict[str, Any],
     prefix: str,
     metadata: Any,
@@ -89,7 +94,7 @@ def _shard_whole_values(
     *_: Any,
 ) -> None:
     """Lets whole tensors be loaded into DTensors, and be assigned to either kind of shard."""
-    if (first := link.get()) is None:
+    if (first := link.get()) is None or (module := module_link.get()) is None:
         return
     register_shards(first)
     is_assigned = metadata.get("assign_to_params_buffers", False)

@@ -114,6 +114,7 @@ class Unit(TreeNode):
         self.in_backward = False  # a backward has reached it, and it has been unsharded ever since
         self._uncalled: set[int] = set()  # the ids of its modules that this forward has yet to call
         self._leaves: binding.Leaves | None = None
+        self._bound: Sequence[torch.Tensor] = ()  # what the modules hold, in the state BOUND
 
         # For finding writes to unsharded parameters.
         self.writes_without_sign = False  # whether it has had one that only checksums showed
@@ -247,7 +248,7 @@ class Unit(TreeNode):
             parameters = self._leaves.fill(tensors)
         else:
             parameters = binding.bind(plan, range(len(plan.entries)), tensors, receiver)
-        self._state = ShardState.BOUND
+        self._state, self._bound = ShardState.BOUND, parameters
         tracker.add(plan, parameters, are_leaves)
         key = id(self)
         for slot, index in plan.entry_of_slots:
@@ -282,7 +283,7 @@ class Unit(TreeNode):
             for slot in self.slots:
                 slot.unregister_unsharded(id(self))
             # Only now, so that it is done again if Ctrl-C cuts it short.
-            self._state = ShardState.GATHERED
+            self._state, self._bound = ShardState.GATHERED, ()
 
     def _drop_buffer(self) -> None:
         if (gathered := self._gathered) is not None:
@@ -388,9 +389,13 @@ class Unit(TreeNode):
         """Catches up with what the program did between passes, such as `to()` or `to_empty()`."""
         self.refuse_late_writes()
         self.flush_writes(is_quick=self.is_bound_for_inference)
+        if self.is_bound_for_inference and self._can_run_as_it_is():
+            return
         if not self.is_sharded and (self._kept_by is KeptBy.NOBODY or self._is_outdated()):
             self.reshard()
-        if self._kept_by is KeptBy.FORWARD and torch.is_grad_enabled():
+        if self._kept_by is KeptBy.FORWARD and (
+            torch.is_grad_enabled() or self._state is ShardState.BOUND
+        ):
             self._kept_by = KeptBy.NOBODY  # the forward that is beginning decides anew
         if self._gathered is not None and self._kept_by is not KeptBy.FORWARD:
             self._gathered.stop_watching()
@@ -404,6 +409,11 @@ class Unit(TreeNode):
             self._replan()
         self.post_forward_shard = None
         self.pending_grads.drop_cleared()
+
+    def _can_run_as_it_is(self) -> bool:
+        """For a forward without gradients, which needs only the right values in the modules."""
+        is_same = self.options is self.plan.options and self.plan.are_registered(self._bound)
+        return is_same and not self._is_outdated()
 
     def reshard_if_outdated(self) -> None:
         """Reshards if the shards have changed since an earlier gather in this forward."""
@@ -465,6 +475,10 @@ class Unit(TreeNode):
         if (tracker := self.tracker) is not None:
             tracker.checksum_buffer(can_wait)
 
+    @property
+    def has_checksums(self) -> bool:
+        return (tracker := self.tracker) is not None and tracker.has_buffer_checksums
+
     def checksum_first_forward(self, kind: Hashable) -> None:
         """Checksums the buffer in the first forward of each kind, which may repack weights."""
         if self.writes_without_sign or kind not in self._checksummed_forwards:
@@ -474,12 +488,14 @@ class Unit(TreeNode):
     def flush_writes(self, is_quick: bool = False) -> None:
         """Copies the program's writes to unsharded parameters into the shards. See `WriteLog`.
 
-        With `is_quick` the buffer is staying, so writes that only checksums show may wait in it.
+        With `is_quick` the buffer is staying, so attributes, and writes that only checksums show,
+        may wait in it.
         """
         gathered = self._gathered
         if gathered is None or gathered.tracker is None:
             return
-        gathered.tracker.return_attributes(self.plan)
+        if not is_quick:
+            gathered.tracker.return_attributes(self.plan)
         writes = gathered.tracker.take_writes(is_quick)
         if not writes:
             return

@@ -27,7 +27,7 @@ from anyshard.fsdp.slots import ParamSlot
 from anyshard.fsdp.unit_moves import UnitMover, collectives_of
 from anyshard.fsdp.unsharded import unsharded_class
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices
+from anyshard.runtime import devices, module_private
 from anyshard.tensor.base import OWNER
 from anyshard.tensor.local import (
     is_sharded,
@@ -73,7 +73,6 @@ class UnitPlan:
         self.unsharded_classes = [unsharded_class(original.kind) for original in originals]
         self.is_tensor_parallel = any(original.parallel for original in originals)
         self.is_quantised = any(hasattr(shard, "quant_storage") for shard in self.parameters)
-        self.dtensor_checks = DTensorChecks(self.parameters)
         homes = (shard.device for shard in self.parameters)
         self.device = next((d for d in homes if d.type == options.device.type), options.device)
         self.accelerator = self.device if devices.is_accelerator(self.device) else None
@@ -81,6 +80,10 @@ class UnitPlan:
         self.replicated = [i for i, e in enumerate(self.entries) if e.replicated_axes]
         self.has_unchecked_replicas = bool(self.replicated)  # see `replicas.py`
         self.on_meta = [entry.slots[0].name for entry in self.entries if entry.parameter.is_meta]
+
+    @cached_property
+    def dtensor_checks(self) -> DTensorChecks:
+        return DTensorChecks(self.parameters)
 
     @cached_property
     def digest(self) -> str:
@@ -156,6 +159,21 @@ class UnitPlan:
 
     def _current_traits(self) -> list[Any]:
         return list(map(operator.call, self._read_traits, self._shard_of_slots))
+
+    def has_parts(self, parts: Sequence[torch.Tensor]) -> bool:
+        """Whether the shards' local tensors are these very ones."""
+        now = map(operator.call, self._read_parts, self.parameters)
+        return all(map(operator.is_, now, parts))
+
+    def are_registered(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Whether the modules hold these unsharded parameters, which are by the entry."""
+        for slot, index in self.entry_of_slots:
+            if (
+                module_private.parameters_in(slot.module.__dict__).get(slot.attribute)
+                is not parameters[index]
+            ):
+                return False
+        return True
 
     def parts(self) -> list[torch.Tensor]:
         """Each entry's `part()`.

@@ -226,9 +226,15 @@ class WriteTracker:
             self._buffer_checksums, self._checksums_can_wait = self._buffer.checksums(), True
         self._checksums_can_wait &= can_wait
 
+    @property
+    def has_buffer_checksums(self) -> bool:
+        return self._buffer_checksums is not None
+
     def take_writes(self, is_quick: bool = False) -> dict[int, torch.Tensor]:
         """The values of the parameters that have been written to since the last call."""
-        written = {*self._assigned, *self._found_by_versions()}
+        written = set(self._found_by_versions())
+        if self._assigned:
+            written.update(self._assigned)
         if self._checksums:
             written.update(self._found_by_checksums())
         can_wait = is_quick and self._checksums_can_wait and not written

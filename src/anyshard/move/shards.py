@@ -42,6 +42,10 @@ class Shards(NamedTuple):
 
     def fill_from(self, whole: torch.Tensor) -> None:
         """Copies this rank's boxes out of the whole tensor, which has their dtype."""
+        pieces = self.holding.pieces
+        if len(pieces) == 1 and self.holding.shapes == (pieces[0].box.sizes,):  # as is usual
+            as_bits(self.parts[0]).copy_(as_bits(whole)[pieces[0].box.slices])
+            return
         for box, view in self.boxes():
             as_bits(view).copy_(as_bits(whole)[box.slices])
 

@@ -230,7 +230,8 @@ class OptimizerHooks(Patch):
 
     def install(self, *parts: Any) -> None:
         owner, listener = parts
-        self.check()
+        if not self.is_installed:
+            self.check()
         with self._lock:
             self._owners[listener] += 1
             weakref.finalize(owner, self._release, listener).atexit = False

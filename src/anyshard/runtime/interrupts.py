@@ -29,6 +29,7 @@ class _InterruptState:
     is_pending = False  # a Ctrl-C has come, and has yet to be raised
 
 
+_SIGINT = _signal.SIGINT
 _jobs: weakref.WeakSet[Any] = weakref.WeakSet()  # the open ones that have several ranks
 
 
@@ -69,24 +70,21 @@ class deferred:
         self._is_deferring = is_deferring
 
     def __enter__(self) -> None:
-        if self._is_deferring and _jobs:
-            _install()  # the program may have put Python's default back since the last call
+        # Python handles signals only in the main thread.
+        self._was_deferring = _InterruptState.is_deferring if _is_main_thread() else None
+        if self._was_deferring is None:
+            return
         if not self._is_deferring:
             deliver()
-        self._was_deferring = _set_deferring(self._is_deferring)
+        elif not self._was_deferring and _signal.getsignal(_SIGINT) is not _handle and _jobs:
+            _install()  # the program may have put Python's default back since the last call
+        _InterruptState.is_deferring = self._is_deferring
 
     def __exit__(self, *_: object) -> None:
-        _set_deferring(self._was_deferring)
-        if _InterruptState.is_pending and not self._was_deferring:
-            deliver()
-
-
-def _set_deferring(is_deferring: bool) -> bool:
-    """Returns the setting before. Python handles signals only in the main thread."""
-    if not _is_main_thread():
-        return False
-    was_deferring, _InterruptState.is_deferring = _InterruptState.is_deferring, is_deferring
-    return was_deferring
+        if self._was_deferring is not None:
+            _InterruptState.is_deferring = self._was_deferring
+            if _InterruptState.is_pending and not self._was_deferring:
+                _raise()
 
 
 def _is_main_thread() -> bool:
@@ -108,7 +106,7 @@ def _raise() -> None:
 
 
 def _install() -> None:
-    if _signal.getsignal(_signal.SIGINT) is signal.default_int_handler and _is_main_thread():
+    if _signal.getsignal(_SIGINT) is signal.default_int_handler and _is_main_thread():
         patches.CTRL_C.undo()  # if it was installed, it has been replaced since
         patches.CTRL_C.install(_replace_default_handler)
 

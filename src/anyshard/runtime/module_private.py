@@ -24,6 +24,21 @@ def outlines(modules: Iterable[nn.Module]) -> list[tuple[Any, ...]]:
     return [(*each["_parameters"], *each["_modules"].values()) for each in map(vars, modules)]
 
 
+def add_state_hooks(
+    module: nn.Module, before_state: Any, after_state: Any, before_load: Any, after_load: Any
+) -> None:
+    """Registers hooks around `state_dict` and `load_state_dict`, which can't be removed.
+
+    The public methods' handles would take a tenth of `fully_shard`'s time. `before_load` is not
+    given the module.
+    """
+    key: Any = f"anyshard {len(module._state_dict_hooks)}"
+    module._state_dict_pre_hooks[key] = before_state
+    module._state_dict_hooks[key] = after_state
+    module._load_state_dict_pre_hooks[key] = before_load
+    module._load_state_dict_post_hooks[key] = after_load
+
+
 def _home(function: Any) -> str:
     """The name of the Python module that defines a hook."""
     function = getattr(function, "hook", function)  # PyTorch's wrapper around it

@@ -31,6 +31,9 @@ _is_excluded = private("torch._C:_dispatch_tls_is_dispatch_key_excluded")
 _TensorBase = private("torch._C:TensorBase")
 
 
+_NOTHING = nullcontext()
+
+
 def is_profiling() -> bool:
     return getattr(profiler, "_is_profiler_enabled", False)
 
@@ -106,7 +109,7 @@ def outside_modes() -> AbstractContextManager[Any]:
     """Hides operators from `torch.func`, and from modes such as selective checkpointing's."""
     if _count_dispatch_modes() or in_transform():
         return _outside_modes()
-    return nullcontext()
+    return _NOTHING
 
 
 @contextmanager

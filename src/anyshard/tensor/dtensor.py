@@ -32,10 +32,14 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def sharding_of(dtensor: Any) -> Sharding:
+    mesh, placements = dtensor.device_mesh, tuple(dtensor.placements)
+    return _sharding((id(mesh), *map(type, placements)), mesh, placements, tuple(dtensor.shape))
+
+
 def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
     """A DTensor's sharding, and its local tensor."""
-    shape, mesh, placements = tuple(dtensor.shape), dtensor.device_mesh, tuple(dtensor.placements)
-    sharding = _sharding((id(mesh), *map(type, placements)), mesh, placements, shape)
+    shape, sharding = tuple(dtensor.shape), sharding_of(dtensor)
     local = dtensor_private.dtensor_local(dtensor)
     if hasattr(local, "wait"):  # the result of a collective that is still running
         local = local.wait()

@@ -57,6 +57,11 @@ def _dense(value: Any, what: str) -> torch.Tensor:
     return value  # type: ignore[no-any-return]
 
 
+def sharding_of(x: torch.Tensor) -> Sharding:
+    """That of a ShardedTensor or a DTensor."""
+    return x._sharding if isinstance(x, ShardedBase) else dtensor.sharding_of(x)
+
+
 def layout_of(tensor: torch.Tensor, what: str) -> LocalTensor:
     """As `as_local`, but this rank's part may be of any class. See `subclasses.py`."""
     if isinstance(tensor, ShardedBase):
