@@ -23,8 +23,10 @@ from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 import anyshard as ash
 from anyshard.integrations.fsdp2_private import ORIGINALS
 from anyshard.move.program import Program
+from tests.frameworks.models import llama
 from tests.frameworks.ranks import sharded
 from tests.support.jobs import run_on_shared_job
+from tests.support.manual import BLOCK, ROOT
 
 FSDP2 = ORIGINALS["fully_shard"]
 WAYS = {"patched": partial(ash.fully_shard, as_dtensor=True), "default": ash.fully_shard}
@@ -225,3 +227,13 @@ def train_as_a_pipeline(rank):
 
 def test_float8_in_a_pipeline():
     run_on_shared_job(4, "auto", train_as_a_pipeline)
+
+
+def run_the_example():
+    ((_, code),) = BLOCK.findall((ROOT / "docs/low-precision.md").read_text())
+    exec(code, {"model": (model := llama())})
+    return type(model.model.layers[0].mlp.up_proj.weight._local_tensor).__name__
+
+
+def test_the_manuals_example():
+    assert sharded(run_the_example)[0] == "WeightWithDynamicFloat8CastTensor"

@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_sta
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
-from tests.support.jobs import DEVICE, in_both_modes
+from tests.support.jobs import DEVICE, Job, in_both_modes
 from tests.support.training import (
     assert_same_gradients,
     backward,
@@ -134,3 +134,21 @@ def test_compiled_autograd_is_refused(rank):
     ash.barrier()
     model.zero_grad()
     train(model, reference)
+
+
+def step_with_a_compiled_optimizer(rank):
+    model, reference = pair(lambda: nn.Linear(5, 3), as_dtensor=True)
+
+    def compiled(parameters):
+        optimizer = torch.optim.SGD(parameters, 0.1, foreach=False)
+        optimizer.step = torch.compile(optimizer.step)
+        return optimizer
+
+    train(model, reference, steps=1, optimizer=compiled)
+
+
+@pytest.mark.integration
+def test_a_compiled_optimizer_on_uneven_shards_is_launched_twice(tmp_path):
+    for _ in range(2):
+        with Job(2, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}) as job:
+            job.run(step_with_a_compiled_optimizer)
