@@ -42,8 +42,12 @@ def address():
 SLOW_WHEN_SIMULATED = (
     "fsdp/test_api.py",
     "fsdp/test_as_fsdp2.py",
+    "fsdp/test_extensions.py",
+    "fsdp/test_inference.py",
     "fsdp/test_models.py",
+    "fsdp/test_reductions.py",
     "fsdp/test_replay.py",
+    "fsdp/test_steps.py",
     "fsdp/test_unsharded.py",
     "tensor/test_operators.py",
 )

@@ -199,8 +199,9 @@ def test_an_unsupported_operator_names_the_parameter(rank):
         torch.ones(4, device=DEVICE) @ matrix
     assert "as_dtensor" not in str(caught.value)
     matrix.grad = torch.ones_like(matrix)
-    for kind in (torch.optim.Muon, torch.optim.Adafactor):
-        with pytest.raises(ash.AnyshardError, match=r"parameter 'matrix' of .*as_dtensor=True"):
+    remedies = {torch.optim.Muon: "as_dtensor=True", torch.optim.Adafactor: "another optimizer"}
+    for kind, remedy in remedies.items():
+        with pytest.raises(ash.AnyshardError, match=f"parameter 'matrix' of .*{remedy}"):
             kind([matrix]).step()
 
 
