@@ -51,15 +51,15 @@ def test_a_warm_step_beside_fsdp2(job, shape, dtype):
 
 def decode(rank, as_dtensor):
     model = sharded_model(flat_mesh(), reshard_after_forward=False, as_dtensor=as_dtensor)
-    counts = []
+    counts, step = [], stepper(model)
     for is_written in (False, False, False, True):
         if is_written:
-            stepper(model)()
+            step()
         with torch.no_grad(), nullcuda.measure() as used:
             loss_of(model)
         counts.append((used["allgather"], nullcuda.total(used, "wait:")))
     with ash.measure_time() as report:
-        stepper(model)()
+        step()
     assert len(report.ranks) == 4
     return counts
 
