@@ -7,6 +7,7 @@ import torch
 from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning_fabric.strategies import ModelParallelStrategy
+from torch.distributed.tensor import DTensor
 
 from tests.frameworks.loops import MAX_NORM, check_loop, loss_on, steps_with_checkpoint
 from tests.frameworks.models import ADAM, llama, shard
@@ -48,7 +49,8 @@ def train(distributed_checkpoint, folder, resume):
             with fabric.no_backward_sync(model, enabled=seed == 2 * step):
                 fabric.backward(loss := loss_on(model, seed))
             if is_sharded_run():
-                assert (model.module.lm_head.weight.grad is None) == (seed == 2 * step)
+                is_reduced = isinstance(model.module.lm_head.weight.grad, DTensor)
+                assert is_reduced == (seed == 2 * step + 1)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()

@@ -45,5 +45,5 @@ def test_the_page_names_the_releases_that_are_tested():
     section = (ROOT / "docs/tested.md").read_text().split("## Frameworks")[1].split("\n## ")[0]
     cells = " , ".join(re.findall(r"^\| ([^|]*\d) \|", section, re.MULTILINE))
     releases = dict(entry.strip().rsplit(" ", 1) for entry in cells.split(","))
-    assert releases.pop("PyTorch") and len(releases) == 8
+    assert releases.pop("PyTorch") and len(releases) == 9
     assert releases == {name: version(name.replace(" ", "-")) for name in releases}

@@ -54,6 +54,29 @@ def test_ranks_may_run_different_numbers_of_micro_batches(rank):
     assert_same(model, reference)
 
 
+def tied_between_blocks():
+    model = Net()
+    model.blocks[2].up.weight = model.blocks[0].up.weight
+    return model
+
+
+@in_both_modes(2, transports=AUTO)
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_two_units_hold_back_gradients_of_one_parameter(rank, set_to_none):
+    model, reference = pair(tied_between_blocks)
+    optimizers = [sgd(each.parameters()) for each in (model, reference)]
+    for step, counts in enumerate([(3, 3), (2, 2), (1, 3)]):
+        model.set_requires_gradient_sync(False)
+        squared(model, rank, 99).backward()
+        model.zero_grad(set_to_none)
+        accumulate(model, rank, step, counts[rank])
+        accumulate_unsharded(reference, step, counts)
+        assert_same_gradients(model, reference)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+
+
 def assert_stopped_until_a_barrier(model, rank, text):
     for _ in range(2):
         with pytest.raises(ash.MismatchError, match=text):

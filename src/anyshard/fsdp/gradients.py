@@ -103,8 +103,14 @@ class PendingGrads:
                 self._remove_stand_in(index)
         for index in held - self._stand_ins.keys():
             entry = plan.entries[index]
-            holding = Holding(weakref.ref(plan), index, entry.description, entry.parameter.grad)
-            stand_in = entry.parameter.grad = HeldBackGradient(entry.parameter, holding)
+            grad = entry.parameter.grad
+            if isinstance(grad, HeldBackGradient) and grad.holding.is_for(entry.parameter):
+                stand_in = grad
+                stand_in.holding.units += 1
+            else:
+                reduced = reduced_gradient(entry.parameter)
+                holding = Holding(weakref.ref(plan), index, entry.description, reduced)
+                stand_in = entry.parameter.grad = HeldBackGradient(entry.parameter, holding)
             self._stand_ins[index] = entry.parameter, stand_in
 
     def drop_cleared(self) -> None:
@@ -120,6 +126,9 @@ class PendingGrads:
 
     def _remove_stand_in(self, index: int, is_cleared: bool = False) -> None:
         shard, stand_in = self._stand_ins.pop(index)
+        stand_in.holding.units -= 1
+        if stand_in.holding.units and not is_cleared:
+            return
         is_dropped = is_cleared and stand_in.holding.status is not Status.OVER
         stand_in.holding.status = Status.DROPPED if is_dropped else Status.OVER
         self.was_cleared |= is_cleared

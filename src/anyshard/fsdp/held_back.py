@@ -39,6 +39,7 @@ class Holding:
     description: str
     reduced: torch.Tensor | None  # the part of the gradient that is sharded already
     status: Status = Status.HELD
+    units: int = 1  # that hold some of it back: several, if the parameter is tied between them
 
     def error(self) -> InvalidValueError:
         if self.status is Status.LOST:
@@ -55,6 +56,11 @@ class Holding:
             f"the gradient of {self.description} is held back on each rank, and can't be used yet. "
             "Call set_requires_gradient_sync(True) before the step's last backward"
         )
+
+    def is_for(self, parameter: torch.Tensor) -> bool:
+        """Whether some unit still holds back a gradient of this very parameter."""
+        plan, is_open = self.plan(), self.status in (Status.HELD, Status.LOST)
+        return is_open and plan is not None and plan.parameters[self.index] is parameter
 
     def zero(self) -> None:
         if self.reduced is not None:

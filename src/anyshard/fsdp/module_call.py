@@ -119,8 +119,12 @@ class UnitCall:
             try:
                 if self._saving_hooks is not None:
                     self._saving_hooks.__exit__()
-                if self._is_inside:
+                if self._is_inside and self._has_finished:
                     self._leave_unit()
+                elif self._is_inside:
+                    # A backward within it may have failed, which autograd's thread then clears up.
+                    with self._unit.coordinator.lock:
+                        self._leave_unit()
                 has_failed = not self._has_finished
             finally:
                 if self._forward is not None:
