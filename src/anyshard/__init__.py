@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from anyshard import rules as rules
     from anyshard.api.checkpoint_manager import CheckpointManager as CheckpointManager
     from anyshard.api.load import load as load
+    from anyshard.api.sampler import ElasticSampler as ElasticSampler
+    from anyshard.api.snapshot_callback import SnapshotCallback as SnapshotCallback
     from anyshard.checkpoint.objects import PerRank as PerRank
     from anyshard.checkpoint.save import async_save as async_save
     from anyshard.checkpoint.save import save as save
@@ -61,6 +63,8 @@ _EXPORTS = {
     "integrations.huggingface.export": ("export",),
     "api.load": ("load",),
     "api.checkpoint_manager": ("CheckpointManager",),
+    "api.sampler": ("ElasticSampler",),
+    "api.snapshot_callback": ("SnapshotCallback",),
     "checkpoint.objects": ("PerRank",),
     "checkpoint.save": ("async_save", "save"),
     "comm.device_mesh": ("DeviceMesh", "init_device_mesh"),

@@ -9,7 +9,9 @@ from anyshard.checkpoint.loading.plan import LoadOptions
 from anyshard.checkpoint.loading.run import Loaded, load_from
 from anyshard.checkpoint.objects import asks_for_other_ranks
 from anyshard.checkpoint.pending_saves import wait_for_saves
-from anyshard.checkpoint.source import open_together
+from anyshard.checkpoint.source import Opener, Source, WantsOthers, open_together
+from anyshard.comm.call import Call
+from anyshard.comm.job import Group
 from anyshard.comm.world import as_group
 from anyshard.formats.storage import Location
 from anyshard.integrations.huggingface.key_mapping import HubKeyMapping
@@ -19,7 +21,6 @@ from anyshard.rules import Rules, as_rules
 from anyshard.runtime import collector
 
 
-@collector.paused()
 def load(
     path: Location,
     into: Any = None,
@@ -43,7 +44,30 @@ def load(
 
     Collective over `group`: the whole job by default, a mesh, a process group, or `LOCAL`.
     """
-    group = as_group(group)
+
+    def open_path(call: Call, wants_others: WantsOthers) -> Source:
+        return open_together(call, path, wants_others)
+
+    options: dict[str, Any] = {
+        "rules": rules,
+        "strict": strict,
+        "max_buffer_bytes": max_buffer_bytes,
+    }
+    return load_through(open_path, into, as_group(group), progress=progress, **options)
+
+
+@collector.paused()
+def load_through(
+    opener: Opener,
+    into: Any,
+    group: Group,
+    *,
+    rules: Rules = None,
+    strict: bool = True,
+    max_buffer_bytes: int = DEFAULT_BUFFER_BYTES,
+    progress: Progress = False,
+) -> Loaded:
+    """As `load`, from whatever `opener` opens."""
     wait_for_saves()
     with group.refusing("load"):
         options = LoadOptions(as_rules(rules), bool(strict), check_cap(max_buffer_bytes))
@@ -52,5 +76,5 @@ def load(
     def wants_others(keys: Collection[str]) -> bool:
         return bool(options.rules) or asks_for_other_ranks(into, keys)
 
-    source = group.run("load", lambda call: open_together(call, path, wants_others))
+    source = group.run("load", lambda call: opener(call, wants_others))
     return load_from(source, into, options, group, progress, HubKeyMapping)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,7 +31,7 @@ from anyshard.errors import (
     list_problems,
     name_ranks,
 )
-from anyshard.formats import buffer_records, tree, values
+from anyshard.formats import buffer_records, tree
 from anyshard.formats.entries import State, TensorEntry, ValueEntry
 from anyshard.formats.stored import DTYPES, Path, is_within, key_of
 from anyshard.move.dtypes import dtype_name
@@ -42,7 +42,15 @@ from anyshard.tensor.materialize import unsaved_buffers
 
 _ADVICE = "; wrap plain tensors and values that are meant to differ in anyshard.PerRank"
 
-_Values = list[tuple[Path, bytes]]  # as JSON
+
+class PlainValues(NamedTuple):
+    """A state's plain values, each as JSON, and its modules' versions."""
+
+    values: list[tuple[Path, bytes]]
+    versions: dict[str, Any]
+
+    def decoded(self) -> list[tuple[Path, Any]]:
+        return [(path, msgspec.json.decode(text)) for path, text in self.values]
 
 
 class Contents(NamedTuple):
@@ -67,17 +75,20 @@ class StateToSave:
     """This rank's tensors and plain values, with each object replaced by its state.
 
     In a checkpoint, what is within `PerRank` is in `own`, of which no other rank hears, and a
-    quantised weight is stored as it is.
+    quantised weight is stored as it is. Without `may_wait`, the caller must check for an abort
+    once the accelerator has caught up.
     """
 
-    def __init__(self, state: Any, group: Group, is_checkpoint: bool = False) -> None:
-        self._values: _Values = []
+    def __init__(
+        self, state: Any, group: Group, is_checkpoint: bool = False, may_wait: bool = True
+    ) -> None:
+        self._values: list[tuple[Path, bytes]] = []
         self._versions: dict[str, Any] = {}
         self._group, self._keeps_apart = group, is_checkpoint
         self._named = NamedTensors(opens_quantised=is_checkpoint)
         self._optimizers: list[tuple[Path, torch.optim.Optimizer]] = []
         self._own_keys: set[str] = set()
-        self._unsaved_buffers: dict[str, torch.Tensor] = {}  # that are not persistent, by key
+        self.unsaved_buffers: dict[str, torch.Tensor] = {}  # that are not persistent, by key
         self._any_rank_has_buffers = False
         if not (state is None or has_handler(state) or isinstance(state, Mapping | list | tuple)):
             raise InvalidTypeError(
@@ -90,8 +101,9 @@ class StateToSave:
         leaves = self._named.leaves
         self.own = LocalState({key: leaf for key, leaf in leaves.items() if self._is_own(key)})
         self.local = LocalState({k: leaf for k, leaf in leaves.items() if k not in self.own.leaves})
-        self._unsaved_buffers |= hidden_scales(self.local.leaves)
-        watchdog.check_not_aborted("saving")
+        self.unsaved_buffers |= hidden_scales(self.local.leaves)
+        if may_wait:
+            watchdog.check_not_aborted("saving")
         for local in (self.local, self.own):
             local.require_readable()
             require_within_group(local, group.ranks)
@@ -100,6 +112,28 @@ class StateToSave:
                     raise InvalidTypeError(
                         f"{name_key(key)} is {tensor.dtype}; view it as integers"
                     )
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [optimizer for _, optimizer in self._optimizers]
+
+    @property
+    def has_own_state(self) -> bool:
+        return bool(self._own_keys)
+
+    def shared_values(self) -> PlainValues:
+        return self._plain_values(is_own=False)
+
+    def own_values(self) -> PlainValues:
+        return self._plain_values(is_own=True)
+
+    def _plain_values(self, is_own: bool) -> PlainValues:
+        if not self._own_keys:
+            return PlainValues([], {}) if is_own else PlainValues(self._values, self._versions)
+        return PlainValues(
+            [value for value in self._values if self._is_own(key_of(value[0])) == is_own],
+            {key: entry for key, entry in self._versions.items() if self._is_own(key) == is_own},
+        )
 
     def _is_own(self, key: str) -> bool:
         return bool(self._own_keys) and is_within(key, self._own_keys)
@@ -122,7 +156,7 @@ class StateToSave:
                 for name, buffer in unsaved_buffers(value).items():
                     key = key_of((*path, module.bare_prefix(name)))
                     if not buffer.is_meta and not self._is_own(key):
-                        self._unsaved_buffers[key] = described_part(buffer)
+                        self.unsaved_buffers[key] = described_part(buffer)
             elif isinstance(value, torch.optim.Optimizer):
                 self._optimizers.append((path, value))
             else:
@@ -132,13 +166,10 @@ class StateToSave:
 
     def agree(self, call: Call, terms: Mapping[str, str]) -> Contents:
         """Merges the ranks' states, or raises on all if they conflict. Collective."""
-        headline = f"{call.label} needs the same state from every rank that passes it{_ADVICE}:"
-        said = (
-            [value for value in self._values if not self._is_own(key_of(value[0]))],
-            {key: entry for key, entry in self._versions.items() if not self._is_own(key)},
-            bool(self._unsaved_buffers) or any(x.is_buffer for x in self.local.leaves.values()),
-        )
-        kind = tuple[_Values, dict[str, Any], bool]
+        headline = _headline(call)
+        has_buffers = any(leaf.is_buffer for leaf in self.local.leaves.values())
+        said = self.shared_values(), has_buffers or bool(self.unsaved_buffers)
+        kind = tuple[PlainValues, bool]
         state, answers = describe_by_parts(call, self.local, terms, said, kind, headline)
         agreed = _agreed_values([Answer(each[0], ranks) for each, ranks in answers], headline)
         check_presumed_replicas(call, self.local, state.tensors, headline)
@@ -148,10 +179,28 @@ class StateToSave:
             if tensor.owner == key and not tensor.is_presumed
         }
         check_replicas(call, declared)
-        versions = {key: entry for (_, each, _), _ in answers for key, entry in each.items()}
-        self._any_rank_has_buffers = any(has_buffers for (_, _, has_buffers), _ in answers)
-        _require_one_tree(contents := Contents(state.tensors, agreed, versions))
+        self._any_rank_has_buffers = any(has_buffers for (_, has_buffers), _ in answers)
+        _require_one_tree(contents := Contents(state.tensors, agreed.decoded(), agreed.versions))
         return contents
+
+    def merge_values(
+        self, call: Call, answers: list[Answer[PlainValues]], tensors: dict[str, GlobalTensor]
+    ) -> PlainValues:
+        """As `agree`, for the values of ranks that have agreed on `tensors` before."""
+        if len(answers) == 1:
+            return answers[0].value
+        agreed = _agreed_values(answers, _headline(call))
+        _require_one_tree(Contents(tensors, agreed.decoded(), {}))
+        return agreed
+
+    def plain_buffers(self, call: Call, shared: Contents) -> dict[str, torch.Tensor]:
+        """The modules' buffers of which each rank may have values of its own."""
+        return {
+            key: leaf.value
+            for key, leaf in self.local.leaves.items()
+            if leaf.is_buffer and self.local.tensors[key].sharding is None
+            if len(call.ranks) > 1 and shared.tensors[key].owner == key
+        }
 
     def add_buffer_records(self, call: Call, shared: Contents) -> Contents:
         """`shared` with the records of `formats/buffer_records.py`. Collective.
@@ -160,21 +209,12 @@ class StateToSave:
         """
         if not self._any_rank_has_buffers:
             return shared
-        buffers = {
-            key: leaf.value
-            for key, leaf in self.local.leaves.items()
-            if leaf.is_buffer and self.local.tensors[key].sharding is None
-            if len(call.ranks) > 1 and shared.tensors[key].owner == key
-        }
-        bits, differing, here = compare_with_first(call, self._unsaved_buffers | buffers)
-        records: list[tuple[Path, Any]] = []
+        buffers = self.plain_buffers(call, shared)
+        bits, differing, here = compare_with_first(call, self.unsaved_buffers | buffers)
         unequal = set(differing)
-        unsaved = [[k, v] for k, v in bits.items() if k not in shared.tensors and k not in unequal]
-        if unsaved:
-            records.append((buffer_records.NOT_PERSISTENT, values.encode(unsaved)))
-        if saved := [key for key in differing if key in shared.tensors]:
-            records.append((buffer_records.DIFFERING, values.encode(saved)))
-            records.append((buffer_records.RANKS, {tree.PER_RANK: len(call.ranks)}))
+        unsaved = {k: v for k, v in bits.items() if k not in shared.tensors and k not in unequal}
+        saved = [key for key in differing if key in shared.tensors]
+        records = buffer_records.as_values(unsaved, saved, len(call.ranks))
         if own_keys := [key for key in here if key in buffers]:
             below = (*buffer_records.RANKS, rank_step(call.index))
             self._own_keys.add(key_of(below))
@@ -186,11 +226,8 @@ class StateToSave:
         """What is within `PerRank`, if anything is. Not collective."""
         if not self._own_keys:
             return None
-        own = Contents(
-            describe_alone(call, self.own),
-            [(p, msgspec.json.decode(text)) for p, text in self._values if self._is_own(key_of(p))],
-            {key: entry for key, entry in self._versions.items() if self._is_own(key)},
-        )
+        plain = self.own_values()
+        own = Contents(describe_alone(call, self.own), plain.decoded(), plain.versions)
         if clashes := [key for key in shared.tensors if self._is_own(key)]:
             raise MismatchError(f"{name_key(clashes[0])} lies within another rank's PerRank")
         _require_one_tree(Contents(shared.tensors | own.tensors, shared.values + own.values, {}))
@@ -204,10 +241,14 @@ def _require_one_tree(contents: Contents) -> None:
         raise MismatchError(f"between ranks, {error}{_ADVICE}") from None
 
 
-def _agreed_values(answers: Iterable[Answer[_Values]], headline: str) -> list[tuple[Path, Any]]:
+def _headline(call: Call) -> str:
+    return f"{call.label} needs the same state from every rank that passes it{_ADVICE}:"
+
+
+def _agreed_values(answers: Sequence[Answer[PlainValues]], headline: str) -> PlainValues:
     """The union of the ranks' plain values, or an error that lists those that differ."""
     versions = versions_by_key(
-        (path, text, ranks) for said, ranks in answers for path, text in said
+        (path, text, ranks) for said, ranks in answers for path, text in said.values
     )
     problems = []
     for path, texts in versions.items():
@@ -216,4 +257,7 @@ def _agreed_values(answers: Iterable[Answer[_Values]], headline: str) -> list[tu
             problems.append(f"{tree.name_path(path)} differs between ranks - {'; '.join(told[:4])}")
     if problems:
         raise MismatchError(list_problems(headline, problems))
-    return [(path, msgspec.json.decode(next(iter(texts)))) for path, texts in versions.items()]
+    return PlainValues(
+        [(path, next(iter(texts))) for path, texts in versions.items()],
+        {key: entry for said, _ in answers for key, entry in said.versions.items()},
+    )

@@ -60,15 +60,10 @@ def check_replicas(call: Call, tensors: _Tensors) -> None:
         _compare_on_host(call, held, some)
 
 
-def _replica_axes(sharding: Sharding) -> list[int]:
-    placements, shape = sharding.placements, sharding.mesh.shape
-    return [axis for axis, each in enumerate(placements) if each.is_replicate() and shape[axis] > 1]
-
-
 def _has_replicas(sharding: Sharding) -> bool:
     if isinstance(sharding, BoxSharding):
         return any(len(holders) > 1 for holders in sharding.holders.values())
-    return bool(_replica_axes(sharding))
+    return bool(sharding.replica_axes)
 
 
 def _parts_by_holders(held: _Tensors, rank: int) -> dict[int, list[torch.Tensor]]:
@@ -96,7 +91,7 @@ def _replicated_boxes(
 
 @lru_cache(maxsize=256)
 def _holders_on_mesh(sharding: Sharding, rank: int) -> int:
-    return _digest(sorted(sharding.mesh.through(rank, _replica_axes(sharding)).ranks))
+    return _digest(sorted(sharding.mesh.through(rank, sharding.replica_axes).ranks))
 
 
 def _digest(numbers: list[int]) -> int:

@@ -25,17 +25,24 @@ _Save = tuple[int, str]  # a step's number and checksum
 
 
 def load_latest(
-    folder: RunFolder, group: Group, load: Callable[[int], Loaded]
-) -> tuple[int, Loaded] | None:
+    folder: RunFolder,
+    group: Group,
+    load: Callable[[int], Loaded],
+    load_snapshot: Callable[[int], Loaded | None],
+) -> Loaded | None:
     """Calls `load` with the latest step, and then with earlier ones while it finds damage.
 
-    Returns the step that loaded and the result, or None if the run has no checkpoint at all. If it
-    has some and none can be loaded, this raises. Collective.
+    Before each, `load_snapshot` may load a snapshot of that step or a later one instead. The result
+    is None if the run has no checkpoint at all. If it has some and none can be loaded, this raises.
+    Collective.
     """
     faults: dict[_Save, str] = {}  # of the saves that have failed to load
     deadline = time.monotonic() + settings.timeout() / 2
     while True:
         chosen, damaged = group.run("load", partial(_choose, folder, faults))
+        lowest = 0 if chosen is None or chosen.is_abandoned else chosen.number
+        if (loaded := load_snapshot(lowest)) is not None:
+            break
         if chosen is None:
             if not damaged:
                 group.run("load", partial(_refuse_misplaced, folder))
@@ -51,15 +58,24 @@ def load_latest(
         except CheckpointError as error:
             # Another process may delete each step before it is read, and so without end.
             is_late = len(faults) > len(damaged) and time.monotonic() > deadline
-            is_damage = error.errno in _DAMAGE_CODES and not isinstance(error, NewerFormatError)
-            if not _on_all_ranks(group, is_damage and not is_late):
+            if not on_all_ranks(group, is_damage(error) and not is_late):
                 raise
             faults[chosen.number, chosen.checksum] = str(error)
             continue
-        _report(chosen, damaged)
-        if faults and loaded.missing:
-            group.step("load", partial(_refuse_mixed, folder, faults, loaded.missing))
-        return chosen.number, loaded
+        if chosen.is_abandoned:
+            log.warning("step %d was rolled back, but only such steps are left", chosen.number)
+        break
+    for step in (step for step in damaged if step.number > (loaded.step or 0)):
+        level = logging.WARNING if step.condition is Condition.NO_MANIFEST else logging.ERROR
+        log.log(level, "step %d is passed over for %d: %s", step.number, loaded.step, step.fault)
+    if faults and loaded.missing:
+        group.step("load", partial(_refuse_mixed, folder, faults, loaded.missing))
+    return loaded
+
+
+def is_damage(error: CheckpointError) -> bool:
+    """Whether an earlier step may be tried instead."""
+    return error.errno in _DAMAGE_CODES and not isinstance(error, NewerFormatError)
 
 
 def _refuse_misplaced(folder: RunFolder, call: Call) -> None:
@@ -77,7 +93,7 @@ def _refuse_misplaced(folder: RunFolder, call: Call) -> None:
     call.step(check)
 
 
-def _on_all_ranks(group: Group, is_true: bool) -> bool:
+def on_all_ranks(group: Group, is_true: bool) -> bool:
     return all(value for value, _ in group.run("load", lambda call: call.gather(is_true, bool)))
 
 
@@ -125,14 +141,6 @@ def latest_of(steps: list[Step]) -> tuple[Step | None, list[Step]]:
     chosen = max(whole, key=lambda step: step.number, default=None)
     later = [step for step in current if chosen is None or step.number > chosen.number]
     return chosen, later
-
-
-def _report(chosen: Step, damaged: list[Step]) -> None:
-    for step in damaged:
-        level = logging.WARNING if step.condition is Condition.NO_MANIFEST else logging.ERROR
-        log.log(level, "step %d is passed over for %d: %s", step.number, chosen.number, step.fault)
-    if chosen.is_abandoned:
-        log.warning("step %d was rolled back, but only such steps are left", chosen.number)
 
 
 def _refuse_mixed(folder: RunFolder, failed: Collection[_Save], missing: list[str]) -> None:

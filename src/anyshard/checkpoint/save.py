@@ -36,7 +36,8 @@ from anyshard.progress import Advance, Progress, checked, reporting
 from anyshard.runtime import collector, devices, memory
 from anyshard.runtime.phase import Phase
 from anyshard.runtime.profiling import profiled
-from anyshard.state.describe import LocalState
+from anyshard.state.describe import GlobalTensor, LocalState
+from anyshard.tensor.local import LocalTensor
 from anyshard.tensor.sharded import fit
 
 log = logging.getLogger("anyshard")
@@ -209,22 +210,26 @@ def _shares(
     for number, (key, entry) in enumerate(contents.tensors.items()):
         if (assignment := assignments.get(key)) is None:
             continue
-        tensor, sharding = local.tensors.get(key), assignment.sharding
-        shards = tensor and tensor.shards
-        if entry.sharding.is_partial:
-            whole = tensor and Shards.empty(
-                fit(sharding, entry.shape)[1], entry.dtype, tensor.device
-            )
-            move = make_move(entry.shape, entry.sharding, sharding, entry.dtype, entry.dtype)
-            Program([move]).run(call, [shards], [whole])
-            shards = whole
-        if shards and call.rank in sharding.mesh:
+        shards = reduced_shards(call, entry, local.tensors.get(key))
+        if shards and call.rank in assignment.sharding.mesh:
             for held, view in shards.boxes():
                 for box in assignment.written_by(call.rank, entry.shape, held):
                     part = Part(key, number, entry.shape, dtype_name(entry.dtype), box)
                     yield _WrittenBox(
                         part, view if box == held else view[box.relative_to(held).slices]
                     )
+
+
+def reduced_shards(call: Call, entry: GlobalTensor, tensor: LocalTensor | None) -> Shards | None:
+    """This rank's shards, if it has the tensor. Partial values are reduced, which is collective."""
+    shards = tensor and tensor.shards
+    if not entry.sharding.is_partial:
+        return shards
+    sharding = entry.sharding.reduced()
+    whole = tensor and Shards.empty(fit(sharding, entry.shape)[1], entry.dtype, tensor.device)
+    move = make_move(entry.shape, entry.sharding, sharding, entry.dtype, entry.dtype)
+    Program([move]).run(call, [shards], [whole])
+    return whole
 
 
 def _own_shares(local: LocalState, contents: Contents) -> Iterator[_WrittenBox]:

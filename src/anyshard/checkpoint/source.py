@@ -43,6 +43,10 @@ class Source(NamedTuple):
     buffers: BufferRecords = BufferRecords()
 
 
+WantsOthers = Callable[[Collection[str]], bool]  # given the keys of the saved `PerRank` state
+Opener = Callable[[Call, WantsOthers], Source]
+
+
 class _FileSignature(msgspec.Struct, array_like=True):
     """What a rank finds at the path."""
 
@@ -67,7 +71,7 @@ _FIELDS = (
 def open_together(
     call: Call,
     location: Location,
-    wants_others: Callable[[Collection[str]], bool] = lambda _: False,
+    wants_others: WantsOthers = lambda _: False,
 ) -> Source:
     """Raises on all ranks unless some can read the checkpoint, and those see the same. Collective.
 

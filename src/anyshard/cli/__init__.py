@@ -11,7 +11,7 @@ import typer
 import anyshard
 from anyshard.cli.output import guarded
 
-MODULES = ("plans", "checkpoints", "doctor")
+MODULES = ("plans", "checkpoints", "snapshots", "doctor")
 """The modules of this package that have commands. Each lists its functions in `COMMANDS`."""
 
 

@@ -9,12 +9,13 @@ It lies in the state below `ROOT`, as ordinary values and `PerRank` state:
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyshard.errors import CheckpointError
 from anyshard.formats import tree, values
-from anyshard.formats.stored import Stored, StoredTensor
+from anyshard.formats.stored import Path, Stored, StoredTensor
 
 ROOT = "__anyshard_buffers__"
 DIFFERING, RANKS, NOT_PERSISTENT = (ROOT, "differing"), (ROOT, "ranks"), (ROOT, "not_persistent")
@@ -27,6 +28,18 @@ class BufferRecords(NamedTuple):
     ranks: int = 0  # that saved them
     tensors: dict[str, StoredTensor] = {}  # noqa: RUF012  # below `RANKS`, of the files read so far
     checksums: dict[str, str] = {}  # noqa: RUF012
+
+
+def as_values(
+    unsaved_bits: Mapping[str, str], differing: Sequence[str], ranks: int
+) -> list[tuple[Path, Any]]:
+    """The records as a state's plain values. Each rank adds its own tensors below `RANKS`."""
+    records: list[tuple[Path, Any]] = []
+    if unsaved_bits:
+        records.append((NOT_PERSISTENT, values.encode([list(x) for x in unsaved_bits.items()])))
+    if differing:
+        records += [(DIFFERING, values.encode(list(differing))), (RANKS, {tree.PER_RANK: ranks})]
+    return records
 
 
 def split(stored: Stored) -> tuple[Stored, BufferRecords]:

@@ -31,6 +31,7 @@ class Files:
 
     def __init__(self, stored: Stored, cap: int = AHEAD_BYTES) -> None:
         self._expected, self._cap, self.is_remote = stored.files, cap, is_url(stored.location)
+        self._opener = stored.opener or (lambda file: open_file(file, stored.files[file]))
         self._open: dict[str, File] = {}
         self._ahead: ReadAhead | None = None
         self._edge: tuple[tuple[str, int], memoryview] | None = None  # the last block read in part
@@ -47,7 +48,7 @@ class Files:
         if file not in self._open:
             if len(self._open) >= _OPEN_FILES:
                 self._open.pop(next(iter(self._open))).close()
-            self._open[file] = open_file(file, self._expected[file])
+            self._open[file] = self._opener(file)
         return self._open[file]
 
     def check(self, files: Iterable[str], header_bytes: float = float("inf")) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -146,7 +146,8 @@ def encode(content: Content, token: str) -> bytes:
 
 
 @contextmanager
-def _parsing(file: str) -> Iterator[None]:
+def parsing(file: str) -> Iterator[None]:
+    """Turns the errors that bad data causes into one that says that `file` is corrupt."""
     try:
         yield
     except CheckpointError:
@@ -165,7 +166,7 @@ def _parsing(file: str) -> Iterator[None]:
 def _read(folder: str, kind: type[T]) -> tuple[T, Envelope]:
     """A folder's manifest. Only the types and its checksum are checked."""
     data = read_whole(file := os.path.join(folder, NAME), MAX_MANIFEST_BYTES)
-    with _parsing(file):
+    with parsing(file):
         envelope = msgspec.json.decode(data, type=Envelope)
         if envelope.format != FORMAT:
             raise ValueError(f"its format is {envelope.format!r}")
@@ -197,7 +198,7 @@ def read(folder: str) -> Stored:
     """Reads and checks the manifest, and touches no other file."""
     content, envelope = _read(folder, Content)
     stored = Stored(folder, FORMAT, checksum=envelope.checksum, is_published=content.is_published)
-    with _parsing(os.path.join(folder, NAME)):
+    with parsing(os.path.join(folder, NAME)):
         _Reading(stored, content, envelope.version)
     return stored
 
@@ -212,7 +213,7 @@ class _Reading:
         for entry in content.files:
             self._indexes.append(self._index(entry, paging(content)) if entry else None)
         self._shardings = [self._sharding(entry, content.meshes) for entry in content.shardings]
-        self._add(content)
+        add_state(stored, content, self._boxes, self._file)
         self._check()
         has_own_states = self._has_indexes and tree.per_rank_counts(stored.values)
         self._unread = set(range(len(self._indexes)) if has_own_states else ())
@@ -238,23 +239,6 @@ class _Reading:
         _check_sections(sharding)
         return sharding
 
-    def _add(self, state: State) -> None:
-        for number, entry in enumerate(state.tensors):
-            key = key_of(entry.path)
-            if entry.dtype not in DTYPES:
-                raise ValueError(f"{key!r} has the unknown dtype {entry.dtype!r}")
-            if entry.tied_to is None:
-                boxes = self._boxes(number, entry)
-                tensor = StoredTensor(entry.path, entry.shape, entry.dtype, boxes, key)
-            else:
-                owner = self._stored.tensors.get(entry.tied_to)
-                if owner is None or (owner.shape, owner.dtype) != (entry.shape, entry.dtype):
-                    raise ValueError(f"{key!r} is tied to {entry.tied_to!r}, which is not like it")
-                tensor = owner._replace(path=entry.path)
-            self._stored.add(key, tensor, self._file)
-        self._stored.values += [(entry.path, entry.value) for entry in state.values]
-        self._stored.versions |= state.versions
-
     def _boxes(self, number: int, entry: TensorEntry) -> Boxes:
         if entry.sharding is not None and is_shape(entry.shape):
             partition(sharding := self._shardings[entry.sharding], entry.shape)
@@ -277,12 +261,12 @@ class _Reading:
     def _add_own_states(self, positions: Iterable[int] | None) -> None:
         chosen = sorted(self._unread if positions is None else self._unread & set(positions))
         for index in filter(None, map(self._indexes.__getitem__, chosen)):
-            with _parsing(index.path):
+            with parsing(index.path):
                 if (state := index.own_state()) is not None:
-                    self._add(state)
+                    add_state(self._stored, state, self._boxes, self._file)
         if chosen:
             self._unread -= set(chosen)
-            with _parsing(self._file):
+            with parsing(self._file):
                 self._check()
 
     def _check(self) -> None:
@@ -291,6 +275,27 @@ class _Reading:
             decode(encoded)
         for encoded in self._stored.versions.values():
             dict(decode(encoded))
+
+
+def add_state(
+    stored: Stored, state: State, boxes_of: Callable[[int, TensorEntry], Boxes], file: str
+) -> None:
+    """Adds what `file` lists. `boxes_of` takes a tensor's position in the list, and its entry."""
+    for number, entry in enumerate(state.tensors):
+        key = key_of(entry.path)
+        if entry.dtype not in DTYPES:
+            raise ValueError(f"{key!r} has the unknown dtype {entry.dtype!r}")
+        if entry.tied_to is None:
+            boxes = boxes_of(number, entry)
+            tensor = StoredTensor(entry.path, entry.shape, entry.dtype, boxes, key)
+        else:
+            owner = stored.tensors.get(entry.tied_to)
+            if owner is None or (owner.shape, owner.dtype) != (entry.shape, entry.dtype):
+                raise ValueError(f"{key!r} is tied to {entry.tied_to!r}, which is not like it")
+            tensor = owner._replace(path=entry.path)
+        stored.add(key, tensor, file)
+    stored.values += [(entry.path, entry.value) for entry in state.values]
+    stored.versions |= state.versions
 
 
 def _check_places(stored: Stored) -> None:

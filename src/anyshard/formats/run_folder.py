@@ -15,12 +15,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from anyshard.errors import CheckpointError, MissingFileError, NewerFormatError
+from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError, NewerFormatError
 from anyshard.formats import manifest
 from anyshard.formats.pytorch import DCP_METADATA
-from anyshard.formats.storage import is_url, storage_of
+from anyshard.formats.storage import is_url, storage_of, write_whole
 from anyshard.formats.transactions.base import OWN_FILE, WriteLocation
 from anyshard.formats.transactions.folder import HIDDEN_SUFFIX, LOCK, clear_hidden
+from anyshard.geometry.box import as_int
 
 _STEP = re.compile(rf"step-(\d+)|\.step-(\d+){re.escape(HIDDEN_SUFFIX)}", re.ASCII)
 _MARK = "anyshard-abandoned-"
@@ -45,6 +46,12 @@ class Step(NamedTuple):
     checksum: str = ""  # of the manifest, which differs for each save
     is_abandoned: bool = False
     fault: str = ""
+
+
+def step_number(step: int) -> int:
+    if (number := as_int(step, "step")) < 0:
+        raise InvalidValueError(f"a step cannot be negative: got {step}")
+    return number
 
 
 class RunFolder:
@@ -119,7 +126,7 @@ class RunFolder:
                     continue
                 if (step := self.examine(number)).checksum and not step.is_abandoned:
                     marks.append(_mark_of(self.path_of(number), step.checksum))
-                    _write(marks[-1], _MARK_TEXT)
+                    write_whole(marks[-1], _MARK_TEXT)
             yield
         except Exception:
             storage_of(self.path).remove(reversed(marks))
@@ -183,7 +190,7 @@ class RunFolder:
         ticket = WriteLocation(place, _DELETION_TOKEN).marker
         if storage.exists(listing):
             with suppress(CheckpointError):  # a full disk must not prevent a deletion
-                _write(ticket, b"\n")
+                write_whole(ticket, b"\n")
             storage.remove([listing])
             if storage.exists(listing):
                 storage.remove([ticket])
@@ -214,8 +221,3 @@ def _marks_of(place: str) -> list[str]:
     folder, start = os.path.split(_mark_of(place, checksum=""))
     names = storage_of(folder).names(folder)
     return [os.path.join(folder, name) for name in names if name.startswith(start)]
-
-
-def _write(file: str, data: bytes) -> None:
-    with storage_of(file).create(file, len(data), 0) as write:
-        write(memoryview(data))

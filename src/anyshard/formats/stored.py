@@ -153,6 +153,7 @@ class Stored:
     blocked_tensors: dict[str, str] = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)  # for a reader that takes the shapes on trust
     is_published: bool = False  # whether it is laid out for the hub, rather than as in memory
+    opener: Callable[[str], Any] | None = None  # gives a `File`, if its files are not at paths
     transforms: Transforms = field(default_factory=dict)  # what a reader's rules compute from it
     # Adds the `PerRank` state of the ranks at these positions, or of all, where that is kept apart.
     add_own_states: Callable[[Iterable[int] | None], None] = lambda positions: None

@@ -144,6 +144,12 @@ class Sharding:
         rest = [axis for axis in range(self._mesh.ndim) if axis not in self._order]
         return Sharding(self._mesh, placements, order=[*self._order, *rest])
 
+    @cached_property
+    def replica_axes(self) -> tuple[int, ...]:
+        """The axes of the mesh along which several ranks hold the same boxes."""
+        sizes = self._mesh.shape
+        return tuple(a for a, p in enumerate(self.placements) if p.is_replicate() and sizes[a] > 1)
+
     def reduced(self) -> Sharding:
         """This sharding with `Replicate` in place of every `Partial`."""
         if not self.is_partial:

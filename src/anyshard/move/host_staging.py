@@ -13,7 +13,7 @@ from anyshard.runtime.memory import bytes_of, is_plain_memory
 
 HOST_STAGING_BYTES = 2 << 20  # stays in the cache between its two copies
 DEVICE_STAGING_BYTES = 32 << 20
-_SLAB_BYTES = 2 << 20
+_SLAB_BYTES, _MAX_SLAB_BYTES = 2 << 20, 128 << 20
 
 
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> None:
@@ -35,10 +35,12 @@ def host_tensor(sizes: Shape, dtype: torch.dtype, partner: torch.device) -> torc
 class PinnedSlabs:
     """Pinned memory for many tensors' bytes, in allocations of one size.
 
-    PyTorch rounds each pinned allocation up to a power of two, and keeps it for good.
+    PyTorch rounds each pinned allocation up to a power of two, and keeps it for good. Given the
+    bytes to expect in all, it takes larger slabs for more of them, which means fewer launches.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, expected: int = 0) -> None:
+        self._size = min(max(1 << (expected // 64).bit_length(), _SLAB_BYTES), _MAX_SLAB_BYTES)
         self._room = torch.empty(0, dtype=torch.uint8, device=devices.CPU)  # of the last slab
 
     def start_download(self, view: torch.Tensor) -> list[torch.Tensor]:
@@ -47,7 +49,7 @@ class PinnedSlabs:
         rest, pieces = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8), []
         while len(rest):
             if not len(self._room):
-                self._room = host_tensor((_SLAB_BYTES,), torch.uint8, view.device)
+                self._room = host_tensor((self._size,), torch.uint8, view.device)
             count = min(len(rest), len(self._room))
             pieces.append(self._room[:count].copy_(rest[:count], non_blocking=True))
             self._room, rest = self._room[count:], rest[count:]

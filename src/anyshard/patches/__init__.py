@@ -93,8 +93,9 @@ SCALAR_STAGING = Wrappers(
 
 OPTIMIZER_HOOKS = OptimizerHooks(
     "a hook runs before every optimizer's step, and another after it",
-    "drop unsharded parameters that a step makes stale, and refuse a step after an abort",
-    "while a sharded model exists, and from the first collective on an accelerator",
+    "drop unsharded parameters that a step makes stale, refuse a step after an abort, and "
+    "order a step after a snapshot's copy",
+    "while a sharded model exists, and from the first collective or snapshot on an accelerator",
     [
         "torch.optim.optimizer:register_optimizer_step_pre_hook",
         "torch.optim.optimizer:register_optimizer_step_post_hook",
@@ -142,12 +143,13 @@ LOADER_WORKER_SIGNALS = Wrappers(
 )
 AFTER_FORK = ForkCallbacks(
     "a function runs in each forked child",
-    "drop the parent's sockets, folder locks, pending saves and RPC worker there",
+    "drop the parent's sockets, folder locks, pending saves, snapshots and RPC worker there",
     "from the first of those",
 )
 AT_EXIT = ExitCallbacks(
     "functions run at exit",
-    "wait for background calls and collectives, and shut down publishers, relays and RPC",
+    "wait for background calls, collectives and snapshots, and shut down publishers, relays "
+    "and RPC",
     "from the first of those",
 )
 

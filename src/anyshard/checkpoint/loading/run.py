@@ -39,7 +39,12 @@ class Loaded(Mapping[Any, Any]):
 
     `missing` lists the keys that were asked for and not found. `unexpected` lists the saved
     tensors, within the entries asked for, that nothing took. Both are the same on every rank.
+    After a `CheckpointManager`'s load, `step` is its number, and `source` is "snapshot" or
+    "checkpoint".
     """
+
+    step: int | None = None
+    source = "checkpoint"
 
     def __init__(self, items: dict[Any, Any], blocked: dict[str, str], keys: KeyMismatches) -> None:
         self._items, self._blocked = items, blocked
@@ -122,7 +127,7 @@ def _warn(plan: LoadPlan, unexpected: list[str], group: Group) -> None:
     stored = plan.stored
     caveats = stored.caveats if plan.request.matcher.wants_all else []
     for text in caveats:
-        warnings.warn(text, stacklevel=5)
+        warnings.warn(text, stacklevel=6)
     if group.index:
         return
     buffers = plan.request.source.buffers

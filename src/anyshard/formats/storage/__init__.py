@@ -99,6 +99,11 @@ def read_whole(file: str, limit: int) -> bytes:
         return bytes(opened.read(0, size))
 
 
+def write_whole(file: str, data: bytes) -> None:
+    with storage_of(file).create(file, len(data), 0) as write:
+        write(memoryview(data))
+
+
 def inside(folder: str, name: object, listed_in: str) -> str:
     """The place of a file that another names, which must not lead out of the folder."""
     if not isinstance(name, str) or "\0" in name or {"", ".", ".."} & set(name.split("/")):
