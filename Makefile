@@ -49,6 +49,7 @@ $(SEAWEEDFS)/bin/weed:
 demo: setup
 	$(TORCHRUN) --nproc-per-node 4 examples/reshard_model.py $(if $(MODEL),"$(MODEL)")
 	$(if $(MODEL),,$(BIN)/python examples/lifecycle/run.py)
+	$(if $(MODEL),,run=$$(mktemp -d) && $(TORCHRUN) --nproc-per-node 3 --max-restarts 1 examples/elastic.py $$run --kill-at 25 && rm -r $$run)
 
 test: setup
 	$(BIN)/python -m tests

@@ -9,7 +9,11 @@ from pathlib import Path
 import benchmarks
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
-ENVIRONMENTS = {"trainer": BUILD / "frameworks", "engine": BUILD / "engines"}
+ENVIRONMENTS = {
+    "trainer": BUILD / "frameworks",
+    "kills": BUILD / "frameworks",
+    "engine": BUILD / "engines",
+}
 
 
 def run(name):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ import torch.distributed as dist
 import anyshard as ash
 from anyshard.checkpoint import save
 from anyshard.checkpoint.convert import Conversion
+from anyshard.checkpoint.snapshots import sealing
+from anyshard.checkpoint.snapshots.hosts import HostMap, Hosts
 from anyshard.comm import job as jobs
 from anyshard.comm import votes, world
 from anyshard.comm.call import Call
@@ -27,6 +30,7 @@ from anyshard.move.program import Program
 from anyshard.move.shards import Shards
 from tests.support.mirrors import Mirror
 from tests.support.reads import bytes_read
+from tests.support.snapshots import manager
 
 RANKS, TENSORS, WATCHED = 1024, 3000, 700
 MB = 1_000_000
@@ -151,3 +155,47 @@ def test_a_rank_reads_and_receives_metadata_for_what_it_holds(saved, size):
         assert size < RANKS or into["rng"].value.equal(expected["rng"].value)
     (_, others), (read, ballots) = costs.values()
     assert read + received(ballots, others) < 5 * MB
+
+
+def warm_snapshot_costs(size, folder):
+    """The frames and bytes that the first rank sends, and the files that it fetches and writes."""
+    mesh, state = ash.Mesh(np.arange(size).reshape(-1, 8)), {"rng": ash.PerRank(torch.ones(9))}
+    for name, placements in {
+        "sharded": [ash.Shard(0), ash.Shard(0)],
+        "hybrid": [ash.Replicate(), ash.Shard(0)],
+        "replicated": [ash.Replicate(), ash.Replicate()],
+    }.items():
+        holding = partition(sharding := ash.Sharding(mesh, placements), (RANKS, 2)).holding(0)
+        parts = [torch.ones(holding.shapes[0])]
+        state[name] = ash.ShardedTensor((RANKS, 2), sharding, Shards(parts, holding))
+
+    def meet(hosts, call, local_folder, run_path):
+        local_folder.enter(run_path)
+        HostMap.__init__(hosts, mesh.tolist())
+        vars(hosts).update(folder=local_folder, rank=0, own=0, is_leader=True, close=int)
+
+    with (
+        as_rank(0, size),
+        mock.patch.object(Hosts, "__init__", meet),
+        mock.patch.object(sealing, "fetch_copy") as fetch,
+        manager(folder, 0) as run,
+    ):
+        for step in (1, 2):
+            run.snapshot(step, state)
+        run._snapshots._wait()
+        fetch.reset_mock()
+        with mock.patch.object(Mirror, "send", autospec=True, side_effect=Mirror.send) as send:
+            run.snapshot(3, state)
+            run._snapshots._wait()
+        payloads = [len(call.args[-1]) for call in send.call_args_list]
+        seals = [seal.stat().st_size for seal in folder.glob("host0/*/*-0/*.seal")]
+    # Two frames go to the next replicas, and the rest are votes.
+    neighbours = sum(map(len, votes.steps(size)))
+    return (len(payloads) - 2) / neighbours, max(payloads), fetch.call_count, sorted(seals)
+
+
+def test_a_warm_snapshot_costs_a_rank_no_more_in_a_larger_job(tmp_path):
+    small, large = (warm_snapshot_costs(size, tmp_path / str(size)) for size in (64, RANKS))
+    votes_cast, largest_frame, fetched, seals = large
+    assert votes_cast == small[0] and largest_frame < 500
+    assert fetched == small[2] == 1 and len(seals) == 3 and max(seals) <= max(small[3]) + 4

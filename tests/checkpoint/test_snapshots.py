@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import stat
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ import anyshard as ash
 from anyshard.checkpoint.snapshots import plan, slots
 from anyshard.formats.snapshots.local_folder import LocalFolder
 from tests.support import checkpointed_training as training
+from tests.support import simgpu
 from tests.support.jobs import DEVICE, on_devices, on_ranks, select_device
 from tests.support.snapshots import (
     abandon,
@@ -58,7 +60,10 @@ def test_training_goes_on_from_a_snapshot_as_if_unbroken(rank, tmp_path, kind):
         return {"model": model, "optim": optimizer, "schedule": schedule}
 
     def train(state):
-        training.train(state["model"], state["optim"], 1, state["schedule"])
+        # FSDP2 frees its gradients on streams of its own, which the simulator takes for a fault.
+        is_excused = kind == "fsdp2" and simgpu.is_active()
+        with simgpu.taking_reports("^freed") if is_excused else nullcontext():
+            training.train(state["model"], state["optim"], 1, state["schedule"])
 
     first, run = make(0), manager(tmp_path, rank)
     for step in range(4):  # the optimizer has no state at first

@@ -16,6 +16,7 @@ from anyshard.comm.world import current_job
 from tests.support import nullcuda
 from tests.support.cuda_jobs import MIB, cuda_job, flat_mesh, loss_of, rows, sharded_model, stepper
 from tests.support.descriptors import sockets_to
+from tests.support.snapshots import manager
 
 COLLECTIVES = ("allgather", "reducescatter", "allreduce")
 
@@ -280,3 +281,29 @@ print(torch.cuda.get_allocator_backend())
 def test_sends_and_receives_with_the_drivers_own_allocator():
     with cuda_job(2, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync") as job:
         assert job.run(run_script, MOVE) == [["cudaMallocAsync"]] * 2
+
+
+def warm_snapshot(rank, folder):
+    model = sharded_model(flat_mesh())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    state = {"model": model, "optim": optimizer}
+    loss_of(model).backward()
+    optimizer.step()
+    with manager(folder, rank) as run:
+        for step in (1, 2):
+            run.snapshot(step, state)
+        run.snapshots()
+        torch.cuda.reset_peak_memory_stats()
+        with nullcuda.measure() as used, nullcuda.lagging():
+            run.snapshot(3, state)
+            grown = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            optimizer.step()
+        assert run.snapshots() == [2, 3]
+    return used, grown
+
+
+def test_a_warm_snapshot_takes_no_device_memory_and_no_collective_or_wait(job, tmp_path):
+    for used, grown in job.run(warm_snapshot, tmp_path):
+        assert used["d2h"] and not grown, used
+        assert not any(used[name] for name in (*COLLECTIVES, "send", "recv")), used
+        assert not nullcuda.total(used, "wait:"), used

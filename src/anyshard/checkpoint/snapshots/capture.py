@@ -75,7 +75,7 @@ class Downloads:
             for piece in pieces:
                 ctypes.memmove(address, piece.data_ptr(), piece.nbytes)
                 address += piece.nbytes
-        self._events, self._pieces, self._sources = [], [], []
+        self._pieces, self._sources = [], []
         self._slabs = host_staging.PinnedSlabs()
         return not self._is_torn
 
