@@ -65,6 +65,7 @@ def step_times(folder, tokens, over_tcp):
     dial = (lambda name: None) if over_tcp else sockets.dial_local
     with mock.patch.object(sockets, "dial_local", dial), manager(folder) as run:
         times = medians([train, lambda: train(run)], repeats=3, warmups=1)
+        run.snapshot(next(numbers), state)
         expected = ash.fingerprint(model)
         nn.init.zeros_(model[0][0].weight)
         assert run.load(into=state).source == "snapshot" and ash.fingerprint(model) == expected
@@ -73,13 +74,12 @@ def step_times(folder, tokens, over_tcp):
 
 def tensors(count, shape, is_blank=False):
     """DTensors, which both libraries take. Each row holds its own number plus the tensor's."""
-    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    sharding = ash.Sharding(ash.init_device_mesh("cpu", mesh.shape), [ash.Shard(0)])
+    sharding = ash.Sharding(ash.init_device_mesh("cpu", (dist.get_world_size(),)), [ash.Shard(0)])
     rows = torch.arange(shape[0], dtype=torch.float32)[:, None].expand(shape)
     return {
         f"w{n}": ash.distribute_tensor(
             (rows + n) * (not is_blank), sharding, src_data_rank=None
-        ).to_dtensor(mesh)
+        ).to_dtensor()
         for n in range(count)
     }
 
