@@ -55,6 +55,13 @@ def test_a_write_to_a_shard_on_one_rank_reaches_the_next_forward_on_all(rank):
         model.blocks[0].reshard()
     assert gathers_of_a_forward(model, reference, rank) == (1 if can_trap_writes() else 4)
 
+    with torch.no_grad():
+        dense[4:] += 1
+        if rank == 1:
+            shard.to_local().add_(1)
+    model.blocks[1].unshard()
+    torch.testing.assert_close(model.blocks[1].up.weight, dense)
+
 
 @in_both_modes(2, transports=AUTO)
 def test_writes_between_tokens_reach_the_shards(rank):

@@ -191,6 +191,8 @@ def unshard(unit: Unit, only_start: bool) -> None:
     if unit.depth:
         return
     if unit.coordinator.is_between_passes():
+        if unit.kept_by is KeptBy.FORWARD:  # another rank's shard may have changed since
+            unit.reshard()
         unit.refresh()
         unit.coordinator.settle_writes()
     else:
