@@ -146,6 +146,26 @@ def test_an_optimizer_in_the_backward_steps_each_parameter_once(rank, make):
 
 
 @in_both_modes(2, transports=AUTO)
+def test_an_optimizer_in_the_backward_steps_in_the_last_micro_batch(rank):
+    for switch in ("set_requires_gradient_sync", "set_requires_all_reduce"):
+        model, reference = pair(Tied, mesh=ash.init_device_mesh(DEVICE, (2, 1)))
+        step_in_backward(model, seen := [])
+        optimizer = sgd(reference.parameters())
+        for counts in ([2, 2], [1, 3], [2, 2]):
+            seen.clear()
+            for number in range(1, counts[rank] + 1):
+                getattr(model, switch)(number == counts[rank])
+                micro_batch(model, 10 * rank + number).backward()
+            assert len(seen) == len(list(model.parameters()))
+            for other, count in enumerate(counts):
+                for number in range(1, count + 1):
+                    (micro_batch(reference, 10 * other + number) / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert_same(model, reference)
+
+
+@in_both_modes(2, transports=AUTO)
 def test_hooks_run_as_each_reduction_ends_and_may_be_collective(rank):
     model, _ = pair(lambda: Net(depth=6))
     events = []

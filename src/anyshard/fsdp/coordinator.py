@@ -387,7 +387,7 @@ class Coordinator:
 
     def deliver_gradients(self) -> None:
         self._last_reduction = None
-        self._runner.sink.deliver(self.job.phase)
+        self._runner.sink.deliver(self.job.phase, bool(self._with_ranks_ahead))
 
     def _ask(
         self, ranks: Ranks, request: UnitRequest, own: Operands, in_background: bool

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.fsdp.held_back import HeldBackGradient, Holding, Status, reduced_gradient
+from anyshard.fsdp.held_back import HeldBackGradient, Holding, Status, end_holding, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.scattered import ScatteredGrads
 from anyshard.fsdp.unit_plan import UnitPlan
@@ -118,7 +118,9 @@ class PendingGrads:
         if not self._stand_ins:
             return
         for index, (shard, stand_in) in list(self._stand_ins.items()):
-            if shard.grad is not stand_in or stand_in.holding.status is Status.OVER:
+            if stand_in.holding.is_delivered:
+                del self._stand_ins[index]
+            elif shard.grad is not stand_in or stand_in.holding.status is Status.OVER:
                 self._gradients.pop(index, None)
                 self._owned.discard(index)
                 self._plan.scattered.discard(index)
@@ -141,6 +143,7 @@ class PendingGrads:
         """Drops all the gradients, at the program's request."""
         self.take()
         self._plan.scattered.clear()
+        self.drop_cleared()
         for index in list(self._stand_ins):
             self._remove_stand_in(index, is_cleared=True)
 
@@ -333,14 +336,27 @@ class GradientSink:
         plan = self._reductions[-1].plan
         self.collect(leave=int(plan.accelerator is not None and plan.options.mesh.size() > 1))
         keys, self._complete = self._complete, []
-        self._write([self._waiting.pop(key) for key in keys if key in self._waiting], phase)
+        complete = [self._waiting.pop(key) for key in keys if key in self._waiting]
+        for parameter, _ in complete:
+            end_holding(parameter)
+        self._write(complete, phase)
 
-    def deliver(self, phase: ProgramPhase) -> None:
-        """Writes the rest of the gradients, at the end of a backward."""
+    def deliver(self, phase: ProgramPhase, has_ranks_ahead: bool) -> None:
+        """Writes the rest of the gradients, at the end of a backward.
+
+        Ranks that are ahead run their hooks only after this rank's last backward of the step. So
+        the gradients that have hooks wait for that one here too.
+        """
         self._move_to_current_stream()
-        waiting, self._waiting, self._complete = self._waiting.values(), {}, []
-        self.has_had_any, self._stream, self._scattered_while_holding = False, None, []
-        self._write(waiting, phase)
+        waiting, self._waiting, self._complete = self._waiting, {}, []
+        if has_ranks_ahead:
+            for key, (parameter, _) in list(waiting.items()):
+                if autograd_private.has_gradient_hooks(parameter):
+                    self._waiting[key] = waiting.pop(key)
+        self.has_had_any, self._scattered_while_holding = False, []
+        if not self._waiting:
+            self._stream = None
+        self._write(waiting.values(), phase)
 
     def _write(
         self, gradients: Iterable[tuple[torch.Tensor, torch.Tensor]], phase: ProgramPhase

@@ -40,6 +40,7 @@ class Holding:
     reduced: torch.Tensor | None  # the part of the gradient that is sharded already
     status: Status = Status.HELD
     units: int = 1  # that hold some of it back: several, if the parameter is tied between them
+    is_delivered: bool = False  # within a backward, for the hooks, so the unit has yet to forget it
 
     def error(self) -> InvalidValueError:
         if self.status is Status.LOST:
@@ -140,6 +141,13 @@ class HeldBackGradient(torch.Tensor):
 
 def _values(arguments: Any) -> Any:
     return map_leaves(lambda each: each.holding.value(), arguments, HeldBackGradient)
+
+
+def end_holding(parameter: torch.Tensor) -> None:
+    """Takes the stand-in away, if there is one, once all that it stood for has been reduced."""
+    if type(grad := parameter.grad) is HeldBackGradient and grad.holding.status is Status.HELD:
+        grad.holding.status, grad.holding.is_delivered = Status.OVER, True
+        parameter.grad = grad.holding.reduced
 
 
 def reduced_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
