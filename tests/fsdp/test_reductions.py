@@ -1,6 +1,7 @@
 """Deferred all-reduces, the all-reduce hook, and gradient hooks within the backward."""
 
 import random
+import time
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import anyshard as ash
+from anyshard.fsdp.coordinator import current_coordinator
 from anyshard.fsdp.unit_moves import UnitMover
 from tests.support.jobs import DEVICE, in_both_modes, on_ranks
 from tests.support.training import (
@@ -103,6 +105,26 @@ def test_the_all_reduce_hook_joins_two_sharded_replicas(rank):
         module.set_all_reduce_hook(average, stream=stream)
     train(model, reference)
     assert calls == [1] * 12
+
+
+@on_ranks(2, transports=["c10d"])
+def test_the_all_reduce_hook_runs_at_the_same_point_on_a_slow_rank(rank):
+    model, _ = pair()
+    events, coordinator = [], current_coordinator()
+    for number, block in enumerate(model.blocks):
+        block.set_all_reduce_hook(lambda _, number=number: events.append(f"hook {number}"))
+        block.up.register_full_backward_hook(lambda *_, number=number: events.append(number))
+
+    def wait_late(ticket, wait=coordinator.wait):
+        time.sleep(0.02 * rank)  # in which the calls after this one end too
+        wait(ticket)
+
+    for step in range(2):
+        loss = squared(model, rank, step)
+        with mock.patch.object(coordinator, "wait", wait_late):
+            loss.backward()
+    dist.all_gather_object(on_each := [None, None], events)
+    assert on_each[0] == on_each[1]
 
 
 def step_in_backward(model, seen=None):

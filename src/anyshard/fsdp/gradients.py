@@ -199,6 +199,7 @@ class GradientSink:
         self.is_holding = is_holding  # so it writes to no `.grad`, as its results may be dropped
         self.has_had_any = False  # since the last delivery
         self.is_dropped = False
+        self.added = self._collected = 0  # how many reductions, ever
         self._scattered_while_holding: list[ScatteredGrads] = []
         self._complete: list[int] = []  # the ids of those in `_waiting` whose hooks may run
         self._reductions: deque[_Reduction] = deque()
@@ -221,6 +222,7 @@ class GradientSink:
         grads = ((index, reduced_gradient(plan.parameters[index])) for index in used)
         seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
         self._reductions.append(_Reduction(plan, collect, seen, position, unsure, is_final))
+        self.added += 1
 
     def add_scatter(self, plan: UnitPlan, finish: Callable[[], Gradients]) -> None:
         """As `add`, for a reduce-scatter whose results are to wait for an all-reduce."""
@@ -265,23 +267,30 @@ class GradientSink:
     def collect(self, leave: int = 0) -> None:
         """Takes the results of the reductions so far, but the last `leave`, and frees buffers."""
         while len(self._reductions) > leave:
-            plan, collect, seen, position, unsure, is_final = self._reductions.popleft()
-            if plan.accelerator is not None and self._stream is None:
-                self._stream = torch.accelerator.current_stream(plan.accelerator)
-            self._move_to_current_stream()
-            parts = collect()
-            gradients, download = plan.as_gradients(parts)
-            self._download = download or self._download
-            for index, gradient in gradients.items():
-                parameter = plan.entries[index].parameter
-                if index in unsure:
-                    self._unsure.append((position, index, parameter, gradient))
-                else:
-                    self._accumulate(
-                        parameter, gradient, None if self.is_holding else seen.get(index)
-                    )
-            if is_final and not self.is_holding:
-                self._complete += [key for key in map(id, plan.parameters) if key not in plan.tied]
+            self._collect_next()
+
+    def collect_first(self, count: int) -> None:
+        """As `collect`, but only up to the `count`th reduction that was ever added."""
+        while self._reductions and self._collected < count:
+            self._collect_next()
+
+    def _collect_next(self) -> None:
+        plan, collect, seen, position, unsure, is_final = self._reductions.popleft()
+        self._collected += 1
+        if plan.accelerator is not None and self._stream is None:
+            self._stream = torch.accelerator.current_stream(plan.accelerator)
+        self._move_to_current_stream()
+        parts = collect()
+        gradients, download = plan.as_gradients(parts)
+        self._download = download or self._download
+        for index, gradient in gradients.items():
+            parameter = plan.entries[index].parameter
+            if index in unsure:
+                self._unsure.append((position, index, parameter, gradient))
+            else:
+                self._accumulate(parameter, gradient, None if self.is_holding else seen.get(index))
+        if is_final and not self.is_holding:
+            self._complete += [key for key in map(id, plan.parameters) if key not in plan.tied]
 
     def _move_to_current_stream(self) -> None:
         """Orders results that were made on another stream, for models whose units use several."""

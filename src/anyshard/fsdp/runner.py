@@ -28,7 +28,7 @@ from anyshard.fsdp.unit_plan import UnitPlan
 
 T = TypeVar("T")
 
-Ticket = Work[Any]
+Ticket = Work[int]  # its result is how many reductions the sink had been given by its end
 
 LABEL = "fully_shard"  # of training's calls
 
@@ -71,18 +71,27 @@ class CallRunner:
             self.sink.add(own.plan, step.detail, collect, is_final=is_final)
 
     def submit(self, ranks: Ranks, body: Callable[[Call], Any]) -> Ticket:
+        sink = self.sink
+
+        def run_and_count(call: Call) -> int:
+            body(call)
+            return sink.added
+
         self.is_calling = True
         try:
-            self._tickets.append(ticket := self.job.group(ranks).submit(LABEL, body))
+            self._tickets.append(ticket := self.job.group(ranks).submit(LABEL, run_and_count))
         finally:
             self.is_calling = False
         return ticket
 
     def wait(self, ticket: Ticket | None) -> None:
-        """Waits for a call in the background, and for those before it."""
+        """Waits for a call in the background, and for those before it.
+
+        A later reduction is not collected even if it has ended. Collecting runs the all-reduce
+        hook, which must come at the same point among the program's collectives on every rank.
+        """
         while ticket in self._tickets:
-            self._tickets.popleft().wait()
-            self.sink.collect()
+            self.sink.collect_first(self._tickets.popleft().wait())
         if ticket is not None:
             ticket.wait()
 
