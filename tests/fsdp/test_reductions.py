@@ -153,7 +153,10 @@ def test_an_optimizer_in_the_backward_steps_each_parameter_once(rank, make):
     step_in_backward(model, seen := [])
     optimizer = sgd(reference.parameters())
     usual = [0, 1, 2]
-    for step, paths in enumerate([[usual] * 2] * 3 + [[[0, 1, 0, 2]] * 2, [usual, [2, 1, 2, 0]]]):
+    unusual = [[[2, 1, 0]] * 2, [[0, 1, 0, 2]] * 2, [usual, [2, 1, 2, 0]]]
+    for step, paths in enumerate([[usual] * 2] * 3 + unusual):
+        if step == 3:
+            model.blocks[0].set_gradient_divide_factor(2)  # a new plan for one side of the tie
 
         def loss(model, rank, step, paths=paths):
             return model(batch(rank, step), path=paths[rank]).square().mean()

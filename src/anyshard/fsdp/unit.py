@@ -429,7 +429,8 @@ class Unit(TreeNode):
         self.reshard()
         offload_shards(self.slots, self.options.offload)
         self.show_held_back()
-        self.plan = UnitPlan(self.slots, self.options, self.title)
+        tied, self.plan = self.plan.tied, UnitPlan(self.slots, self.options, self.title)
+        self.plan.tied = tied.intersection(map(id, self.plan.parameters))
         self.pending_grads.follow(self.plan)
         self.coordinator.note_plan(self)
 
