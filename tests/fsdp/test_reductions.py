@@ -190,6 +190,25 @@ def test_an_optimizer_in_the_backward_steps_in_the_last_micro_batch(rank):
             assert_same(model, reference)
 
 
+@on_ranks(2, transports=AUTO)
+def test_a_unit_that_stays_gathered_sees_what_its_hooks_write(rank):
+    model, reference = pair(as_dtensor=True)
+    model.set_reshard_after_backward(False)
+
+    def descend(parameter):
+        parameter.data.add_(parameter.grad, alpha=-0.1)  # which changes no version
+        parameter.grad = None
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(descend)
+    for step in range(2):
+        squared(model, rank, step).backward()
+        reference_backward(reference, step, squared)
+        for parameter in reference.parameters():
+            descend(parameter)
+    assert_same(model, reference)
+
+
 @in_both_modes(2, transports=AUTO)
 def test_hooks_run_as_each_reduction_ends_and_may_be_collective(rank):
     model, _ = pair(lambda: Net(depth=6))

@@ -340,6 +340,8 @@ class Backward:
             elif unit.kept_by is not KeptBy.PIPELINE:
                 unit.unbind()
                 unit.keep_for_user()
+                if self._has_hooks:  # which may write to the shards before the backward ends
+                    unit.watch_shards()
         pending = unit.pending_grads
         if unit.defers_all_reduce:
             if pending.has_unsharded:
