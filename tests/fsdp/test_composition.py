@@ -76,6 +76,18 @@ def test_replicate_inside_and_outside(rank, replicate, is_inside):
 
 
 @in_both_modes(2, transports=AUTO, accelerator=False)
+def test_a_tie_to_a_replicated_module_is_refused(rank):
+    for has_own_unit in (False, True):
+        model, _ = pair(sharder=lambda model: None)
+        model.blocks[2].up.weight = model.blocks[0].up.weight
+        replicate_with_fsdp(model.blocks[2])
+        if has_own_unit:
+            ash.fully_shard(model.blocks[0])
+        with pytest.raises(ValueError, match=r"up\.weight' is tied to one that replicate"):
+            ash.fully_shard(model)
+
+
+@in_both_modes(2, transports=AUTO, accelerator=False)
 def test_ddp_inside_and_outside(rank):
     model, reference = pair(sharder=lambda model: None)
     block = model.blocks[1]

@@ -25,6 +25,7 @@ from anyshard.fsdp.policies import (
     reduces_in_shard_dtype,
 )
 from anyshard.fsdp.shared_memory import FormerMemory, StorageNumbers, refuse_overlaps
+from anyshard.fsdp.slots import ParamSlot
 from anyshard.fsdp.unit import Unit, UnitSettings
 from anyshard.geometry.mesh import Mesh
 from anyshard.runtime import devices, fsdp2_private
@@ -168,4 +169,16 @@ def _managed_modules(
                 f"PyTorch's fully_shard has been applied to {name or type(member).__name__!r}. Use "
                 "anyshard's for the whole model, or call anyshard.patch_fsdp() before sharding"
             )
+    if managed.replicated or any(unit.managed and unit.managed.replicated for unit in below):
+        _refuse_ties_to_replicated([*managed.slots, *(s for unit in below for s in unit.slots)])
     return managed
+
+
+def _refuse_ties_to_replicated(slots: Sequence[ParamSlot]) -> None:
+    """FSDP2's `replicate()` gives its module a copy, which would train apart from our shard."""
+    for slot in slots:
+        if slot.get() is not None and fsdp2_private.was_replaced_by_fsdp2(slot.get()):
+            raise InvalidValueError(
+                f"the parameter {slot.name!r} is tied to one that replicate() has taken, so the "
+                "two would train apart. Replicate both of their modules in one call, or shard both"
+            )

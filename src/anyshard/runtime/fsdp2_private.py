@@ -36,6 +36,11 @@ def is_replicated_by_pytorch(module: nn.Module) -> bool:
     return is_wrapper or "replicate" in vars(module).get(REGISTRY_KEY, ())
 
 
+def was_replaced_by_fsdp2(parameter: Any) -> bool:
+    """Whether FSDP2, or its `replicate()`, has put a copy in this parameter's place somewhere."""
+    return "_fsdp_orig_uid" in vars(parameter)
+
+
 def state_of(module: nn.Module) -> Any:
     """Its FSDP state, ours or FSDP2's. None if it has not been sharded."""
     return vars(module).get(STATE_KEY, {}).get(_THEIR_FUNCTION)
