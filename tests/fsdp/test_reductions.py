@@ -1,6 +1,7 @@
 """Deferred all-reduces, the all-reduce hook, and gradient hooks within the backward."""
 
 import random
+import time
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import anyshard as ash
+from anyshard.fsdp.coordinator import current_coordinator
 from anyshard.fsdp.unit_moves import UnitMover
 from tests.support.jobs import DEVICE, in_both_modes, on_ranks
 from tests.support.training import (
@@ -105,6 +107,26 @@ def test_the_all_reduce_hook_joins_two_sharded_replicas(rank):
     assert calls == [1] * 12
 
 
+@on_ranks(2, transports=["c10d"])
+def test_the_all_reduce_hook_runs_at_the_same_point_on_a_slow_rank(rank):
+    model, _ = pair()
+    events, coordinator = [], current_coordinator()
+    for number, block in enumerate(model.blocks):
+        block.set_all_reduce_hook(lambda _, number=number: events.append(f"hook {number}"))
+        block.up.register_full_backward_hook(lambda *_, number=number: events.append(number))
+
+    def wait_late(ticket, wait=coordinator.wait):
+        time.sleep(0.02 * rank)  # in which the calls after this one end too
+        wait(ticket)
+
+    for step in range(2):
+        loss = squared(model, rank, step)
+        with mock.patch.object(coordinator, "wait", wait_late):
+            loss.backward()
+    dist.all_gather_object(on_each := [None, None], events)
+    assert on_each[0] == on_each[1]
+
+
 def step_in_backward(model, seen=None):
     for parameter in model.parameters():
         optimizer = sgd([parameter])
@@ -131,7 +153,10 @@ def test_an_optimizer_in_the_backward_steps_each_parameter_once(rank, make):
     step_in_backward(model, seen := [])
     optimizer = sgd(reference.parameters())
     usual = [0, 1, 2]
-    for step, paths in enumerate([[usual] * 2] * 3 + [[[0, 1, 0, 2]] * 2, [usual, [2, 1, 2, 0]]]):
+    unusual = [[[2, 1, 0]] * 2, [[0, 1, 0, 2]] * 2, [usual, [2, 1, 2, 0]]]
+    for step, paths in enumerate([[usual] * 2] * 3 + unusual):
+        if step == 3:
+            model.blocks[0].set_gradient_divide_factor(2)  # a new plan for one side of the tie
 
         def loss(model, rank, step, paths=paths):
             return model(batch(rank, step), path=paths[rank]).square().mean()
@@ -143,6 +168,45 @@ def test_an_optimizer_in_the_backward_steps_each_parameter_once(rank, make):
         optimizer.step()
         optimizer.zero_grad()
         assert_same(model, reference)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_an_optimizer_in_the_backward_steps_in_the_last_micro_batch(rank):
+    for switch in ("set_requires_gradient_sync", "set_requires_all_reduce"):
+        model, reference = pair(Tied, mesh=ash.init_device_mesh(DEVICE, (2, 1)))
+        step_in_backward(model, seen := [])
+        optimizer = sgd(reference.parameters())
+        for counts in ([2, 2], [1, 3], [2, 2]):
+            seen.clear()
+            for number in range(1, counts[rank] + 1):
+                getattr(model, switch)(number == counts[rank])
+                micro_batch(model, 10 * rank + number).backward()
+            assert len(seen) == len(list(model.parameters()))
+            for other, count in enumerate(counts):
+                for number in range(1, count + 1):
+                    (micro_batch(reference, 10 * other + number) / 2).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert_same(model, reference)
+
+
+@on_ranks(2, transports=AUTO)
+def test_a_unit_that_stays_gathered_sees_what_its_hooks_write(rank):
+    model, reference = pair(as_dtensor=True)
+    model.set_reshard_after_backward(False)
+
+    def descend(parameter):
+        parameter.data.add_(parameter.grad, alpha=-0.1)  # which changes no version
+        parameter.grad = None
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(descend)
+    for step in range(2):
+        squared(model, rank, step).backward()
+        reference_backward(reference, step, squared)
+        for parameter in reference.parameters():
+            descend(parameter)
+    assert_same(model, reference)
 
 
 @in_both_modes(2, transports=AUTO)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from anyshard.fsdp.held_back import HeldBackGradient, Holding, Status, reduced_gradient
+from anyshard.fsdp.held_back import HeldBackGradient, Holding, Status, end_holding, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.scattered import ScatteredGrads
 from anyshard.fsdp.unit_plan import UnitPlan
@@ -118,7 +118,9 @@ class PendingGrads:
         if not self._stand_ins:
             return
         for index, (shard, stand_in) in list(self._stand_ins.items()):
-            if shard.grad is not stand_in or stand_in.holding.status is Status.OVER:
+            if stand_in.holding.is_delivered:
+                del self._stand_ins[index]
+            elif shard.grad is not stand_in or stand_in.holding.status is Status.OVER:
                 self._gradients.pop(index, None)
                 self._owned.discard(index)
                 self._plan.scattered.discard(index)
@@ -141,6 +143,7 @@ class PendingGrads:
         """Drops all the gradients, at the program's request."""
         self.take()
         self._plan.scattered.clear()
+        self.drop_cleared()
         for index in list(self._stand_ins):
             self._remove_stand_in(index, is_cleared=True)
 
@@ -196,6 +199,7 @@ class GradientSink:
         self.is_holding = is_holding  # so it writes to no `.grad`, as its results may be dropped
         self.has_had_any = False  # since the last delivery
         self.is_dropped = False
+        self.added = self._collected = 0  # how many reductions, ever
         self._scattered_while_holding: list[ScatteredGrads] = []
         self._complete: list[int] = []  # the ids of those in `_waiting` whose hooks may run
         self._reductions: deque[_Reduction] = deque()
@@ -218,6 +222,7 @@ class GradientSink:
         grads = ((index, reduced_gradient(plan.parameters[index])) for index in used)
         seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
         self._reductions.append(_Reduction(plan, collect, seen, position, unsure, is_final))
+        self.added += 1
 
     def add_scatter(self, plan: UnitPlan, finish: Callable[[], Gradients]) -> None:
         """As `add`, for a reduce-scatter whose results are to wait for an all-reduce."""
@@ -262,23 +267,30 @@ class GradientSink:
     def collect(self, leave: int = 0) -> None:
         """Takes the results of the reductions so far, but the last `leave`, and frees buffers."""
         while len(self._reductions) > leave:
-            plan, collect, seen, position, unsure, is_final = self._reductions.popleft()
-            if plan.accelerator is not None and self._stream is None:
-                self._stream = torch.accelerator.current_stream(plan.accelerator)
-            self._move_to_current_stream()
-            parts = collect()
-            gradients, download = plan.as_gradients(parts)
-            self._download = download or self._download
-            for index, gradient in gradients.items():
-                parameter = plan.entries[index].parameter
-                if index in unsure:
-                    self._unsure.append((position, index, parameter, gradient))
-                else:
-                    self._accumulate(
-                        parameter, gradient, None if self.is_holding else seen.get(index)
-                    )
-            if is_final and not self.is_holding:
-                self._complete += [key for key in map(id, plan.parameters) if key not in plan.tied]
+            self._collect_next()
+
+    def collect_first(self, count: int) -> None:
+        """As `collect`, but only up to the `count`th reduction that was ever added."""
+        while self._reductions and self._collected < count:
+            self._collect_next()
+
+    def _collect_next(self) -> None:
+        plan, collect, seen, position, unsure, is_final = self._reductions.popleft()
+        self._collected += 1
+        if plan.accelerator is not None and self._stream is None:
+            self._stream = torch.accelerator.current_stream(plan.accelerator)
+        self._move_to_current_stream()
+        parts = collect()
+        gradients, download = plan.as_gradients(parts)
+        self._download = download or self._download
+        for index, gradient in gradients.items():
+            parameter = plan.entries[index].parameter
+            if index in unsure:
+                self._unsure.append((position, index, parameter, gradient))
+            else:
+                self._accumulate(parameter, gradient, None if self.is_holding else seen.get(index))
+        if is_final and not self.is_holding:
+            self._complete += [key for key in map(id, plan.parameters) if key not in plan.tied]
 
     def _move_to_current_stream(self) -> None:
         """Orders results that were made on another stream, for models whose units use several."""
@@ -333,14 +345,27 @@ class GradientSink:
         plan = self._reductions[-1].plan
         self.collect(leave=int(plan.accelerator is not None and plan.options.mesh.size() > 1))
         keys, self._complete = self._complete, []
-        self._write([self._waiting.pop(key) for key in keys if key in self._waiting], phase)
+        complete = [self._waiting.pop(key) for key in keys if key in self._waiting]
+        for parameter, _ in complete:
+            end_holding(parameter)
+        self._write(complete, phase)
 
-    def deliver(self, phase: ProgramPhase) -> None:
-        """Writes the rest of the gradients, at the end of a backward."""
+    def deliver(self, phase: ProgramPhase, has_ranks_ahead: bool) -> None:
+        """Writes the rest of the gradients, at the end of a backward.
+
+        Ranks that are ahead run their hooks only after this rank's last backward of the step. So
+        the gradients that have hooks wait for that one here too.
+        """
         self._move_to_current_stream()
-        waiting, self._waiting, self._complete = self._waiting.values(), {}, []
-        self.has_had_any, self._stream, self._scattered_while_holding = False, None, []
-        self._write(waiting, phase)
+        waiting, self._waiting, self._complete = self._waiting, {}, []
+        if has_ranks_ahead:
+            for key, (parameter, _) in list(waiting.items()):
+                if autograd_private.has_gradient_hooks(parameter):
+                    self._waiting[key] = waiting.pop(key)
+        self.has_had_any, self._scattered_while_holding = False, []
+        if not self._waiting:
+            self._stream = None
+        self._write(waiting.values(), phase)
 
     def _write(
         self, gradients: Iterable[tuple[torch.Tensor, torch.Tensor]], phase: ProgramPhase
