@@ -170,6 +170,16 @@ def test_an_optimizer_in_the_backward_steps_each_parameter_once(rank, make):
         assert_same(model, reference)
 
 
+@on_ranks(2, transports=AUTO)
+def test_an_optimizer_in_the_backward_never_steps_on_a_penalty_alone(rank):
+    model, _ = pair()
+    step_in_backward(model)
+    penalty = model.blocks[0].down.bias.sum()  # autograd saves nothing of a bias
+    with pytest.raises(ash.AnyshardError, match=r"'down.bias'.*weight penalty"):
+        (micro_batch(model, rank) + penalty).backward()
+    ash.barrier()
+
+
 @in_both_modes(2, transports=AUTO)
 def test_an_optimizer_in_the_backward_steps_in_the_last_micro_batch(rank):
     for switch in ("set_requires_gradient_sync", "set_requires_all_reduce"):
