@@ -114,8 +114,11 @@ def kill_and_resume(folder, kills, seed):
                 weights = job.finish()[0]
             else:
                 # The first kill comes once there is a snapshot. Others may fall within a load.
-                await_entry(folder, *(("met", size) if number else ("taken", 1, 1)))
-                time.sleep(chance.choice([0.1, 0.6]) * chance.random())
+                if number and chance.random() < 0.3:
+                    await_entry(folder, "met", size)
+                else:
+                    await_entry(folder, "taken", size * chance.randint(1, 3), least=1)
+                time.sleep(0.1 * chance.random())
                 victim, is_host = chance.randrange(size), chance.random() < 0.5
                 for rank in range(size):
                     if rank == victim or (is_host and hosts[rank] == hosts[victim]):

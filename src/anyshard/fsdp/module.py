@@ -16,11 +16,11 @@ from torch.distributed import fsdp as theirs
 
 from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from anyshard.fsdp import module_call, state_dicts
+from anyshard.fsdp.backward import clear_up_failure
 from anyshard.fsdp.facade import FSDPStateFacade
 from anyshard.fsdp.managed_modules import UNIT
 from anyshard.fsdp.parameters import offload_shards
 from anyshard.fsdp.policies import as_reshard_policy
-from anyshard.fsdp.schedule import clear_up_failure
 from anyshard.fsdp.slots import attributes_of, give_attributes
 from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.weak_link import WeakLink

@@ -7,16 +7,10 @@ from typing import Any
 
 import torch
 
+from anyshard.fsdp.backward import Backward, BackwardEntry, clear_up_failure, receiver
 from anyshard.fsdp.inputs import ConvertedInputs
 from anyshard.fsdp.saved_tensors import UnitSaver
-from anyshard.fsdp.schedule import (
-    Backward,
-    BackwardEntry,
-    Forward,
-    clear_up_failure,
-    passes_of,
-    receiver,
-)
+from anyshard.fsdp.schedule import Forward, passes_of
 from anyshard.fsdp.unit import KeptBy, Unit
 from anyshard.runtime import autograd_private, fsdp2_private, interrupts, operator_private
 from anyshard.runtime.compile_private import uncompiled

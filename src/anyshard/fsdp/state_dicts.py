@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from anyshard.fsdp import module_call
+from anyshard.fsdp.backward import clear_up_failure
 from anyshard.fsdp.managed_modules import UNIT, ManagedModules
 from anyshard.fsdp.parameters import offload_shards
-from anyshard.fsdp.schedule import clear_up_failure
 from anyshard.fsdp.unit import Unit
 from anyshard.fsdp.weak_link import WeakLink
 from anyshard.runtime import devices, module_private

@@ -29,10 +29,10 @@ from anyshard.errors import InvalidValueError, MismatchError
 from anyshard.fsdp import binding
 from anyshard.fsdp.coordinator import current_coordinator
 from anyshard.fsdp.gathered import GatheredParameters
-from anyshard.fsdp.gradients import PendingGrads
 from anyshard.fsdp.managed_modules import ManagedModules
 from anyshard.fsdp.optimizer_steps import watch_optimizer_steps
 from anyshard.fsdp.parameters import layout_in_unit, offload_shards
+from anyshard.fsdp.pending_gradients import PendingGrads
 from anyshard.fsdp.policies import UnitOptions
 from anyshard.fsdp.replay import RecordedOrders
 from anyshard.fsdp.shared_memory import FormerMemory
