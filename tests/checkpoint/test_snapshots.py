@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import stat
+import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -322,6 +323,18 @@ def test_they_stay_if_any_rank_does_not_end_normally(rank, tmp_path, ending):
     with manager(tmp_path, rank) as run:  # nor does a job that only reads remove them
         assert_loads(run, 1, range(2))
     assert data_files(tmp_path, rank)
+
+
+@on_ranks(2, transports=AUTO)
+def test_closing_waits_for_nobody_after_one_rank_has_refused_a_snapshot(rank, tmp_path):
+    run = manager(tmp_path, rank)
+    take(run, [1], range(2))
+    with pytest.raises(TypeError, match="'bad'"):
+        run.snapshot(2, {"bad": object() if rank else 1})
+    start = time.monotonic()
+    run.close()
+    assert time.monotonic() - start < 30  # half of the timeout
+    assert_loads(run, 1, range(2))
 
 
 def test_one_process_and_bad_arguments(tmp_path):

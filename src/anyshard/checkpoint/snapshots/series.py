@@ -67,8 +67,14 @@ class SnapshotSeries:
         try:
             return group.run(label, checked_body)
         except BaseException:
+            self._skip_closing_vote()  # a rank that failed before the call still has its session
             self._drop_session()
             raise
+
+    def _skip_closing_vote(self) -> None:
+        """Tells the other ranks not to wait for this one in `close`, and to keep the snapshots."""
+        if self._session is not None and self._has_taken_one and not self._session.is_busy:
+            self._session.background.leave("close", PeerError("the run has failed"))
 
     def _drop_session(self) -> None:
         if self._session is not None:
@@ -235,8 +241,7 @@ class SnapshotSeries:
         failure, self._failure = self._failure, None
         try:
             if has_failed or failure is not None:
-                if self._has_taken_one and not session.is_busy:
-                    session.background.leave("close", PeerError("the run has failed"))
+                self._skip_closing_vote()
             elif self._has_taken_one:
                 is_done = self._is_covered(session) or not is_stopping
                 self._remove_if(session, _on_all_ranks(session.background, is_done))
