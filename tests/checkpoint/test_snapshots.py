@@ -337,6 +337,20 @@ def test_closing_waits_for_nobody_after_one_rank_has_refused_a_snapshot(rank, tm
     assert_loads(run, 1, range(2))
 
 
+@pytest.mark.parametrize("then", ["snapshot", "save"])
+@pytest.mark.parametrize("source", ["snapshot", "checkpoint"])
+def test_an_abandoned_checkpoint_counts_again_only_if_it_was_loaded(tmp_path, source, then):
+    with manager(tmp_path, 0) as run:
+        run.save(1, {"loss": "fine"})
+        run.save(2, {"loss": "NaN"})
+        run.load(step=1)
+        run.snapshot(2 if source == "snapshot" else 1, {"loss": "fine"})
+        assert run.load(step=2).source == source
+        getattr(run, then)(3, {"loss": "fine"})
+        run.delete(3)
+        assert run.latest() == (1 if source == "snapshot" else 2)
+
+
 def test_one_process_and_bad_arguments(tmp_path):
     with manager(tmp_path, 0) as run:
         run.snapshot(1, model := nn.Linear(2, 2))

@@ -26,7 +26,7 @@ from anyshard.comm.call import Call
 from anyshard.comm.world import as_group, current_job
 from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError
 from anyshard.formats import manifest
-from anyshard.formats.run_folder import RunFolder, step_number
+from anyshard.formats.run_folder import Resumed, RunFolder, step_number
 from anyshard.formats.snapshots import identity
 from anyshard.formats.snapshots.identity import Rollback
 from anyshard.formats.snapshots.local_folder import DEFAULT_LOCAL
@@ -74,7 +74,7 @@ class CheckpointManager:
         self.path, self.keep, self.keep_every = as_place(path), keep, keep_every
         self._folder = RunFolder(self.path)
         self._snapshots = SnapshotSeries(checked_options(self.path, local, copies, keep_snapshots))
-        self._resumed_from: int | None = None  # until the next save has committed
+        self._resumed_from: Resumed | None = None  # until the next save has committed
         self._owner = object()  # of this manager's saves, which must not keep it alive
         self._group, self._progress = group, checked(progress)
         if dist.is_initialized():
@@ -251,8 +251,8 @@ class CheckpointManager:
         is_only_for_values = isinstance(into, dict) and not into
         recovery.finish(loaded, is_resuming=not is_only_for_values)
         if step is None or not is_only_for_values:
-            self._resumed_from = loaded.step
-            self._snapshots.note_load(loaded.step, is_chosen=step is not None)
+            self._resumed_from = Resumed(loaded.step, loaded.source == "checkpoint")
+            self._snapshots.note_load(self._resumed_from, is_chosen=step is not None)
         if group.index == 0:
             log.info("loaded the %s of step %d of %s", loaded.source, loaded.step, self.path)
         return loaded

@@ -48,6 +48,13 @@ class Step(NamedTuple):
     fault: str = ""
 
 
+class Resumed(NamedTuple):
+    """What a run has loaded. A snapshot may have the number of an abandoned checkpoint."""
+
+    step: int
+    is_checkpoint: bool
+
+
 def step_number(step: int) -> int:
     if (number := as_int(step, "step")) < 0:
         raise InvalidValueError(f"a step cannot be negative: got {step}")
@@ -112,27 +119,32 @@ class RunFolder:
         return Step(number, Condition.WHOLE, checksum, is_abandoned)
 
     @contextmanager
-    def abandoning(self, resumed_from: int | None, saved: int) -> Iterator[None]:
-        """For the commit of step `saved`: marks the steps that the run has left as abandoned.
+    def abandoning(
+        self, resumed: Resumed | None, step: int, is_checkpoint: bool = True
+    ) -> Iterator[None]:
+        """For the commit of `step`: marks the steps that the run has left as abandoned.
 
-        Those are the other steps beyond `saved` or `resumed_from`. The marks come first, and from
-        the lowest step up. So after a kill at any moment, the run resumes from where it was, or
-        from the step that it was rolled back to.
+        Those are the other steps beyond `step` or `resumed`. The marks come first, and from the
+        lowest step up. So after a kill at any moment, the run resumes from where it was, or from
+        the step that it was rolled back to. Without `is_checkpoint`, `step` is a snapshot's.
         """
-        after, marks = saved if resumed_from is None else min(saved, resumed_from), []
+        after, marks = step if resumed is None else min(step, resumed.step), []
+        # The checkpoints that the run goes on from. Each counts again if it was abandoned.
+        current = {step} if is_checkpoint else set()
+        if resumed is not None and resumed.is_checkpoint and resumed.step <= step:
+            current.add(resumed.step)
         try:
             for number in self.numbers():
-                if number <= after or number == saved:
+                if number <= after or number in current:
                     continue
-                if (step := self.examine(number)).checksum and not step.is_abandoned:
-                    marks.append(_mark_of(self.path_of(number), step.checksum))
+                if (found := self.examine(number)).checksum and not found.is_abandoned:
+                    marks.append(_mark_of(self.path_of(number), found.checksum))
                     write_whole(marks[-1], _MARK_TEXT)
             yield
         except Exception:
             storage_of(self.path).remove(reversed(marks))
             raise
-        # The run may have gone on from an abandoned step, which then counts again.
-        for number in {after, saved}:
+        for number in current:
             with suppress(CheckpointError):  # the new step is safe, and comes first in any case
                 storage_of(self.path).remove(_marks_of(self.path_of(number)))
 

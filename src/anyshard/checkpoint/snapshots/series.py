@@ -19,7 +19,7 @@ from anyshard.checkpoint.snapshots.session import Session, SnapshotOptions
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.job import Group
 from anyshard.errors import AnyshardError, CheckpointError, PeerError
-from anyshard.formats.run_folder import RunFolder, step_number
+from anyshard.formats.run_folder import Resumed, RunFolder, step_number
 from anyshard.formats.snapshots import identity
 from anyshard.formats.snapshots.identity import Rollback, RunIdentity
 from anyshard.runtime import collector
@@ -42,7 +42,7 @@ class SnapshotSeries:
         self._options = options
         self._session: Session | None = None
         self._last_step: int | None = None  # that the program has loaded, saved or snapshotted
-        self._has_loaded = False  # since the last save or snapshot
+        self._resumed: Resumed | None = None  # by a load since the last save or snapshot
         self._has_gone_back = False  # whether that load was of a step that the program chose
         self._has_taken_one = False
         self._failure: Exception | None = None  # of the background, until the program has seen it
@@ -171,19 +171,20 @@ class SnapshotSeries:
             def mark() -> None:
                 if rollback is not None:
                     identity.write_rollback(self._options.path, rollback)
-                with RunFolder(self._options.path).abandoning(None, back_to):
+                folder = RunFolder(self._options.path)
+                with folder.abandoning(self._resumed, back_to, is_checkpoint=False):
                     pass
 
             call.step(lambda: None if call.index else mark())
             if rollback is not None:
                 session.roll_back(rollback)
-        self._last_step, self._has_loaded = step, False
+        self._last_step, self._resumed = step, None
 
     def _branch_point(self, step: int) -> int | None:
         """The last step that stays the run's when it stores `step`. None if it is just going on."""
         if self._last_step is None:
             return step
-        if self._has_loaded or step < self._last_step:
+        if self._resumed is not None or step < self._last_step:
             return min(step, self._last_step)
         return None
 
@@ -196,9 +197,9 @@ class SnapshotSeries:
             return Rollback(self._session.next_serial, step)
         return None
 
-    def note_load(self, step: int, is_chosen: bool) -> None:
-        """The run goes on from `step`. `is_chosen` says that the program asked for that one."""
-        self._last_step, self._has_loaded, self._has_gone_back = step, True, is_chosen
+    def note_load(self, resumed: Resumed, is_chosen: bool) -> None:
+        """The run goes on from there. `is_chosen` says that the program asked for that one."""
+        self._last_step, self._resumed, self._has_gone_back = resumed.step, resumed, is_chosen
 
     def rollback_for(self, step: int) -> Rollback | None:
         """What a save of `step` must record when it commits, so that no older snapshot wins."""
@@ -210,7 +211,7 @@ class SnapshotSeries:
         """The run goes on from this checkpoint, which is safe once `pending` has succeeded."""
         if self._session is not None and (rollback := self.rollback_for(step)) is not None:
             self._session.roll_back(rollback)
-        self._last_step, self._has_loaded, self._last_save = step, False, (step, pending)
+        self._last_step, self._resumed, self._last_save = step, None, (step, pending)
 
     def delete(self, group: Group, step: int) -> bool:
         """Removes the snapshots of a step, and says whether there were any. Collective."""
