@@ -351,6 +351,17 @@ def test_an_abandoned_checkpoint_counts_again_only_if_it_was_loaded(tmp_path, so
         assert run.latest() == (1 if source == "snapshot" else 2)
 
 
+@pytest.mark.parametrize("save", ["save", "async_save"])
+def test_a_step_that_is_loaded_changed_and_saved_wins_over_its_snapshot(tmp_path, save):
+    run = manager(tmp_path, 0)
+    run.snapshot(5, {"lr": 0.1})
+    abandon(run)
+    with manager(tmp_path, 0) as run:
+        assert run.load()["lr"] == 0.1
+        getattr(run, save)(5, {"lr": 0.01})
+        assert run.load()["lr"] == manager(tmp_path, 0).load()["lr"] == 0.01
+
+
 def test_one_process_and_bad_arguments(tmp_path):
     with manager(tmp_path, 0) as run:
         run.snapshot(1, model := nn.Linear(2, 2))

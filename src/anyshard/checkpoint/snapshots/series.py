@@ -205,12 +205,18 @@ class SnapshotSeries:
         """What a save of `step` must record when it commits, so that no older snapshot wins."""
         # Snapshots that the program has neither loaded nor taken are of an earlier attempt.
         back_to = _BEFORE_ALL_STEPS if self._last_step is None else self._branch_point(step)
-        return None if back_to is None else self._rollback_to(back_to)
+        if back_to is None:
+            return None
+        # A step that is loaded, changed and saved again must not lose to its old snapshot.
+        return self._rollback_to(min(back_to, step - 1))
 
     def note_save(self, step: int, pending: Future[None] | None = None) -> None:
         """The run goes on from this checkpoint, which is safe once `pending` has succeeded."""
         if self._session is not None and (rollback := self.rollback_for(step)) is not None:
-            self._session.roll_back(rollback)
+            # Until the checkpoint is safe, the snapshot that it replaces may be all there is.
+            is_replacing = self._resumed is not None and self._resumed.step == step
+            spared = step if is_replacing and pending is not None else None
+            self._session.roll_back(rollback, spared)
         self._last_step, self._resumed, self._last_save = step, None, (step, pending)
 
     def delete(self, group: Group, step: int) -> bool:

@@ -96,10 +96,17 @@ class Session:
         known = (*self.whole, *(each.id for each in self.catalog.snapshots))
         return any(each.step > step for each in known)
 
-    def roll_back(self, rollback: Rollback) -> None:
-        """Forgets the snapshots that it abandons. Later ones will take their slots."""
+    def roll_back(self, rollback: Rollback, spared_step: int | None = None) -> None:
+        """Forgets the snapshots that it abandons. Later ones will take their slots.
+
+        One of `spared_step` keeps its slot until its turn comes.
+        """
         self.rollbacks.append(rollback)
-        self.whole = [each for each in self.whole if not rollback.abandons(each.serial, each.step)]
+        self.whole = [
+            each
+            for each in self.whole
+            if each.step == spared_step or not rollback.abandons(each.serial, each.step)
+        ]
 
     def plan_for(self, call: Call, walked: StateToSave) -> None:
         """Collective. The snapshots of the last plan stay until later ones take their place."""
