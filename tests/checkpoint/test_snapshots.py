@@ -362,6 +362,27 @@ def test_a_step_that_is_loaded_changed_and_saved_wins_over_its_snapshot(tmp_path
         assert run.load()["lr"] == manager(tmp_path, 0).load()["lr"] == 0.01
 
 
+def test_no_snapshot_is_written_to_files_that_have_gone(tmp_path):
+    def take_alone(*steps):
+        for step in steps:
+            run.snapshot(step, {"weight": ramp(8, 8) + step})
+
+    with manager(tmp_path, 0) as run:
+        take_alone(1, 2)
+        run.snapshots()
+        flip_a_bit(tmp_path.glob("host0/*/*-1/*.data"))
+        assert run.load().step == 1
+        run.delete(2)
+        take_alone(2, 3)
+        assert run.snapshots() == [2, 3]
+        for file in data_files(tmp_path, 0):  # as a cleaner of old files would
+            file.unlink()
+        with pytest.raises(ash.CheckpointError, match=r"step 4 has failed.*\.data"):
+            take_alone(4, 5)
+        take_alone(5)
+        assert run.snapshots() == [5]
+
+
 def test_one_process_and_bad_arguments(tmp_path):
     with manager(tmp_path, 0) as run:
         run.snapshot(1, model := nn.Linear(2, 2))

@@ -61,6 +61,7 @@ def complete(call: Call, hosts: Hosts, snapshot: Captured) -> bool:
     def hash_files() -> bool:
         is_sound = snapshot.downloads is None or snapshot.downloads.finish()
         abort_state.flag.check("a snapshot")
+        slot.check_files()
         for file in plan.placement.held:
             seals[file] = records.seal_of(slot.bytes_of(file), snapshot.serial)
         return is_sound

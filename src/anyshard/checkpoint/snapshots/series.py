@@ -230,6 +230,8 @@ class SnapshotSeries:
             if session.hosts.is_leader:
                 folder.remove_slots(but=set(folder.slots()) - slots)
 
+        if slots:
+            session.plan = None  # whose slots may be mappings of the files that go
         group.step("delete", remove)
         return bool(slots) and self.surveyed(group, "delete") is not None
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 import torch
 
 from anyshard.checkpoint.snapshots.plan import PlacedBox, SnapshotPlan
+from anyshard.errors import CheckpointError
 from anyshard.formats.snapshots.layout import FileKey
 from anyshard.formats.snapshots.local_folder import LocalFolder, data_name
 from anyshard.formats.storage.base import naming
@@ -30,9 +32,19 @@ class Slot:
         spares: Mapping[FileKey, torch.Tensor],
     ) -> None:
         self.name, self.files = name, dict(spares)
+        self._inodes: dict[str, int] = {}  # by path
         for file in (*plan.placement.kept, *plan.placement.fetched):
             self.files[file] = new_mapped_file(folder, data_name(name, file), plan.sizes[file])
+            with naming(path := folder.path_of(data_name(name, file))):
+                self._inodes[path] = os.stat(path).st_ino
         self.addresses = [self.files[box.file].data_ptr() + box.start for box in plan.boxes]
+
+    def check_files(self) -> None:
+        """Raises if a file was deleted or replaced. Its mapping still works, but saves nothing."""
+        for path, inode in self._inodes.items():
+            with naming(path, "write"):
+                if os.stat(path).st_ino != inode:
+                    raise CheckpointError(f"{path} has been replaced by another process")
 
     def bytes_of(self, file: FileKey) -> memoryview:
         return memory.bytes_of(self.files[file])
