@@ -4,6 +4,8 @@ import logging
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
 from unittest import mock
@@ -381,6 +383,23 @@ def test_no_snapshot_is_written_to_files_that_have_gone(tmp_path):
             take_alone(4, 5)
         take_alone(5)
         assert run.snapshots() == [5]
+
+
+CLOSED_AT_EXIT = """
+import atexit, sys
+import anyshard as ash
+run = ash.CheckpointManager(sys.argv[1] + "/run", local=sys.argv[1] + "/host0")
+atexit.register(run.close)
+run.snapshot(1, {"step": 1})
+raise RuntimeError("the run has crashed")
+"""
+
+
+@pytest.mark.integration
+def test_they_stay_after_a_crash_if_atexit_closes_the_manager(tmp_path):
+    command = [sys.executable, "-c", CLOSED_AT_EXIT, tmp_path]
+    assert b"has crashed" in subprocess.run(command, capture_output=True, check=False).stderr
+    assert manager(tmp_path, 0).snapshots() == [1]
 
 
 def test_one_process_and_bad_arguments(tmp_path):

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -116,7 +117,9 @@ class CheckpointManager:
             raise
         finally:
             try:
-                self._snapshots.close(has_failed, self._stop_signals.has_come)
+                # An `atexit` handler can't tell whether the program has ended well.
+                is_at_exit = not threading.main_thread().is_alive()
+                self._snapshots.close(has_failed, self._stop_signals.has_come or is_at_exit)
             finally:
                 self._stop_signals.close()
 

@@ -237,12 +237,12 @@ class SnapshotSeries:
 
     # Ending.
 
-    def close(self, has_failed: bool, is_stopping: bool) -> None:
+    def close(self, has_failed: bool, may_resume: bool) -> None:
         """Removes the snapshots if every rank has come to the end of the run.
 
         Args:
             has_failed: whether an exception is ending this rank's part.
-            is_stopping: whether a signal has asked the run to stop, so that it will be resumed.
+            may_resume: whether the run may be unfinished all the same, as after a stop signal.
         """
         if (session := self._session) is None:
             return
@@ -252,7 +252,7 @@ class SnapshotSeries:
             if has_failed or failure is not None:
                 self._skip_closing_vote()
             elif self._has_taken_one:
-                is_done = self._is_covered(session) or not is_stopping
+                is_done = self._is_covered(session) or not may_resume
                 self._remove_if(session, _on_all_ranks(session.background, is_done))
             else:
                 self._remove_if(session, self._is_covered(session))
