@@ -71,6 +71,13 @@ def test_a_load_within_the_loop_takes_effect_at_once():
     assert seen == [0, 2, 4, 2, 4, 6, 8, 10]
 
 
+def test_a_load_at_the_last_batch_does_not_add_an_epoch():
+    sampler = ash.ElasticSampler(6, batch_size=2)
+    for _ in itertools.islice(sampler.batches(), 10):
+        sampler.load_state_dict(sampler.state_dict())
+    assert sampler.step == 3
+
+
 def test_what_would_lose_or_repeat_samples_is_refused():
     sampler = ash.ElasticSampler(12, batch_size=2)
     with pytest.raises(ash.MismatchError, match="batch_size=2, and now has 3"):

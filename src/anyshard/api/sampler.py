@@ -102,13 +102,14 @@ class ElasticSampler:
         while True:
             self._loops += 1
             loop, batches = self._loops, self._start(self if loader is None else loader)
+            end_of_epoch = (self.epoch + 1) * len(self)
             for number in range(self.step % len(self), len(self)):
                 batch = self._next(batches)
                 self.step += 1
                 yield batch, share_of(number).weight
                 if self._loops != loop:
                     break
-            else:
+            if self.step == end_of_epoch:  # even by a load: the program decides on another epoch
                 return
 
     def _start(self, loader: Iterable[T]) -> Iterator[T]:
