@@ -24,14 +24,15 @@ class Crash(TrainerCallback):
             raise InterruptedError
 
 
-def train(folder, crash_after=None, resume=None, dropout=0.0, **more):
+def train(folder, crash_after=None, resume=None, dropout=0.0, every=1, **more):
     arguments = _arguments(folder / "out", {}) | {"max_steps": STEPS, "save_steps": 2, **more}
     arguments["per_device_train_batch_size"] //= 2
     model = llama()
     for layer in model.model.layers:
         layer.self_attn.attention_dropout = dropout
     trainer = trainer_of(model, TrainingArguments(**{"gradient_accumulation_steps": 2} | arguments))
-    trainer.add_callback(snapshots := ash.SnapshotCallback(trainer, local=folder / "local"))
+    snapshots = ash.SnapshotCallback(trainer, every=every, local=folder / "local")
+    trainer.add_callback(snapshots)
     trainer.add_callback(crash := Crash(crash_after))
     try:
         trainer.train(resume_from_checkpoint=resume)
@@ -67,3 +68,14 @@ def test_an_earlier_checkpoint_that_is_asked_for_wins(tmp_path, checkpoint, firs
     sharded(train, tmp_path, 6)
     (seen, *_), _ = sharded(train, tmp_path, None, str(tmp_path / f"out/checkpoint-{checkpoint}"))
     assert seen[0] == first_step
+
+
+def test_a_run_that_resumes_near_its_end_leaves_nothing_behind(tmp_path):
+    assert unsharded(train, tmp_path, STEPS, every=3) == [3, 6]
+    assert unsharded(train, tmp_path, every=3)[0] == [STEPS]
+    assert not list((tmp_path / "local").iterdir())
+
+
+def test_going_back_to_a_checkpoint_drops_later_snapshots_at_once(tmp_path):
+    assert unsharded(train, tmp_path, 6, every=5) == [5]
+    assert unsharded(train, tmp_path, 5, str(tmp_path / "out/checkpoint-2"), every=5) == [2]

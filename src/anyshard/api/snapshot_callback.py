@@ -46,7 +46,7 @@ class SnapshotCallback:
         self._trainer, self._every, self._local, self._copies = trainer, every, local, copies
         self._run = self._new_manager()
         self._checkpoint_step = 0  # of Trainer's last checkpoint on this branch of the run
-        self._stored_step = 0  # of the latest state that need not be taken again
+        self._due_step = 0  # of the next snapshot
         self._generators: dict[str, Any] | None = None  # loaded, and due at the next step
         self._stop_skipping: Callable[[], None] = lambda: None
 
@@ -63,9 +63,12 @@ class SnapshotCallback:
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._stop_skipping()
         self._run, self._generators = self._new_manager(), None
-        self._checkpoint_step = self._stored_step = state.global_step
+        self._checkpoint_step = state.global_step
         if self._has_snapshot_after(state.global_step):
             self._resume(state)
+        # A resumed run takes one at once. That drops the later snapshots of an earlier attempt, and
+        # makes the rest this run's own, to be removed at its end however soon that comes.
+        self._due_step = state.global_step or self._every
 
     def _has_snapshot_after(self, resumed: int) -> bool:
         """Whether to go on from a snapshot, rather than from the step that Trainer has loaded."""
@@ -96,7 +99,6 @@ class SnapshotCallback:
             setattr(state, name, value)
         self._generators = ranks[args.process_index % len(ranks)]["generators"]
         self._checkpoint_step = max(self._checkpoint_step, loaded["checkpoint_step"])
-        self._stored_step = state.global_step
         self._stop_skipping = trainer_private.skip_to(self._trainer, state.global_step)
         if args.process_index == 0:
             log.warning("Trainer goes on from the snapshot of step %d", state.global_step)
@@ -106,14 +108,14 @@ class SnapshotCallback:
         if self._generators is not None:
             generators.set_state(self._generators, args.device)
             self._generators = None
-        if state.global_step - self._stored_step < self._every:
+        if state.global_step < self._due_step:
             return
         own: dict[str, Any] = {"generators": generators.get_state(args.device)}
         if args.process_index == 0:
             own["progress"] = json.dumps({name: getattr(state, name) for name in _PROGRESS})
         values = {"checkpoint_step": self._checkpoint_step, "batch_size": self._batch_size()}
         self._run.snapshot(state.global_step, {**self._stateful(), **values, "ranks": PerRank(own)})
-        self._stored_step = state.global_step
+        self._due_step = state.global_step + self._every
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._checkpoint_step = state.global_step
