@@ -4,6 +4,9 @@ import logging
 import os
 import shutil
 import stat
+import subprocess
+import sys
+import time
 from contextlib import nullcontext
 from unittest import mock
 
@@ -322,6 +325,81 @@ def test_they_stay_if_any_rank_does_not_end_normally(rank, tmp_path, ending):
     with manager(tmp_path, rank) as run:  # nor does a job that only reads remove them
         assert_loads(run, 1, range(2))
     assert data_files(tmp_path, rank)
+
+
+@on_ranks(2, transports=AUTO)
+def test_closing_waits_for_nobody_after_one_rank_has_refused_a_snapshot(rank, tmp_path):
+    run = manager(tmp_path, rank)
+    take(run, [1], range(2))
+    with pytest.raises(TypeError, match="'bad'"):
+        run.snapshot(2, {"bad": object() if rank else 1})
+    start = time.monotonic()
+    run.close()
+    assert time.monotonic() - start < 30  # half of the timeout
+    assert_loads(run, 1, range(2))
+
+
+@pytest.mark.parametrize("then", ["snapshot", "save"])
+@pytest.mark.parametrize("source", ["snapshot", "checkpoint"])
+def test_an_abandoned_checkpoint_counts_again_only_if_it_was_loaded(tmp_path, source, then):
+    with manager(tmp_path, 0) as run:
+        run.save(1, {"loss": "fine"})
+        run.save(2, {"loss": "NaN"})
+        run.load(step=1)
+        run.snapshot(2 if source == "snapshot" else 1, {"loss": "fine"})
+        assert run.load(step=2).source == source
+        getattr(run, then)(3, {"loss": "fine"})
+        run.delete(3)
+        assert run.latest() == (1 if source == "snapshot" else 2)
+
+
+@pytest.mark.parametrize("save", ["save", "async_save"])
+def test_a_step_that_is_loaded_changed_and_saved_wins_over_its_snapshot(tmp_path, save):
+    run = manager(tmp_path, 0)
+    run.snapshot(5, {"lr": 0.1})
+    abandon(run)
+    with manager(tmp_path, 0) as run:
+        assert run.load()["lr"] == 0.1
+        getattr(run, save)(5, {"lr": 0.01})
+        assert run.load()["lr"] == manager(tmp_path, 0).load()["lr"] == 0.01
+
+
+def test_no_snapshot_is_written_to_files_that_have_gone(tmp_path):
+    def take_alone(*steps):
+        for step in steps:
+            run.snapshot(step, {"weight": ramp(8, 8) + step})
+
+    with manager(tmp_path, 0) as run:
+        take_alone(1, 2)
+        run.snapshots()
+        flip_a_bit(tmp_path.glob("host0/*/*-1/*.data"))
+        assert run.load().step == 1
+        run.delete(2)
+        take_alone(2, 3)
+        assert run.snapshots() == [2, 3]
+        for file in data_files(tmp_path, 0):  # as a cleaner of old files would
+            file.unlink()
+        with pytest.raises(ash.CheckpointError, match=r"step 4 has failed.*\.data"):
+            take_alone(4, 5)
+        take_alone(5)
+        assert run.snapshots() == [5]
+
+
+CLOSED_AT_EXIT = """
+import atexit, sys
+import anyshard as ash
+run = ash.CheckpointManager(sys.argv[1] + "/run", local=sys.argv[1] + "/host0")
+atexit.register(run.close)
+run.snapshot(1, {"step": 1})
+raise RuntimeError("the run has crashed")
+"""
+
+
+@pytest.mark.integration
+def test_they_stay_after_a_crash_if_atexit_closes_the_manager(tmp_path):
+    command = [sys.executable, "-c", CLOSED_AT_EXIT, tmp_path]
+    assert b"has crashed" in subprocess.run(command, capture_output=True, check=False).stderr
+    assert manager(tmp_path, 0).snapshots() == [1]
 
 
 def test_one_process_and_bad_arguments(tmp_path):

@@ -19,7 +19,7 @@ from anyshard.checkpoint.snapshots.session import Session, SnapshotOptions
 from anyshard.comm.call import Answer, Call
 from anyshard.comm.job import Group
 from anyshard.errors import AnyshardError, CheckpointError, PeerError
-from anyshard.formats.run_folder import RunFolder, step_number
+from anyshard.formats.run_folder import Resumed, RunFolder, step_number
 from anyshard.formats.snapshots import identity
 from anyshard.formats.snapshots.identity import Rollback, RunIdentity
 from anyshard.runtime import collector
@@ -42,7 +42,7 @@ class SnapshotSeries:
         self._options = options
         self._session: Session | None = None
         self._last_step: int | None = None  # that the program has loaded, saved or snapshotted
-        self._has_loaded = False  # since the last save or snapshot
+        self._resumed: Resumed | None = None  # by a load since the last save or snapshot
         self._has_gone_back = False  # whether that load was of a step that the program chose
         self._has_taken_one = False
         self._failure: Exception | None = None  # of the background, until the program has seen it
@@ -67,8 +67,14 @@ class SnapshotSeries:
         try:
             return group.run(label, checked_body)
         except BaseException:
+            self._skip_closing_vote()  # a rank that failed before the call still has its session
             self._drop_session()
             raise
+
+    def _skip_closing_vote(self) -> None:
+        """Tells the other ranks not to wait for this one in `close`, and to keep the snapshots."""
+        if self._session is not None and self._has_taken_one and not self._session.is_busy:
+            self._session.background.leave("close", PeerError("the run has failed"))
 
     def _drop_session(self) -> None:
         if self._session is not None:
@@ -165,19 +171,20 @@ class SnapshotSeries:
             def mark() -> None:
                 if rollback is not None:
                     identity.write_rollback(self._options.path, rollback)
-                with RunFolder(self._options.path).abandoning(None, back_to):
+                folder = RunFolder(self._options.path)
+                with folder.abandoning(self._resumed, back_to, is_checkpoint=False):
                     pass
 
             call.step(lambda: None if call.index else mark())
             if rollback is not None:
                 session.roll_back(rollback)
-        self._last_step, self._has_loaded = step, False
+        self._last_step, self._resumed = step, None
 
     def _branch_point(self, step: int) -> int | None:
         """The last step that stays the run's when it stores `step`. None if it is just going on."""
         if self._last_step is None:
             return step
-        if self._has_loaded or step < self._last_step:
+        if self._resumed is not None or step < self._last_step:
             return min(step, self._last_step)
         return None
 
@@ -190,21 +197,27 @@ class SnapshotSeries:
             return Rollback(self._session.next_serial, step)
         return None
 
-    def note_load(self, step: int, is_chosen: bool) -> None:
-        """The run goes on from `step`. `is_chosen` says that the program asked for that one."""
-        self._last_step, self._has_loaded, self._has_gone_back = step, True, is_chosen
+    def note_load(self, resumed: Resumed, is_chosen: bool) -> None:
+        """The run goes on from there. `is_chosen` says that the program asked for that one."""
+        self._last_step, self._resumed, self._has_gone_back = resumed.step, resumed, is_chosen
 
     def rollback_for(self, step: int) -> Rollback | None:
         """What a save of `step` must record when it commits, so that no older snapshot wins."""
         # Snapshots that the program has neither loaded nor taken are of an earlier attempt.
         back_to = _BEFORE_ALL_STEPS if self._last_step is None else self._branch_point(step)
-        return None if back_to is None else self._rollback_to(back_to)
+        if back_to is None:
+            return None
+        # A step that is loaded, changed and saved again must not lose to its old snapshot.
+        return self._rollback_to(min(back_to, step - 1))
 
     def note_save(self, step: int, pending: Future[None] | None = None) -> None:
         """The run goes on from this checkpoint, which is safe once `pending` has succeeded."""
         if self._session is not None and (rollback := self.rollback_for(step)) is not None:
-            self._session.roll_back(rollback)
-        self._last_step, self._has_loaded, self._last_save = step, False, (step, pending)
+            # Until the checkpoint is safe, the snapshot that it replaces may be all there is.
+            is_replacing = self._resumed is not None and self._resumed.step == step
+            spared = step if is_replacing and pending is not None else None
+            self._session.roll_back(rollback, spared)
+        self._last_step, self._resumed, self._last_save = step, None, (step, pending)
 
     def delete(self, group: Group, step: int) -> bool:
         """Removes the snapshots of a step, and says whether there were any. Collective."""
@@ -217,17 +230,19 @@ class SnapshotSeries:
             if session.hosts.is_leader:
                 folder.remove_slots(but=set(folder.slots()) - slots)
 
+        if slots:
+            session.plan = None  # whose slots may be mappings of the files that go
         group.step("delete", remove)
         return bool(slots) and self.surveyed(group, "delete") is not None
 
     # Ending.
 
-    def close(self, has_failed: bool, is_stopping: bool) -> None:
+    def close(self, has_failed: bool, may_resume: bool) -> None:
         """Removes the snapshots if every rank has come to the end of the run.
 
         Args:
             has_failed: whether an exception is ending this rank's part.
-            is_stopping: whether a signal has asked the run to stop, so that it will be resumed.
+            may_resume: whether the run may be unfinished all the same, as after a stop signal.
         """
         if (session := self._session) is None:
             return
@@ -235,10 +250,9 @@ class SnapshotSeries:
         failure, self._failure = self._failure, None
         try:
             if has_failed or failure is not None:
-                if self._has_taken_one and not session.is_busy:
-                    session.background.leave("close", PeerError("the run has failed"))
+                self._skip_closing_vote()
             elif self._has_taken_one:
-                is_done = self._is_covered(session) or not is_stopping
+                is_done = self._is_covered(session) or not may_resume
                 self._remove_if(session, _on_all_ranks(session.background, is_done))
             else:
                 self._remove_if(session, self._is_covered(session))
