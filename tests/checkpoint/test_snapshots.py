@@ -203,6 +203,24 @@ def test_the_later_of_a_snapshot_and_a_checkpoint_is_loaded(rank, tmp_path):
         assert (run.steps(), run.snapshots()) == ([2], [1])
 
 
+@pytest.mark.parametrize("change", [None, "tensor", "value"])
+@pytest.mark.parametrize("method", ["save", "async_save"])
+@on_ranks(2, transports=AUTO)
+def test_a_save_replaces_its_steps_snapshot_only_if_it_differs(rank, tmp_path, method, change):
+    run, state = manager(tmp_path, rank), state_at(1, range(2))
+    run.snapshot(1, state)
+    if change == "value":
+        state["step"] = 2
+    if change == "tensor" and rank == 1:
+        state["weight"].to_local().data[-1, -1] = 0
+    getattr(run, method)(1, state)
+    abandon(run)
+    loaded = manager(tmp_path, rank).load()
+    assert loaded.source == ("checkpoint" if change else "snapshot")
+    assert loaded["step"] == state["step"]
+    assert torch.equal(loaded["weight"], state["weight"].full_tensor())
+
+
 @pytest.mark.parametrize("then", ["snapshot", "save"])
 @on_ranks(2, transports=AUTO)
 def test_a_rollback_leaves_later_snapshots_and_checkpoints_behind(rank, tmp_path, then):

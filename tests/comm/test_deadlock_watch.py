@@ -126,16 +126,19 @@ def test_a_rank_that_is_blocked_in_compiled_code_is_named(backend):
         job.run(block_in_compiled_code, backend)
 
 
-def receive_early(rank):
+def receive_early(rank, posted):
     ash.barrier()
     if rank == 1:
-        return dist.irecv(torch.zeros(1), 0).wait()
-    with pytest.raises(ash.MismatchError, match=r"irecv.*TORCH_GLOO_LAZY_INIT=0"):
+        work = dist.irecv(torch.zeros(1), 0)
+        posted.touch()  # now and then Gloo lets this call return before the two have connected
+        return work.wait()
+    with pytest.raises(ash.MismatchError) as caught:
         ash.barrier()
+    caught.match("a wait in receive_early" if posted.exists() else "irecv.*TORCH_GLOO_LAZY_INIT=0")
     dist.send(torch.zeros(1), 1)
 
 
-def test_a_first_contact_of_lazy_gloo_that_cannot_end_is_named():
+def test_a_first_contact_of_lazy_gloo_that_cannot_end_is_named(tmp_path):
     with Job(2, env={"TORCH_GLOO_LAZY_INIT": "1"}) as job:
         job.run(tick_quickly)
-        job.run(receive_early)
+        job.run(receive_early, tmp_path / "posted")

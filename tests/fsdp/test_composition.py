@@ -75,6 +75,7 @@ def test_replicate_inside_and_outside(rank, replicate, is_inside):
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="replicate() leaves no mark on a parameter")
 @in_both_modes(2, transports=AUTO, accelerator=False)
 def test_a_tie_to_a_replicated_module_is_refused(rank):
     for has_own_unit in (False, True):

@@ -146,20 +146,21 @@ class CheckpointManager:
         The run now goes on from this step. Any steps after it, or after the one that the run was
         resumed from, count as abandoned.
         """
-        save_now(state, self._request("save", step, max_buffer_bytes))
+        save_now(state, self._request("save", step, state, max_buffer_bytes))
         self._snapshots.note_save(step_number(step))
 
     def async_save(
         self, step: int, state: Any, *, max_buffer_bytes: int = DEFAULT_BUFFER_BYTES
     ) -> SaveFuture:
         """As `save`, in the way of `anyshard.async_save`. Collective."""
-        future = save_later(state, self._request("async_save", step, max_buffer_bytes))
+        future = save_later(state, self._request("async_save", step, state, max_buffer_bytes))
         self._snapshots.note_save(step_number(step), future)
         return future
 
-    def _request(self, label: str, step: int, cap: int) -> SaveRequest:
+    def _request(self, label: str, step: int, state: Any, cap: int) -> SaveRequest:
         with (group := as_group(self._group)).refusing(label):
             place, number = self.path_of(step), as_int(step, "step")
+        self._snapshots.compare_before_save(group, number, state)
         return SaveRequest(
             place,
             group,

@@ -93,8 +93,8 @@ def _refuse_misplaced(folder: RunFolder, call: Call) -> None:
     call.step(check)
 
 
-def on_all_ranks(group: Group, is_true: bool) -> bool:
-    return all(value for value, _ in group.run("load", lambda call: call.gather(is_true, bool)))
+def on_all_ranks(group: Group, is_true: bool, label: str = "load") -> bool:
+    return all(value for value, _ in group.run(label, lambda call: call.gather(is_true, bool)))
 
 
 def _choose(

@@ -89,6 +89,10 @@ class SnapshotPlan:
         self._learn_sizes(call)
         call.step(lambda: self._check_room(hosts, copies, keep) if hosts.is_leader else None)
 
+    @property
+    def has_partial_values(self) -> bool:
+        return bool(self._partial)
+
     def shards_of(self, call: Call, walked: StateToSave) -> Mapping[str, Shards]:
         """This rank's shards, with partial values reduced. Collective, if there are such."""
         if not self._partial:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from anyshard import patches
 from anyshard.checkpoint.contents import PlainValues, StateToSave
+from anyshard.checkpoint.resume import on_all_ranks
 from anyshard.checkpoint.save import refuse_in_signal_handler
 from anyshard.checkpoint.snapshots.plan import signature_of
 from anyshard.checkpoint.snapshots.session import Session, SnapshotOptions
@@ -45,6 +46,7 @@ class SnapshotSeries:
         self._resumed: Resumed | None = None  # by a load since the last save or snapshot
         self._has_gone_back = False  # whether that load was of a step that the program chose
         self._has_taken_one = False
+        self._is_outdated = False  # whether the save that is beginning differs from its snapshot
         self._failure: Exception | None = None  # of the background, until the program has seen it
         self._last_save: tuple[int, Future[None] | None] | None = None
 
@@ -201,12 +203,27 @@ class SnapshotSeries:
         """The run goes on from there. `is_chosen` says that the program asked for that one."""
         self._last_step, self._resumed, self._has_gone_back = resumed.step, resumed, is_chosen
 
+    def compare_before_save(self, group: Group, step: int, state: Any) -> None:
+        """If the step has just had a snapshot, finds out whether the save's state is the same.
+
+        The snapshot is quicker to load, so it stays unless the state has changed. Collective.
+        """
+        self._is_outdated = False
+        if not (self._has_taken_one and self._resumed is None and self._last_step == step):
+            return
+        refuse_in_signal_handler(group, "save")
+        self._wait()
+        with group.refusing("save"):
+            walked = StateToSave(state, group, is_checkpoint=True)
+            is_same = self._session is not None and self._session.has_taken(walked)
+        self._is_outdated = not on_all_ranks(group, is_same, "save")
+
     def rollback_for(self, step: int) -> Rollback | None:
         """What a save of `step` must record when it commits, so that no older snapshot wins."""
         # Snapshots that the program has neither loaded nor taken are of an earlier attempt.
         back_to = _BEFORE_ALL_STEPS if self._last_step is None else self._branch_point(step)
         if back_to is None:
-            return None
+            return self._rollback_to(step - 1) if self._is_outdated else None
         # A step that is loaded, changed and saved again must not lose to its old snapshot.
         return self._rollback_to(min(back_to, step - 1))
 
@@ -214,7 +231,7 @@ class SnapshotSeries:
         """The run goes on from this checkpoint, which is safe once `pending` has succeeded."""
         if self._session is not None and (rollback := self.rollback_for(step)) is not None:
             # Until the checkpoint is safe, the snapshot that it replaces may be all there is.
-            is_replacing = self._resumed is not None and self._resumed.step == step
+            is_replacing = self._last_step == step
             spared = step if is_replacing and pending is not None else None
             self._session.roll_back(rollback, spared)
         self._last_step, self._resumed, self._last_save = step, None, (step, pending)
@@ -253,7 +270,7 @@ class SnapshotSeries:
                 self._skip_closing_vote()
             elif self._has_taken_one:
                 is_done = self._is_covered(session) or not may_resume
-                self._remove_if(session, _on_all_ranks(session.background, is_done))
+                self._remove_if(session, _is_over_on_all_ranks(session.background, is_done))
             else:
                 self._remove_if(session, self._is_covered(session))
         finally:
@@ -293,10 +310,10 @@ class SnapshotSeries:
             )
 
 
-def _on_all_ranks(group: Group, is_true: bool) -> bool:
+def _is_over_on_all_ranks(group: Group, is_over: bool) -> bool:
     """False too if a rank has failed or died."""
     with suppress(AnyshardError):
-        return all(value for value, _ in group.run("close", lambda c: c.gather(is_true, bool)))
+        return on_all_ranks(group, is_over, "close")
     return False
 
 

@@ -20,7 +20,7 @@ from anyshard.checkpoint.snapshots import catalog, sealing
 from anyshard.checkpoint.snapshots.capture import Copier
 from anyshard.checkpoint.snapshots.catalog import Catalog, FoundSnapshot, SnapshotId
 from anyshard.checkpoint.snapshots.hosts import Hosts
-from anyshard.checkpoint.snapshots.plan import SnapshotPlan
+from anyshard.checkpoint.snapshots.plan import SnapshotPlan, signature_of
 from anyshard.checkpoint.snapshots.reading import restore_copies
 from anyshard.checkpoint.snapshots.slots import Slot, new_spares
 from anyshard.comm.call import Call
@@ -30,6 +30,8 @@ from anyshard.formats.snapshots.identity import Rollback, RunIdentity
 from anyshard.formats.snapshots.local_folder import LocalFolder, manifest_name, seal_name
 from anyshard.formats.storage import Location, as_place, is_url
 from anyshard.geometry.box import as_int
+from anyshard.move.checksums import host_checksum
+from anyshard.move.host_staging import HostBuffer
 from anyshard.runtime.threads import in_thread
 
 log = logging.getLogger("anyshard")
@@ -83,6 +85,7 @@ class Session:
         self._spares: dict[Any, torch.Tensor] = {}
         self._in_flight: _InFlight | None = None
         self._copier = Copier()
+        self._last_taken: tuple[Slot, PlainValues, PlainValues] | None = None  # as this rank had it
 
     def survey(self, call: Call) -> Catalog:
         """Looks at the hosts' folders again. Collective."""
@@ -110,7 +113,7 @@ class Session:
 
     def plan_for(self, call: Call, walked: StateToSave) -> None:
         """Collective. The snapshots of the last plan stay until later ones take their place."""
-        self.plan, self._slots, self._spares = None, {}, {}
+        self.plan, self._slots, self._spares, self._last_taken = None, {}, {}, None
         plan = SnapshotPlan(call, walked, self.hosts, self.options.copies, self.options.keep)
         with call.attempt():
             self._spares = new_spares(plan)
@@ -137,8 +140,24 @@ class Session:
             self._start(lambda call: call.gather(None, error=failure), snapshot)
             return
         own = walked.own_values()
+        self._last_taken = slot, walked.shared_values(), own
         captured = sealing.Captured(step, snapshot.serial, plan, slot, shared, own, downloads)
         self._start(partial(sealing.complete, hosts=self.hosts, snapshot=captured), snapshot)
+
+    def has_taken(self, walked: StateToSave) -> bool:
+        """Whether this rank's state is, bit for bit, that of its last snapshot. Not collective."""
+        if (plan := self.plan) is None or self._last_taken is None or plan.has_partial_values:
+            return False
+        slot, *values = self._last_taken
+        if plan.signature != signature_of(walked):
+            return False
+        if values != [walked.shared_values(), walked.own_values()]:
+            return False
+        views, staging = plan.views(walked.local.shards, walked.own.shards), HostBuffer()
+        return all(
+            host_checksum(view.detach(), staging) == host_checksum(slot.view(box), staging)
+            for box, view in zip(plan.boxes, views, strict=True)
+        )
 
     def _free_slot(self, call: Call, plan: SnapshotPlan) -> Slot:
         """A slot that holds none of `whole`. It takes votes only until each has been used once."""
@@ -203,7 +222,7 @@ class Session:
     def close(self) -> None:
         self.hosts.close()
         if not self.is_busy:
-            self.plan, self._slots, self._spares = None, {}, {}
+            self.plan, self._slots, self._spares, self._last_taken = None, {}, {}, None
             self.background.close()
 
 
