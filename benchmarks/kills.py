@@ -71,7 +71,7 @@ class Checkpoints:
         if not self.latest.exists():
             return 0
         step, state = int(self.latest.read_text()), self.state()
-        dcp.load(state, storage_reader=FsspecReader(f"s3://bench/{step}", **self.options))
+        dcp.load(state, storage_reader=FsspecReader(f"s3://tests/{step}", **self.options))
         parts = {"model_state_dict": state["model"], "optim_state_dict": state["optim"]}
         set_state_dict(self.model, self.optimizer, **parts)
         return step
@@ -80,7 +80,7 @@ class Checkpoints:
         if step % self.every:
             return
         self.settle()
-        writer = FsspecWriter(f"s3://bench/{step}", sync_files=False, **self.options)
+        writer = FsspecWriter(f"s3://tests/{step}", sync_files=False, **self.options)
         self.pending = dcp.async_save(self.state(), storage_writer=writer, process_group=self.group)
         if dist.get_rank() == 0:
             self.pending.add_done_callback(
@@ -227,7 +227,6 @@ def main():
     s3.stay_on_loopback()
     with s3.Server() as server, tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
         ours, theirs, replicas = (tempfile.mkdtemp(dir=scratch) for _ in range(3))
-        on_ranks(1, ash.save, {}, "s3://bench/start", **server.env)  # which makes the bucket
         cost = on_ranks(2, cost_of_one, Snapshots, f"{scratch}/a", **server.env)
         their_cost = on_ranks(2, cost_of_one, Checkpoints, scratch, **server.env)
         every = max(round(their_cost / cost), 1)

@@ -112,8 +112,7 @@ def write_all(folder, count, shape):
     state = tensors(count, shape)
     dcp.save(state, checkpoint_id=f"{folder}/dcp")
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "sync_files": False}
-    ash.save({}, "s3://bench/start")  # which makes the bucket
-    dcp.save(state, storage_writer=FsspecWriter(f"s3://bench/{count}", **options))
+    dcp.save(state, storage_writer=FsspecWriter(f"s3://tests/{count}", **options))
     run = manager(folder)
     run.snapshot(1, state)
     run.snapshots()
@@ -131,7 +130,7 @@ def load_times(folder, count, shape):
         runs[-1].load(into=into)
 
     def from_s3():
-        dcp.load(into, storage_reader=FsspecReader(f"s3://bench/{count}", endpoint_url=endpoint))
+        dcp.load(into, storage_reader=FsspecReader(f"s3://tests/{count}", endpoint_url=endpoint))
 
     def reset():
         """Removes the copies that a load has replaced."""

@@ -29,35 +29,35 @@ def beside_dcp():
     rows, columns = state(SIDE, 0), state(SIDE, 1, is_blank=True)
     their_rows, their_columns = as_dtensors(rows), as_dtensors(columns)
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-    ash.save({}, "s3://bench/start")  # the client's threads, and the bucket
+    ash.save({}, "s3://tests/start")  # the client's threads
     trim = ctypes.CDLL(None).malloc_trim  # or freed memory would be used again, unseen
     trim(0)
-    found = {"save's": peak_bytes(lambda: ash.save(rows, "s3://bench/ours", max_buffer_bytes=CAP))}
+    found = {"save's": peak_bytes(lambda: ash.save(rows, "s3://tests/ours", max_buffer_bytes=CAP))}
     trim(0)
-    found["load's"] = peak_bytes(lambda: ash.load("s3://bench/ours", columns, max_buffer_bytes=CAP))
+    found["load's"] = peak_bytes(lambda: ash.load("s3://tests/ours", columns, max_buffer_bytes=CAP))
     check(columns, 1)
     numbers = itertools.count()
 
     def save_theirs(threads, path=None):
-        path = path or f"s3://bench/{next(numbers)}"
+        path = path or f"s3://tests/{next(numbers)}"
         writer = FsspecWriter(path, thread_count=threads, sync_files=False, **options)
         dcp.save(their_rows, storage_writer=writer)
 
     def load_theirs(into, **more):
-        dcp.load(into, storage_reader=FsspecReader("s3://bench/theirs", **options, **more))
+        dcp.load(into, storage_reader=FsspecReader("s3://tests/theirs", **options, **more))
 
-    savers = [lambda: ash.save(rows, f"s3://bench/{next(numbers)}")]
+    savers = [lambda: ash.save(rows, f"s3://tests/{next(numbers)}")]
     savers += [lambda: save_theirs(1), lambda: save_theirs(4)]
     ours, *theirs = medians(savers, repeats=5, warmups=1)
     found["save"] = ours, min(theirs)
     found["a rank's CPU time in a save"] = [cpu_seconds(saver) for saver in savers[:2]]
-    save_theirs(1, "s3://bench/theirs")
+    save_theirs(1, "s3://tests/theirs")
     for label, dim, into, their_into in (
         ("load, rows to columns", 1, columns, their_columns),
         ("load as saved", 0, rows, their_rows),
     ):
         loaders = [
-            lambda: ash.load("s3://bench/ours", into),  # noqa: B023
+            lambda: ash.load("s3://tests/ours", into),  # noqa: B023
             lambda: load_theirs(their_into),  # noqa: B023
             lambda: load_theirs(their_into, default_block_size=8 * MIB),  # noqa: B023
         ]

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from unittest import mock
@@ -21,7 +22,7 @@ import anyshard as ash
 from anyshard.comm import votes
 from anyshard.comm.connections import Connections
 from anyshard.comm.world import current_job
-from anyshard.runtime import collector
+from anyshard.runtime import collector, interrupts
 from tests.support.jobs import DIED, TRANSPORTS, Job, on_ranks
 from tests.support.tensors import sliced, world_mesh
 from tests.support.training import pair, squared, train
@@ -118,11 +119,38 @@ def test_random_interrupts(size, transport, tmp_path):
         assert sum(job.run(go_on_after_interrupts, size, tmp_path))
 
 
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+class Finalized:
+    def __del__(self):
+        press_ctrl_c()
+
+
+def interrupted_in_finalizers(rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    z = zeros(world_mesh())
+    for drop_an_object in (Finalized, lambda: weakref.finalize(set(), press_ctrl_c)):
+        assert values(z, 1) == [1]
+        with pytest.raises(KeyboardInterrupt):
+            drop_an_object()
+            values(z, 2)
+        ash.barrier()
+
+
+def test_ctrl_c_in_a_finalizer_is_raised_by_the_next_call():
+    with Job(2) as job:
+        job.run(interrupted_in_finalizers)
+
+
 def recover_from_alarms(rank):
     """Another signal's handler may raise anywhere, since nothing holds it back."""
 
-    def ring(*_):
-        raise KeyboardInterrupt
+    def ring(_, frame):
+        if not interrupts._is_in_finalizer(frame):
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
 
     signal.signal(signal.SIGALRM, ring)
     rng, mesh = random.Random(rank), world_mesh()

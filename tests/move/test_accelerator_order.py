@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import anyshard as ash
+from anyshard import settings
 from anyshard.comm.watchdog import PendingCollective
 from anyshard.comm.world import current_job
 from anyshard.move.transports import cuda_ipc
@@ -257,16 +259,14 @@ def test_padding_passes_nccls_nan_check():
 
 
 def test_communicators_that_are_made_at_once_leave_the_environment_alone():
-    def make():
-        with c10d_private._variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
+    def make(delay):
+        time.sleep(delay)
+        with settings.temporarily(TORCH_NCCL_BLOCKING_WAIT="1"):
             time.sleep(0.05)
+            return os.environ.get("TORCH_NCCL_BLOCKING_WAIT")
 
-    threads = [threading.Thread(target=make) for _ in range(2)]
-    for thread in threads:
-        thread.start()
-        time.sleep(0.01)
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(make, [0, 0.01])) == ["1", "1"]
     assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
 
 

@@ -54,7 +54,7 @@ def _free_ports(count):
 
 
 class Server:
-    """A context. `env` is what its clients need. A bucket appears with its first object."""
+    """A context. `env` is what its clients need. It has the bucket "tests"."""
 
     def __init__(self):
         self._folder, ports = tempfile.TemporaryDirectory(), iter(_free_ports(2 * len(_PORTS)))

@@ -18,6 +18,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from anyshard import patches
@@ -30,6 +31,13 @@ class _InterruptState:
 
 
 _SIGINT = _signal.SIGINT
+# The last two are the callbacks of weak sets and weak dictionaries.
+_FINALIZERS = (
+    "__del__",
+    "finalize.__call__",
+    "WeakSet.__init__.<locals>._remove",
+    "Dictionary.__init__.<locals>.remove",
+)
 _jobs: weakref.WeakSet[Any] = weakref.WeakSet()  # the open ones that have several ranks
 
 
@@ -91,12 +99,20 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def _handle(number: int, frame: Any) -> None:
-    is_in_finalizer = frame is not None and frame.f_code.co_name == "__del__"  # which can't raise
-    if (_InterruptState.is_deferring or is_in_finalizer) and not _InterruptState.is_pending:
+def _handle(number: int, frame: FrameType | None) -> None:
+    if (_InterruptState.is_deferring or _is_in_finalizer(frame)) and not _InterruptState.is_pending:
         _InterruptState.is_pending = True
     else:
         _raise()
+
+
+def _is_in_finalizer(frame: FrameType | None) -> bool:
+    """Whether Python would print an exception that is raised in `frame`, and then drop it."""
+    while frame is not None:
+        if frame.f_code.co_qualname.endswith(_FINALIZERS):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _raise() -> None:

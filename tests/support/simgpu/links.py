@@ -74,6 +74,8 @@ class Links:
         With `SIM_PROXY_SECONDS`, it calls `end_early` when only its last sends' bytes are left, and
         sends those that much later.
         """
+        if self.is_aborted:  # earlier operations may have been dropped, so this one would mispair
+            raise Aborted
         tag, messages = zlib.crc32(label.encode()), defaultdict(list)
         own = ([data for peer, data in each if peer == self._rank] for each in (sends, receives))
         for source, target in zip(*own, strict=True):
