@@ -119,19 +119,19 @@ def test_random_interrupts(size, transport, tmp_path):
         assert sum(job.run(go_on_after_interrupts, size, tmp_path))
 
 
-def press_ctrl_c():
-    signal.raise_signal(signal.SIGINT)
-
-
 class Finalized:
     def __del__(self):
-        press_ctrl_c()
+        signal.raise_signal(signal.SIGINT)
+
+
+def drop_a_set():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
 
 
 def interrupted_in_finalizers(rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     z = zeros(world_mesh())
-    for drop_an_object in (Finalized, lambda: weakref.finalize(set(), press_ctrl_c)):
+    for drop_an_object in (Finalized, drop_a_set):
         assert values(z, 1) == [1]
         with pytest.raises(KeyboardInterrupt):
             drop_an_object()

@@ -56,12 +56,12 @@ class Mappings:
         if fd is None:
             return None
         exported = ExportedMemory(next(self._numbers), fd, os.fstat(fd).st_ino)
-        end = weakref.finalize(storage, self._end_loan, key)
+        end = weakref.finalize(storage, self._loan_finalizer, key)
         end.atexit = False
         self._exports[key] = exported, end
         return exported
 
-    def _end_loan(self, key: int) -> None:
+    def _loan_finalizer(self, key: int) -> None:
         if (entry := self._exports.pop(key, None)) is not None:
             self.freed.append(entry[0])
 

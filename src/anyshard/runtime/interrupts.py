@@ -31,9 +31,9 @@ class _InterruptState:
 
 
 _SIGINT = _signal.SIGINT
-# The last two are the callbacks of weak sets and weak dictionaries.
 _FINALIZERS = (
     "__del__",
+    "_finalizer",  # as anyshard's own are called
     "finalize.__call__",
     "WeakSet.__init__.<locals>._remove",
     "Dictionary.__init__.<locals>.remove",
@@ -108,11 +108,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 def _is_in_finalizer(frame: FrameType | None) -> bool:
     """Whether Python would print an exception that is raised in `frame`, and then drop it."""
-    while frame is not None:
-        if frame.f_code.co_qualname.endswith(_FINALIZERS):
-            return True
-        frame = frame.f_back
-    return False
+    return frame is not None and frame.f_code.co_qualname.endswith(_FINALIZERS)
 
 
 def _raise() -> None:

@@ -66,6 +66,10 @@ def shared_if_possible(nbytes: int) -> torch.Tensor:
     return memory.empty((nbytes,), torch.uint8, torch.device("cpu"))
 
 
+def _segment_finalizer(key: int) -> None:
+    os.close(_segment_fds.pop(key))
+
+
 class Segment:
     """Shared memory with no name: only a process that is handed `fd` can reach it.
 
@@ -80,7 +84,7 @@ class Segment:
             os.close(fd)
             raise
         _segment_fds[key := id(storage := self.bytes.untyped_storage())] = fd
-        weakref.finalize(storage, lambda: os.close(_segment_fds.pop(key))).atexit = False
+        weakref.finalize(storage, _segment_finalizer, key).atexit = False
 
     @staticmethod
     def create(nbytes: int) -> Segment:
