@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from anyshard.geometry.placements import Replicate as Replicate
     from anyshard.geometry.placements import Shard as Shard
     from anyshard.geometry.sharding import Sharding as Sharding
+    from anyshard.integrations.huggingface.as_exported import as_exported as as_exported
     from anyshard.integrations.huggingface.export import export as export
     from anyshard.integrations.huggingface.pretrained import from_pretrained as from_pretrained
     from anyshard.integrations.patch import patch_fsdp as patch_fsdp
@@ -90,6 +91,7 @@ _EXPORTS = {
     "geometry.placements": ("Flat", "Partial", "Replicate", "Shard"),
     "geometry.sharding": ("Sharding",),
     "integrations.patch": ("patch_fsdp",),
+    "integrations.huggingface.as_exported": ("as_exported",),
     "integrations.huggingface.pretrained": ("from_pretrained",),
     "optim.muon": ("Muon",),
     "picture": ("visualize",),

@@ -7,10 +7,9 @@ from bitsandbytes.nn import Linear4bit
 
 import anyshard as ash
 from anyshard.rules import Rename
-from tests.frameworks.test_peft_export import AUTO, LLAMA, TOKENS, adapted, sharded
+from tests.frameworks.test_peft_export import LLAMA, TOKENS, adapted
 from tests.support.engines import ends
-from tests.support.hub_models import assert_same_model, tiny
-from tests.support.jobs import on_ranks
+from tests.support.hub_models import tiny
 
 
 def lora(**settings):
@@ -52,22 +51,6 @@ def test_a_load_never_undoes_what_an_adapter_has_done_to_the_base(tmp_path):
     for name in ("base", "adapter"):
         with pytest.raises(ash.MismatchError, match="unmerge_adapter"):
             ash.load(tmp_path / name, into=model, strict=False)
-
-
-@pytest.mark.parametrize("kind", ["lora", "dora", "experts"])
-@on_ranks(2, transports=AUTO)
-def test_a_merged_publication_serves_the_adapted_model(rank, kind):
-    trainer, wanted = sharded(adapted(kind)), adapted(kind).merge_and_unload()
-    engine = tiny(type(wanted).__name__)
-    with ends() as (pub, sub):
-        pub.publish({"policy": trainer}, merge=True)
-        sub.pull({"policy": engine}, verify=True)
-        with pytest.raises(ValueError, match="needs a PEFT model"):
-            pub.publish(engine, merge=True)
-        with pytest.raises(ash.MismatchError):
-            pub.publish(trainer, merge=bool(rank))
-    torch.testing.assert_close(engine.state_dict(), wanted.state_dict())
-    assert_same_model(trainer, adapted(kind))
 
 
 @pytest.mark.parametrize("kind", ["lora", "ia3"])

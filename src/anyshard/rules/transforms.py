@@ -26,13 +26,21 @@ _MAX_DEPTH = 8  # of transforms that need each other; the work can double with e
 
 
 class Transform(NamedTuple):
-    """How to compute a padded, quantised or dequantised tensor from views of other tensors."""
+    """How to compute a tensor from views of other tensors.
 
-    kind: Literal["constant", "quantize", "dequantize"]
+    | kind | inputs | result |
+    | --- | --- | --- |
+    | constant | what it pads | `value` everywhere |
+    | quantize | a weight | values and scales |
+    | dequantize | values and scales | a weight |
+    | lora | a weight, two factors, and DoRA's magnitudes if any | weight + `value` * left @ right |
+    """
+
+    kind: Literal["constant", "quantize", "dequantize", "lora"]
     name: str  # of the tensor that the rule applied to
     shape: Shape
     block: Shape  # of the elements that share a scale; the last along each dim may be short
-    inputs: tuple[View, ...]  # a weight; or values and scales; or what a constant pads
+    inputs: tuple[View, ...]
     dtype: str | None = None  # of the result. `state.transforms.settle` decides what is left open
     value: float = 0
     scale_dtype: str = "float32"
@@ -86,10 +94,27 @@ class Transform(NamedTuple):
             return None
         return BoxMap(source.relative_to(box), target, box_map.dims)
 
+    def input_boxes(self, cell: Box) -> list[Box]:
+        """The box of each input that is needed to compute a cell."""
+        if self.kind == "lora":
+            row_dim, column_dim, rank = len(self.shape) - 2, len(self.shape) - 1, self.lora_rank
+            left, right = cell.with_range(column_dim, 0, rank), cell.with_range(row_dim, 0, rank)
+            return [cell, left, right, cell.with_range(column_dim, 0, 1)][: len(self.inputs)]
+        return [] if self.kind == "constant" else [cell, self.blocks_of(cell)][: len(self.inputs)]
+
     def windows(self, cell: Box) -> list[View]:
-        """The boxes of its inputs that are needed to compute a cell."""
-        boxes = () if self.kind == "constant" else (cell, self.blocks_of(cell))
-        return [view.window(box) for view, box in zip(self.inputs, boxes, strict=False)]
+        """Its `input_boxes`, as views."""
+        pairs = zip(self.inputs, self.input_boxes(cell), strict=False)
+        return [view.window(box) for view, box in pairs]
+
+    @property
+    def lora_rank(self) -> int:
+        return self.inputs[1].shape[-1]
+
+    @property
+    def key(self) -> str:
+        """The name by which views refer to its result. It is the same in any process."""
+        return f"\0{xxhash.xxh3_128_hexdigest(ascii(self).encode())}"
 
 
 Transforms = Mapping[str, Transform]
@@ -110,14 +135,14 @@ class Scope:
         self._depths: dict[str, int] = {}
 
     def add(self, transform: Transform) -> str:
-        """Registers a transform. Returns its key, which is the same in any process."""
+        """Registers a transform. Returns its key."""
         inputs = (transform_key(key) for view in transform.inputs for key in view.sources)
         depth = 1 + max((self._depths.get(key, 0) for key in inputs), default=0)
         if depth > _MAX_DEPTH:
             raise InvalidValueError(
                 f"{_MAX_DEPTH} rules have padded, quantised or dequantised it already; use fewer"
             )
-        key = f"\0{xxhash.xxh3_128_hexdigest(ascii(transform).encode())}"
+        key = transform.key
         self.transforms[key], self._depths[key] = transform, depth
         return key
 

@@ -96,6 +96,20 @@ class View(NamedTuple):
         )
         return View(kept.sizes, box_maps)
 
+    def substituted(self, definitions: Mapping[str, View]) -> View:
+        """This view, with each source that has a definition replaced by what that is made of."""
+        box_maps = []
+        for key, outer in self.box_maps:
+            if (definition := definitions.get(key)) is None:
+                box_maps.append((key, outer))
+                continue
+            for source, inner in definition.window(outer.source).box_maps:
+                target = outer.to_target(inner.target.shifted(outer.source.offsets))
+                assert target is not None
+                dims = tuple(dim if dim == DROPPED else outer.dims[dim] for dim in inner.dims)
+                box_maps.append((source, BoxMap(inner.source, target, dims)))
+        return View(self.shape, tuple(box_maps))
+
     @staticmethod
     def joined(views: Sequence[View], dim: int) -> View:
         at = views[0].dim(dim)

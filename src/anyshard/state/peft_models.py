@@ -14,6 +14,7 @@ from torch import nn
 from anyshard.errors import InvalidValueError
 from anyshard.runtime import module_private
 from anyshard.state import transformers_private
+from anyshard.state.lora_layers import AdaptedWeight, LoraTensors, adapted_weight
 from anyshard.state.walk import ModuleState
 from anyshard.tensor.local import as_local, laid_out_like
 
@@ -40,13 +41,15 @@ def without_tuner(key: str) -> str:
 
 def is_all_of(module: nn.Module) -> bool:
     """Whether a module that `is_peft` has no state besides that of the model with the adapters."""
-    return len(module.state_dict()) == len(tuned(module).state_dict())
+    own, inner = module.state_dict(keep_vars=True), tuned(module)
+    return inner is module or len(own) == len(inner.state_dict(keep_vars=True))
 
 
-def merged(model: Any) -> nn.Module:
+def merged(model: Any, put_off: list[AdaptedWeight] | None = None) -> nn.Module:
     """The base model with its active adapters merged in. `model` is a `bare_copy`. Collective.
 
-    One layer at a time is gathered and merged by PEFT itself, and each rank keeps its part.
+    One layer at a time is gathered and merged by PEFT itself, and each rank keeps its part. Given
+    the list `put_off`, LoRA's layers are added to that instead, and keep their base weights.
     """
     from peft.tuners.tuners_utils import BaseTunerLayer  # type: ignore[import-not-found]
 
@@ -59,7 +62,11 @@ def merged(model: Any) -> nn.Module:
         for _, inner in transformers_private.models_in(model):
             inner.config = copy.deepcopy(inner.config)  # in which a merge may undo the ties
         for layer in [each for each in model.modules() if isinstance(each, BaseTunerLayer)]:
-            _merge(layer)
+            if put_off is not None and (weight := adapted_weight(layer)) is not None:
+                layer.merged_adapters += layer.active_adapters
+                put_off.append(weight)
+            else:
+                _merge(layer)
         for _, inner in transformers_private.models_in(model):
             state, ties = ModuleState(inner).values, transformers_private.declared_ties(inner)
             state = {without_tuner(key): tensor for key, tensor in state.items()}
@@ -93,16 +100,19 @@ def _merge(layer: Any) -> None:
         slots[key] = nn.Parameter(part, False) if isinstance(tensor, nn.Parameter) else part
 
 
-def merged_state(state: Any) -> Any:
-    """`state` with each PEFT model in it `merged`, while its own stay as they are. Collective."""
-    count = 0
+def merged_state(state: Any) -> tuple[Any, dict[str, list[LoraTensors]]]:
+    """`state` with each PEFT model in it `merged`, while its own stay as they are. Collective.
 
-    def visit(value: Any) -> Any:
+    LoRA adapters are not merged yet. They come with it, by the keys of their weights.
+    """
+    count, adapters = 0, dict[str, list[LoraTensors]]()
+
+    def visit(value: Any, prefix: str) -> Any:
         nonlocal count
         if isinstance(value, Mapping):
-            return {key: visit(item) for key, item in value.items()}
+            return {key: visit(item, f"{prefix}{key}.") for key, item in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(map(visit, value))
+            return type(value)(visit(item, f"{prefix}{at}.") for at, item in enumerate(value))
         if not isinstance(value, nn.Module) or not is_peft(value):
             return value
         count += 1
@@ -111,9 +121,15 @@ def merged_state(state: Any) -> Any:
                 f"merge=True needs a PEFT model with no weights around it: got a "
                 f"{type(value).__name__}. Pass its parts in a dict"
             )
-        return merged(module_private.bare_copy(tuned(value)))
+        put_off: list[AdaptedWeight] = []
+        base = merged(module_private.bare_copy(tuned(value)), put_off)
+        paths = {module: path for path, module in base.named_modules()}
+        for module, name, some in put_off:
+            if some and module in paths:  # or it lay in a module that has been replaced
+                adapters.setdefault(f"{prefix}{paths[module]}.{name}", []).extend(some)
+        return base
 
-    result = visit(state)
+    result = visit(state, "")
     if not count:
         raise InvalidValueError(f"merge=True needs a PEFT model: got {type(state).__name__}")
-    return result
+    return result, adapters

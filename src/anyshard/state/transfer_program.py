@@ -94,10 +94,14 @@ class _CellRow:
 
     def __init__(self, form: Transform, cells: list[Box]) -> None:
         self.cells = cells
-        self.cuts = _cut_of(cells), _cut_of(list(map(form.blocks_of, cells)))  # values, scales
+        self.input_cuts = list(map(_cut_of, zip(*map(form.input_boxes, cells), strict=True)))
+        self.values_cut, self.scales_cut = _cut_of(cells), _cut_of([*map(form.blocks_of, cells)])
 
 
-def _cut_of(cells: list[Box]) -> tuple[int | None, Shape]:
+_Cut = tuple[int | None, Shape]  # the dim along which workers share a box, if any, and their sizes
+
+
+def _cut_of(cells: Sequence[Box]) -> _Cut:
     dim = _row_dim(*cells[:2]) if len(cells) > 1 else None
     return dim, () if dim is None else tuple(cell.sizes[dim] for cell in cells)
 
@@ -127,11 +131,25 @@ class _Slab(NamedTuple):
     def block(self) -> tuple[str, Shape]:
         return self.key, self.transform.blocks_of(self.cells[0]).offsets
 
-    def tensor(self, name: str, dtype: str, of_scales: bool) -> GlobalTensor:
+    def tensor(self, name: str, dtype: str, shape: Shape, cut: _Cut) -> GlobalTensor:
         """One of the inputs or results, as the workers hold it."""
-        box = self.transform.blocks_of(self.box) if of_scales else self.box
-        sharding = _shared_out(self.workers, *self.row.cuts[of_scales])
-        return GlobalTensor((name,), name, box.sizes, named_dtype(dtype), sharding)
+        sharding = _shared_out(self.workers, *cut)
+        return GlobalTensor((name,), name, shape, named_dtype(dtype), sharding)
+
+    def result(self, name: str, of_scales: bool) -> GlobalTensor:
+        transform = self.transform
+        if of_scales:
+            shape = transform.blocks_of(self.box).sizes
+            return self.tensor(name, transform.scale_dtype, shape, self.row.scales_cut)
+        return self.tensor(name, transform.dtype or "", self.box.sizes, self.row.values_cut)
+
+    @property
+    def nbytes(self) -> int:
+        """What the inputs and the values take on its first worker, which has the most."""
+        transform, cell = self.transform, self.cells[0]
+        boxes = [cell, *transform.input_boxes(cell)]
+        sized = zip(boxes, (transform.dtype or "", *transform.input_dtypes), strict=False)
+        return sum(box.numel * named_dtype(dtype).itemsize for box, dtype in sized)
 
 
 @lru_cache(maxsize=4096)
@@ -167,14 +185,14 @@ class _ComputeBatch:
             transform = slab.transform
             for index, window in enumerate(transform.windows(slab.box)):
                 windows[name := f"{number} {index}"] = window
-                self._inputs[name] = slab.tensor(name, transform.input_dtypes[index], index == 1)
+                dtype, cut = transform.input_dtypes[index], slab.row.input_cuts[index]
+                self._inputs[name] = slab.tensor(name, dtype, window.shape, cut)
             cell = slab.box
             for target, result, whole_map in uses[slab.key]:
                 if (box_map := transform.clip(cell, result, whole_map)) is None:
                     continue
-                dtype = transform.scale_dtype if is_scales(result) else transform.dtype
                 if (name := f"{number} {int(is_scales(result))}") not in self._results:
-                    self._results[name] = slab.tensor(name, dtype or "", is_scales(result))
+                    self._results[name] = slab.result(name, is_scales(result))
                 boxes.setdefault(target, []).append((name, box_map))
         self._gathering = TransferProgram(windows, have, self._inputs, plan.transforms, plan.half)
         views = {key: View(want[key].shape, tuple(each)) for key, each in boxes.items()}
@@ -209,7 +227,8 @@ class _ComputeBatch:
             names = [f"{number} 0", f"{number} 1"]
             if rank not in slab.workers or not any(name in self._results for name in names):
                 continue
-            own = [inputs.pop(name).parts[0] for name in names if name in inputs]
+            count = len(slab.row.input_cuts)
+            own = [inputs.pop(f"{number} {index}").parts[0] for index in range(count)]
             sizes = slab.cells[slab.workers.index(rank)].sizes
             peak = run.peaks[slab.block] if slab.needs_peak else None
             cell = compute(slab.transform, sizes, own, run.place, peak)
@@ -326,13 +345,27 @@ def _slabs(uses: _Uses, have: Tensors, plan: _ComputeSettings) -> Iterator[_Slab
         row = math.prod(transform.block[:1]) * math.prod(elements.sizes[1:])
         share = -(-elements.numel // (len(ranks) * row)) * row
         limit = min(max(share, _FEWEST_ELEMENTS, math.prod(transform.block)), cell_limit(plan.cap))
-        if (alike := (transform.shape, transform.block, blocks, len(ranks))) not in rows:
+        if transform.kind == "lora":
+            limit = _lora_limit(transform, limit)
+        shapes = tuple(view.shape for view in transform.inputs)
+        alike = transform.kind, transform.shape, shapes, transform.block, blocks, len(ranks)
+        if alike not in rows:
             cut = _in_rows(transform, transform.cells(blocks, limit), len(ranks))
             rows[alike] = [_CellRow(transform, cells) for cells in cut]
         for each in rows[alike]:
             count = len(each.cells)
             first, turn = turn % (len(ranks) - count + 1), turn + count
             yield _Slab(key, transform, each, tuple(ranks[first : first + count]))
+
+
+def _lora_limit(transform: Transform, limit: int) -> int:
+    """The most elements in a cell whose factors are no larger than `limit` either.
+
+    A cell of DoRA's has whole rows, however long.
+    """
+    if limit < transform.lora_rank * transform.shape[-1]:
+        limit //= transform.lora_rank
+    return max(limit, math.prod(transform.block))
 
 
 def _hull(boxes: Sequence[Box]) -> Box:
@@ -363,8 +396,7 @@ def _in_batches(slabs: Iterable[_Slab], limit: int) -> Iterator[list[_Slab]]:
     batch: list[_Slab] = []
     used: Counter[int] = Counter()
     for slab in slabs:
-        dtypes = slab.transform.input_dtypes[0], slab.transform.dtype or ""
-        nbytes = slab.cells[0].numel * sum(named_dtype(dtype).itemsize for dtype in dtypes)
+        nbytes = slab.nbytes
         if batch and max(map(used.__getitem__, slab.workers)) + nbytes > limit:
             yield batch
             batch, used = [], Counter()

@@ -1,7 +1,8 @@
 """Infers the dtypes of transforms, and computes their cells: boxes small enough to do at once.
 
 Each result depends only on its own block, and only on exactly rounded operations, so it is the
-same however a tensor is cut into cells, and on any device.
+same however a tensor is cut into cells, and on any device. A LoRA's product is the exception: the
+order of its sums may change the last bit of a float32.
 """
 
 from __future__ import annotations
@@ -158,6 +159,7 @@ _SETTLERS = {
     "constant": _settle_constant,
     "quantize": _settle_quantize,
     "dequantize": _settle_dequantize,
+    "lora": lambda transform, *_: transform,
 }
 
 
@@ -209,6 +211,8 @@ def compute(
     dtype = named_dtype(transform.dtype or "float32")
     if transform.kind == "constant":
         return ComputedCell(torch.full(sizes, transform.value, dtype=dtype, device=device))
+    if transform.kind == "lora":
+        return ComputedCell(_adapted(transform, inputs).to(dtype))
     blocks = _Blocks(sizes, transform.block)
     work = blocks.split(inputs[0], _working(*transform.input_dtypes))
     if transform.kind == "dequantize":
@@ -222,6 +226,18 @@ def compute(
     work.div_(divisors.masked_fill(divisors == 0, math.inf)).clamp_(-top, top)
     values = blocks.joined(work if dtype.is_floating_point else work.round_()).to(dtype)
     return ComputedCell(values, scales.view(blocks.grid))
+
+
+def _adapted(transform: Transform, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A weight plus a LoRA's product, in float32 or wider. It may overwrite `inputs`."""
+    working = _working(*transform.input_dtypes)
+    weight, left, right, *magnitudes = (each.to(working) for each in inputs)
+    add_product = weight.addmm_ if weight.ndim == 2 else weight.baddbmm_
+    with torch.autocast(weight.device.type, enabled=False):
+        add_product(left, right, alpha=transform.value)
+    if magnitudes:
+        weight.mul_(magnitudes[0] / torch.linalg.vector_norm(weight, dim=-1, keepdim=True))
+    return weight
 
 
 def _rounded(scales: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -37,7 +37,7 @@ class Description:
     @staticmethod
     def of(reply: ClaimReply) -> Description:
         assert reply.version is not None
-        rows, plain = Summary.of(reply.summary).rows, msgspec.json.decode(reply.values)
+        rows, plain = Summary.of(reply.summary).offered().rows, msgspec.json.decode(reply.values)
         return Description(
             reply.version,
             {key: row.shape for key, row in rows.items()},

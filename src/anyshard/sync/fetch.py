@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,14 +20,15 @@ from anyshard.errors import AnyshardError, InvalidValueError, MismatchError, Pee
 from anyshard.move.program import PARTLY_WRITTEN
 from anyshard.move.shards import Shards
 from anyshard.runtime import devices, memory
-from anyshard.state.describe import LocalState, PlanCache
+from anyshard.state.describe import GlobalState, LocalState, PlanCache
 from anyshard.sync import verify
-from anyshard.sync.joint_job import Agreed
 from anyshard.sync.link import Link, Pulled, Turn
 from anyshard.sync.loader_tracing.loader_plan import CacheKey, LoaderPlan, plan_together
-from anyshard.sync.messages import Document, PullOptions, summarise
+from anyshard.sync.messages import Document, PullOptions, summary_of
 from anyshard.sync.protocol import Claim
 from anyshard.sync.pull import TargetBatch
+from anyshard.sync.pull_runner import Agreed
+from anyshard.sync.same_job import SameJobLink
 from anyshard.tensor.local import as_local
 
 log = logging.getLogger("anyshard")
@@ -65,7 +66,7 @@ class Fetched(NamedTuple):
 class Fetcher:
     """Takes one subscribing rank through the steps of a pull. Its methods are collective."""
 
-    def __init__(self, group: Group, link: Link, claim: Claim, relays: bool) -> None:
+    def __init__(self, group: Group, link: Link | SameJobLink, claim: Claim, relays: bool) -> None:
         self.bytes_received = 0
         self.is_touched = False  # whether the call under way may have written to its target
         self._group, self._link, self._claim, self._relays = group, link, claim, relays
@@ -118,7 +119,7 @@ class Fetcher:
                 if not turn.is_relayed:
                     raise
                 log.info("a relay has failed, so this pull starts again: %s", error)
-                self._link.client.tell("spoil", turn.grant.joint_job)
+                self._link.give_up_relay(turn)
                 self._group.barrier("pull")
                 request = request._replace(pulled=None)
 
@@ -161,7 +162,10 @@ class Fetcher:
             )
 
     def _summarise(self, places: LocalState, call: Call) -> Document:
-        return self._summaries.agree(call, [places], partial(summarise, call, places), {})[0]
+        def summarise(state: GlobalState) -> Document:
+            return Document.of(summary_of(call, places, state))
+
+        return self._summaries.agree(call, [places], summarise, {})[0]
 
     def _ask(self, claim: Claim, seconds: float, pulled: Pulled | None) -> Any:
         found = self._group.run("pull", lambda call: self._link.claim(call, seconds, claim, pulled))
@@ -182,7 +186,7 @@ class Fetcher:
             )
         )
         patience = min(max(request.seconds / 4, 1), _RELAY_PATIENCE)
-        timer = threading.Timer(patience, self._link.client.tell, ("spoil", turn.grant.joint_job))
+        timer = threading.Timer(patience, self._link.give_up_relay, (turn,))
         timer.start()
         try:
             return self._together(lambda: turn.joint_job.open([plain, documents[1]], {}, None))
@@ -209,7 +213,7 @@ class Fetcher:
 
         A tied one is kept until its last key has been yielded.
         """
-        plan, rank = agreed.plan, self._link.client.publisher_size + self._group.index
+        plan, rank = agreed.plan, self._link.publisher_size + self._group.index
         due, kept = Counter(plan.twins.values()), dict[str, torch.Tensor]()
         for bucket in plan.streamed:
             self._require(turn)
@@ -239,7 +243,7 @@ class Fetcher:
     def finish(self, turn: Turn, fetched: Fetched | None, is_in_use: bool) -> None:
         """Tells the publisher, once every rank has come this far."""
         self._require(turn)
-        relay, client, offer = self._link.relay, self._link.client, turn.grant.offer
+        relay, offer = self._link.relay, turn.grant.offer
         holds = relay is not None and fetched is not None and fetched.content_digest is not None
 
         def hold() -> None:
@@ -254,15 +258,12 @@ class Fetcher:
         self._turn = None
         if is_in_use:
             self.announce(turn.pulled)
-        if self._group.index == 0:
-            with suppress(PeerError):  # the weights are here, whatever has become of the publisher
-                client.ask("done", holds)
+        self._link.tell_done(holds)
 
     def announce(self, pulled: Pulled) -> None:
         """Says which version this job now runs. It waits for nothing."""
-        client, name = self._link.client, self._claim.name
-        if self._group.index == 0 and name is not None and client.publisher == pulled.publisher:
-            client.tell("runs", name, pulled.offer.version)
+        if self._claim.name is not None:
+            self._link.tell_version(self._claim.name, pulled)
 
     def _carry(
         self, turn: Turn, agreed: Agreed, bucket: TargetBatch, own: Local, device: Any

@@ -19,6 +19,7 @@ from anyshard.sync.hub_client import HubClient, HubStore
 from anyshard.sync.joint_job import JointJob
 from anyshard.sync.protocol import Claim, ClaimReply, Grant, Offer
 from anyshard.sync.pull import Sides
+from anyshard.sync.pull_runner import PullRunner
 from anyshard.sync.relay import Relay
 
 _SUCCESSION = 3.0  # seconds in which a new publisher may take a lost one's place unremarked
@@ -36,7 +37,7 @@ class Turn(NamedTuple):
 
     publisher: str
     grant: Grant
-    joint_job: JointJob
+    joint_job: PullRunner
 
     @property
     def is_relayed(self) -> bool:
@@ -70,6 +71,25 @@ class Link:
         self._dropped = ""  # the last joint job that the hub has dropped
         self._publisher: str | None = None  # whom all ranks were last connected to
         self.client = HubClient(secret, self._on_notice)
+
+    @property
+    def publisher_size(self) -> int:
+        """How many ranks of the publisher's come before this job's in their joint job."""
+        return self.client.publisher_size
+
+    def tell_done(self, can_relay: bool) -> None:
+        """Tells the hub that every rank has finished the pull."""
+        if self._index == 0:
+            with suppress(PeerError):  # the weights are here, whatever has become of the publisher
+                self.client.ask("done", can_relay)
+
+    def tell_version(self, name: str, pulled: Pulled) -> None:
+        if self._index == 0 and self.client.publisher == pulled.publisher:
+            self.client.tell("runs", name, pulled.offer.version)
+
+    def give_up_relay(self, turn: Turn) -> None:
+        """Has the hub drop the relay that was to serve this turn."""
+        self.client.tell("spoil", turn.grant.joint_job)
 
     def has_news(self, call: Call, pulled: Pulled | None) -> bool:
         """Whether something other than `pulled` is on offer."""

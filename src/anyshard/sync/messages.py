@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,9 +12,12 @@ from anyshard.comm.call import Call, Ranks
 from anyshard.geometry.box import Box, Shape
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.dtypes import dtype_name, named_dtype
+from anyshard.rules import View
+from anyshard.rules.transforms import Transform, real_sources
 from anyshard.state import float32
 from anyshard.state.describe import TARGET, GlobalState, GlobalTensor, LocalState
 from anyshard.state.fingerprint import check_presumed_replicas
+from anyshard.state.transforms import infer_dtypes, result_specs
 
 
 class Document(NamedTuple):
@@ -54,6 +57,13 @@ class _SummaryRow(msgspec.Struct, array_like=True):
     sharding: int  # an index into `Summary.shardings`
 
 
+class Derivation(NamedTuple):
+    """The tensors that a publisher offers, as views of those that it holds and of `transforms`."""
+
+    views: dict[str, View]
+    transforms: dict[str, Transform]
+
+
 class Summary(msgspec.Struct):
     """A job's `GlobalState`, as it is sent to the other job."""
 
@@ -63,6 +73,7 @@ class Summary(msgspec.Struct):
     bare_keys: dict[str, str]
     device_types: dict[str, str]
     float32: dict[str, list[str]] = {}  # by a stream's dtype, the keys that stay float32
+    derivation: Derivation | None = None  # unless the rows are offered as they are
 
     @staticmethod
     def of(document: bytes) -> Summary:
@@ -72,6 +83,28 @@ class Summary(msgspec.Struct):
         """With just these keys, which are no longer tied to others."""
         rows = {k: msgspec.structs.replace(r, owner=k) for k, r in self.rows.items() if k in keys}
         return msgspec.structs.replace(self, rows=rows, bare_keys={})
+
+    def offered(self) -> Summary:
+        """What subscribers see. A derived tensor takes after the first one that it is made of."""
+        if self.derivation is None:
+            return self
+        views = self.derivation.views
+        transforms = infer_dtypes(self.derivation.transforms, self.state(0).tensors, ())
+        sources = {**self.rows, **result_specs(transforms)}
+        rows, origins, owners = {}, {}, dict[Hashable, str]()
+        for key, view in views.items():
+            origins[key] = origin = next(real_sources(view, transforms), key)
+            owner = owners.setdefault((view.shape, view.origin(sources)), key)
+            rows[key] = msgspec.structs.replace(self.rows[origin], owner=owner, shape=view.shape)
+        kept = {dtype: set(keys) for dtype, keys in self.float32.items()}
+        return Summary(
+            self.ranks,
+            self.shardings,
+            rows,
+            {key: bare for key, bare in self.bare_keys.items() if key in rows},
+            {key: self.device_types[origin] for key, origin in origins.items()},
+            {dtype: [key for key in rows if origins[key] in keys] for dtype, keys in kept.items()},
+        )
 
     def state(self, first_rank: int) -> GlobalState:
         """The state, with the job's ranks numbered from `first_rank`."""
@@ -84,7 +117,7 @@ class Summary(msgspec.Struct):
         return GlobalState(tensors, self.bare_keys)
 
 
-def summarise(call: Call, local: LocalState, state: GlobalState, published: Any = None) -> Document:
+def summary_of(call: Call, local: LocalState, state: GlobalState, published: Any = None) -> Summary:
     """The `Summary` of what a job wants, or of the `published` state. Collective in that job."""
     if local.role != TARGET:
         check_presumed_replicas(call, local, state.tensors)
@@ -101,7 +134,7 @@ def summarise(call: Call, local: LocalState, state: GlobalState, published: Any 
         for key, t in state.tensors.items()
     }
     shardings = [sharding.to_data() for sharding in numbers]
-    return Document.of(Summary(call.ranks, shardings, rows, state.bare_keys, device_types, kept))
+    return Summary(call.ranks, shardings, rows, state.bare_keys, device_types, kept)
 
 
 def _float32_keys(call: Call, local: LocalState, published: Any) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 class Offer(NamedTuple):

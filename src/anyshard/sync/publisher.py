@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from anyshard import patches, settings
-from anyshard.comm import watchdog
 from anyshard.comm.call import Call
 from anyshard.comm.world import as_group
 from anyshard.errors import InvalidValueError, MismatchError, PeerError, PeerTimeoutError
@@ -20,13 +19,12 @@ from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address, own_host
 from anyshard.runtime import collector, devices
 from anyshard.runtime.profiling import profiled
-from anyshard.state.describe import LocalState, PlanCache
-from anyshard.state.peft_models import merged_state
-from anyshard.state.walk import flatten
+from anyshard.state.describe import PlanCache
+from anyshard.sync.contents import Contents
 from anyshard.sync.coordinator import Hub
 from anyshard.sync.description import MAX_VALUE_BYTES, encode_values
 from anyshard.sync.hub_client import HubClient
-from anyshard.sync.messages import Document, summarise
+from anyshard.sync.messages import Document
 from anyshard.sync.protocol import Offer
 from anyshard.sync.server import Publication, PullServer, snapshot
 
@@ -136,48 +134,78 @@ class Publisher:
         The first rank's plain values in `state` are for `Subscriber.describe`.
 
         With `merge=True`, each PEFT model in `state` is offered as its base model with the active
-        adapters merged in. The trainer's own weights stay as they are.
+        adapters merged in. Each pull computes LoRA's merge a block at a time, in float32 and within
+        its cap. The trainer's own weights stay as they are.
         """
-        server = self._open_server()
-        if merge:
-            # A rank that doesn't merge must not leave the others in the merge's gathers.
-            self._group.run("publish", lambda call: call.agree({"merge": "True"}))
-            state = self._group.step("publish", partial(merged_state, state))
+        server, contents = self._open_server(), Contents(self._group, state, merge)
         with self._group.refusing("publish"):
-            if server.lost:
-                raise PeerError(server.lost)
-            number = self._offer.version + 1 if version is None else as_int(version, "version")
+            number = self._number(version)
             if wait_for is not None and as_int(wait_for, "wait_for") < 1:
                 raise InvalidValueError(f"wait_for counts jobs, from 1: got {wait_for}")
             deadline = time.monotonic() + settings.seconds(timeout)
-            local = LocalState(flatten(state), "published state")
-            if not isinstance(state, Mapping | list | tuple | torch.nn.Module):
-                local.require_tensors()
-            local.require_readable()
-            watchdog.check_not_aborted("publishing")
-            if self._hub is not None:
-                self._take_values(state)
+            self._take_values(contents.state)
 
         def body(call: Call) -> None:
-            terms = {"version": str(number), "wait_for": str(wait_for)}
-            summary, _ = self._summaries.agree(
-                call, [local], partial(summarise, call, local, published=state), terms
-            )
-            spare = self._retire_snapshot(server)
-            self._offer = Offer(self._offer.serial + 1, number)
+            live, spare = self._begin(call, contents, number, str(wait_for))
             if wait_for is None:
-                own = {key: each for key, each in local.shards.items() if key not in local.ties}
+                ties = contents.local.ties
+                own = {key: each for key, each in live.tensors.items() if key not in ties}
                 copies, buffer = snapshot(own, spare)
-                tensors = {key: copies[local.ties.get(key, key)] for key in local.shards}
-                self._snapshot = Publication(summary, tensors, None, buffer)
+                tensors = {key: copies[ties.get(key, key)] for key in live.tensors}
+                self._snapshot = Publication(live.summary, tensors, None, buffer)
                 self._open(call, server, self._snapshot)
             else:
-                live = Publication(summary, local.shards, accelerator_of(local.shards.values()))
                 self._serve_live(call, server, live, wait_for, deadline)
 
         self._group.run("publish", body)
 
+    @contextmanager
+    def serving(
+        self, state: Any, version: int | None = None, *, merge: bool = False
+    ) -> Iterator[None]:
+        """As `publish`, but serves the live tensors for as long as the block runs.
+
+        The block is where a rank tells the engines to pull, and waits for their answers. It must
+        leave the tensors as they are. If it raises on any rank, running pulls end, and every rank
+        raises. Ranks wait for each other at its end, for up to `ANYSHARD_TIMEOUT`.
+        """
+        server, group = self._open_server(), self._group
+        with collector.paused():
+            contents = Contents(group, state, merge)
+            with group.refusing("publish"):
+                number = self._number(version)
+                self._take_values(contents.state)
+            live, _ = group.run("publish", lambda c: self._begin(c, contents, number, "a block"))
+
+        def end(call: Call) -> None:
+            call.gather(None)
+            self._end_live(call, server, live, time.monotonic() + settings.timeout())
+
+        with self._withdrawing(server, live):
+            group.run("publish", lambda call: self._open(call, server, live))
+            with group.refusing("publish"):
+                yield
+            group.run("publish", end)
+
+    def _number(self, version: int | None) -> int:
+        """The next publication's version. Raises if there can be none."""
+        if lost := self._open_server().lost:
+            raise PeerError(lost)
+        return self._offer.version + 1 if version is None else as_int(version, "version")
+
+    def _begin(
+        self, call: Call, contents: Contents, version: int, wait_for: str
+    ) -> tuple[Publication, torch.Tensor | None]:
+        """The live tensors as the next publication, and the last snapshot's memory if it's free."""
+        terms = {"version": str(version), "wait_for": wait_for}
+        summary, shards = contents.summary(call, self._summaries, terms), contents.local.shards
+        spare = self._retire_snapshot(self._open_server())
+        self._offer = Offer(self._offer.serial + 1, version)
+        return Publication(summary, shards, accelerator_of(shards.values())), spare
+
     def _take_values(self, state: Any) -> None:
+        if self._hub is None:
+            return
         self._values, left_out = encode_values(state)
         if left_out and left_out != self._left_out:
             text = (
@@ -208,7 +236,7 @@ class Publisher:
         self, call: Call, server: PullServer, live: Publication, wanted: int, deadline: float
     ) -> None:
         hub, pause = self._hub, settings.pause()
-        try:
+        with self._withdrawing(server, live):
             self._open(call, server, live)
             is_over = False
             while not is_over:  # in short steps, in which the ranks see each other's failures
@@ -217,16 +245,7 @@ class Publisher:
                     served, refusal = hub.progress(wanted, min(pause, deadline - time.monotonic()))
                     is_over = served >= wanted or bool(refusal) or time.monotonic() >= deadline
                 is_over = call.gather(is_over, bool)[0].value
-            self._let_relays_finish(call, deadline)
-            if hub:
-                hub.retire()
-            server.await_retirement(live)
-            is_cut = not _let_finish(call, server, live, deadline)
-        except BaseException:
-            if hub:
-                hub.retire()
-            server.withdraw(live, "the publisher gave up")  # its tensors are about to change
-            raise
+            is_cut = not self._end_live(call, server, live, deadline)
         with call.attempt():
             served, refusal = hub.progress(wanted, 0) if hub else (wanted, None)
             if served < wanted:
@@ -236,6 +255,25 @@ class Publisher:
                     f"{', and one was still reading' if is_cut else ''}; "
                     "see that they are running, or pass a longer timeout"
                 )
+
+    def _end_live(self, call: Call, server: PullServer, live: Publication, deadline: float) -> bool:
+        """Stops offering the live tensors. Returns whether their readers finished in time."""
+        self._let_relays_finish(call, deadline)
+        if self._hub:
+            self._hub.retire()
+        server.await_retirement(live)
+        return _let_finish(call, server, live, deadline)
+
+    @contextmanager
+    def _withdrawing(self, server: PullServer, live: Publication) -> Iterator[None]:
+        """If the block raises, ends the pulls of the live tensors, which are about to change."""
+        try:
+            yield
+        except BaseException:
+            if self._hub:
+                self._hub.retire()
+            server.withdraw(live, "the publisher gave up")
+            raise
 
     def _let_relays_finish(self, call: Call, deadline: float) -> None:
         """Jobs that have asked for the offer get it, from the publisher if their relay fails."""

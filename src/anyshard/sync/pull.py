@@ -24,11 +24,11 @@ from anyshard.state.transfer_program import TransferProgram
 from anyshard.state.transforms import infer_dtypes, result_specs
 from anyshard.state.walk import name_key
 from anyshard.sync import adapter_keys
-from anyshard.sync.messages import PullOptions, Summary
+from anyshard.sync.messages import Derivation, PullOptions, Summary
 
 
 class Sides(NamedTuple):
-    """How many ranks each of the two jobs has."""
+    """How many ranks each of the two jobs has. A job that pulls from itself has 0 publishers."""
 
     publishers: int
     subscribers: int
@@ -80,7 +80,7 @@ class PullPlan:
 
     def __init__(
         self,
-        offered: Summary,
+        held: Summary,
         wanted: Summary | None,
         options: PullOptions,
         sides: Sides,
@@ -88,6 +88,7 @@ class PullPlan:
     ) -> None:
         if options.refusal is not None:
             raise MismatchError(options.refusal)
+        offered = held.offered()
         if options.is_copy and wanted is not None:
             wanted = wanted.only(offered.rows)
         have, want = offered.state(0), wanted.state(sides.publishers) if wanted else None
@@ -109,9 +110,12 @@ class PullPlan:
         self.cap = options.max_buffer_bytes // (2 if wholes else 1)
         found.check_casts(self.have, self.want, may_round_scales=options.picks is not None)
         self.warnings = casts.warnings_of(found.plain_casts(self.have, self.want)) if want else []
+        untied_keys = untied_sources(self.have, self.want, found)
+        if held.derivation is not None:
+            self._derive(held.derivation, held.state(0).tensors)
         self.placed = TargetBatch([key for key in found.chosen.values() if key not in wholes], self)
         self._check()
-        untied = {key: found.views[key] for key in untied_sources(self.have, self.want, found)}
+        untied = {key: self.views[key] for key in untied_keys}
         self.untied = (
             TransferProgram(untied, self.have, self.want, self.transforms, self.cap)
             if untied
@@ -119,11 +123,21 @@ class PullPlan:
         )
         self.streamed = [TargetBatch(keys, self) for keys in self._in_batches(wholes)]
         self.device_types = {
-            key: offered.device_types[next(real_sources(self.views[key], self.transforms), first)]
+            key: held.device_types[next(real_sources(self.views[key], self.transforms), first)]
             for first in list(self.have)[:1]
             for key in wholes
         }
         self._last_part: tuple[Collection[str], TargetBatch] | None = None
+
+    def _derive(self, derivation: Derivation, held: dict[str, GlobalTensor]) -> None:
+        """Restates the views and the transforms in terms of what the publisher holds."""
+        definitions = derivation.views
+        self.have = held
+        self.views = {key: view.substituted(definitions) for key, view in self.views.items()}
+        self.transforms = infer_dtypes(derivation.transforms, held, ()) | {
+            key: each._replace(inputs=tuple(view.substituted(definitions) for view in each.inputs))
+            for key, each in self.transforms.items()
+        }
 
     def _check(self) -> None:
         for key, tensor in self.want.items():

@@ -32,6 +32,7 @@ from anyshard.sync.loader_tracing.loader_plan import CacheKey
 from anyshard.sync.loader_tracing.trace import Loader
 from anyshard.sync.messages import PullOptions
 from anyshard.sync.protocol import Claim
+from anyshard.sync.same_job import SameJobLink, SameJobPublisher
 from anyshard.sync.staged import Staged
 
 _MAX_NAME = 256  # characters
@@ -54,7 +55,7 @@ class Subscriber:
 
     def __init__(
         self,
-        address: str,
+        address: str | SameJobPublisher,
         *,
         name: str | None = None,
         relay: bool | None = None,
@@ -73,11 +74,10 @@ class Subscriber:
         def body(call: Call) -> str:
             with ExitStack() as on_failure:
                 with call.attempt():
-                    Address.parse(address)
                     _check_name(name)
-                    self._link = Link(address, secret, call.index, size)
+                    self._link = _link_to(address, secret, call.index, size)
                     on_failure.callback(self._link.close)
-                call.agree({"address": address, "name": repr(name), "relay": str(relays)})
+                call.agree({"address": str(address), "name": repr(name), "relay": str(relays)})
                 job = call.new_token()
                 on_failure.pop_all()
             return job
@@ -377,6 +377,15 @@ class Subscriber:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _link_to(
+    address: str | SameJobPublisher, secret: str | bytes | None, index: int, size: int
+) -> Link | SameJobLink:
+    if isinstance(address, SameJobPublisher):
+        return SameJobLink(address)
+    Address.parse(address)
+    return Link(address, secret, index, size)
 
 
 def _check_name(name: object) -> None:

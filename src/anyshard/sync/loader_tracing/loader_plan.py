@@ -171,7 +171,7 @@ def plan_together(
     better with them. Ranks that pick the same box give it the same name, so it is sent as to
     replicas.
     """
-    loader, have = cache_key.loader, Summary.of(summary).state(0)
+    loader, have = cache_key.loader, Summary.of(summary).offered().state(0)
     effects = None if isinstance(loader, PlanValidator) else SideEffects(loader, into)
     run_trace = partial(
         LoaderTrace,
