@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := build/frameworks
 ENGINES := build/engines
+NEWEST_VLLM := build/newest-vllm
 CUDA := build/cuda
 UPSTREAM := $(patsubst tests/upstream/%.txt,build/upstream-%,$(wildcard tests/upstream/*.txt))
 SEAWEEDFS := build/seaweedfs
@@ -24,6 +25,13 @@ $(FRAMEWORKS)/.ready $(ENGINES)/.ready: build/%/.ready: .venv/.ready $$(wildcard
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/core.pth"
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -r tests/$*/requirements.txt
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/$*/requirements-no-deps.txt
+	touch $@
+
+$(NEWEST_VLLM)/.ready: $(ENGINES)/.ready tests/engines/newest.txt
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(ENGINES)/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/engines.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/engines/newest.txt
 	touch $@
 
 # CUDA builds of PyTorch, each in a whole environment of several GB: the one for CI, and the oldest and the newest
@@ -54,10 +62,11 @@ demo: setup
 test: setup
 	$(BIN)/python -m tests
 
-test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(CUDA)/.ready $(SEAWEEDFS)/bin/weed
+test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(NEWEST_VLLM)/.ready $(CUDA)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 	$(ENGINES)/bin/python -m tests.engines
+	$(NEWEST_VLLM)/bin/python -m tests.engines tests/engines -k "not sglang"
 	$(CUDA)/bin/python -m tests.cuda
 
 # They run on the CPU, and on the null CUDA runtime.

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from anyshard.integrations.huggingface.export import export as export
     from anyshard.integrations.huggingface.pretrained import from_pretrained as from_pretrained
     from anyshard.integrations.patch import patch_fsdp as patch_fsdp
+    from anyshard.integrations.trl import patch_trl as patch_trl
     from anyshard.optim.muon import Muon as Muon
     from anyshard.picture import visualize as visualize
     from anyshard.planner.plan import plan as plan
@@ -93,6 +94,7 @@ _EXPORTS = {
     "integrations.patch": ("patch_fsdp",),
     "integrations.huggingface.as_exported": ("as_exported",),
     "integrations.huggingface.pretrained": ("from_pretrained",),
+    "integrations.trl": ("patch_trl",),
     "optim.muon": ("Muon",),
     "picture": ("visualize",),
     "planner.plan": ("plan",),

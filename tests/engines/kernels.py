@@ -1,17 +1,30 @@
 """Stand-ins for vLLM's compiled CPU kernels, which its published wheel lacks.
 
-They are attention, its cache, sampling and a cast. The scheduler, the models, their
-loaders and their parallelism are vLLM's own. Workers import this as their `worker_extension_cls`.
+They are attention, its cache, sampling, experts and float8 products. The scheduler, the models,
+their loaders and their parallelism are vLLM's own. Workers import this for their extension class.
 """
 
+import importlib.util
 import os
 
 import torch
 from torch.nn import functional
-from vllm import _custom_ops as ops
-from vllm.v1.worker.block_table import BlockTable
-from vllm.v1.worker.cpu_model_runner import CPUModelRunner
-from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+if importlib.util.find_spec("vllm.v1.worker.cpu_model_runner"):
+    from tests.engines import first_runner  # noqa: F401
+else:
+    from tests.engines import second_runner  # noqa: F401
+
+try:
+    from vllm import _cpu_ops as ops
+except ImportError:
+    from vllm import _custom_ops as ops
+try:
+    from vllm.model_executor.kernels.linear.fp8.cpu import CPUFp8BlockLinearKernel as block_kernel
+except ImportError:
+    from vllm.model_executor.kernels.linear import CPUFp8BlockScaledMMKernel as block_kernel
 
 library = torch.library.Library("_C", "FRAGMENT")
 library.define("init_cpu_memory_env(int[] nodes) -> ()")
@@ -32,14 +45,6 @@ def sample(logits, seeds):
 def quantise(out, x, scale, group):
     top = torch.finfo(out.dtype).max
     out.copy_((x.float() / scale).clamp(-top, top))
-
-
-def map_slots(table, count, starts, positions):
-    size, bounds = table.block_size, starts.tolist()
-    for row in range(len(bounds) - 1):
-        own = slice(bounds[row], bounds[row + 1])
-        blocks = table.block_table.gpu[row, positions[own] // size]
-        table.slot_mapping.gpu[own] = blocks * size + positions[own] % size
 
 
 def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
@@ -67,17 +72,55 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         ).transpose(0, 1)
 
 
-def with_stage_inputs(runner, *args, **kwargs):
-    """A pipeline stage makes this buffer in its warm-up, which an eager CPU worker skips."""
-    if runner.intermediate_tensors is None:
-        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
-            runner.max_num_tokens, runner.model_config.dtype, runner.device
-        )
-    return GPUModelRunner.sync_and_gather_intermediate_tensors(runner, *args, **kwargs)
+def pack(weight, *_):
+    """Changes the order of the elements and nothing else, so packing twice gives nonsense."""
+    return weight.view(torch.uint8).flip(-2).view(weight.dtype)
 
 
-CPUModelRunner.sync_and_gather_intermediate_tensors = with_stage_inputs
-BlockTable.compute_slot_mapping = map_slots
+def dequantised(packed, scales):
+    weight = pack(packed).float()
+    scales = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
+    return weight * scales[..., : weight.shape[-2], : weight.shape[-1]]
+
+
+def run_experts(output, x, first, second, weights, chosen):
+    output.zero_()
+    for expert in range(len(first)):
+        gate, up = (x.float() @ first[expert].float().t()).chunk(2, -1)
+        share = (weights * (chosen == expert)).sum(-1, keepdim=True)
+        output += share * (functional.silu(gate) * up @ second[expert].float().t())
+
+
+def plain_experts(output, x, first, second, _, __, weights, chosen, *rest):
+    run_experts(output, x, pack(first), pack(second), weights, chosen)
+
+
+def make_float8_experts(experts, *args, make=cpu_moe.CPUExpertsFp8.__init__, **kwargs):
+    """As on GPUs, the kernel's object has scales of its own, and each repacking makes a new one."""
+    make(experts, *args, **kwargs)
+    experts.own_scales = experts.w1_scale.clone(), experts.w2_scale.clone()
+
+
+captured = {}
+
+
+def float8_experts(experts, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    """As a CUDA graph does, it goes on reading the tensors of its first call."""
+    first, second = captured.setdefault(w1.data_ptr(), experts.own_scales)
+    weights = dequantised(w1, first), dequantised(w2, second)
+    run_experts(output, hidden_states, *weights, topk_weights, topk_ids)
+
+
+def float8_linear(x, weight, scales, block, bias, dtype, is_packed):
+    return functional.linear(x.float(), dequantised(weight, scales), bias).to(dtype)
+
+
+torch.ops._C.convert_weight_packed, torch.ops._C.fp8_scaled_mm_cpu = pack, float8_linear
+block_kernel.is_supported = classmethod(lambda *_: (True, None))
+cpu_moe.cpu_prepack_moe_weight, cpu_moe.cpu_fused_moe = pack, plain_experts
+cpu_moe.X86CPUUnquantizedExperts._supports_current_device = staticmethod(lambda: False)
+cpu_moe.CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
+cpu_moe.CPUExpertsFp8.__init__, cpu_moe.CPUExpertsFp8.apply = make_float8_experts, float8_experts
 ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
 ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = write_cache, attend
 
@@ -85,6 +128,15 @@ if os.environ.get("STAND_IN_PACKS"):  # as oneDNN does: vLLM then drops the plai
     ops._supports_onednn = True
     ops.create_onednn_mm = lambda weight, _: weight.detach().clone()
     ops.onednn_mm = lambda packed, x, bias: functional.linear(x, packed.t(), bias)
+
+
+def sleep(worker, level=1):
+    """The second level drops the weights."""
+    for parameter in worker.get_model().parameters() if level == 2 else ():
+        parameter.data.fill_(float("nan"))
+
+
+CPUWorker.sleep = sleep
 
 
 class Worker:

@@ -1,9 +1,23 @@
 """Tiny models for vLLM, and the log-probabilities that transformers gives them."""
 
+import json
+
+import peft
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen2Config
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+    Qwen2Config,
+    Qwen3MoeConfig,
+)
 
 import anyshard as ash
+from anyshard.rules import Dequantize, Quantize
 
 PROMPT = [(7 * index) % 290 + 3 for index in range(200)]  # more than a block of the prefix cache
 SIZES = {
@@ -19,6 +33,14 @@ SIZES = {
 CONFIGS = {
     "llama": LlamaConfig(**SIZES),
     "tied qwen": Qwen2Config(**SIZES, tie_word_embeddings=True),  # which has biases
+    # Its sizes suit float8's blocks, also on two workers.
+    "experts": Qwen3MoeConfig(
+        **SIZES | {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2},
+        head_dim=128,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=256,
+    ),
 }
 
 
@@ -29,6 +51,51 @@ def model(kind, seed):
         if parameter.ndim == 1:
             parameter.data += torch.randn_like(parameter) / 10
     return made
+
+
+def with_lora(base):
+    torch.manual_seed(7)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(base, config)
+
+
+def sharded(model, shard=ash.fully_shard):
+    for module in model.modules():
+        if type(module).__name__.endswith("DecoderLayer"):
+            shard(module)
+    shard(model)
+    return model
+
+
+def save_with_tokenizer(model, folder):
+    """Each token is a number."""
+    words = {str(number): number for number in range(SIZES["vocab_size"])}
+    tokenizer = Tokenizer(WordLevel(words, unk_token="0"))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    special = {"pad_token": "0", "eos_token": "2"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    model.save_pretrained(folder)
+
+
+def save_in_float8(model, folder):
+    """In blocks, as DeepSeek's and Qwen's checkpoints are.
+
+    Returns the model that they stand for.
+    """
+    model.save_pretrained(folder)
+    rule = Quantize("*_proj.weight", "*_proj.weight_scale_inv", (128, 128), torch.float8_e4m3fn)
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    settings |= {"weight_block_size": [128, 128]}
+    weights, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    ash.export(weights, folder, rules=[rule], config=config | {"quantization_config": settings})
+    undo = Dequantize("*.weight", "*.weight_scale_inv", (128, 128))
+    ash.export(
+        load_file(folder / "model.safetensors"), folder / "plain", rules=[undo], config=config
+    )
+    return AutoModelForCausalLM.from_pretrained(folder / "plain", dtype=torch.float32).eval()
 
 
 @torch.no_grad()
@@ -48,7 +115,7 @@ def served(llm):
     return [found[token].logprob for token in range(SIZES["vocab_size"])], result.num_cached_tokens
 
 
-def assert_serves(engine, model, tolerance=1e-3):
+def assert_serves(engine, model, tolerance=1e-3, served=served):
     torch.testing.assert_close(
         torch.tensor(engine(served)[0]), next_token(model), rtol=0, atol=tolerance
     )

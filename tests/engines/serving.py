@@ -2,23 +2,28 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
 
+from anyshard.integrations.engines.releases import release_of
 from tests.support.jobs import Job
 
+ROOT = Path(__file__).parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
+    **({"VLLM_USE_V2_MODEL_RUNNER": "0"} if release_of("vllm") < (0, 34) else {}),
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",  # or it would look for its own address by dialling a public one
     "DO_NOT_TRACK": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": os.path.abspath(f"{__file__}/../../.."),
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src"), str(ROOT / "tests/engines/site")]),
 }
 OPTIONS = {
     "weight_transfer_config": {"backend": "anyshard"},
@@ -37,6 +42,8 @@ _running = {}
 
 def _start(rank, folder, options):
     from vllm import LLM
+
+    import tests.engines.site.sitecustomize  # noqa: F401
 
     _running["llm"] = LLM(str(folder), **(OPTIONS | options))
 

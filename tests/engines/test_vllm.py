@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anyshard as ash
+from anyshard.integrations.engines.releases import release_of
 from tests.engines import models, serving
 from tests.engines.models import assert_serves, served
 from tests.engines.serving import connect, update
@@ -26,10 +27,7 @@ def engine_of(kind, folder, **options):
 def train_and_publish(rank, kind, address, wait_for):
     """Returns the log-probabilities of the published model."""
     if not kept:
-        kept["model"] = model = models.model(kind, 1)
-        for layer in model.model.layers:
-            ash.fully_shard(layer)
-        ash.fully_shard(model)
+        kept["model"] = model = models.sharded(models.model(kind, 1))
         kept["optimizer"] = torch.optim.SGD(model.parameters(), lr=0.05)
         kept["publisher"] = ash.Publisher(address)
     model, tokens = kept["model"], torch.tensor([models.PROMPT[rank::2]])
@@ -265,6 +263,85 @@ def test_whole_tensors_that_are_too_large_are_refused(packing, publisher):
     publisher.publish({f"base_model.model.{key}": value for key, value in state.items()})
     assert "merge=True" in packing(failure, update)
     follow(packing, publisher, 15, whole=True)
+
+
+def sleep(llm):
+    llm.sleep(level=2)
+
+
+def wake_up(llm):
+    llm.wake_up()
+
+
+def test_an_engine_that_sleeps(tmp_path, publisher):
+    with engine_of("tied qwen", tmp_path, enable_sleep_mode=True) as engine:
+        engine(connect, publisher.address)
+        publisher.publish(model := models.model("tied qwen", 1))
+        for info in ({}, {"again": True, "delta": True}, {"again": True, "delta": True}):
+            engine(sleep)
+            assert "asleep" in engine(failure, update, **info)
+            engine(wake_up)
+            engine(update, **info)
+            assert_serves(engine, model)
+        state = {key: value.clone() for key, value in model.state_dict().items()}
+        for whole in (False, True):
+            engine(connect, publisher.address, whole=whole)
+            publisher.publish(state)
+            engine(update)
+            publisher.publish(state | {"lm_head.weight": state["lm_head.weight"] + 1})
+            assert "one tied tensor in the target" in engine(failure, update)
+            assert_serves(engine, model)
+
+
+def connect_as_release(llm, release, address):
+    with mock.patch("importlib.metadata.version", return_value=release):
+        connect(llm, address)
+
+
+def connect_with_a_cached_copy(llm, address):
+    norm = llm.llm_engine.model_executor.driver_worker.get_model().model.norm
+    with mock.patch.object(norm, "_wp_fp32", None, create=True):
+        connect(llm, address)
+
+
+def test_what_cannot_be_updated_is_refused_on_connecting(packing, publisher):
+    model = follow(packing, publisher, 18)
+    for release in ("0.31.1", "0.37.0rc1", "1.0"):
+        assert "0.32 to 0.36" in packing(failure, connect_as_release, release, publisher.address)
+    assert "'model.norm'" in packing(failure, connect_with_a_cached_copy, publisher.address)
+    assert_serves(packing, model)
+
+
+def update_with_a_derived_weight(llm, address):
+    """Returns what a module has made of its weight, at the address that it had."""
+    norm = llm.llm_engine.model_executor.driver_worker.get_model().model.norm
+    first = norm.doubled = norm.weight.detach() * 2
+
+    def derive():
+        norm.doubled = norm.weight.detach() * 2
+
+    with mock.patch.object(norm, "process_weights_after_loading", derive, create=True):
+        connect(llm, address)
+        update(llm)
+    return first.tolist()
+
+
+@pytest.mark.skipif(release_of("vllm") < (0, 34), reason="only attention layers had such a hook")
+def test_derived_weights_are_refreshed_in_place(packing, publisher):
+    publisher.publish(model := models.model("llama", 19))
+    found = packing(update_with_a_derived_weight, publisher.address)
+    assert found == (model.model.norm.weight * 2).tolist()
+
+
+def wrappers(llm):
+    core = llm.llm_engine.engine_core.engine_core
+    return {"collective_rpc", "step"} & vars(core).keys(), hasattr(type(core).step, "__wrapped__")
+
+
+def test_an_engine_with_another_backend_has_no_wrappers(packing, tmp_path):
+    assert packing(wrappers) == ({"collective_rpc", "step"}, False)
+    with engine_of("llama", tmp_path, weight_transfer_config=None) as other:
+        assert other(wrappers) == (set(), False)
 
 
 def errors_of_the_workers(llm):

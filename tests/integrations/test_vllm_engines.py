@@ -1,12 +1,10 @@
 """What data-parallel engines of a mixture of experts decide, which needs no vLLM."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.integrations.vllm import fit
+from anyshard.integrations.engines.fit import Fit
 from anyshard.integrations.vllm.peers import Peers, Verdict
 
 
@@ -27,9 +25,7 @@ def test_no_engine_computes_until_all_have_one_version():
 
 def test_a_larger_mixture_is_refused_under_data_parallelism():
     def check(index, shares):
-        parallel = SimpleNamespace(data_parallel_size=2, data_parallel_index=index)
-        model = SimpleNamespace(is_moe=True)
-        fit.check_shares(shares, SimpleNamespace(parallel_config=parallel, model_config=model))
+        Fit("vLLM", engines=2, position=index).check_shares(shares)
 
     check(0, {"mlp.experts.up_proj": 2 / 3})
     check(1, {"mlp.experts.up_proj": 1 / 3})

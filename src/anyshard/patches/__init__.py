@@ -153,7 +153,7 @@ AT_EXIT = ExitCallbacks(
     "from the first of those",
 )
 
-# For RPC, weight sync and vLLM.
+# For RPC, weight sync and inference engines.
 
 DDP_FORWARD = Wrappers(
     "the method that begins DDP's forward is wrapped",
@@ -180,17 +180,39 @@ MODULE_ASSIGNMENTS = Patch(
 )
 IMPORT_FINDER = Patch(
     "a finder stands first in `sys.meta_path`",
-    "register anyshard's backend once vLLM has imported its own",
-    "in vLLM's processes, until it has imported those modules",
+    "register anyshard's backend once vLLM or SGLang has imported its own",
+    "in their processes, until they have imported those modules",
 )
 VLLM_ENGINE = Wrappers(
-    "three methods of vLLM's `EngineCore` are wrapped",
+    "one step of the start of vLLM's `EngineCore` is wrapped",
     "reset caches after an update, and fail requests while weights are half written",
-    "in vLLM's processes, with no effect on engines that have another backend",
+    "in vLLM's processes; it gives three wrappers to an engine with anyshard's backend, and none "
+    "to any other",
+    ["vllm.v1.engine.core:EngineCore._initialize_kv_caches"],
+)
+SGLANG_UPDATES = Wrappers(
+    "the method behind SGLang's `plugin_weight_update` is wrapped",
+    "take updates in SGLang",
+    "in SGLang's processes, with no effect on other handlers",
     [
-        "vllm.v1.engine.core:EngineCore.collective_rpc",
-        "vllm.v1.engine.core:EngineCore.step",
-        "vllm.v1.engine.core:EngineCore.step_with_batch_queue",
+        "sglang.srt.managers.scheduler_components.weight_updater:"
+        "SchedulerWeightUpdaterManager.plugin_weight_update"
+    ],
+)
+SGLANG_FORMS = Wrappers(
+    "the function by which SGLang finds the layers to repack is wrapped",
+    "note the shapes that SGLang's weights have before they are repacked",
+    "in SGLang's processes",
+    ["sglang.srt.model_loader.loader:_modules_with_quant_method"],
+)
+TRL_GENERATION = Wrappers(
+    "the start of TRL's `VLLMGeneration` is wrapped, and so are its `LLM` and its `VLLMClient`",
+    "send TRL's weights to vLLM",
+    "from `patch_trl()` until it is undone",
+    [
+        "trl.generation.vllm_generation:VLLMGeneration._init_vllm",
+        "trl.generation.vllm_generation:LLM",
+        "trl.generation.vllm_generation:VLLMClient",
     ],
 )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -47,6 +47,7 @@ class PullOptions(msgspec.Struct, frozen=True):
     picks: dict[str, tuple[str, Box]] | None = None
     streamed: dict[str, list[int]] = {}
     keeps_wrappers: bool = False  # whole tensors' keys have DDP's and compile's prefixes
+    tied: Sequence[str] = ()  # patterns of whole tensors that must be equal if their shapes are
     refusal: str | None = None  # why the loader does not fit, for both jobs to raise
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,6 +16,7 @@ from anyshard.move.dtypes import dtype_name, make_move, named_dtype
 from anyshard.move.program import Program
 from anyshard.planner.batches import batches
 from anyshard.rules import View, as_rules
+from anyshard.rules.patterns import pattern
 from anyshard.rules.transforms import WIDE, is_quantised, real_sources
 from anyshard.state import casts
 from anyshard.state.describe import GlobalState, GlobalTensor
@@ -96,10 +97,13 @@ class PullPlan:
         self.swaps = not (is_one_host or options.delta)  # a swap would send whole shares
         self.twins: dict[str, str] = {}  # for streamed keys, an earlier one with the same values
         wholes: dict[str, GlobalTensor] = {}
+        must_equal, tied_views = dict[str, GlobalTensor](), dict[str, View]()
         if want is None or options.picks is not None:
             found, wholes = whole_tensors(
                 have, options, range(sides.publishers, sum(sides)), offered.float32
             )
+            must_equal = _tied(wholes, options.tied)
+            tied_views = {key: found.views[key] for key in must_equal}
             if want is not None:
                 found, wholes = _for_a_loader(have, found, wholes, options, sides)
         else:
@@ -110,14 +114,18 @@ class PullPlan:
         self.cap = options.max_buffer_bytes // (2 if wholes else 1)
         found.check_casts(self.have, self.want, may_round_scales=options.picks is not None)
         self.warnings = casts.warnings_of(found.plain_casts(self.have, self.want)) if want else []
-        untied_keys = untied_sources(self.have, self.want, found)
+        self.tied_targets = self.want | must_equal
+        every = Match(self.views | tied_views, transforms=self.transforms)
+        untied = {
+            key: every.views[key] for key in untied_sources(self.have, self.tied_targets, every)
+        }
         if held.derivation is not None:
             self._derive(held.derivation, held.state(0).tensors)
+            untied = {key: view.substituted(held.derivation.views) for key, view in untied.items()}
         self.placed = TargetBatch([key for key in found.chosen.values() if key not in wholes], self)
         self._check()
-        untied = {key: self.views[key] for key in untied_keys}
         self.untied = (
-            TransferProgram(untied, self.have, self.want, self.transforms, self.cap)
+            TransferProgram(untied, self.have, self.tied_targets, self.transforms, self.cap)
             if untied
             else None
         )
@@ -169,6 +177,16 @@ class PullPlan:
                 TargetBatch([k for k in self.placed.keys if k in targets], self),
             )
         return self._last_part[1]
+
+
+def _tied(wholes: Mapping[str, GlobalTensor], patterns: Sequence[str]) -> dict[str, GlobalTensor]:
+    """The tensors that the patterns match, with one owner for those of each shape."""
+    owners: dict[Hashable, str] = {}
+    return {
+        key: msgspec.structs.replace(tensor, owner=owners.setdefault(tensor.shape, key))
+        for key, tensor in wholes.items()
+        if any(pattern(text).match(key) is not None for text in patterns)
+    }
 
 
 def _match(have: GlobalState, want: GlobalState, options: PullOptions, sides: Sides) -> Match:

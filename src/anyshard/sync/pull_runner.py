@@ -71,7 +71,7 @@ class PullRunner(ABC):
             self._plan(call, key, documents)
         plan = self._agreed[key].plan
         if plan.untied is not None:
-            check_ties(call, plan.untied, plan.want, sources)
+            check_ties(call, plan.untied, plan.tied_targets, sources)
         return self._agreed[key]
 
     def _plan(self, call: Call, key: tuple[str, ...], documents: Callable[[str], bytes]) -> None:

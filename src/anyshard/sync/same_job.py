@@ -56,8 +56,10 @@ class SameJobPublisher:
         finally:
             self.summary, self.sources = None, {}
 
-    def close(self) -> None:
+    def close(self, *_: object) -> None:
         """It holds nothing between two publications."""
+
+    __exit__ = close
 
 
 class _SameJobRunner(PullRunner):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -20,6 +20,7 @@ from anyshard.move.program import accelerator_of
 from anyshard.net.addresses import Address
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.rules import Rules, as_rules
+from anyshard.rules.patterns import pattern
 from anyshard.runtime import collector, devices
 from anyshard.runtime.profiling import profiled
 from anyshard.state.describe import TARGET, LocalState
@@ -51,6 +52,8 @@ class Subscriber:
         name: by which the publisher lists this job, and knows it again after a restart.
         relay: pass each version on to jobs with the same layout, and get it from them, so that the
             publisher sends it once. Named subscribers do, unless this is False.
+        tied: patterns of tensors that a `loader` or a stream's reader takes for one, such as a
+            head and an embedding. A pull raises unless those with the same shape are equal.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Subscriber:
         relay: bool | None = None,
         group: Any = None,
         secret: str | bytes | None = None,
+        tied: Sequence[str] = (),
     ) -> None:
         # Calls of its own, so that a pull may wait in one thread while others make calls.
         group, self._own_job = as_group(group), current_job()
@@ -75,6 +79,7 @@ class Subscriber:
             with ExitStack() as on_failure:
                 with call.attempt():
                     _check_name(name)
+                    self._tied = _checked_patterns(tied)
                     self._link = _link_to(address, secret, call.index, size)
                     on_failure.callback(self._link.close)
                 call.agree({"address": str(address), "name": repr(name), "relay": str(relays)})
@@ -266,7 +271,7 @@ class Subscriber:
         self._open_group().barrier(label)  # so that it pairs, whatever became of the last
         with self._group.refusing(label):
             seconds, targets = settings.seconds(timeout), LocalState(flatten(into), TARGET)
-            checked = options()
+            checked = options(tied=self._tied)
             targets.require_writable()
             if loader is not None and not callable(loader):
                 raise InvalidTypeError(f"loader must be a function of the weights, not {loader!r}")
@@ -316,7 +321,12 @@ class Subscriber:
                     raise InvalidValueError(f"dtype must be a floating torch.dtype: got {dtype!r}")
                 name = None if dtype is None else dtype_name(dtype)
                 options = _options(
-                    rules, max_buffer_bytes, verify, dtype=name, keeps_wrappers=not unwrap
+                    rules,
+                    max_buffer_bytes,
+                    verify,
+                    dtype=name,
+                    keeps_wrappers=not unwrap,
+                    tied=self._tied,
                 )
                 check_cap(max_buffer_bytes // 2)
             self._group.run(
@@ -386,6 +396,14 @@ def _link_to(
         return SameJobLink(address)
     Address.parse(address)
     return Link(address, secret, index, size)
+
+
+def _checked_patterns(tied: Sequence[str]) -> list[str]:
+    if isinstance(tied, str):
+        raise InvalidTypeError(f"tied is a list of patterns: got {tied!r}")
+    for text in tied:
+        pattern(text)
+    return list(tied)
 
 
 def _check_name(name: object) -> None:

@@ -17,6 +17,7 @@ def register() -> None:
 
 def _add_backend(module: Any) -> None:
     module.WeightTransferEngineFactory.register_engine("anyshard", f"{__name__}.backend", "Backend")
+    module.WeightTransferTrainerFactory.register_engine("anyshard", f"{__name__}.trainer", "Sender")
 
 
 def _watch_core(module: Any) -> None:

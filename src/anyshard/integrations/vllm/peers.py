@@ -1,9 +1,12 @@
 """`Peers`: the data-parallel engines of a mixture of experts, which every request passes through.
 
-Each engine pulls by itself, so one may have a version that another has failed to get. After each
-step of an update, an engine therefore posts what it has in the store that vLLM gives them all, and
-it computes no request until the others have the same. It never blocks for that: another engine may
-be inside a forward pass that needs this one's experts.
+An engine's experts also compute the other engines' requests. So before any engine writes, all of
+them meet, each between two of its steps. If one doesn't come, none writes.
+
+Each then pulls by itself, so one may get a version that another fails to get. After each step of an
+update, an engine therefore posts what it has in the store that vLLM gives them all, and it computes
+no request until the others have the same. It never blocks for that: another engine may be inside a
+forward pass that needs this one's experts.
 """
 
 from __future__ import annotations
@@ -15,6 +18,9 @@ from typing import Any
 import msgspec
 
 from anyshard import settings
+from anyshard.errors import PeerTimeoutError
+
+_BUSY_PATIENCE = 10.0  # seconds for which engines that are generating wait for each other
 
 
 class Verdict(enum.Enum):
@@ -40,6 +46,25 @@ class Peers:
         self._key = self._keys[index]
         self._has_landed = False  # in the latest step
         self._deadline: float | None = None  # None while all are known to have the same
+        self._meetings = 0
+
+    def meet(self, is_busy: bool) -> None:
+        """Returns once every engine has come to write. Otherwise it raises, on all that came."""
+        store, seconds = self._store, settings.timeout()
+        deadline = time.monotonic() + (min(seconds, _BUSY_PATIENCE) if is_busy else seconds)
+        while True:
+            self._meetings += 1
+            if not store.check([decision := f"anyshard/meeting/{self._meetings}"]):
+                break  # the earlier ones were given up without this engine
+        is_last = store.add(f"{decision}/present", 1) == len(self._keys)
+        while not (is_last or store.check([decision]) or time.monotonic() > deadline):
+            time.sleep(0.002)
+        # The first proposal stands, so an engine that gives up can't be overtaken by the last.
+        if store.compare_set(decision, "", "write" if is_last else "stop") != b"write":
+            raise PeerTimeoutError(
+                "the data-parallel engines share their experts, and not all of them came to this "
+                "update, so none has changed. Pause generation first, and send the update to all"
+            )
 
     def post(self, landed: int | None, is_torn: bool) -> None:
         """Tells the others of a step. `landed` is the version that it has put in place, if any."""

@@ -1,19 +1,16 @@
-"""`Weights`: a vLLM model as the target and the loader of pulls."""
+"""`Weights`: an engine's model as the target and the loader of pulls."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention import is_deferred_attention_layer
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from anyshard.errors import MismatchError, UnsupportedError
-from anyshard.integrations.vllm import fit
-from anyshard.integrations.vllm.layers import Layer
+from anyshard.integrations.engines.layers import Layer
+from anyshard.integrations.engines.served import ServedModel
 from anyshard.sync.loader_tracing.copy_plan import CopyPlan
 from anyshard.sync.loader_tracing.regions import Region, counts_within
 from anyshard.sync.loader_tracing.trace import noting_writes
@@ -22,31 +19,21 @@ _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
 
 
 class Weights:
-    """A vLLM model as a loader.
+    """An engine's model as a loader.
 
     Call it to fill `targets`, then `repack` for the model to use them.
     """
 
-    def __init__(self, model: Any, config: Any, device: torch.device, is_partial: bool) -> None:
-        self._model, self._device, self._is_partial = model, device, is_partial
-        self._config, self._dtype = config, config.model_config.dtype
+    def __init__(self, served: ServedModel, is_partial: bool) -> None:
+        self._served, self._is_partial = served, is_partial
+        self._model, self._fit, self._engine = served.model, served.fit, served.fit.engine
         self.is_outdated = False  # so the next pull must trace, in the engine's own thread
         self.spoiled: dict[str, int] = {}  # what failed updates wrote: elements of each parameter
         self._counts: dict[str, int] | None = None  # what an update writes
-        self._attention = {
-            name: module
-            for name, module in model.named_modules()
-            if is_deferred_attention_layer(module)
-        }
-        self._layers = {
-            name: Layer(module)
-            for name, module in model.named_modules()
-            if isinstance(getattr(module, "quant_method", None), QuantizeMethodBase)
-            and name not in self._attention
-            and next(module.parameters(recurse=False), None) is not None
-        }
-        self.targets = [model, {name: layer.raw for name, layer in self._layers.items()}]
+        self._layers = served.layers()
+        self.targets = [served.model, {name: layer.raw for name, layer in self._layers.items()}]
         self.is_learned = False
+        self._short: list[str] = []  # the parameters that an update doesn't fill
         self._loaded: list[Layer] | None = None  # None until a loader's writes have been seen
         self._thread = threading.current_thread()
 
@@ -64,22 +51,30 @@ class Weights:
         if not self.is_learned or self._loaded is not None:
             with self._unpacked():
                 self._model.load_weights(_checked(weights))
-            return
+        else:
+            self.load_watched(lambda: self._model.load_weights(_checked(weights)))
+
+    def load_watched(self, load: Callable[[], object]) -> list[str]:
+        """Runs a load of real weights, and raises unless it has filled what it must.
+
+        Returns the parameters that it has left out.
+        """
         with self._unpacked(), noting_writes() as written:
-            self._model.load_weights(_checked(weights))
+            load()
         self._loaded = self._judge(written)
+        return self._short
 
     def begin_trace(self) -> None:
         self.is_learned, self.is_outdated, self._loaded, self._counts = False, False, None, None
 
     def validate(self, copy_plan: CopyPlan, shares: Mapping[str, float], unread: list[str]) -> None:
-        fit.check_unread(unread, [], self._config)
+        self._fit.check_unread(unread, [])
         if (error := copy_plan.error) is not None:
             raise MismatchError(
-                f"vLLM cannot load this publication: {error.__notes__[-1]}, it raised "
+                f"{self._engine} cannot load this publication: {error.__notes__[-1]}, it raised "
                 f"{error!r:.600}. See that the models are alike; rules can drop or rename tensors"
             )
-        fit.check_shares(shares, self._config)
+        self._fit.check_shares(shares)
         self._loaded = None if copy_plan.written is None else self._judge(copy_plan.written, unread)
         self.is_learned = True
 
@@ -91,14 +86,15 @@ class Weights:
         short = {
             name
             for name, tensor in found.items()
-            if counts[name] < _size(tensor) and name.rpartition(".")[0] not in self._attention
+            if counts[name] < _size(tensor) and self._is_loaded(name)
         }
+        self._short = sorted(short)
         if short and not self._is_partial:
             raise MismatchError(
-                f"the publication doesn't fill {len(short)} of vLLM's parameters, such as "
-                f'{min(short)!r}. To leave those as they are, put "partial": true in init_info'
+                f"the publication doesn't fill {len(short)} of {self._engine}'s parameters, such "
+                f'as {min(short)!r}. To leave those as they are, put "partial": true in init_info'
             )
-        fit.check_unread(unread, list(short), self._config)
+        self._fit.check_unread(unread, list(short))
         if left := [name for name, count in self.spoiled.items() if counts.get(name, 0) < count]:
             raise MismatchError(
                 f"a failed update has written to {left[0]!r}, which this publication leaves out"
@@ -110,11 +106,14 @@ class Weights:
                 continue
             if names & short:
                 raise MismatchError(
-                    f"vLLM repacks {prefix!r} as one, but the publication doesn't fill all of "
-                    f"{min(names & short)!r}; publish all of that layer, or none"
+                    f"{self._engine} repacks {prefix!r} as one, but the publication doesn't fill "
+                    f"all of {min(names & short)!r}; publish all of that layer, or none"
                 )
             loaded.append(layer)
         return loaded
+
+    def _is_loaded(self, parameter: str) -> bool:
+        return parameter.rpartition(".")[0] not in self._served.unloaded
 
     def mark_dirty(self, is_all: bool = False) -> None:
         """Notes that an update has failed halfway, so that the next must make up for it."""
@@ -122,28 +121,25 @@ class Weights:
         if counts is None or is_all:
             with self._unpacked():
                 found = self._model.named_parameters(remove_duplicate=False)
-                counts = {
-                    k: _size(t) for k, t in found if k.rpartition(".")[0] not in self._attention
-                }
+                counts = {k: _size(t) for k, t in found if self._is_loaded(k)}
         self.spoiled |= {k: max(count, self.spoiled.get(k, 0)) for k, count in counts.items()}
 
     @torch.no_grad()
     def repack(self) -> None:
         assert self._loaded is not None
         for layer in self._loaded:
-            layer.repack(self._device)
-        for module in self._attention.values():  # some keep products of their neighbours' weights
-            module.process_weights_after_loading(self._dtype)
+            layer.repack(self._served.device)
+        self._served.derive()
         self.spoiled = {}
 
 
 def _size(tensor: torch.Tensor) -> int:
-    """Its elements, less any padding that vLLM has declared."""
+    """Its elements, less any padding that the engine has declared."""
     return getattr(tensor, "weight_loader_numel", tensor.numel())
 
 
 def _checked(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in weights:
-        if name.endswith(_CACHE_SCALES):  # vLLM's loader would skip it
+        if name.endswith(_CACHE_SCALES):  # the loader would skip it
             raise UnsupportedError(f"{name!r} is a scale of the kv cache, which it has put away")
         yield name, tensor

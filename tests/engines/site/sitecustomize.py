@@ -1,0 +1,42 @@
+"""Lets the published wheels of vLLM and SGLang start on any CPU. Their processes run this first."""
+
+import importlib.machinery
+import sys
+from unittest import mock
+
+from anyshard.runtime.imports import after_import
+
+
+def widen_vllms_platform(module):
+    """Later releases have a runner without Triton only for CPUs other than x86."""
+    module.CpuPlatform.is_sleep_mode_available = lambda _: True
+    if hasattr(module.CpuPlatform, "uses_standalone_cpu_model_runner"):
+        module.CpuPlatform.get_cpu_architecture = classmethod(lambda _: module.CpuArchEnum.OTHER)
+
+
+class EmptyPackages:
+    """Packages that SGLang imports, and that a text model on a CPU doesn't call."""
+
+    names = ("sgl_kernel", "torchvision", "triton", "IPython")
+
+    def find_spec(self, name, path=None, target=None):
+        if name.partition(".")[0] in self.names:
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return mock.MagicMock(name=spec.name, __path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+def stand_in_for_sglang(module):
+    import torch._inductor.runtime.triton_compat
+    import transformers.modeling_utils  # noqa: F401  # these two must see what is really there
+
+    sys.meta_path.append(EmptyPackages())
+    torch.ops.sgl_kernel.init_cpu_threads_env = torch.ops.sgl_kernel.initialize = lambda *_: None
+
+
+after_import("vllm.platforms.cpu", widen_vllms_platform)
+after_import("sglang.version", stand_in_for_sglang)
