@@ -59,6 +59,7 @@ def train(folder, server, words):
         trainer.vllm_generation.sync_weights = lambda: None
     trainer.train()
     if is_rloo:  # which logs no gap
+        trainer.vllm_generation.logprobs = 0
         trainer.vllm_generation.sync_weights()
         _, (tokens,), ((first, *_),), *_ = trainer.vllm_generation.generate(
             [models.PROMPT], None, 1

@@ -32,10 +32,13 @@ SIZES = {
 }
 CONFIGS = {
     "llama": LlamaConfig(**SIZES),
+    "even llama": LlamaConfig(**SIZES | {"num_key_value_heads": 2}),
     "tied qwen": Qwen2Config(**SIZES, tie_word_embeddings=True),  # which has biases
     # Its sizes suit float8's blocks, also on two workers.
     "experts": Qwen3MoeConfig(
-        **SIZES | {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2},
+        **SIZES
+        | {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+        | {"initializer_range": 0.04},
         head_dim=128,
         num_experts=4,
         num_experts_per_tok=2,
@@ -50,6 +53,8 @@ def model(kind, seed):
     for parameter in made.parameters():
         if parameter.ndim == 1:
             parameter.data += torch.randn_like(parameter) / 10
+        if parameter.ndim == 3:  # so that no two seeds' experts have similar scales
+            parameter.data /= 1 + seed
     return made
 
 
@@ -85,7 +90,8 @@ def save_in_float8(model, folder):
     model.save_pretrained(folder)
     rule = Quantize("*_proj.weight", "*_proj.weight_scale_inv", (128, 128), torch.float8_e4m3fn)
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    settings |= {"weight_block_size": [128, 128]}
+    routers = [name for name, _ in model.named_modules() if name.endswith(".gate")]
+    settings |= {"weight_block_size": [128, 128], "modules_to_not_convert": ["lm_head", *routers]}
     weights, config = (
         load_file(folder / "model.safetensors"),
         json.loads((folder / "config.json").read_text()),

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from anyshard.integrations.engines.releases import release_of
@@ -41,9 +42,8 @@ _running = {}
 
 
 def _start(rank, folder, options):
+    import_module("tests.engines.site.sitecustomize")
     from vllm import LLM
-
-    import tests.engines.site.sitecustomize  # noqa: F401
 
     _running["llm"] = LLM(str(folder), **(OPTIONS | options))
 

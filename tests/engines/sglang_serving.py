@@ -1,6 +1,7 @@
 """Runs SGLang on a CPU, in a process of its own."""
 
 from contextlib import contextmanager
+from importlib import import_module
 
 import anyshard as ash
 from anyshard.integrations.sglang import update_weights
@@ -22,9 +23,8 @@ OPTIONS = {
 
 
 def _start(rank, folder, options):
+    import_module("tests.engines.site.sitecustomize")
     from sglang.srt.entrypoints.engine import Engine
-
-    import tests.engines.site.sitecustomize  # noqa: F401
 
     serving._running["llm"] = Engine(model_path=str(folder), **(OPTIONS | options))
 

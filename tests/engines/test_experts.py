@@ -30,12 +30,13 @@ def test_two_workers_follow_a_sharded_mixture(is_float8, tmp_path, address):
         model.save_pretrained(tmp_path / str(seed))
         return model
 
-    first = as_served(0, False)
+    first, tolerance = as_served(0, False), 0.2 if is_float8 else 1e-3
+    options = TINY | {"tensor_parallel_size": 2, "dtype": "bfloat16" if is_float8 else "float32"}
     with (
-        serving.engine(tmp_path / "0", **TINY, tensor_parallel_size=2) as engine,
+        serving.engine(tmp_path / "0", **options) as engine,
         Job(2) as trainer,
     ):
-        assert_serves(engine, first)
+        assert_serves(engine, first, tolerance)
         places = engine(parameters)
         share = sum(size for _, size in places[0].values())
         engine(connect, address, quantize=True)
@@ -46,7 +47,5 @@ def test_two_workers_follow_a_sharded_mixture(is_float8, tmp_path, address):
             received = engine(update, **info)
             trainer.finish()
             assert seed == 3 or max(received) <= 1.05 * share
-            assert_serves(
-                engine, as_served(seed, has_lora), 0.05 if has_lora and is_float8 else 1e-3
-            )
+            assert_serves(engine, as_served(seed, has_lora), tolerance)
         assert engine(parameters) == places

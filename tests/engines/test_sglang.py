@@ -16,12 +16,13 @@ from tests.engines.sglang_serving import commit, connect, served, update
 from tests.engines.test_vllm import TINY, failure, kept, train_and_publish
 from tests.support.jobs import Job
 
+KIND = "even llama"  # on CPUs, SGLang pads heads that its workers can't share
 assert_serves = partial(models.assert_serves, served=served)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    models.model("llama", 0).save_pretrained(made := tmp_path_factory.mktemp("llama"))
+    models.model(KIND, 0).save_pretrained(made := tmp_path_factory.mktemp("llama"))
     return made
 
 
@@ -39,7 +40,7 @@ def publisher():
 
 def follow(engine, publisher, seed, **info):
     engine(connect, publisher.address, **info)
-    with publisher.serving(model := models.model("llama", seed)):
+    with publisher.serving(model := models.model(KIND, seed)):
         engine(update)
     assert_serves(engine, model)
     return model
@@ -50,18 +51,14 @@ def bytes_sent(rank):
 
 
 def test_two_workers_follow_a_sharded_trainer(engine, address):
-    assert_serves(engine, first := models.model("llama", 0))
-    # Both workers hold the one head of keys and values, and the norms.
-    sizes = {name: each.nbytes for name, each in first.named_parameters()}
-    shares = sum(
-        n * (1 + any(w in k for w in ("k_proj", "v_proj", "norm"))) for k, n in sizes.items()
-    )
+    assert_serves(engine, first := models.model(KIND, 0))
+    shares = sum(each.nbytes for each in first.parameters())
     engine(connect, address)
     assert "did not answer" in engine(failure, update, timeout=0.1)
     with Job(2) as trainer:
         for step, info in enumerate([{}, {"verify": True}, {"delta": True}, {"stage": True}]):
             assert engine(served)[1] > 0  # the prefix cache is in use
-            trainer.start(train_and_publish, "llama", address, 1)
+            trainer.start(train_and_publish, KIND, address, 1)
             engine(update, **info)
             assert engine(commit) == f"the weights are version {step}"
             wanted = torch.tensor(trainer.finish()[0])
@@ -72,25 +69,25 @@ def test_two_workers_follow_a_sharded_trainer(engine, address):
 def test_the_old_version_is_served_while_the_new_one_is_staged(engine, publisher):
     old = follow(engine, publisher, 1)
     engine(update, stage=True)
-    publisher.publish(new := models.model("llama", 2), wait_for=1)
+    publisher.publish(new := models.model(KIND, 2), wait_for=1)
     assert_serves(engine, old)
     engine(commit)
     assert_serves(engine, new)
 
 
 def test_what_does_not_fit_changes_nothing(engine, publisher):
-    old, state = follow(engine, publisher, 3), models.model("llama", 4).state_dict()
+    old, state = follow(engine, publisher, 3), models.model(KIND, 4).state_dict()
     query = "model.layers.0.self_attn.q_proj.weight"
     for changed, text in [
         (state | {query: state[query].repeat(2, 1)}, "only a part of"),
         ({key: value for key, value in state.items() if key != query}, "0.self_attn.qkv_proj"),
-        (models.with_lora(models.model("llama", 4)), "merge=True"),
+        (models.with_lora(models.model(KIND, 4)), "merge=True"),
     ]:
         publisher.publish(changed)
         assert text in engine(failure, update)
         assert_serves(engine, old)
     assert "unknown field `adress`" in engine(failure, connect, publisher.address, adress=1)
-    publisher.publish(adapted := models.with_lora(models.model("llama", 4)), merge=True)
+    publisher.publish(adapted := models.with_lora(models.model(KIND, 4)), merge=True)
     engine(update)
     assert_serves(engine, adapted)
 
@@ -101,7 +98,7 @@ def test_whole_tensors_rules_and_parts(engine, publisher):
     assert "doesn't fill" in engine(failure, update)
     assert "partly updated" in engine(failure, served)
     follow(engine, publisher, 5)
-    part = {k: t for k, t in models.model("llama", 6).state_dict().items() if ".1.mlp." in k}
+    part = {k: t for k, t in models.model(KIND, 6).state_dict().items() if ".1.mlp." in k}
     engine(connect, publisher.address, partial=True, rules=[{"ignore": "critic"}])
     publisher.publish(part | {"critic": torch.ones(2)})
     engine(update)
@@ -110,7 +107,7 @@ def test_whole_tensors_rules_and_parts(engine, publisher):
 
 
 def publish_and_die(rank, address):
-    model = models.sharded(models.model("llama", 7))
+    model = models.sharded(models.model(KIND, 7))
     if rank == 1:
         mock.patch.object(
             PullRunner, "carry", lambda *_: os.kill(os.getpid(), signal.SIGKILL)
@@ -137,7 +134,7 @@ def test_one_publisher_serves_sglang_and_vllm(engine, folder, publisher):
         other(serving.connect, publisher.address, name="vllm")
         engine.start(update)
         other.start(serving.update)
-        publisher.publish(model := models.model("llama", 9), 4, wait_for=2)
+        publisher.publish(model := models.model(KIND, 9), 4, wait_for=2)
         engine.finish(), other.finish()
         assert publisher.subscribers == {"sglang": 4, "vllm": 4}
         assert_serves(engine, model)

@@ -39,7 +39,9 @@ def test_an_engine_in_each_rank_follows_the_trainer(folder, run):
 def test_a_float8_server_of_a_mixture_follows_the_trainer(tmp_path):
     models.save_with_tokenizer(model := models.model("experts", 0), tmp_path / "trainer")
     models.save_in_float8(model, tmp_path / "engine")
-    with vllm_server(tmp_path / "engine", tokenizer=tmp_path / "trainer") as server:
+    with vllm_server(
+        tmp_path / "engine", tokenizer=tmp_path / "trainer", dtype="bfloat16"
+    ) as server:
         gaps = gaps_of(tmp_path / "trainer", server.base_url, "no sync", "anyshard")
     assert max(gaps["anyshard"]) < gaps["no sync"][-1] / 2
 

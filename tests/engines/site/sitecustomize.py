@@ -17,10 +17,15 @@ def widen_vllms_platform(module):
 class EmptyPackages:
     """Packages that SGLang imports, and that a text model on a CPU doesn't call."""
 
-    names = ("sgl_kernel", "torchvision", "triton", "IPython")
+    names = (
+        "sglang.srt.multimodal.exact_gpu_image_preprocess",
+        "sgl_kernel",
+        "torchvision",
+        "IPython",
+    )
 
     def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] in self.names:
+        if name.startswith(self.names):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def create_module(self, spec):
@@ -31,12 +36,12 @@ class EmptyPackages:
 
 
 def stand_in_for_sglang(module):
-    import torch._inductor.runtime.triton_compat
-    import transformers.modeling_utils  # noqa: F401  # these two must see what is really there
+    import torch
+    import transformers.modeling_utils  # noqa: F401  # which must see that there is no torchvision
 
-    sys.meta_path.append(EmptyPackages())
+    sys.meta_path.insert(0, EmptyPackages())
     torch.ops.sgl_kernel.init_cpu_threads_env = torch.ops.sgl_kernel.initialize = lambda *_: None
 
 
 after_import("vllm.platforms.cpu", widen_vllms_platform)
-after_import("sglang.version", stand_in_for_sglang)
+after_import("sglang", stand_in_for_sglang)

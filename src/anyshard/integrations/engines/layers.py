@@ -57,12 +57,12 @@ class Layer:
         module, method = self._module, self._module.quant_method
         vars(module).pop("_already_called_process_weights_after_loading", None)
         if not self.raw:
-            method.process_weights_after_loading(module)
+            self.process()
             return
         before = own_tensors(module)
         raw = {name: with_class_of(each.data.to(device), each) for name, each in self.raw.items()}
         with in_the_same_memory([method, module]), self._swapped(raw):
-            method.process_weights_after_loading(module)
+            self.process()
             pairs = []
             for name, old in before.items():
                 new = getattr(module, name, None)
@@ -72,6 +72,10 @@ class Layer:
                     )
                 pairs.append((old, new))
             move_back(pairs)
+
+    def process(self) -> None:
+        """Has the engine pack the tensors that the module has now."""
+        self._module.quant_method.process_weights_after_loading(self._module)
 
     @contextmanager
     def _swapped(self, tensors: Tensors) -> Iterator[None]:

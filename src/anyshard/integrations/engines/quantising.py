@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from anyshard.errors import UnsupportedError
 from anyshard.formats import huggingface
-from anyshard.formats.detect import open_checkpoint
+from anyshard.formats.detect import home_of, open_checkpoint
 from anyshard.formats.stored import StoredTensor
 from anyshard.geometry.box import Shape
 from anyshard.rules import Quantize, Rule
@@ -23,7 +23,7 @@ _Scheme = tuple[str, Shape | None, str]  # the scales' suffix, their block, and 
 def rules_like(checkpoint: str) -> list[Rule]:
     """A `Quantize` rule for each kind of weight that has scales in this folder or hub id."""
     stored = open_checkpoint(checkpoint)
-    settings = json.loads(huggingface.companions(stored.location).get(huggingface.CONFIG, "{}"))
+    settings = json.loads(huggingface.companions(home_of(stored)).get(huggingface.CONFIG, "{}"))
     block = _block(settings.get("quantization_config") or {})
     kinds: dict[str, dict[str, _Scheme | None]] = defaultdict(dict)
     for key in stored.tensors:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -73,7 +78,10 @@ class VllmModel(ServedModel):
         """Goes through vLLM's own reload."""
         model, settings = self.model, self._settings
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
-        with in_the_same_memory([*filter(None, methods), *self._deriving]):
+        with (
+            in_the_same_memory([*filter(None, methods), *self._deriving]),
+            _rebuilding_experts(methods),
+        ):
             layerwise.initialize_layerwise_reload(model)
             try:
                 load()
@@ -92,6 +100,38 @@ class VllmModel(ServedModel):
             finally:
                 layerwise.finalize_layerwise_reload(model, settings)
         return unfilled
+
+
+class _VllmLayer(Layer):
+    def process(self) -> None:
+        with _rebuilding_experts([self._module.quant_method]):
+            super().process()
+
+
+@contextmanager
+def _rebuilding_experts(methods: Iterable[Any]) -> Iterator[None]:
+    """Has vLLM pack unquantised experts as it did at first.
+
+    Once a layer has its kernel, vLLM leaves out the step in which some kernels pack the weights.
+    """
+    kernels = {
+        method: method.moe_kernel
+        for method in methods
+        if isinstance(method, UnquantizedFusedMoEMethod) and _packs_by_itself(method.moe_kernel)
+    }
+    for method in kernels:
+        method.moe_kernel = None
+    try:
+        yield
+    finally:
+        for method, kernel in kernels.items():
+            method.moe_kernel = method.moe_kernel or kernel
+
+
+def _packs_by_itself(kernel: Any) -> bool:
+    if kernel is None:
+        return False
+    return getattr(type(kernel.fused_experts), _HOOK) is not getattr(FusedMoEExperts, _HOOK)
 
 
 def _refuse_stale_copies(model: Any) -> None:
@@ -116,7 +156,7 @@ def _layer(module: Any) -> Layer:
     if is_unquantised and all(fits(live.get(name), form) for name, form in forms.items()):
         return Layer(module, {}, ())
     forms |= {name: live[name] for name in live.keys() & {"bias"}}
-    layer = Layer(module, forms, buffers.keys(), meta.SKIP_LOAD_TENSORS)
+    layer = _VllmLayer(module, forms, buffers.keys(), meta.SKIP_LOAD_TENSORS)
     for raw in layer.raw.values():
         sanitize.restore_layer_refs(raw, module)
         if hasattr(raw, "weight_loader"):  # which online quantisation wraps
