@@ -13,13 +13,17 @@ ENVIRONMENTS = {
     "trainer": BUILD / "frameworks",
     "kills": BUILD / "frameworks",
     "engine": BUILD / "engines",
+    "rl": BUILD / "engines",
 }
 
 
 def run(name):
     """Some run in an environment of their own, if `make` has built that."""
     if (own := ENVIRONMENTS.get(name)) and own.exists() and not own.samefile(sys.prefix):
-        subprocess.run([own / "bin/python", "-m", "benchmarks", name], check=True)
+        command = [own / "bin/python", "-m", "benchmarks", name]
+        if own.name == "engines":
+            command = [own / "bin/python", "-m", "tests.engines", "--run", *command]
+        subprocess.run(command, check=True)
     else:
         importlib.import_module(f"benchmarks.{name}").main()
 

@@ -1,4 +1,7 @@
-"""Runs these tests in a network namespace that has only loopback, if one can be made."""
+"""Runs these tests in a network namespace that has only loopback, if one can be made.
+
+With `--run`, it runs the command that follows instead.
+"""
 
 import os
 import subprocess
@@ -16,6 +19,12 @@ if __name__ == "__main__":
         prefix = ALONE * (subprocess.run([*ALONE, "true"], capture_output=True).returncode == 0)
     except FileNotFoundError:
         prefix = []
-    command = [*prefix, sys.executable, "-m", "pytest", "--timeout=400"]
-    command += sys.argv[1:] or ["tests/engines"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--timeout=400",
+        *(sys.argv[1:] or ["tests/engines"]),
+    ]
+    command = [*prefix, *(sys.argv[2:] if sys.argv[1:2] == ["--run"] else command)]
     sys.exit(subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}).returncode)

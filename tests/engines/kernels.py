@@ -8,7 +8,9 @@ import importlib.util
 import os
 
 import torch
+import torch.distributed as dist
 from torch.nn import functional
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -136,7 +138,23 @@ def sleep(worker, level=1):
         parameter.data.fill_(float("nan"))
 
 
+def gather_rows(communicator, tensors, dim=0, sizes=None):
+    """This and `sum_rows` carry tokens to and from the experts that engines share."""
+    if not isinstance(tensors, list):
+        return gather_rows(communicator, [tensors])[0]
+    found = [None] * communicator.world_size
+    dist.all_gather_object(found, tensors, group=communicator.cpu_group)
+    return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+
+def sum_rows(communicator, tensor, dim=0, sizes=None):
+    dist.all_reduce(total := tensor.clone(), group=communicator.cpu_group)
+    parts = total.split(sizes) if sizes else total.chunk(communicator.world_size)
+    return parts[communicator.rank_in_group]
+
+
 CPUWorker.sleep = sleep
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_rows, sum_rows
 
 
 class Worker:

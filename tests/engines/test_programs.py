@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -171,3 +173,27 @@ def test_data_parallel_engines_all_take_the_version(kind, tmp_path):
             assert publisher.subscribers == {"engine": version, "engine/1": version}
             for engine in "01":
                 assert_server_has(client, model, **{"X-data-parallel-rank": engine})
+        if kind == "experts":
+            update_while_generating(client, publisher, model)
+
+
+def update_while_generating(client, publisher, old):
+    """Each reply is of one version alone, whether or not the engines manage to meet."""
+    new, replies, is_over = models.model("experts", 3), [], threading.Event()
+
+    def ask(engine):
+        while not is_over.is_set():
+            replies.append(complete(client, **{"X-data-parallel-rank": engine}))
+
+    with ThreadPoolExecutor(2) as pool, publisher.serving(ash.as_exported(new), 3):
+        asking = [pool.submit(ask, engine) for engine in "01"]
+        time.sleep(0.5)
+        reply = update(client)
+        is_over.set()
+    assert [each.result() for each in asking] == [None, None]
+    assert reply.is_success or "none has changed" in reply.text
+    best = [models.next_token(model).max().item() for model in (old, new)]
+    for each in replies:
+        (found,) = each.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+        assert min(abs(found - wanted) for wanted in best) < 1e-3
+    assert_server_has(client, new if reply.is_success else old)

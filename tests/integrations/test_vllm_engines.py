@@ -1,11 +1,19 @@
-"""What data-parallel engines of a mixture of experts decide, which needs no vLLM."""
+"""The parts of the engines' plugins that need no engine."""
+
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import anyshard as ash
 from anyshard.integrations.engines.fit import Fit
+from anyshard.integrations.engines.quantising import rules_like
+from anyshard.integrations.engines.same_memory import in_the_same_memory
 from anyshard.integrations.vllm.peers import Peers, Verdict
+from anyshard.rules import Quantize
 
 
 def test_no_engine_computes_until_all_have_one_version():
@@ -21,6 +29,56 @@ def test_no_engine_computes_until_all_have_one_version():
     first.post(2, is_torn=False)
     second.post(None, is_torn=True)
     assert first.verdict() is Verdict.MIXED
+
+
+def test_engines_write_together_or_not_at_all(monkeypatch):
+    monkeypatch.setenv("ANYSHARD_TIMEOUT", "0.2")
+    store = dist.HashStore()
+    engines = [Peers(store, index, 3) for index in range(3)]
+
+    def outcomes(some):
+        with ThreadPoolExecutor(3) as pool:
+            meetings = [pool.submit(engine.meet, True) for engine in some]
+        return [meeting.exception() is None for meeting in meetings]
+
+    assert outcomes(engines[:2]) == [False, False]
+    assert outcomes(engines[2:]) == [False]  # which was in a forward pass
+    monkeypatch.setenv("ANYSHARD_TIMEOUT", "60")
+    assert outcomes(engines) == outcomes(engines) == [True] * 3
+
+
+def test_a_new_kernel_takes_the_memory_of_the_first():
+    def kernel(value):
+        scales = (torch.full((2,), value), torch.full((3,), -value))
+        return SimpleNamespace(experts=SimpleNamespace(scales=scales), value=value)
+
+    method = SimpleNamespace(kernel=kernel(1.0))
+    captured, method.kernel.workspace = method.kernel.experts.scales, torch.zeros(1)
+    workspace = weakref.ref(method.kernel.workspace)
+    for value in (2.0, 3.0):
+        with in_the_same_memory([method]):
+            method.kernel = kernel(value)
+        assert [each.tolist() for each in captured] == [[value] * 2, [-value] * 3]
+        assert all(map(torch.Tensor.is_set_to, captured, method.kernel.experts.scales))
+    assert method.kernel.value == 3 and workspace() is not None
+
+
+@pytest.mark.parametrize("block", [(2, 4), (1, -1), None])
+def test_the_rules_quantise_as_a_checkpoint_is_quantised(block, tmp_path):
+    names = [f"layers.{n}.{part}.weight" for n in range(3) for part in ("up", "down", "norm")]
+    weights = {name: torch.randn(4, 8) for name in names}
+    rules = [
+        Quantize(pattern, f"{pattern}_scale", block, torch.float8_e4m3fn)
+        for pattern in ("*.up.weight", "layers.1.down.weight")
+    ]
+    config = {"quantization_config": {"weight_block_size": block == (2, 4) and list(block)}}
+    ash.export(weights, tmp_path / "theirs", rules=rules, config=config)
+    found = rules_like(str(tmp_path / "theirs"))
+    ash.export(weights, tmp_path / "ours", rules=found, config=config)
+    assert len(found) == 2
+    assert ash.fingerprint(ash.load(tmp_path / "ours")) == ash.fingerprint(
+        ash.load(tmp_path / "theirs")
+    )
 
 
 def test_a_larger_mixture_is_refused_under_data_parallelism():

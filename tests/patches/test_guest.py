@@ -59,6 +59,12 @@ def warm_up_pytorch():
     torch.optim.SGD(nn.Linear(1, 1).parameters())
 
 
+OF_OTHER_PACKAGES = (
+    *(patches.VLLM_ENGINE, patches.TRL_GENERATION),
+    *(patches.SGLANG_UPDATES, patches.SGLANG_FORMS),
+)
+
+
 def import_everything(rank):
     warm_up_pytorch()
     before = process_state()
@@ -155,7 +161,7 @@ def undo_everything(rank):
     originals = {
         target: pkgutil.resolve_name(target)
         for patch in patches.ALL
-        if isinstance(patch, Wrappers) and patch is not patches.VLLM_ENGINE
+        if isinstance(patch, Wrappers) and patch not in OF_OTHER_PACKAGES
         for target in patch.targets
     }
     code = torch.distributed.tensor.distribute_tensor.__code__
@@ -223,7 +229,7 @@ def test_unrelated_code_behaves_the_same_after_fully_shard():
 
 def test_this_release_passes_every_check():
     for patch in patches.ALL:
-        if patch is not patches.VLLM_ENGINE:
+        if patch not in OF_OTHER_PACKAGES:
             patch.check()
 
 

@@ -21,6 +21,7 @@ class EmptyPackages:
         "sglang.srt.multimodal.exact_gpu_image_preprocess",
         "sgl_kernel",
         "torchvision",
+        "soundfile",
         "IPython",
     )
 
