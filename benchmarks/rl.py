@@ -11,6 +11,7 @@ from pathlib import Path
 import peft
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -144,6 +145,12 @@ def into_vllm(label, folder, trainer, address, shapes):
             yield row(f"vLLM, {label}, {name}", ours, peer, theirs, target)
 
 
+def save(rank, folder):
+    whole = {key: each.detach().full_tensor() for key, each in kept["full"].named_parameters()}
+    if rank == 0:
+        save_file(whole, Path(folder, "model.safetensors"))
+
+
 def reload_from(engine, folder):
     assert engine.update_weights_from_disk(folder)[0]
 
@@ -156,13 +163,15 @@ def into_sglang(label, folder, trainer, address, shapes):
         ways = [
             together(trainer, (publish, "full"), engine, (sglang_serving.update,)),
             lambda: engine(reload_from, folder),
+            lambda: (trainer.run(save, folder), engine(reload_from, folder)),
         ]
         for way in ways:
             engine(spoil)
             way()
             assert engine(sglang_serving.served)[0] == right
-        ours, theirs = medians(ways, repeats=7, warmups=1)
-        yield row(f"SGLang, {label}", ours, "its reload", theirs, 2)
+        ours, alone, both = medians(ways, repeats=7, warmups=1)
+        yield row(f"SGLang, {label}", ours, "its reload alone", alone, 2)
+        yield row(f"SGLang, {label}", ours, "gather, save, reload", both, 2)
 
 
 def spoil(engine):

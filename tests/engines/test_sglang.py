@@ -144,8 +144,10 @@ def test_one_publisher_serves_sglang_and_vllm(engine, folder, publisher):
 def test_the_route_of_a_server_with_a_tied_model(tmp_path, publisher):
     models.model("tied qwen", 0).save_pretrained(tmp_path)
     options = sglang_serving.OPTIONS | {"model_path": tmp_path, "port": programs.free_port()}
+    options["admin_api_key"] = "test"
     words = ["-m", "sglang.launch_server", *programs.flags(options)]
     with programs.listening(options["port"], *words) as server:
+        server.headers["Authorization"] = "Bearer test"
         payload = {"init_info": {"address": publisher.address}, "update_info": {}}
         with publisher.serving(model := models.model("tied qwen", 1), 12):
             reply = server.post(
