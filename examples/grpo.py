@@ -25,7 +25,9 @@ def share_of_digits(completions, **_):
 
 
 def main(args):
-    ash.patch_trl(engine=args.engine)
+    ash.patch_trl()
+    if args.engine:
+        ash.patch_trl(engine=args.engine)
 
     allow_fsdp_on_cpu()
     config = GRPOConfig(
@@ -59,5 +61,5 @@ if __name__ == "__main__":
     parser.add_argument("--output", default="grpo-run")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--server", help="such as http://127.0.0.1:8000")
-    parser.add_argument("--engine", type=json.loads, default={}, help="vLLM's arguments, as JSON")
+    parser.add_argument("--engine", type=json.loads, help="more of vLLM's arguments, as JSON")
     main(parser.parse_args())
