@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
+from anyshard.errors import UnsupportedError
 from anyshard.integrations.engines.fit import Fit
 from anyshard.integrations.engines.quantising import rules_like
 from anyshard.integrations.engines.same_memory import in_the_same_memory
@@ -79,6 +80,20 @@ def test_the_rules_quantise_as_a_checkpoint_is_quantised(block, tmp_path):
     assert ash.fingerprint(ash.load(tmp_path / "ours")) == ash.fingerprint(
         ash.load(tmp_path / "theirs")
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "form"), [(torch.float8_e8m0fnu, None), (torch.uint8, None), (torch.float32, "ue8m0")]
+)
+def test_scales_that_are_powers_of_two_are_refused(dtype, form, tmp_path):
+    weights = {
+        "up.weight": torch.ones(4, 8).to(torch.float8_e4m3fn),
+        "up.weight_scale_inv": torch.ones(2, 2).to(dtype),
+    }
+    settings = {"weight_block_size": [2, 4], "scale_fmt": form}
+    ash.export(weights, tmp_path, config={"quantization_config": settings})
+    with pytest.raises(UnsupportedError, match="powers of two"):
+        rules_like(str(tmp_path))
 
 
 def test_a_larger_mixture_is_refused_under_data_parallelism():

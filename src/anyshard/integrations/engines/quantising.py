@@ -12,7 +12,7 @@ from anyshard.formats.detect import home_of, open_checkpoint
 from anyshard.formats.stored import StoredTensor
 from anyshard.geometry.box import Shape
 from anyshard.rules import Quantize, Rule
-from anyshard.rules.transforms import QUANTISED, WHOLE
+from anyshard.rules.transforms import QUANTISED, WHOLE, WIDE
 
 _SCALES = ("_scale_inv", "_scale")  # after a weight's name
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -24,7 +24,9 @@ def rules_like(checkpoint: str) -> list[Rule]:
     """A `Quantize` rule for each kind of weight that has scales in this folder or hub id."""
     stored = open_checkpoint(checkpoint)
     settings = json.loads(huggingface.companions(home_of(stored)).get(huggingface.CONFIG, "{}"))
-    block = _block(settings.get("quantization_config") or {})
+    settings = settings.get("quantization_config") or {}
+    _refuse_powers_of_two(settings, stored.tensors)
+    block = _block(settings)
     kinds: dict[str, dict[str, _Scheme | None]] = defaultdict(dict)
     for key in stored.tensors:
         kinds[_with_blanks(key)][key] = _scheme(key, stored.tensors, block)
@@ -37,6 +39,18 @@ def rules_like(checkpoint: str) -> list[Rule]:
                 suffix, sizes, dtype = scheme
                 rules.append(Quantize(name, name + suffix, sizes, dtype))
     return rules
+
+
+def _refuse_powers_of_two(settings: dict[str, object], tensors: dict[str, StoredTensor]) -> None:
+    """An engine would round the rules' scales to those, and keep the values of the exact ones."""
+    scales = (tensors.get(key + suffix) for key in tensors for suffix in _SCALES)
+    is_coarse = any(each is not None and each.dtype not in WIDE for each in scales)
+    if is_coarse or settings.get("scale_fmt") == "ue8m0":
+        raise UnsupportedError(
+            "the engine's checkpoint has scales that are powers of two, or otherwise too coarse "
+            "for anyshard to quantise so. Start the engine from the unquantised checkpoint, and "
+            "have it quantise while it loads"
+        )
 
 
 def _with_blanks(key: str) -> str:
