@@ -42,6 +42,18 @@ def test_a_merged_publication_serves_the_adapted_model(rank, kind):
     assert_same_model(trainer, adapted(kind))
 
 
+@on_ranks(2, transports=AUTO)
+def test_disabled_adapters_are_not_merged(rank, tmp_path):
+    trainer = sharded(adapted("lora"))
+    with ends() as (pub, _):
+        with trainer.disable_adapter():
+            with pytest.raises(ValueError, match="adapters are disabled"):
+                pub.publish(trainer, merge=True)
+            with pytest.raises(ValueError, match="adapters are disabled"):
+                ash.export(trainer, tmp_path, merge=True)
+        pub.publish(trainer, merge=True)
+
+
 def two_adapters():
     model = adapted("lora").bfloat16()
     torch.manual_seed(5)

@@ -58,10 +58,16 @@ def merged(model: Any, put_off: list[AdaptedWeight] | None = None) -> nn.Module:
             "merge=True needs a PeftModel whose adapter changes weights, such as LoRA; leave "
             "it out for this one"
         )
+    layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
+    if any(layer.disable_adapters for layer in layers):
+        raise InvalidValueError(
+            "the model's adapters are disabled, so merge=True would give weights that it doesn't "
+            "compute with. Enable them first"
+        )
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         for _, inner in transformers_private.models_in(model):
             inner.config = copy.deepcopy(inner.config)  # in which a merge may undo the ties
-        for layer in [each for each in model.modules() if isinstance(each, BaseTunerLayer)]:
+        for layer in layers:
             if put_off is not None and (weight := adapted_weight(layer)) is not None:
                 layer.merged_adapters += layer.active_adapters
                 put_off.append(weight)
