@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := build/frameworks
 ENGINES := build/engines
+FOREIGN := build/foreign
 NEWEST_VLLM := build/newest-vllm
 CUDA := build/cuda
 UPSTREAM := $(patsubst tests/upstream/%.txt,build/upstream-%,$(wildcard tests/upstream/*.txt))
@@ -17,14 +18,15 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[dev]"
 	touch $@
 
-# The frameworks and vLLM each go in an environment of their own, which sees .venv but leaves it as it is.
+# The frameworks, the engines and the writers of other formats each go in an environment of their own, which sees .venv but leaves it as it is.
 .SECONDEXPANSION:
-$(FRAMEWORKS)/.ready $(ENGINES)/.ready: build/%/.ready: .venv/.ready $$(wildcard tests/$$*/requirements*.txt)
+$(FRAMEWORKS)/.ready $(ENGINES)/.ready $(FOREIGN)/.ready: build/%/.ready: .venv/.ready $$(wildcard tests/$$*/requirements*.txt)
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/core.pth"
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -r tests/$*/requirements.txt
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/$*/requirements-no-deps.txt
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps \
+		--no-build-isolation -r tests/$*/requirements-no-deps.txt
 	touch $@
 
 $(NEWEST_VLLM)/.ready: $(ENGINES)/.ready tests/engines/newest.txt
@@ -62,11 +64,12 @@ demo: setup
 test: setup
 	$(BIN)/python -m tests
 
-test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(NEWEST_VLLM)/.ready $(CUDA)/.ready $(SEAWEEDFS)/bin/weed
+test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(NEWEST_VLLM)/.ready $(FOREIGN)/.ready $(CUDA)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 	$(ENGINES)/bin/python -m tests.engines
 	$(NEWEST_VLLM)/bin/python -m tests.engines tests/engines -k "not sglang"
+	$(FOREIGN)/bin/python -m pytest tests/foreign
 	$(CUDA)/bin/python -m tests.cuda
 
 # They run on the CPU, and on the null CUDA runtime.
@@ -85,7 +88,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # make bench ONLY="reshard planning"
-bench: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(SEAWEEDFS)/bin/weed
+bench: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(FOREIGN)/.ready $(SEAWEEDFS)/bin/weed
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)
 

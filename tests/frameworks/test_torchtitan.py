@@ -21,6 +21,7 @@ from torchtitan.distributed.full_dtensor import parallelize_inputs
 from torchtitan.models.common.attention import ScaledDotProductAttention
 from torchtitan.models.llama3 import model_registry
 
+import anyshard as ash
 from tests.frameworks.loops import MAX_NORM, check_loop, steps_with_checkpoint
 from tests.frameworks.models import ADAM, tokens
 from tests.frameworks.ranks import (
@@ -78,7 +79,7 @@ def build(backend, folder):
     return model, dims
 
 
-def train(backend, folder, resume):
+def train(backend, is_ours, folder, resume):
     model, dims = build(backend, folder)
     entropy = CrossEntropyLoss.Config(global_vocab_size=model.config.vocab_size)
     score = ChunkedLossWrapper.Config(num_chunks=2, loss_fn=entropy).build()
@@ -88,6 +89,11 @@ def train(backend, folder, resume):
 
     figures, saved = [], {"model": ModelWrapper(model), "optimizer": optimizer}
     save, load = (partial(f, saved, checkpoint_id=folder / "step") for f in (dcp.save, dcp.load))
+    if is_ours:
+        save, load = (
+            partial(ash.save, saved, folder / "step"),
+            partial(ash.load, folder / "step", saved),
+        )
     for step in steps_with_checkpoint(resume, save, load):
         batch = tokens(step)
         inputs, labels = own_rows(batch), own_rows(batch.roll(-1, 1))
@@ -111,6 +117,16 @@ def train(backend, folder, resume):
     return figures
 
 
-@pytest.mark.parametrize("backend", ["spmd_types", "full_dtensor", "partial_dtensor"])
-def test_it_trains_with_the_unsharded_gradient_norm_and_resumes(tmp_path, backend):
-    check_loop(partial(train, backend), tmp_path, read=torch.load)
+@pytest.mark.parametrize(
+    ("backend", "with_our_checkpoints"),
+    [
+        ("spmd_types", False),
+        ("full_dtensor", False),
+        ("partial_dtensor", False),
+        ("partial_dtensor", True),
+    ],
+)
+def test_it_trains_with_the_unsharded_gradient_norm_and_resumes(
+    tmp_path, backend, with_our_checkpoints
+):
+    check_loop(partial(train, backend, with_our_checkpoints), tmp_path, read=torch.load)

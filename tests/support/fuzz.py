@@ -5,12 +5,15 @@ raise one of our errors, within the caps on time and memory. Damage is signed an
 checksums.
 """
 
+import argparse
 import contextlib
 import io
 import json
 import logging
 import pickle
+import pickletools
 import random
+import re
 import resource
 import shutil
 import signal
@@ -22,6 +25,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
@@ -34,6 +38,7 @@ from tests.support.tensors import ramp
 
 SECONDS, EXTRA_BYTES = 5, 2 << 30
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+FOREIGN = FIXTURES / "foreign"  # which `tests/foreign/deepspeed_runs.py` and torch.save wrote
 ODD = [0, 1, 2, 3, -1, 64, 2**20, 2**31, 2**56, 2**64, 1.5, None, True, "", "a", "../a", "float32"]
 ODD += [[], [0], [[]], [2**40] * 2, [1] * 70, {}, {"dict": [[[], 1]]}, {"per_rank": 2**40}, "Shard"]
 ODD += [{"per_rank": "a"}, {"torch.device": 1}, {"torch.dtype": "a"}, {"deque": [[], -1]}, "F4"]
@@ -65,6 +70,23 @@ def changed_bytes(rng, data):
     return bytes(data)
 
 
+def changed_pickle(rng, data):
+    """Either any damage, or a sound pickle in which one number or name is another."""
+    if rng.random() < 0.5:
+        return changed_bytes(rng, data)
+    codes = list(pickletools.genops(data))
+    atoms = [
+        n
+        for n, (code, *_) in enumerate(codes)
+        if re.search("INT|LONG1|UNICODE|GET|NONE", code.name)
+    ]
+    number, other = rng.choice(atoms), rng.choice(atoms)
+    new = data[codes[other][2] : codes[other + 1][2]]
+    if rng.random() < 0.6:
+        new = pickletools.optimize(pickle.dumps(rng.choice(ODD), 2))[2:-1]
+    return data[: codes[number][2]] + new + data[codes[number + 1][2] :]
+
+
 def damage_manifest(rng, folder):
     envelope = json.loads((file := folder / "anyshard.json").read_text())
     envelope["content"] = changed_json(rng, envelope["content"])
@@ -81,11 +103,12 @@ def damage_header(rng, folder):
 
 
 def damage_zip(rng, folder):
-    source = zipfile.ZipFile(io.BytesIO((file := folder / "pytorch_model.bin").read_bytes()))
+    file = rng.choice(sorted([*folder.glob("*.bin"), *folder.glob("*.pt")]))
+    source = zipfile.ZipFile(io.BytesIO(file.read_bytes()))
     with zipfile.ZipFile(file, "w") as target:
         for name in source.namelist():
             data = source.read(name)
-            target.writestr(name, changed_bytes(rng, data) if name.endswith(".pkl") else data)
+            target.writestr(name, changed_pickle(rng, data) if name.endswith(".pkl") else data)
 
 
 def damage_any_file(rng, folder):
@@ -115,7 +138,12 @@ def seeds(root):
     places = {"DCP_SHARDING_INFO": '{"a": {"saved_offsets": [0, 0]}}'}
     save_file(tensors, root / "safetensors/model.safetensors", places)
     dcp.save(state, checkpoint_id=root / "dcp", no_dist=True)
+    dcp.save({"a": ramp(2, 3)}, checkpoint_id=root / "megatron", no_dist=True)
+    (root / "megatron/metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    arguments = argparse.Namespace(seed=np.int64(3), state=np.ones((2, 3), "f4"))
+    torch.save({"args": arguments}, root / "megatron/common.pt")
     return [
+        *((folder, damage_zip) for folder in (*sorted(FOREIGN.iterdir()), root / "megatron")),
         *((FIXTURES / f"checkpoint-v{version}", damage_manifest) for version in (1, 2, 2)),
         (FIXTURES / "checkpoint-v2", damage_pages),
         (root / "safetensors", damage_header),

@@ -19,6 +19,7 @@ from anyshard.checkpoint.objects import (
     rank_step,
     require_within_group,
 )
+from anyshard.checkpoint.optimizers import goes_by_name
 from anyshard.checkpoint.replicas import check_replicas
 from anyshard.comm import watchdog
 from anyshard.comm.call import Answer, Call
@@ -157,7 +158,7 @@ class StateToSave:
                     key = key_of((*path, module.bare_prefix(name)))
                     if not buffer.is_meta and not self._is_own(key):
                         self.unsaved_buffers[key] = described_part(buffer)
-            elif isinstance(value, torch.optim.Optimizer):
+            elif goes_by_name(value):
                 self._optimizers.append((path, value))
             else:
                 self._versions |= tree.versions(inner := value.state_dict(), path)

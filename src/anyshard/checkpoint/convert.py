@@ -57,11 +57,12 @@ class Conversion:
         self, path: str, limit: int, extras: dict[str, bytes], advance: Advance
     ) -> list[str]:
         """Returns the names of the weights' files. A tied tensor is written under each name."""
-        files = huggingface.shards(self.items, limit)
+        single = huggingface.weights_name(extras)
+        files = huggingface.shards(self.items, limit, single)
         extras = output_tensors.with_dtype(extras, self.items, self._cast)
         marks = {} if self._is_published() else safetensors.AS_IN_MEMORY
         headers = {name: safetensors.header_of(items, marks) for name, items in files.items()}
-        transaction = new_transaction(path, settings.timeout(), huggingface.index_name())
+        transaction = new_transaction(path, settings.timeout(), huggingface.index_name(single))
         with Reader(self._stored) as reader, transaction:
             for name, items in files.items():
                 boxes = [(item.name, item.dtype, Box.whole(item.shape)) for item in items]
@@ -71,7 +72,7 @@ class Conversion:
                 ) as writer:
                     for data in self._bytes_of(reader, boxes, advance):
                         writer.write(data)
-            huggingface.commit(transaction, files, extras)
+            huggingface.commit(transaction, files, extras, single)
         return list(map(transaction.site.final_name, files))
 
     def _is_published(self) -> bool:

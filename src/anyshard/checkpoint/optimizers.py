@@ -11,11 +11,12 @@ A parameter with no name is called by its position: #0, #1 and so on.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch.optim import Optimizer
 
+from anyshard.checkpoint import low_bit_moments
 from anyshard.checkpoint.objects import NamedTensors
 from anyshard.errors import UnsupportedError
 from anyshard.move.dtypes import dtype_name
@@ -35,6 +36,16 @@ class OptimizedParameter(NamedTuple):
     @property
     def name(self) -> str:
         return self.names[0][0] if self.names else self.given or f"#{self.position}"
+
+
+def goes_by_name(value: Any) -> TypeGuard[Optimizer]:
+    """Whether it is an optimizer, other than a container of several with a state of its own form.
+
+    Such a one, as torchtitan has, is saved like any object with a `state_dict`.
+    """
+    if not isinstance(value, Optimizer):
+        return False
+    return "optimizers" not in vars(value) or "param_groups" in value.state_dict()
 
 
 def parameters_of(optimizer: Optimizer, names: NamedTensors) -> Iterator[OptimizedParameter]:
@@ -63,6 +74,8 @@ def by_name(optimizer: Optimizer, names: NamedTensors) -> dict[str, Any]:
     for p in parameters:
         groups[p.group]["params"][p.name] = [dtype_name(p.tensor.dtype), list(p.tensor.shape)]
     state = {named[key]: dict(value) for key, value in saved["state"].items() if key in named}
+    if low_bit_moments.has_them(optimizer):
+        state = {name: low_bit_moments.dequantised(fields) for name, fields in state.items()}
     result = {**saved, "kind": type(optimizer).__name__, "state": state, "param_groups": groups}
     if shared := {key: value for key, value in saved["state"].items() if key not in named}:
         result["shared_state"] = shared

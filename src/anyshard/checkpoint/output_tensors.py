@@ -81,7 +81,7 @@ def with_dtype(
     for item in items:
         if _is_castable(item.dtype) and DTYPES[item.dtype][0] > 1:
             weights[item.dtype] = weights.get(item.dtype, 0) + item.nbytes
-    if weights and "config.json" in files:
+    if weights and "config.json" in files and huggingface.diffusers_settings(files) is None:
         settings = json.loads(files["config.json"])
         main = cast if cast in weights else max(weights, key=weights.__getitem__)
         is_quantised = bool(casts.quantised({item.name: item.dtype for item in items}))

@@ -64,7 +64,7 @@ class _Catalog(msgspec.Struct, array_like=True):
 
 _FIELDS = (
     *("location", "format", "values", "versions"),
-    *("blocked", "blocked_tensors", "caveats", "is_published"),
+    *("blocked", "blocked_tensors", "caveats", "is_published", "weights_key"),
 )
 
 
@@ -119,6 +119,7 @@ def open_together(
         stored, turn = found[0], readers.index(call.rank)
         if stored.format in (manifest.FORMAT, "dcp") or not is_url(place):  # or it has opened each
             Files(stored).check(list(stored.files)[turn :: len(readers)], _HEADER_BYTES)
+        stored.check_ranks(turn, len(readers))
         if every_rank:
             stored.add_own_states(None)
         elif len(call.ranks) in counts.values():

@@ -1,6 +1,7 @@
 """`inspect`, `verify`, `diff` and `convert`. Only the last two load torch."""
 
 import enum
+import json
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from anyshard.formats.stored import Stored
     from anyshard.rules import Rule
 
-_ANY = "A checkpoint folder, a safetensors or torch.save file, a DCP folder, a URL or a hub id."
+_ANY = "A checkpoint of any format that load reads: a folder, a file, a URL or a hub id."
 _LEAVE_OUT = "To do without these entries, use --entry, or an ignore rule in --rules"
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _CASTS = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")
@@ -216,16 +217,22 @@ def convert(
         raise InvalidValueError("--config is for --to huggingface")
     whole, path = _open(source), storage.as_place(destination)
     stored, notes = whole if entry is None else whole.entry(entry), []
+    beside = storage.as_place(config or detect.home_of(stored))
+    extras = {} if to is Format.ANYSHARD else huggingface.companions(beside)
+    if to is not Format.ANYSHARD and entry is None:
+        from anyshard.formats.runs import model_within
+
+        settings = None if applied else json.loads(extras.get(huggingface.CONFIG, "{}"))
+        if (stored := model_within(whole, settings)) is not whole:
+            notes.append("only the model's weights were taken")
     _require_readable(stored, applied, _LEAVE_OUT)
     if to is not Format.ANYSHARD or applied or entry:  # the records go by the checkpoint's keys
         stored, _ = buffer_records.split(stored)
         if buffer_records.split(whole)[1].differing:
             notes.append("buffers that differ between ranks have the first rank's values")
     home, warnings = detect.home_of(stored), _warn(stored)
-    if os.path.realpath(path) == os.path.realpath(home):
+    if os.path.realpath(path) in map(os.path.realpath, (home, whole.location)):
         raise InvalidValueError(f"{path} is the source's own folder; convert into another")
-    beside = storage.as_place(config or home)
-    extras = {} if to is Format.ANYSHARD else huggingface.companions(beside)
     from anyshard.checkpoint.convert import Conversion
     from anyshard.integrations.huggingface.precision import float32_keys_of
 

@@ -6,7 +6,8 @@ import os
 import re
 
 from anyshard.errors import CheckpointError, MissingFileError
-from anyshard.formats import hub, huggingface, manifest, pytorch, weight_sets
+from anyshard.formats import hub, huggingface, manifest, pytorch, runs, weight_sets
+from anyshard.formats.archive import LEGACY_MAGIC, ZIP_MAGIC
 from anyshard.formats.hub import hub_id
 from anyshard.formats.storage import (
     Location,
@@ -14,6 +15,7 @@ from anyshard.formats.storage import (
     for_each_file,
     is_url,
     open_file,
+    read_whole,
     recording_in,
     storage_of,
 )
@@ -30,8 +32,9 @@ def open_checkpoint(
 ) -> Stored:
     """Lists what a checkpoint of any format holds, from its headers alone. Not collective.
 
-    With `shared_only`, ranks' own states may wait for `Stored.add_own_states`. An object store is
-    asked only for what `recording` lacks.
+    With `shared_only`, ranks' own states may wait for `Stored.add_own_states`, and the
+    comparison of ranks' files for `Stored.check_ranks`. An object store is asked only for what
+    `recording` lacks.
     """
     place = hub.download(model) if (model := hub_id(location)) else as_place(location)
     with recording_in(Recording() if recording is None else recording):
@@ -42,11 +45,14 @@ def open_checkpoint(
         stored = _folder(place) if kind == "folder" else _file(place)
     if not shared_only:
         stored.add_own_states(None)
+        stored.check_ranks(0, 1)
     return stored
 
 
 def home_of(stored: Stored) -> str:
-    """The folder in which a checkpoint's files are."""
+    """The folder in which a checkpoint's files are, or else its configuration."""
+    if stored.home is not None:
+        return stored.home
     is_file = stored.location in stored.files or _INDEX.search(stored.location)
     return os.path.dirname(stored.location) if is_file else stored.location
 
@@ -57,6 +63,12 @@ def _folder(folder: str) -> Stored:
         if f"{main}.index.json" in names and _is_rival(folder, main):
             raise weight_sets.several_sets(folder, [main, f"{main}.index.json"])
         return _file(os.path.join(folder, main))
+    if (run := runs.open_run(folder, names)) is not None:
+        return run
+    if "model_index.json" in names:
+        raise weight_sets.pipeline_error(
+            folder, read_whole(os.path.join(folder, "model_index.json"), 1 << 20)
+        )
     if any(map(OWN_FILE.fullmatch, names)):
         raise MissingFileError(
             f"{os.path.join(folder, manifest.NAME)} is missing: it was deleted, or no save to "
@@ -113,7 +125,7 @@ def _file(file: str) -> Stored:
     if name == manifest.NAME:
         return _ours(folder)
     if name == pytorch.DCP_METADATA:
-        return pytorch.read_dcp(folder)
+        return runs.open_run(folder, storage_of(folder).names(folder)) or pytorch.read_dcp(folder)
     return _indexed(file) if name.endswith(".json") else _weights(file)
 
 
@@ -122,7 +134,7 @@ def _weights(file: str) -> Stored:
         lead = bytes(opened.read(0, min(opened.about.size, 32)))
     if lead.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{file} is a Git LFS pointer, not the weights; run git lfs pull")
-    if lead.startswith(pytorch.ZIP_MAGIC) or pytorch.LEGACY_MAGIC in lead:
+    if lead.startswith(ZIP_MAGIC) or LEGACY_MAGIC in lead:
         return pytorch.read_file(file)
     if lead[8:9] == b"{" or file.endswith(".safetensors"):
         return huggingface.read_files(file, [file])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import errno
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Self
 
 import xxhash
+from zlib_ng import zlib_ng
 
 from anyshard.errors import OUT_OF_FILES, CheckpointError, NewerFormatError
 from anyshard.formats.storage import is_url, open_file
@@ -20,6 +20,7 @@ from anyshard.formats.stored import CHECKSUM_BYTES, Extent, Record, Stored, Unre
 STEP_BYTES = 1 << 20  # read or written at a time, so that hashing finds them in the cache
 AHEAD_BYTES = 72 << 20
 _OPEN_FILES = 64
+_PADDING_BYTES = 4096  # of a zip record that nobody wants, which are read for the sake of its CRC
 
 
 class Files:
@@ -35,7 +36,8 @@ class Files:
         self._open: dict[str, File] = {}
         self._ahead: ReadAhead | None = None
         self._edge: tuple[tuple[str, int], memoryview] | None = None  # the last block read in part
-        self._running = "", 0, 0  # a file, how far a record of it has been read, and its CRC
+        # By its file and start: how far a zip record has been read, and the CRC so far.
+        self._running: dict[tuple[str, int], tuple[int, int]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -126,12 +128,23 @@ class Files:
         """Updates a zip record's CRC, which can be checked only if it is read from end to end."""
         if (record := extent.record) is None or not record.crc:
             return
+        place, end = (extent.file, record.start), record.start + record.nbytes
+        reached, crc = self._running.pop(place, (record.start, 0))
         if start == record.start:
-            self._running = extent.file, start, 0
-        if self._running[:2] == (extent.file, start):
-            self._running = extent.file, start + len(data), zlib.crc32(data, self._running[2])
-            if start + len(data) == record.start + record.nbytes:
-                check_crc(extent.file, record, self._running[2])
+            reached, crc = start, 0
+        if not 0 <= start - reached <= _PADDING_BYTES:
+            return
+        crc = zlib_ng.crc32(data, self._through(extent.file, reached, start, crc))
+        if end - (reached := start + len(data)) > _PADDING_BYTES:
+            self._running[place] = reached, crc
+        else:
+            check_crc(extent.file, record, self._through(extent.file, reached, end, crc))
+
+    def _through(self, file: str, start: int, stop: int, crc: int) -> int:
+        """The CRC once these bytes have been added."""
+        return (
+            crc if start == stop else zlib_ng.crc32(self.open(file).read(start, stop - start), crc)
+        )
 
     def scan(self, extent: Extent) -> Iterator[memoryview]:
         """All that the extent's checksums cover. Each piece lasts until the next is asked for."""

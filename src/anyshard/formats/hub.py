@@ -8,15 +8,19 @@ import re
 from typing import NamedTuple
 
 from anyshard.errors import CheckpointError, InvalidValueError, MissingFileError, explained
-from anyshard.formats import huggingface
+from anyshard.formats import huggingface, weight_sets
 from anyshard.formats.storage import Location, inside, read_whole, storage_of
 
 _NAME = r"\w[\w.-]*"
 _URL = re.compile(rf"hf://({_NAME}(?:/{_NAME})?)((?:/[^/@]+)*)/?(?:@(\S+))?")
 _BARE_ID = re.compile(rf"({_NAME}/{_NAME})()(?:@([\w./-]+))?")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
-_DIFFUSERS = "diffusion_pytorch_model.safetensors"
-_CANDIDATES = (*huggingface.WEIGHTS, huggingface.ADAPTER, _DIFFUSERS, f"{_DIFFUSERS}.index.json")
+_PIPELINE = "model_index.json"
+_CANDIDATES = (
+    *huggingface.WEIGHTS,
+    *(huggingface.ADAPTER, huggingface.DIFFUSERS, f"{huggingface.DIFFUSERS}.index.json"),
+    *("adapter_model.bin", "diffusion_pytorch_model.bin", _PIPELINE),
+)
 _REFUSALS = (401, 403, 404, 429)  # statuses that another rank would get too, or would make worse
 
 
@@ -67,6 +71,8 @@ def download(model: HubId) -> str:
         root = _fetch(repo, revision, wanted)
         revision = os.path.basename(root)  # the commit, so that all files are of one
         if os.path.exists(file := os.path.join(root, wanted[0])):
+            if name == _PIPELINE:
+                raise weight_sets.pipeline_error(f"hf://{repo}", read_whole(file, 1 << 20))
             if name.endswith(".json"):  # only the index knows what the shards are called
                 shards = set(huggingface.read_index(file).values())
                 _fetch(repo, revision, [os.path.relpath(shard, root) for shard in sorted(shards)])

@@ -21,6 +21,8 @@ from anyshard.planner.batches import batches
 SINGLE, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 WEIGHTS = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+DIFFUSERS = "diffusion_pytorch_model.safetensors"
+DIFFUSERS_CLASS = "_class_name"  # the entry of config.json that only diffusers writes
 GENERATION = "generation_config.json"
 SETTINGS = (CONFIG, GENERATION, ADAPTER_CONFIG)
 MAX_JSON_BYTES = 100_000_000
@@ -100,6 +102,17 @@ def companions(source: str) -> dict[str, bytes]:
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{files[CONFIG]} is not a JSON configuration: {error}") from None
     return found
+
+
+def diffusers_settings(files: Mapping[str, bytes]) -> dict[str, Any] | None:
+    """What config.json among these `companions` says, if it is a diffusers model's."""
+    settings = json.loads(files.get(CONFIG, b"{}"))
+    return settings if DIFFUSERS_CLASS in settings and "model_type" not in settings else None
+
+
+def weights_name(files: Mapping[str, bytes]) -> str:
+    """That of a model's one file of weights, beside these `companions`."""
+    return DIFFUSERS if diffusers_settings(files) else SINGLE
 
 
 def parse_size(size: int | str) -> int:

@@ -64,6 +64,8 @@ class DataObject:
 
     name: str
     state: Any
+    # Makes what is kept of a state that the pickle sets later. It may raise, and must be quick.
+    reduce: Callable[[Any], Any] | None = None
 
 
 class Machine:
@@ -131,7 +133,7 @@ class Machine:
             case "BUILD":
                 state, made = self._stack.pop(), self._stack.pop()
                 if isinstance(made, DataObject):
-                    made.state = state
+                    made.state = state if made.reduce is None else made.reduce(state)
                 elif type(made) is OrderedDict and isinstance(state, dict):
                     self._measure(metadata := state.get("_metadata"))  # of a module's state dict
                     vars(made)["_metadata"] = metadata

@@ -11,8 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
+from anyshard.formats import pickled_objects
 from anyshard.formats.pickle_machine import AllowedCallable, DataObject, Machine
 from anyshard.formats.pickle_machine import BlockedObject as BlockedObject
+from anyshard.formats.pickled_objects import PickledDTensor
 from anyshard.formats.stored import DTYPES
 from anyshard.formats.values import TorchValue
 
@@ -86,6 +88,8 @@ def _with_attributes(maker: Any, kind: Any, arguments: Any, attributes: Any) -> 
     """Rebuilds a tensor that has Python attributes. What a subclass means, only its code knows."""
     if not isinstance(maker, BlockedObject) or not isinstance(kind, BlockedObject):
         raise ValueError("a tensor has no class")
+    if kind.name.startswith("torch.distributed.") and kind.name.endswith(".DTensor"):
+        return _dtensor(kind.name, arguments, attributes)
     is_plain = kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter")
     if not is_plain or maker.name not in _TENSOR_MAKERS:
         return _BlockedTensor(maker.name if is_plain else kind.name)
@@ -94,13 +98,22 @@ def _with_attributes(maker: Any, kind: Any, arguments: Any, attributes: Any) -> 
     return _noting_attached(_tensor(*arguments), attributes)
 
 
+def _dtensor(name: str, arguments: Any, attributes: Any) -> BlockedObject:
+    slots = attributes[1] if isinstance(attributes, tuple) and len(attributes) == 2 else attributes
+    local = slots.get("_local_tensor") if isinstance(slots, dict) else None
+    if not isinstance(local, PickledTensor) or len(arguments) < 3:
+        return _BlockedTensor(local.name if isinstance(local, BlockedObject) else name)
+    return PickledDTensor(name, local, sizes(arguments[2]), slots.get("_spec"))
+
+
 class _BlockedTensor(BlockedObject):
     """A tensor of a class that can't be read."""
 
 
 def is_tensor(blocked: BlockedObject) -> bool:
     """Whether an object that can't be read is some kind of tensor."""
-    return isinstance(blocked, _BlockedTensor) or blocked.name.startswith(_TENSOR_PACKAGES)
+    is_known = isinstance(blocked, _BlockedTensor | PickledDTensor)
+    return is_known or blocked.name.startswith(_TENSOR_PACKAGES)
 
 
 def sizes(value: Any) -> tuple[int, ...]:
@@ -153,7 +166,7 @@ _DCP_CLASSES = {
 }
 
 
-def _meaning(module: str, name: str, is_dcp: bool) -> Any:
+def _meaning(module: str, name: str, is_dcp: bool, takes_namespaces: bool) -> Any:
     module = "builtins" if module == "__builtin__" else module
     if function := _FUNCTIONS.get(f"{module}.{name}"):
         return AllowedCallable(
@@ -166,10 +179,14 @@ def _meaning(module: str, name: str, is_dcp: bool) -> Any:
         return dtype
     if is_dcp and module.startswith("torch.distributed.checkpoint.") and name in _DCP_CLASSES:
         return AllowedCallable(name, lambda *args: DataObject(name, args))
-    return BlockedObject(f"{module}.{name}")
+    return pickled_objects.meaning(module, name, takes_namespaces) or BlockedObject(
+        f"{module}.{name}"
+    )
 
 
-def load(stream: IO[bytes], is_dcp: bool = False) -> tuple[Any, dict[str, PickledStorage]]:
+def load(
+    stream: IO[bytes], is_dcp: bool = False, takes_namespaces: bool = False
+) -> tuple[Any, dict[str, PickledStorage]]:
     """The next pickle in `stream`, and the storages that it uses."""
     storages: dict[str, PickledStorage] = {}
 
@@ -184,7 +201,9 @@ def load(stream: IO[bytes], is_dcp: bool = False) -> tuple[Any, dict[str, Pickle
         return storages.setdefault(str(key), PickledStorage(str(key), dtype, numel))
 
     most = None if is_dcp else MAX_OBJECTS
-    machine = Machine(lambda module, name: _meaning(module, name, is_dcp), storage, most)
+    machine = Machine(
+        lambda module, name: _meaning(module, name, is_dcp, takes_namespaces), storage, most
+    )
     return machine.run(_Bounded(stream)), storages
 
 

@@ -157,6 +157,10 @@ class Stored:
     transforms: Transforms = field(default_factory=dict)  # what a reader's rules compute from it
     # Adds the `PerRank` state of the ranks at these positions, or of all, where that is kept apart.
     add_own_states: Callable[[Iterable[int] | None], None] = lambda positions: None
+    # Of a checkpoint with files for each rank: raises unless those of ranks i, i + n... fit in.
+    check_ranks: Callable[[int, int], None] = lambda i, n: None
+    weights_key: str | None = None  # the entry with the model, if it is another trainer's run
+    home: str | None = None  # the folder with the model's configuration, if that is another
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -168,7 +172,7 @@ class Stored:
 
     def entry(self, name: str) -> Stored:
         """What lies below one key, such as the model of a training checkpoint."""
-        prefix, part = f"{name}.", replace(self, tensors={}, values=[])
+        prefix, part = f"{name}.", replace(self, tensors={}, values=[], weights_key=None)
 
         def below(path: Path) -> Path:
             depth = next(d for d in range(1, len(path) + 1) if len(key_of(path[:d])) > len(name))

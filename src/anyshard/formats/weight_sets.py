@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection
 
 from anyshard.errors import CheckpointError
 from anyshard.formats import manifest
-from anyshard.formats.pytorch import DCP_METADATA, LEGACY_MAGIC, ZIP_MAGIC
+from anyshard.formats.archive import LEGACY_MAGIC, ZIP_MAGIC
+from anyshard.formats.pytorch import DCP_METADATA
 from anyshard.formats.storage import open_file
 from anyshard.formats.stored import UnreadableError
 
@@ -65,6 +67,16 @@ def several_sets(folder: str, files: list[str]) -> UnreadableError:
     return UnreadableError(
         f"{folder} has more than one set of weights: {', '.join(files[:8])}. Name the one to read, "
         f"as in {os.path.join(folder, files[0])}"
+    )
+
+
+def pipeline_error(place: str, index: bytes) -> UnreadableError:
+    """For the root of a diffusers pipeline. `index` is its model_index.json."""
+    names = re.findall(r'"(\w+)"\s*:\s*\[\s*"', index.decode(errors="replace"))
+    models = [name for name in names if not re.search("scheduler|tokenizer|extractor", name)]
+    return UnreadableError(
+        f"{place} is a diffusers pipeline, which has several models: {', '.join(models[:20])}. "
+        f"Name one of them, as in {os.path.join(place, next(iter(models), 'unet'))}"
     )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyshard.errors import InvalidTypeError, UnsupportedError
 from anyshard.geometry.mesh import Mesh
@@ -16,6 +16,13 @@ class ForeignMesh(Mesh):
     def __init__(self, original: Any) -> None:
         super().__init__(original)
         self.original = original
+
+
+class StridedShard(NamedTuple):
+    """PyTorch's strided shard, as a file describes it. See `strided_order`."""
+
+    dim: int
+    split_factor: int
 
 
 def as_mesh(mesh: Any) -> Mesh:
@@ -36,7 +43,9 @@ def as_placement(placement: Any) -> Placement:
                 "themselves, or Sharding.from_boxes for any other layout"
             )
         return placement
-    if not type(placement).__module__.startswith("torch."):
+    if not isinstance(placement, StridedShard) and not type(placement).__module__.startswith(
+        "torch."
+    ):
         raise InvalidTypeError(
             f"expected Replicate(), Shard(dim), Flat() or Partial(), not {placement!r}"
             f" (a {type(placement).__qualname__})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from anyshard.errors import InvalidTypeError, InvalidValueError, UnsupportedErro
 from anyshard.geometry.box import Box, Shape, Tiling, as_int, as_sizes
 from anyshard.geometry.from_torch import as_mesh, as_placement, strided_order
 from anyshard.geometry.mesh import Axis, Mesh
-from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard
+from anyshard.geometry.placements import Flat, Partial, Placement, Replicate, Shard, even_cuts
 
 _PLACEMENTS = {kind.__name__: kind for kind in (Replicate, Shard, Flat, Partial)}
 
@@ -304,3 +305,19 @@ def _read_box(entry: Any) -> tuple[int, Box]:
     if len(box.offsets) != len(box.sizes):
         raise InvalidValueError(f"a box needs one offset for each size: got {entry!r}")
     return as_int(entry[0], "a box's rank"), box
+
+
+def with_strided_shards(mesh: Mesh, placements: Sequence[Any], shape: Shape) -> Sharding:
+    """The sharding of a DTensor of this shape, whose placements may have split factors."""
+    converted = list(placements)
+    for placement in placements:
+        as_placement(placement)  # refuses those that we don't know
+    if strided_order(mesh, placements) is None:  # then a split factor counts sections
+        for axis, placement in enumerate(placements):
+            if hasattr(placement, "split_factor"):
+                if any(getattr(p, "dim", None) == placement.dim for p in placements[:axis]):
+                    break
+                cuts = even_cuts(shape[placement.dim], placement.split_factor)
+                sections = [stop - start for start, stop in itertools.pairwise(cuts)]
+                converted[axis] = Shard(placement.dim, sections=sections)
+    return Sharding(mesh, converted)

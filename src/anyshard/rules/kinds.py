@@ -17,6 +17,7 @@ from anyshard.rules.views import View
 Views = Mapping[str, View]
 
 MOST_UNSTACKED = 1 << 20  # tensors in all
+_MOST_GROUPS = 1024
 
 
 class Rule(ABC):
@@ -90,14 +91,17 @@ class Transpose(OnEachKey):
 class Split(OnEachKey):
     """`Split("*.qkv", ["*.q", "*.k", "*.v"])`
 
-    The lengths along `dim` are `sizes`, or else those of the targets, or else equal.
+    The lengths along `dim` are `sizes`, or else those of the targets, or else equal. With
+    `interleaved`, the dim has that many equal groups, and each has a share of every part in turn.
     """
 
     to: Sequence[str]
     dim: int = 0
     sizes: Sequence[int] | None = None
+    interleaved: int = 1
 
     def __post_init__(self) -> None:
+        _check_groups(self, self.interleaved)
         object.__setattr__(self, "to", _several(self, self.to))
         check_blanks(self, self.source, self.to, self.dim)
         if self.sizes is not None:
@@ -116,19 +120,25 @@ class Split(OnEachKey):
             raise InvalidValueError(
                 f"parts of {list(sizes)} don't make {view.shape[dim]}: set sizes"
             )
-        for name, stop, size in zip(names, itertools.accumulate(sizes), sizes, strict=True):
-            yield name, view.narrowed(dim, stop - size, stop)
+        shares = _shares(sizes, self.interleaved)
+        scope.unstacked += self.interleaved - 1
+        starts = [group * sum(shares) for group in range(self.interleaved)]
+        for name, stop, share in zip(names, itertools.accumulate(shares), shares, strict=True):
+            parts = [view.narrowed(dim, at + stop - share, at + stop) for at in starts]
+            yield name, View.joined(parts, dim)
 
 
 @dataclass(frozen=True)
 class Fuse(Rule):
-    """`Fuse(["*.q", "*.k", "*.v"], "*.qkv")` joins them along `dim`."""
+    """`Fuse(["*.q", "*.k", "*.v"], "*.qkv")` joins them along `dim`. It undoes a `Split`."""
 
     source: Sequence[str]
     to: str
     dim: int = 0
+    interleaved: int = 1
 
     def __post_init__(self) -> None:
+        _check_groups(self, self.interleaved)
         object.__setattr__(self, "source", _several(self, self.source))
         for source in self.source:
             check_blanks(self, source, [*self.source, self.to], self.dim)
@@ -144,8 +154,14 @@ class Fuse(Rule):
     def make(self, keys: list[str], views: Views, scope: Scope) -> Iterator[tuple[str, View]]:
         if absent := [key for key in keys if key not in views]:
             raise InvalidValueError(f"there is no {absent[0]!r}")
-        fused = View.joined([views[key] for key in keys], self.dim)
-        yield renamed(keys[0], self.source[0], self.to), fused
+        parts = [views[key] for key in keys]
+        shares = _shares([part.shape[part.dim(self.dim)] for part in parts], self.interleaved)
+        pieces = [
+            part.narrowed(self.dim, group * share, (group + 1) * share)
+            for group in range(self.interleaved)
+            for part, share in zip(parts, shares, strict=True)
+        ]
+        yield renamed(keys[0], self.source[0], self.to), View.joined(pieces, self.dim)
 
 
 @dataclass(frozen=True)
@@ -213,6 +229,18 @@ class Unstack(OnEachKey):
 
 def renamed(key: str, source: str, to: str) -> str:
     return pattern(to).fill(pattern(source).match(key) or {})
+
+
+def _check_groups(rule: Rule, count: int) -> None:
+    if not 1 <= as_int(count, "a rule's number of groups") <= _MOST_GROUPS:
+        raise InvalidValueError(f"{rule}: interleaved is a number of groups, up to {_MOST_GROUPS}")
+
+
+def _shares(sizes: Sequence[int], groups: int) -> list[int]:
+    """How much of each part lies in each group."""
+    if any(size % groups for size in sizes):
+        raise InvalidValueError(f"parts of {list(sizes)} can't be shared among {groups} groups")
+    return [size // groups for size in sizes]
 
 
 def _several(rule: Rule, patterns: Sequence[str]) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move import aliases
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.move.shards import Shards
+from anyshard.state import own_boxes
 from anyshard.state.walk import Leaf, name_key
 from anyshard.tensor import quantised, subclasses
 from anyshard.tensor.local import (
@@ -93,6 +94,8 @@ class LocalState:
                     "the model first, and then quantise it"
                 )
             tensor = quantised.dequantised(tensor, what)
+        if hasattr(tensor, own_boxes.MARK):
+            return own_boxes.as_local(tensor, what)
         return as_local(tensor, what)
 
     def _find_ties(self) -> dict[str, str]:
@@ -331,7 +334,7 @@ def merge(
     paths: dict[str, Path] = {}
     bare_keys: dict[str, str] = {}
     for said, ranks in descriptions:
-        table = dict[int | None, Sharding](enumerate(map(Sharding.from_data, said.shardings)))
+        table = dict[int | None, Sharding](enumerate(map(own_boxes.sharding_from, said.shardings)))
         made = [
             _ClaimedSpec(
                 tuple(ranks), f.shape, f.dtype, table.get(f.sharding), f.is_buffer, said.ties
@@ -376,7 +379,10 @@ class _Settled(NamedTuple):
 def _settle(claims: Sequence[_ClaimedSpec], group: Ranks, is_read: bool) -> _Settled | str:
     """The `GlobalTensor` that the ranks' claims about a key give, or the text of a conflict."""
     first = claims[0]
-    sharding = _joint_sharding(claims, is_read and all(claim.is_buffer for claim in claims))
+    try:
+        sharding = _joint_sharding(claims, is_read and all(claim.is_buffer for claim in claims))
+    except InvalidValueError as error:
+        return f"has boxes that don't make a whole: {error}"
     if sharding is None or any((c.shape, c.dtype) != (first.shape, first.dtype) for c in claims):
         return f"differs between ranks - {'; '.join(map(str, _condensed(claims)))}"
     passed = {rank for claim in claims for rank in claim.ranks}
@@ -387,6 +393,7 @@ def _settle(claims: Sequence[_ClaimedSpec], group: Ranks, is_read: bool) -> _Set
         if holders := [rank for rank in absent if found.holding(rank).pieces]:
             return f"has {sharding}, but {name_ranks(holders)} did not pass it"
     is_presumed = sharding != first.sharding and sharding.mesh.size() > 1
+    is_presumed = is_presumed and not isinstance(sharding, BoxSharding)
     return _Settled(first.shape, named_dtype(first.dtype), sharding, is_presumed)
 
 
@@ -397,6 +404,8 @@ def _joint_sharding(claims: Sequence[_ClaimedSpec], is_buffer: bool) -> Sharding
         ranks = sorted(rank for claim in claims for rank in claim.ranks)
         return Sharding.replicated(ranks[:1] if is_buffer else ranks)
     shardings = [sharding for sharding in distinct if sharding is not None]
+    if parts := [each for each in distinct if isinstance(each, own_boxes.OwnBoxes)]:
+        return own_boxes.joined(parts, claims[0].shape) if parts == distinct else None
     if len(distinct) == 1:
         return shardings[0]
     layouts = {(s.mesh.shape, s.placements, s.order) for s in shardings}

@@ -5,13 +5,13 @@ A router's bias of 8, 8.005 and 8.01 is three times 8 in bfloat16, and the route
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyshard.state import transformers_private
+from anyshard.state import diffusers_private, transformers_private
 from anyshard.state.walk import ModuleState, children_of
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -25,13 +25,22 @@ def kept_in(state: Any, keys: Iterable[str], dtype: torch.dtype) -> list[str]:
     If it has no transformers model, it goes `by_name`.
     """
     if not (models := models_in(state)):
-        return by_name(keys)
+        return by_name(keys := list(keys)) + kept_by_diffusers(state, keys)
     patterns = [(at, transformers_private.float32_keys(model, dtype)) for at, model in models]
     return [
         key
         for key in keys
         if any(key.startswith(at) and kept.search(key.removeprefix(at)) for at, kept in patterns)
     ]
+
+
+def kept_by_diffusers(state: Any, keys: Collection[str]) -> list[str]:
+    """Those of a state's `keys` that the diffusers models in it keep in float32."""
+    if not isinstance(state, nn.Module):
+        children = (children_of(state) or {}).values()
+        return [key for child in children for key in kept_by_diffusers(child, keys)]
+    models = filter(diffusers_private.is_model, state.modules())
+    return [key for model in models for key in diffusers_private.float32_keys(model, keys)]
 
 
 def by_name(keys: Iterable[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -16,11 +15,11 @@ from anyshard.comm import world
 from anyshard.comm.device_mesh import as_device_mesh
 from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Shape
-from anyshard.geometry.from_torch import as_mesh, as_placement, strided_order
+from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.layout import row_major_strides
 from anyshard.geometry.partition import partition
-from anyshard.geometry.placements import Partial, Placement, Replicate, Shard, even_cuts
-from anyshard.geometry.sharding import BoxSharding, Sharding
+from anyshard.geometry.placements import Partial, Placement, Replicate, Shard
+from anyshard.geometry.sharding import BoxSharding, Sharding, with_strided_shards
 from anyshard.move.shards import Shards
 from anyshard.runtime import dtensor_private
 from anyshard.tensor.base import ShardedBase
@@ -61,18 +60,7 @@ def _sharding(_: Any, mesh: Any, placements: tuple[Any, ...], shape: Shape) -> S
 
     The first argument tells apart inputs that merely compare equal.
     """
-    ours, converted = as_mesh(mesh), list(placements)
-    for placement in placements:
-        as_placement(placement)  # refuses those that we don't know
-    if strided_order(ours, placements) is None:  # then a split factor counts sections
-        for axis, placement in enumerate(placements):
-            if hasattr(placement, "split_factor"):
-                if any(getattr(p, "dim", None) == placement.dim for p in placements[:axis]):
-                    break
-                cuts = even_cuts(shape[placement.dim], placement.split_factor)
-                sections = [stop - start for start, stop in itertools.pairwise(cuts)]
-                converted[axis] = Shard(placement.dim, sections=sections)
-    sharding = Sharding(ours, converted)
+    sharding = with_strided_shards(as_mesh(mesh), placements, shape)
     _check_order(mesh, sharding)
     return sharding
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from anyshard.checkpoint import low_bit_moments
 from anyshard.checkpoint.loading.saved_state import substitute
 from anyshard.checkpoint.objects import NamedTensors
 from anyshard.checkpoint.optimizers import MEMBER_FIELDS, OptimizedParameter, parameters_of
+from anyshard.formats.runs import deepspeed
 from anyshard.formats.stored import StoredTensor
 from anyshard.formats.tree import TensorSlot
 from anyshard.move.dtypes import named_dtype
@@ -20,6 +22,12 @@ from anyshard.tensor.local import as_local, local_part
 from anyshard.tensor.subclasses import is_wrapper
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # scalars, even where the parameter is one too
+
+# Those of PyTorch's Adam that DeepSpeed's own kernels don't have. They stay as they are.
+_IMPLEMENTATION_FIELDS = (
+    *("foreach", "fused", "capturable", "differentiable"),
+    *("amsgrad", "maximize", "decoupled_weight_decay"),
+)
 
 
 class _SavedMember(NamedTuple):
@@ -54,6 +62,7 @@ class OptimizerLoader:
         self.saved_positions: list[int | None] = []  # of each group; None if it was not saved
         self.optimizer, self.key, self._saved, self._tensors = optimizer, key, saved, tensors
         self._prefix = f"{key}." if key else ""
+        self._low_bit = low_bit_moments.IS_SIGNED if low_bit_moments.has_them(optimizer) else {}
         self._states: dict[int, Any] = {}
         self._settings: dict[int, dict[str, Any]] = {}
         parameters = list(parameters_of(optimizer, names))
@@ -168,7 +177,8 @@ class OptimizerLoader:
                 "different hyperparameters; group the parameters as they were"
             )
         if (kind := self._saved.get("kind")) != type(self.optimizer).__name__:
-            for field in [field for field in self.optimizer.defaults if field not in first]:
+            kept = _IMPLEMENTATION_FIELDS if kind == deepspeed.KIND else ()
+            for field in [f for f in self.optimizer.defaults if f not in first and f not in kept]:
                 hint = f" (it was saved from a {kind})" if kind else ""
                 self.missing[f"{self._prefix}param_groups.{index}.{field}"] = hint
         return {
@@ -191,6 +201,8 @@ class OptimizerLoader:
 
         def place(field: str) -> Callable[[TensorSlot], torch.Tensor]:
             def target(slot: TensorSlot) -> torch.Tensor:
+                if field in self._low_bit:
+                    return self.targets.setdefault(slot.key, low_bit_moments.blank(tensor))
                 stored = self._tensors[slot.key]
                 present = live.get(field) if slot is member.state[field] else None
                 if not stored.shape and (shape or field in _COUNTERS):
@@ -249,6 +261,12 @@ class OptimizerLoader:
                 }
             groups.append({**kept, **self._settings.get(index, {}), "params": numbers})
             tensors += group["params"]
+        for number, state in self._states.items():
+            for field in self._low_bit.keys() & (state or {}).keys():
+                optimizer.state[tensors[number]].pop(field, None)  # which makes room
+                state[field] = low_bit_moments.quantised(
+                    optimizer, tensors[number], field, state[field]
+                )
         states = {
             number: state
             for number, tensor in enumerate(tensors)

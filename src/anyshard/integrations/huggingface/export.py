@@ -62,8 +62,9 @@ def export(
 ) -> None:
     """Writes a module or a dict of tensors as a Hugging Face folder, however it is sharded.
 
-    A transformers model gets the keys and configuration files of its `save_pretrained`. A PEFT
-    model gives its adapters, or with `merge=True` the base model with them merged in.
+    A model of transformers or diffusers gets the keys and configuration files of its
+    `save_pretrained`. A PEFT model gives its adapters, or with `merge=True` the base model with
+    them merged in.
 
     Floating-point tensors are cast to `dtype`, except quantised weights and their scales, and those
     that transformers keeps in float32. `rules` map the model's names and shapes to the folder's, in

@@ -17,7 +17,7 @@ from anyshard.integrations.huggingface import adapters, precision, transformers_
 from anyshard.integrations.huggingface.conversions import Converted, Input
 from anyshard.rules import View
 from anyshard.runtime import module_private
-from anyshard.state import float32, peft_models
+from anyshard.state import diffusers_private, float32, peft_models
 from anyshard.state.describe import GlobalTensor
 from anyshard.state.walk import ModuleState, is_wrapper
 
@@ -57,7 +57,7 @@ class ExportFolder(NamedTuple):
         """Those of `keys` that transformers would keep in float32 if it cast to `dtype`."""
         if dtype.itemsize > 2:
             return []
-        found = []
+        found = float32.kept_by_diffusers(self.state, keys)
         models = [("", self.base)] if self.base is not None else float32.models_in(self.state)
         for prefix, model in models or [("", None)]:
             own = [key for key in keys if key.startswith(prefix)]
@@ -108,7 +108,9 @@ def exports(
             f"merge=True needs a PEFT model, with no weights around it: got {type(state).__name__}"
         )
     if not isinstance(state, nn.Module):
-        return [ExportFolder(place, state, _given(config))]
+        extras = _given(config)
+        single = huggingface.weights_name(extras)
+        return [ExportFolder(place, state, extras, single)]
     opened = ModuleState(state)  # which also puts a sharded model's shards in place
     if is_tuned and (merge or not is_by_hand):
         tuned = module_private.bare_copy(peft_models.tuned(state))
@@ -127,6 +129,9 @@ def exports(
     outer = state
     while is_wrapper(outer):
         outer = next(outer.children())
+    if diffusers_private.is_model(outer) and not peft_models.is_peft(state):
+        extras = _given(config) or _written(module_private.bare_copy(outer).save_config)
+        return [ExportFolder(place, state, extras, huggingface.DIFFUSERS)]
     inner, own = list(transformers_private.models_in(state)), getattr(outer, "config", None)
     if len(inner) == 1 and not peft_models.is_peft(state):
         prefix, model = opened.bare_prefix(inner[0][0]), module_private.bare_copy(inner[0][1])

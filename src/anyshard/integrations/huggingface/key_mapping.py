@@ -22,7 +22,7 @@ from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, View, resolve
 from anyshard.rules.transforms import is_computed, real_sources
 from anyshard.runtime import module_private
-from anyshard.state import casts, peft_models
+from anyshard.state import casts, diffusers_private, peft_models
 from anyshard.state.describe import GlobalTensor
 
 log = logging.getLogger("anyshard")
@@ -60,6 +60,16 @@ class HubKeyMapping(KeyMapping):
         self._may_lack_prefix = is_one_model and count == 1 and not rules
         for load in loads:
             self._add(load)
+            if not rules and diffusers_private.has_models(load.module):
+                self._add_old_names(load)
+
+    def _add_old_names(self, load: ModuleLoader) -> None:
+        for path, old, new in diffusers_private.renamed_tensors(load.module):
+            prefix = load.prefix + load.state.bare_prefix(f"{path}.")
+            source, key = prefix + old, prefix + new
+            if source in self._stored.tensors and key not in self._stored.tensors:
+                view = View.of(source, self._stored.tensors[source].shape)
+                self.translation.add(Translation({key: view}, [source]))
 
     def _add(self, load: ModuleLoader) -> None:
         if not any(transformers_private.models_in(load.module)) and not peft_models.is_peft(

@@ -14,10 +14,10 @@ import torch
 
 from anyshard.formats import huggingface
 from anyshard.formats.stored import Stored
-from anyshard.integrations.huggingface import transformers_private
+from anyshard.integrations.huggingface import diffusers_models, transformers_private
 from anyshard.move.dtypes import named_dtype
 from anyshard.rules import Rule, resolve
-from anyshard.state import float32
+from anyshard.state import diffusers_private, float32
 
 log = logging.getLogger("anyshard")
 
@@ -59,7 +59,10 @@ def float32_keys(
 def float32_keys_of(stored: Stored, rules: Sequence[Rule], dtype: str, folder: str) -> list[str]:
     """`float32_keys` of a checkpoint, before and after the rules, by config.json in `folder`."""
     keys = {**stored.shapes, **resolve(rules, stored.shapes).views}
-    return float32_keys(keys, named_dtype(dtype), huggingface.companions(folder))
+    files = huggingface.companions(folder)
+    if (settings := huggingface.diffusers_settings(files)) and named_dtype(dtype).itemsize <= 2:
+        return diffusers_private.float32_keys(diffusers_models.class_in(settings), keys)
+    return float32_keys(keys, named_dtype(dtype), files)
 
 
 def _without_peft(key: str) -> str:

@@ -25,17 +25,18 @@ from anyshard.errors import (
     UnsupportedError,
 )
 from anyshard.formats import hub, huggingface
+from anyshard.formats.runs import model_within
 from anyshard.formats.storage import Location
 from anyshard.formats.stored import Stored
-from anyshard.fsdp import CPUOffloadPolicy, fully_shard
+from anyshard.fsdp import CPUOffloadPolicy, fully_shard, register_fsdp_forward_method
 from anyshard.fsdp.meshes import data_parallel
-from anyshard.integrations.huggingface import transformers_private
+from anyshard.integrations.huggingface import diffusers_models, transformers_private
 from anyshard.integrations.huggingface.key_mapping import HubKeyMapping
 from anyshard.move.dtypes import named_dtype
 from anyshard.planner.schedule import DEFAULT_BUFFER_BYTES, check_cap
 from anyshard.progress import Progress, checked
 from anyshard.runtime import collector
-from anyshard.state import casts
+from anyshard.state import casts, diffusers_private
 from anyshard.tensor.materialize import materialize
 
 log = logging.getLogger("anyshard")
@@ -58,13 +59,14 @@ def from_pretrained(
     progress: Progress = False,
     **options: Any,
 ) -> Any:
-    """A transformers model, sharded by block and loaded, in eval mode. Collective over `mesh`.
+    """A model of transformers or diffusers, sharded by block and loaded, in eval mode.
 
-    Weights that the files lack, such as a new head's, are initialised, with a warning.
+    Collective over `mesh`. Weights that the files lack, such as a new head's, are initialised, with
+    a warning.
 
     Args:
         path: a hub id, or a folder or URL with config.json and the weights.
-        model_class: a class of transformers, or an Auto class. By default, the one in config.json.
+        model_class: a class of either library, or an Auto class. By default, config.json's.
         mesh: as for `fully_shard`, which also gets the other `options`.
         dtype: by default that of config.json, or else of the weights.
         config: a configuration to use instead, or a dict of changes to it.
@@ -88,26 +90,31 @@ def from_pretrained(
 
     source = group.run("from_pretrained", find)
 
-    def build() -> Any:
-        settings = _configuration(source, config)
-        settings.name_or_path = str(path)
-        if attn_implementation is not None:
-            transformers_private.choose_attention(settings, attn_implementation)
-        with torch.device("meta"):
-            kind = model_class or _class_in(settings)
-            model = transformers_private.from_config(
-                kind, settings, _dtype(dtype, settings, source.stored)
+    def build() -> tuple[Any, Source]:
+        if (theirs := huggingface.diffusers_settings(source.companions)) is not None:
+            model = _of_diffusers(source.stored, theirs, model_class, config, dtype)
+            if attn_implementation is not None:
+                model.set_attention_backend(attn_implementation)
+            model.register_to_config(_name_or_path=str(path))
+            weights = source._replace(stored=model_within(source.stored, None))
+            blocks = diffusers_private.block_classes(model)
+        else:
+            settings = _configuration(source, config)
+            settings.name_or_path = str(path)
+            if attn_implementation is not None:
+                transformers_private.choose_attention(settings, attn_implementation)
+            weights = source._replace(stored=model_within(source.stored, settings.to_dict()))
+            kind, floats = (
+                model_class or _class_in(settings),
+                _dtype(dtype, settings, weights.stored),
             )
-        blocks = transformers_private.block_classes(model)
-        for block in _outermost(model, blocks):
-            fully_shard(block, mesh=mesh, **options)
-        fully_shard(model, mesh=mesh, **options)
-        if isinstance(options.get("offload_policy"), CPUOffloadPolicy):
-            materialize(model, "cpu")
-        return model.eval()
+            with torch.device("meta"):
+                model = transformers_private.from_config(kind, settings, floats)
+            blocks = transformers_private.block_classes(model)
+        return _sharded(model, blocks, mesh, options), weights
 
-    model = group.step("from_pretrained", build)
-    loaded = load_from(source, model, chosen, group, progress, HubKeyMapping)
+    model, weights = group.step("from_pretrained", build)
+    loaded = load_from(weights, model, chosen, group, progress, HubKeyMapping)
     if loaded.missing:
         if group.index == 0:
             log.warning(
@@ -115,6 +122,32 @@ def from_pretrained(
             )
         materialize(model)
     return model
+
+
+def _sharded(model: Any, blocks: set[str], mesh: Any, options: Mapping[str, Any]) -> Any:
+    for block in _outermost(model, blocks):
+        if block not in diffusers_models.shared_blocks(model):
+            fully_shard(block, mesh=mesh, **options)
+    fully_shard(model, mesh=mesh, **options)
+    if diffusers_private.is_model(model):
+        for method in diffusers_models.ENTRY_METHODS:
+            if hasattr(type(model), method):
+                register_fsdp_forward_method(model, method)
+    if isinstance(options.get("offload_policy"), CPUOffloadPolicy):
+        materialize(model, "cpu")
+    return model.eval()
+
+
+def _of_diffusers(
+    stored: Stored, settings: dict[str, Any], kind: Any, given: Any, dtype: Any
+) -> Any:
+    if given is not None and not isinstance(given, Mapping):
+        raise InvalidTypeError(f"for a diffusers model, config is a dict of changes, not {given!r}")
+    settings = settings | dict(given or {})
+    if _is_quantised(settings):
+        raise UnsupportedError(f"{stored.location} is quantised; load a model that is not")
+    kind = kind or diffusers_models.class_in(settings)
+    return diffusers_models.from_config(kind, settings, _dtype(dtype, None, stored))
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

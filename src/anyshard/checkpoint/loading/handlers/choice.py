@@ -18,6 +18,7 @@ from anyshard.checkpoint.loading.handlers.values import ContainerHandler, ValueH
 from anyshard.checkpoint.loading.matcher import Entry, Handler, StateMatcher
 from anyshard.checkpoint.loading.saved_state import ByRank
 from anyshard.checkpoint.objects import PerRank, has_handler
+from anyshard.checkpoint.optimizers import goes_by_name
 from anyshard.formats import tree
 
 
@@ -31,7 +32,7 @@ def handler_for(matcher: StateMatcher, entry: Entry) -> Handler:
         return PerRankHandler(matcher, entry)
     if isinstance(live, torch.nn.Module):
         return ModuleHandler(matcher, entry)
-    if isinstance(live, torch.optim.Optimizer):
+    if goes_by_name(live):
         return OptimizerHandler(matcher, entry)
     if has_handler(live):
         return ObjectHandler(matcher, entry)
