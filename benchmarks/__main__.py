@@ -14,6 +14,7 @@ ENVIRONMENTS = {
     "kills": BUILD / "frameworks",
     "engine": BUILD / "engines",
     "rl": BUILD / "engines",
+    "foreign": BUILD / "foreign",
 }
 
 

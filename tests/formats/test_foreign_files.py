@@ -4,7 +4,9 @@ import argparse
 import json
 import os
 import pickle
+import shutil
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +17,14 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import anyshard as ash
+from anyshard.cli import main
 from anyshard.formats import detect
 from anyshard.formats.detect import open_checkpoint
 from anyshard.rules import Split, Transpose
 from tests.support.checkpointed_training import Net, everything, shard, train
 from tests.support.damaged_checkpoints import flip
 from tests.support.foreign_files import TENSORS, assert_same
+from tests.support.fuzz import FOREIGN
 from tests.support.jobs import on_ranks, run_on_shared_job
 from tests.support.stateful import Holder
 from tests.support.tensors import bits, ramp, scattered, sliced, world_mesh
@@ -276,7 +280,11 @@ def test_from_pretrained_opens_an_export_with_the_same_logits(tmp_path):
 def test_an_object_that_needs_its_code_blocks_only_its_own_entry(is_zip, tmp_path):
     odd = {"args": argparse.Namespace(a=ramp(2)), "maker": MakesAFolder(tmp_path / "made")}
     odd |= {"set": {Path("a")}, "keys": {Path("a"): 1}, "class": dict, "model": nn.Linear(1, 1)}
-    odd |= {"array": np.zeros(2), "sparse": ramp(2).to_sparse(), "default": defaultdict(int, a=1)}
+    odd |= {
+        "array": np.array([{}]),
+        "sparse": ramp(2).to_sparse(),
+        "default": defaultdict(int, a=1),
+    }
     state = {"weights": TENSORS, "step": 3, "notes": {"epoch": 1, **odd}, **odd}
     torch.save(state, file := tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip)
     into = {"weights": {key: torch.zeros_like(tensor) for key, tensor in TENSORS.items()}}
@@ -317,7 +325,7 @@ def test_an_export_replaces_a_model_whose_index_is_damaged(tmp_path):
 
 def test_a_list_is_never_returned_with_a_gap_and_honest_repeats_load(tmp_path):
     odd = {
-        "list": [1.0, np.float64(2), 3.0],
+        "list": [1.0, np.array([{}]), 3.0],
         "keys": {1.5: Path()},
         "raw": ramp(2).untyped_storage(),
     }
@@ -326,3 +334,44 @@ def test_a_list_is_never_returned_with_a_gap_and_honest_repeats_load(tmp_path):
     assert dict(ash.load(file)) == fine
     with pytest.raises(ash.MismatchError, match=r"'list'.* refers to numpy"):
         ash.load(file, into={"list": []})
+
+
+@pytest.mark.parametrize("save", [save_file, torch.save])
+def test_large_tensors_are_read_on_threads_and_a_flipped_bit_is_still_found(
+    save, tmp_path, request
+):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    state = {"a": ramp(3000, 1000), "b": ramp(7), "c": ramp(1500, 1001)}
+    save(state, file := tmp_path / "weights")
+    exact = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+    cast = {key: tensor.double() if key == "b" else tensor.clone() for key, tensor in exact.items()}
+    for into in (exact, cast):
+        reports = []
+        assert list(ash.load(file, into, progress=lambda *pair: reports.append(pair))) == list(
+            state
+        )
+        assert all(torch.equal(into[key].float(), state[key]) for key in state)
+        assert into["a"]._version and reports[-1][0] == reports[-1][1] and len(reports) > 2
+    if save is torch.save:
+        data = bytearray(file.read_bytes())
+        data[len(data) // 2] ^= 1
+        file.write_bytes(data)
+        for into in (exact, cast):
+            with pytest.raises(ash.CheckpointError, match="fail their CRC"):
+                ash.load(file, into)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_conversion_checks_crcs_whatever_its_order(stage, tmp_path):
+    run = shutil.copytree(FOREIGN / f"zero{stage}", tmp_path / "run")
+    weights = ash.load(run)["model"]
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["convert", str(run), str(tmp_path / "sound"), "--to", "hf"])
+    assert_same(load_file(tmp_path / "sound/model.safetensors"), dict(sorted(weights.items())))
+    file = run / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+    file.write_bytes(
+        file.read_bytes().replace(weights["embed.weight"][1].numpy().tobytes(), bytes(28))
+    )
+    with pytest.raises(SystemExit, match=r"^[12]$"):
+        main(["convert", str(run), str(tmp_path / "damaged"), "--to", "hf"])

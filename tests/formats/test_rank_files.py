@@ -140,7 +140,7 @@ def save_odd_layouts(rank, folder):
 
 def test_odd_layouts_are_read_and_what_has_no_one_value_is_left_out(tmp_path):
     run_on_shared_job(4, "auto", save_odd_layouts, tmp_path)
-    loaded = ash.load(tmp_path / "odd")
+    loaded = ash.load(tmp_path / "odd", strict=False)
     torch.testing.assert_close(dict(loaded), {"twice": WHOLE, "copies": WHOLE, "tiny": WHOLE[:1]})
     for key, cause in {"sum": "partial sum", "own": "differs between the ranks"}.items():
         with pytest.raises(ash.MismatchError, match=cause):

@@ -113,3 +113,19 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, line_en
     for name, text in texts.items():
         (tmp_path / name).write_bytes(text.replace("\n", line_end).encode(encoding))
         assert as_rules(tmp_path / name) == IN_TOML
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_interleaved_split_takes_each_groups_share_and_a_fuse_undoes_it(dim, tmp_path):
+    qkv = ramp(18, 5)
+    groups = qkv.view(3, 6, 5).split([4, 1, 1], dim=1)
+    parts = {
+        name: part.flatten(0, 1).movedim(0, dim) for name, part in zip("qkv", groups, strict=True)
+    }
+    ash.save({"qkv": qkv.movedim(0, dim)}, tmp_path)
+    split = Split("qkv", list("qkv"), dim, sizes=[12, 3, 3], interleaved=3)
+    torch.testing.assert_close(dict(ash.load(tmp_path, rules=[split])), parts)
+    fuse = Fuse(list("qkv"), "again", dim, interleaved=3)
+    assert torch.equal(ash.load(tmp_path, rules=[split, fuse])["again"], qkv.movedim(0, dim))
+    with pytest.raises(ash.MismatchError, match="can't be shared among 2 groups"):
+        ash.load(tmp_path, rules=[Split("qkv", list("qkv"), dim, [12, 3, 3], interleaved=2)])

@@ -11,9 +11,10 @@ from anyshard import settings
 from anyshard.checkpoint import output_tensors
 from anyshard.checkpoint.computed import with_transforms
 from anyshard.checkpoint.read import Reader
-from anyshard.formats import huggingface, manifest, safetensors, tree
+from anyshard.formats import manifest, tree
 from anyshard.formats.data_files import DataFile, Part
 from anyshard.formats.entries import State, TensorEntry, ValueEntry
+from anyshard.formats.model_writer import write_model
 from anyshard.formats.safetensors import Item, widest_first
 from anyshard.formats.stored import DTYPES, Path, Stored, key_of
 from anyshard.formats.transactions import new_transaction
@@ -57,23 +58,13 @@ class Conversion:
         self, path: str, limit: int, extras: dict[str, bytes], advance: Advance
     ) -> list[str]:
         """Returns the names of the weights' files. A tied tensor is written under each name."""
-        single = huggingface.weights_name(extras)
-        files = huggingface.shards(self.items, limit, single)
         extras = output_tensors.with_dtype(extras, self.items, self._cast)
-        marks = {} if self._is_published() else safetensors.AS_IN_MEMORY
-        headers = {name: safetensors.header_of(items, marks) for name, items in files.items()}
-        transaction = new_transaction(path, settings.timeout(), huggingface.index_name(single))
-        with Reader(self._stored) as reader, transaction:
-            for name, items in files.items():
-                boxes = [(item.name, item.dtype, Box.whole(item.shape)) for item in items]
-                file = transaction.site.model_file(name)
-                with safetensors.writing(
-                    file, headers[name], items, DEFAULT_BUFFER_BYTES
-                ) as writer:
-                    for data in self._bytes_of(reader, boxes, advance):
-                        writer.write(data)
-            huggingface.commit(transaction, files, extras, single)
-        return list(map(transaction.site.final_name, files))
+
+        def bytes_of(item: Item) -> Iterator[memoryview]:
+            return self._bytes_of(reader, [(item.name, item.dtype, Box.whole(item.shape))], advance)
+
+        with Reader(self._stored) as reader:
+            return write_model(path, self.items, limit, extras, self._is_published(), bytes_of)
 
     def _is_published(self) -> bool:
         """Whether the result has a hub model's layout.

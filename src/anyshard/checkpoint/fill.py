@@ -185,7 +185,8 @@ class Filler:
             if not self._can_read:
                 return keys, False
             firsts = {}
-            sampled = keys if self._batch_bytes >= _MIN_SLAB_BYTES else []
+            can_share = self._batch_bytes >= _MIN_SLAB_BYTES and len(self._call.ranks) > 1
+            sampled = keys if can_share else []
             for key in sampled:
                 some = list(itertools.islice(pending[key], _SAMPLED_READS))
                 pending[key] = itertools.chain(some, pending[key])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -10,16 +9,13 @@ import torch
 
 from anyshard.checkpoint.read import check_cast, common_dtype
 from anyshard.errors import InvalidTypeError, MismatchError, list_problems
-from anyshard.formats import huggingface
+from anyshard.formats.model_writer import with_stated_dtype
 from anyshard.formats.safetensors import Item
-from anyshard.formats.stored import DTYPES
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.rules import Rule, View, resolve
 from anyshard.rules.transforms import Transforms, is_quantised, real_sources
 from anyshard.state import casts
 from anyshard.state.transforms import infer_dtypes, result_specs
-
-_SCALED_METHODS = ("compressed-tensors", "fbgemm_fp8", "fp8")
 
 
 def checked_dtype(dtype: Any) -> str | None:
@@ -70,38 +66,8 @@ def _is_castable(name: str) -> bool:
 
 
 def with_dtype(
-    extras: Mapping[str, bytes], items: Sequence[Item], cast: str | None = None
+    extras: Mapping[str, bytes], items: Sequence[Item], cast: str | None
 ) -> dict[str, bytes]:
-    """`extras` with the weights' main dtype in config.json, since `from_pretrained` casts to it.
-
-    After a `cast`, the configurations within it have that dtype too, such as `text_config`. If one
-    says that the weights are float8 or int8, and none is, it no longer does.
-    """
-    files, weights = dict(extras), dict[str, int]()
-    for item in items:
-        if _is_castable(item.dtype) and DTYPES[item.dtype][0] > 1:
-            weights[item.dtype] = weights.get(item.dtype, 0) + item.nbytes
-    if weights and "config.json" in files and huggingface.diffusers_settings(files) is None:
-        settings = json.loads(files["config.json"])
-        main = cast if cast in weights else max(weights, key=weights.__getitem__)
-        is_quantised = bool(casts.quantised({item.name: item.dtype for item in items}))
-        for config in _configs_in(settings):
-            if cast or config is settings:
-                config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or {"dtype"}, main)
-            scheme = config.get("quantization_config")
-            is_scaled = isinstance(scheme, dict) and scheme.get("quant_method") in _SCALED_METHODS
-            if is_scaled and not is_quantised:
-                del config["quantization_config"]
-        files["config.json"] = huggingface.pretty(settings)
-    return files
-
-
-def _configs_in(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """A model's configuration, and those of its parts."""
-    parts = (
-        part
-        for name, part in config.items()
-        if isinstance(part, dict) and name != "quantization_config"
-        if part.keys() & {"model_type", "dtype", "torch_dtype"}
-    )
-    return [config, *(each for part in parts for each in _configs_in(part))]
+    """`extras` with a config.json that agrees with the dtypes of these tensors."""
+    is_quantised = bool(casts.quantised({item.name: item.dtype for item in items}))
+    return with_stated_dtype(extras, items, cast, is_quantised)

@@ -10,12 +10,14 @@ import torch
 
 from anyshard.checkpoint.computed import Computer
 from anyshard.errors import InvalidTypeError, MismatchError
+from anyshard.formats import whole_reads
 from anyshard.formats.files import AHEAD_BYTES, Files, span_of
 from anyshard.formats.storage.read_ahead import Span
-from anyshard.formats.stored import Extent, Stored
+from anyshard.formats.stored import Extent, Stored, StoredTensor
 from anyshard.geometry import strided
 from anyshard.geometry.box import Box
-from anyshard.geometry.layout import row_major_strides
+from anyshard.geometry.box_map import BoxMap
+from anyshard.geometry.partition import Piece
 from anyshard.geometry.sharding import Sharding
 from anyshard.move import host_staging
 from anyshard.move.dtypes import make_move, named_dtype
@@ -47,6 +49,12 @@ class Read(NamedTuple):
     def surplus(self) -> int:
         """About how many unwanted bytes lie in the file between the wanted ones."""
         return max(length_of(self.extent, self.box) - self.box.numel, 0) * self.dtype.itemsize
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the file's bytes can go straight into `out`."""
+        is_plain = self.out.dtype == self.dtype and memory.is_plain_memory(self.out)
+        return is_plain and self.extent.is_dense(self.box.sizes)
 
     def within(self, cell: Box) -> Read | None:
         if (box := self.box.intersect(cell)) is None:
@@ -92,6 +100,9 @@ def reads(stored: Stored, view: View, shards: Shards) -> Iterator[Read]:
     """The reads that fill `shards`, which hold boxes of the tensor that `view` describes."""
     for piece in shards.holding.pieces:
         for key, box_map in view.box_maps:
+            if (read := _usual_read(stored.tensors[key], box_map, piece, shards)) is not None:
+                yield read
+                continue
             if (wanted := box_map.to_source(piece.box)) is None:
                 continue
             for part in (source := stored.tensors[key]).boxes.touching(wanted):
@@ -101,6 +112,18 @@ def reads(stored: Stored, view: View, shards: Shards) -> Iterator[Read]:
                     yield Read(
                         part.extent, named_dtype(source.dtype), box.relative_to(part.box), out
                     )
+
+
+def _usual_read(source: StoredTensor, box_map: BoxMap, piece: Piece, shards: Shards) -> Read | None:
+    """The one read that fills a whole local tensor from a tensor that is stored in one piece."""
+    if (whole := source.boxes.only()) is None or not box_map.is_whole(source.shape):
+        return None
+    out = shards.parts[piece.part]
+    if shards.holding.frame is not None or out.shape != piece.box.sizes:
+        return None
+    if piece.box.intersect(box_map.target) != piece.box:
+        return None
+    return Read(whole.extent, named_dtype(source.dtype), piece.box, out)
 
 
 def check_cast(key: str, source: torch.dtype, target: torch.dtype) -> None:
@@ -133,17 +156,29 @@ class Reader(Files):
 
     def run_all(self, some: Iterable[Read], advance: Advance = int) -> None:
         ordered = sorted(some, key=lambda r: (r.extent.file, r.extent.start, position_of(*r[:3])))
+        if torch.get_num_threads() > 1 and not (self.is_remote or self.stored.opener):
+            ordered = self._run_on_threads(ordered, advance)
         spans = (file_span(*r[:2], cell) for r in ordered for cell in cells_of(*r[:3], 1 << 62))
         with self.expecting(spans):
             for read in ordered:
                 self._run(read)
                 advance(read.out.nbytes)
 
+    def _run_on_threads(self, some: list[Read], advance: Advance) -> list[Read]:
+        """Returns those that need a buffer, or that have to share a CRC with others."""
+        stretches, rest = [], []
+        for read in some:
+            record = read.extent.record
+            if read.is_direct and (record is None or record.nbytes == read.nbytes):
+                stretches.append((read.extent, position_of(*read[:3]), memory.bytes_of(read.out)))
+            else:
+                rest.append(read)
+        whole_reads.read_all(self.stored, stretches, torch.get_num_threads(), advance)
+        return rest
+
     def _run(self, read: Read) -> None:
         extent, dtype, box, out = read
-        dense = row_major_strides(box.sizes)
-        in_order = all(n == 1 or a == b for n, a, b in zip(box.sizes, extent.strides, dense))  # noqa: B905
-        if in_order and out.dtype == dtype and memory.is_plain_memory(out):
+        if read.is_direct:
             self.read(extent, position_of(extent, dtype, box), memory.bytes_of(out))
             return
         buffer = self._staging.buffer(out.device)

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -206,6 +207,7 @@ def convert(
 ) -> None:
     """Rewrite a checkpoint in anyshard's format or Hugging Face's, with little memory."""
     from anyshard.formats import buffer_records, detect, huggingface, storage
+    from anyshard.formats.model_writer import ByteCopy
     from anyshard.rules import as_rules
 
     limit, applied = huggingface.parse_size(max_shard_size), as_rules(rules)
@@ -233,17 +235,19 @@ def convert(
     home, warnings = detect.home_of(stored), _warn(stored)
     if os.path.realpath(path) in map(os.path.realpath, (home, whole.location)):
         raise InvalidValueError(f"{path} is the source's own folder; convert into another")
-    from anyshard.checkpoint.convert import Conversion
-    from anyshard.integrations.huggingface.precision import float32_keys_of
+    job: Any
+    if to is not Format.ANYSHARD and not (applied or dtype) and ByteCopy.is_possible(stored):
+        job = ByteCopy(stored)
+    else:
+        from anyshard.checkpoint.convert import Conversion
+        from anyshard.integrations.huggingface.precision import float32_keys_of
 
-    float32 = float32_keys_of(stored, applied, dtype, beside) if dtype else []
-    job = Conversion(stored, applied, dtype, set(float32))
+        float32 = float32_keys_of(stored, applied, dtype, beside) if dtype else []
+        job = Conversion(stored, applied, dtype, set(float32))
     written = [i for i in job.items if to is not Format.ANYSHARD or job.owners[i.name] == i.name]
     with progress.bar("converting", nbytes := sum(item.nbytes for item in written)) as advance:
-        if to is Format.ANYSHARD:
-            names = job.to_ours(path, limit, advance)
-        else:
-            names = job.to_huggingface(path, limit, extras, advance)
+        write = job.to_ours if to is Format.ANYSHARD else partial(job.to_huggingface, extras=extras)
+        names = write(path, limit, advance=advance)
     notes += [] if to is Format.ANYSHARD else _huggingface_notes(stored, path, bool(applied))
     if as_json:
         report = {"path": path, "format": "anyshard" if to is Format.ANYSHARD else "safetensors"}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import math
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -23,18 +22,18 @@ from anyshard.formats.storage.base import File
 from anyshard.formats.stored import (
     DTYPES,
     Extent,
-    ListedBoxes,
+    OneBox,
     Path,
     Record,
     Stored,
-    StoredBox,
     StoredFile,
     StoredTensor,
     UnreadableError,
     is_shape,
     key_of,
 )
-from anyshard.geometry.box import Box
+from anyshard.geometry import strided
+from anyshard.geometry.box import Shape
 
 ZIP_MAGIC, LEGACY_MAGIC = b"PK\3\4", (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -133,13 +132,10 @@ class Archive:
 
     def extent(self, tensor: pickles.PickledTensor) -> Extent:
         record, itemsize = self._records[tensor.storage.key], DTYPES[tensor.dtype][0]
-        numbers = [tensor.offset, *tensor.strides]
-        if not is_shape(tensor.shape) or not all(is_shape([number]) for number in numbers):
-            raise ValueError(f"a tensor has the shape {tensor.shape[:8]}")
-        last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
-        start, nbytes = tensor.offset * itemsize, (last + 1) * itemsize
-        if not math.prod(tensor.shape):
-            start = nbytes = 0
+        start, nbytes = tensor.offset * itemsize, _span(tensor.shape, tensor.strides) * itemsize
+        if start < 0:
+            raise ValueError("a tensor starts before its data")
+        start *= bool(nbytes)
         is_inside = self._start <= record.start <= self._start + self._size - record.nbytes
         if start + nbytes > record.nbytes or not is_inside:
             raise ValueError("a tensor reaches past the end of its data")
@@ -182,10 +178,18 @@ class Archive:
         for name in leaf.attached:
             reason = f"it is a Python attribute of a tensor in {self._file}"
             stored.blocked[key_of((*path, name))] = reason
-        box = StoredBox.at(Box.whole(leaf.shape), self.extent(leaf))
-        boxes = ListedBoxes([box] if box.box.numel else [])
+        boxes = OneBox(leaf.shape, self.extent(leaf))
         tensor = StoredTensor(path, leaf.shape, leaf.dtype, boxes, owners.setdefault(leaf, key))
         stored.add(key, tensor, self._file)
+
+
+@functools.lru_cache(maxsize=256)
+def _span(shape: Shape, strides: Shape) -> int:
+    """The elements from a tensor's first to its last."""
+    is_sound = is_shape(shape) and len(strides) == len(shape)
+    if not is_sound or not all(is_shape([stride]) for stride in strides):
+        raise ValueError(f"a tensor has the shape {shape[:8]}")
+    return 0 if 0 in shape else strided.span(shape, strides)
 
 
 def note_file(stored: Stored, file: str) -> StoredFile:

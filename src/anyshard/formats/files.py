@@ -6,6 +6,7 @@ import errno
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Self
 
 import xxhash
@@ -23,6 +24,14 @@ _OPEN_FILES = 64
 _PADDING_BYTES = 4096  # of a zip record that nobody wants, which are read for the sake of its CRC
 
 
+@dataclass
+class _Runs:
+    """The stretches of a zip record that have been read."""
+
+    unread: int  # bytes
+    by_stop: dict[int, tuple[int, int]] = field(default_factory=dict)  # each one's start and CRC
+
+
 class Files:
     """The open files of a checkpoint. Not collective.
 
@@ -36,8 +45,7 @@ class Files:
         self._open: dict[str, File] = {}
         self._ahead: ReadAhead | None = None
         self._edge: tuple[tuple[str, int], memoryview] | None = None  # the last block read in part
-        # By its file and start: how far a zip record has been read, and the CRC so far.
-        self._running: dict[tuple[str, int], tuple[int, int]] = {}
+        self._partly_read: dict[tuple[str, Record], _Runs] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -98,12 +106,15 @@ class Files:
     def read(self, extent: Extent, position: int, out: memoryview) -> None:
         """Fills `out` with the extent's bytes from `position` on."""
         block, stop = extent.block, position + len(out)
+        if not block and (len(out) <= STEP_BYTES or extent.record is None):
+            self._fill(extent.file, extent.start + position, out)
+            self._follow(extent, extent.start + position, out)
+            return
         while position < stop:
             rest, skipped = out[position - stop :], position % (block or 1)
             count = min(len(rest), max(STEP_BYTES, block))
             if not block:
-                self._fill(extent.file, extent.start + position, rest[:count])
-                self._follow(extent, extent.start + position, rest[:count])
+                self.read(extent, position, rest[:count])
             elif not skipped and (count >= block or stop == extent.nbytes):
                 if position + count < extent.nbytes:
                     count -= count % block
@@ -125,26 +136,33 @@ class Files:
         return self._edge[1]
 
     def _follow(self, extent: Extent, start: int, data: memoryview) -> None:
-        """Updates a zip record's CRC, which can be checked only if it is read from end to end."""
+        """Checks a zip record's CRC once nearly all of it has been read, in whatever order."""
         if (record := extent.record) is None or not record.crc:
             return
-        place, end = (extent.file, record.start), record.start + record.nbytes
-        reached, crc = self._running.pop(place, (record.start, 0))
-        if start == record.start:
-            reached, crc = start, 0
-        if not 0 <= start - reached <= _PADDING_BYTES:
+        if len(data) == record.nbytes:
+            check_crc(extent.file, record, zlib_ng.crc32(data))
             return
-        crc = zlib_ng.crc32(data, self._through(extent.file, reached, start, crc))
-        if end - (reached := start + len(data)) > _PADDING_BYTES:
-            self._running[place] = reached, crc
-        else:
-            check_crc(extent.file, record, self._through(extent.file, reached, end, crc))
+        runs = self._partly_read.setdefault((extent.file, record), _Runs(record.nbytes))
+        if runs.unread > 0:
+            first, crc = runs.by_stop.pop(start, (start, 0))
+            runs.by_stop[start + len(data)] = first, zlib_ng.crc32(data, crc)
+            runs.unread -= len(data)
+            if runs.unread <= _PADDING_BYTES:
+                runs.unread = 0
+                check_crc(extent.file, record, self._whole_crc(extent.file, record, runs))
 
-    def _through(self, file: str, start: int, stop: int, crc: int) -> int:
-        """The CRC once these bytes have been added."""
-        return (
-            crc if start == stop else zlib_ng.crc32(self.open(file).read(start, stop - start), crc)
-        )
+    def _whole_crc(self, file: str, record: Record, runs: _Runs) -> int:
+        """Reads what lies between the runs."""
+        at, crc, end = record.start, 0, record.start + record.nbytes
+        known = sorted((first, stop, part) for stop, (first, part) in runs.by_stop.items())
+        for first, stop, part in [*known, (end, end, 0)]:
+            if first >= at:
+                for gap in range(at, first, STEP_BYTES):
+                    crc = zlib_ng.crc32(
+                        self.open(file).read(gap, min(first - gap, STEP_BYTES)), crc
+                    )
+                at, crc = stop, zlib_ng.crc32_combine(crc, part, stop - first)
+        return crc
 
     def scan(self, extent: Extent) -> Iterator[memoryview]:
         """All that the extent's checksums cover. Each piece lasts until the next is asked for."""

@@ -13,7 +13,7 @@ import msgspec
 from anyshard.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from anyshard.formats import safetensors
 from anyshard.formats.storage import for_each_file, inside, read_whole, storage_of
-from anyshard.formats.stored import DTYPES, ListedBoxes, Stored, StoredBox, StoredTensor
+from anyshard.formats.stored import DTYPES, ListedBoxes, OneBox, Stored, StoredBox, StoredTensor
 from anyshard.formats.transactions.base import ModelFiles, SaveTransaction
 from anyshard.geometry.box import Box
 from anyshard.planner.batches import batches
@@ -57,8 +57,8 @@ def read_index(index: str) -> dict[str, str]:
 def read_files(location: str, files: Sequence[str]) -> Stored:
     """The tensors of safetensors files. Those that DCP wrote may each hold a box of a tensor."""
     stored = Stored(location, "safetensors", is_published=True)
-    has_parts = False
-    found: dict[str, list[tuple[str, StoredBox]]] = {}
+    homes: dict[str, str] = {}
+    parts: dict[str, list[StoredBox]] = {}
     for file, header in zip(files, for_each_file(safetensors.read_header, files), strict=True):
         stored.files[file] = header.file
         stored.blocked |= header.blocked
@@ -69,18 +69,24 @@ def read_files(location: str, files: Sequence[str]) -> Stored:
             places = msgspec.json.decode(text, type=dict[str, _Offsets])
         except (ValueError, RecursionError) as error:
             raise CheckpointError(f"{file} is corrupt: {error}") from None
-        has_parts |= bool(places)
         for (name, dtype, sizes), extent in header.items.items():
-            box = Box(places[name].saved_offsets, sizes) if name in places else Box.whole(sizes)
-            if name in found and (name not in places or found[name][0][0] != dtype):
-                other = found[name][0][1].file
-                raise CheckpointError(f"{name!r} is in both {other} and {file}; name one file")
-            found.setdefault(name, []).append((dtype, StoredBox.at(box, extent)))
-    for name, parts in found.items():
-        shape = tuple(map(max, zip(*(part.box.ends for _, part in parts), strict=False)))
-        boxes = ListedBoxes(part for _, part in parts if part.box.numel)
-        stored.add(name, StoredTensor((name,), shape, parts[0][0], boxes, name), location)
-    if has_parts:
+            if name in homes and not (
+                name in places and name in parts and stored.tensors[name].dtype == dtype
+            ):
+                raise CheckpointError(
+                    f"{name!r} is in both {homes[name]} and {file}; name one file"
+                )
+            homes[name] = file
+            if name in places:
+                box = Box(places[name].saved_offsets, sizes)
+                parts.setdefault(name, []).append(StoredBox.at(box, extent))
+            # `read_header` has checked the shape. A tensor that comes in parts is replaced below.
+            stored.tensors[name] = StoredTensor((name,), sizes, dtype, OneBox(sizes, extent), name)
+    for name, some in parts.items():
+        shape = tuple(map(max, zip(*(part.box.ends for part in some), strict=False)))
+        boxes = ListedBoxes(part for part in some if part.box.numel)
+        stored.add(name, stored.tensors.pop(name)._replace(shape=shape, boxes=boxes), location)
+    if parts:
         stored.caveats.append(
             f"the shapes in {location} can't be checked: DCP's safetensors shards don't record "
             "them, so if the last files are missing, the tensors just seem smaller"

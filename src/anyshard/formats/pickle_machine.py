@@ -6,7 +6,9 @@ whatever is hashed, passed to a function or returned is measured first, with rep
 
 from __future__ import annotations
 
+import pickle
 import pickletools
+import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +21,10 @@ _RESULT_BYTES = 512 << 20  # more, for the result, which is neither hashed nor c
 _BYTES_PER_BYTE = 128
 _OBJECT_BYTES = 32
 _LARGE_KEY = 1 << 61  # from which integers can be made to share a hash
+_UINT4 = struct.Struct("<I").unpack
+_OPCODES = {
+    op.code.encode("latin1"): (op.name, op.arg and op.arg.reader) for op in pickletools.opcodes
+}
 _CONSTANTS: dict[str, Callable[[], Any]] = {
     "NONE": lambda: None,
     "NEWTRUE": lambda: True,
@@ -33,8 +39,10 @@ _LITERALS = {
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"),
     *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
+_TEXTS = (str, bytes, bytearray)
+_CONTAINERS = (list, tuple, dict, set, frozenset)
 _OLD_STRINGS = ("STRING", "BINSTRING", "SHORT_BINSTRING")
-_COUNTS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "NEWOBJ_EX": 2}
+_COUNTS = {"TUPLE1": 1, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "NEWOBJ_EX": 2}
 
 
 @dataclass(eq=False)
@@ -84,35 +92,63 @@ class Machine:
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []  # the stacks below each mark
         self._memo: dict[int, Any] = {}
-        self._spent = self._position = 0
+        self._spent = 0
         self._collisions: Counter[tuple[int, int]] = Counter()
         self._spoiled: dict[int, tuple[Any, BlockedObject]] = {}  # containers with a blocked key
 
     def run(self, stream: Any) -> Any:
-        for code, argument, position in pickletools.genops(stream):
-            name, self._position = code.name, position or 0
-            if name in _LITERALS:
-                self._stack.append(argument)
-            elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
-                number = len(self._memo) if argument is None else argument
-                self._memo[number % (1 << 32)] = self._stack[-1]
-            elif name in ("BINGET", "LONG_BINGET", "GET"):
-                self._stack.append(self._memo[argument or 0])
-            elif name == "MARK":
-                self._outer.append(self._stack)
-                self._stack = []
-            elif name in _CONSTANTS:
-                self._stack.append(_CONSTANTS[name]())
-            elif name not in ("PROTO", "FRAME", "STOP"):
-                self._step(name, argument)
+        self._stream = stream
+        read, memo, stack = stream.read, self._memo, self._stack
+        while (code := read(1)) != pickle.STOP:  # the commonest opcodes come first
+            if code == pickle.LONG_BINPUT:
+                memo[_UINT4(read(4))[0]] = stack[-1]
+            elif code == pickle.BINGET:
+                stack.append(memo[read(1)[0]])
+            elif code == pickle.BININT1:
+                stack.append(read(1)[0])
+            elif code == pickle.MARK:
+                self._outer.append(stack)
+                stack = self._stack = []
+            elif code == pickle.TUPLE2:
+                stack[-2:] = [(stack[-2], stack[-1])]
+            elif code == pickle.TUPLE:
+                made, stack = tuple(stack), self._outer.pop()
+                stack.append(made)
+                self._stack = stack
+            elif code == pickle.REDUCE:
+                arguments = stack.pop()
+                stack[-1] = self._call(stack[-1], arguments)
+            elif code in _OPCODES:
+                name, reader = _OPCODES[code]
+                self._step(name, reader and reader(stream))
+                stack = self._stack
+            else:
+                raise ValueError(
+                    f"its pickle has the opcode {code!r}" if code else "its pickle ends early"
+                )
         self._spent -= _RESULT_BYTES
         self._measure(value := self._stack.pop())
         return self._cleared(value) if self._spoiled else value
 
     def _step(self, name: str, argument: Any) -> None:
+        made: Any
         match name:
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                made: Any = tuple(self._operands(name))
+            case _ if name in _LITERALS:
+                made = argument
+            case _ if name in _CONSTANTS:
+                made = _CONSTANTS[name]()
+            case "BINPERSID":
+                self._measure(saved := self._stack.pop())
+                made = self._persistent(saved)
+            case "BINPUT" | "PUT" | "MEMOIZE":
+                number = len(self._memo) if argument is None else argument
+                made = self._memo[number % (1 << 32)] = self._stack.pop()
+            case "LONG_BINGET" | "GET":
+                made = self._memo[argument]
+            case "PROTO" | "FRAME":
+                return
+            case "TUPLE1" | "TUPLE3":
+                made = tuple(self._operands(name))
             case "LIST":
                 made = self._operands(name)
             case "DICT" | "FROZENSET":
@@ -127,7 +163,7 @@ class Machine:
                 last, module = self._stack.pop(), self._stack.pop()
                 self._measure((module, last))
                 made = self._meaning(str(module), str(last))
-            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+            case "NEWOBJ" | "NEWOBJ_EX":
                 arguments = self._operands(name)[0] if name == "NEWOBJ_EX" else self._stack.pop()
                 made = self._call(self._stack.pop(), arguments)
             case "BUILD":
@@ -137,9 +173,6 @@ class Machine:
                 elif type(made) is OrderedDict and isinstance(state, dict):
                     self._measure(metadata := state.get("_metadata"))  # of a module's state dict
                     vars(made)["_metadata"] = metadata
-            case "BINPERSID":
-                self._measure(saved := self._stack.pop())
-                made = self._persistent(saved)
             case "POP" | "POP_MARK":
                 if name == "POP" and self._stack:
                     self._stack.pop()
@@ -184,7 +217,7 @@ class Machine:
             raise ValueError("its pickle calls what is no function")
         if not isinstance(maker, AllowedCallable):
             return maker
-        foreign = self._measure(arguments)
+        foreign = self._measure(arguments) if arguments else None
         try:
             made = maker.function(*arguments)
         except (ValueError, TypeError):
@@ -196,16 +229,16 @@ class Machine:
 
     def _measure(self, value: Any) -> BlockedObject | None:
         """Takes what `value` expands to from the budget. Returns what is blocked in it, if any."""
-        budget = _FREE_BYTES + _BYTES_PER_BYTE * self._position
+        budget = _FREE_BYTES + _BYTES_PER_BYTE * self._stream.tell()
         foreign, level, count = None, [value], 0
         for _ in range(MAX_DEPTH):
             below: list[Any] = []
             for item in level:
-                if (kind := type(item)) in (str, bytes, bytearray):
-                    self._spent += len(item)
-                elif kind is int:
+                if (kind := type(item)) is int:
                     self._spent += item.bit_length() >> 3
-                elif isinstance(item, list | tuple | dict | set | frozenset):
+                elif kind in _TEXTS:
+                    self._spent += len(item)
+                elif isinstance(item, _CONTAINERS):
                     below += item
                     below += item.values() if isinstance(item, dict) else ()
                     if self._spent + _OBJECT_BYTES * len(below) > budget:

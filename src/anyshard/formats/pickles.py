@@ -6,6 +6,7 @@ make is a `BlockedObject`, and the rest of the pickle is still read.
 
 from __future__ import annotations
 
+import io
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -61,10 +62,13 @@ def _tensor(
     """
     if not isinstance(storage, PickledStorage) or type(offset) is not int:
         raise ValueError("a tensor has no storage")
-    dtypes = [value.data for value in rest if isinstance(value, TorchValue)]
-    if any(isinstance(flags, dict) and any(flags.values()) for flags in rest[2:]):
-        raise ValueError("a tensor is lazily conjugated or negated")
-    return PickledTensor(storage, offset, sizes(shape), sizes(strides), [*dtypes, storage.dtype][0])
+    dtype = storage.dtype
+    for extra in rest[2:]:
+        if isinstance(extra, TorchValue):
+            dtype = extra.data
+        elif isinstance(extra, dict) and any(extra.values()):
+            raise ValueError("a tensor is lazily conjugated or negated")
+    return PickledTensor(storage, offset, sizes(shape), sizes(strides), dtype)
 
 
 def _parameter(tensor: Any, _requires_grad: Any, _hooks: Any, attributes: Any = None) -> Any:
@@ -118,8 +122,9 @@ def is_tensor(blocked: BlockedObject) -> bool:
 
 def sizes(value: Any) -> tuple[int, ...]:
     found = tuple(value.data if isinstance(value, TorchValue) else value)
-    if any(type(size) is not int for size in found):
-        raise ValueError("a size is not an integer")
+    for size in found:
+        if type(size) is not int:
+            raise ValueError("a size is not an integer")
     return found
 
 
@@ -204,7 +209,8 @@ def load(
     machine = Machine(
         lambda module, name: _meaning(module, name, is_dcp, takes_namespaces), storage, most
     )
-    return machine.run(_Bounded(stream)), storages
+    is_bounded = isinstance(stream, io.BytesIO)  # whoever read it has kept to the limit
+    return machine.run(stream if is_bounded else _Bounded(stream)), storages
 
 
 class _Bounded:

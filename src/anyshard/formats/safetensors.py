@@ -21,6 +21,7 @@ from anyshard.formats.storage import open_file, storage_of
 from anyshard.formats.storage.base import Write
 from anyshard.formats.stored import DTYPES, Extent, StoredFile, UnreadableError, is_shape
 from anyshard.geometry.box import Shape
+from anyshard.geometry.layout import row_major_strides
 
 MAX_HEADER_BYTES = 100_000_000
 METADATA = "__metadata__"
@@ -37,6 +38,9 @@ class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
+
+
+_ENTRY = msgspec.json.Decoder(_HeaderEntry)
 
 
 class Item(NamedTuple):
@@ -76,21 +80,27 @@ def read_header(file: str) -> Header:
     try:
         raw = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(raw.pop(METADATA, b"null"), type=dict[str, str] | None)
-        entries = {name: msgspec.json.decode(data, type=_HeaderEntry) for name, data in raw.items()}
+        entries = dict(zip(raw, map(_ENTRY.decode, raw.values()), strict=True))
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{file} is corrupt: its header cannot be read ({error})") from None
     items, blocked, end = {}, {}, 0
+    forms: dict[tuple[str, Shape], tuple[int, Item | None, Shape]] = {}  # most tensors share theirs
     for name, entry in sorted(entries.items(), key=lambda pair: pair[1].data_offsets):
-        stop = end + _nbytes(file, name, entry)
+        if (form := forms.get((entry.dtype, entry.shape))) is None:
+            nbytes, like = _nbytes(file, name, entry), _item(name, entry)
+            form = nbytes, like, row_major_strides(like.shape if like else ())
+            forms[entry.dtype, entry.shape] = form
+        nbytes, like, strides = form
+        stop = end + nbytes
         if entry.data_offsets != (end, stop):
             raise CheckpointError(
                 f"{file} is corrupt: {name!r} should take bytes {end} to {stop} of the data, but "
                 f"claims {entry.data_offsets[0]} to {entry.data_offsets[1]}"
             )
-        if (item := _item(name, entry)) is None:
+        if like is None:
             blocked[name] = f"{file} has it as {entry.dtype} {entry.shape}, which PyTorch lacks"
         else:
-            items[item] = Extent.dense(file, base + end, item.shape, item.dtype)
+            items[Item(name, like.dtype, like.shape)] = Extent(file, base + end, nbytes, strides)
         end = stop
     if base + end != found.size:
         fault = "truncated" if found.size < base + end else "corrupt"
@@ -125,12 +135,10 @@ def _is_early_export(text: bytes, items: Sequence[Item]) -> bool:
     Those padded the header to 64 bytes and kept the model's order. The safetensors package pads to
     8 bytes, and sorts the tensors of each dtype by name.
     """
+    if not text.startswith(b'{"__metadata__":{"format":"pt"}') or (_LENGTH.size + len(text)) % 64:
+        return False
     is_unsorted = any(a.dtype == b.dtype and a.name > b.name for a, b in itertools.pairwise(items))
-    return (
-        text.startswith(b'{"__metadata__":{"format":"pt"}')
-        and not (_LENGTH.size + len(text)) % 64
-        and (is_unsorted or text.endswith(b" " * 8))
-    )
+    return is_unsorted or text.endswith(b" " * 8)
 
 
 def widest_first(dtype: str) -> int:

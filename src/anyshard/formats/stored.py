@@ -67,6 +67,13 @@ class Extent(NamedTuple):
     def dense(file: str, start: int, sizes: Shape, dtype: str) -> Extent:
         return Extent(file, start, math.prod(sizes) * DTYPES[dtype][0], row_major_strides(sizes))
 
+    def is_dense(self, sizes: Shape) -> bool:
+        """Whether the elements of a box of these sizes lie together in it, in row-major order."""
+        dense = row_major_strides(sizes)
+        return dense == self.strides or all(
+            size == 1 or a == b for size, a, b in zip(sizes, self.strides, dense, strict=True)
+        )
+
 
 class StoredBox(NamedTuple):
     """A box of a tensor, and where its bytes lie."""
@@ -97,6 +104,10 @@ class Boxes(ABC):
     def count(self) -> int:
         return sum(1 for _ in self)
 
+    def only(self) -> StoredBox | None:
+        """The one box, if it is plain to see that there is no other."""
+        return None
+
 
 class ListedBoxes(Boxes):
     """Stored boxes that are given as a list."""
@@ -109,6 +120,25 @@ class ListedBoxes(Boxes):
 
     def touching(self, region: Box) -> Iterator[StoredBox]:
         return (stored for stored in self._boxes if stored.box.intersect(region))
+
+    def only(self) -> StoredBox | None:
+        return self._boxes[0] if len(self._boxes) == 1 else None
+
+
+class OneBox(Boxes):
+    """A tensor that is stored in one piece, as most files have them."""
+
+    def __init__(self, shape: Shape, extent: Extent) -> None:
+        self.shape, self.extent = shape, extent
+
+    def only(self) -> StoredBox | None:
+        return None if 0 in self.shape else StoredBox.at(Box.whole(self.shape), self.extent)
+
+    def __iter__(self) -> Iterator[StoredBox]:
+        return filter(None, [self.only()])
+
+    def touching(self, region: Box) -> Iterator[StoredBox]:
+        return (stored for stored in self if stored.box.intersect(region))
 
 
 class StoredTensor(NamedTuple):
@@ -214,7 +244,7 @@ class Stored:
 
 
 def key_of(path: Path) -> str:
-    return ".".join(map(str, path))
+    return str(path[0]) if len(path) == 1 else ".".join(map(str, path))
 
 
 def is_within(key: str, prefixes: Container[str]) -> bool:
@@ -232,11 +262,14 @@ def not_ignored(keys: Iterable[str], rules: Sequence[Rule]) -> list[str]:
 
 def is_shape(sizes: Sequence[Any]) -> bool:
     """Whether sizes from a file are within the limits, and so safe to calculate with."""
-    return (
-        len(sizes) <= MAX_DIMS
-        and all(type(size) is int and 0 <= size <= MAX_ELEMENTS for size in sizes)
-        and math.prod(filter(None, sizes)) <= MAX_ELEMENTS
-    )
+    if len(sizes) > MAX_DIMS:
+        return False
+    product = 1
+    for size in sizes:
+        if type(size) is not int or not 0 <= size <= MAX_ELEMENTS:
+            return False
+        product *= size or 1
+    return product <= MAX_ELEMENTS
 
 
 def _flaw(tensor: StoredTensor) -> str | None:
@@ -245,7 +278,7 @@ def _flaw(tensor: StoredTensor) -> str | None:
     if not isinstance(tensor.boxes, ListedBoxes):
         return None
     whole, boxes = Box.whole(tensor.shape), [stored.box for stored in tensor.boxes]
-    if boxes == ([whole] if whole.numel else []):
+    if boxes == ([] if 0 in tensor.shape else [whole]):
         return None
     for box in boxes:
         fits = len(box.offsets) == len(box.sizes) == len(tensor.shape)

@@ -20,6 +20,12 @@ class BoxMap(NamedTuple):
     def whole(shape: Shape) -> BoxMap:
         return BoxMap(Box.whole(shape), Box.whole(shape), tuple(range(len(shape))))
 
+    def is_whole(self, shape: Shape) -> bool:
+        """Whether it leaves a source of this shape as it is."""
+        return self.source == self.target == Box.whole(shape) and self.dims == tuple(
+            range(len(shape))
+        )
+
     def to_target(self, box: Box) -> Box | None:
         """Where the mapped part of a box of the source goes, if it has one."""
         if (shared := box.intersect(self.source)) is None:

@@ -59,6 +59,13 @@ def merged(model: Any, put_off: list[AdaptedWeight] | None = None) -> nn.Module:
             "it out for this one"
         )
     layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
+    if any(
+        each.merged and set(each.active_adapters) - set(each.merged_adapters) for each in layers
+    ):
+        raise InvalidValueError(
+            "one of the model's adapters is merged, so it doesn't compute with the others that are "
+            "active, but merge=True would add them. Call unmerge_adapter() first"
+        )
     if any(layer.disable_adapters for layer in layers):
         raise InvalidValueError(
             "the model's adapters are disabled, so merge=True would give weights that it doesn't "

@@ -169,6 +169,8 @@ def emptied_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def initialise_emptied(model: nn.Module) -> None:
     """Initialises the buffers that `mark_if_emptied` has marked, and that nothing has set since."""
+    if not any(_EMPTIED in vars(module) for module in model.modules()):
+        return
     unset = {name: buffer for name, buffer in emptied_buffers(model).items() if _is_unset(buffer)}
     made = initial_values(model, unset)
     for name, values in made.items():

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from anyshard.errors import InvalidValueError
 from anyshard.move.shards import Shards
@@ -26,6 +29,20 @@ def with_attributes_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Te
     skipped = {*vars(tensor), *OWN_ATTRIBUTES}
     vars(tensor).update({k: v for k, v in vars(original).items() if k not in skipped})
     return tensor
+
+
+class WithoutInitialisers(TorchFunctionMode):
+    """Skips `torch.nn.init` on meta tensors, where it sets nothing and takes a third of a build."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensor = (kwargs or {}).get("tensor")
+        if (
+            getattr(func, "__module__", None) == "torch.nn.init"
+            and tensor is not None
+            and tensor.is_meta
+        ):
+            return tensor
+        return func(*args, **(kwargs or {}))
 
 
 def become(meta: torch.Tensor, real: torch.Tensor, name: str) -> None:

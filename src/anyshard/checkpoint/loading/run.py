@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from anyshard.checkpoint.hidden_scales import require_same_scales
+from anyshard.checkpoint.loading import exact_fit
 from anyshard.checkpoint.loading.apply import apply, gather_hook_results
 from anyshard.checkpoint.loading.handlers.choice import handler_for
 from anyshard.checkpoint.loading.key_mapping import KeyMapping
@@ -24,6 +25,7 @@ from anyshard.comm import abort_state
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.errors import InvalidKeyError, first_few
+from anyshard.move.program import PARTLY_WRITTEN
 from anyshard.progress import Progress
 from anyshard.runtime.profiling import profiled
 from anyshard.state.describe import (
@@ -79,6 +81,11 @@ def load_from(
     mapping_class: type[KeyMapping],
 ) -> Loaded:
     """Loads an opened checkpoint into `into`. Collective over `group`."""
+    stored, is_alone = source.stored, len(group.ranks) == 1
+    if is_alone and not options.rules and (found := exact_fit.stretches(stored, into)):
+        fill = partial(exact_fit.fill, stored, into, found, progress)
+        group.run("load", lambda call: call.step(fill, outcome=f". {PARTLY_WRITTEN}"))
+        return Loaded({key: into[key] for key in stored.tensors}, {}, KeyMismatches({}, []))
 
     def prepare() -> LoadRequest:
         matcher = StateMatcher(into, source.stored, group, handler_for)

@@ -43,11 +43,15 @@ class DiskFile(File):
         os.close(self._fd)
 
     def read_into(self, start: int, out: memoryview) -> None:
-        with naming(self.path):
-            while out:
-                if not (count := os.preadv(self._fd, [out], start)):
-                    raise self.truncated(start)
-                out, start = out[count:], start + count
+        while out:
+            try:
+                count = os.preadv(self._fd, [out], start)
+            except OSError:
+                with naming(self.path):  # which would double the time of a small read
+                    raise
+            if not count:
+                raise self.truncated(start)
+            out, start = out[count:], start + count
 
     def identity(self) -> str:
         if blob := _HUB_BLOB.search(os.path.realpath(self.path)):  # named by its SHA-256

@@ -38,6 +38,7 @@ from anyshard.progress import Progress, checked
 from anyshard.runtime import collector
 from anyshard.state import casts, diffusers_private
 from anyshard.tensor.materialize import materialize
+from anyshard.tensor.meta import WithoutInitialisers
 
 log = logging.getLogger("anyshard")
 
@@ -108,7 +109,7 @@ def from_pretrained(
                 model_class or _class_in(settings),
                 _dtype(dtype, settings, weights.stored),
             )
-            with torch.device("meta"):
+            with torch.device("meta"), WithoutInitialisers():
                 model = transformers_private.from_config(kind, settings, floats)
             blocks = transformers_private.block_classes(model)
         return _sharded(model, blocks, mesh, options), weights
