@@ -54,6 +54,14 @@ def test_disabled_adapters_are_not_merged(rank, tmp_path):
         pub.publish(trainer, merge=True)
 
 
+def test_an_adapter_that_a_merged_one_hides_is_not_merged(tmp_path):
+    model = two_adapters()
+    model.base_model.set_adapter(["default", "other"])
+    model.merge_adapter(["default"])
+    with pytest.raises(ValueError, match="unmerge_adapter"):
+        ash.export(model, tmp_path, merge=True)
+
+
 def two_adapters():
     model = adapted("lora").bfloat16()
     torch.manual_seed(5)

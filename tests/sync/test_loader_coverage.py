@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import anyshard as ash
-from anyshard.rules import Ignore
+from anyshard.rules import Ignore, Quantize
 from tests.support.engines import ends
 from tests.support.jobs import on_ranks
 
@@ -126,3 +126,25 @@ def test_what_a_loader_does_in_python_is_done_at_every_pull(name):
             staged.commit() if staged else sub.pull(server.model, loader=server.load)
             assert has_happened(server, before)
             assert_same(server.model, trainer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.uint8])
+def test_a_loader_that_would_round_a_rules_scales_is_refused(dtype):
+    engine = {
+        "weight": torch.zeros(4, 4).to(torch.float8_e4m3fn),
+        "scale": torch.ones(4, 1).to(dtype),
+    }
+
+    def load(pairs):
+        for name, weight in pairs:
+            engine[name].copy_(weight)
+
+    with ends() as (pub, sub):
+        pub.publish({"weight": torch.randn(4, 4)})
+        with pytest.raises(ash.AnyshardError, match="would round the scales 'scale'"):
+            sub.pull(
+                engine,
+                loader=load,
+                rules=[Quantize("weight", "scale", block=(1, 4), dtype=torch.float8_e4m3fn)],
+            )
+    assert not engine["weight"].float().any()

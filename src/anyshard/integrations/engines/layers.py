@@ -72,6 +72,8 @@ class Layer:
                     )
                 pairs.append((old, new))
             move_back(pairs)
+        for old, new in pairs:  # packing may note what it has found, such as the kind of the scales
+            vars(old).update({k: v for k, v in vars(new).items() if type(v) in (bool, int, float)})
 
     def process(self) -> None:
         """Has the engine pack the tensors that the module has now."""

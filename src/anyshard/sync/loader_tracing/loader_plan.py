@@ -17,10 +17,11 @@ import xxhash
 
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
-from anyshard.errors import MismatchError
+from anyshard.errors import MismatchError, UnsupportedError
 from anyshard.geometry.box import Box
 from anyshard.move.dtypes import dtype_name
 from anyshard.move.program import accelerator_of
+from anyshard.rules.transforms import is_scales
 from anyshard.runtime import devices
 from anyshard.state.describe import TARGET, GlobalState, LocalState
 from anyshard.state.match import Match
@@ -190,7 +191,7 @@ def plan_together(
             if isinstance(loader, PlanValidator):
                 loader.begin_trace()
             with effects.noting() if effects else nullcontext():
-                copy_plan = plan_copies(run_trace, offered)
+                copy_plan = plan_copies(partial(_keeping_scales, run_trace, found), offered)
             own = None
             if copy_plan.written is not None:
                 written = [*copy_plan.written, *copy_plan.replaced]
@@ -262,6 +263,20 @@ def _on_any_rank(own: bool, call: Call) -> bool:
 def _twins(found: Match, have: GlobalState) -> dict[str, str]:
     sources, first = {**have.tensors, **result_specs(found.transforms)}, dict[Hashable, str]()
     return {key: first.setdefault(view.origin(sources), key) for key, view in found.views.items()}
+
+
+def _keeping_scales(
+    run_trace: Callable[[Offered], LoaderTrace], found: Match, offered: Offered
+) -> LoaderTrace:
+    """A trace, unless the loader would round scales that the values were quantised with."""
+    trace = run_trace(offered)
+    for key in sorted(trace.rounded):
+        if any(map(is_scales, found.views[key].sources)):
+            raise UnsupportedError(
+                f"the loader would round the scales {key!r}, as to powers of two, but Quantize "
+                "needs them as they are. Have the engine quantise the weight itself"
+            )
+    return trace
 
 
 def _shares(offered: Offered, picks: Picks, streamed: Container[str]) -> dict[str, float]:

@@ -20,7 +20,9 @@ from torch.overrides import TorchFunctionMode
 from anyshard.errors import UnsupportedError
 from anyshard.geometry import strided
 from anyshard.move import aliases
+from anyshard.move.dtypes import dtype_name
 from anyshard.rules import View
+from anyshard.rules.transforms import WIDE
 from anyshard.runtime import (
     operator_private,
 )
@@ -71,6 +73,7 @@ class LoaderTrace:
         self.events: list[Event] = []
         self.looked_at: set[str | Region] = set()  # what the loader's steps may depend on
         self.fallback_reason: str | None = None
+        self.rounded: set[str] = set()  # the tensors that it casts to an integer or a float8
         self.uses_threads = False
         self.error: Exception | None = None  # that the loader raised of its own accord
         self._targets = {_storage(t): t.untyped_storage().nbytes() for t in targets}
@@ -185,6 +188,10 @@ class LoaderTrace:
         has_traced = any(isinstance(tensor, TracedTensor) for tensor in tensors)
         if "c10d" in func.namespace:
             self._give_up("it talks to other ranks")
+        if name in ("copy_", "_to_copy") and isinstance(source := tensors[-1], TracedTensor):
+            dtype = kwargs.get("dtype") or tensors[0].dtype
+            if dtype_name(dtype) not in WIDE:
+                self.rounded |= source.origin.keys
         if has_traced and func.namespace == "aten":
             with suppress(UntraceableError):
                 return tracing.follow(name, func, args, kwargs, self._make_traced)
