@@ -4,8 +4,10 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -147,6 +149,26 @@ def test_odd_layouts_are_read_and_what_has_no_one_value_is_left_out(tmp_path):
             ash.load(tmp_path / "odd", into={key: torch.empty(5, 7)})
     stages = dict(ash.load(tmp_path / "stages"))
     torch.testing.assert_close(stages, {"stage0": WHOLE, "stage1": WHOLE + 1})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "name",
+    ["trainer_rank0.pt", "lora_rank16.pt", "latest", "latest_checkpointed_iteration.txt"],
+)
+def test_a_file_that_is_named_like_a_runs_does_not_hide_a_folders_weights(tmp_path, name):
+    dcp.save({"w": WHOLE}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    (tmp_path / "plain").mkdir()
+    safetensors.torch.save_file({"w": WHOLE}, tmp_path / "plain/weights.safetensors")
+    for folder in (tmp_path / "dcp", tmp_path / "plain"):
+        torch.save({"w": -WHOLE}, folder / name)
+        assert torch.equal(ash.load(folder)["w"], WHOLE)
+
+
+def test_a_numbered_file_of_data_is_no_damaged_checkpoint(tmp_path):
+    (tmp_path / "tokens_0.bin").write_bytes(bytes(100))
+    with pytest.raises(ash.CheckpointError, match="there is no checkpoint"):
+        ash.load(tmp_path)
 
 
 def test_numpys_arrays_are_read_as_in_a_trainers_random_state(tmp_path):

@@ -63,8 +63,6 @@ def _folder(folder: str) -> Stored:
         if f"{main}.index.json" in names and _is_rival(folder, main):
             raise weight_sets.several_sets(folder, [main, f"{main}.index.json"])
         return _file(os.path.join(folder, main))
-    if (run := runs.open_run(folder, names)) is not None:
-        return run
     if "model_index.json" in names:
         raise weight_sets.pipeline_error(
             folder, read_whole(os.path.join(folder, "model_index.json"), 1 << 20)
@@ -87,7 +85,10 @@ def _folder(folder: str) -> Stored:
         _check_all_there(folder, files)
         return huggingface.read_files(folder, [os.path.join(folder, name) for name in files])
     if pytorch.DCP_METADATA in names or any(name.endswith(".distcp") for name in names):
-        return pytorch.read_dcp(folder)
+        return runs.open_dcp(folder, names)
+    # Last, since a folder of any other kind may have files that are named like a run's.
+    if (run := runs.open_run(folder, names)) is not None:
+        return run
     raise MissingFileError(
         f"there is no checkpoint in {folder}: it has no {manifest.NAME}, no safetensors files, "
         f"no pytorch_model.bin and no {pytorch.DCP_METADATA}"
@@ -125,7 +126,7 @@ def _file(file: str) -> Stored:
     if name == manifest.NAME:
         return _ours(folder)
     if name == pytorch.DCP_METADATA:
-        return runs.open_run(folder, storage_of(folder).names(folder)) or pytorch.read_dcp(folder)
+        return runs.open_dcp(folder, storage_of(folder).names(folder))
     return _indexed(file) if name.endswith(".json") else _weights(file)
 
 

@@ -48,13 +48,13 @@ def main_file(folder: str, names: Collection[str]) -> str | None:
     """
     files = list(_sets(names).values())
     if len(files) > 1:
-        files = [file for file in files if _may_be_weights(folder, file)] or files
+        files = [file for file in files if may_be_weights(folder, file)] or files
     if len(files) > 1:
         raise several_sets(folder, files)
     return files[0] if files else None
 
 
-def _may_be_weights(folder: str, name: str) -> bool:
+def may_be_weights(folder: str, name: str) -> bool:
     """False for a file that has the name of weights, and begins as none do."""
     if not name.endswith((".safetensors", ".bin")):
         return True
@@ -86,7 +86,7 @@ def require_no_other_kind(folder: str, names: Collection[str], index: str) -> No
     if any(index in _KINDS[kind] for kind in present):
         return
     for kind, file in present.items():
-        if _may_be_weights(folder, file):
+        if may_be_weights(folder, file):
             raise CheckpointError(
                 f"{folder} holds {kind} ({file}), which readers could take for what is written "
                 "now. Write to another folder, or delete that first. The folder is unchanged"

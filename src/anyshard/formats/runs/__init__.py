@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from anyshard.formats import pytorch
 from anyshard.formats.runs import deepspeed, megatron, rank_files
 from anyshard.formats.stored import Stored
 
@@ -16,6 +17,11 @@ def open_run(folder: str, names: Collection[str]) -> Stored | None:
             found: Stored = stored
             return found
     return None
+
+
+def open_dcp(folder: str, names: Collection[str]) -> Stored:
+    """A DCP folder with these files, which Megatron may have written."""
+    return megatron.read(folder) if megatron.is_iteration(names) else pytorch.read_dcp(folder)
 
 
 def model_within(stored: Stored, config: Mapping[str, Any] | None) -> Stored:

@@ -25,14 +25,18 @@ _TRACKER = "latest_checkpointed_iteration.txt"
 _OTHER_MEANINGS = ("apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved")
 
 
+def is_iteration(names: Collection[str]) -> bool:
+    return "metadata.json" in names and "common.pt" in names
+
+
 def open_folder(folder: str, names: Collection[str]) -> Stored | None:
     """Takes an iteration's folder, or the one above it, whose tracker names an iteration."""
-    if "metadata.json" in names and "common.pt" in names:
-        return _read(folder)
+    if is_iteration(names):
+        return read(folder)
     if "mp_rank_00" in names or "mp_rank_00_000" in names:
         raise _unread(folder, "torch")
     if "dist_ckpt" in names:  # as verl has it
-        stored = _read(os.path.join(folder, "dist_ckpt"))
+        stored = read(os.path.join(folder, "dist_ckpt"))
         has_settings = "huggingface" in names
         return replace(stored, home=os.path.join(folder, "huggingface") if has_settings else None)
     if _TRACKER not in names:
@@ -61,7 +65,8 @@ def _unread(folder: str, variant: str) -> UnreadableError:
     )
 
 
-def _read(folder: str) -> Stored:
+def read(folder: str) -> Stored:
+    """An iteration's folder."""
     with parsing(about := os.path.join(folder, "metadata.json")):
         backend = json.loads(read_whole(about, 1 << 20))["sharded_backend"]
     if backend != "torch_dist":

@@ -109,7 +109,7 @@ def _families(folder: str, names: Collection[str]) -> dict[str, list[str]]:
 def _numbered(folder: str, names: Collection[str]) -> list[re.Match[str]]:
     """Files whose numbers may be ranks or steps. They are ranks if they hold parts of DTensors."""
     matches = [match for name in sorted(names) if (match := _NUMBERED.fullmatch(name))]
-    if not matches:
+    if not matches or not weight_sets.may_be_weights(folder, matches[0][0]):
         return []
     file = os.path.join(folder, matches[0][0])
     archive = Archive.of_file(file, Stored(file, ""))
