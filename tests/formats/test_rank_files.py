@@ -171,6 +171,15 @@ def test_a_numbered_file_of_data_is_no_damaged_checkpoint(tmp_path):
         ash.load(tmp_path)
 
 
+def test_a_bare_state_dict_keeps_what_lies_beside_its_base_model(tmp_path):
+    state = {"model.embed.weight": WHOLE, "lm_head.weight": WHOLE + 1}
+    for rank in range(2):
+        torch.save(state, tmp_path / f"rank_{rank}.pt")
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["convert", str(tmp_path), str(tmp_path / "out"), "--to", "huggingface"])
+    torch.testing.assert_close(dict(ash.load(tmp_path / "out")), state)
+
+
 def test_numpys_arrays_are_read_as_in_a_trainers_random_state(tmp_path):
     state = np.random.RandomState(3).get_state()
     arrays = {

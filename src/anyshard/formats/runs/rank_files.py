@@ -57,7 +57,8 @@ def open_folder(folder: str, names: Collection[str]) -> Stored | None:
     for family in readers:
         family.add()
     stored.check_ranks = lambda index, count: _check_ranks(readers, index, count)
-    if any(key.startswith("model.") for key in stored.tensors):
+    # A bare state dict of transformers has keys that begin with "model." too, but no such entry.
+    if any(tensor.path[:1] == ("model",) and tensor.path[1:] for tensor in stored.tensors.values()):
         stored.weights_key = "model"
     if "huggingface" in names and huggingface.CONFIG not in names:
         stored.home = os.path.join(folder, "huggingface")
