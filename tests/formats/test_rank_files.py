@@ -133,9 +133,15 @@ def save_odd_layouts(rank, folder):
         "tiny": distribute_tensor(WHOLE[:1], mesh, [Shard(0), Shard(0)]),
         "sum": DTensor.from_local(WHOLE, mesh, [Partial(), Replicate()]),
         "own": WHOLE + rank,
+        "own_view": torch.cat([torch.zeros(2000), torch.tensor([rank, 0])])[:-1],
+        "position": rank,
+        "experts": distribute_tensor(WHOLE + rank // 2, mesh["data"], [Shard(0)]),
+        "in_each_stage": distribute_tensor(WHOLE, mesh["data"], [Shard(0)]),
     }
     stage = {f"stage{rank // 2}": distribute_tensor(WHOLE + rank // 2, mesh["data"], [Shard(0)])}
-    for name, saved in {"odd": state, "stages": stage}.items():
+    counted = {"layers.0": state["experts"]}
+    kinds = {"odd": state, "stages": stage | counted, "mixed": stage | {"twice": state["twice"]}}
+    for name, saved in kinds.items():
         (folder / name).mkdir(exist_ok=True)
         torch.save(saved, folder / name / f"shard_{rank:02}.pt")
 
@@ -143,12 +149,15 @@ def save_odd_layouts(rank, folder):
 def test_odd_layouts_are_read_and_what_has_no_one_value_is_left_out(tmp_path):
     run_on_shared_job(4, "auto", save_odd_layouts, tmp_path)
     loaded = ash.load(tmp_path / "odd", strict=False)
-    torch.testing.assert_close(dict(loaded), {"twice": WHOLE, "copies": WHOLE, "tiny": WHOLE[:1]})
-    for key, cause in {"sum": "partial sum", "own": "differs between the ranks"}.items():
+    expected = dict.fromkeys(("twice", "copies", "in_each_stage"), WHOLE) | {"tiny": WHOLE[:1]}
+    torch.testing.assert_close(dict(loaded), expected)
+    causes = {"sum": "partial sum", "own": "differs between the ranks", "experts": "another tensor"}
+    for key, cause in causes.items():
         with pytest.raises(ash.MismatchError, match=cause):
             ash.load(tmp_path / "odd", into={key: torch.empty(5, 7)})
-    stages = dict(ash.load(tmp_path / "stages"))
+    stages = dict(ash.load(tmp_path / "stages", strict=False))
     torch.testing.assert_close(stages, {"stage0": WHOLE, "stage1": WHOLE + 1})
+    torch.testing.assert_close(dict(ash.load(tmp_path / "mixed")), stages | {"twice": WHOLE})
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -14,7 +14,7 @@ from zlib_ng import zlib_ng
 
 from anyshard.errors import CheckpointError
 from anyshard.formats import pickled_objects, pickles, tree
-from anyshard.formats.files import check_crc
+from anyshard.formats.files import STEP_BYTES, check_crc
 from anyshard.formats.pickle_machine import DataObject
 from anyshard.formats.pickled_objects import PickledDTensor
 from anyshard.formats.storage import is_url, open_file
@@ -146,6 +146,17 @@ class Archive:
         extent = self.extent(tensor)
         with open_file(self._file) as file:
             return bytes(file.read(extent.start, min(extent.nbytes, most)))
+
+    def crc_of(self, tensor: pickles.PickledTensor, most: int | None = None) -> int:
+        """The archive's own CRC of a tensor, or else that of its first `most` bytes, or of all."""
+        extent, crc = self.extent(tensor), 0
+        if extent.record and extent.record.crc and extent.record.nbytes == extent.nbytes:
+            return extent.record.crc
+        end = extent.start + min(extent.nbytes, most or extent.nbytes)
+        with open_file(self._file) as file:
+            for start in range(extent.start, end, STEP_BYTES):
+                crc = zlib_ng.crc32(file.read(start, min(end - start, STEP_BYTES)), crc)
+        return crc
 
     def add_to(self, stored: Stored, prefix: Path) -> None:
         self.add(stored, prefix, self.value)

@@ -43,6 +43,11 @@ _NAME = re.compile(
 _NUMBERED = re.compile(r"(?P<before>\D*)(?P<rank>\d{1,7})(?P<after>\D*)\.(?:pt|pth|bin|ckpt)")
 _COUNTERS = ("step", "steps", "global_step", "global_steps", "iteration", "last_epoch")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # each rank has its own
+_NAMESAKES = (
+    "it is another tensor on other ranks, as when a pipeline's stages or groups of experts each "
+    "count from 0, or the files are of different steps"
+)
+_SAMPLE_BYTES = 4096  # that are compared of a DTensor's replicas, if they have no CRC
 
 
 def open_folder(folder: str, names: Collection[str]) -> Stored | None:
@@ -134,18 +139,17 @@ class _RankFile:
         with parsing(file):
             self.leaves = dict(leaves_of(self.archive.value, prefix))
 
-    def content(self, tensor: PickledTensor) -> Any:
-        """Equal for equal tensors, as far as that shows without reading them."""
-        extent = self.archive.extent(tensor)
-        if extent.record and extent.record.crc and extent.record.nbytes == extent.nbytes:
-            return tensor.shape, tensor.dtype, extent.record.crc
-        return tensor.shape, tensor.dtype, self.archive.bytes_of(tensor, 4096)
+    def content(self, leaf: PickledTensor | tree.Plain, most: int | None = None) -> Any:
+        """Equal for equal leaves. Of a tensor that has no CRC, it reads the first `most` bytes."""
+        if isinstance(leaf, tree.Plain):
+            return leaf
+        return leaf.shape, leaf.dtype, self.archive.crc_of(leaf, most)
 
     def counters(self) -> dict[Path, Any]:
         """The first of its counts of steps."""
         for path, leaf in self.leaves.items():
             if path and path[-1] in _COUNTERS and isinstance(leaf, tree.Plain | PickledTensor):
-                return {path: self.content(leaf) if isinstance(leaf, PickledTensor) else leaf}
+                return {path: self.content(leaf)}
         return {}
 
 
@@ -166,10 +170,35 @@ class _Family:
     def add(self) -> None:
         self._add_from(0)
         sizes = [found.mesh.size() for found, _ in self._sharded.values()]
-        if sizes and max(sizes) < len(self.files):
-            self._are_alike = False
-            for rank in range(1, len(self.files)):
-                self._add_from(rank)
+        if not sizes or min(sizes) == (count := len(self.files)):
+            return
+        # Only the last rank's file is looked at here, if it is like the first. `check` sees all.
+        self._are_alike = max(sizes) == count and self.open(count - 1).leaves.keys() <= self._seen
+        others = [count - 1] if self._are_alike else range(1, count)
+        for rank in () if self._are_alike else others:
+            self._add_from(rank)
+        for path in list(self._sharded):
+            if any(self._has_a_namesake(rank, path) for rank in others):
+                del self._sharded[path], self._stored.tensors[key_of(path)]
+                self._block(path, _NAMESAKES)
+
+    def _has_a_namesake(self, rank: int, path: Path) -> bool:
+        """Whether a rank outside a DTensor's mesh has one of that name which is no copy of it."""
+        (found, _), own = self._sharded[path], self.open(rank)
+        leaf = own.leaves.get(path)
+        with parsing(own.file):
+            if rank in found.mesh or not isinstance(leaf, PickledDTensor):
+                return False
+            if (place := leaf.coordinate) is None:
+                return False
+            peer = next((r for r in found.mesh.ranks if found.mesh.coordinate(r) == place), None)
+            return peer is None or leaf.shape != found.shape or not self._is_copy(rank, peer, path)
+
+    def _is_copy(self, rank: int, other: int, path: Path) -> bool:
+        """Whether a rank's part of a DTensor is the same as `other`'s."""
+        own = self.open(rank)
+        theirs = self.open(other).content(self.local(other, path), _SAMPLE_BYTES)
+        return bool(own.content(own.leaves[path].local, _SAMPLE_BYTES) == theirs)
 
     def _add_from(self, rank: int) -> None:
         own, stored = self.open(rank), self._stored
@@ -186,7 +215,7 @@ class _Family:
                 self._seen.add(path)
                 if isinstance(leaf, PickledDTensor):
                     self._add_sharded(own, path, leaf, meshes, owners)
-                elif not isinstance(leaf, PickledTensor) or self._is_for_all(rank, path, leaf):
+                elif self._is_for_all(rank, path, leaf):
                     own.archive.add_leaf(stored, path, leaf, owners)
             stored.versions |= tree.versions(own.archive.value, self._prefix)
 
@@ -220,18 +249,25 @@ class _Family:
             key, StoredTensor(path, leaf.shape, leaf.local.dtype, boxes, owner), own.file
         )
 
-    def _is_for_all(self, rank: int, path: Path, leaf: PickledTensor) -> bool:
-        """Whether a plain tensor stands for all ranks'.
+    def _is_for_all(self, rank: int, path: Path, leaf: Any) -> bool:
+        """Whether what is no DTensor stands for all ranks'.
 
-        Otherwise it may be one's part of a whole.
+        Otherwise a tensor may be one's part of a whole, and a value one's place in the data.
         """
-        if str(path[-1]).endswith(_STATISTICS):
+        is_value = isinstance(leaf, tree.Plain) and bool(path) and isinstance(path[-1], str)
+        if not (is_value or isinstance(leaf, PickledTensor)):
+            return True
+        if key_of(path).endswith(_STATISTICS):
             return True
         content, last = self.open(rank).content(leaf), self.open(len(self.files) - 1)
         theirs = last.leaves.get(path)
         if any("rng" in str(step) for step in path):
             caveat = "the ranks' random states are not read"
             self._stored.caveats += [caveat] * (caveat not in self._stored.caveats)
+        elif is_value:
+            if not isinstance(theirs, tree.Plain) or theirs == leaf:
+                return True
+            self._stored.blocked[key_of(path)] = "it differs between the ranks' files"
         elif isinstance(theirs, PickledTensor) and last.content(theirs) != content:
             self._block(path, "it is no DTensor, and differs between the ranks' files")
         else:
@@ -259,12 +295,12 @@ class _Family:
                     raise self._differing(rank, first, path)
             for path, (found, _) in self._sharded.items():
                 if rank in found.mesh and (pieces := found.holding(rank).pieces):
-                    local = self.local(rank, path)
+                    self.local(rank, path)  # which raises if it is another part
                     first = next(_holders(found, pieces[0].box))
-                    if first != rank and own.content(local) != self.open(first).content(
-                        self.local(first, path)
-                    ):
+                    if first != rank and not self._is_copy(rank, first, path):
                         raise self._differing(rank, first, path)
+                elif self._has_a_namesake(rank, path):
+                    raise CheckpointError(f"{own.file} has {key_of(path)!r}, but {_NAMESAKES}")
             more = own.leaves.keys() - self._seen if self._are_alike else ()
             if tensors := [path for path in more if not isinstance(own.leaves[path], tree.Plain)]:
                 raise self._differing(rank, 0, min(tensors, key=key_of))
