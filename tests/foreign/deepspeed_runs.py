@@ -90,6 +90,17 @@ def train_and_save(rank, folder, stage, dtype="float32", zero=None):
     return losses[STEPS:]
 
 
+def train_with_sgd(rank, folder):
+    """It keeps no count of steps. The tags have the trainer's own."""
+    model = new_model()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    engine = start(model, torch.optim.SGD(trained, 0.1, momentum=0.9), stage=2)
+    for step in range(STEPS):
+        engine.backward(engine(batch(step)))
+        engine.step()
+        engine.save_checkpoint(str(folder), tag=f"global_step{100 + step}")
+
+
 def consolidated(rank, folder):
     """What DeepSpeed's own converter makes of the run."""
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint

@@ -135,6 +135,28 @@ def test_any_missing_file_or_file_of_another_step_is_named(saved, tmp_path, stag
         file.write_bytes(kept)
 
 
+def test_steps_are_told_apart_by_the_weights_and_not_by_a_trainers_tag(pair, tmp_path):
+    pair.run(runs.train_with_sgd, tmp_path)
+    assert ash.load(tmp_path)["global_steps"] == runs.STEPS
+    shutil.copy(tmp_path / "global_step100/mp_rank_00_model_states.pt", tmp_path / "global_step101")
+    with pytest.raises(ash.CheckpointError, match="different steps"):
+        ash.load(tmp_path)
+
+
+def test_older_optimizer_files_of_stage_3_come_with_a_warning(saved, tmp_path):
+    folder = copy_of(saved, 3, tmp_path)
+    for file in (folder / "global_step1").glob("*_optim_states.pt"):
+        shutil.copy(file, folder / "global_step2")
+    with pytest.warns(UserWarning, match="different steps"):
+        ash.load(folder, into=runs.new_model())
+
+
+def test_a_16_bit_run_without_zero_says_why_it_has_no_optimizer(saved):
+    folder, model = saved(0, "bfloat16")[0], runs.new_model()
+    with pytest.raises(ash.MismatchError, match="optimizer of a 16-bit run is not read"):
+        ash.load(folder, into={"model": model, "optim": runs.new_optimizer(model)})
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_flipped_bit_in_the_weights_is_found(saved, tmp_path, stage):
     folder = copy_of(saved, stage, tmp_path)

@@ -25,6 +25,7 @@ from anyshard.comm import abort_state
 from anyshard.comm.call import Call
 from anyshard.comm.job import Group
 from anyshard.errors import InvalidKeyError, first_few
+from anyshard.formats.runs import deepspeed
 from anyshard.move.program import PARTLY_WRITTEN
 from anyshard.progress import Progress
 from anyshard.runtime.profiling import profiled
@@ -132,7 +133,9 @@ def load_from(
 
 def _warn(plan: LoadPlan, unexpected: list[str], group: Group) -> None:
     stored = plan.stored
-    caveats = stored.caveats if plan.request.matcher.wants_all else []
+    # A target settles the other formats' doubts, but not whether a run's files are of one step.
+    is_in_doubt = plan.request.matcher.wants_all or stored.format == deepspeed.FORMAT
+    caveats = stored.caveats if is_in_doubt else []
     for text in caveats:
         warnings.warn(text, stacklevel=6)
     if group.index:

@@ -43,6 +43,7 @@ from anyshard.formats.stored import (
 from anyshard.geometry.box import Box, Shape, boxes_of_range
 from anyshard.geometry.layout import row_major_strides
 
+FORMAT = "deepspeed"
 KIND = "DeepSpeed optimizer"  # in the place of an optimizer's class
 
 _OPTIMIZER_FILE = re.compile(r"(\w*)zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
@@ -88,7 +89,7 @@ def _read(location: str, folder: str, names: Collection[str]) -> Stored:
     for pattern, variant in _VARIANTS.items():
         if any(re.match(pattern, name) for name in names):
             raise _unread(folder, variant)
-    stored = Stored(location, "deepspeed", weights_key="model")
+    stored = Stored(location, FORMAT, weights_key="model")
     above = os.path.dirname(folder.rstrip("/"))
     if huggingface.CONFIG not in names and above:
         stored.home = above
@@ -97,18 +98,24 @@ def _read(location: str, folder: str, names: Collection[str]) -> Stored:
     archive = Archive.of_file(first, stored)
     with parsing(first):
         state = archive.value
-        if (named := re.fullmatch(r"global_step(\d+)", os.path.basename(folder))) and int(
-            named[1]
-        ) != state["global_steps"]:
-            raise _mixed(first, state["global_steps"], folder, named[1])
         if state.get("param_shapes"):
             _Run(stored, folder, names, archive, is_partitioned).add()
-        else:  # without ZeRO
-            archive.add(stored, ("model",), state["module"])
-            if isinstance(state.get("optimizer"), dict) and "param_groups" in state["optimizer"]:
-                archive.add(stored, ("optim",), state["optimizer"] | {"kind": KIND})
+        else:
+            _add_without_zero(stored, archive)
         archive.add(stored, (), {k: v for k, v in state.items() if k not in _OWN_ENTRIES})
     return stored
+
+
+def _add_without_zero(stored: Stored, archive: Archive) -> None:
+    archive.add(stored, ("model",), archive.value["module"])
+    if not isinstance(optimizer := archive.value.get("optimizer"), dict):
+        return
+    if "param_groups" in optimizer:
+        archive.add(stored, ("optim",), optimizer | {"kind": KIND})
+    else:
+        stored.blocked["optim"] = (
+            "without ZeRO, the optimizer of a 16-bit run is not read, nor are its float32 weights"
+        )
 
 
 def _model_name(rank: int | None) -> str:
@@ -278,12 +285,20 @@ class _Run:
         self._add_optimizer(_inner_state(self._first.value))
 
     def _check_steps(self, taken: int) -> None:
-        """The optimizer has taken fewer steps than the model if a resume has left it out."""
+        """The optimizer has taken fewer steps than the model if a resume has left it out.
+
+        The folder's name says nothing: a trainer may put a count of its own there.
+        """
         model, first = f"the model file in {self._folder}", self._optimizer_files[0]
         if self._steps is not None and self._steps > self._model.value["global_steps"]:
             raise _mixed(model, taken, first, self._steps)
         if self._steps is not None and self._steps < taken and not self._has_the_models_weights():
             raise _mixed(model, taken, first, self._steps)
+        if self._steps is None and not self._is_stage_3 and not self._has_the_models_weights():
+            raise CheckpointError(
+                f"the checkpoint has files of different steps: {model} and {first} have different "
+                "weights. Copy all the files of one step again"
+            )
 
     def _has_the_models_weights(self) -> bool:
         """Whether the first master weights round to the model's. Stage 3 has only the former."""
