@@ -1,6 +1,7 @@
 """One `torch.save` file of DTensors for each rank, as PyTorch's FSDP2 and verl leave them."""
 
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -202,6 +203,20 @@ def test_numpys_arrays_are_read_as_in_a_trainers_random_state(tmp_path):
     assert generator.rand() == np.random.RandomState(3).rand()
     assert all(np.array_equal(loaded[key], array) for key, array in arrays.items())
     assert "objects" not in loaded
+
+
+@pytest.mark.parametrize("odd", [{np.int64(3): "cat"}, [{np.int64(3)}], {(1, np.int8(2)): 3}])
+def test_numpys_numbers_as_keys_leave_the_rest_of_a_file_readable(tmp_path, odd):
+    torch.save({"w": WHOLE, "labels": odd}, tmp_path / "model.pt")
+    torch.testing.assert_close(dict(ash.load(tmp_path / "model.pt")), {"w": WHOLE})
+
+
+def test_numpys_numbers_are_read_as_python_2_pickled_them(tmp_path):
+    dtype = b"cnumpy\ndtype\nU\x02f8K\x00K\x01\x87R(K\x03U\x01<tb"
+    number = b"cnumpy.core.multiarray\nscalar\n%bU\x08%b\x86R" % (dtype, np.float64(0.1).tobytes())
+    with zipfile.ZipFile(tmp_path / "old.pt", "w") as file:
+        file.writestr("old/data.pkl", b"\x80\x02}U\x04best" + number + b"s.")
+    assert ash.load(tmp_path / "old.pt")["best"] == 0.1
 
 
 def checkpointable(whole, boxes):

@@ -222,6 +222,8 @@ def _with_foreign_entries(value: Any) -> Any:
         return pickles.BlockedObject("a bare storage")
     if isinstance(value, DataObject):
         return _with_foreign_entries(pickled_objects.as_value(value))
+    if _has_an_object_as_key(value):
+        return pickles.BlockedObject("a dict or a set with unusual keys")
     if not tree.holds(value, _is_odd, ()) and not isinstance(value, dict):
         return value
     if isinstance(value, dict):
@@ -243,7 +245,15 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_odd(value: Any) -> bool:
-    return isinstance(value, pickles.BlockedObject | pickles.PickledStorage | DataObject)
+    is_object = isinstance(value, pickles.BlockedObject | pickles.PickledStorage | DataObject)
+    return is_object or _has_an_object_as_key(value)
+
+
+def _has_an_object_as_key(value: Any) -> bool:
+    """As a dict from NumPy's integers to labels has."""
+    return isinstance(value, dict | set | frozenset) and any(
+        type(key) is not str and tree.holds(key, _is_odd, ()) for key in value
+    )
 
 
 def _is_special(value: Any) -> bool:

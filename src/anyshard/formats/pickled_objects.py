@@ -194,5 +194,7 @@ def as_value(found: DataObject) -> Any:
         return BlockedObject("a NumPy array that is not of numbers")
     if len(shape) > MAX_DIMS or not is_shape(shape):
         raise ValueError("an array has a strange shape")
+    if isinstance(data, str):  # Python 2's bytes, which the pickle's reader took for UTF-8
+        data = data.encode(errors="surrogateescape")
     array = np.frombuffer(data, order + code).reshape(shape, order="F" if is_fortran else "C")
     return array if found.name == "ndarray" else array[()]
