@@ -108,6 +108,15 @@ def test_a_runs_values_are_read_and_its_arguments_say_how_to_split(saved, tmp_pa
     torch.testing.assert_close(model(runs.TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_run_of_verl_is_opened_at_any_level(saved, tmp_path):
+    folder, expected = saved("llama")
+    shutil.copytree(folder, (actor := tmp_path / "global_step_7/actor") / "dist_ckpt")
+    config_of("llama", architectures=["LlamaForCausalLM"]).save_pretrained(actor / "huggingface")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("7")
+    for level in (actor, actor.parent, tmp_path):
+        assert_same_logits(ash.from_pretrained(level), expected)
+
+
 def test_what_would_give_another_model_is_refused(saved, tmp_path):
     folder, _ = saved("llama")
     done = command("convert", folder, tmp_path / "model", "--to", "huggingface")

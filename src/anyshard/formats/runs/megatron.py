@@ -40,7 +40,8 @@ def open_folder(folder: str, names: Collection[str]) -> Stored | None:
         has_settings = "huggingface" in names
         return replace(stored, home=os.path.join(folder, "huggingface") if has_settings else None)
     if _TRACKER not in names:
-        return None
+        actor = rank_files.actor_within(folder, names)
+        return open_folder(actor, storage_of(actor).names(actor)) if actor else None
     text = read_whole(tracker := os.path.join(folder, _TRACKER), 64).decode("utf-8-sig", "replace")
     number = text.strip()
     for name in (f"iter_{number:0>7}", f"global_step_{number}", number):  # the second is verl's

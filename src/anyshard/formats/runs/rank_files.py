@@ -54,7 +54,8 @@ def open_folder(folder: str, names: Collection[str]) -> Stored | None:
     """Takes a folder of such files, or one of verl's steps, or its folder of steps."""
     stored = Stored(folder, "DTensors by rank")
     if not (families := _families(folder, names)):
-        return _open_within(folder, names)
+        actor = actor_within(folder, names)
+        return open_folder(actor, storage_of(actor).names(actor)) if actor else None
     is_one = len(families) == 1 and not any("world_size" in name for name in names)
     readers = [
         _Family(stored, () if is_one else (name,), files) for name, files in families.items()
@@ -76,7 +77,7 @@ def _check_ranks(families: list[_Family], index: int, count: int) -> None:
             family.check(rank)
 
 
-def _open_within(folder: str, names: Collection[str]) -> Stored | None:
+def actor_within(folder: str, names: Collection[str]) -> str | None:
     """verl keeps each role of a step in a folder of its own."""
     if (
         "actor" not in names
@@ -85,7 +86,7 @@ def _open_within(folder: str, names: Collection[str]) -> Stored | None:
         return None
     if "critic" in names:
         raise weight_sets.several_sets(folder, ["actor", "critic"])
-    return open_folder(actor, storage_of(actor).names(actor))
+    return actor
 
 
 def _families(folder: str, names: Collection[str]) -> dict[str, list[str]]:
