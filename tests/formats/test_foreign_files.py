@@ -332,7 +332,7 @@ def test_a_list_is_never_returned_with_a_gap_and_honest_repeats_load(tmp_path):
     fine = {"rows": [[0] * 1000] * 600, "hashes": {2**63 + n: n for n in range(10_000)}}
     torch.save({**odd, **fine}, file := tmp_path / "m.pt")
     assert dict(ash.load(file)) == fine
-    with pytest.raises(ash.MismatchError, match=r"'list'.* refers to numpy"):
+    with pytest.raises(ash.MismatchError, match=r"'list'.* refers to a NumPy array"):
         ash.load(file, into={"list": []})
 
 
@@ -348,9 +348,9 @@ def test_large_tensors_are_read_on_threads_and_a_flipped_bit_is_still_found(
     cast = {key: tensor.double() if key == "b" else tensor.clone() for key, tensor in exact.items()}
     for into in (exact, cast):
         reports = []
-        assert list(ash.load(file, into, progress=lambda *pair: reports.append(pair))) == list(
-            state
-        )
+        assert list(
+            ash.load(file, into, progress=lambda *pair, to=reports: to.append(pair))
+        ) == list(state)
         assert all(torch.equal(into[key].float(), state[key]) for key in state)
         assert into["a"]._version and reports[-1][0] == reports[-1][1] and len(reports) > 2
     if save is torch.save:
