@@ -1,11 +1,14 @@
 """One `torch.save` file of DTensors for each rank, as PyTorch's FSDP2 and verl leave them."""
 
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -131,9 +134,15 @@ def save_odd_layouts(rank, folder):
         "tiny": distribute_tensor(WHOLE[:1], mesh, [Shard(0), Shard(0)]),
         "sum": DTensor.from_local(WHOLE, mesh, [Partial(), Replicate()]),
         "own": WHOLE + rank,
+        "own_view": torch.cat([torch.zeros(2000), torch.tensor([rank, 0])])[:-1],
+        "position": rank,
+        "experts": distribute_tensor(WHOLE + rank // 2, mesh["data"], [Shard(0)]),
+        "in_each_stage": distribute_tensor(WHOLE, mesh["data"], [Shard(0)]),
     }
     stage = {f"stage{rank // 2}": distribute_tensor(WHOLE + rank // 2, mesh["data"], [Shard(0)])}
-    for name, saved in {"odd": state, "stages": stage}.items():
+    counted = {"layers.0": state["experts"]}
+    kinds = {"odd": state, "stages": stage | counted, "mixed": stage | {"twice": state["twice"]}}
+    for name, saved in kinds.items():
         (folder / name).mkdir(exist_ok=True)
         torch.save(saved, folder / name / f"shard_{rank:02}.pt")
 
@@ -141,12 +150,44 @@ def save_odd_layouts(rank, folder):
 def test_odd_layouts_are_read_and_what_has_no_one_value_is_left_out(tmp_path):
     run_on_shared_job(4, "auto", save_odd_layouts, tmp_path)
     loaded = ash.load(tmp_path / "odd", strict=False)
-    torch.testing.assert_close(dict(loaded), {"twice": WHOLE, "copies": WHOLE, "tiny": WHOLE[:1]})
-    for key, cause in {"sum": "partial sum", "own": "differs between the ranks"}.items():
+    expected = dict.fromkeys(("twice", "copies", "in_each_stage"), WHOLE) | {"tiny": WHOLE[:1]}
+    torch.testing.assert_close(dict(loaded), expected)
+    causes = {"sum": "partial sum", "own": "differs between the ranks", "experts": "another tensor"}
+    for key, cause in causes.items():
         with pytest.raises(ash.MismatchError, match=cause):
             ash.load(tmp_path / "odd", into={key: torch.empty(5, 7)})
-    stages = dict(ash.load(tmp_path / "stages"))
+    stages = dict(ash.load(tmp_path / "stages", strict=False))
     torch.testing.assert_close(stages, {"stage0": WHOLE, "stage1": WHOLE + 1})
+    torch.testing.assert_close(dict(ash.load(tmp_path / "mixed")), stages | {"twice": WHOLE})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "name",
+    ["trainer_rank0.pt", "lora_rank16.pt", "latest", "latest_checkpointed_iteration.txt"],
+)
+def test_a_file_that_is_named_like_a_runs_does_not_hide_a_folders_weights(tmp_path, name):
+    dcp.save({"w": WHOLE}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    (tmp_path / "plain").mkdir()
+    safetensors.torch.save_file({"w": WHOLE}, tmp_path / "plain/weights.safetensors")
+    for folder in (tmp_path / "dcp", tmp_path / "plain"):
+        torch.save({"w": -WHOLE}, folder / name)
+        assert torch.equal(ash.load(folder)["w"], WHOLE)
+
+
+def test_a_numbered_file_of_data_is_no_damaged_checkpoint(tmp_path):
+    (tmp_path / "tokens_0.bin").write_bytes(bytes(100))
+    with pytest.raises(ash.CheckpointError, match="there is no checkpoint"):
+        ash.load(tmp_path)
+
+
+def test_a_bare_state_dict_keeps_what_lies_beside_its_base_model(tmp_path):
+    state = {"model.embed.weight": WHOLE, "lm_head.weight": WHOLE + 1}
+    for rank in range(2):
+        torch.save(state, tmp_path / f"rank_{rank}.pt")
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["convert", str(tmp_path), str(tmp_path / "out"), "--to", "huggingface"])
+    torch.testing.assert_close(dict(ash.load(tmp_path / "out")), state)
 
 
 def test_numpys_arrays_are_read_as_in_a_trainers_random_state(tmp_path):
@@ -162,6 +203,20 @@ def test_numpys_arrays_are_read_as_in_a_trainers_random_state(tmp_path):
     assert generator.rand() == np.random.RandomState(3).rand()
     assert all(np.array_equal(loaded[key], array) for key, array in arrays.items())
     assert "objects" not in loaded
+
+
+@pytest.mark.parametrize("odd", [{np.int64(3): "cat"}, [{np.int64(3)}], {(1, np.int8(2)): 3}])
+def test_numpys_numbers_as_keys_leave_the_rest_of_a_file_readable(tmp_path, odd):
+    torch.save({"w": WHOLE, "labels": odd}, tmp_path / "model.pt")
+    torch.testing.assert_close(dict(ash.load(tmp_path / "model.pt")), {"w": WHOLE})
+
+
+def test_numpys_numbers_are_read_as_python_2_pickled_them(tmp_path):
+    dtype = b"cnumpy\ndtype\nU\x02f8K\x00K\x01\x87R(K\x03U\x01<tb"
+    number = b"cnumpy.core.multiarray\nscalar\n%bU\x08%b\x86R" % (dtype, np.float64(0.1).tobytes())
+    with zipfile.ZipFile(tmp_path / "old.pt", "w") as file:
+        file.writestr("old/data.pkl", b"\x80\x02}U\x04best" + number + b"s.")
+    assert ash.load(tmp_path / "old.pt")["best"] == 0.1
 
 
 def checkpointable(whole, boxes):

@@ -14,7 +14,7 @@ from zlib_ng import zlib_ng
 
 from anyshard.errors import CheckpointError
 from anyshard.formats import pickled_objects, pickles, tree
-from anyshard.formats.files import check_crc
+from anyshard.formats.files import STEP_BYTES, check_crc
 from anyshard.formats.pickle_machine import DataObject
 from anyshard.formats.pickled_objects import PickledDTensor
 from anyshard.formats.storage import is_url, open_file
@@ -147,6 +147,17 @@ class Archive:
         with open_file(self._file) as file:
             return bytes(file.read(extent.start, min(extent.nbytes, most)))
 
+    def crc_of(self, tensor: pickles.PickledTensor, most: int | None = None) -> int:
+        """The archive's own CRC of a tensor, or else that of its first `most` bytes, or of all."""
+        extent, crc = self.extent(tensor), 0
+        if extent.record and extent.record.crc and extent.record.nbytes == extent.nbytes:
+            return extent.record.crc
+        end = extent.start + min(extent.nbytes, most or extent.nbytes)
+        with open_file(self._file) as file:
+            for start in range(extent.start, end, STEP_BYTES):
+                crc = zlib_ng.crc32(file.read(start, min(end - start, STEP_BYTES)), crc)
+        return crc
+
     def add_to(self, stored: Stored, prefix: Path) -> None:
         self.add(stored, prefix, self.value)
         if "" in stored.blocked:
@@ -211,6 +222,8 @@ def _with_foreign_entries(value: Any) -> Any:
         return pickles.BlockedObject("a bare storage")
     if isinstance(value, DataObject):
         return _with_foreign_entries(pickled_objects.as_value(value))
+    if _has_an_object_as_key(value):
+        return pickles.BlockedObject("a dict or a set with unusual keys")
     if not tree.holds(value, _is_odd, ()) and not isinstance(value, dict):
         return value
     if isinstance(value, dict):
@@ -232,7 +245,15 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_odd(value: Any) -> bool:
-    return isinstance(value, pickles.BlockedObject | pickles.PickledStorage | DataObject)
+    is_object = isinstance(value, pickles.BlockedObject | pickles.PickledStorage | DataObject)
+    return is_object or _has_an_object_as_key(value)
+
+
+def _has_an_object_as_key(value: Any) -> bool:
+    """As a dict from NumPy's integers to labels has."""
+    return isinstance(value, dict | set | frozenset) and any(
+        type(key) is not str and tree.holds(key, _is_odd, ()) for key in value
+    )
 
 
 def _is_special(value: Any) -> bool:
