@@ -127,6 +127,8 @@ def test_what_would_give_another_model_is_refused(saved, tmp_path):
     )
     with pytest.raises(ValueError, match="8 heads in 2 groups"):
         ash.load(as_a_training_run(folder, tmp_path / "a"), into=other)
+    with pytest.raises(ValueError, match="of 'gemma'"):
+        ash.load(folder, into=transformers.GemmaForCausalLM(config_of("gemma")))
     model = transformers.LlamaForCausalLM(config_of("llama"))
     with pytest.raises(ash.CheckpointError, match="rotary_interleaved"):
         ash.load(as_a_training_run(folder, tmp_path / "b", rotary_interleaved=True), into=model)

@@ -21,6 +21,7 @@ from anyshard.rules.megatron import EMBEDDING, ModelSizes, rules_to_huggingface
 FORMAT = "megatron"
 
 _TRACKER = "latest_checkpointed_iteration.txt"
+_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 # Settings that change what a weight means, in ways that its shape doesn't show.
 _OTHER_MEANINGS = ("apply_layernorm_1p", "layernorm_zero_centered_gamma", "rotary_interleaved")
 
@@ -97,6 +98,11 @@ def as_huggingface(stored: Stored, config: Mapping[str, Any]) -> Stored:
     saved = {key: values.decode(data) for key, data in tree.plain_values(stored).items()}
     if odd := [name for name in _OTHER_MEANINGS if saved.get(f"args.{name}")]:
         raise UnreadableError(f"{stored.location} was trained with {odd[0]}, which Llama lacks")
+    if (family := config.get("model_type", "llama")) not in _FAMILIES:
+        raise InvalidValueError(
+            f"{stored.location} can be mapped to {', '.join(_FAMILIES)}, but the configuration is "
+            f"of {family!r}, whose weights may mean something else. Map them with rules"
+        )
     sizes = _sizes(stored.location, config, saved)
     embedding = min((key for key in stored.tensors if key.endswith(EMBEDDING)), key=len)
     prefix = embedding.removesuffix(EMBEDDING)

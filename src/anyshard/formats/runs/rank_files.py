@@ -42,6 +42,7 @@ _NAME = re.compile(
 )
 _NUMBERED = re.compile(r"(?P<before>\D*)(?P<rank>\d{1,7})(?P<after>\D*)\.(?:pt|pth|bin|ckpt)")
 _COUNTERS = ("step", "steps", "global_step", "global_steps", "iteration", "last_epoch")
+_RANDOM_STATE = re.compile(r"(?<![a-z])rng(?![a-z])")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # each rank has its own
 _NAMESAKES = (
     "it is another tensor on other ranks, as when a pipeline's stages or groups of experts each "
@@ -262,7 +263,7 @@ class _Family:
             return True
         content, last = self.open(rank).content(leaf), self.open(len(self.files) - 1)
         theirs = last.leaves.get(path)
-        if any("rng" in str(step) for step in path):
+        if _RANDOM_STATE.search(key_of(path)):
             caveat = "the ranks' random states are not read"
             self._stored.caveats += [caveat] * (caveat not in self._stored.caveats)
         elif is_value:
