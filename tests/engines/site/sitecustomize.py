@@ -14,6 +14,12 @@ def widen_vllms_platform(module):
         module.CpuPlatform.get_cpu_architecture = classmethod(lambda _: module.CpuArchEnum.OTHER)
 
 
+def share_memory_nodes(module):
+    """Later releases want a NUMA node for each data-parallel engine."""
+    if hasattr(module, "get_worker_memory_nodes"):
+        module.get_worker_memory_nodes = lambda *_, **__: module.get_visible_memory_node()[:1]
+
+
 class EmptyPackages:
     """Packages that SGLang imports, and that a text model on a CPU doesn't call."""
 
@@ -45,4 +51,5 @@ def stand_in_for_sglang(module):
 
 
 after_import("vllm.platforms.cpu", widen_vllms_platform)
+after_import("vllm.utils.cpu_resource_utils", share_memory_nodes)
 after_import("sglang", stand_in_for_sglang)
