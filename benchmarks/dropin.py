@@ -1,6 +1,7 @@
 """What else a program does under `patch_fsdp`, beside FSDP2: decoding, setting up, and Muon."""
 
 import copy
+import gc
 from functools import partial
 
 import torch
@@ -79,6 +80,7 @@ def from_a_new_model(original, work, check=assert_same_weights):
 
     def renew():
         fresh[:] = [copy.deepcopy(original)]
+        gc.collect()  # or one side would pay for the garbage of the copy, and of the other
 
     def run(index):
         work(WAYS[index], fresh[0])
@@ -135,7 +137,7 @@ CASES = {  # with the target, and the repeats
     "the same: 32 x 64": (partial(decoding, 32, 64), 1.0, 5),
     "the same by the default policy: 8 x 256": (partial(decoding, 8, 256, None), 1.0, 3),
     "16 tokens by generate(), kept gathered: 12 x 512": (partial(generating, 12, 512), 1.0, 5),
-    "fully_shard: 200 x 64": (partial(sharding, 200, 64), 1.5, 3),
+    "fully_shard: 200 x 64": (partial(sharding, 200, 64), 1.5, 5),
     "the same: 8 x 512": (partial(sharding, 8, 512), 1.5, 5),
     "from meta to initialised shards: 64 x 128": (partial(from_meta, 64, 128), 1.0, 3),
     "sharding through the first step: 32 x 128": (partial(through_the_first_step, 32, 128), 1.3, 3),
