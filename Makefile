@@ -68,7 +68,7 @@ test-integrations: setup $(FRAMEWORKS)/.ready $(ENGINES)/.ready $(NEWEST_VLLM)/.
 	$(BIN)/python -m tests --integration
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks
 	$(ENGINES)/bin/python -m tests.engines
-	$(NEWEST_VLLM)/bin/python -m tests.engines tests/engines -k "not sglang"
+	$(NEWEST_VLLM)/bin/python -m tests.engines tests/engines -k "test_vllm.py or experts or finds_the_backend or (in_each_rank and lora)"
 	$(FOREIGN)/bin/python -m pytest tests/foreign
 	$(CUDA)/bin/python -m tests.cuda
 

@@ -29,8 +29,8 @@ CORE = [
 
 
 def run_upstream(arguments):
-    # Of the integration tests, it takes those that repeat a test with DTensors.
-    chosen = ["-m", "not accelerator and (dtensor or not integration)"]
+    # Of the integration tests, it takes those that are there only because they are slow.
+    chosen = ["-m", "not accelerator and (core or not integration)"]
     folders = [f"tests/{package}" for package in CORE]
     command = [*PYTEST, *chosen, *WORKERS, *folders, *arguments]
     return subprocess.run(command, env=CPU_ONLY).returncode

@@ -40,6 +40,10 @@ def address():
 
 # Their runs on the simulator, which is slow, belong to `make test-integrations`.
 SLOW_WHEN_SIMULATED = (
+    "comm/test_watchdog.py",
+    "fsdp/test_accelerator_budgets.py",
+    "fsdp/test_training.py",
+    "simgpu/test_simulator.py",
     "fsdp/test_api.py",
     "fsdp/test_as_fsdp2.py",
     "fsdp/test_extensions.py",
@@ -55,10 +59,14 @@ SLOW_WHEN_SIMULATED = (
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not simgpu.is_active():
-        return
     for item in items:
-        if item.get_closest_marker("accelerator") and str(item.path).endswith(SLOW_WHEN_SIMULATED):
+        is_simulated = simgpu.is_active() and item.get_closest_marker("accelerator")
+        if is_simulated and str(item.path).endswith(SLOW_WHEN_SIMULATED):
+            item.add_marker(pytest.mark.integration)
+        # So do a test's repeat over c10d, unless it is a test of moves, and those that compile.
+        is_repeat = "c10d" in item.name.partition("[")[2] and item.path.parent.name != "move"
+        if is_repeat or (item.path.parent.name == "fsdp" and "compile" in item.originalname):
+            item.add_marker(pytest.mark.core)
             item.add_marker(pytest.mark.integration)
 
 

@@ -186,7 +186,7 @@ def _marks(transport):
     if transport.startswith(ACCELERATOR):
         marks.append(pytest.mark.accelerator)
     if transport.endswith(DTENSOR):
-        marks += [pytest.mark.integration, pytest.mark.dtensor]
+        marks += [pytest.mark.integration, pytest.mark.core]
     return marks
 
 
