@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard as ash
-from anyshard.comm import votes
+from anyshard.comm import threads, votes
 from anyshard.comm.connections import Connections
 from anyshard.comm.world import current_job
 from anyshard.runtime import collector, interrupts
@@ -684,3 +684,33 @@ def use_groups_and_destroy_them(rank):
 def test_a_destroyed_group_leaves_no_connections():
     with Job(2, "c10d") as job:
         job.run(use_groups_and_destroy_them)
+
+
+def look_at_threads_that_end(rank):
+    class Garbage:
+        def __del__(self):
+            may_end.set()
+            time.sleep(0.002)
+
+    def descend(depth):
+        return descend(depth - 1) if depth else is_deep.set() or may_end.wait()
+
+    seen = 0
+    for threshold in range(5, 100):
+        is_deep, may_end = threading.Event(), threading.Event()
+        (thread := threading.Thread(target=descend, args=[100])).start()
+        is_deep.wait()
+        gc.collect(0)
+        gc.set_threshold(threshold)
+        garbage = Garbage()
+        garbage.cycle, garbage = garbage, None
+        seen += len(threads.on_its_own_group(threading.main_thread(), "", [thread]).others)
+        may_end.set()
+        thread.join()
+    return seen
+
+
+def test_a_collection_during_a_look_at_other_threads_does_no_harm():
+    """Python 3.11 may collect within `f_back`, and then read a frame that has since returned."""
+    with Job(1, backend=None) as job:
+        assert job.run(look_at_threads_that_end)[0] > 50

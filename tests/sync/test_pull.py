@@ -199,7 +199,8 @@ def sabotage(rank, victim, method, fault):
         if len(calls) > 4 and fault:
             os.kill(os.getpid(), fault)
         original(self, message, buffer)
-        buffer[0] ^= len(calls) > 4
+        if len(calls) > 4 and not fault:
+            buffer[0] ^= 1
 
     if rank == victim:
         mock.patch.object(Packer, method, faulty).start()

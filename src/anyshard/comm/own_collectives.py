@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import threading
 import time
-import traceback
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -96,7 +95,7 @@ class BlockFinder:
     def _in_a_wait(self, innermost: FrameType, is_idle: bool) -> Block | None:
         if _is_calling_wait(innermost):
             return Block(f"a wait in {innermost.f_code.co_name}()")
-        for frame, _ in traceback.walk_stack(innermost):
+        for frame in collector.callers_of(innermost):
             if frame.f_code.co_filename == _FUNCTIONAL:
                 return Block("a DTensor's collective")
         if self.stream is None:
@@ -125,7 +124,7 @@ def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int
 def _in_c10d(innermost: FrameType) -> Block | None:
     code = innermost.f_code
     if code.co_filename == c10d.__file__ and code.co_name in ("isend", "irecv"):
-        arguments = innermost.f_locals
+        arguments = collector.locals_of(innermost)
         peer = arguments.get("group_dst", arguments.get("group_src"))
         if isinstance(peer, int):
             place = (
@@ -135,9 +134,9 @@ def _in_c10d(innermost: FrameType) -> Block | None:
             group = arguments.get("group") or dist.group.WORLD
             return Block(place, peer=dist.get_process_group_ranks(group)[peer])
     if code.co_filename == c10d.__file__ and code.co_name not in ("send", "recv"):
-        group = innermost.f_locals.get("group") or dist.group.WORLD
+        group = collector.locals_of(innermost).get("group") or dist.group.WORLD
         return Block(f"torch.distributed.{code.co_name}", getattr(group, "group_name", None))
-    for frame, _ in traceback.walk_stack(innermost) if code.co_filename == _OPERATORS else ():
+    for frame in collector.callers_of(innermost) if code.co_filename == _OPERATORS else ():
         if "_c10d_functional" in frame.f_code.co_names and _is_calling_wait(frame):
             return Block("a collective in compiled code")
     return None

@@ -113,14 +113,13 @@ def _kind(thread: threading.Thread, frame: FrameType | None) -> str | None:
     return f"{kind} running {task}" if task else kind
 
 
-def _task(frame: FrameType | None) -> str | None:
+def _task(innermost: FrameType) -> str | None:
     """The function that a ThreadPoolExecutor's thread runs, or "" if idle. None for any other."""
     inner: list[str] = []
-    while frame is not None:
+    for frame in collector.callers_of(innermost):
         if frame.f_code is pool._worker.__code__:
             return inner[-2] if len(inner) > 1 else ""
         inner.append(frame.f_code.co_qualname)
-        frame = frame.f_back
     return None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sysconfig
 import threading
-import traceback
 from pathlib import Path
 
 from anyshard.comm.connections import Kind
@@ -37,7 +36,7 @@ def _place_of_main_thread() -> str:
     frame = collector.other_stacks().get(threading.main_thread().ident or 0)
     if frame is None:
         return "its end"
-    innermost, *outer = ((each.f_code, line) for each, line in traceback.walk_stack(frame))
+    innermost, *outer = ((each.f_code, each.f_lineno) for each in collector.callers_of(frame))
     own = [(code, line) for code, line in outer if not code.co_filename.startswith(_LIBRARIES)]
     lines = [f"{code.co_filename}:{line} in {code.co_name}" for code, line in (innermost, *own[:2])]
     return ", from ".join(lines)[:1000]

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 _LONGEST_PAUSE = 2.0  # seconds
 
@@ -47,17 +48,40 @@ def limit_pause() -> None:
 def other_stacks() -> dict[int, FrameType]:
     """The innermost frame of every other thread, by the thread's ident.
 
-    It has two users: the diagnosis of a stall, and the check that tells threads apart.
+    It has two users: the diagnosis of a stall, and the check that tells threads apart. They look
+    into the frames only through `callers_of` and `locals_of`.
+    """
+    with _held_off():
+        frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle with this frame would keep all their locals alive
+    return frames
 
-    Before Python 3.11.9, a collection within `_current_frames` can deadlock the interpreter. A
-    threshold of 0 prevents one, even if another thread enables the collector meanwhile.
+
+def callers_of(innermost: FrameType) -> list[FrameType]:
+    """A frame of any thread, and then each that led to it."""
+    frames = [innermost]
+    with _held_off():
+        while (caller := frames[-1].f_back) is not None:
+            frames.append(caller)
+    return frames
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    with _held_off():
+        return dict(frame.f_locals)
+
+
+@contextmanager
+def _held_off() -> Iterator[None]:
+    """For looks at another thread's frames, within which Python 3.11 may start a collection.
+
+    That can deadlock the interpreter. Or a finalizer lets the thread go on, and its frames are then
+    read after they have been freed. A threshold of 0 holds even if someone enables the collector.
     """
     with _stacks_lock:
         thresholds = gc.get_threshold()
         try:
             gc.set_threshold(0)
-            frames = sys._current_frames()
+            yield
         finally:
             gc.set_threshold(*thresholds)
-    del frames[threading.get_ident()]  # a cycle with this frame would keep all their locals alive
-    return frames
