@@ -1,6 +1,7 @@
 """Trains small models with the real DeepSpeed, on CPU ranks."""
 
 import os
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -60,9 +61,8 @@ def start(model, optimizer, stage, dtype="float32", zero=None):
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(DS_ACCELERATOR="cpu", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size)
     import deepspeed
-    import deepspeed.comm.torch
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # which would compile an operator
+    import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # it compiles an operator
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     config = {
