@@ -57,15 +57,21 @@ SLOW_WHEN_SIMULATED = (
 )
 
 
+def is_slow_on_the_cpu(item):
+    """These belong there too: a repeat over another transport, and a few long kinds of test."""
+    package, case = item.path.parent.name, item.name.partition("[")[2]
+    is_repeat = ("c10d" in case or "collectives" in case) and package != "move"
+    compiles = package == "fsdp" and "compile" in item.originalname
+    return is_repeat or compiles or item.path.stem in ("test_clusters", "test_many_subscribers")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         is_simulated = simgpu.is_active() and item.get_closest_marker("accelerator")
         if is_simulated and str(item.path).endswith(SLOW_WHEN_SIMULATED):
             item.add_marker(pytest.mark.integration)
-        # So do a test's repeat over c10d, unless it is a test of moves, and those that compile.
-        is_repeat = "c10d" in item.name.partition("[")[2] and item.path.parent.name != "move"
-        if is_repeat or (item.path.parent.name == "fsdp" and "compile" in item.originalname):
+        if is_slow_on_the_cpu(item):
             item.add_marker(pytest.mark.core)
             item.add_marker(pytest.mark.integration)
 
