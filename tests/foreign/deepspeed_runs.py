@@ -101,6 +101,14 @@ def train_with_sgd(rank, folder):
         engine.save_checkpoint(str(folder), tag=f"global_step{100 + step}")
 
 
+def save_without_frozen_parameters(rank, folder, stage):
+    model = new_model()
+    engine = start(model, new_optimizer(model), stage)
+    engine.backward(engine(batch(0)))
+    engine.step()
+    engine.save_checkpoint(str(folder), exclude_frozen_parameters=True)
+
+
 def consolidated(rank, folder):
     """What DeepSpeed's own converter makes of the run."""
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint

@@ -151,6 +151,17 @@ def test_older_optimizer_files_of_stage_3_come_with_a_warning(saved, tmp_path):
         ash.load(folder, into=runs.new_model())
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_run_without_its_frozen_weights_says_so(saved, pair, tmp_path, stage):
+    pair.run(runs.save_without_frozen_parameters, tmp_path / "run", stage)
+    result = command("convert", tmp_path / "run", tmp_path / "model.safetensors")
+    assert "exclude_frozen_parameters" in result.stderr
+    with pytest.raises(ash.MismatchError):
+        ash.load(tmp_path / "run", into=runs.new_model())
+    whole = command("convert", saved(stage)[0], tmp_path / "whole.safetensors")
+    assert whole.returncode == 0 and not whole.stderr
+
+
 def test_a_16_bit_run_without_zero_says_why_it_has_no_optimizer(saved):
     folder, model = saved(0, "bfloat16")[0], runs.new_model()
     with pytest.raises(ash.MismatchError, match="optimizer of a 16-bit run is not read"):

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import anyshard as ash
 from anyshard.cli import main
 from tests.support.fuzz import FOREIGN
-from tests.support.jobs import run_on_shared_job
+from tests.support.jobs import on_ranks, run_on_shared_job
 
 
 def new_model(seed=0):
@@ -136,6 +136,7 @@ def save_odd_layouts(rank, folder):
         "own": WHOLE + rank,
         "own_view": torch.cat([torch.zeros(2000), torch.tensor([rank, 0])])[:-1],
         "position": rank,
+        "ran_out": rank == 2,
         "experts": distribute_tensor(WHOLE + rank // 2, mesh["data"], [Shard(0)]),
         "in_each_stage": distribute_tensor(WHOLE, mesh["data"], [Shard(0)]),
     }
@@ -159,6 +160,17 @@ def test_odd_layouts_are_read_and_what_has_no_one_value_is_left_out(tmp_path):
     stages = dict(ash.load(tmp_path / "stages", strict=False))
     torch.testing.assert_close(stages, {"stage0": WHOLE, "stage1": WHOLE + 1})
     torch.testing.assert_close(dict(ash.load(tmp_path / "mixed")), stages | {"twice": WHOLE})
+
+
+@on_ranks(3, transports=("auto",))
+def test_a_value_that_differs_in_one_file_is_left_out_on_every_rank(rank, tmp_path):
+    weight = distribute_tensor(WHOLE, init_device_mesh("cpu", (3,)), [Shard(0)])
+    torch.save({"w": weight, "epoch": 2, "ran_out": rank == 1}, tmp_path / f"rank_{rank}.pt")
+    ash.barrier()
+    loaded = ash.load(tmp_path, into={"w": weight})
+    assert loaded["epoch"] == 2
+    with pytest.raises(KeyError, match="differs between the ranks' files"):
+        loaded["ran_out"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

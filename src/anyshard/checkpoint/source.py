@@ -113,21 +113,22 @@ def open_together(
         keys and any(v for v, _ in call.step(lambda: wants_others(keys), bool))
     )
 
-    def check() -> _Catalog | None:
+    def check() -> tuple[_Catalog | None, list[str]]:
         if not found:
-            return None
+            return None, []
         stored, turn = found[0], readers.index(call.rank)
         if stored.format in (manifest.FORMAT, "dcp") or not is_url(place):  # or it has opened each
             Files(stored).check(list(stored.files)[turn :: len(readers)], _HEADER_BYTES)
-        stored.check_ranks(turn, len(readers))
+        differing = stored.check_ranks(turn, len(readers))
         if every_rank:
             stored.add_own_states(None)
         elif len(call.ranks) in counts.values():
             stored.add_own_states([call.index])
-        return _catalog(stored) if some_cannot_read and not turn else None
+        return _catalog(stored) if some_cannot_read and not turn else None, differing
 
-    catalogs = [catalog for catalog, _ in call.step(check, _Catalog | None) if catalog]
-    stored = found[0] if found else _stand_in(catalogs[0])
+    checked = [value for value, _ in call.step(check, tuple[_Catalog | None, list[str]])]
+    stored = found[0] if found else _stand_in(next(catalog for catalog, _ in checked if catalog))
+    stored.leave_out_differing({key for _, differing in checked for key in differing})
     if len(signatures) > 1 and stored.format != manifest.FORMAT:
         _compare_copies(call, stored, signatures)
     companions: dict[str, bytes] = {}

@@ -45,7 +45,7 @@ def open_checkpoint(
         stored = _folder(place) if kind == "folder" else _file(place)
     if not shared_only:
         stored.add_own_states(None)
-        stored.check_ranks(0, 1)
+        stored.leave_out_differing(set(stored.check_ranks(0, 1)))
     return stored
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -188,7 +188,8 @@ class Stored:
     # Adds the `PerRank` state of the ranks at these positions, or of all, where that is kept apart.
     add_own_states: Callable[[Iterable[int] | None], None] = lambda positions: None
     # Of a checkpoint with files for each rank: raises unless those of ranks i, i + n... fit in.
-    check_ranks: Callable[[int, int], None] = lambda i, n: None
+    # It returns the keys of the plain values in which they differ, for `leave_out_differing`.
+    check_ranks: Callable[[int, int], list[str]] = lambda i, n: []
     weights_key: str | None = None  # the entry with the model, if it is another trainer's run
     home: str | None = None  # the folder with the model's configuration, if that is another
 
@@ -235,6 +236,12 @@ class Stored:
                 f"{self.location} has no tensors under {name!r}, only under {known}"
             )
         return part
+
+    def leave_out_differing(self, keys: Collection[str]) -> None:
+        """Takes out plain values of which the ranks' files have several versions."""
+        if keys:
+            self.values = [(path, value) for path, value in self.values if key_of(path) not in keys]
+            self.blocked |= dict.fromkeys(sorted(keys), "it differs between the ranks' files")
 
     def add(self, key: str, tensor: StoredTensor, file: str) -> None:
         """Adds a tensor that `file` describes, if its boxes cover it exactly once."""

@@ -259,11 +259,12 @@ class _Run:
                 raise _mixed(file, archive.value["global_steps"], self._model_files[0], wanted)
         return archive
 
-    def _check_ranks(self, index: int, count: int) -> None:
+    def _check_ranks(self, index: int, count: int) -> list[str]:
         for rank in range(index, self._size, count):
             self._open_optimizer(rank)
             if self._is_stage_3:
                 self._open_model(rank)
+        return []  # as in DeepSpeed, the client's state is that of the first rank
 
     def add(self) -> None:
         state, stored = self._model.value, self._stored
@@ -281,6 +282,12 @@ class _Run:
                 self._add_flat(("model", name), shape, masters, *place)
         if self._is_stage_3:
             self._add_frozen(state.get("frozen_param_shapes") or {})
+        # From stage 2 on, a save that keeps frozen parameters lists them, even if there are none.
+        if self._zero.get("zero_stage", 0) >= 2 and state.get("frozen_param_shapes", {}) is None:
+            stored.caveats.append(
+                "it was saved with exclude_frozen_parameters, so it lacks any frozen weights. "
+                "Those are in the model that the run began with"
+            )
         self._add_the_modules_rest(state["module"], state.get("shared_params") or {})
         self._add_optimizer(_inner_state(self._first.value))
 

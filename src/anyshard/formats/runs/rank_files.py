@@ -72,10 +72,13 @@ def open_folder(folder: str, names: Collection[str]) -> Stored | None:
     return stored
 
 
-def _check_ranks(families: list[_Family], index: int, count: int) -> None:
+def _check_ranks(families: list[_Family], index: int, count: int) -> list[str]:
+    differing: set[str] = set()
     for family in families:
         for rank in range(index, len(family.files), count):
             family.check(rank)
+            differing.update(family.differing_values(rank))
+    return sorted(differing)
 
 
 def actor_within(folder: str, names: Collection[str]) -> str | None:
@@ -166,6 +169,7 @@ class _Family:
         self._sharded: dict[Path, tuple[Partition, str]] = {}  # with its dtype
         self._replicated: dict[Path, tuple[Any, int]] = {}  # its content, and who has it first
         self._counters: dict[Path, tuple[Any, int]] = {}  # likewise
+        self._values: dict[Path, tree.Plain] = {}
         self._seen: set[Path] = set()
         self._are_alike = True  # whether all ranks hold the same tensors
 
@@ -267,9 +271,8 @@ class _Family:
             caveat = "the ranks' random states are not read"
             self._stored.caveats += [caveat] * (caveat not in self._stored.caveats)
         elif is_value:
-            if not isinstance(theirs, tree.Plain) or theirs == leaf:
-                return True
-            self._stored.blocked[key_of(path)] = "it differs between the ranks' files"
+            self._values[path] = leaf  # for `differing_values`
+            return True
         elif isinstance(theirs, PickledTensor) and last.content(theirs) != content:
             self._block(path, "it is no DTensor, and differs between the ranks' files")
         else:
@@ -306,6 +309,13 @@ class _Family:
             more = own.leaves.keys() - self._seen if self._are_alike else ()
             if tensors := [path for path in more if not isinstance(own.leaves[path], tree.Plain)]:
                 raise self._differing(rank, 0, min(tensors, key=key_of))
+
+    def differing_values(self, rank: int) -> Iterator[str]:
+        """The keys of the plain values of which this rank's file has another version."""
+        leaves = self.open(rank).leaves
+        for path, value in self._values.items():
+            if isinstance(own := leaves.get(path), tree.Plain) and own != value:
+                yield key_of(path)
 
     def _differing(self, rank: int, other: int, path: Path) -> CheckpointError:
         return CheckpointError(
