@@ -172,6 +172,12 @@ def test_four_bit_weights_never_meet_another_models_scales(rank, tmp_path):
     with pytest.raises(ash.AnyshardError, match="'weight' would be exported without"):
         ash.export(quantised(1.0), tmp_path / "e")
 
+    ash.transfer(quantised(1.0), quantised(1.0))
+    for target in (quantised(2.0), nn.Linear(4, 4)):
+        with pytest.raises(ash.MismatchError, match=r"(?s)without their scales.*'weight'"):
+            ash.transfer(quantised(1.0), target)
+    ash.transfer(quantised(1.0), {"bias": quantised(2.0).bias})
+
 
 RATES = {"weight": 0.1, "bias": 0.001}
 SCHEDULES = {

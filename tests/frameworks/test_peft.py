@@ -144,6 +144,22 @@ def train_on_four_bits(base, storage, folder, resume):
     return figures
 
 
+def transfer_four_bits(base):
+    plain, source, target = (
+        AutoModelForCausalLM.from_pretrained(base, **four_bits(torch.float32)) for _ in range(3)
+    )
+    source, target = shard(source), shard(target)
+    ash.transfer(source, target)
+    ash.transfer(plain, target)
+    plain.model.layers[0].mlp.up_proj.weight.quant_state.absmax += 1
+    with pytest.raises(ash.MismatchError, match=r"(?s)without their scales.*0\.mlp\.up_proj"):
+        ash.transfer(plain, target)
+
+
+def test_four_bit_weights_move_only_between_models_of_one_base(base):
+    sharded(partial(transfer_four_bits, base))
+
+
 @pytest.mark.parametrize("storage", [torch.float32, torch.uint8], ids=str)
 def test_four_bit_base_weights(base, tmp_path, storage):
     check_loop(partial(train_on_four_bits, base, storage), tmp_path)

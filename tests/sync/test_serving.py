@@ -1,5 +1,6 @@
 """`Publisher.serving`, tied tensors, merges, and pulls within the trainer's own job."""
 
+import types
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from anyshard.sync import contents
 from anyshard.sync.same_job import SameJobPublisher
 from tests.support.engines import ends
 from tests.support.jobs import DEVICE, on_accelerators, on_ranks
-from tests.support.tensors import ramp, sliced
+from tests.support.tensors import ramp, sliced, world_mesh
 
 
 @on_ranks(2, transports=("auto",))
@@ -27,6 +28,23 @@ def test_an_error_in_the_block_is_raised_on_every_rank(rank):
         with pytest.raises(ash.PeerTimeoutError):
             sub.pull(target, timeout=0.1, again=True)
     assert torch.equal(target["w"], source["w"])
+
+
+@on_ranks(2, transports=("auto",))
+def test_four_bit_weights_are_pulled_only_into_a_model_with_their_scales(rank):
+    def quantised(scale, seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Linear(4, 4)
+        model.weight.quant_state = types.SimpleNamespace(absmax=torch.full((2,), scale))
+        return ash.fully_shard(model, mesh=world_mesh())
+
+    source, target = quantised(1.0, seed=0), quantised(1.0, seed=1)
+    refusal = pytest.raises(ash.MismatchError, match=r"(?s)without their scales.*'weight'")
+    with refusal, ends() as (pub, sub), pub.serving(source):
+        sub.pull(quantised(2.0, seed=1))
+    with ends() as (pub, sub), pub.serving(source):
+        sub.pull(target)
+    assert ash.fingerprint(target) == ash.fingerprint(source)
 
 
 def test_tensors_that_an_engine_ties_must_be_equal():

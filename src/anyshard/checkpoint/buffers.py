@@ -7,18 +7,11 @@ from collections.abc import Collection, Mapping
 import torch
 
 from anyshard.comm.call import Call
-from anyshard.move.checksums import checksum, host_checksum
+from anyshard.move.checksums import checksum, host_checksum, sample_of
 from anyshard.move.dtypes import dtype_name
 from anyshard.move.host_staging import HostBuffer
 
 MAX_DESCRIBED_BYTES = 4 << 20  # a larger buffer that is not saved is not worth reading at each save
-_SAMPLE_ELEMENTS = 4096
-
-
-def sample_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a few thousand of a plain tensor's elements, spread over each of its dims."""
-    count = max(int(_SAMPLE_ELEMENTS ** (1 / max(sum(size > 1 for size in tensor.shape), 1))), 1)
-    return tensor[tuple(slice(None, None, max(size // count, 1)) for size in tensor.shape)]
 
 
 def described_part(buffer: torch.Tensor) -> torch.Tensor:

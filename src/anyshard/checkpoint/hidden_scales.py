@@ -1,7 +1,6 @@
 """Keeps the 4-bit weights of bitsandbytes from being paired with another model's scales.
 
-`fully_shard` leaves such a weight's scales in an attribute of its shard, and out of the state dict.
-So a checkpoint has only a checksum of them, and fits a model that was quantised from the same base.
+A checkpoint has only a checksum of those scales, and so fits a model from the same base.
 """
 
 from __future__ import annotations
@@ -10,24 +9,17 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from anyshard.checkpoint.buffers import describe_bits, sample_of
+from anyshard.checkpoint.buffers import describe_bits
 from anyshard.errors import MismatchError, UnsupportedError, first_few, list_problems
 from anyshard.formats.stored import not_ignored
 from anyshard.rules import Rule
+from anyshard.state.four_bit import SUFFIX, sampled_scales
 from anyshard.state.walk import Leaf
-from anyshard.tensor.base import QUANT_STATE
-
-_SUFFIX = ".absmax"
 
 
 def hidden_scales(leaves: Mapping[str, Leaf]) -> dict[str, torch.Tensor]:
     """A sample of each 4-bit weight's scales, by the key that bitsandbytes would give them."""
-    found = {}
-    for key, leaf in leaves.items():
-        scales = getattr(vars(leaf.value).get(QUANT_STATE), "absmax", None)
-        if isinstance(scales, torch.Tensor) and not scales.is_meta:
-            found[key + _SUFFIX] = sample_of(scales)
-    return found
+    return {key + SUFFIX: sample for key, sample in sampled_scales(leaves).items()}
 
 
 def require_same_scales(
@@ -35,7 +27,7 @@ def require_same_scales(
 ) -> None:
     """Raises if a load would fill a 4-bit weight whose scales are not those that `save` saw."""
     differing = [
-        key.removesuffix(_SUFFIX)
+        key.removesuffix(SUFFIX)
         for key, scales in hidden_scales(targets).items()
         if key in saved_bits and describe_bits(scales) != saved_bits[key]
     ]
@@ -49,8 +41,7 @@ def require_same_scales(
 
 def refuse_export(sources: Mapping[str, Leaf], rules: Sequence[Rule]) -> None:
     """Raises if an export would write 4-bit weights, which mean nothing without their scales."""
-    weights = [key.removesuffix(_SUFFIX) for key in hidden_scales(sources)]
-    if keys := not_ignored(weights, rules):
+    if keys := not_ignored(sampled_scales(sources), rules):
         raise UnsupportedError(
             f"the sharded 4-bit weights {first_few(list(map(repr, keys)), 3)} would be exported "
             "without their scales. Export only the adapter, or add an Ignore rule"

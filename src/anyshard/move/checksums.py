@@ -13,6 +13,13 @@ from anyshard.move.host_staging import HostBuffer
 _WORDS_AT_A_TIME = 1 << 20  # bounds the temporary memory on an accelerator
 _WORD_TYPES = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _SCRAMBLER = 0x5851F42D4C957F2D  # any large odd number
+_SAMPLE_ELEMENTS = 4096
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a few thousand of a plain tensor's elements, spread over each of its dims."""
+    count = max(int(_SAMPLE_ELEMENTS ** (1 / max(sum(size > 1 for size in tensor.shape), 1))), 1)
+    return tensor[tuple(slice(None, None, max(size // count, 1)) for size in tensor.shape)]
 
 
 def host_checksum(tensor: torch.Tensor, buffer: HostBuffer | None = None) -> int:

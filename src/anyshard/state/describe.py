@@ -27,9 +27,10 @@ from anyshard.geometry.partition import partition
 from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import BoxSharding, Sharding
 from anyshard.move import aliases
+from anyshard.move.checksums import host_checksum
 from anyshard.move.dtypes import dtype_name, named_dtype
 from anyshard.move.shards import Shards
-from anyshard.state import own_boxes
+from anyshard.state import four_bit, own_boxes
 from anyshard.state.walk import Leaf, name_key
 from anyshard.tensor import quantised, subclasses
 from anyshard.tensor.local import (
@@ -44,6 +45,7 @@ from anyshard.tensor.local import (
 T = TypeVar("T")
 
 SOURCE, TARGET = "source", "target"
+_ANY_STATE = "state"
 
 
 class _TensorForm(msgspec.Struct, array_like=True):
@@ -65,6 +67,7 @@ class StateDescription(msgspec.Struct, array_like=True):
     form_numbers: list[int]  # for each key, an index into `forms`
     ties: dict[str, str]
     bare_keys: dict[str, str]
+    scales: dict[str, int]
 
 
 class LocalState:
@@ -74,7 +77,7 @@ class LocalState:
         role: what errors call the state. A `TARGET` is written to, and any other is read.
     """
 
-    def __init__(self, leaves: Mapping[str, Leaf], role: str = "state") -> None:
+    def __init__(self, leaves: Mapping[str, Leaf], role: str = _ANY_STATE) -> None:
         self.leaves, self.role = leaves, role
         self.tensors: dict[str, LocalTensor] = {
             key: self._local_form(leaf.value, name_key(key))
@@ -166,6 +169,14 @@ class LocalState:
                 subclasses.drop_cached_scale(local)
 
     @cached_property
+    def _scales(self) -> dict[str, int]:
+        """A checksum of each 4-bit weight's scales, in a state that is moved to or from another."""
+        if self.role == _ANY_STATE:
+            return {}
+        samples = four_bit.sampled_scales(self.leaves, with_unsharded=True)
+        return {key: host_checksum(sample) for key, sample in samples.items()}
+
+    @cached_property
     def _forms(self) -> tuple[dict[Any, int], tuple[int, ...]]:
         """A number for each distinct form, and the number of each tensor's."""
         forms: dict[Any, int] = {}
@@ -183,7 +194,7 @@ class LocalState:
         """A cache key that is equal for the same tensors, however their keys are nested."""
         forms, numbers = self._forms
         names = tuple(self.tensors), tuple(self.ties.items()), tuple(self.bare_keys.items())
-        return names, tuple(forms), numbers
+        return names, tuple(forms), numbers, tuple(self._scales.items())
 
     def to_wire(self) -> StateDescription:
         keys, numbers = list(self.tensors), self._forms[1]
@@ -197,7 +208,9 @@ class LocalState:
             )
         paths = [self.leaves[key].path for key in keys]
         table = [sharding.to_data() for sharding in shardings]
-        return StateDescription(table, forms, keys, paths, list(numbers), self.ties, self.bare_keys)
+        return StateDescription(
+            table, forms, keys, paths, list(numbers), self.ties, self.bare_keys, self._scales
+        )
 
 
 class GlobalTensor(msgspec.Struct, gc=False):
@@ -209,6 +222,7 @@ class GlobalTensor(msgspec.Struct, gc=False):
     dtype: torch.dtype
     sharding: Sharding
     is_presumed: bool = False  # its ranks count as replicas only because each passed this key
+    scales: int | None = None  # a checksum, if it is a 4-bit weight of bitsandbytes
 
 
 class GlobalState(NamedTuple):
@@ -333,6 +347,7 @@ def merge(
     claims: dict[str, list[_ClaimedSpec]] = {}
     paths: dict[str, Path] = {}
     bare_keys: dict[str, str] = {}
+    scales: dict[str, int] = {}
     for said, ranks in descriptions:
         table = dict[int | None, Sharding](enumerate(map(own_boxes.sharding_from, said.shardings)))
         made = [
@@ -345,6 +360,7 @@ def merge(
             claims.setdefault(key, []).append(made[number])
             paths.setdefault(key, path)
         bare_keys |= said.bare_keys
+        scales = said.scales | scales
     tensors: dict[str, GlobalTensor] = {}
     settled: dict[tuple[_ClaimedSpec, ...], _Settled | str] = {}
     problems = []
@@ -361,7 +377,7 @@ def merge(
             and all(claim.ties.get(key) == owner for claim in made)
         ):
             owner = key
-        tensors[key] = GlobalTensor(paths[key], owner, *form)
+        tensors[key] = GlobalTensor(paths[key], owner, *form, scales.get(key))
     if problems:
         headline = headline or f"ranks disagree about {call.label}:"
         raise MismatchError(list_problems(headline, problems))

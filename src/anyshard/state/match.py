@@ -14,7 +14,7 @@ from anyshard.planner.schedule import Move
 from anyshard.rules import Resolution, Rule, View, resolve
 from anyshard.rules.resolution import Edit
 from anyshard.rules.transforms import real_sources
-from anyshard.state import casts
+from anyshard.state import casts, four_bit
 from anyshard.state.describe import GlobalState, GlobalTensor
 from anyshard.state.transforms import infer_dtypes, result_specs
 from anyshard.state.walk import name_key
@@ -56,6 +56,29 @@ class Match(Resolution):
             left_out = have.keys() - taken, want.keys() - self.views.keys()
             dtypes = {key: tensor.dtype for key, tensor in have.items()}
             casts.check(plain, dtypes, want, left_out, may_round_scales)
+
+    def check_four_bit_scales(self, have: Tensors, want: Tensors) -> None:
+        """Raises if a 4-bit weight's packed bits would end up beside other scales, or none."""
+        if all(tensor.scales is None for tensor in (*have.values(), *want.values())):
+            return
+        pairs = [
+            (source, key)
+            for key, view in self.views.items()
+            if key in want
+            for source in real_sources(view, self.transforms)
+        ]
+        taken = {source for source, _ in pairs}
+        parted = [
+            name_key(key)
+            for source, key in pairs
+            if have[source].scales != want[key].scales and source + four_bit.SUFFIX not in taken
+        ]
+        if parted:
+            headline = (
+                "these 4-bit weights would arrive without their scales. Pass two modules that were "
+                "quantised from the same base weights, or move only the adapter:"
+            )
+            raise MismatchError(list_problems(headline, list(dict.fromkeys(parted))))
 
 
 def match(

@@ -189,6 +189,7 @@ def _is_readable(state: LocalState) -> bool:
 def _plan(have: GlobalState, want: GlobalState, rules: Sequence[Rule]) -> _TransferPlan:
     found = match_states(have, want, rules)
     found.check_casts(have.tensors, want.tensors)
+    found.check_four_bit_scales(have.tensors, want.tensors)
     views = found.chosen_views()
     shared = {}
     for key, view in views.items():

@@ -56,6 +56,7 @@ class _SummaryRow(msgspec.Struct, array_like=True):
     shape: Shape
     dtype: str
     sharding: int  # an index into `Summary.shardings`
+    scales: int | None
 
 
 class Derivation(NamedTuple):
@@ -112,7 +113,14 @@ class Summary(msgspec.Struct):
         numbering = {rank: first_rank + index for index, rank in enumerate(self.ranks)}
         shardings = [Sharding.from_data(data).renumbered(numbering) for data in self.shardings]
         tensors = {
-            key: GlobalTensor((key,), r.owner, r.shape, named_dtype(r.dtype), shardings[r.sharding])
+            key: GlobalTensor(
+                (key,),
+                r.owner,
+                r.shape,
+                named_dtype(r.dtype),
+                shardings[r.sharding],
+                scales=r.scales,
+            )
             for key, r in self.rows.items()
         }
         return GlobalState(tensors, self.bare_keys)
@@ -130,7 +138,11 @@ def summary_of(call: Call, local: LocalState, state: GlobalState, published: Any
     numbers: dict[Sharding, int] = {}
     rows = {
         key: _SummaryRow(
-            t.owner, t.shape, dtype_name(t.dtype), numbers.setdefault(t.sharding, len(numbers))
+            t.owner,
+            t.shape,
+            dtype_name(t.dtype),
+            numbers.setdefault(t.sharding, len(numbers)),
+            t.scales,
         )
         for key, t in state.tensors.items()
     }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-PROTOCOL = 5
+PROTOCOL = 6
 
 
 class Offer(NamedTuple):

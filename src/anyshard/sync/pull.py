@@ -113,6 +113,7 @@ class PullPlan:
         # A stream's tensors take half of the cap, and staging the other half.
         self.cap = options.max_buffer_bytes // (2 if wholes else 1)
         found.check_casts(self.have, self.want, may_round_scales=options.picks is not None)
+        found.check_four_bit_scales(self.have, self.want)
         self.warnings = casts.warnings_of(found.plain_casts(self.have, self.want)) if want else []
         self.tied_targets = self.want | must_equal
         every = Match(self.views | tied_views, transforms=self.transforms)
