@@ -49,7 +49,7 @@ class _Bind(torch.autograd.Function):
         make = tensor_private.as_subclass if plan.extensions is None else _alias
         parameters = tuple(map(make, kinds, tensors))
         ctx.has_run_in = -1  # the number of a backward
-        plan.binds.add(ctx)
+        plan.binds.add(weakref.ref(ctx, plan.binds.discard))
         if not all(map(_requires_grad, shards)):
             pairs = zip(parameters, shards, strict=True)
             ctx.mark_non_differentiable(*[p for p, shard in pairs if not shard.requires_grad])
@@ -76,13 +76,14 @@ def _alias(kind: type[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
 def has_all_gradients(plan: UnitPlan) -> bool:
     """Whether the running backward has no more gradients to bring for this plan's parameters."""
     number = autograd_private.backward_number()
-    nodes = (node for node in list(plan.binds) if node.has_run_in != number)
+    living = (reference() for reference in list(plan.binds))
+    nodes = (node for node in living if node is not None and node.has_run_in != number)
     return not any(map(autograd_private.will_run, nodes))
 
 
 def _check_unchanged(plan: UnitPlan, used: Gradients, notes: dict[str, Any]) -> None:
     """Catches an unsharded parameter that the program has kept from one step to the next."""
-    now = list(map(tensor_private.version, plan.parameters))
+    now = tensor_private.versions(plan.parameters)
     before = notes.setdefault("versions", now)
     if before == now:
         return

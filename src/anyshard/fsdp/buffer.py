@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -72,15 +71,26 @@ class SpareBuffers:
 
     def take(self, nbytes: int) -> torch.Tensor | None:
         """A spare of this size, if there is one. Frees those passed over, to keep the peak low."""
-        with suppress(IndexError):
-            while True:
+        while True:
+            try:
                 spare = self._spares.pop()
-                if spare.numel() == nbytes and memory.is_unreferenced(spare):
-                    return spare
-        return None
+            except IndexError:  # testing first would race with a background gather
+                return None
+            if spare.numel() == nbytes and memory.is_unreferenced(spare):
+                return spare
 
     def clear(self) -> None:
         self._spares.clear()
+
+
+def _memory_for(nbytes: int, device: torch.device, spares: SpareBuffers | None) -> torch.Tensor:
+    """A spare, or else new bytes. With no `spares` it is empty, and is to be resized later."""
+    if spares is not None and (spare := spares.take(nbytes)) is not None:
+        return spare
+    with operator_private.inference_mode(False):
+        if spares is None:
+            return torch.empty(0, dtype=torch.uint8, device=device)
+        return memory.outside_the_heap(nbytes, device)
 
 
 class UnitBuffer:
@@ -97,17 +107,11 @@ class UnitBuffer:
         layout = layout or BufferLayout([], [], 0)
         self._layout, self.starts = layout, layout.starts
         self.extended: ExtendedGather | None = None
+        self.sources: Sequence[torch.Tensor] = ()  # this rank's shards, if known before the gather
         self.finish_gather: FinishGather | None = None  # of a gather that has been launched
         self._tensors: list[torch.Tensor] | None = None
         self._typed: dict[torch.dtype, torch.Tensor] = {}  # views of all of it
-        with operator_private.inference_mode(False):
-            if self._is_allocated:
-                spare = spares.take(layout.size)
-                self.bytes = (
-                    memory.outside_the_heap(layout.size, device) if spare is None else spare
-                )
-            else:
-                self.bytes = torch.empty(0, dtype=torch.uint8, device=device)
+        self.bytes = _memory_for(layout.size, device, spares if self._is_allocated else None)
         self.storage = self.bytes.untyped_storage()
 
     def extend(self, extended: ExtendedGather) -> None:
@@ -133,7 +137,7 @@ class UnitBuffer:
 
     def wait(self) -> None:
         """Waits for the gather, so that the current stream may read the tensors."""
-        finish, self.finish_gather = self.finish_gather, None
+        finish, self.finish_gather, self.sources = self.finish_gather, None, ()
         if finish is not None:
             finish(WholeTensors(self.bytes, self.starts, self.tensors))
 

@@ -152,7 +152,7 @@ class Coordinator:
         scattered.asked.clear()
         if is_final and self._pass is not None:
             self._pass.is_replayable = False
-        request = _request(Action.REDUCE, unit, used)._replace(is_final=is_final)
+        request = _request(Action.REDUCE, unit, used, is_final=is_final)
         self._ask_to_reduce(unit, request, gradients)
 
     def scatter(self, unit: Participant, gradients: Gradients) -> None:
@@ -493,10 +493,16 @@ def _has_run_its_last(vote: UnitRequest) -> bool:
 
 
 def _request(
-    action: Action, unit: Participant, detail: tuple[int, ...], neighbours: int = 0
+    action: Action,
+    unit: Participant,
+    detail: tuple[int, ...],
+    neighbours: int = 0,
+    is_final: bool = False,
 ) -> UnitRequest:
     digest = unit.plan.digest
-    return UnitRequest(action, unit.number, unit.title, digest, detail, neighbours=neighbours)
+    return UnitRequest(
+        action, unit.number, unit.title, digest, detail, neighbours=neighbours, is_final=is_final
+    )
 
 
 def current_coordinator() -> Coordinator:

@@ -26,7 +26,8 @@ class GatheredParameters:
         self.plan, self.buffer = plan, buffer
         self.ticket: Ticket | None = None  # of a gather in the background
         self.tracker: WriteTracker | None = None  # once the buffer has been filled
-        self._shard_versions = _versions(plan.parameters, plan.parts())
+        buffer.sources = plan.parts()
+        self._shard_versions = _versions(plan.parameters, buffer.sources)
         self._shard_writes, self._writes_at_first = shard_writes, shard_writes.count
         self._assembled: Assembled | None = None
         self._trapped: list[torch.Tensor] = []

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
+import msgspec
 import torch
+from msgspec.structs import astuple
 
 from anyshard.fsdp.held_back import end_holding, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
@@ -30,7 +31,7 @@ _Seen = tuple[torch.Tensor, int]  # a `.grad` and its version
 _MOST_ALL_REDUCES = 2  # under way when a reduction begins. Each holds a unit's shard of memory
 
 
-class _Reduction(NamedTuple):
+class _Reduction(msgspec.Struct):
     plan: UnitPlan
     collect: Callable[[], Gradients]
     seen: dict[int, _Seen]
@@ -122,7 +123,7 @@ class GradientSink:
             self._collect_next()
 
     def _collect_next(self) -> None:
-        plan, collect, seen, position, unsure, is_final = self._reductions.popleft()
+        plan, collect, seen, position, unsure, is_final = astuple(self._reductions.popleft())
         self._collected += 1
         if plan.accelerator is not None and self._stream is None:
             self._stream = torch.accelerator.current_stream(plan.accelerator)

@@ -273,7 +273,7 @@ class FSDPModule(theirs.FSDPModule):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._clear_up_failure()
         for unit in _units(self):
-            if not unit.depth:
+            if not (unit.depth or unit.is_sharded):
                 unit.unbind()
             unit.pending_grads.clear()
         super().zero_grad(set_to_none)  # type: ignore[misc]
@@ -408,8 +408,10 @@ def _units(module: Any, recurse: bool = True) -> list[Unit]:
     """The units of a module, and with `recurse` of those below it, each once."""
     units: dict[Unit, None] = {}
     for submodule in module.modules() if recurse else [module]:
-        if (first := vars(submodule).get(UNIT)) is not None:
-            units.update(dict.fromkeys(first.chain()))
+        unit = submodule.__dict__.get(UNIT)
+        while unit is not None:
+            units[unit] = None
+            unit = unit.next_in_chain
     return list(units)
 
 

@@ -122,7 +122,7 @@ class PendingGrads:
 
     def clear(self) -> None:
         """Drops all the gradients, at the program's request."""
-        self.take()
+        self._gradients, self._owned = {}, set()
         self._plan.scattered.clear()
         self.drop_cleared()
         for index in list(self._stand_ins):

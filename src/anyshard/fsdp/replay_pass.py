@@ -112,7 +112,7 @@ class ReplayPass:
             needed = scattered.union(wanted.detail if wanted else ())
             wanted = step._replace(detail=tuple(i for i in step.detail if i in needed))
         replay.take(wanted)
-        operands = own._replace(post_forward_shard=step_operands.post_forward_shard)
+        operands = Operands(own.plan, step_operands.post_forward_shard, own.buffer, own.gradients)
         unused = replay.unused.get(position, ())
         self.steps.append(step)
 

@@ -10,7 +10,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+import msgspec
 
 from anyshard.comm.background import Work
 from anyshard.comm.call import Call, Ranks
@@ -33,7 +35,7 @@ Ticket = Work[int]  # its result is how many reductions the sink had been given 
 LABEL = "fully_shard"  # of training's calls
 
 
-class Operands(NamedTuple):
+class Operands(msgspec.Struct):
     """This rank's tensors for one gather or reduction.
 
     `buffer` and `gradients` are None on a rank that joins the collective only for the others' sake.

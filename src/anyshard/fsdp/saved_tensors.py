@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 
 from anyshard.errors import MismatchError, UnsupportedError
@@ -34,7 +35,7 @@ Opener = Callable[[Unit], None]
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, UnshardedParameter, UnshardedView))
 
 
-class _SavedParameter(NamedTuple):
+class _SavedParameter(msgspec.Struct):
     """Where a saved view of an unsharded parameter lay in its unit's buffer."""
 
     unit: Unit
@@ -66,7 +67,7 @@ class _SavedParameter(NamedTuple):
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
 
 
-class _SavedWrapper(NamedTuple):
+class _SavedWrapper(msgspec.Struct):
     """A DTensor, or an extension's tensor, some of whose inner tensors were parameters."""
 
     unit: Unit
@@ -81,7 +82,7 @@ class _SavedWrapper(NamedTuple):
 _PARAMETERS = _SavedParameter, _SavedWrapper
 
 
-class _SavedActivation(NamedTuple):
+class _SavedActivation(msgspec.Struct, gc=False):
     """Any other saved tensor. With hooks in force, autograd leaves checking its version to us."""
 
     tensor: torch.Tensor

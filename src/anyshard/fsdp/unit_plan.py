@@ -51,7 +51,7 @@ class UnitPlan:
     def __init__(self, slots: Sequence[ParamSlot], options: UnitOptions, unit_title: str) -> None:
         self.options, self._slots = options, slots
         self.scattered = ScatteredGrads()
-        self.binds: weakref.WeakSet[Any] = weakref.WeakSet()  # autograd's nodes. See `binding.py`
+        self.binds: set[weakref.ref[Any]] = set()  # autograd's living nodes. See `binding.py`
         self.tied: set[int] = set()  # the ids of the shards that another unit has too
         slots_by_parameter: dict[int, list[ParamSlot]] = {}
         for slot in slots:
@@ -206,7 +206,7 @@ class UnitPlan:
         if self.extensions is not None:
             self.extensions.gather(call, buffer)
         else:
-            self.mover.gather(call, self.parts(), buffer)
+            self.mover.gather(call, buffer.sources or self.parts(), buffer)
 
     def as_gradients(self, parts: Gradients) -> tuple[Gradients, torch.Event | None]:
         """Wraps the results of a reduction as their shards are wrapped.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from anyshard.fsdp.weak_link import WeakLink
@@ -27,7 +28,7 @@ class TreeNode:
     next_in_chain: Self | None = None
     _parent: WeakLink[Self] = field(default_factory=WeakLink)
 
-    @property
+    @cached_property
     def title(self) -> str:
         """The unit as messages name it."""
         return f"{self.name!r} ({self.class_names})" if self.name else self.class_names
@@ -84,3 +85,4 @@ class TreeNode:
 
     def rename(self, name: str) -> None:
         self.name = name
+        vars(self).pop("title", None)

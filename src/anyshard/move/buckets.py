@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from anyshard.comm.call import Call, Ranks
@@ -97,7 +98,7 @@ class TensorSpec(NamedTuple):
         return bool(shape) and math.ceil(shape[0] / len(ranks)) * math.prod(shape[1:]) == width
 
 
-class WholeTensors(NamedTuple):
+class WholeTensors(msgspec.Struct):
     """Where a gather puts its results: one allocation, with room for each tensor's padding."""
 
     bytes: torch.Tensor

@@ -14,18 +14,19 @@ from anyshard.private_names import private
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FRAMES = "torch._C:_dynamo.eval_frame"
+_DISABLED_MARK = "_torchdynamo_disable"  # Dynamo does not trace into a function that has it
 _Action = private(f"{_FRAMES}._FrameAction")
 _Strategy = private(f"{_FRAMES}._FrameExecStrategy")
 _set_strategy = private(f"{_FRAMES}.set_code_exec_strategy")
 
 
 def uncompiled(function: F) -> F:
-    """`torch.compiler.disable`, with the function's type kept.
+    """Does what `torch.compiler.disable` does, without a wrapper that every call would pay for.
 
-    Compiled callers get a graph break.
+    Compiled callers get a graph break, and nothing that the function calls is compiled.
     """
-    wrapper: F = torch.compiler.disable(function)
-    return wrapper
+    vars(function)[_DISABLED_MARK] = True
+    return never_compiled(function)
 
 
 def in_compiled_autograd() -> bool:
