@@ -108,11 +108,9 @@ class StateToSave:
         for local in (self.local, self.own):
             local.require_readable()
             require_within_group(local, group.ranks)
-            for key, tensor in local.tensors.items():
-                if dtype_name(tensor.dtype) not in DTYPES:
-                    raise InvalidTypeError(
-                        f"{name_key(key)} is {tensor.dtype}; view it as integers"
-                    )
+            for dtype, key in {tensor.dtype: key for key, tensor in local.tensors.items()}.items():
+                if dtype_name(dtype) not in DTYPES:
+                    raise InvalidTypeError(f"{name_key(key)} is {dtype}; view it as integers")
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -141,10 +139,10 @@ class StateToSave:
 
     def _add(self, state: Any, prefix: Path, buffer_ids: frozenset[int] = frozenset()) -> None:
         for path, value in tree.walk(state, has_handler, prefix):
-            if isinstance(value, tree.Plain):
-                self._values.append((path, msgspec.json.encode(value.encoded)))
-            elif isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor):
                 self._named.add(Leaf(path, value, id(value) in buffer_ids))
+            elif isinstance(value, tree.Plain):
+                self._values.append((path, msgspec.json.encode(value.encoded)))
             elif isinstance(value, PerRank):
                 size, below = len(self._group.ranks), (*path, rank_step(self._group.index))
                 self._values.append((path, msgspec.json.encode({tree.PER_RANK: size})))

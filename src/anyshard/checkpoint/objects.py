@@ -64,7 +64,7 @@ def has_handler(value: Any) -> bool:
     """
     if type(value) in (int, float, str, dict, list, tuple):
         return False
-    return isinstance(value, torch.Tensor | PerRank) or is_stateful(value)
+    return isinstance(value, (torch.Tensor, PerRank)) or is_stateful(value)
 
 
 def as_dict(state: Any) -> Any:
@@ -81,7 +81,7 @@ class NamedTensors:
     def __init__(self, opens_quantised: bool = True) -> None:
         self._opens_quantised = opens_quantised
         self.leaves: dict[str, Leaf] = {}
-        self._added: list[tuple[torch.Tensor, str, str]] = []
+        self._added: list[Leaf] = []
         self._by_memory: dict[Hashable, list[tuple[str, str]]] = {}
 
     def add(self, leaf: Leaf) -> None:
@@ -93,20 +93,21 @@ class NamedTensors:
                 )
         else:
             add_leaf(self.leaves, key, leaf)
-        self._added.append((leaf.value, key, key_of(leaf.path[-1:])))
+        self._added.append(leaf)
 
     def names_of(self, tensor: torch.Tensor) -> list[tuple[str, str]]:
         """For each place where this tensor's memory is: its key, and its name within its module."""
         if not self._by_memory:
-            for known, key, short in self._added:
-                self._by_memory.setdefault(memory_of(known, key), []).append((key, short))
+            for leaf in self._added:
+                key, short = key_of(leaf.path), key_of(leaf.path[-1:])
+                self._by_memory.setdefault(memory_of(leaf.value, key), []).append((key, short))
         return self._by_memory.get(memory_of(tensor, "a parameter"), [])
 
 
 def require_within_group(local: LocalState, ranks: Collection[int]) -> None:
     """Raises if a tensor is sharded over ranks that take no part in the call."""
-    keys = {t.sharding: key for key, t in local.tensors.items() if t.sharding is not None}
-    keys_by_mesh = {sharding.mesh: key for sharding, key in keys.items()}
+    shardings = {id(t.sharding): (t.sharding, key) for key, t in local.tensors.items()}
+    keys_by_mesh = {sharding.mesh: key for sharding, key in shardings.values() if sharding}
     for mesh, key in keys_by_mesh.items():
         if outside := set(mesh.ranks).difference(ranks):
             raise MismatchError(

@@ -54,7 +54,7 @@ def children(value: Any, is_special: Callable[[Any], bool], path: Path) -> Mappi
         return None
     if not isinstance(value, Mapping):
         return dict(enumerate(value)) if holds(value, is_special, path) else None
-    odd = [key for key in value if type(key) not in (str, int) or encode(key) != key]
+    odd = [key for key in value if not _is_plain_key(key)]
     if not odd and type(value) not in (Counter, OrderedDict):
         return value
     if not holds(value, is_special, path):
@@ -65,6 +65,12 @@ def children(value: Any, is_special: Callable[[Any], bool], path: Path) -> Mappi
             f"{odd[0]!r}"
         )
     return value
+
+
+def _is_plain_key(key: Any) -> bool:
+    if type(key) is str and key.isascii():
+        return True
+    return type(key) in (str, int) and bool(encode(key) == key)
 
 
 def holds(value: Any, is_special: Callable[[Any], bool], path: Path, depth: int = 0) -> bool:
@@ -96,7 +102,10 @@ def walk(
         if not isinstance(value, Mapping):
             yield path, Plain(_SHELLS["list" if isinstance(value, list) else "tuple"])
         for step, child in below.items():
-            yield from walk(child, is_special, (*path, step))
+            if len(path) < MAX_DEPTH and is_special(child):  # the usual case, with no generator
+                yield (*path, step), child
+            else:
+                yield from walk(child, is_special, (*path, step))
     else:
         try:
             yield path, Plain(encode(value))

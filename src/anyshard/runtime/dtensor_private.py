@@ -40,7 +40,15 @@ def strided_shard(dim: int, split_factor: int) -> Any:
 
 # A DTensor's own local tensor; `to_local()` gives a view of it, and costs more.
 dtensor_local: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
+# Its mesh, its placements as a tuple, its shape and its local tensor, with no call in Python.
+read_fields: Callable[[Any], Any]
+read_fields = operator.attrgetter("_spec.mesh", "_spec.placements", "shape", "_local_tensor")
 read_traits: Callable[[Any], Any] = operator.attrgetter("dtype", "device", "_spec")
+
+
+def local_or_self(value: Any) -> Any:
+    """A DTensor's local tensor, and anything else as it is."""
+    return getattr(value, "_local_tensor", value)
 
 
 def dtensor_maker(dtensor: Any, mesh: Any = None) -> Callable[[torch.Tensor], torch.Tensor]:

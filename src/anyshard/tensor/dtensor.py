@@ -17,7 +17,7 @@ from anyshard.errors import InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Shape
 from anyshard.geometry.from_torch import as_mesh
 from anyshard.geometry.layout import row_major_strides
-from anyshard.geometry.partition import partition
+from anyshard.geometry.partition import RankBoxes, partition
 from anyshard.geometry.placements import Partial, Placement, Replicate, Shard
 from anyshard.geometry.sharding import BoxSharding, Sharding, with_strided_shards
 from anyshard.move.shards import Shards
@@ -38,20 +38,28 @@ def sharding_of(dtensor: Any) -> Sharding:
 
 def unwrap(dtensor: Any) -> tuple[Sharding, Shards]:
     """A DTensor's sharding, and its local tensor."""
-    shape, sharding = tuple(dtensor.shape), sharding_of(dtensor)
-    local = dtensor_private.dtensor_local(dtensor)
-    if hasattr(local, "wait"):  # the result of a collective that is still running
-        local = local.wait()
-    holding = partition(sharding, shape).holding(world.current_job().rank)
+    mesh, placements, shape, local = dtensor_private.read_fields(dtensor)
+    kinds, rank = (id(mesh), *map(type, placements)), world.current_job().rank
+    sharding, holding = _sharding_and_boxes(kinds, mesh, placements, shape, rank)
+    if type(local) is not torch.Tensor and hasattr(local, "wait"):
+        local = local.wait()  # the result of a collective that is still running
     if local.shape != holding.shapes[0]:
         if local.numel() or holding.pieces:
             raise InvalidValueError(
-                f"a DTensor of shape {shape} with {sharding} should hold {holding.shapes[0]} on "
-                f"rank {world.current_job().rank}, but holds {tuple(local.shape)}. For uneven "
+                f"a DTensor of shape {tuple(shape)} with {sharding} should hold "
+                f"{holding.shapes[0]} on rank {rank}, but holds {tuple(local.shape)}. For uneven "
                 "parts, use ShardedTensor.from_local"
             )
         local = local.new_empty(holding.shapes[0])
-    return sharding, Shards([local], holding)
+    return sharding, tuple.__new__(Shards, ([local], holding))  # a state may have 100,000
+
+
+@lru_cache(maxsize=4096)
+def _sharding_and_boxes(
+    kinds: Any, mesh: Any, placements: tuple[Any, ...], shape: Shape, rank: int
+) -> tuple[Sharding, RankBoxes]:
+    sharding = _sharding(kinds, mesh, placements, tuple(shape))
+    return sharding, partition(sharding, tuple(shape)).holding(rank)
 
 
 @lru_cache(maxsize=4096)

@@ -40,13 +40,22 @@ def as_local(value: Any, what: str) -> LocalTensor:
         fields = value.shape, value.dtype, value._sharding, value._shards
         return tuple.__new__(LocalTensor, fields)  # a state dict may have 100,000 of these
     if dtensor.is_dtensor(value):
-        local = layout_of(value, what)
+        local = _of_dtensor(value, what)
         if type(part := local.shards.parts[0]) is not torch.Tensor:
-            local = local._replace(shards=Shards([_dense(part, what)], local.shards.holding))
-        check_dense(local.shards.parts[0], what)
+            part = _dense(part, what)
+            local = local._replace(shards=Shards([part], local.shards.holding))
+        check_dense(part, what)
         return local
     shards = Shards((_dense(value, what),), _whole(value.shape))
     return LocalTensor(value.shape, value.dtype, None, shards)
+
+
+def _of_dtensor(tensor: torch.Tensor, what: str) -> LocalTensor:
+    try:
+        sharding, shards = dtensor.unwrap(tensor)
+    except InvalidValueError as error:
+        raise InvalidValueError(f"{what}: {error}") from None
+    return tuple.__new__(LocalTensor, (tensor.shape, tensor.dtype, sharding, shards))
 
 
 def _dense(value: Any, what: str) -> torch.Tensor:
@@ -66,15 +75,9 @@ def layout_of(tensor: torch.Tensor, what: str) -> LocalTensor:
     """As `as_local`, but this rank's part may be of any class. See `subclasses.py`."""
     if isinstance(tensor, ShardedBase):
         return as_local(tensor, what)
-    sharding = None
     if dtensor.is_dtensor(tensor):
-        try:
-            sharding, shards = dtensor.unwrap(tensor)
-        except InvalidValueError as error:
-            raise InvalidValueError(f"{what}: {error}") from None
-    else:
-        shards = Shards((tensor,), _whole(tensor.shape))
-    return LocalTensor(tensor.shape, tensor.dtype, sharding, shards)
+        return _of_dtensor(tensor, what)
+    return LocalTensor(tensor.shape, tensor.dtype, None, Shards((tensor,), _whole(tensor.shape)))
 
 
 @lru_cache(maxsize=4096)

@@ -13,9 +13,9 @@ import torch
 from anyshard.errors import UnsupportedError
 from anyshard.geometry.placements import Replicate, Shard
 from anyshard.move.shards import Shards
-from anyshard.runtime import devices
+from anyshard.runtime import devices, dtensor_private
 from anyshard.tensor.base import fit
-from anyshard.tensor.local import layout_of, local_part
+from anyshard.tensor.local import layout_of
 from anyshard.tensor.sharded import ShardedTensor
 from anyshard.tensor.subclasses import inner_tensors
 
@@ -36,9 +36,7 @@ _FORMATS = {
 
 def is_quantised(value: Any) -> bool:
     """Whether `value` is such a weight, or a DTensor of one."""
-    if type(value) in (torch.Tensor, ShardedTensor) or not isinstance(value, torch.Tensor):
-        return False
-    return type(local_part(value)).__name__ in _FORMATS
+    return type(dtensor_private.local_or_self(value)).__name__ in _FORMATS
 
 
 def stored_tensors(weight: torch.Tensor, what: str) -> dict[str, torch.Tensor]:
