@@ -7,6 +7,7 @@ keep None, empty containers and the types of keys, and store a list with no tens
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -90,6 +91,7 @@ class ModuleState:
             {self.bare_prefix(f"{name}.")[:-1]: entry for name, entry in entries},
         )
 
+    @cached_property
     def own_tensors(self) -> dict[int, torch.Tensor]:
         """The module's parameters and buffers, by their `id`."""
         return {id(t): t for t in (*self.module.parameters(), *self._buffers.values())}
@@ -101,7 +103,7 @@ class ModuleState:
             for name, value in self.values.items()
             if isinstance(value, torch.Tensor) and not is_extra_state(name)
         }
-        own = self.own_tensors()
+        own = self.own_tensors
         others = {name: t for name, t in tensors.items() if id(t) not in own and _is_plain(t)}
         memory = {t.untyped_storage().data_ptr() for t in own.values() if others and _is_plain(t)}
         copies = {n for n, t in others.items() if t.untyped_storage().data_ptr() not in memory}

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from anyshard.errors import InvalidValueError
 from anyshard.move.shards import Shards
+from anyshard.runtime import tensor_private
 from anyshard.tensor.base import OWN_ATTRIBUTES
 from anyshard.tensor.local import LocalTensor
 from anyshard.tensor.sharded import ShardedTensor
@@ -23,9 +24,10 @@ def empty_sharded_like(local: LocalTensor, device: torch.device) -> ShardedTenso
 
 
 def with_attributes_of(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` with the user's attributes of `original`, and as a parameter if that is one."""
+    """A new `tensor`, with the user's attributes of `original`, and a parameter if that is one."""
     if isinstance(original, nn.Parameter):
-        tensor = nn.Parameter(tensor, original.requires_grad)
+        make = tensor_private.make_parameter if type(tensor) is ShardedTensor else nn.Parameter
+        tensor = make(tensor, original.requires_grad)
     skipped = {*vars(tensor), *OWN_ATTRIBUTES}
     vars(tensor).update({k: v for k, v in vars(original).items() if k not in skipped})
     return tensor

@@ -320,7 +320,7 @@ def _hooked(module: nn.Module) -> Iterator[_HookedModule]:
 
 def _hook_copies(module: ModuleState) -> list[str]:
     """The names of tensors that state_dict hooks made, which only `load_state_dict` takes back."""
-    live, found = module.own_tensors(), []
+    live, found = module.own_tensors, []
     for name, leaf in module.tensors().items():
         if id(leaf.value) in live:
             continue

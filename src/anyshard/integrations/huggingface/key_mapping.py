@@ -55,11 +55,12 @@ class HubKeyMapping(KeyMapping):
         self._stored, self._rules, self._settings = source.stored, tuple(rules), source.companions
         self._keys = keys
         self._loaded: list[tuple[Any, list[Any]]] = []  # each model, and what converted its weights
-        count = sum(1 for load in loads for _ in transformers_private.models_in(load.module))
+        models = [list(transformers_private.models_in(load.module)) for load in loads]
         is_one_model = self._stored.is_published and huggingface.CONFIG in self._settings
-        self._may_lack_prefix = is_one_model and count == 1 and not rules
-        for load in loads:
-            self._add(load)
+        self._may_lack_prefix = is_one_model and sum(map(len, models)) == 1 and not rules
+        for load, within in zip(loads, models, strict=True):
+            if within or peft_models.is_peft(load.module):
+                self._add(load, within)
             if not rules and diffusers_private.has_models(load.module):
                 self._add_old_names(load)
 
@@ -71,11 +72,7 @@ class HubKeyMapping(KeyMapping):
                 view = View.of(source, self._stored.tensors[source].shape)
                 self.translation.add(Translation({key: view}, [source]))
 
-    def _add(self, load: ModuleLoader) -> None:
-        if not any(transformers_private.models_in(load.module)) and not peft_models.is_peft(
-            load.module
-        ):
-            return
+    def _add(self, load: ModuleLoader, models: list[tuple[str, Any]]) -> None:
         shapes = {load.key(name): tuple(t.value.shape) for name, t in load.state.tensors().items()}
         views = resolve(self._rules, self._stored.shapes, shapes)
         self._stored = with_transforms(self._stored, views.transforms, ())
@@ -92,7 +89,7 @@ class HubKeyMapping(KeyMapping):
         is_base = self._stored.is_published and not any(".base_layer." in key for key in sources)
         if is_base and peft_models.is_peft(load.module):
             adapters.check_base_load(load.module)
-        for name, model in transformers_private.models_in(load.module):
+        for name, model in models:
             prefix = load.prefix + load.state.bare_prefix(name)
             within = {key: shape for key, shape in shapes.items() if key.startswith(prefix)}
             self._translate(model, prefix, within, sources)
@@ -211,7 +208,7 @@ class HubKeyMapping(KeyMapping):
         quantised weights mean that the model would not be the one that was saved.
         """
         views = attempt.converted.views
-        kinds = {_kind(key.removeprefix(prefix)) for key in shapes}
+        kinds = {_kind(key.removeprefix(prefix)) for key in shapes} if attempt.left_over else set()
         blocks = {kind.partition("#")[0] for kind in kinds if "#" in kind}
         dtypes = {self._stored.tensors[name].dtype for v in views.values() for name in v.sources}
         is_quantised = any(re.match(r"float[48]|u?int8", dtype) for dtype in dtypes)
