@@ -41,6 +41,7 @@ from anyshard.tensor.local import (
     has_memory,
     local_part,
 )
+from anyshard.tensor.sharded import ShardedTensor
 
 T = TypeVar("T")
 
@@ -80,7 +81,9 @@ class LocalState:
     def __init__(self, leaves: Mapping[str, Leaf], role: str = _ANY_STATE) -> None:
         self.leaves, self.role = leaves, role
         self.tensors: dict[str, LocalTensor] = {
-            key: self._local_form(leaf.value, name_key(key))
+            key: as_local(leaf.value, key)  # which is all there is to do for the usual kind
+            if type(leaf.value) is ShardedTensor
+            else self._local_form(leaf.value, name_key(key))
             for key, leaf in leaves.items()
             if isinstance(leaf.value, torch.Tensor)
         }

@@ -15,6 +15,8 @@ from anyshard.state.walk import Leaf
 from anyshard.tensor.base import QUANT_STATE
 
 SUFFIX = ".absmax"  # what bitsandbytes adds to a weight's key, for its scales
+_THEIRS = "quant_state"  # the attribute of a weight that is not sharded
+_NONE: Mapping[str, object] = {}
 
 
 def sampled_scales(
@@ -23,10 +25,9 @@ def sampled_scales(
     """A sample of each sharded 4-bit weight's scales, by the weight's key."""
     found = {}
     for key, leaf in leaves.items():
-        if attributes := getattr(leaf.value, "__dict__", None):
-            state = attributes.get(QUANT_STATE)
-            if with_unsharded:
-                state = attributes.get("quant_state", state)
+        attributes = getattr(leaf.value, "__dict__", _NONE)
+        if QUANT_STATE in attributes or (with_unsharded and _THEIRS in attributes):
+            state = attributes.get(QUANT_STATE) or attributes.get(_THEIRS)
             scales = getattr(state, "absmax", None)
             if isinstance(scales, torch.Tensor) and not scales.is_meta:
                 found[key] = sample_of(scales)
