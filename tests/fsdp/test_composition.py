@@ -16,6 +16,7 @@ from tests.support.jobs import DEVICE, Job, in_both_modes
 from tests.support.training import (
     assert_same_gradients,
     backward,
+    batch,
     is_whole,
     pair,
     reference_backward,
@@ -147,6 +148,20 @@ def test_compiled_autograd_is_refused(rank):
     ash.barrier()
     model.zero_grad()
     train(model, reference)
+
+
+@in_both_modes(2, transports=AUTO, accelerator=False)
+def test_a_compiled_function_may_call_backward(rank):
+    torch.compiler.reset()
+    model, reference = pair()
+    compiled = torch.compile(lambda x: model(x).square().mean().backward(), backend="eager")
+    for step in range(3):
+        with torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
+            compiled(batch(rank, step))
+        reference_backward(reference, step, squared)
+        assert_same_gradients(model, reference)
+        model.zero_grad(), reference.zero_grad()
+    torch.compiler.reset()
 
 
 def step_with_a_compiled_optimizer(rank):

@@ -1,6 +1,7 @@
 """`Backward`: when a backward gathers, reshards and reduces each unit.
 
 Autograd comes back through `BackwardEntry`, and hands over a unit's gradients through `receiver`.
+A compiled function may call `backward()`, so what autograd calls is marked as `never_compiled`.
 """
 
 from __future__ import annotations
@@ -177,6 +178,7 @@ class Backward:
     def _units(self) -> list[Unit]:
         return [unit for root in self._roots for unit in root.tree()]
 
+    @compile_private.never_compiled
     def _end(self) -> None:
         if self._is_abandoned:
             raise MismatchError(
@@ -212,6 +214,7 @@ class Backward:
                 "parameters() before the forward"
             )
 
+    @compile_private.never_compiled
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""
         with self._coordinator.lock:
@@ -290,6 +293,7 @@ class BackwardEntry:
         with unit.coordinator.lock:
             Backward.reaching(unit).open(unit, comes_next)
 
+    @compile_private.never_compiled
     def reach_output(self, _: Any) -> None:
         if (unit := self._unit()) is None:
             return

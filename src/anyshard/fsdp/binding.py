@@ -16,6 +16,7 @@ from anyshard.fsdp.unit_plan import UnitPlan
 from anyshard.fsdp.unsharded import is_tracked
 from anyshard.runtime import (
     autograd_private,
+    compile_private,
     dtensor_private,
     operator_private,
     tensor_private,
@@ -56,6 +57,7 @@ class _Bind(torch.autograd.Function):
         return parameters
 
     @staticmethod
+    @compile_private.never_compiled
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         ctx.has_run_in = autograd_private.backward_number()
         found = {i: g for i, g in zip(ctx.indices, gradients, strict=True) if g is not None}
@@ -106,6 +108,7 @@ class _AsDTensor(torch.autograd.Function):
         return _as_dtensor(_alias(torch.Tensor, local), entry)
 
     @staticmethod
+    @compile_private.never_compiled
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         return None if gradient is None else _local_gradient(gradient, ctx.parallel), None
 
@@ -119,6 +122,7 @@ class _TakeOver(torch.autograd.Function):
         return tensor
 
     @staticmethod
+    @compile_private.never_compiled
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return None, gradient
 
