@@ -165,12 +165,17 @@ def test_odd_layouts_are_read_and_what_has_no_one_value_is_left_out(tmp_path):
 @on_ranks(3, transports=("auto",))
 def test_a_value_that_differs_in_one_file_is_left_out_on_every_rank(rank, tmp_path):
     weight = distribute_tensor(WHOLE, init_device_mesh("cpu", (3,)), [Shard(0)])
-    torch.save({"w": weight, "epoch": 2, "ran_out": rank == 1}, tmp_path / f"rank_{rank}.pt")
+    state = {"w": weight, "epoch": 2, "ran_out": rank == 1, "workers": {0: rank, 1: 5}}
+    state |= {"mixed": [torch.ones(2), rank], "of_the_first": None if rank else {"best": 3}}
+    state |= {"loader": {"position": rank} if rank else None, "stream": {"at": 1} if rank else {}}
+    torch.save(state | ({"late": 4} if rank == 2 else {}), tmp_path / f"rank_{rank}.pt")
     ash.barrier()
     loaded = ash.load(tmp_path, into={"w": weight})
-    assert loaded["epoch"] == 2
-    with pytest.raises(KeyError, match="differs between the ranks' files"):
-        loaded["ran_out"]
+    assert (loaded["epoch"], loaded["workers"], loaded["of_the_first"]) == (2, {1: 5}, {"best": 3})
+    assert len(ash.load(tmp_path, strict=False)["mixed"]) == 1
+    for key in ("ran_out", "loader", "stream", "late"):
+        with pytest.raises(KeyError, match="differs between the ranks' files"):
+            loaded[key]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -48,6 +48,7 @@ _NAMESAKES = (
     "it is another tensor on other ranks, as when a pipeline's stages or groups of experts each "
     "count from 0, or the files are of different steps"
 )
+_NOTHING: tuple[Any, ...] = (None, {"dict": []})  # as encoded; it stands for another rank's state
 _SAMPLE_BYTES = 4096  # that are compared of a DTensor's replicas, if they have no CRC
 
 
@@ -260,7 +261,7 @@ class _Family:
 
         Otherwise a tensor may be one's part of a whole, and a value one's place in the data.
         """
-        is_value = isinstance(leaf, tree.Plain) and bool(path) and isinstance(path[-1], str)
+        is_value = isinstance(leaf, tree.Plain) and bool(path)
         if not (is_value or isinstance(leaf, PickledTensor)):
             return True
         if key_of(path).endswith(_STATISTICS):
@@ -311,11 +312,18 @@ class _Family:
                 raise self._differing(rank, 0, min(tensors, key=key_of))
 
     def differing_values(self, rank: int) -> Iterator[str]:
-        """The keys of the plain values of which this rank's file has another version."""
+        """The keys of the plain values that this rank's file has, and the first has otherwise."""
         leaves = self.open(rank).leaves
-        for path, value in self._values.items():
-            if isinstance(own := leaves.get(path), tree.Plain) and own != value:
+        for path, own in leaves.items():
+            if not isinstance(own, tree.Plain):
+                continue
+            if path in self._values and own != self._values[path]:
                 yield key_of(path)
+            elif path not in self._seen and own.encoded not in _NOTHING:
+                yield key_of(path)
+                above = (path[:depth] for depth in range(1, len(path)))
+                # The first has None there, or an empty dict.
+                yield from (key_of(p) for p in above if p in self._values and p not in leaves)
 
     def _differing(self, rank: int, other: int, path: Path) -> CheckpointError:
         return CheckpointError(
