@@ -1,5 +1,6 @@
 """PEFT's LoRA in a loop of one's own: saving, merging, disabling, and 4-bit base weights."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -144,20 +145,34 @@ def train_on_four_bits(base, storage, folder, resume):
     return figures
 
 
-def transfer_four_bits(base):
-    plain, source, target = (
-        AutoModelForCausalLM.from_pretrained(base, **four_bits(torch.float32)) for _ in range(3)
-    )
-    source, target = shard(source), shard(target)
-    ash.transfer(source, target)
-    ash.transfer(plain, target)
-    plain.model.layers[0].mlp.up_proj.weight.quant_state.absmax += 1
-    with pytest.raises(ash.MismatchError, match=r"(?s)without their scales.*0\.mlp\.up_proj"):
-        ash.transfer(plain, target)
+def four_bit_layer(scale=1.0, **options):
+    torch.manual_seed(0)
+    layer = Linear4bit(128, 128, bias=False, quant_storage=torch.float32, **options)
+    layer.weight.data = torch.randn(128, 128) * scale
+    return torch.nn.Sequential(layer.to("cpu"))
 
 
-def test_four_bit_weights_move_only_between_models_of_one_base(base):
-    sharded(partial(transfer_four_bits, base))
+def move_four_bits(folder):
+    kinds = [
+        {"quant_type": "nf4", "compress_statistics": False},
+        {"quant_type": "fp4", "compress_statistics": False},
+        {"quant_type": "nf4", "compress_statistics": True},
+        {"quant_type": "nf4", "compress_statistics": True, "scale": 2.0},
+    ]
+    for number, kind in enumerate(kinds):
+        plain, source = four_bit_layer(**kind), ash.fully_shard(four_bit_layer(**kind))
+        ash.save(source, path := folder / str(number))
+        for other in kinds:
+            target = ash.fully_shard(four_bit_layer(**other))
+            moves = [partial(ash.transfer, each) for each in (source, plain, plain.state_dict())]
+            for move in (*moves, partial(ash.load, path)):
+                refusal = pytest.raises(ash.MismatchError, match=r"(?s)scales.*'0\.weight'")
+                with nullcontext() if other is kind else refusal:
+                    move(into=target)
+
+
+def test_four_bit_weights_move_only_between_models_that_were_quantised_alike(tmp_path):
+    sharded(move_four_bits, tmp_path)
 
 
 @pytest.mark.parametrize("storage", [torch.float32, torch.uint8], ids=str)

@@ -13,13 +13,17 @@ from anyshard.checkpoint.buffers import describe_bits
 from anyshard.errors import MismatchError, UnsupportedError, first_few, list_problems
 from anyshard.formats.stored import not_ignored
 from anyshard.rules import Rule
-from anyshard.state.four_bit import SUFFIX, sampled_scales
+from anyshard.state import four_bit
 from anyshard.state.walk import Leaf
 
 
 def hidden_scales(leaves: Mapping[str, Leaf]) -> dict[str, torch.Tensor]:
     """A sample of each 4-bit weight's scales, by the key that bitsandbytes would give them."""
-    return {key + SUFFIX: sample for key, sample in sampled_scales(leaves).items()}
+    return {
+        key + suffix: sample
+        for key, samples in four_bit.of_sharded(leaves).items()
+        for suffix, sample in samples.items()
+    }
 
 
 def require_same_scales(
@@ -27,7 +31,7 @@ def require_same_scales(
 ) -> None:
     """Raises if a load would fill a 4-bit weight whose scales are not those that `save` saw."""
     differing = [
-        key.removesuffix(SUFFIX)
+        key.rpartition(".")[0]
         for key, scales in hidden_scales(targets).items()
         if key in saved_bits and describe_bits(scales) != saved_bits[key]
     ]
@@ -41,7 +45,7 @@ def require_same_scales(
 
 def refuse_export(sources: Mapping[str, Leaf], rules: Sequence[Rule]) -> None:
     """Raises if an export would write 4-bit weights, which mean nothing without their scales."""
-    if keys := not_ignored(sampled_scales(sources), rules):
+    if keys := not_ignored(four_bit.of_sharded(sources), rules):
         raise UnsupportedError(
             f"the sharded 4-bit weights {first_few(list(map(repr, keys)), 3)} would be exported "
             "without their scales. Export only the adapter, or add an Ignore rule"

@@ -68,7 +68,7 @@ class StateDescription(msgspec.Struct, array_like=True):
     form_numbers: list[int]  # for each key, an index into `forms`
     ties: dict[str, str]
     bare_keys: dict[str, str]
-    scales: dict[str, int]
+    scales: dict[str, str]
 
 
 class LocalState:
@@ -172,12 +172,15 @@ class LocalState:
                 subclasses.drop_cached_scale(local)
 
     @cached_property
-    def _scales(self) -> dict[str, int]:
+    def _scales(self) -> dict[str, str]:
         """A checksum of each 4-bit weight's scales, in a state that is moved to or from another."""
         if self.role == _ANY_STATE:
             return {}
-        samples = four_bit.sampled_scales(self.leaves, with_unsharded=True)
-        return {key: host_checksum(sample) for key, sample in samples.items()}
+        weights = four_bit.of_unsharded(self.leaves) | four_bit.of_sharded(self.leaves)
+        return {
+            key: " ".join(f"{host_checksum(sample):x}" for sample in samples.values())
+            for key, samples in weights.items()
+        }
 
     @cached_property
     def _forms(self) -> tuple[dict[Any, int], tuple[int, ...]]:
@@ -225,7 +228,7 @@ class GlobalTensor(msgspec.Struct, gc=False):
     dtype: torch.dtype
     sharding: Sharding
     is_presumed: bool = False  # its ranks count as replicas only because each passed this key
-    scales: int | None = None  # a checksum, if it is a 4-bit weight of bitsandbytes
+    scales: str | None = None  # a checksum, if it is a 4-bit weight of bitsandbytes
 
 
 class GlobalState(NamedTuple):
@@ -350,7 +353,7 @@ def merge(
     claims: dict[str, list[_ClaimedSpec]] = {}
     paths: dict[str, Path] = {}
     bare_keys: dict[str, str] = {}
-    scales: dict[str, int] = {}
+    scales: dict[str, str] = {}
     for said, ranks in descriptions:
         table = dict[int | None, Sharding](enumerate(map(own_boxes.sharding_from, said.shardings)))
         made = [

@@ -71,12 +71,12 @@ class Match(Resolution):
         parted = [
             name_key(key)
             for source, key in pairs
-            if have[source].scales != want[key].scales and source + four_bit.SUFFIX not in taken
+            if have[source].scales != want[key].scales and source + four_bit.ABSMAX not in taken
         ]
         if parted:
             headline = (
-                "these 4-bit weights would arrive without their scales. Pass two modules that were "
-                "quantised from the same base weights, or move only the adapter:"
+                "these 4-bit weights would arrive without their scales. Move them only between "
+                "modules that were quantised alike from one base, or add an Ignore rule:"
             )
             raise MismatchError(list_problems(headline, list(dict.fromkeys(parted))))
 

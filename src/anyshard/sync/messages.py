@@ -56,7 +56,7 @@ class _SummaryRow(msgspec.Struct, array_like=True):
     shape: Shape
     dtype: str
     sharding: int  # an index into `Summary.shardings`
-    scales: int | None
+    scales: str | None
 
 
 class Derivation(NamedTuple):
