@@ -261,6 +261,7 @@ def test_a_failed_async_save_is_raised_once(rank, tmp_path):
 
 
 def signal_after_the_last_question(rank, path, number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with ash.CheckpointManager(path, signals=[number]) as run:
         assert not run.should_stop()
         os.kill(os.getpid(), number)
