@@ -177,6 +177,8 @@ def step_with_a_compiled_optimizer(rank):
 
 @pytest.mark.integration
 def test_a_compiled_optimizer_on_uneven_shards_is_launched_twice(tmp_path):
+    # Inductor's probes of the CPU's vector instructions would take two thirds of the time.
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_VEC_ISA_OK": "0"}
     for _ in range(2):
-        with Job(2, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}) as job:
+        with Job(2, env=env) as job:
             job.run(step_with_a_compiled_optimizer)
