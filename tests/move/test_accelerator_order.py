@@ -180,6 +180,23 @@ def test_backward_again_after_a_cpu_node_has_raised(rank, set_to_none, afresh):
 
 
 @on_accelerators(2)
+def test_the_devices_thread_leaves_earlier_gradients_alone_until_the_backward_ends(rank):
+    """A write before then could come after a failure on the CPU, and after `zero_grad`."""
+    model, reference = pair()
+    reference_backward(reference, 0, squared)
+    squared(model, rank, 0).backward()
+    grads = [parameter.grad for parameter in model.parameters()]
+    for times in (2, 3, 4):  # with votes, and then by a recorded order
+        before, at_the_last_node = [grad._version for grad in grads], []
+        x = batch(rank).requires_grad_()
+        x.register_hook(lambda _, seen=at_the_last_node: seen.extend(g._version for g in grads))
+        model(x).square().mean().backward()
+        assert at_the_last_node == before
+        for grad, parameter in zip(grads, reference.parameters(), strict=True):
+            torch.testing.assert_close(whole(grad), times * whole(parameter.grad))
+
+
+@on_accelerators(2)
 def test_a_first_forward_on_another_thread_stays_on_the_ranks_device(rank):
     home = devices.current_device(DEVICE)
     with torch.device("meta"):

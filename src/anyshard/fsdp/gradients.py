@@ -1,12 +1,14 @@
 """`GradientSink` takes reduced gradients to the shards' `.grad`.
 
-On an accelerator, autograd's thread may still be running a node after `backward` has raised and the
-program has called `zero_grad`. So during a backward a gradient is only added to a `.grad` that is
-as it was when the reduction began. Any other waits for the end, which a failed backward never has.
+When a node on the CPU fails, `backward` raises at once, and an accelerator's thread may still be in
+a node of its own while the program calls `zero_grad`. A write to `.grad` could then undo that, and
+a read could crash. So what such a thread collects waits for the backward's end, which a failed one
+never has. Other threads add a gradient at once, if `.grad` is as it was when the reduction began.
 """
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -14,6 +16,7 @@ import msgspec
 import torch
 from msgspec.structs import astuple
 
+from anyshard.comm import threads
 from anyshard.fsdp.held_back import end_holding, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.scattered import ScatteredGrads
@@ -38,6 +41,11 @@ class _Reduction(msgspec.Struct):
     position: int  # in a recorded order
     unsure: Collection[int]  # the entries that perhaps no rank has used
     is_final: bool  # every rank has said that this backward has no more for the plan
+
+
+def _may_outlast_backward() -> bool:
+    """Whether `backward` could raise, and the program go on, while this thread is still here."""
+    return threads.is_autograds(threading.current_thread())
 
 
 class GradientSink:
@@ -67,8 +75,11 @@ class GradientSink:
     ) -> None:
         """Notes a reduction that has been launched. Any thread may call it."""
         self.has_had_any = True
-        grads = ((index, reduced_gradient(plan.parameters[index])) for index in used)
-        seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
+        seen: dict[int, _Seen] = {}
+        if not _may_outlast_backward():
+            for index in used:
+                if (grad := reduced_gradient(plan.parameters[index])) is not None:
+                    seen[index] = grad, tensor_private.version(grad)
         self._reductions.append(_Reduction(plan, collect, seen, position, unsure, is_final))
         self.added += 1
 
@@ -131,12 +142,14 @@ class GradientSink:
         parts = collect()
         gradients, download = plan.as_gradients(parts)
         self._download = download or self._download
+        if self.is_holding or _may_outlast_backward():
+            seen = {}
         for index, gradient in gradients.items():
             parameter = plan.entries[index].parameter
             if index in unsure:
                 self._unsure.append((position, index, parameter, gradient))
             else:
-                self._accumulate(parameter, gradient, None if self.is_holding else seen.get(index))
+                self._accumulate(parameter, gradient, seen.get(index))
         if is_final and not self.is_holding:
             self._complete += [key for key in map(id, plan.parameters) if key not in plan.tied]
 
