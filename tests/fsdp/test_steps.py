@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import anyshard as ash
+from anyshard.fsdp.pending_gradients import PendingGrads
 from tests.support.jobs import DEVICE, in_both_modes, on_accelerators, on_ranks
 from tests.support.training import (
     Net,
@@ -16,6 +18,7 @@ from tests.support.training import (
     assert_same_gradients,
     batch,
     pair,
+    reference_backward,
     sgd,
     shard,
     squared,
@@ -215,6 +218,30 @@ def test_micro_batches_that_a_failed_backward_has_lost_are_missed(rank):
     with pytest.raises(ValueError, match=r"was lost.*zero_grad"):
         sgd(model.parameters()).step()
     train(model, reference)
+
+
+@in_both_modes(2, transports=AUTO)
+def test_zero_grad_counts_while_a_failed_backward_is_being_cleared_up(rank):
+    """On an accelerator, autograd's thread clears up while the program goes on."""
+    model, reference = pair()
+    model.set_requires_gradient_sync(False)
+    squared(model, rank, 0).backward()
+    take = PendingGrads.take
+
+    def take_and_zero(pending):
+        for parameter in pending._plan.parameters:
+            parameter.grad.zero_()
+        return take(pending)
+
+    (x := batch(rank).requires_grad_()).register_hook(lambda _: 1 / 0)
+    with mock.patch.object(PendingGrads, "take", take_and_zero):
+        with pytest.raises(ZeroDivisionError):
+            model(x).sum().backward()
+        model.set_requires_gradient_sync(True)
+        loss = squared(model, rank, 0)  # which waits for the clearing up
+    loss.backward()
+    reference_backward(reference, 0, squared)
+    assert_same_gradients(model, reference)
 
 
 @in_both_modes(2, transports=AUTO)

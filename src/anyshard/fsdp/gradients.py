@@ -4,6 +4,7 @@ When a node on the CPU fails, `backward` raises at once, and an accelerator's th
 a node of its own while the program calls `zero_grad`. A write to `.grad` could then undo that, and
 a read could crash. So what such a thread collects waits for the backward's end, which a failed one
 never has. Other threads add a gradient at once, if `.grad` is as it was when the reduction began.
+Gradient hooks are the exception: `deliver_complete` writes for them on any thread.
 """
 
 from __future__ import annotations

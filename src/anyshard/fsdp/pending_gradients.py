@@ -137,7 +137,8 @@ class PendingGrads:
         self.take()
         self._plan.scattered.clear()
         for _, stand_in in self._stand_ins.values():
-            stand_in.holding.status = Status.LOST
+            if stand_in.holding.status is Status.HELD:  # another thread may have just zeroed it
+                stand_in.holding.status = Status.LOST
 
     def follow(self, new: UnitPlan) -> None:
         """Renumbers the gradients for a new plan, and drops those of shards that it lacks."""
