@@ -35,9 +35,11 @@ def _stop(rank):
 
 
 @contextmanager
-def engine(folder, **options):
+def engine(folder, lingers=False, **options):
     cores = "0|1" if options.get("tp_size") == 2 else "0"
     env = serving.ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": cores}
+    if lingers:
+        env["TEST_SGLANG_LINGERS"] = "1"
     with Job(1, backend=None, env=env) as job:
         try:
             job.start(_start, folder, options)

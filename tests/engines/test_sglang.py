@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    with sglang_serving.engine(folder, tp_size=2) as made:
+    with sglang_serving.engine(folder, lingers=True, tp_size=2) as made:
         yield made
 
 
@@ -64,6 +64,49 @@ def test_two_workers_follow_a_sharded_trainer(engine, address):
             wanted = torch.tensor(trainer.finish()[0])
             torch.testing.assert_close(torch.tensor(engine(served)[0]), wanted, rtol=0, atol=1e-3)
             assert sum(trainer.run(bytes_sent)) <= 1.05 * shares * (step + 1)
+
+
+def generate_and_update(engine, tokens):
+    """It ends at a stop token, which the scheduler can't foresee as it does a length."""
+    sampling = {"max_new_tokens": 3, "temperature": 0}
+    reply = engine.generate(input_ids=models.PROMPT, sampling_params=sampling)
+    sampling = {"temperature": 0, "stop_token_ids": [reply["output_ids"][tokens - 1]]}
+    engine.generate(input_ids=models.PROMPT, sampling_params=sampling)
+    update(engine)
+
+
+def test_an_update_right_after_a_reply_under_the_overlapping_scheduler(folder, publisher):
+    """That is SGLang's default, which may still have a step in flight for a finished request."""
+    with sglang_serving.engine(folder, lingers=True, disable_overlap_schedule=False) as engine:
+        engine(connect, publisher.address)
+        for tokens in (1, 2, 3):
+            with publisher.serving(model := models.model(KIND, tokens)):
+                engine(generate_and_update, tokens)
+            assert_serves(engine, model)
+
+
+def update_amid_a_request(engine, mode):
+    from sglang.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
+
+    manager, run = engine.tokenizer_manager, engine.loop.run_until_complete
+    sampling = {"max_new_tokens": 20, "ignore_eos": True}
+    replies = engine.generate(input_ids=models.PROMPT, sampling_params=sampling, stream=True)
+    next(replies)
+    run(manager.pause_generation(PauseGenerationReqInput(mode=mode)))
+    try:
+        return update(engine)
+    finally:
+        run(manager.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False)))
+        assert list(replies)[-1]["meta_info"]["completion_tokens"] == 20
+
+
+def test_a_paused_request_must_have_been_retracted(engine, publisher):
+    old = follow(engine, publisher, 1)
+    with publisher.serving(new := models.model(KIND, 2)):
+        assert "hold results of the old" in engine(failure, update_amid_a_request, "in_place")
+        assert_serves(engine, old)
+        engine(update_amid_a_request, "retract")
+    assert_serves(engine, new)
 
 
 def test_the_old_version_is_served_while_the_new_one_is_staged(engine, publisher):

@@ -1,7 +1,9 @@
 """Lets the published wheels of vLLM and SGLang start on any CPU. Their processes run this first."""
 
 import importlib.machinery
+import os
 import sys
+import time
 from unittest import mock
 
 from anyshard.runtime.imports import after_import
@@ -50,6 +52,19 @@ def stand_in_for_sglang(module):
     torch.ops.sgl_kernel.init_cpu_threads_env = torch.ops.sgl_kernel.initialize = lambda *_: None
 
 
+def linger_after_replies(module):
+    """The client's next request then arrives before the scheduler has put its batch away."""
+    reply = module.Scheduler.process_batch_result
+
+    def process_batch_result(*args):
+        reply(*args)
+        time.sleep(0.05)
+
+    module.Scheduler.process_batch_result = process_batch_result
+
+
+if os.environ.get("TEST_SGLANG_LINGERS"):
+    after_import("sglang.srt.managers.scheduler", linger_after_replies)
 after_import("vllm.platforms.cpu", widen_vllms_platform)
 after_import("vllm.utils.cpu_resource_utils", share_memory_nodes)
 after_import("sglang", stand_in_for_sglang)

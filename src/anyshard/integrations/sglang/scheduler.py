@@ -95,12 +95,28 @@ def _require_idle(manager: Any) -> None:
         raise InvalidValueError("the weights have no memory; call resume_memory_occupation first")
     if manager._session is not None:
         raise InvalidValueError("SGLang's own update is open; call end_weight_update first")
+    _drop_finished_requests(manager.scheduler)
     is_idle = manager.is_fully_idle(ignore_waiting=manager.scheduler.pause_state.paused)
     if not all(control_request_all_gather_object(is_idle)):
         raise InvalidValueError(
             "running requests hold results of the old weights. Let them finish, or pause "
             'generation with the mode "retract"'
         )
+
+
+def _drop_finished_requests(scheduler: Any) -> None:
+    """Empties the scheduler's batches if all their requests have finished.
+
+    SGLang answers a request first, and takes it out of its batch a step or two later. An update can
+    arrive in between. A pause in the mode "retract" ends those steps at once.
+    """
+    from sglang.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
+
+    batches = [each for each in (scheduler.running_batch, scheduler.last_batch) if each is not None]
+    requests = [request for batch in batches for request in batch.reqs]
+    if requests and all(each.finished() for each in requests) and not scheduler.pause_state.paused:
+        scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+        scheduler.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
 
 
 def _serve_again(manager: Any, version: str) -> None:
