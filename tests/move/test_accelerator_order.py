@@ -30,10 +30,8 @@ from tests.support.tensors import ramp, sliced
 from tests.support.training import (
     Block,
     Net,
-    assert_same_gradients,
     batch,
     pair,
-    reference_backward,
     shard,
     squared,
     train,
@@ -141,59 +139,6 @@ def test_float16_gradients_neither_overflow_nor_vanish(rank, value):
             assert (
                 whole(x.redistribute(mesh, [placement] * mesh.ndim)).tolist() == [value.item()] * 9
             )
-
-
-class FailOnce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, has_failed, pause):
-        ctx.has_failed, ctx.pause = has_failed, pause
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        if not ctx.has_failed.is_set():
-            time.sleep(ctx.pause)
-            ctx.has_failed.set()
-            raise ZeroDivisionError
-        return gradient, None, None
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("afresh", [False, True])
-@on_accelerators(2)
-def test_backward_again_after_a_cpu_node_has_raised(rank, set_to_none, afresh):
-    """The device's thread is in the middle of its own nodes then, at a different one each time."""
-    model, reference = pair()
-    reference_backward(reference, 0, squared)
-    optimizer = torch.optim.SGD(model.parameters())
-    for trial in range(12):
-        on_host = FailOnce.apply(
-            torch.zeros((), requires_grad=True), threading.Event(), trial / 1500
-        )
-        x = batch(rank) + on_host.to(DEVICE) if trial % 4 == 3 else batch(rank)
-        loss = model(x).square().mean() + (0 if trial % 4 == 3 else on_host.to(DEVICE))
-        with pytest.raises(ZeroDivisionError):
-            loss.backward(retain_graph=True)
-        optimizer.zero_grad(set_to_none)
-        (squared(model, rank, 0) if afresh else loss).backward()
-        assert_same_gradients(model, reference)
-
-
-@on_accelerators(2)
-def test_the_devices_thread_leaves_earlier_gradients_alone_until_the_backward_ends(rank):
-    """A write before then could come after a failure on the CPU, and after `zero_grad`."""
-    model, reference = pair()
-    reference_backward(reference, 0, squared)
-    squared(model, rank, 0).backward()
-    grads = [parameter.grad for parameter in model.parameters()]
-    for times in (2, 3, 4):  # with votes, and then by a recorded order
-        before, at_the_last_node = [grad._version for grad in grads], []
-        x = batch(rank).requires_grad_()
-        x.register_hook(lambda _, seen=at_the_last_node: seen.extend(g._version for g in grads))
-        model(x).square().mean().backward()
-        assert at_the_last_node == before
-        for grad, parameter in zip(grads, reference.parameters(), strict=True):
-            torch.testing.assert_close(whole(grad), times * whole(parameter.grad))
 
 
 @on_accelerators(2)

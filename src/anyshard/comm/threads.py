@@ -16,11 +16,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import thread as pool
 from types import CodeType, FrameType
 
 import msgspec
+import torch
 
 from anyshard.comm.votes import Answer
 from anyshard.runtime import (
@@ -44,9 +45,33 @@ class ThreadCensus(msgspec.Struct, array_like=True):
     identity: tuple[str, int] | None = None  # the caller's name, and its place among its kind
 
 
+class DeviceBackward:
+    """The backward that autograd's thread for an accelerator is running, and may outlast.
+
+    `fully_shard` sets `clear_up` meanwhile, which returns once a failed backward is really over.
+    Calls and a ShardedTensor's `.grad` run it first. See `fsdp/device_thread.py`.
+    """
+
+    clear_up: Callable[[], None] | None = None
+
+
+device_backward = DeviceBackward()
+
+
 def is_autograds(thread: threading.Thread) -> bool:
     """Whether the running `thread` is one that autograd has started for an accelerator."""
     return isinstance(thread, threading._DummyThread) and autograd_private.in_backward()
+
+
+def is_another_calling_backward() -> bool:
+    """Whether another of the program's threads is inside `backward` or `torch.autograd.grad`."""
+    stacks = collector.other_stacks()
+    for thread in threading.enumerate():
+        if thread.ident in stacks and not isinstance(thread, threading._DummyThread):
+            frames = collector.callers_of(stacks[thread.ident])
+            if any(frame.f_globals is vars(torch.autograd) for frame in frames):
+                return True
+    return False
 
 
 def is_in_signal_handler() -> bool:

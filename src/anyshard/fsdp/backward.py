@@ -18,8 +18,9 @@ from anyshard.comm import threads
 from anyshard.errors import MismatchError, UnsupportedError
 from anyshard.fsdp import binding
 from anyshard.fsdp.binding import Receiver
+from anyshard.fsdp.device_thread import DeviceThread
 from anyshard.fsdp.plan_entry import Gradients
-from anyshard.fsdp.schedule import Prefetcher, begin_pass, passes_of, rank_sets_of
+from anyshard.fsdp.schedule import Prefetcher, RunningPasses, begin_pass, passes_of, rank_sets_of
 from anyshard.fsdp.spans import Activity
 from anyshard.fsdp.unit import KeptBy, Unit
 from anyshard.fsdp.unit_plan import UnitPlan
@@ -28,11 +29,7 @@ from anyshard.runtime.phase import Phase
 
 
 class Backward:
-    """One backward pass. It lasts from when autograd first reaches a unit until autograd is done.
-
-    An accelerator's nodes run on a thread of autograd's, which finishes the one that it is in even
-    if `backward` has raised meanwhile. The coordinator's lock keeps that apart from what follows.
-    """
+    """One backward pass, from when autograd first reaches a unit until autograd is done."""
 
     def __init__(self, first: Unit) -> None:
         self._coordinator, self._passes = first.coordinator, passes_of(first)
@@ -44,11 +41,11 @@ class Backward:
         self._has_returned_gradients = False  # to `torch.autograd.grad`
         self._is_abandoned = self._has_hooks = False
         self.has_final_reduction = False  # just now, so that gradient hooks may be able to run
-        # The thread that is waiting in `backward()`. Autograd's own threads can't tell which that
-        # is.
-        self.caller: int | None = threading.get_ident()
+        self._ending: weakref.ref[Any] | None = None  # which autograd holds until it is done
+        self._device_thread: DeviceThread | None = None
+        self._caller: int | None = threading.get_ident()
         if threads.is_autograds(threading.current_thread()):
-            self.caller = self._passes.last_forward_thread
+            self._caller = self._passes.last_forward_thread
         self._phase = self._coordinator.job.phase.enter(Phase.BACKWARD)
         self._passes.backward = self
 
@@ -56,7 +53,7 @@ class Backward:
     def reaching(unit: Unit) -> Backward:
         """The running backward, which begins now if `unit` is the first that it reaches."""
         passes, number = passes_of(unit), autograd_private.backward_number()
-        if number in passes.failed_backwards:
+        if number in passes.failed_backwards or _comes_after_failure(passes):
             raise MismatchError(
                 "this backward has been given up: it has failed, or another thread has used the "
                 "model meanwhile. Call zero_grad(), and run the forward again"
@@ -72,13 +69,26 @@ class Backward:
             backward._begin_in_autograd(unit.root, number)
         backward._numbers.add(number)
         backward._roots[unit.root] = None
+        if backward._device_thread is None:
+            backward._note_device_thread()
         return backward
+
+    def _note_device_thread(self) -> None:
+        if self._ending is not None and threads.is_autograds(threading.current_thread()):
+            self._device_thread = DeviceThread(self._ending, self._caller)
+            threads.device_backward.clear_up = self.clear_up
+
+    def _end_with_autograd(self) -> weakref.ref[Any]:
+        """Has autograd call `_end`. If the backward fails, it drops that callback uncalled."""
+        ending = partial(self._end)
+        autograd_private.after_backward(ending)
+        weakref.finalize(ending, self.abandon)
+        return weakref.ref(ending)
 
     def _begin_in_autograd(self, root: Unit, number: int) -> None:
         self._numbers.add(number)
-        ending = partial(self._end)
-        autograd_private.after_backward(ending)
-        weakref.finalize(ending, self.abandon)  # autograd drops it uncalled if the backward fails
+        self._ending = self._end_with_autograd()
+        self._note_device_thread()
         fills_every_grad = autograd_private.backward_fills_every_grad()
         shards = [shard for unit in root.tree() for shard in unit.plan.parameters]
         self._has_hooks = autograd_private.any_has_gradient_hooks(shards)
@@ -93,6 +103,7 @@ class Backward:
     def _begin(self, root: Unit, kind: Hashable) -> None:
         if root.coordinator.failure:  # a retry, with no forward since the failure
             root.coordinator.end_backward(rank_sets_of(root.tree()), holding_back=())
+        root.coordinator.join_served_backward()
         begin_pass(root, "backward", kind)
 
     @staticmethod
@@ -215,6 +226,22 @@ class Backward:
             )
 
     @compile_private.never_compiled
+    def clear_up(self) -> None:
+        """Abandons this backward if it has failed, once autograd's threads have left it.
+
+        The thread that called `backward()` is outside autograd only when that has returned.
+        """
+        if autograd_private.in_backward():
+            return
+        if self._device_thread is None:
+            has_failed = self._caller == threading.get_ident()
+        else:  # that thread may need the lock to finish its node
+            has_lock = self._coordinator.lock._is_owned()  # type: ignore[attr-defined]
+            has_failed = not has_lock and self._device_thread.wait_if_left_behind()
+        if has_failed:
+            self.abandon()
+
+    @compile_private.never_compiled
     def abandon(self) -> None:
         """After a failure, drops the gradients that have not reached the shards."""
         with self._coordinator.lock:
@@ -234,7 +261,15 @@ class Backward:
     def _leave(self) -> None:
         self._coordinator.spares.clear()
         self._coordinator.job.phase.leave(self._phase)
-        self._passes.backward = None
+        self._passes.backward = threads.device_backward.clear_up = None
+
+
+def _comes_after_failure(passes: RunningPasses) -> bool:
+    """Whether an accelerator's thread brings a backward that has raised into the next forward."""
+    if passes.backward is not None or passes.forward is None:
+        return False
+    is_on_device_thread = threads.is_autograds(threading.current_thread())
+    return is_on_device_thread and not threads.is_another_calling_backward()
 
 
 def _plain(gradient: torch.Tensor) -> torch.Tensor:
@@ -245,15 +280,9 @@ def _plain(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def clear_up_failure(unit: Unit) -> None:
-    """Reshards the units after a backward that raised, unless autograd's thread has done so.
-
-    The thread that called `backward()` can only get here, outside autograd, once that has returned.
-    """
-    backward = passes_of(unit).backward
-    if backward is None or autograd_private.in_backward():
-        return
-    if backward.caller == threading.get_ident():
-        backward.abandon()
+    """Reshards the units after a backward that raised, unless autograd's thread has done so."""
+    if (backward := passes_of(unit).backward) is not None:
+        backward.clear_up()
 
 
 def receiver(unit: Unit, is_last: bool) -> Receiver:

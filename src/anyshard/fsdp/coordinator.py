@@ -83,6 +83,8 @@ class Coordinator:
         self.holding_back: weakref.WeakValueDictionary[tuple[Ranks, int], Any]
         self.holding_back = weakref.WeakValueDictionary()
         self._with_ranks_ahead: set[Ranks] = set()  # some of which are waiting for this one
+        # The ranks whose reductions this one has served while it was in no backward itself.
+        self._served_backwards: set[Ranks] = set()
         self._ranks_by_layout: dict[Hashable, Ranks] = {}  # of the units that have such shards
         self._numbers: dict[Ranks, Iterator[int]] = defaultdict(itertools.count)
         self._units_by_number: weakref.WeakValueDictionary[tuple[Ranks, int], Participant]
@@ -226,7 +228,12 @@ class Coordinator:
             number = root.number if root.ranks == ranks else -1
             requests[ranks] = UnitRequest(Action.END_FORWARD, number, root.title, end=end)
         with self.span(Activity.END_FORWARD, root):
-            self._serve_until_done(requests, self._failure_among(rank_sets))
+            self._serve_until_done(requests, self._failure_among(rank_sets), is_forward=True)
+
+    def join_served_backward(self) -> None:
+        """As a backward begins: what this rank has served of the others' belongs to it."""
+        self._served_backwards.clear()
+        self._runner.sink.is_holding = bool(self.failure)
 
     def end_backward(self, rank_sets: Sequence[Ranks], holding_back: Container[Ranks]) -> None:
         """Ends a backward. The units of the sets `holding_back` will have more in this step."""
@@ -245,12 +252,13 @@ class Coordinator:
         return BackwardFailure.LATE if self.failure and len(rank_sets) > 1 else self.failure
 
     def _serve_until_done(
-        self, requests: dict[Ranks, UnitRequest], failure: BackwardFailure
+        self, requests: dict[Ranks, UnitRequest], failure: BackwardFailure, is_forward: bool = False
     ) -> None:
         """Joins other ranks' gathers and reductions until every rank has ended the pass.
 
         After a failed backward, it drops what has been reduced since; unless the other ranks have
-        not failed, and this one's retry can go on from there.
+        not failed, and this one's retry can go on from there. A forward also drops what it has
+        served of a backward that never ended: that failed here before it had reached a unit.
         """
         self._end_pass()
         can_go_on, last_votes = False, {}
@@ -258,9 +266,12 @@ class Coordinator:
             votes = [request] if len(ranks) == 1 else self._serve(ranks, request, failure)
             can_go_on, last_votes[ranks] = _have_only_some_failed(votes), votes
         self._runner.sink.collect()
-        if failure and not can_go_on:
+        has_served = not self._served_backwards.isdisjoint(requests)
+        self._served_backwards -= requests.keys()
+        if (failure and not can_go_on) or (has_served and is_forward):
             self._runner.abandon(is_holding=False)
-        self.failure, self._runner.sink.is_holding = BackwardFailure.NONE, False
+        self.failure = BackwardFailure.NONE
+        self._runner.sink.is_holding = bool(self._served_backwards)
         for ranks, votes in last_votes.items():
             self._compare_after_pass(ranks, votes)
 
@@ -445,6 +456,7 @@ class Coordinator:
         current = self._pass if self._pass and self._pass.ranks == ranks else None
         runner, sink = self._runner, self._runner.sink
         collectives = current.own_collectives if current else None
+        is_in_backward = autograd_private.in_backward()
 
         def plan_of(number: int) -> UnitPlan | None:
             if own is not None and number == request.number:
@@ -467,10 +479,11 @@ class Coordinator:
                 asked = {vote.neighbours for vote, _ in votes if vote.number == step.number}
                 for count in sorted(asked - {0}):
                     connect_neighbours(call, plan.options, plan.device, count)
-                operands = (
-                    own if own and (step.action, step.number) == request.task else Operands(plan)
-                )
-                collect = runner.launch(call, step, operands, collectives, sink)
+                operands = own if (step.action, step.number) == request.task else None
+                if operands is None and step.action is not Action.GATHER and not is_in_backward:
+                    self._served_backwards.add(ranks)
+                    sink.is_holding = True
+                collect = runner.launch(call, step, operands or Operands(plan), collectives, sink)
                 if collect is not None and step.action is Action.DIFFERENTIATE:
                     return outcome._replace(returned=collect())
                 if collect is not None:

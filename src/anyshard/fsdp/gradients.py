@@ -1,10 +1,11 @@
 """`GradientSink` takes reduced gradients to the shards' `.grad`.
 
-When a node on the CPU fails, `backward` raises at once, and an accelerator's thread may still be in
-a node of its own while the program calls `zero_grad`. A write to `.grad` could then undo that, and
-a read could crash. So what such a thread collects waits for the backward's end, which a failed one
-never has. Other threads add a gradient at once, if `.grad` is as it was when the reduction began.
-Gradient hooks are the exception: `deliver_complete` writes for them on any thread.
+During a backward a gradient is added at once to a `.grad` that is as it was when the reduction
+began, which frees its memory. Gradient hooks get theirs when it is complete. Any other waits for
+the backward's end, which a failed one never has.
+
+An accelerator's thread can outlast a failed backward (see `device_thread.py`). A ShardedTensor's
+`.grad` waits for it, but a DTensor's can't, so that thread adds nothing to one before the end.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from anyshard.runtime import (
     tensor_private,
 )
 from anyshard.runtime.phase import ProgramPhase
+from anyshard.tensor.base import ShardedBase
 from anyshard.tensor.local import as_local
 
 _Seen = tuple[torch.Tensor, int]  # a `.grad` and its version
@@ -44,9 +46,11 @@ class _Reduction(msgspec.Struct):
     is_final: bool  # every rank has said that this backward has no more for the plan
 
 
-def _may_outlast_backward() -> bool:
-    """Whether `backward` could raise, and the program go on, while this thread is still here."""
-    return threads.is_autograds(threading.current_thread())
+def _safe_to_touch(plan: UnitPlan, indices: Collection[int]) -> Collection[int]:
+    """Those of the entries whose `.grad` the program can't be using beside this thread."""
+    if not threads.is_autograds(threading.current_thread()):
+        return indices
+    return [index for index in indices if isinstance(plan.parameters[index], ShardedBase)]
 
 
 class GradientSink:
@@ -76,11 +80,8 @@ class GradientSink:
     ) -> None:
         """Notes a reduction that has been launched. Any thread may call it."""
         self.has_had_any = True
-        seen: dict[int, _Seen] = {}
-        if not _may_outlast_backward():
-            for index in used:
-                if (grad := reduced_gradient(plan.parameters[index])) is not None:
-                    seen[index] = grad, tensor_private.version(grad)
+        grads = ((i, reduced_gradient(plan.parameters[i])) for i in _safe_to_touch(plan, used))
+        seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
         self._reductions.append(_Reduction(plan, collect, seen, position, unsure, is_final))
         self.added += 1
 
@@ -143,8 +144,7 @@ class GradientSink:
         parts = collect()
         gradients, download = plan.as_gradients(parts)
         self._download = download or self._download
-        if self.is_holding or _may_outlast_backward():
-            seen = {}
+        seen = {} if self.is_holding else {i: seen[i] for i in _safe_to_touch(plan, seen)}
         for index, gradient in gradients.items():
             parameter = plan.entries[index].parameter
             if index in unsure:

@@ -90,8 +90,10 @@ class Forward:
         self._prefetcher = Prefetcher()
         self._dtensor_checks: list[DTensorChecks] = []
         self._left_over: list[Unit] = []  # that the last forward has left gathered
+        if (backward := self._passes.backward) is not None:
+            backward.clear_up()  # not under the lock, which autograd's thread may need
         with root.coordinator.lock:
-            if self._passes.backward is not None:  # it has failed
+            if self._passes.backward is not None:  # another thread's, or one around this forward
                 self._passes.backward.abandon()
             for unit in root.tree():  # which finds a unit's children only after it is refreshed
                 self._units[unit] = None

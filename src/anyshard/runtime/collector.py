@@ -48,7 +48,7 @@ def limit_pause() -> None:
 def other_stacks() -> dict[int, FrameType]:
     """The innermost frame of every other thread, by the thread's ident.
 
-    It has two users: the diagnosis of a stall, and the check that tells threads apart. They look
+    It has two users: the diagnosis of a stall, and the checks that tell threads apart. They look
     into the frames only through `callers_of` and `locals_of`.
     """
     with _held_off():

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import torch
 
+from anyshard.comm.threads import device_backward
 from anyshard.comm.world import current_job
 from anyshard.errors import AnyshardError, InvalidValueError, UnsupportedError
 from anyshard.geometry.box import Shape
@@ -68,6 +69,7 @@ class Adapters:
 
 
 adapters = Adapters()
+_grad: Any = torch.Tensor.grad  # PyTorch's own attribute
 
 
 class ShardWrites:
@@ -188,6 +190,24 @@ class ShardedBase(torch.Tensor):
         self._alignment = value._alignment
         if OWNER in vars(self):
             current_job().component(ShardWrites).count += 1
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """As a plain tensor's. Once a backward has failed, no more of it arrives here."""
+        if (clear_up := device_backward.clear_up) is not None:
+            clear_up()
+        grad: torch.Tensor | None = _grad.__get__(self)
+        return grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if (clear_up := device_backward.clear_up) is not None:
+            clear_up()
+        _grad.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
