@@ -143,6 +143,19 @@ def start_late(_, method):
     rpc.init_rpc("w1", None, 1, 2, rpc.Options(init_method=method, secret=SECRET, rpc_timeout=1))
 
 
+def be_slow_to_give_up(_):
+    """So that a refused worker first hears of the connections that it has closed."""
+    connect = membership.Membership._connect_to
+
+    def connect_and_linger(*args):
+        try:
+            return connect(*args)
+        finally:
+            time.sleep(0.1)
+
+    membership.Membership._connect_to = connect_and_linger
+
+
 def test_a_worker_that_does_not_fit_is_refused_and_harms_nobody(tmp_path):
     method = f"file://{tmp_path}/meet"
     with Job(1, backend=None) as a, Job(1, backend=None) as b, Job(1, backend=None) as c:
@@ -152,6 +165,7 @@ def test_a_worker_that_does_not_fit_is_refused_and_harms_nobody(tmp_path):
         a.run(leave)
         a.run(join, method, 0)
         b.run(join, method, 1)
+        c.run(be_slow_to_give_up)
         for arguments, options, words in [
             ((2, "w1"), {}, "has the name 'w1'"),
             ((0, "other"), {}, "has the rank 0"),

@@ -144,7 +144,8 @@ class DynamicGroup(Membership):
     def _on_departure(self, gone: Connection) -> None:
         if gone.rank == 0:
             self._rank_0_has_gone.set()
-        if all(other.rank >= self._own.rank for other in self._alive()):  # the lowest tidies up
+        # The lowest member tidies up. A worker that is refused closes connections to living ones.
+        if self._has_joined and all(other.rank >= self._own.rank for other in self._alive()):
             self._agent.pool.submit(("release", -1), partial(self._unregister, gone.key))
         with self._lock:
             self._admit_waiting()
