@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import socket
 import tempfile
@@ -53,16 +54,21 @@ SLOW_WHEN_SIMULATED = (
     "fsdp/test_replay.py",
     "fsdp/test_steps.py",
     "fsdp/test_unsharded.py",
+    "rules/test_computing.py",
+    "tensor/test_fills.py",
     "tensor/test_operators.py",
 )
+SLOW_FILES = ("test_clusters", "test_fuzz", "test_many_subscribers")
+QUICK_SEEDS = 6
 
 
 def is_slow_on_the_cpu(item):
-    """These belong there too: a repeat over another transport, and a few long kinds of test."""
+    """These belong there too: repeats over other transports and seeds, and a few long kinds."""
     package, case = item.path.parent.name, item.name.partition("[")[2]
     is_repeat = ("c10d" in case or "collectives" in case) and package != "move"
+    seed = item.callspec.params.get("seed", 0) if case else 0
     compiles = package == "fsdp" and "compile" in item.originalname
-    return is_repeat or compiles or item.path.stem in ("test_clusters", "test_many_subscribers")
+    return is_repeat or seed >= QUICK_SEEDS or compiles or item.path.stem in SLOW_FILES
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -74,6 +80,18 @@ def pytest_collection_modifyitems(items):
         if is_slow_on_the_cpu(item):
             item.add_marker(pytest.mark.core)
             item.add_marker(pytest.mark.integration)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking all that the tests import, again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

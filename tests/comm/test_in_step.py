@@ -580,7 +580,7 @@ def use_the_library_first_in_two_threads(rank):
 
 
 def test_two_threads_may_be_the_first_to_use_the_library():
-    with Job(1) as job:
+    with Job(1, is_fresh=True) as job:
         job.run(use_the_library_first_in_two_threads)
 
 

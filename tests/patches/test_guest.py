@@ -77,7 +77,7 @@ def import_everything(rank):
 
 
 def test_importing_changes_nothing():
-    with Job(1, backend=None) as job:
+    with Job(1, backend=None, is_fresh=True) as job:
         job.run(import_everything)
 
 

@@ -3,7 +3,7 @@
 `@on_ranks(n)` runs a test's body on every rank of a job that is reused from test to test.
 `@on_accelerators(n)` does so with a device for each rank, and `@on_devices(n)` does both. `Job`
 is for tests that kill ranks or need an environment of their own. Processes are forked from a
-server that has imported torch already, so a new job takes a fraction of a second.
+server that has imported torch and anyshard already, so a new job takes a fraction of a second.
 """
 
 import functools
@@ -36,7 +36,13 @@ DEVICE = getattr(torch.accelerator.current_accelerator(check_available=True), "t
 
 _context = multiprocessing.get_context("forkserver")
 _MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
-_context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "pytest", *_MODELS])
+_OURS = ["api.checkpoint_manager", "api.load", "comm.device_mesh", "fsdp", "rpc", "sync"]
+_context.set_forkserver_preload(
+    [
+        *("torch.distributed.tensor", "torch._dynamo", "pytest", "hypothesis", *_MODELS),
+        *(f"anyshard.{name}" for name in _OURS),
+    ]
+)
 
 
 class RankFailure(Exception):
@@ -65,10 +71,12 @@ def _serve(pipe, rank, size, store_path, backend, env):
 class Job:
     """`size` processes, in one process group unless `backend` is None.
 
-    `env` is a dict of environment variables, or a function from the rank to one.
+    `env` is a dict of environment variables, or a function from the rank to one. With `is_fresh`,
+    each is a new interpreter, which takes seconds: that is for tests of what an import does.
     """
 
-    def __init__(self, size, transport="auto", backend="gloo", env=None):
+    def __init__(self, size, transport="auto", backend="gloo", env=None, is_fresh=False):
+        context = multiprocessing.get_context("spawn") if is_fresh else _context
         self._folder = tempfile.mkdtemp(prefix="anyshard-test-")
         self.pipes, self.processes = [], []
         for rank in range(size):
@@ -79,9 +87,9 @@ class Job:
                 "NCCL_SOCKET_IFNAME": "lo",
                 **(env(rank) if callable(env) else env or {}),
             }
-            ours, theirs = _context.Pipe()
+            ours, theirs = context.Pipe()
             args = (theirs, rank, size, f"{self._folder}/store", backend, variables)
-            process = _context.Process(target=_serve, args=args)
+            process = context.Process(target=_serve, args=args)
             process.start()
             theirs.close()
             self.pipes.append(ours)
