@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import anyshard as ash
@@ -170,6 +171,22 @@ def test_a_backward_that_first_reaches_a_unit_in_the_next_forward(rank):
 
 
 @on_accelerators(1)
+def test_a_backward_within_a_forward_may_call_the_engine_directly(rank):
+    """As Megatron's does. No frame of PyTorch's then shows that the backward is running."""
+
+    def call(block, x):
+        y = block(x.detach()).sum()
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((y,), (torch.ones_like(y),), False, False, (), True, True)
+        return x
+
+    model, reference = pair()
+    for each in (model, reference):
+        each(batch(rank), path=[1], call=call)
+    assert_same_gradients(model.blocks[1], reference.blocks[1])
+
+
+@on_accelerators(1)
 def test_the_wait_for_the_devices_thread_has_a_deadline(rank):
     (model, reference), overtaken = pair(), Overtaken(0.6)
     (weight := model.blocks[2].up.weight).register_hook(overtaken.pause)
@@ -181,14 +198,51 @@ def test_the_wait_for_the_devices_thread_has_a_deadline(rank):
 
 
 @on_accelerators(2)
-def test_a_hook_may_wait_for_a_thread_that_reads_gradients(rank):
+def test_zero_grad_does_not_wait_for_a_rank_that_has_gone_on(rank):
+    """Rank 1's device thread is a unit ahead, and so in a vote that rank 0's never joins."""
+    (model, reference), overtaken = pair(), Overtaken(0.1 if rank == 0 else 0)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def call(block, x):
+        x = block(x)
+        return Call.apply(x, overtaken.pause) if block is model.blocks[1] else x
+
+    def fail_later():
+        assert overtaken.has_paused.wait(30)
+        time.sleep(0.3 * rank)
+        fail()
+
+    on_host = Call.apply(torch.zeros((), requires_grad=True), fail_later)
+    fail_and_clear(model(batch(rank), call=call).sum() + on_host.to(DEVICE), optimizer.zero_grad)
+    dist.all_reduce(flag := torch.ones((), device=DEVICE))
+    assert flag.item() == 2
+    train(model, reference, steps=1)
+
+
+@on_accelerators(2)
+def test_gradients_that_the_program_has_kept_stay_zeroed(rank):
+    (model, reference), overtaken = pair(), Overtaken()
+    squared(model, rank, 1).backward()
+    grads = [parameter.grad for parameter in model.parameters()]
+    loss = overtaken.loss(lambda: overtaken.checkpointed(model, batch(rank).requires_grad_()))
+    fail_and_clear(loss, partial(torch._foreach_zero_, grads))
+    squared(model, rank, 0).backward()
+    reference_backward(reference, 0, squared)
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("forward_on_that_thread", [False, True])
+@on_accelerators(2)
+def test_a_hook_may_wait_for_a_thread_that_reads_gradients(rank, forward_on_that_thread):
     (model, reference), seen = pair(), []
     with ThreadPoolExecutor(1) as pool:
         model.blocks[1].up.weight.register_hook(lambda _: None)  # so that hooks run early
         model.blocks[2].up.weight.register_post_accumulate_grad_hook(
             lambda p: seen.append(pool.submit(getattr, p, "grad").result(30))
         )
-        squared(model, rank, 0).backward()
+        forward = partial(model, batch(rank))
+        output = pool.submit(forward).result() if forward_on_that_thread else forward()
+        output.square().mean().backward()
     reference_backward(reference, 0, squared)
     torch.testing.assert_close(whole(*seen), whole(reference.blocks[2].up.weight.grad))
 

@@ -411,9 +411,9 @@ class Group:
     def _take_turn(self, drains: bool = True) -> CallingThread:
         """Waits for this thread's background calls, so that calls keep their order."""
         caller = self._caller()
-        clear_up = threads.device_backward.clear_up
-        if clear_up is not None and not _is_independent(self._state, caller):
-            clear_up()
+        device_thread = threads.device_backward.thread
+        if device_thread is not None and not _is_independent(self._state, caller):
+            device_thread.before_call()
         if (series := self.job.series) is not None:
             state, end = series
             ours = self._state

@@ -16,12 +16,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import thread as pool
 from types import CodeType, FrameType
+from typing import Any
 
 import msgspec
-import torch
 
 from anyshard.comm.votes import Answer
 from anyshard.runtime import (
@@ -32,6 +32,7 @@ from anyshard.runtime import (
 MAIN = ""
 
 _FOREIGN = "thread that the threading module did not start"
+_AUTOGRAD = ("torch.autograd", "torch.autograd.graph")  # the modules that start a backward
 _PATIENCE = 0.05  # seconds for a thread that has just finished its work to exit or go idle
 # For each caller outside a pool: how many older threads of its kind were at work at its first call.
 _places: weakref.WeakKeyDictionary[threading.Thread, int | None] = weakref.WeakKeyDictionary()
@@ -46,32 +47,37 @@ class ThreadCensus(msgspec.Struct, array_like=True):
 
 
 class DeviceBackward:
-    """The backward that autograd's thread for an accelerator is running, and may outlast.
+    """Holds a `DeviceThread` while autograd's thread for an accelerator runs a sharded backward.
 
-    `fully_shard` sets `clear_up` meanwhile, which returns once a failed backward is really over.
-    Calls and a ShardedTensor's `.grad` run it first. See `fsdp/device_thread.py`.
+    That thread can outlast a backward that fails. So calls run its `before_call` first, and a
+    ShardedTensor's operators and `.grad` its `before_gradient_use`. See `fsdp/device_thread.py`.
     """
 
-    clear_up: Callable[[], None] | None = None
+    thread: Any = None
 
 
 device_backward = DeviceBackward()
 
 
+def is_native(thread: threading.Thread) -> bool:
+    """Whether native code has started the thread, as autograd does for each accelerator."""
+    return isinstance(thread, threading._DummyThread)
+
+
 def is_autograds(thread: threading.Thread) -> bool:
     """Whether the running `thread` is one that autograd has started for an accelerator."""
-    return isinstance(thread, threading._DummyThread) and autograd_private.in_backward()
+    return is_native(thread) and autograd_private.in_backward()
 
 
-def is_another_calling_backward() -> bool:
-    """Whether another of the program's threads is inside `backward` or `torch.autograd.grad`."""
-    stacks = collector.other_stacks()
+def calling_backward() -> set[int]:
+    """The idents of the program's other threads that are in `backward` or `torch.autograd.grad`."""
+    stacks, found = collector.other_stacks(), set()
     for thread in threading.enumerate():
-        if thread.ident in stacks and not isinstance(thread, threading._DummyThread):
+        if thread.ident in stacks and not is_native(thread):
             frames = collector.callers_of(stacks[thread.ident])
-            if any(frame.f_globals is vars(torch.autograd) for frame in frames):
-                return True
-    return False
+            if any(frame.f_globals.get("__name__") in _AUTOGRAD for frame in frames):
+                found.add(thread.ident)
+    return found
 
 
 def is_in_signal_handler() -> bool:
@@ -121,7 +127,7 @@ def own_kind(thread: threading.Thread) -> str:
 def kind_of_other(ident: int, frame: FrameType) -> str:
     """The kind of another thread. One that native code started is taken for autograd's."""
     thread = next((each for each in threading.enumerate() if each.ident == ident), None)
-    if thread is None or isinstance(thread, threading._DummyThread):
+    if thread is None or is_native(thread):
         return MAIN
     return _kind(thread, frame) or MAIN
 
@@ -133,7 +139,7 @@ def _kind(thread: threading.Thread, frame: FrameType | None) -> str | None:
     if frame is None or (task := _task(frame)) == "":
         return None
     kind = f"{type(thread).__name__} {re.sub(r'[0-9]+', 'N', thread.name)!r}"
-    if isinstance(thread, threading._DummyThread):
+    if is_native(thread):
         kind = _FOREIGN
     return f"{kind} running {task}" if task else kind
 

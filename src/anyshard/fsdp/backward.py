@@ -75,8 +75,8 @@ class Backward:
 
     def _note_device_thread(self) -> None:
         if self._ending is not None and threads.is_autograds(threading.current_thread()):
-            self._device_thread = DeviceThread(self._ending, self._caller)
-            threads.device_backward.clear_up = self.clear_up
+            self._device_thread = DeviceThread(self._ending, self._caller, self.clear_up)
+            threads.device_backward.thread = self._device_thread
 
     def _end_with_autograd(self) -> weakref.ref[Any]:
         """Has autograd call `_end`. If the backward fails, it drops that callback uncalled."""
@@ -191,7 +191,7 @@ class Backward:
 
     @compile_private.never_compiled
     def _end(self) -> None:
-        if self._is_abandoned:
+        if self._is_abandoned or (self._device_thread and self._device_thread.is_cut_off):
             raise MismatchError(
                 "another thread used the model during this backward, so its gradients are lost. "
                 "Call zero_grad(), and run the forward and the backward on one thread"
@@ -233,12 +233,13 @@ class Backward:
         """
         if autograd_private.in_backward():
             return
-        if self._device_thread is None:
-            has_failed = self._caller == threading.get_ident()
-        else:  # that thread may need the lock to finish its node
-            has_lock = self._coordinator.lock._is_owned()  # type: ignore[attr-defined]
-            has_failed = not has_lock and self._device_thread.wait_if_left_behind()
-        if has_failed:
+        if (device_thread := self._device_thread) is None:
+            if self._caller == threading.get_ident():
+                self.abandon()
+            return
+        has_lock = self._coordinator.lock._is_owned()  # type: ignore[attr-defined]
+        if not has_lock and device_thread.is_left_behind():  # its node may need the lock
+            device_thread.wait()
             self.abandon()
 
     @compile_private.never_compiled
@@ -261,15 +262,17 @@ class Backward:
     def _leave(self) -> None:
         self._coordinator.spares.clear()
         self._coordinator.job.phase.leave(self._phase)
-        self._passes.backward = threads.device_backward.clear_up = None
+        self._passes.backward = threads.device_backward.thread = self._device_thread = None
 
 
 def _comes_after_failure(passes: RunningPasses) -> bool:
     """Whether an accelerator's thread brings a backward that has raised into the next forward."""
     if passes.backward is not None or passes.forward is None:
         return False
+    if not autograd_private.is_running_node_before(passes.forward.first_node):
+        return False
     is_on_device_thread = threads.is_autograds(threading.current_thread())
-    return is_on_device_thread and not threads.is_another_calling_backward()
+    return is_on_device_thread and not threads.calling_backward()
 
 
 def _plain(gradient: torch.Tensor) -> torch.Tensor:

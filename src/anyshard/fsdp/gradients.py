@@ -5,7 +5,7 @@ began, which frees its memory. Gradient hooks get theirs when it is complete. An
 the backward's end, which a failed one never has.
 
 An accelerator's thread can outlast a failed backward (see `device_thread.py`). A ShardedTensor's
-`.grad` waits for it, but a DTensor's can't, so that thread adds nothing to one before the end.
+`.grad` then cuts it off. A DTensor's can't, so that thread adds nothing to one before the end.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import torch
 from msgspec.structs import astuple
 
 from anyshard.comm import threads
+from anyshard.fsdp.device_thread import gradient_access
 from anyshard.fsdp.held_back import end_holding, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.scattered import ScatteredGrads
@@ -80,8 +81,11 @@ class GradientSink:
     ) -> None:
         """Notes a reduction that has been launched. Any thread may call it."""
         self.has_had_any = True
-        grads = ((i, reduced_gradient(plan.parameters[i])) for i in _safe_to_touch(plan, used))
-        seen = {i: (grad, tensor_private.version(grad)) for i, grad in grads if grad is not None}
+        seen: dict[int, _Seen] = {}
+        with gradient_access() as is_allowed:
+            for index in _safe_to_touch(plan, used) if is_allowed else ():
+                if (grad := reduced_gradient(plan.parameters[index])) is not None:
+                    seen[index] = grad, tensor_private.version(grad)
         self._reductions.append(_Reduction(plan, collect, seen, position, unsure, is_final))
         self.added += 1
 
@@ -144,13 +148,15 @@ class GradientSink:
         parts = collect()
         gradients, download = plan.as_gradients(parts)
         self._download = download or self._download
-        seen = {} if self.is_holding else {i: seen[i] for i in _safe_to_touch(plan, seen)}
-        for index, gradient in gradients.items():
-            parameter = plan.entries[index].parameter
-            if index in unsure:
-                self._unsure.append((position, index, parameter, gradient))
-            else:
-                self._accumulate(parameter, gradient, seen.get(index))
+        with gradient_access() as is_allowed:
+            usable = _safe_to_touch(plan, seen) if is_allowed and not self.is_holding else ()
+            seen = {index: seen[index] for index in usable}
+            for index, gradient in gradients.items():
+                parameter = plan.entries[index].parameter
+                if index in unsure:
+                    self._unsure.append((position, index, parameter, gradient))
+                else:
+                    self._accumulate(parameter, gradient, seen.get(index))
         if is_final and not self.is_holding:
             self._complete += [key for key in map(id, plan.parameters) if key not in plan.tied]
 
@@ -208,9 +214,11 @@ class GradientSink:
         self.collect(leave=int(plan.accelerator is not None and plan.options.mesh.size() > 1))
         keys, self._complete = self._complete, []
         complete = [self._waiting.pop(key) for key in keys if key in self._waiting]
-        for parameter, _ in complete:
-            end_holding(parameter)
-        self._write(complete, phase)
+        with gradient_access() as is_allowed:
+            if is_allowed:
+                for parameter, _ in complete:
+                    end_holding(parameter)
+                self._write(complete, phase)
 
     def deliver(self, phase: ProgramPhase, has_ranks_ahead: bool) -> None:
         """Writes the rest of the gradients, at the end of a backward.

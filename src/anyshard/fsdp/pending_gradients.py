@@ -7,6 +7,7 @@ from collections.abc import Container
 
 import torch
 
+from anyshard.fsdp.device_thread import gradient_access
 from anyshard.fsdp.held_back import HeldBackGradient, Holding, Status, reduced_gradient
 from anyshard.fsdp.plan_entry import Gradients
 from anyshard.fsdp.unit_plan import UnitPlan
@@ -96,8 +97,12 @@ class PendingGrads:
 
     def drop_cleared(self) -> None:
         """Drops the gradients whose stand-ins the program has replaced or zeroed."""
-        if not self._stand_ins:
-            return
+        if self._stand_ins:
+            with gradient_access() as is_allowed:
+                if is_allowed:
+                    self._drop_cleared()
+
+    def _drop_cleared(self) -> None:
         for index, (shard, stand_in) in list(self._stand_ins.items()):
             if stand_in.holding.is_delivered:
                 del self._stand_ins[index]
@@ -136,9 +141,11 @@ class PendingGrads:
         self.drop_cleared()
         self.take()
         self._plan.scattered.clear()
+        # The program may be zeroing them now. No call may come between the test and the change.
+        held, lost = Status.HELD, Status.LOST
         for _, stand_in in self._stand_ins.values():
-            if stand_in.holding.status is Status.HELD:  # another thread may have just zeroed it
-                stand_in.holding.status = Status.LOST
+            if stand_in.holding.status is held:
+                stand_in.holding.status = lost
 
     def follow(self, new: UnitPlan) -> None:
         """Renumbers the gradients for a new plan, and drops those of shards that it lacks."""

@@ -19,6 +19,7 @@ from anyshard.errors import MismatchError
 from anyshard.fsdp.dtensor_checks import DTensorChecks
 from anyshard.fsdp.unit import KeptBy, Unit
 from anyshard.fsdp.weak_link import NO_LINK, WeakLink
+from anyshard.runtime import autograd_private
 from anyshard.runtime.phase import Phase
 
 
@@ -83,6 +84,7 @@ class Forward:
 
     def __init__(self, root: Unit) -> None:
         self.root, self._passes = root, passes_of(root)
+        self.first_node = autograd_private.next_node_number()
         self.kept: set[Unit] = set()  # gathered: for the backward, or else for the next forward
         self.last_ended: WeakLink[Unit] = NO_LINK
         self._last_begun: Unit | None = None

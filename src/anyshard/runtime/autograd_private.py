@@ -24,6 +24,7 @@ may_hook_saved_tensors: Callable[[], bool]
 may_hook_saved_tensors = private("torch._C:_autograd._saved_tensors_hooks_is_enabled")
 
 _engine = private("torch.autograd:Variable._execution_engine")
+_running_node = private("torch._C:_current_autograd_node")
 _will_execute = private("torch._C:_will_engine_execute_node")
 _top_saved_tensor_hooks = private("torch._C:_autograd._top_saved_tensors_default_hooks")
 _is_forward_ad_enabled = private("torch._C:_is_fwd_grad_enabled")
@@ -60,6 +61,12 @@ def will_run(node: Any) -> bool:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def is_running_node_before(number: int) -> bool:
+    """Whether autograd is running a node that was made before the one with this number."""
+    node = _running_node()
+    return node is not None and node_number(node) < number
 
 
 def saved_tensor_hooks() -> SavedTensorHooks | None:

@@ -141,6 +141,8 @@ class ShardedBase(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if (thread := device_backward.thread) is not None:
+            thread.before_gradient_use()  # an operand may be a gradient that the program has kept
         if (handler := _handlers.get(id(func))) is None:
             handler = _handlers[id(func)] = _handler_of(func)
         try:
@@ -194,15 +196,15 @@ class ShardedBase(torch.Tensor):
     @property
     def grad(self) -> torch.Tensor | None:
         """As a plain tensor's. Once a backward has failed, no more of it arrives here."""
-        if (clear_up := device_backward.clear_up) is not None:
-            clear_up()
+        if (thread := device_backward.thread) is not None:
+            thread.before_gradient_use()
         grad: torch.Tensor | None = _grad.__get__(self)
         return grad
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        if (clear_up := device_backward.clear_up) is not None:
-            clear_up()
+        if (thread := device_backward.thread) is not None:
+            thread.before_gradient_use()
         _grad.__set__(self, value)
 
     @grad.deleter

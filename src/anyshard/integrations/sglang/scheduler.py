@@ -111,10 +111,13 @@ def _drop_finished_requests(scheduler: Any) -> None:
     arrive in between. A pause in the mode "retract" ends those steps at once.
     """
     from sglang.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
+    from sglang.srt.runtime_context import get_parallel
 
+    if scheduler.pause_state.paused or get_parallel().pp_size > 1:
+        return
     batches = [each for each in (scheduler.running_batch, scheduler.last_batch) if each is not None]
     requests = [request for batch in batches for request in batch.reqs]
-    if requests and all(each.finished() for each in requests) and not scheduler.pause_state.paused:
+    if requests and all(each.finished() for each in requests):
         scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
         scheduler.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
 
