@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_sta
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import anyshard as ash
-from tests.support.jobs import DEVICE, Job, in_both_modes
+from tests.support.jobs import DEVICE, Job, in_both_modes, on_ranks
 from tests.support.training import (
     assert_same_gradients,
     backward,
@@ -162,6 +162,17 @@ def test_a_compiled_function_may_call_backward(rank):
         assert_same_gradients(model, reference)
         model.zero_grad(), reference.zero_grad()
     torch.compiler.reset()
+
+
+@on_ranks(2, transports=["auto"])
+def test_a_compiled_optimizer_steps_sharded_tensors(rank):
+    def compiled(parameters):
+        optimizer = torch.optim.Adam(parameters, 0.01)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+    torch.compiler.reset()
+    train(*pair(lambda: nn.Linear(5, 3)), optimizer=compiled)
 
 
 def step_with_a_compiled_optimizer(rank):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 
 from anyshard import patches
+from anyshard.errors import UnsupportedError
 from anyshard.private_names import private
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,5 +57,6 @@ def never_compiled(function: F) -> F:
 
     Unlike `uncompiled`, it does not stop Dynamo from tracing into it from a compiled caller.
     """
-    _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+    with suppress(UnsupportedError):  # it runs at import, and only `torch.compile` needs it
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
     return function

@@ -26,6 +26,7 @@ from anyshard.geometry.placements import Replicate
 from anyshard.geometry.sharding import Sharding
 from anyshard.move.shards import Shards
 from anyshard.runtime import (
+    compile_private,
     operator_private,
     tensor_private,
 )
@@ -138,6 +139,7 @@ class ShardedBase(torch.Tensor):
             return type(self)(shape, sharding, shards)
 
     @classmethod
+    @compile_private.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
