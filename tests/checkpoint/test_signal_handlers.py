@@ -31,8 +31,8 @@ def test_a_save_in_a_handler_is_refused_and_training_goes_on(rank, tmp_path):
     before = signal.getsignal(signal.SIGALRM)
     for each in [once, *(functools.partial(handler, save) for save in saves)] * 5:
         signal.signal(signal.SIGALRM, each)
-        signal.setitimer(signal.ITIMER_REAL, 0.0002 * (1 + rank + len(refusals)))
         count = len(refusals)
+        signal.setitimer(signal.ITIMER_REAL, 0.0002 * (1 + rank + count))
         for _ in range(3):
             model(torch.ones(4)).sum().backward()
             optimizer.step()
