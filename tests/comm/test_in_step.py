@@ -38,7 +38,7 @@ def values(z, fill):
     return z.fill_(fill).full_tensor().unique().tolist()
 
 
-def survive_a_death(rank, victim, frames, length, has_mesh):
+def survive_a_death(rank, victim, frames, length, has_mesh, pause=0):
     """The victim dies at one of its frames. The others then gather on a mesh of their own."""
     others = [other for other in range(dist.get_world_size()) if other != victim]
     z, own = zeros(world_mesh(), length), has_mesh and ash.DeviceMesh("cpu", others)
@@ -48,7 +48,10 @@ def survive_a_death(rank, victim, frames, length, has_mesh):
         countdown, send = iter(range(frames, -1, -1)), Connections.send
 
         def fatal(*args):
-            send(*args) if next(countdown) else os.kill(os.getpid(), signal.SIGKILL)
+            if next(countdown, 0):
+                return send(*args)
+            time.sleep(pause)
+            os.kill(os.getpid(), signal.SIGKILL)
 
         mock.patch.object(Connections, "send", fatal).start()
     with pytest.raises(ash.PeerError, match=f"rank {victim} died"):
@@ -60,8 +63,9 @@ def survive_a_death(rank, victim, frames, length, has_mesh):
 
 @pytest.mark.parametrize("has_mesh", [True, False])
 def test_survivors_that_failed_in_different_calls_go_on_together(has_mesh):
+    """The victim pauses, so that the rank which has its frame ends that call before it dies."""
     with Job(3) as job:  # the fourth frame is the last of a tiny gather
-        first, second, _ = job.run(survive_a_death, 2, 3, 6, has_mesh, may_die=True)
+        first, second, _ = job.run(survive_a_death, 2, 3, 6, has_mesh, pause=1, may_die=True)
     assert first[0] != second[0] and first[1] == second[1] == [[0], [1], [2]]
 
 
