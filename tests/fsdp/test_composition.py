@@ -164,26 +164,25 @@ def test_a_compiled_function_may_call_backward(rank):
     torch.compiler.reset()
 
 
+def with_compiled_step(optimizer, **options):
+    optimizer.step = torch.compile(optimizer.step, **options)
+    return optimizer
+
+
 @on_ranks(2, transports=["auto"])
 def test_a_compiled_optimizer_steps_sharded_tensors(rank):
     def compiled(parameters):
-        optimizer = torch.optim.Adam(parameters, 0.01)
-        optimizer.step = torch.compile(optimizer.step, backend="eager")
-        return optimizer
+        return with_compiled_step(torch.optim.Adam(parameters, 0.01), backend="eager")
 
     torch.compiler.reset()
     train(*pair(lambda: nn.Linear(5, 3)), optimizer=compiled)
 
 
 def step_with_a_compiled_optimizer(rank):
-    model, reference = pair(lambda: nn.Linear(5, 3), as_dtensor=True)
-
     def compiled(parameters):
-        optimizer = torch.optim.SGD(parameters, 0.1, foreach=False)
-        optimizer.step = torch.compile(optimizer.step)
-        return optimizer
+        return with_compiled_step(torch.optim.SGD(parameters, 0.1, foreach=False))
 
-    train(model, reference, steps=1, optimizer=compiled)
+    train(*pair(lambda: nn.Linear(5, 3), as_dtensor=True), steps=1, optimizer=compiled)
 
 
 @pytest.mark.integration

@@ -26,42 +26,6 @@ from tests.support.training import (
 )
 
 
-class FailOnce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, has_failed, pause):
-        ctx.has_failed, ctx.pause = has_failed, pause
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        if not ctx.has_failed.is_set():
-            time.sleep(ctx.pause)
-            ctx.has_failed.set()
-            raise ZeroDivisionError
-        return gradient, None, None
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("afresh", [False, True])
-@on_accelerators(2)
-def test_backward_again_after_a_cpu_node_has_raised(rank, set_to_none, afresh):
-    """The device's thread is in the middle of its own nodes then, at a different one each time."""
-    model, reference = pair()
-    reference_backward(reference, 0, squared)
-    optimizer = torch.optim.SGD(model.parameters())
-    for trial in range(12):
-        on_host = FailOnce.apply(
-            torch.zeros((), requires_grad=True), threading.Event(), trial / 1500
-        )
-        x = batch(rank) + on_host.to(DEVICE) if trial % 4 == 3 else batch(rank)
-        loss = model(x).square().mean() + (0 if trial % 4 == 3 else on_host.to(DEVICE))
-        with pytest.raises(ZeroDivisionError):
-            loss.backward(retain_graph=True)
-        optimizer.zero_grad(set_to_none)
-        (squared(model, rank, 0) if afresh else loss).backward()
-        assert_same_gradients(model, reference)
-
-
 class Call(torch.autograd.Function):
     """Passes `x` on, and calls `function` in the backward."""
 
@@ -78,6 +42,33 @@ class Call(torch.autograd.Function):
 
 def fail():
     raise ZeroDivisionError
+
+
+def fail_once(has_failed, pause):
+    if not has_failed.is_set():
+        time.sleep(pause)
+        has_failed.set()
+        fail()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("afresh", [False, True])
+@on_accelerators(2)
+def test_backward_again_after_a_cpu_node_has_raised(rank, set_to_none, afresh):
+    """The device's thread is in the middle of its own nodes then, at a different one each time."""
+    model, reference = pair()
+    reference_backward(reference, 0, squared)
+    optimizer = torch.optim.SGD(model.parameters())
+    for trial in range(12):
+        failure = partial(fail_once, threading.Event(), trial / 1500)
+        on_host = Call.apply(torch.zeros((), requires_grad=True), failure)
+        x = batch(rank) + on_host.to(DEVICE) if trial % 4 == 3 else batch(rank)
+        loss = model(x).square().mean() + (0 if trial % 4 == 3 else on_host.to(DEVICE))
+        with pytest.raises(ZeroDivisionError):
+            loss.backward(retain_graph=True)
+        optimizer.zero_grad(set_to_none)
+        (squared(model, rank, 0) if afresh else loss).backward()
+        assert_same_gradients(model, reference)
 
 
 class Overtaken:

@@ -38,7 +38,7 @@ class DeviceThread:
         self.writing = threading.RLock()  # held while it reads or writes a `.grad`
         self._token, self._likely_caller = token, likely_caller
         seen = threads.calling_backward()
-        self._callers = seen & {likely_caller} or seen
+        self._callers = {likely_caller} if likely_caller in seen else seen
 
     def is_left_behind(self) -> bool:
         """Whether `backward` has returned without it. For threads outside autograd."""
